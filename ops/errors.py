@@ -1,0 +1,13 @@
+"""The two errors that recexport raises."""
+
+
+class InputError(ValueError):
+    """A batch that the program refuses. The caller's tensors are untouched, and the next call works."""
+
+
+class ExportError(RuntimeError):
+    """A model that cannot be captured or lowered, or a file that cannot be opened."""
+
+    def __init__(self, what: str, *, where: str | None = None, hint: str | None = None) -> None:
+        lines = [what, where and f"  Where: {where}", hint and f"  Hint: {hint}"]
+        super().__init__("\n".join(line for line in lines if line))

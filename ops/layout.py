@@ -1,0 +1,124 @@
+"""The static description of a lookup: its tables, where their rows lie, and which key reads which.
+
+A lookup operator takes it as one JSON string beside a list of storage tensors, so the graph holds one
+node however many tables there are. Saved files hold that string: add fields with defaults, and rename none.
+"""
+
+import dataclasses
+import functools
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+FLOAT_FORMATS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "fp64": torch.float64}
+# An integer row is an fp16 scale, an fp16 bias, and then unsigned codes, low bits first.
+INTEGER_BITS = {"int8": 8, "int4": 4, "int2": 2}
+SCALE_BIAS_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A rectangle of a table. `offset` and `pitch` count elements of the flattened storage tensor."""
+
+    storage: int
+    rows: int
+    dim: int
+    pitch: int
+    offset: int = 0
+    first_row: int = 0
+    first_column: int = 0
+    scales: int | None = None  # a storage of [rows, 2] fp16 that holds scale and bias apart from the codes
+    placement: str = ""  # the device and compute kernel that a sharding plan gave it
+
+
+@dataclass(frozen=True)
+class Pruning:
+    """A map from `ids` ids to rows, at `offset` in a storage of integers. An id that maps to -1 reads zeros."""
+
+    storage: int
+    offset: int
+    ids: int
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    rows: int
+    dim: int
+    format: str  # a key of FLOAT_FORMATS or INTEGER_BITS, or "fp8"
+    shards: tuple[Shard, ...]
+    pruning: Pruning | None = None
+    padding_id: int | None = None  # left out of its bag, and gets no gradient
+    exponent_bits: int = 4  # of fp8
+    exponent_bias: int = 7
+
+    @property
+    def id_limit(self) -> int:
+        return self.pruning.ids if self.pruning else self.rows
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One key of the batch read through one table."""
+
+    key: int
+    table: int
+    pooling: str = "none"  # or "sum", "mean", "max"
+
+
+@dataclass(frozen=True)
+class Layout:
+    keys: tuple[str, ...]
+    tables: tuple[Table, ...]
+    features: tuple[Feature, ...]
+    skip_bad_ids: bool = False
+
+    @property
+    def dims(self) -> list[int]:
+        return [self.tables[feature.table].dim for feature in self.features]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the result: narrower tables are widened as they are read."""
+        return torch.float64 if any(table.format == "fp64" for table in self.tables) else torch.float32
+
+    def only(self, features: list[int]) -> "Layout":
+        """The same lookup for some of its features."""
+        kept = [self.features[index] for index in features]
+        number = {table: new for new, table in enumerate(dict.fromkeys(feature.table for feature in kept))}
+        return dataclasses.replace(
+            self,
+            tables=tuple(self.tables[table] for table in number),
+            features=tuple(dataclasses.replace(feature, table=number[feature.table]) for feature in kept),
+        )
+
+    def dumps(self) -> str:
+        return json.dumps(self, default=_fields_that_differ, separators=(",", ":"))
+
+
+def _fields_that_differ(part: Any) -> dict[str, Any]:
+    fields = dataclasses.fields(part)
+    return {field.name: getattr(part, field.name) for field in fields if getattr(part, field.name) != field.default}
+
+
+@functools.lru_cache(maxsize=1024)
+def parse(text: str) -> Layout:
+    def table(shards: list[dict[str, Any]], pruning: dict[str, int] | None = None, **fields: Any) -> Table:
+        pruned = Pruning(**pruning) if pruning else None
+        return Table(shards=tuple(Shard(**shard) for shard in shards), pruning=pruned, **fields)
+
+    found = json.loads(text)
+    return Layout(
+        keys=tuple(found["keys"]),
+        tables=tuple(table(**fields) for fields in found["tables"]),
+        features=tuple(Feature(**fields) for fields in found["features"]),
+        skip_bad_ids=found.get("skip_bad_ids", False),
+    )
+
+
+def float_table(name: str, storage: int, rows: int, dim: int, dtype: torch.dtype, padding_id: int | None) -> Table:
+    """A table that is a whole [rows, dim] tensor."""
+    (format,) = (format for format, candidate in FLOAT_FORMATS.items() if candidate == dtype)
+    return Table(name, rows, dim, format, (Shard(storage, rows, dim, pitch=dim),), padding_id=padding_id)

@@ -1,0 +1,137 @@
+"""The lookup operators. Their kernels here are the plain ones that define them; `native` has the fast ones.
+
+`layout` is a `Layout` as JSON, over the tensors in `storage`. `lengths` is [keys, batch], or for a variable
+batch flat, with each key's row count in `strides`. Each operator checks its own batch.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recexport.ops.checks import check_jagged, check_size, first_true, rows_per_key
+from recexport.ops.errors import InputError
+from recexport.ops.gradients import register_lookup_gradient
+from recexport.ops.layout import Feature, Layout, Table, parse
+from recexport.ops.rows import pool_rows, read_rows
+from recexport.ops.segments import ids_per_key, offsets_of
+
+
+def _read(storage: Sequence[Tensor], layout: Layout, feature: Feature, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows of `ids`, and which of the ids are in range. Those that are not read zeros."""
+    table = layout.tables[feature.table]
+    good = (ids >= 0) & (ids.long() < table.id_limit)
+    if (at := first_true(~good)) is None:
+        return read_rows(storage, table, ids).to(layout.dtype), good
+    if not layout.skip_bad_ids:
+        raise bad_id(layout.keys[feature.key], table, at, int(ids[at]))
+    rows = read_rows(storage, table, torch.where(good, ids, 0)).to(layout.dtype)
+    return torch.where(good[:, None], rows, 0.0), good
+
+
+def bad_id(key: str, table: Table, position: int, value: int) -> InputError:
+    return InputError(
+        f"feature {key!r}: id {value} at position {position} is outside table {table.name!r}, "
+        f"which takes ids in [0, {table.id_limit})"
+    )
+
+
+def _spans(counts: list[int]) -> list[slice]:
+    return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(counts, initial=0))]
+
+
+def _rows_read(storage: Sequence[Tensor], layout: Layout, feature: Feature, ids: Tensor) -> Tensor:
+    rows, _ = _read(storage, layout, feature, ids)
+    padding_id = layout.tables[feature.table].padding_id
+    return rows if padding_id is None else torch.where((ids == padding_id)[:, None], rows.detach(), rows)
+
+
+def _pooled(
+    storage: list[Tensor],
+    layout: str,
+    ids: Tensor,
+    lengths: Tensor,
+    weights: Tensor | None,
+    strides: Tensor | None,
+    inverse: Tensor | None,
+) -> Tensor:
+    """[batch, sum of dims]: each feature's bags, pooled, side by side."""
+    parsed = parse(layout)
+    check_jagged(parsed.keys, ids, lengths, strides, inverse)
+    if weights is not None and weights.shape != ids.shape:
+        raise InputError(f"there are {weights.numel()} weights for {ids.numel()} ids")
+    check_size((lengths if inverse is None else inverse).shape[-1] * sum(parsed.dims), "the pooled embeddings")
+    id_spans, bag_spans = _spans(ids_per_key(lengths, strides).tolist()), _spans(rows_per_key(lengths, strides))
+
+    def columns() -> Iterator[Tensor]:
+        for feature in parsed.features:
+            span, padding_id = id_spans[feature.key], parsed.tables[feature.table].padding_id
+            rows, counted = _read(storage, parsed, feature, ids[span])
+            if padding_id is not None:
+                counted = counted & (ids[span] != padding_id)
+            offsets = offsets_of(lengths.flatten()[bag_spans[feature.key]])
+            scale = None if weights is None else weights[span]
+            pooled = pool_rows(rows, offsets, scale, None if counted.all() else counted, feature.pooling)
+            yield pooled if inverse is None else pooled.index_select(0, inverse[feature.key])
+
+    return torch.cat(list(columns()), 1)
+
+
+pooled_lookup = torch.library.custom_op("recexport::pooled_lookup", _pooled, mutates_args=())
+
+
+@pooled_lookup.register_fake
+def _(storage: Any, layout: str, ids: Tensor, lengths: Tensor, weights: Any, strides: Any, inverse: Any) -> Tensor:
+    parsed = parse(layout)
+    return ids.new_empty((lengths if inverse is None else inverse).shape[-1], sum(parsed.dims), dtype=parsed.dtype)
+
+
+def _sequences(
+    storage: list[Tensor], layout: str, ids: Tensor, lengths: Tensor, strides: Tensor | None
+) -> list[Tensor]:
+    """For each feature, [its ids, dim]."""
+    parsed = parse(layout)
+    check_jagged(parsed.keys, ids, lengths, strides, None)
+    check_size(ids.shape[0] * max(parsed.dims), "the sequence embeddings")
+    spans = _spans(ids_per_key(lengths, strides).tolist())
+    return [_rows_read(storage, parsed, feature, ids[spans[feature.key]]) for feature in parsed.features]
+
+
+sequence_lookup = torch.library.custom_op("recexport::sequence_lookup", _sequences, mutates_args=())
+
+
+@sequence_lookup.register_fake
+def _(storage: list[Tensor], layout: str, ids: Tensor, lengths: Tensor, strides: Tensor | None) -> list[Tensor]:
+    parsed, new_size = parse(layout), torch.library.get_ctx().new_dynamic_size
+    counts = {key: new_size() for key in dict.fromkeys(feature.key for feature in parsed.features)}
+    return [ids.new_empty(counts[f.key], dim, dtype=parsed.dtype) for f, dim in zip(parsed.features, parsed.dims)]
+
+
+def _rows(storage: list[Tensor], layout: str, ids: Tensor) -> Tensor:
+    """[*ids.shape, dim], for a layout of one feature."""
+    parsed = parse(layout)
+    check_size(ids.numel() * parsed.dims[0], "the embeddings")
+    return _rows_read(storage, parsed, parsed.features[0], ids.flatten()).view(*ids.shape, parsed.dims[0])
+
+
+row_lookup = torch.library.custom_op("recexport::row_lookup", _rows, mutates_args=())
+
+
+@row_lookup.register_fake
+def _(storage: list[Tensor], layout: str, ids: Tensor) -> Tensor:
+    parsed = parse(layout)
+    return ids.new_empty(*ids.shape, parsed.dims[0], dtype=parsed.dtype)
+
+
+register_lookup_gradient(pooled_lookup, _pooled)
+register_lookup_gradient(sequence_lookup, _sequences)
+register_lookup_gradient(row_lookup, _rows)
+
+# Each takes (storage, layout, ids, ...).
+LOOKUPS = (
+    torch.ops.recexport.pooled_lookup.default,
+    torch.ops.recexport.sequence_lookup.default,
+    torch.ops.recexport.row_lookup.default,
+)

@@ -1,0 +1,109 @@
+"""Reading rows out of a table of any format. All of it traces, and decodes only the rows asked for."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from recexport.ops.layout import FLOAT_FORMATS, INTEGER_BITS, SCALE_BIAS_BYTES, Shard, Table
+from recexport.ops.segments import constant
+
+
+def shard_matrix(storage: Sequence[Tensor], shard: Shard) -> Tensor:
+    """The shard's stored rows, as a [rows, pitch] view."""
+    whole = storage[shard.storage]
+    if whole.dim() == 2 and whole.shape[1] == shard.pitch:
+        return whole if whole.shape[0] == shard.rows else whole.narrow(0, shard.offset // shard.pitch, shard.rows)
+    return whole.reshape(-1).narrow(0, shard.offset, shard.rows * shard.pitch).view(shard.rows, shard.pitch)
+
+
+def fp8_values(exponent_bits: int, exponent_bias: int) -> list[float]:
+    """What each byte stands for in FBGEMM's FP8, which has subnormals and neither infinity nor NaN."""
+    steps = 2 ** (7 - exponent_bits)
+    magnitudes = [
+        (mantissa / steps + (exponent > 0)) * 2.0 ** (max(exponent, 1) - exponent_bias)
+        for exponent in range(2**exponent_bits)
+        for mantissa in range(steps)
+    ]
+    return magnitudes + [-magnitude for magnitude in magnitudes]
+
+
+def reinterpret(rows: Tensor, dtype: torch.dtype, columns: int) -> Tensor:
+    """The first `columns` values of type `dtype` in each row of bytes."""
+    return rows[:, : columns * dtype.itemsize].clone(memory_format=torch.contiguous_format).view(dtype)
+
+
+def decode(table: Table, dim: int, rows: Tensor, scale_bias: Tensor | None = None) -> Tensor:
+    if table.format in FLOAT_FORMATS:
+        dtype = FLOAT_FORMATS[table.format]
+        values = reinterpret(rows, dtype, dim) if rows.dtype == torch.uint8 else rows
+        return values.to(torch.promote_types(dtype, torch.float32))
+    if table.format == "fp8":
+        meanings = constant(fp8_values(table.exponent_bits, table.exponent_bias), rows, torch.float32)
+        return meanings[rows[:, :dim].long()]
+    if scale_bias is None:
+        scale_bias, rows = reinterpret(rows, torch.float16, 2), rows[:, SCALE_BIAS_BYTES:]
+    bits = INTEGER_BITS[table.format]
+    codes = rows[:, : dim * bits // 8].float()
+    if bits < 8:
+        # In floats, where every back end has the arithmetic, and it is exact.
+        shifted = (codes[:, :, None] * constant([2.0**-at for at in range(0, 8, bits)], rows, torch.float32)).floor()
+        codes = (shifted - (shifted * 2.0**-bits).floor() * 2.0**bits).flatten(1)
+    scale_bias = scale_bias.float()
+    return codes * scale_bias[:, :1] + scale_bias[:, 1:]
+
+
+def read_shard(storage: Sequence[Tensor], table: Table, shard: Shard, rows: Tensor) -> Tensor:
+    matrix = shard_matrix(storage, shard)
+    rows = rows.to(matrix.device)
+    scale_bias = None if shard.scales is None else storage[shard.scales].index_select(0, rows + first_row_of(shard))
+    return decode(table, shard.dim, matrix.index_select(0, rows), scale_bias)
+
+
+def first_row_of(shard: Shard) -> int:
+    """Where the shard starts in a storage that is a matrix."""
+    return shard.offset // shard.pitch
+
+
+def read_rows(storage: Sequence[Tensor], table: Table, ids: Tensor) -> Tensor:
+    """[ids, dim] floats on the device of `ids`, each of which must be in [0, table.id_limit)."""
+    rows = ids.long()
+    if table.pruning:
+        mapping = storage[table.pruning.storage]
+        rows = mapping.index_select(0, rows.to(mapping.device) + table.pruning.offset).to(ids.device).long()
+    blocks: dict[int, Tensor] = {}
+    for shard in table.shards:
+        if shard.rows == table.rows and not table.pruning:
+            blocks[shard.first_column] = read_shard(storage, table, shard, rows).to(ids.device)
+        elif shard.rows:
+            local = rows - shard.first_row
+            found = read_shard(storage, table, shard, local.clamp(0, shard.rows - 1)).to(ids.device)
+            inside = (local >= 0) & (local < shard.rows)
+            blocks[shard.first_column] = torch.where(inside[:, None], found, blocks.get(shard.first_column, 0.0))
+    ordered = [blocks[column] for column in sorted(blocks)]
+    return ordered[0] if len(ordered) == 1 else torch.cat(ordered, 1)
+
+
+def pool(rows: Tensor, index: Tensor, offsets: Tensor, weights: Tensor | None, maximum: bool = False) -> Tensor:
+    """The sum, or maximum, of `rows[index]` over each run between two `offsets`."""
+    weights = None if weights is None else weights.to(rows.dtype)
+    mode = 2 if maximum else 0
+    needs_grad = torch.is_grad_enabled() and (rows.requires_grad or (weights is not None and weights.requires_grad))
+    kernel = torch.ops.aten._embedding_bag if needs_grad else torch.ops.aten._embedding_bag_forward_only
+    return kernel.default(rows, index, offsets, False, mode, False, weights, True)[0]
+
+
+def pool_rows(rows: Tensor, offsets: Tensor, weights: Tensor | None, counted: Tensor | None, pooling: str) -> Tensor:
+    """Pool consecutive `rows` into bags. A row that is not `counted` is as if its id were absent."""
+    every, maximum = torch.arange(rows.shape[0], device=rows.device), pooling == "max"
+    if counted is not None:
+        rows = torch.where(counted[:, None], rows, -torch.inf if maximum else 0.0)
+        weights = None if weights is None else torch.where(counted, weights, 0.0)
+    # The spare row is for a batch without ids, where the kernel still wants a table.
+    pooled = pool(torch.nn.functional.pad(rows, (0, 0, 0, 1)), every, offsets, weights, maximum)
+    if pooling == "sum":
+        return pooled
+    if counted is not None:
+        offsets = torch.nn.functional.pad(counted.long().cumsum(0), (1, 0)).index_select(0, offsets)
+    counts = offsets.diff()[:, None]
+    return torch.where(counts > 0, pooled, 0.0) if maximum else pooled / counts.clamp(min=1)

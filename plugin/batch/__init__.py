@@ -1,0 +1,1 @@
+"""TorchRec's containers to plain tensors and back, and the schema that describes them."""
