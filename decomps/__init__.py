@@ -8,7 +8,18 @@ from typing import Any
 from recexport.decomps import jagged, lookup  # noqa: F401
 from recexport.decomps.registry import TABLE
 
-FBGEMM_MODULES: tuple[str, ...] = ()
+FBGEMM_MODULES = (
+    "fbgemm_arithmetic",
+    "fbgemm_bucketize",
+    "fbgemm_columns",
+    "fbgemm_devices",
+    "fbgemm_offsets",
+    "fbgemm_padding",
+    "fbgemm_remapping",
+    "fbgemm_select",
+    "fbgemm_tbe",
+    "fbgemm_unique",
+)
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:

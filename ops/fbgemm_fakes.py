@@ -1,31 +1,58 @@
-"""The fakes that FBGEMM lacks or gets wrong, in force only inside `corrected_fakes()`."""
+"""The scope in which FBGEMM's operators trace with right shapes, types and devices."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.simple_registry import singleton
-from torch._library.utils import Kernel
 
-FAKES: dict[str, Callable[..., Any]] = {}
+from recexport.ops import overrides
+from recexport.ops.fbgemm_shapes import FAKES
+
+_lock = threading.Lock()
+_undo = contextlib.ExitStack()
+_scopes = 0
 
 
-def _offsets_range(offsets: Tensor, range_size: Any) -> Tensor:
-    return offsets.new_empty(range_size)
+def _jagged_index_select(values: Tensor, lengths: Tensor, indices: Tensor, rows: Any = None) -> list[Tensor]:
+    selected = lengths.index_select(0, indices)
+    select = torch.ops.fbgemm.jagged_index_select_2d_forward_v2
+    return [select(values, indices, lengths.cumsum(0), selected.cumsum(0), rows), selected]
 
 
-FAKES["offsets_range"] = _offsets_range
+def _corrections() -> Iterator[contextlib.AbstractContextManager[None]]:
+    fbgemm = torch.ops.fbgemm
+    if not hasattr(fbgemm, "jagged_index_select"):  # FBGEMM is not loaded, so nothing can call it
+        return
+    for name, fake in FAKES.items():
+        if hasattr(fbgemm, name):
+            yield overrides.fake_replaced(getattr(fbgemm, name).default, fake)
+            yield overrides.kept_whole(getattr(fbgemm, name).default)
+    for packet in (fbgemm.jagged_index_select, fbgemm.jagged_index_select_2d_forward_v2):
+        yield overrides.symbolic_hint_dropped(packet.default, "num_dense_output_rows")
+    yield overrides.decomposed_early(fbgemm.bounds_check_indices.default)
 
 
 @contextlib.contextmanager
 def corrected_fakes() -> Iterator[None]:
-    """Trace FBGEMM's operators with right shapes, types and devices. Eager results do not change."""
-    with contextlib.ExitStack() as undo:
-        for name, fake in FAKES.items():
-            if hasattr(torch.ops.fbgemm, name):
-                kernels, kernel = singleton.find(f"fbgemm::{name}").fake_impl.kernels, Kernel(fake, __name__)
-                kernels.append(kernel)
-                undo.callback(kernels.remove, kernel)
+    """Trace and decompose FBGEMM's operators in here, once it is loaded. Eager results do not change.
+
+    Scopes may nest, or overlap in several threads: the last one to end puts FBGEMM's own fakes back.
+    """
+    global _scopes, _undo
+    with _lock:
+        if not _scopes:
+            with contextlib.ExitStack() as entered:
+                for correction in _corrections():
+                    entered.enter_context(correction)
+                _undo = entered.pop_all()
+        _scopes += 1
+    try:
         yield
+    finally:
+        with _lock:
+            _scopes -= 1
+            if not _scopes:
+                _undo.close()

@@ -1,0 +1,149 @@
+"""FBGEMM's inference lookup and its bounds check, for those who call the operators themselves.
+
+The lookup is told each feature's format and width only in tensors. So every id's bytes are decoded in each format that
+the tables have, and the right result is picked. `recexport::pooled_lookup` knows its layout, and is much faster.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from recexport.decomps.fbgemm_checks import checked_offsets, feature_of_each, lengths_between, locate, read
+from recexport.decomps.jagged import partition
+from recexport.decomps.registry import decomposes
+from recexport.ops.checks import require
+from recexport.ops.fbgemm_shapes import FLOAT_OUTPUTS, FORMATS, POOLINGS, unsupported
+from recexport.ops.layout import INTEGER_BITS, SCALE_BIAS_BYTES, Table
+from recexport.ops.rows import decode
+from recexport.ops.segments import constant
+
+_LOOKUP = "int_nbit_split_embedding_codegen_lookup_function"
+_BITS = {"fp32": 32, "fp16": 16, "bf16": 16, "fp8": 8, **INTEGER_BITS}
+_CODES = {format: code for code, format in FORMATS.items()}
+_PRUNED = -1
+_MANAGED, _MANAGED_CACHING = 1, 2
+_FATAL, _WARNING, _IGNORE = 0, 1, 2
+
+
+def _header_bytes(format: str) -> int:
+    return SCALE_BIAS_BYTES if format in INTEGER_BITS else 0
+
+
+def _pitches(formats: Tensor, dims: Tensor, alignment: int) -> Tensor:
+    bits = read(constant([_BITS[format] for format in FORMATS.values()], dims), formats)
+    header = read(constant([_header_bytes(format) for format in FORMATS.values()], dims), formats)
+    return (((dims * bits + 7) // 8 + header + alignment - 1) // alignment * alignment).clamp(min=1)
+
+
+def _room(starts: Tensor, managed: Tensor, sizes: tuple[Any, Any]) -> Tensor:
+    """The bytes from each table's start to the next one's. The operator is told no row counts."""
+    ends = torch.where(managed, sizes[1], torch.zeros_like(starts) + sizes[0])
+    later = (starts > starts[:, None]) & (managed == managed[:, None])
+    return torch.where(later, starts, ends[:, None]).amin(1) - starts
+
+
+def _decoded(data: Tensor, formats: Tensor, tables: list[Table]) -> Tensor:
+    """[ids, widest dim]. Beyond its own table's width, a row holds anything."""
+    widest = max(table.dim for table in tables)
+    rows = data.new_zeros(data.shape[0], widest, dtype=torch.float32)
+    for table in tables:
+        values = torch.nn.functional.pad(decode(table, table.dim, data), (0, widest - table.dim))
+        rows = torch.where((formats == _CODES[table.format])[:, None], values, rows)
+    return rows
+
+
+def _pooled(rows: Tensor, offsets: Tensor, mean: bool, dim_offsets: Tensor, total_dim: Any) -> Tensor:
+    features, widest = dim_offsets.shape[0] - 1, rows.shape[1]
+    bag = locate(offsets, rows.shape[0])[0]
+    sums = rows.new_zeros(offsets.shape[0], widest).scatter_add(0, bag[:, None].expand(-1, widest), rows)
+    if mean:
+        sums = sums / torch.nn.functional.pad(lengths_between(offsets), (0, 1)).clamp(min=1)[:, None]
+    batch = (offsets.shape[0] - 1) // features
+    feature, column = locate(dim_offsets, total_dim)
+    return read(sums.flatten(), (feature * batch + torch.arange(batch, device=rows.device)[:, None]) * widest + column)
+
+
+@decomposes(f"fbgemm.{_LOOKUP}")
+def lookup(
+    storage: Tensor,
+    managed_storage: Tensor,
+    placements: Tensor,
+    starts: Tensor,
+    formats: Tensor,
+    dim_offsets: Tensor,
+    total_dim: Any,
+    int2_dim: int,
+    int4_dim: int,
+    int8_dim: int,
+    fp16_dim: int,
+    fp32_dim: int,
+    ids: Tensor,
+    offsets: Tensor,
+    pooling: int,
+    weights: Tensor | None,
+    output: int = 1,
+    cache: Tensor | None = None,  # holds only copies of managed rows
+    cache_locations: Tensor | None = None,
+    row_alignment: int | None = None,
+    fp8_dim: int | None = 0,
+    exponent_bits: int | None = -1,
+    exponent_bias: int | None = -1,
+) -> Tensor:
+    if FORMATS[output] not in FLOAT_OUTPUTS:
+        raise unsupported(_LOOKUP, f"output_dtype={FORMATS[output].upper()}", "Ask for FP32, FP16 or BF16.")
+    widths = {"int2": int2_dim, "int4": int4_dim, "int8": int8_dim, "fp8": fp8_dim, "fp16": fp16_dim, "fp32": fp32_dim}
+    fp8: dict[str, Any] = {"exponent_bits": exponent_bits, "exponent_bias": exponent_bias} if fp8_dim else {}
+    tables = [Table("", 0, dim, format, (), **fp8) for format, dim in widths.items() if dim]
+    alignment = row_alignment or (1 if ids.device.type == "cpu" else 16)
+
+    formats, managed = formats.long(), (placements == _MANAGED) | (placements == _MANAGED_CACHING)
+    pitches = _pitches(formats, lengths_between(dim_offsets.long()), alignment)
+    limits = _room(starts, managed, (storage.shape[0], managed_storage.shape[0])) // pitches
+    feature = feature_of_each(offsets, starts.shape[0], ids.shape[0])
+    present = (ids >= 0) & (ids < read(limits, feature))
+    require(present | (ids == _PRUNED), "an id is outside its table")
+
+    row_bytes = max(_header_bytes(table.format) + table.dim * _BITS[table.format] // 8 for table in tables)
+    first = read(starts, feature) + torch.where(present, ids, 0) * read(pitches, feature)
+    index = first[:, None] + torch.arange(row_bytes, device=ids.device)
+    data = read(storage, index)
+    if managed_storage.shape[0]:
+        data = torch.where(read(managed, feature)[:, None], read(managed_storage, index), data)
+    rows = torch.where(present[:, None], _decoded(data, read(formats, feature), tables), 0.0)
+
+    if POOLINGS[pooling] != "none":
+        # FBGEMM takes weights that are statically empty for none.
+        if weights is not None and not statically_known_true(weights.shape[0] == 0):
+            rows = rows * weights[:, None]
+        rows = _pooled(rows, offsets, POOLINGS[pooling] == "mean", dim_offsets, total_dim)
+    return rows.to(FLOAT_OUTPUTS[FORMATS[output]])
+
+
+@decomposes("fbgemm.bounds_check_indices")
+def bounds_check_indices(
+    rows: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    mode: int,
+    warnings: Tensor,
+    weights: Tensor | None = None,
+    first_bags: Tensor | None = None,
+    *_: Any,
+) -> None:
+    """Bad ids become row 0, as in FBGEMM. Bad offsets, which it would bend into some other batch, are refused."""
+    if mode not in (_FATAL, _WARNING, _IGNORE):
+        raise unsupported("bounds_check_indices", f"bounds_check_mode={mode}")
+    count = ids.shape[0]
+    partition(lengths_between(offsets), count, "the lengths between offsets")
+    if first_bags is None:
+        feature = feature_of_each(offsets, rows.shape[0], count)
+    else:
+        feature = locate(read(offsets, checked_offsets(first_bags, offsets.shape[0] - 1)), count)[0]
+    bad = (ids < _PRUNED) | (ids >= read(rows, feature))
+    if mode == _FATAL:
+        require(~bad, "an id is outside its table")
+    if mode == _WARNING:
+        warnings.copy_(bad.sum().expand_as(warnings))
+    ids.copy_(torch.where(bad, 0, ids))
