@@ -13,7 +13,8 @@ from recexport.ops.errors import InputError
 
 def constant(numbers: Sequence[Any], like: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
     # Made on the CPU first: a literal on a fake CUDA device needs a driver.
-    return torch.tensor(numbers, dtype=dtype).to(like.device)
+    # `torch.tensor` would leave a `detach_` in a decomposition's graph, which must be functional.
+    return torch.as_tensor(numbers, dtype=dtype).to(like.device)
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
