@@ -3,10 +3,8 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from recexport.ops import overrides
 from recexport.ops.fbgemm_shapes import FAKES
@@ -14,12 +12,6 @@ from recexport.ops.fbgemm_shapes import FAKES
 _lock = threading.Lock()
 _undo = contextlib.ExitStack()
 _scopes = 0
-
-
-def _jagged_index_select(values: Tensor, lengths: Tensor, indices: Tensor, rows: Any = None) -> list[Tensor]:
-    selected = lengths.index_select(0, indices)
-    select = torch.ops.fbgemm.jagged_index_select_2d_forward_v2
-    return [select(values, indices, lengths.cumsum(0), selected.cumsum(0), rows), selected]
 
 
 def _corrections() -> Iterator[contextlib.AbstractContextManager[None]]:

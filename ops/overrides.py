@@ -43,10 +43,6 @@ def _traced_as(operator: Any, key: DispatchKey, kernel: Callable[..., Any]) -> I
         operator._dispatch_cache.clear()
 
 
-def composite_replaced(operator: Any, composite: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-    return _traced_as(operator, DispatchKey.CompositeImplicitAutograd, composite)
-
-
 @contextlib.contextmanager
 def kept_whole(operator: Any) -> Iterator[None]:
     """Trace past an autograd kernel in C++, which would fix sizes or call other operators, unless it is needed."""
@@ -68,25 +64,33 @@ def kept_whole(operator: Any) -> Iterator[None]:
         yield
 
 
+class _WithoutHint:
+    def __init__(self, call: Callable[..., Any], name: str, position: int) -> None:
+        self.call, self.name, self.position = call, name, position
+
+    def __hash__(self) -> int:
+        return hash(self.call)  # an operator's own hash is this one's, and it is a key of many tables
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(self.call, attribute)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        rows = args[self.position] if len(args) > self.position else kwargs.get(self.name)
+        if not isinstance(rows, torch.SymInt):
+            return self.call(*args, **kwargs)
+        kwargs.pop(self.name, None)
+        result = self.call(*args[: self.position], **kwargs)
+        torch._check(tree_leaves(result)[0].shape[0] == rows)
+        return result
+
+
 @contextlib.contextmanager
 def symbolic_hint_dropped(operator: Any, name: str) -> Iterator[None]:
-    """Call without the optional argument `name` where it is symbolic: its schema says `int`, which fixes the size."""
+    """Omit the last argument, a row count, where it is symbolic: its schema says `int`, which would fix the size."""
     position = [argument.name for argument in operator._schema.arguments].index(name)
-
-    def without_hint(call: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            rows = args[position] if len(args) > position else kwargs.get(name)
-            if not isinstance(rows, torch.SymInt):
-                return call(*args, **kwargs)
-            result = call(*args[:position], **{key: value for key, value in kwargs.items() if key != name})
-            torch._check(tree_leaves(result)[0].shape[0] == rows)
-            return result
-
-        return wrapped
-
     calls = {owner: owner._op for owner in (operator, operator.overloadpacket)}
     for owner, call in calls.items():
-        owner._op = without_hint(call)
+        owner._op = _WithoutHint(call, name, position)
     try:
         yield
     finally:
