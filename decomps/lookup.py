@@ -13,15 +13,17 @@ from recexport.decomps.registry import decomposes
 from recexport.ops import lookup  # noqa: F401
 from recexport.ops.checks import require
 from recexport.ops.layout import Feature, Layout, Table, parse
-from recexport.ops.rows import first_row_of, pool, pool_rows, read_rows
+from recexport.ops.rows import first_row_of, good_ids, pool, pool_rows, read_rows
 from recexport.ops.segments import constant, ids_per_key, offsets_of, run_of_each, segment_positions, take
 from recexport.ops.vbe import bags_of_samples
 
 
-def _checked_ids(layout: Layout, ids: Tensor, limit: Tensor | int, name: str) -> tuple[Tensor, Tensor | None]:
+def _checked_ids(
+    storage: list[Tensor], layout: Layout, table: Table, ids: Tensor, limit: Tensor | int, name: str
+) -> tuple[Tensor, Tensor | None]:
     """Ids that are safe to read, and where bad ids are skipped, which ones were good."""
     ids = ids.long()
-    good = (ids >= 0) & (ids < limit)
+    good = good_ids(storage, table, ids, limit)
     if not layout.skip_bad_ids:
         require(good, f"an id of {name} is outside its table")
     return torch.where(good, ids, 0), good if layout.skip_bad_ids else None
@@ -34,7 +36,7 @@ def _named(features: Sequence[Feature]) -> str:
 
 def _rows(storage: list[Tensor], layout: Layout, feature: Feature, ids: Tensor) -> Tensor:
     table = layout.tables[feature.table]
-    ids, good = _checked_ids(layout, ids, table.id_limit, _named([feature]))
+    ids, good = _checked_ids(storage, layout, table, ids, table.id_limit, _named([feature]))
     rows = read_rows(storage, table, ids).to(layout.dtype)
     return rows if good is None else torch.where(good[:, None], rows, 0.0)
 
@@ -119,7 +121,7 @@ def _pool_group(
         base = constant([bases.get(key, 0) for key in places], ids).index_select(0, place)
         if len(places) > len(keys):
             ids = ids * constant([key in own for key in places], ids).index_select(0, place)
-    ids, good = _checked_ids(layout, ids, limit, _named(features))
+    ids, good = _checked_ids(storage, layout, table, ids, limit, _named(features))
     pooled = _pool(storage, table, features[0].pooling, ids + base, _covering(lengths, ids), weights, good)
 
     if strides is None:

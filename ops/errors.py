@@ -11,3 +11,9 @@ class ExportError(RuntimeError):
     def __init__(self, what: str, *, where: str | None = None, hint: str | None = None) -> None:
         lines = [what, where and f"  Where: {where}", hint and f"  Hint: {hint}"]
         super().__init__("\n".join(line for line in lines if line))
+        self._parts = (what, where, hint)
+
+    def located(self, where: str | None) -> "ExportError":
+        """This error with a place, unless it has one."""
+        what, own, hint = self._parts
+        return ExportError(what, where=own or where, hint=hint)

@@ -16,6 +16,7 @@ FLOAT_FORMATS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfl
 # An integer row is an fp16 scale, an fp16 bias, and then unsigned codes, low bits first.
 INTEGER_BITS = {"int8": 8, "int4": 4, "int2": 2}
 SCALE_BIAS_BYTES = 4
+UNNAMED = "(unnamed)"  # a plain embedding's table and key, until a pass names them
 
 
 @dataclass(frozen=True)

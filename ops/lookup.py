@@ -14,28 +14,25 @@ from torch import Tensor
 from recexport.ops.checks import check_jagged, check_size, first_true, rows_per_key
 from recexport.ops.errors import InputError
 from recexport.ops.gradients import register_lookup_gradient
-from recexport.ops.layout import Feature, Layout, Table, parse
-from recexport.ops.rows import pool_rows, read_rows
+from recexport.ops.layout import Feature, Layout, parse
+from recexport.ops.rows import good_ids, pool_rows, read_rows
 from recexport.ops.segments import ids_per_key, offsets_of
 
 
 def _read(storage: Sequence[Tensor], layout: Layout, feature: Feature, ids: Tensor) -> tuple[Tensor, Tensor]:
     """The rows of `ids`, and which of the ids are in range. Those that are not read zeros."""
     table = layout.tables[feature.table]
-    good = (ids >= 0) & (ids.long() < table.id_limit)
+    good = good_ids(storage, table, ids.long(), table.id_limit)
     if (at := first_true(~good)) is None:
         return read_rows(storage, table, ids).to(layout.dtype), good
     if not layout.skip_bad_ids:
-        raise bad_id(layout.keys[feature.key], table, at, int(ids[at]))
+        raise bad_id(layout.keys[feature.key], f"table {table.name!r}", table.id_limit, at, int(ids[at]))
     rows = read_rows(storage, table, torch.where(good, ids, 0)).to(layout.dtype)
     return torch.where(good[:, None], rows, 0.0), good
 
 
-def bad_id(key: str, table: Table, position: int, value: int) -> InputError:
-    return InputError(
-        f"feature {key!r}: id {value} at position {position} is outside table {table.name!r}, "
-        f"which takes ids in [0, {table.id_limit})"
-    )
+def bad_id(key: str, table: str, limit: int, position: int, value: int) -> InputError:
+    return InputError(f"feature {key!r}: id {value} at position {position} is outside {table}, of ids [0, {limit})")
 
 
 def _spans(counts: list[int]) -> list[slice]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from recexport.ops.layout import FLOAT_FORMATS, INTEGER_BITS, SCALE_BIAS_BYTES, Shard, Table
+from recexport.ops.layout import FLOAT_FORMATS, INTEGER_BITS, SCALE_BIAS_BYTES, Pruning, Shard, Table
 from recexport.ops.segments import constant
 
 
@@ -65,12 +65,23 @@ def first_row_of(shard: Shard) -> int:
     return shard.offset // shard.pitch
 
 
+def _unpruned(storage: Sequence[Tensor], pruning: Pruning, ids: Tensor) -> Tensor:
+    mapping = storage[pruning.storage]
+    return mapping.index_select(0, ids.to(mapping.device) + pruning.offset).to(ids.device).long()
+
+
+def good_ids(storage: Sequence[Tensor], table: Table, ids: Tensor, limit: Tensor | int) -> Tensor:
+    """Which of these int64 ids are below `limit`, and stay inside the table through its pruning map."""
+    good = (ids >= 0) & (ids < limit)
+    if table.pruning is None:
+        return good
+    rows = _unpruned(storage, table.pruning, torch.where(good, ids, 0))
+    return good & (rows >= -1) & (rows < table.rows)
+
+
 def read_rows(storage: Sequence[Tensor], table: Table, ids: Tensor) -> Tensor:
     """[ids, dim] floats on the device of `ids`, each of which must be in [0, table.id_limit)."""
-    rows = ids.long()
-    if table.pruning:
-        mapping = storage[table.pruning.storage]
-        rows = mapping.index_select(0, rows.to(mapping.device) + table.pruning.offset).to(ids.device).long()
+    rows = _unpruned(storage, table.pruning, ids.long()) if table.pruning else ids.long()
     blocks: dict[int, Tensor] = {}
     for shard in table.shards:
         if shard.rows == table.rows and not table.pruning:

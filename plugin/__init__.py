@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from recexport.batch.vbe import expand_vbe, pad_vbe
     from recexport.capture.stock import dynamic_shapes, enabled
+    from recexport.capture.tbe import TBEWithLengths
     from recexport.decomps import decompositions
     from recexport.exporting import export
     from recexport.loading import load
@@ -16,6 +17,7 @@ __all__ = [
     "ExportError",
     "InputError",
     "Program",
+    "TBEWithLengths",
     "decompositions",
     "dynamic_shapes",
     "enabled",
@@ -30,6 +32,7 @@ _HOMES = {
     "ExportError": "ops.errors",
     "InputError": "ops.errors",
     "Program": "program",
+    "TBEWithLengths": "capture.tbe",
     "decompositions": "decomps",
     "dynamic_shapes": "capture.stock",
     "enabled": "capture.stock",

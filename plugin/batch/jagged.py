@@ -1,0 +1,80 @@
+"""A KeyedJaggedTensor's tensors, in the form that our operators take. TorchRec's private fields are read here.
+
+Everything traces. Nothing reads or fills a cache, so a trace does not depend on what the caller computed before.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from recexport.ops.checks import require
+from recexport.ops.segments import constant, take
+
+
+class Bags(NamedTuple):
+    """`lengths` is [keys, batch], or flat with `strides`. The rows of `inverse` are in the order of the keys."""
+
+    values: Tensor
+    weights: Tensor | None
+    lengths: Tensor
+    strides: Tensor | None = None
+    inverse: Tensor | None = None
+
+
+def fields_of(kjt: Any) -> tuple[Any, ...]:
+    """Keys, values, weights, lengths, offsets, [keys, ranks] strides and (keys, inverse indices), as stored."""
+    strides, inverse = kjt._stride_per_key_per_rank, kjt._inverse_indices
+    return kjt._keys, kjt._values, kjt._weights, kjt._lengths, kjt._offsets, strides, inverse
+
+
+def lengths_between(offsets: Tensor) -> Tensor:
+    require(offsets[:1] == 0, "offsets do not start at 0")
+    return offsets.diff()
+
+
+def flat_lengths(jagged: Any) -> Tensor:
+    """Of a JaggedTensor or a KeyedJaggedTensor."""
+    return lengths_between(jagged._offsets) if jagged._lengths is None else jagged._lengths
+
+
+def is_variable(kjt: Any) -> bool:
+    return kjt._stride_per_key_per_rank is not None or kjt._inverse_indices is not None
+
+
+def _in_key_order(keys: list[str], inverse_keys: list[str], inverse: Tensor) -> Tensor:
+    if list(inverse_keys) == list(keys):
+        return inverse
+    # A key without inverse indices cannot be pooled. `take` gives it zeros.
+    rows = [inverse_keys.index(key) if key in inverse_keys else len(inverse_keys) for key in keys]
+    return take(inverse, constant(rows, inverse))
+
+
+def bags_of(kjt: Any) -> Bags:
+    keys, values, weights, _, _, strides, inverse = fields_of(kjt)
+    lengths = flat_lengths(kjt)
+    if not is_variable(kjt):
+        return Bags(values, weights, lengths.reshape(len(keys), -1) if keys else lengths.reshape(0, 0))
+    if strides is None:
+        strides = torch.ones_like(lengths).reshape(len(keys), -1).sum(1)
+    else:
+        strides = strides.reshape(len(keys)) if strides.shape[1] == 1 else strides.sum(1)
+    return Bags(values, weights, lengths.reshape(-1), strides, inverse and _in_key_order(keys, *inverse))
+
+
+def keyed(keys: list[str], bags: Bags) -> Any:
+    from torchrec import KeyedJaggedTensor
+
+    return KeyedJaggedTensor(
+        keys=list(keys),
+        values=bags.values,
+        weights=bags.weights,
+        lengths=bags.lengths.reshape(-1),
+        stride_per_key_per_rank=None if bags.strides is None else bags.strides.reshape(len(keys), 1),
+        inverse_indices=None if bags.inverse is None else (list(keys), bags.inverse),
+    )
+
+
+def gathered(bags: Bags, index: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The values and weights at `index`."""
+    return bags.values.index_select(0, index), None if bags.weights is None else bags.weights.index_select(0, index)

@@ -1,0 +1,194 @@
+"""From a call's arguments to a program's input tensors. This is on every call's path, so closures do the work.
+
+It checks structure, types and sizes. What the tensors hold is checked inside the graph.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recexport.batch.conform import conformed_ids, conformed_jagged, conformed_kjt, converted, wrong_type
+from recexport.batch.jagged import fields_of
+from recexport.batch.schema import Port, Schema, Size
+from recexport.batch.tree import Tree, one_level, plain
+from recexport.ops.errors import InputError
+
+Read = Callable[[Any, list[Tensor]], None]
+
+
+class Reader:
+    def __init__(self, schema: Schema) -> None:
+        ports, arguments = iter(schema.inputs), schema.arguments
+        self._schema, self._names = schema, arguments.names
+        self._reads = [self._read(tree, ports, name) for name, tree in zip(arguments.names, arguments.children)]
+        self._all_positional = schema.positional[: len(self._names)] == self._names
+        self._check_sizes = _size_check(schema)
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        if kwargs or len(args) != len(self._reads) or not self._all_positional:
+            args = self._bind(args, kwargs)
+        flat: list[Tensor] = []
+        for read, value in zip(self._reads, args):
+            read(value, flat)
+        self._check_sizes(flat)
+        return flat
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        given = dict(zip(self._schema.positional, args)) | kwargs
+        if len(given) != len(args) + len(kwargs) or given.keys() != set(self._names):
+            got = [*self._schema.positional[: len(args)], *["?"] * (len(args) - len(self._schema.positional)), *kwargs]
+            raise InputError(f"the program takes the arguments ({', '.join(self._names)}), not ({', '.join(got)})")
+        return tuple(given[name] for name in self._names)
+
+    def _read(self, tree: Tree, ports: Iterator[Port], where: str) -> Read:
+        skip = self._schema.on_bad_id == "skip"
+        if tree.kind == "tensor":
+            return _tensor(next(ports), where, skip)
+        if tree.kind == "constant":
+            return _constant(tree.detail, where)
+        if tree.kind == "keyed_tensor":
+            return _keyed_tensor(tree, _tensor(next(ports), where, skip), where)
+        if tree.kind in ("keyed_jagged", "jagged"):
+            own = {role: next(ports) for role in tree.detail}
+            if tree.kind == "jagged":
+                return lambda value, flat: flat.extend(conformed_jagged(value, own, where, skip))
+            return _keyed_jagged(tree.names, own, where, skip)
+        reads = [self._read(child, ports, f"{where}.{name}") for name, child in zip(tree.names, tree.children)]
+        return _container(tree, reads, where)
+
+
+def _tensor(port: Port, where: str, skip: bool) -> Read:
+    dtype = port.torch_dtype
+
+    def read(value: Any, flat: list[Tensor]) -> None:
+        if not isinstance(value, Tensor):
+            raise wrong_type(where, "a tensor", value)
+        if value.dtype is not dtype:
+            value = conformed_ids(value, port, where, skip) if port.id_limits else converted(value, port, where)
+        flat.append(value.contiguous())
+
+    return read
+
+
+def _constant(expected: Any, where: str) -> Read:
+    def read(value: Any, flat: list[Tensor]) -> None:
+        if isinstance(value, Tensor) or plain(value) != expected:
+            raise InputError(f"{where} was {expected!r} at export, which fixed it, and is now {value!r}")
+
+    return read
+
+
+def _keyed_tensor(tree: Tree, read_values: Read, where: str) -> Read:
+    widths, key_dim = tree.detail
+
+    def read(value: Any, flat: list[Tensor]) -> None:
+        if not hasattr(value, "key_dim"):
+            raise wrong_type(where, "a KeyedTensor", value)
+        if value.keys() == tree.names and value.length_per_key() == widths and value.key_dim() == key_dim:
+            return read_values(value.values(), flat)
+        found = dict(zip(value.keys(), value.length_per_key()))
+        for key, width in zip(tree.names, widths):
+            if found.get(key) != width or value.keys().count(key) > 1 or value.key_dim() != key_dim:
+                raise InputError(f"{where} must hold feature {key!r} once, {width} wide along dimension {key_dim}")
+        return read_values(torch.cat([value[key] for key in tree.names], key_dim), flat)
+
+    return read
+
+
+def _keyed_jagged(keys: list[str], ports: dict[str, Port], where: str, skip: bool) -> Read:
+    """A batch that already is as the example was passes through. Any other takes the general way."""
+    count, dtypes = len(keys), [port.torch_dtype for port in ports.values()]
+    weighted, variable = "weights" in ports, "strides" in ports
+
+    def as_is(kjt: Any) -> list[Tensor] | None:
+        found, values, weights, lengths, _, strides, inverse = fields_of(kjt)
+        if found != keys or lengths is None or (weights is not None) != weighted or lengths.dim() != 1:
+            return None
+        tensors = [values, weights] if weighted else [values]
+        if not variable:
+            if strides is not None or inverse is not None or not count or lengths.shape[0] % count:
+                return None
+            return [*tensors, lengths.view(count, -1)]
+        if strides is None or inverse is None or inverse[0] != keys or strides.shape != (count, 1):
+            return None
+        return [*tensors, lengths, strides.view(count), inverse[1]]
+
+    def read(value: Any, flat: list[Tensor]) -> None:
+        try:
+            tensors = as_is(value)
+        except AttributeError:
+            raise wrong_type(where, "a KeyedJaggedTensor", value) from None
+        if tensors is None or [tensor.dtype for tensor in tensors] != dtypes:
+            tensors = conformed_kjt(value, keys, ports, where, skip)
+        for tensor in tensors:
+            flat.append(tensor.contiguous())
+
+    return read
+
+
+def _container(tree: Tree, reads: list[Read], where: str) -> Read:
+    def children(value: Any) -> Any:
+        if tree.kind == "pytree":
+            return one_level(value)[0]
+        if isinstance(value, dict):
+            return [value[name] for name in tree.names]
+        if tree.kind in ("dataclass", "dict"):
+            return [getattr(value, name) for name in tree.names]
+        return value if isinstance(value, tuple | list) else None
+
+    def read(value: Any, flat: list[Tensor]) -> None:
+        try:
+            found = children(value)
+        except (KeyError, AttributeError, TypeError):
+            found = None
+        if found is None or len(found) != len(reads):
+            raise wrong_type(where, f"a {tree.kind} with the entries {tree.names}", value)
+        for read_child, child in zip(reads, found):
+            read_child(child, flat)
+
+    return read
+
+
+def _size_check(schema: Schema) -> Callable[[list[Tensor]], None]:
+    fixed: list[tuple[int, int, int]] = []
+    varying: dict[str, list[tuple[int, int, Size]]] = {}
+    for index, port in enumerate(schema.inputs):
+        for dim, size in enumerate(port.shape):
+            if isinstance(size, Size):
+                varying.setdefault(size.name, []).append((index, dim, size))
+            elif size is not None:
+                fixed.append((index, dim, size))
+    ranks = [len(port.shape) for port in schema.inputs]
+    named = [(places[0], places[1:], *schema.sizes[name]) for name, places in varying.items()]
+
+    def refuse(shapes: list[torch.Size], index: int, why: str) -> InputError:
+        port = schema.inputs[index]
+        return InputError(f"{port.name} has shape {list(shapes[index])}, but {why}")
+
+    def check(flat: list[Tensor]) -> None:
+        shapes = [tensor.shape for tensor in flat]
+        for index, rank in enumerate(ranks):
+            if len(shapes[index]) != rank:
+                raise refuse(shapes, index, f"must have {rank} dimensions")
+        for index, dim, expected in fixed:
+            if shapes[index][dim] != expected:
+                raise refuse(shapes, index, f"its dimension {dim} must be {expected}")
+        for (first, first_dim, size), others, least, most in named:
+            number, rest = divmod(shapes[first][first_dim] - size.offset, size.scale)
+            if rest or number < least or (most is not None and number > most):
+                bounds = f"at least {least}" if most is None else f"from {least} to {most}"
+                raise refuse(shapes, first, f"its dimension {first_dim} is {spelled(size)}, with {size.name} {bounds}")
+            for index, dim, other in others:
+                if shapes[index][dim] != other.scale * number + other.offset:
+                    why = f"must be {other.scale * number + other.offset} to fit {schema.inputs[first].name}"
+                    raise refuse(shapes, index, f"its dimension {dim} ({spelled(other)}) {why}")
+
+    return check
+
+
+def spelled(size: int | Size | None) -> str:
+    if not isinstance(size, Size):
+        return "?" if size is None else str(size)
+    return f"{size.scale}*" * (size.scale != 1) + size.name + f"{size.offset:+}" * (size.offset != 0)

@@ -1,0 +1,94 @@
+"""What a program takes and returns. Every artifact carries this as JSON; docs/inputs.md gives the layout."""
+
+import builtins
+import dataclasses
+import json
+import keyword
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from recexport.batch.tree import Tree
+
+SCHEMA_FILE = "recexport.json"
+
+
+@dataclass
+class Size:
+    """A dimension that varies: `scale * name + offset`, where `name` stands for the same number everywhere."""
+
+    name: str
+    scale: int = 1
+    offset: int = 0
+
+
+@dataclass
+class Port:
+    """One tensor that goes in or comes out."""
+
+    name: str
+    dtype: str
+    shape: list[int | Size | None]  # None: an output's size that depends on the data
+    role: str = "tensor"  # or "values", "weights", "lengths", "strides", "inverse" of a jagged container
+    keys: list[str] = field(default_factory=list)
+    id_limits: dict[str, int] = field(default_factory=dict)  # a key's ids must be in [0, limit)
+    unread_keys: list[str] = field(default_factory=list)
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return getattr(torch, self.dtype)
+
+
+@dataclass
+class Schema:
+    inputs: list[Port]
+    outputs: list[Port]
+    sizes: dict[str, list[int | None]]  # the least and the most of each named size
+    arguments: Tree  # a dict, by parameter name
+    positional: list[str]  # the parameters that may be given by position, in order
+    result: Tree
+    on_bad_id: str = "raise"
+    expand_sequences: bool = False
+    shared_rows: dict[str, list[list[int]]] = field(default_factory=dict)  # see `sharing.py`
+
+    def dumps(self) -> str:
+        def encode(part: Any) -> Any:
+            return part.to_json() if isinstance(part, Tree) else vars(part)
+
+        return json.dumps(self, default=encode)
+
+    @staticmethod
+    def loads(text: str | bytes) -> "Schema":
+        def port(shape: list[Any], **fields: Any) -> Port:
+            return Port(shape=[Size(**size) if isinstance(size, dict) else size for size in shape], **fields)
+
+        found = Schema(**json.loads(text))
+        raw: Any = found
+        return dataclasses.replace(
+            found,
+            inputs=[port(**fields) for fields in raw.inputs],
+            outputs=[port(**fields) for fields in raw.outputs],
+            arguments=Tree.from_json(raw.arguments),
+            result=Tree.from_json(raw.result),
+        )
+
+
+_RESERVED = {*keyword.kwlist, *dir(builtins), "self", "torch", "inf", "nan", "math", "operator", "device", "pytree"}
+
+
+def identifiers(paths: Iterable[Iterable[Any]], taken: Iterable[str] = ()) -> list[str]:
+    """A distinct name for each path, safe in Python, C++ and ONNX whatever the path holds."""
+    used, names = set(taken), []
+    for path in paths:
+        stem = re.sub(r"[^a-z0-9]+", "_", "_".join(map(str, path)).lower()).strip("_")
+        name = stem = stem if stem[:1].isalpha() and stem not in _RESERVED else f"x_{stem}".rstrip("_")
+        count = 1
+        while name in used:
+            count += 1
+            name = f"{stem}_{count}"
+        used.add(name)
+        names.append(name)
+    return names

@@ -1,0 +1,236 @@
+"""KeyedJaggedTensor, JaggedTensor and KeyedTensor, without lengths that become Python integers."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from torchrec.distributed import embedding as sharded_embedding
+from torchrec.modules.embedding_configs import data_type_to_dtype
+from torchrec.modules.regroup import KTRegroupAsDict
+from torchrec.sparse.jagged_tensor import ComputeKJTToJTDict
+
+import recexport.ops.vbe  # noqa: F401
+from recexport.batch.jagged import Bags, bags_of, fields_of, flat_lengths, gathered, keyed
+from recexport.capture.substitution import stock, substitutes
+from recexport.ops.segments import constant, ids_per_key, offsets_of
+
+ops = torch.ops.recexport
+_construct = stock(KeyedJaggedTensor.__init__)
+
+
+@substitutes(KeyedJaggedTensor, "__init__")
+def construct(self: Any, *args: Any, **kwargs: Any) -> None:
+    # TorchRec makes this list a tensor in a way that fixes each symbolic size.
+    if isinstance(kwargs.get("stride_per_key_per_rank"), list):
+        kwargs["stride_per_key_per_rank"] = torch.tensor(kwargs["stride_per_key_per_rank"], dtype=torch.int32)
+    _construct(self, *args, **kwargs)
+
+
+@substitutes(JaggedTensor, "lengths")
+@substitutes(KeyedJaggedTensor, "lengths")
+def lengths(self: Any) -> Tensor:
+    return flat_lengths(self)
+
+
+@substitutes(JaggedTensor, "offsets")
+@substitutes(KeyedJaggedTensor, "offsets")
+def offsets(self: Any) -> Tensor:
+    found = self.lengths_or_none()
+    return self.offsets_or_none() if found is None else offsets_of(found.reshape(-1)).to(found.dtype)
+
+
+@substitutes(KeyedJaggedTensor, "sync")
+def sync(self: Any) -> Any:
+    return self
+
+
+@substitutes(KeyedJaggedTensor, "flatten_lengths")
+def flatten_lengths(self: Any) -> Any:
+    return keyed(self.keys(), bags_of(self))
+
+
+def _sizes(counts: Tensor) -> list[Any]:
+    """For a model that asks for Python numbers itself. They are symbols, read on each call."""
+    sizes = counts.tolist()
+    for size in sizes:
+        torch._check(size >= 0)
+    return sizes
+
+
+@substitutes(KeyedJaggedTensor, "stride")
+def stride(self: Any) -> Any:
+    bags = bags_of(self)
+    if bags.strides is None:
+        return bags.lengths.shape[1]
+    return _sizes(bags.strides.max()[None])[0] if bags.inverse is None else bags.inverse.shape[1]
+
+
+@substitutes(KeyedJaggedTensor, "stride_per_key")
+def stride_per_key(self: Any) -> list[Any]:
+    bags = bags_of(self)
+    return [bags.lengths.shape[1]] * len(self.keys()) if bags.strides is None else _sizes(bags.strides)
+
+
+@substitutes(KeyedJaggedTensor, "stride_per_key_per_rank")
+def stride_per_key_per_rank(self: Any) -> list[list[Any]]:
+    strides = fields_of(self)[5]
+    return [] if strides is None else [_sizes(ranks) for ranks in strides]
+
+
+@substitutes(KeyedJaggedTensor, "length_per_key")
+def length_per_key(self: Any) -> list[Any]:
+    bags = bags_of(self)
+    return _sizes(ids_per_key(bags.lengths, bags.strides))
+
+
+@substitutes(KeyedJaggedTensor, "offset_per_key")
+def offset_per_key(self: Any) -> list[Any]:
+    bags = bags_of(self)
+    return [0, *_sizes(ids_per_key(bags.lengths, bags.strides).cumsum(0))]
+
+
+def select_keys(bags: Bags, keys: list[int]) -> Bags:
+    chosen = constant(keys, bags.lengths)
+    values, weights = gathered(bags, ops.segment_index(bags.values, ids_per_key(bags.lengths, bags.strides), chosen))
+    if bags.strides is None:
+        return Bags(values, weights, bags.lengths.index_select(0, chosen))
+    strides = bags.strides.to(bags.lengths.device)
+    rows = bags.lengths.index_select(0, ops.segment_index(bags.lengths, strides, chosen))
+    inverse = None if bags.inverse is None else bags.inverse.index_select(0, chosen)
+    return Bags(values, weights, rows, bags.strides.index_select(0, constant(keys, bags.strides)), inverse)
+
+
+@substitutes(KeyedJaggedTensor, "permute")
+def permute(self: Any, indices: list[int], indices_tensor: Tensor | None = None) -> Any:
+    keys = self.keys()
+    names = [keys[index] for index in indices]
+    if list(indices) == list(range(len(keys))):
+        return keyed(names, bags_of(self))
+    return keyed(names, select_keys(bags_of(self), [index % len(keys) for index in indices]))
+
+
+@substitutes(KeyedJaggedTensor, "__getitem__")
+def get_item(self: Any, key: str) -> JaggedTensor:
+    bags, index = bags_of(self), {name: index for index, name in enumerate(self.keys())}[key]
+    one = select_keys(bags, [index])
+    return JaggedTensor(one.values, one.weights, bags.lengths[index] if bags.strides is None else one.lengths)
+
+
+def split_ids(bags: Bags, counts: Tensor) -> list[tuple[Tensor, Tensor | None]]:
+    """The values and the weights in runs of `counts`."""
+    if bags.weights is None:
+        return [(values, None) for values in ops.split_by_lengths(bags.values, counts)]
+    # Splitting the positions gives a run's values and weights one size.
+    positions = torch.arange(bags.values.shape[0], device=bags.values.device)
+    return [gathered(bags, index) for index in ops.split_by_lengths(positions, counts)]
+
+
+def lengths_by_key(bags: Bags) -> list[Tensor]:
+    if bags.strides is None:
+        return [bags.lengths[key] for key in range(bags.lengths.shape[0])]
+    return ops.split_by_lengths(bags.lengths, bags.strides)
+
+
+@substitutes(KeyedJaggedTensor, "to_dict")
+def to_dict(self: Any, compute_offsets: bool = True) -> dict[str, JaggedTensor]:
+    if not self.keys():
+        return {}
+    bags = bags_of(self)
+    runs = zip(self.keys(), split_ids(bags, ids_per_key(bags.lengths, bags.strides)), lengths_by_key(bags))
+    return {key: JaggedTensor(values, weights, rows) for key, (values, weights), rows in runs}
+
+
+@substitutes(ComputeKJTToJTDict, "forward")
+def compute_dict(self: Any, keyed_jagged_tensor: Any) -> dict[str, JaggedTensor]:
+    return to_dict(keyed_jagged_tensor)
+
+
+@substitutes(KeyedJaggedTensor, "split")
+def split(self: Any, segments: list[int]) -> list[Any]:
+    keys, bags = self.keys(), bags_of(self)
+    if list(segments) == [len(keys)]:
+        return [self]
+    bounds = list(itertools.accumulate([0, *segments]))
+    bounds += [len(keys)] * (bounds[-1] < len(keys))  # keys that no segment takes
+
+    def per_segment(counts: Tensor) -> Tensor:
+        return offsets_of(counts).index_select(0, constant(bounds, counts)).diff()
+
+    runs = split_ids(bags, per_segment(ids_per_key(bags.lengths, bags.strides)))
+    spans = [slice(bounds[index], bounds[index + 1]) for index in range(len(segments))]
+    if bags.strides is None:
+        return [keyed(keys[span], Bags(*run, bags.lengths[span])) for span, run in zip(spans, runs)]
+    return [
+        keyed(keys[span], Bags(*run, rows, bags.strides[span], None if bags.inverse is None else bags.inverse[span]))
+        for span, run, rows in zip(spans, runs, ops.split_by_lengths(bags.lengths, per_segment(bags.strides)))
+    ]
+
+
+def _joined(tensors: list[Any], what: str) -> Any:
+    present = [tensor for tensor in tensors if tensor is not None]
+    if present and len(present) != len(tensors):
+        raise ValueError(f"cannot join jagged tensors with {what} and without")
+    return torch.cat(present) if present else None
+
+
+@substitutes(KeyedJaggedTensor, "concat")
+def concat(kjt_list: list[Any]) -> Any:
+    parts = [bags_of(kjt) for kjt in kjt_list if kjt.keys()] or [bags_of(kjt_list[0])]
+    joined = [_joined([part[index] for part in parts], role) for index, role in enumerate(Bags._fields)]
+    return keyed([key for kjt in kjt_list for key in kjt.keys()], Bags(*joined))
+
+
+@substitutes(KeyedJaggedTensor, "from_jt_dict")
+def from_jt_dict(jt_dict: dict[str, JaggedTensor], force_variable_stride: bool = False) -> Any:
+    parts = list(jt_dict.values())
+    rows = [flat_lengths(part) for part in parts]
+    same = [own.shape[0] == rows[0].shape[0] for own in rows]
+    even = all(bool(equal) if torch.jit.is_tracing() else statically_known_true(equal) for equal in same)
+    strides = None
+    if force_variable_stride or not even:
+        strides = torch.stack([torch.ones_like(own).sum(dtype=torch.int32) for own in rows])
+    values, weights = [part.values() for part in parts], [part.weights_or_none() for part in parts]
+    return keyed(list(jt_dict), Bags(torch.cat(values), _joined(weights, "weights"), torch.cat(rows), strides))
+
+
+@substitutes(sharded_embedding, "pad_vbe_kjt_lengths")
+def pad_vbe_kjt_lengths(features: Any) -> Any:
+    bags = bags_of(features)
+    rows = bags.lengths if bags.strides is None else ops.pad_vbe(bags.lengths, bags.strides, None)
+    return keyed(features.keys(), Bags(bags.values, None, rows))
+
+
+def _padded(values: Tensor, rows: Tensor, width: Any, padding: float) -> Tensor:
+    if not isinstance(width, Tensor):
+        return ops.to_padded(values, rows, width, float(padding))
+    # Under torch.jit.trace a size is a tensor, which an operator's integer argument would fix.
+    longest = ops.to_padded(values, rows, None, float(padding))
+    return torch.nn.functional.pad(longest, [0, 0] * (values.dim() - 1) + [0, width - longest.shape[1]], value=padding)
+
+
+@substitutes(JaggedTensor, "to_padded_dense")
+def to_padded_dense(self: Any, desired_length: int | None = None, padding_value: float = 0.0) -> Tensor:
+    return _padded(self.values(), flat_lengths(self), desired_length, padding_value)
+
+
+@substitutes(JaggedTensor, "to_padded_dense_weights")
+def to_padded_dense_weights(self: Any, desired_length: int | None = None, padding_value: float = 0.0) -> Tensor | None:
+    weights = self.weights_or_none()
+    return None if weights is None else _padded(weights, flat_lengths(self), desired_length, padding_value)
+
+
+@substitutes(KeyedTensor, "regroup")
+def regroup(keyed_tensors: list[KeyedTensor], groups: list[list[str]]) -> list[Tensor]:
+    holder = {key: tensor for tensor in keyed_tensors for key in tensor.keys()}
+    return [torch.cat([holder[key][key] for key in group], keyed_tensors[0].key_dim()) for group in groups]
+
+
+@substitutes(KTRegroupAsDict, "forward")
+def regroup_as_dict(self: Any, keyed_tensors: list[KeyedTensor]) -> dict[str, Tensor]:
+    groups = regroup(keyed_tensors, self._groups)
+    if self._emb_dtype is not None:
+        groups = [group.to(data_type_to_dtype(self._emb_dtype)) for group in groups]
+    return dict(zip(self._keys, groups))

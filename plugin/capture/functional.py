@@ -1,0 +1,99 @@
+"""torch's own functions that look rows up, or split by a tensor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import recexport.ops.lookup  # noqa: F401
+from recexport.batch.jagged import lengths_between
+from recexport.capture.substitution import skips_bad_ids, static, stock, substitutes
+from recexport.ops.errors import ExportError
+from recexport.ops.layout import FLOAT_FORMATS, UNNAMED, Feature, Layout, float_table
+
+ops = torch.ops.recexport
+_embedding, _embedding_bag = stock(functional.embedding), stock(functional.embedding_bag)
+_tensor_split = torch.ops.aten.tensor_split
+
+
+@static
+def _layout(rows: int, dim: int, dtype: torch.dtype, padding_id: int | None, pooling: str) -> str:
+    table = float_table(UNNAMED, 0, rows, dim, dtype, None if padding_id is None else padding_id % rows)
+    return Layout((UNNAMED,), (table,), (Feature(0, 0, pooling),), skips_bad_ids()).dumps()
+
+
+def _layout_of(weight: Tensor, padding_id: int | None, pooling: str, max_norm: float | None) -> str | None:
+    """None for a matrix that is no table, such as one with a row for each sample."""
+    if max_norm is not None:
+        raise ExportError(
+            "an embedding with max_norm rewrites its table on each call",
+            hint="renormalise the table once, and set max_norm to None",
+        )
+    if weight.dim() != 2 or weight.dtype not in FLOAT_FORMATS.values():
+        return None
+    if any(isinstance(size, torch.SymInt) for size in weight.shape):
+        return None
+    return _layout(int(weight.shape[0]), int(weight.shape[1]), weight.dtype, padding_id, pooling)
+
+
+@substitutes(functional, "embedding")
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    layout = _layout_of(weight, padding_idx, "none", max_norm)
+    if layout is None or (_needs_gradient(weight) and (scale_grad_by_freq or sparse)):
+        return _embedding(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
+    return ops.row_lookup([weight], layout, input).to(weight.dtype)
+
+
+def _needs_gradient(weight: Tensor) -> bool:
+    return torch.is_grad_enabled() and weight.requires_grad
+
+
+@substitutes(functional, "embedding_bag")
+def embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Tensor:
+    layout = _layout_of(weight, padding_idx, mode, max_norm)
+    if layout is None or (_needs_gradient(weight) and (scale_grad_by_freq or sparse)):
+        rest = (max_norm, norm_type, scale_grad_by_freq, mode, sparse, per_sample_weights, include_last_offset)
+        return _embedding_bag(input, weight, offsets, *rest, padding_idx)
+    if offsets is None:
+        lengths = torch.ones_like(input).sum(1)
+    elif include_last_offset:
+        lengths = lengths_between(offsets)
+    else:
+        lengths = lengths_between(torch.cat([offsets, torch.ones_like(input).sum(0, True, dtype=offsets.dtype)]))
+    weights = None if per_sample_weights is None else per_sample_weights.reshape(-1)
+    return ops.pooled_lookup([weight], layout, input.reshape(-1), lengths[None], weights, None, None).to(weight.dtype)
+
+
+@substitutes(Tensor, "tensor_split")
+@substitutes(torch, "tensor_split")
+def tensor_split(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    dim = kwargs.pop("dim", args[1] if len(args) > 1 else 0)
+    (indices,) = args[:1] or kwargs.values()
+    if not isinstance(indices, Tensor) or indices.dim() != 1:
+        return tuple(_tensor_split(input, indices, dim))
+    values = input.movedim(dim, 0)
+    count = torch.ones(values.shape[0], dtype=torch.int64, device=indices.device).sum(0, True)
+    cuts = torch.where(indices < 0, indices + count, indices).clamp(min=0).minimum(count)
+    lengths = torch.cat([torch.zeros_like(count), cuts, count]).diff()
+    return tuple(piece.movedim(0, dim) for piece in ops.split_by_lengths(values, lengths))

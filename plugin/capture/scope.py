@@ -1,0 +1,50 @@
+"""Everything that is changed while a model is traced, and changed back afterwards."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torchrec.tensor_types import UIntXTensor
+
+from recexport.capture import containers, float_collections, functional, processors, sharded, tbe  # noqa: F401
+from recexport.capture.substitution import Options, substituted
+from recexport.capture.tbe_tables import TBE, ready_for_export
+from recexport.internals import sizes_of_0_and_1_dynamic
+from recexport.ops.fbgemm_fakes import corrected_fakes
+
+
+@contextlib.contextmanager
+def tracing(options: Options) -> Iterator[None]:
+    with substituted(options), corrected_fakes(), sizes_of_0_and_1_dynamic(), contextlib.ExitStack() as undo:
+        # The fused attention kernels have no decomposition, and their checks read sizes and masks.
+        undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        yield
+
+
+def _restore(module: nn.Module, attributes: dict[str, Any], contents: dict[str, Any]) -> None:
+    vars(module).clear()
+    vars(module).update(attributes)
+    for name, held in contents.items():
+        attributes[name].clear()
+        attributes[name].update(held)
+
+
+@contextlib.contextmanager
+def borrowed(model: nn.Module) -> Iterator[None]:
+    """Ready `model` for torch.export, and undo that and whatever its modules set on themselves meanwhile."""
+    with contextlib.ExitStack() as undo:
+        for module in list(model.modules()):
+            registries = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+            contents = {name: copy.copy(vars(module)[name]) for name in registries if name in vars(module)}
+            undo.callback(_restore, module, dict(vars(module)), contents)
+            if isinstance(module, TBE):
+                undo.enter_context(ready_for_export(module))
+            for name, buffer in module._buffers.items():
+                # These wrap bytes of a TBE's storage, and cannot be made fake.
+                if isinstance(buffer, UIntXTensor):
+                    module._buffers[name] = buffer.elem
+        yield

@@ -1,0 +1,164 @@
+"""Which sizes of the inputs vary, and whether the trace kept them varying."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.export import Dim
+
+from recexport.batch.schema import Size
+from recexport.batch.tree import Leaf
+from recexport.diagnosis import Assumption
+from recexport.internals import expression_of
+from recexport.ops.errors import ExportError
+
+_HINT = (
+    "use x.size(0) as it is, without len(), int(), range() or an `if`; "
+    "or, for a size that never varies, pass dynamic_shapes with Dim.STATIC"
+)
+
+
+def batch_dim(leaf: Leaf) -> int | None:
+    if leaf.role == "inverse" or (leaf.role == "lengths" and leaf.tensor.dim() == 2):
+        return 1
+    return 0 if leaf.tensor.dim() and (leaf.role == "tensor" or (leaf.role == "lengths" and not leaf.keys)) else None
+
+
+def _override(shapes: Any, path: tuple[Any, ...]) -> Any:
+    for step in path:
+        if isinstance(shapes, dict):
+            shapes = shapes.get(step)
+        elif isinstance(shapes, list | tuple) and isinstance(step, int):
+            shapes = shapes[step]
+        else:
+            shapes = getattr(shapes, str(step), None)
+    return dict(enumerate(shapes)) if isinstance(shapes, list | tuple) else shapes
+
+
+class Sizes:
+    """By default the first dimension of each tensor varies, and so do a jagged container's batch and id count."""
+
+    def __init__(self, leaves: list[Leaf], overrides: dict[str, Any]) -> None:
+        self.leaves = leaves
+        found = [
+            (leaf.role == "tensor", leaf.tensor.shape[dim]) for leaf in leaves if (dim := batch_dim(leaf)) is not None
+        ]
+        jagged = {size for is_plain, size in found if not is_plain}
+        self._batches = jagged or {next((size for _, size in found if size != 1), 1)}
+        self._given = [_override(overrides, leaf.path) if leaf.role == "tensor" else None for leaf in leaves]
+        self.dims = [self._inferred(leaf) if given is None else given for leaf, given in zip(leaves, self._given)]
+
+    def _inferred(self, leaf: Leaf) -> dict[int, Any]:
+        if leaf.role == "strides" or not leaf.tensor.dim():
+            return {}
+        if leaf.role == "tensor" and leaf.tensor.shape[0] == 1 and 1 not in self._batches:
+            return {}  # one row that is broadcast over the batch
+        return {batch_dim(leaf) or 0: Dim.AUTO}
+
+    def _is_batch(self, leaf: Leaf, dim: int) -> bool:
+        return dim == batch_dim(leaf) and leaf.tensor.shape[dim] in self._batches
+
+    def stand_ins(self, enlarged: bool) -> tuple[Tensor, ...]:
+        """Tensors to trace with, whose values are never read. Enlarged, they hide a meagre example's 0s and 1s."""
+        factor = 2 if 1 in self._batches else 1
+
+        def size(leaf: Leaf, given: Any, dims: dict[int, Any], dim: int) -> int:
+            own = leaf.tensor.shape[dim]
+            if not enlarged or dim not in dims or (given is not None and not self._is_batch(leaf, dim)):
+                return own
+            return own * factor if own * factor >= 2 else 7
+
+        return tuple(
+            leaf.tensor.new_empty([size(leaf, given, dims, dim) for dim in range(leaf.tensor.dim())])
+            for leaf, given, dims in zip(self.leaves, self._given, self.dims)
+        )
+
+    def assume_nonempty(self, traced: Iterable[Tensor]) -> None:
+        for leaf, tensor in zip(self.leaves, traced):
+            if (dim := batch_dim(leaf)) is not None and self._is_batch(leaf, dim):
+                torch._check(tensor.shape[dim] >= 1)
+
+    def judge(self, names: list[str], symbols: list[list[Any]], traced: list[Tensor], made: list[Assumption]) -> None:
+        """Refuse a trace that holds for some sizes only. `symbols` are the sizes as they were when it began."""
+        labels = {
+            symbol: sympy.Symbol(f"{name}.size({dim})")
+            for name, shape in zip(names, symbols)
+            for dim, symbol in enumerate(shape)
+            if isinstance(symbol, sympy.Symbol)
+        }
+        final = {
+            before: expression_of(after)
+            for shape, tensor in zip(symbols, traced)
+            for before, after in zip(shape, tensor.shape)
+            if before in labels
+        }
+        for leaf, given, shape in zip(self.leaves, self._given, symbols):
+            for dim, symbol in enumerate(shape):
+                must_vary = given is None and (leaf.role != "tensor" or self._is_batch(leaf, dim))
+                if must_vary and isinstance(final.get(symbol), int):
+                    culprits = [a for a in made if isinstance(a.claim, sympy.Eq) and a.claim.rhs.is_Integer]
+                    where = next((a.where for a in culprits if a.claim.subs(final) == sympy.true), None)
+                    raise ExportError(f"the model specialises {labels[symbol]} to one number", where=where, hint=_HINT)
+        for assumption in made:
+            if assumption.claim.free_symbols <= final.keys() and _can_fail(assumption, final):
+                raise ExportError(
+                    f"the trace holds only while {assumption.claim.xreplace(labels)}, which specialises a size",
+                    where=assumption.where,
+                    hint=f"{_HINT}, or with a Dim that has these bounds",
+                )
+
+    def describe(self, names: list[str], traced: list[Tensor], ranges: dict[Any, Any]) -> "Symbols":
+        symbols = Symbols()
+        for leaf, name, tensor, given in zip(self.leaves, names, traced, self._given):
+            for dim, size in enumerate(tensor.shape):
+                for symbol in getattr(expression_of(size), "free_symbols", ()):
+                    is_batch = self._is_batch(leaf, dim)
+                    bounds = ranges.get(symbol) if given is not None else None
+                    symbols.add(symbol, "batch" if is_batch else f"{name}_size{dim or ''}", int(is_batch), bounds)
+        return symbols
+
+
+def _can_fail(assumption: Assumption, final: dict[Any, Any]) -> bool:
+    claim = assumption.claim.xreplace(final)
+    free = sorted(getattr(claim, "free_symbols", ()), key=str)
+    # Operators take shortcuts at sizes 0 and 1, which give the same result as their general way.
+    trials = ([0, 1] if assumption.by_user else []) + [2, 3, 5, 64, 1009, 2**24 + 1]
+    for turn in range(len(trials)):
+        for step in (0, 1, -1) if assumption.by_user or not isinstance(claim, sympy.Ne) else (1, -1):
+            sizes = {
+                symbol: sympy.Integer(trials[(turn + step * index) % len(trials)]) for index, symbol in enumerate(free)
+            }
+            try:
+                if free and claim.xreplace(sizes) == sympy.false:
+                    return True
+            except ZeroDivisionError:
+                continue
+    return False
+
+
+class Symbols:
+    """Readable names for the symbolic sizes, and their bounds."""
+
+    def __init__(self) -> None:
+        self._names: dict[Any, str] = {}
+        self.bounds: dict[str, list[int | None]] = {}
+
+    def add(self, symbol: Any, name: str, least: int, bounds: Any) -> None:
+        name = self._names.setdefault(symbol, name if name not in self.bounds else f"{name}_{len(self.bounds)}")
+        low, high = self.bounds.get(name, [0, None])
+        if bounds is not None:
+            least = max(least, int(bounds.lower) if bounds.lower > 2 else 0)
+            high = int(bounds.upper) if bounds.upper.is_Integer else high
+        self.bounds[name] = [max(low or 0, least), high]
+
+    def shape(self, tensor: Tensor) -> list[int | Size | None]:
+        return [self._size(expression_of(size)) for size in tensor.shape]
+
+    def _size(self, expression: Any) -> int | Size | None:
+        if isinstance(expression, int):
+            return expression
+        offset, term = expression.as_coeff_Add()
+        scale, symbol = term.as_coeff_Mul()
+        return Size(self._names[symbol], int(scale), int(offset)) if symbol in self._names else None

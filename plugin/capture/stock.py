@@ -1,0 +1,68 @@
+"""For those who call torch.export.export or torch.jit.trace themselves."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.export import Dim
+from torch.utils import _pytree as pytree
+from torchrec import KeyedJaggedTensor
+
+from recexport.batch.jagged import bags_of, fields_of
+from recexport.capture.scope import borrowed, tracing
+from recexport.capture.substitution import Options
+from recexport.internals import around_export, pytree_node_replaced
+
+# TorchRec's own order, so that a program exported from an ordinary batch also runs outside `enabled`.
+_FIELDS = ("_values", "_weights", "_lengths", "_offsets", "_stride_per_key_per_rank", "_inverse_indices")
+
+
+def _flatten(kjt: KeyedJaggedTensor) -> tuple[list[Any], Any]:
+    """Unlike TorchRec's, it ignores filled caches, and keeps the keys of the inverse indices."""
+    keys, values, weights, lengths, offsets, strides, inverse = fields_of(kjt)
+    if lengths is None:
+        lengths = bags_of(kjt).lengths.reshape(-1)
+    context = keys if inverse is None else {"keys": keys, "inverse_keys": inverse[0]}
+    return [values, weights, lengths, None, strides, inverse and inverse[1]], context
+
+
+def _unflatten(fields: Any, context: Any) -> KeyedJaggedTensor:
+    values, weights, lengths, _, strides, inverse = fields
+    kjt = KeyedJaggedTensor(context if isinstance(context, list) else context["keys"], values, weights)
+    # Set afterwards, since a pytree may hold things other than tensors.
+    kjt._lengths, kjt._stride_per_key_per_rank = lengths, strides
+    kjt._inverse_indices = None if isinstance(context, list) else (context["inverse_keys"], inverse)
+    return kjt
+
+
+@contextlib.contextmanager
+def enabled(*, expand_sequences: bool = False, on_bad_id: str = "raise") -> Iterator[None]:
+    """Within this, in this thread, TorchRec traces symbolically. The keywords are those of `export`."""
+    with (
+        tracing(Options(expand_sequences, on_bad_id)),
+        pytree_node_replaced(KeyedJaggedTensor, _FIELDS, _flatten, _unflatten),
+        around_export(borrowed),
+    ):
+        yield
+
+
+def _dims(value: Any) -> Any:
+    if isinstance(value, KeyedJaggedTensor):
+        values, weights, lengths, _, strides, inverse = _flatten(value)[0]
+        fixed = None if strides is None else {}
+        return [_dims(values), _dims(weights), _dims(lengths), None, fixed, None if inverse is None else {1: Dim.AUTO}]
+    if isinstance(value, Tensor):
+        return {0: Dim.AUTO} if value.dim() else {}
+    children, spec = pytree.tree_flatten(value, is_leaf=lambda node: node is not value)
+    if spec.is_leaf():
+        return None
+    dims = [_dims(child) for child in children]
+    return pytree.tree_unflatten(dims, spec) if spec.type in pytree.BUILTIN_TYPES else dims
+
+
+def dynamic_shapes(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> Any:
+    """The `dynamic_shapes` of torch.export.export under `enabled`: batch size and id counts vary."""
+    bound = inspect.signature(model.forward).bind(*args, **(kwargs or {}))
+    return {name: _dims(value) for name, value in bound.arguments.items()}

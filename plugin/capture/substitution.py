@@ -1,0 +1,138 @@
+"""The table of functions that are traced in place of TorchRec's, FBGEMM's and torch's own, and its scope."""
+
+import contextlib
+import inspect
+import threading
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Substitution:
+    owner: Any  # a class or a module
+    name: str
+    stock: Callable[..., Any]
+    replacement: Callable[..., Any]
+
+
+SUBSTITUTIONS: list[Substitution] = []
+
+
+def substitutes(owner: Any, name: str) -> Callable[[Function], Function]:
+    def register(replacement: Function) -> Function:
+        SUBSTITUTIONS.append(Substitution(owner, name, getattr(owner, name), replacement))
+        return replacement
+
+    return register
+
+
+def stock(function: Any) -> Callable[..., Any]:
+    """A copy of a Python function that no substitution touches, for its replacement to fall back on."""
+    copy = types.FunctionType(
+        function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def static(function: Function) -> Function:
+    """Mark a function of a module's configuration. Dynamo runs it rather than tracing it."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@dataclass(frozen=True)
+class Options:
+    expand_sequences: bool = False
+    on_bad_id: str = "raise"
+
+    def __post_init__(self) -> None:
+        if self.on_bad_id not in ("raise", "skip"):
+            raise ValueError(f"on_bad_id must be 'raise' or 'skip', not {self.on_bad_id!r}")
+
+
+class _Thread(threading.local):
+    options: Options | None = None
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def using(options: Options) -> Iterator[None]:
+    before, _thread.options = _thread.options, options
+    try:
+        yield
+    finally:
+        _thread.options = before
+
+
+@static
+def expands_sequences() -> bool:
+    return _thread.options is not None and _thread.options.expand_sequences
+
+
+@static
+def skips_bad_ids() -> bool:
+    return _thread.options is not None and _thread.options.on_bad_id == "skip"
+
+
+@static
+def _is_capturing() -> bool:
+    return _thread.options is not None
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    own, before = name in getattr(owner, "__dict__", ()), inspect.getattr_static(owner, name)
+    if isinstance(owner, types.FunctionType):
+        own, before = True, getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before) if own else delattr(owner, name)
+
+
+def _trampoline(*args: Any, _target: Any, **kwargs: Any) -> Any:
+    return _target(*args, **kwargs)
+
+
+def _install(entry: Substitution, undo: contextlib.ExitStack) -> None:
+    is_python = isinstance(entry.stock, types.FunctionType)
+    original, replacement = stock(entry.stock) if is_python else entry.stock, entry.replacement
+
+    def in_this_thread(*args: Any, **kwargs: Any) -> Any:
+        """Other threads may be serving or training meanwhile, and get the stock function."""
+        return replacement(*args, **kwargs) if _is_capturing() else original(*args, **kwargs)
+
+    if is_python and inspect.ismodule(entry.owner) and not entry.stock.__closure__:
+        # Others hold the function by `from ... import`, so the function itself must change.
+        undo.enter_context(patched(entry.stock, "__code__", _trampoline.__code__))
+        undo.enter_context(patched(entry.stock, "__kwdefaults__", {"_target": in_this_thread}))
+    else:
+        is_static = isinstance(inspect.getattr_static(entry.owner, entry.name), staticmethod)
+        value = staticmethod(in_this_thread) if is_static else in_this_thread
+        undo.enter_context(patched(entry.owner, entry.name, value))
+
+
+# Tracing changes torch's global configuration, so one thread does it at a time.
+TRACING = threading.RLock()
+_installed = False
+
+
+@contextlib.contextmanager
+def substituted(options: Options) -> Iterator[None]:
+    """Call the replacements in this thread. It may be nested."""
+    global _installed
+    with TRACING, using(options), contextlib.ExitStack() as undo:
+        if not _installed:
+            _installed = True
+            undo.callback(globals().__setitem__, "_installed", False)
+            for entry in SUBSTITUTIONS:
+                _install(entry, undo)
+        yield

@@ -1,0 +1,35 @@
+"""A program that a back end has compiled."""
+
+import dataclasses
+
+from torch import Tensor
+
+from recexport import archive
+from recexport.archive import Archive, PathLike
+from recexport.backends.choice import build
+from recexport.backends.settings import Settings
+from recexport.batch.schema import Schema
+from recexport.explain import explain
+from recexport.graph import Graph
+from recexport.runnable import Run, Runnable
+
+
+class CompiledProgram(Runnable):
+    """Called like the model, from any number of threads. `Program.compile` makes one, and `load` opens one."""
+
+    def __init__(self, graph: Graph, schema: Schema, settings: Settings, saved: dict[str, bytes] | None = None) -> None:
+        self._settings = settings
+        self._executable = build(graph, schema, settings, saved)
+        super().__init__(graph, schema)
+
+    def _bind(self, weights: dict[str, Tensor]) -> Run:
+        return self._executable.bind(weights)
+
+    def save(self, path: PathLike) -> None:
+        """Write the compiled code, atomically, with the graph from which another machine can rebuild it."""
+        manifest = {"portable": self._settings.portable, "compiled": dataclasses.asdict(self._settings)}
+        archive.write(path, Archive(self._graph, self._schema, manifest, self._executable.records()))
+
+    def explain(self) -> str:
+        """A report on the inputs, the tables, what was fused, what runs where, and why."""
+        return explain(self._graph, self._schema, self._executable.explain())

@@ -1,0 +1,34 @@
+"""`export`: capture a model, and tidy its graph."""
+
+from typing import Any
+
+from torch import nn
+
+from recexport.capture.substitution import Options
+from recexport.capture.trace import capture
+from recexport.passes.id_ranges import record_id_ranges
+from recexport.passes.pipeline import AFTER_CAPTURE, run_passes
+from recexport.program import Program
+
+
+def export(
+    model: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any] | None = None,
+    *,
+    expand_sequences: bool = False,
+    on_bad_id: str = "raise",
+    dynamic_shapes: Any = None,
+) -> Program:
+    """Capture `model` from one example call. The batch size and the id counts are dynamic.
+
+    expand_sequences: on a variable batch, sequence lookups return the full batch, not the deduplicated rows.
+    on_bad_id: "raise" refuses an id outside its table with an `InputError`; "skip" treats it as absent.
+    dynamic_shapes: as torch.export takes it, for plain tensors of which more, or less, than dimension 0 varies.
+    """
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple of the model's arguments, not a {type(args).__name__}")
+    graph, schema = capture(model, tuple(args), kwargs or {}, Options(expand_sequences, on_bad_id), dynamic_shapes)
+    run_passes(graph, AFTER_CAPTURE)
+    record_id_ranges(graph, schema)
+    return Program(graph, schema)

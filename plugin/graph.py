@@ -1,0 +1,192 @@
+"""The one graph that capture makes, passes rewrite, and back ends read."""
+
+import copy
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
+from torch.export import graph_signature as signatures
+from torch.utils import _pytree as pytree
+
+from recexport.batch.schema import identifiers
+from recexport.internals import fake_mode_of, sizes_of_0_and_1_dynamic, without_guards
+from recexport.ops.lookup import LOOKUPS
+
+aten = torch.ops.aten
+ASSERTIONS = (aten._assert_async.msg, aten._assert_scalar.default, aten.sym_constrain_range_for_size.default)
+# These run for the batches that they refuse, even when nothing uses their result.
+CHECKS = (*ASSERTIONS, torch.ops.recexport.checked_lengths.default)
+
+
+def value(node: Any) -> Any:
+    """The fake tensor or symbolic number that a node computes. Anything else stands for itself."""
+    return node.meta.get("val") if isinstance(node, fx.Node) else node
+
+
+def weight_name(node: Any) -> str | None:
+    return node.meta.get("weight") if isinstance(node, fx.Node) and node.op == "placeholder" else None
+
+
+def is_call(node: Any, *targets: Any) -> bool:
+    return isinstance(node, fx.Node) and node.op == "call_function" and node.target in targets
+
+
+@dataclass
+class Graph:
+    """A functional FX graph that takes its weights and then its inputs, and returns a tuple of tensors."""
+
+    module: fx.GraphModule
+    weights: dict[str, Tensor]  # a weight's placeholder has its name in meta["weight"]
+    ranges: dict[Any, Any] = field(default_factory=dict)  # of the symbolic sizes
+
+    @property
+    def nodes(self) -> list[fx.Node]:
+        return list(self.module.graph.nodes)
+
+    @property
+    def placeholders(self) -> list[fx.Node]:
+        return [node for node in self.module.graph.nodes if node.op == "placeholder"]
+
+    @property
+    def inputs(self) -> list[fx.Node]:
+        return [node for node in self.placeholders if weight_name(node) is None]
+
+    @property
+    def output(self) -> fx.Node:
+        return self.module.graph.output_node()
+
+    def calls(self, *targets: Any) -> Iterator[fx.Node]:
+        """The calls of these operators, but for those that are erased while the caller iterates."""
+        return (node for node in self.nodes if is_call(node, *targets) and not node._erased)
+
+    def lookups(self) -> Iterator[fx.Node]:
+        return self.calls(*LOOKUPS)
+
+    def copy(self) -> "Graph":
+        """With nodes of its own, and the same weight tensors."""
+        nodes = fx.Graph()
+        nodes.output(nodes.graph_copy(self.module.graph, {}))
+        return Graph(fx.GraphModule(self.module, nodes), dict(self.weights), dict(self.ranges))
+
+    def call(self, before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        """Insert a call, with its fake result."""
+        with self.module.graph.inserting_before(before):
+            node = self.module.graph.call_function(target, args, kwargs)
+        fake_args, fake_kwargs = fx.node.map_arg((args, kwargs), value)
+        with self._fake_mode, sizes_of_0_and_1_dynamic():
+            node.meta["val"] = target(*fake_args, **fake_kwargs)
+            if fresh := self._new_symbols(node.meta["val"]):
+                node.meta["unbacked_bindings"] = fresh
+        node.meta.update({key: before.meta[key] for key in ("stack_trace", "nn_module_stack") if key in before.meta})
+        return node
+
+    def _new_symbols(self, result: Any) -> Any:
+        from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
+
+        return compute_unbacked_bindings(self._fake_mode.shape_env, result)
+
+    @property
+    def _fake_mode(self) -> Any:
+        if "fake_mode" not in vars(self):
+            vars(self)["fake_mode"] = fake_mode_of([value(node) for node in self.placeholders])
+        return vars(self)["fake_mode"]
+
+    def add_weight(self, name: str, tensor: Tensor) -> fx.Node:
+        while name in self.weights:
+            name += "_"
+        self.weights[name] = tensor
+        with self.module.graph.inserting_before(next(iter(self.module.graph.nodes))):
+            node = self.module.graph.placeholder(*identifiers([("w", name)]))
+        node.target = node.name
+        node.meta.update(weight=name, val=self._fake_mode.from_tensor(tensor, static_shapes=True))
+        return node
+
+    def prune(self) -> None:
+        """Drop what no result needs. Checks stay, and so do inputs."""
+        for node in reversed(self.nodes):
+            if node.users or node.op == "output" or is_call(node, *CHECKS):
+                continue
+            if node.op != "placeholder" or weight_name(node) is not None:
+                self.module.graph.erase_node(node)
+        used = {weight_name(node) for node in self.placeholders}
+        self.weights = {name: tensor for name, tensor in self.weights.items() if name in used}
+
+    def bound(self, weights: dict[str, Tensor] | None = None) -> Callable[..., tuple[Tensor, ...]]:
+        """A function of the inputs, which runs each operator in torch."""
+        weights = self.weights if weights is None else weights
+        held = [weights[name] for name in map(weight_name, self.placeholders) if name is not None]
+        self.module.recompile()
+        forward = self.module.forward
+        return lambda *inputs: forward(*held, *inputs)
+
+    def decomposed(self, table: dict[Any, Callable[..., Any]]) -> "Graph":
+        """Traced again, with the operators in `table` replaced."""
+        with sizes_of_0_and_1_dynamic():
+            return Graph.from_exported(self.to_exported().run_decompositions(table))
+
+    @staticmethod
+    def from_exported(program: ExportedProgram) -> "Graph":
+        """`program` must be functional. What it would write into its inputs is dropped."""
+        graph = Graph(program.graph_module, {}, dict(program.range_constraints)).copy()
+        held = {**program.state_dict, **program.constants}
+        for node, spec in zip(graph.placeholders, program.graph_signature.input_specs):
+            node.meta.pop("weight", None)
+            if spec.kind != signatures.InputKind.USER_INPUT:
+                assert spec.target is not None
+                node.meta["weight"] = spec.target
+                if node.users:
+                    graph.weights[spec.target] = held[spec.target].detach()
+        results = zip(graph.output.args[0], program.graph_signature.output_specs)  # type: ignore[arg-type]
+        graph.output.args = (tuple(node for node, spec in results if spec.kind == signatures.OutputKind.USER_OUTPUT),)
+        for node in graph.calls(aten._assert_tensor_metadata.default):
+            graph.module.graph.erase_node(node)
+        graph.prune()
+        return graph
+
+    def to_exported(self) -> ExportedProgram:
+        graph = self.copy()
+        inputs, results = [], list(graph.output.args[0])  # type: ignore[arg-type]
+        for node in graph.placeholders:
+            node.target, argument = node.name, signatures.TensorArgument(node.name)
+            if (name := node.meta.pop("weight", None)) is None:
+                inputs.append(signatures.InputSpec(signatures.InputKind.USER_INPUT, _argument(node), None))
+            else:
+                inputs.append(signatures.InputSpec(signatures.InputKind.BUFFER, argument, name, persistent=True))
+        outputs = [signatures.OutputSpec(signatures.OutputKind.USER_OUTPUT, _argument(node), None) for node in results]
+        names = [node.name for node in self.inputs]
+        shape = pytree.tree_structure((tuple(names), {})), pytree.tree_structure((0,) * len(results))
+        calls = [ModuleCallEntry("", ModuleCallSignature([], [], *shape, forward_arg_names=names))]
+        for node in graph.nodes:
+            if node.op == "call_function":
+                node.meta.setdefault("nn_module_stack", {})
+        signature = signatures.ExportGraphSignature(inputs, outputs)
+        ranges = copy.copy(self.ranges)
+        return without_guards(
+            ExportedProgram(graph.module, graph.module.graph, signature, graph.weights, ranges, calls)
+        )
+
+    def rename(self, nodes: Iterable[fx.Node], names: Iterable[str]) -> None:
+        """Give these placeholders these names, and move any other node that has one out of the way."""
+        wanted = dict(zip(nodes, names))
+        others = [node for node in self.nodes if node not in wanted]
+        clashing = [node for node in others if node.name in wanted.values()]
+        moved = identifiers([[node.name] for node in clashing], [*wanted.values(), *(node.name for node in others)])
+        for node, name in (wanted | dict(zip(clashing, moved))).items():
+            node.name = name
+            if node.op == "placeholder":
+                node.target = name
+        self.module = self.copy().module  # a new graph knows the names as taken
+
+
+def _argument(node: fx.Node) -> Any:
+    kind = signatures.SymIntArgument if isinstance(value(node), torch.SymInt) else signatures.TensorArgument
+    return kind(node.name)
+
+
+def outputs_of(node: fx.Node) -> dict[int, fx.Node]:
+    """The nodes that pick each result of an operator with several."""
+    return {user.args[1]: user for user in node.users if user.target is operator.getitem}  # type: ignore[misc]

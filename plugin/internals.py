@@ -1,0 +1,124 @@
+"""The private parts of torch.export and its shape machinery that we rely on. tests/test_internals.py watches them."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.fx import _pytree as fx_pytree
+from torch.fx.experimental import _config as shape_config
+from torch.utils import _pytree as pytree
+
+
+def sizes_of_0_and_1_dynamic() -> contextlib.AbstractContextManager[None]:
+    """Trace without assuming that a dynamic size is at least 2."""
+    return shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def pytree_node_replaced(
+    kind: type, fields: Sequence[str], flatten: Callable[..., Any], unflatten: Callable[..., Any]
+) -> Iterator[None]:
+    def with_keys(value: Any) -> Any:
+        children, context = flatten(value)
+        return [(pytree.GetAttrKey(name), child) for name, child in zip(fields, children)], context
+
+    with contextlib.ExitStack() as undo:
+        for registry, entry in (
+            (pytree.SUPPORTED_NODES, pytree.NodeDef(kind, flatten, unflatten, with_keys)),
+            (fx_pytree.SUPPORTED_NODES, lambda value, spec: flatten(value)[0]),
+        ):
+            undo.callback(registry.__setitem__, kind, registry[kind])  # type: ignore[attr-defined, index]
+            registry[kind] = entry  # type: ignore[index]
+        yield
+
+
+def around_export(scope: Callable[[nn.Module], Any]) -> contextlib.AbstractContextManager[Any]:
+    """Make each torch.export.export of a model run inside `scope(model)`."""
+    from torch.export import _trace
+
+    export = _trace._export
+
+    def scoped(model: nn.Module, *args: Any, **kwargs: Any) -> ExportedProgram:
+        with scope(model):
+            return export(model, *args, **kwargs)
+
+    return mock.patch.object(_trace, "_export", scoped)
+
+
+def on_each_guard(tensor: Tensor, notice: Callable[[Any], None]) -> contextlib.AbstractContextManager[Any]:
+    """Call `notice` with each assumption about sizes, at the moment when the trace of fake `tensor` makes it."""
+    shapes = tensor.fake_mode.shape_env  # type: ignore[attr-defined]
+    log = shapes._log_guard
+
+    def logged(prefix: str, guard: Any, *args: Any, **kwargs: Any) -> None:
+        notice(guard)
+        log(prefix, guard, *args, **kwargs)
+
+    return mock.patch.object(shapes, "_log_guard", logged)
+
+
+def expression_of(size: Any) -> Any:
+    """A size as a sympy expression in its simplest known form, or as an int."""
+    if isinstance(size, torch.SymInt | torch.SymBool | torch.SymFloat):
+        expression = size.node.expr
+        return int(expression) if expression.is_Integer else expression
+    return size
+
+
+def hint_of(size: Any) -> int | None:
+    """What a size was in the example, unless it depends on the data."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def fake_mode_of(values: Any) -> Any:
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    return next(value.fake_mode for value in pytree.tree_leaves(values) if isinstance(value, FakeTensor))
+
+
+def is_fake(tensor: Tensor) -> bool:
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    return isinstance(tensor, FakeTensor)
+
+
+def without_guards(program: ExportedProgram) -> ExportedProgram:
+    """Drop the trace's incidental assumptions, such as that a batch is not 1. Export has judged them."""
+    program._guards_code = []
+    return program
+
+
+def deserialize_program(model: bytes, weights: dict[str, Tensor]) -> ExportedProgram:
+    """A saved graph around weights that we read ourselves, since torch.export.load copies and may unpickle."""
+    from torch._export.serde import schema, serialize
+
+    found = serialize._bytes_to_dataclass(schema.ExportedProgram, model)
+    with sizes_of_0_and_1_dynamic():
+        return serialize.ExportedProgramDeserializer().deserialize(found, weights, {}, b"")
+
+
+def saved_tensors(config: bytes) -> Iterator[tuple[str, str, torch.dtype, list[int], list[int], int, torch.device]]:
+    """Name, record, dtype, sizes, strides, storage offset and device of each weight in a .pt2's configuration."""
+    from torch._export.serde import schema, serialize
+
+    for name, payload in serialize._dict_to_dataclass(schema.PayloadConfig, json.loads(config)).config.items():
+        if payload.use_pickle:
+            raise ValueError(f"weight {name!r} is pickled")
+        meta = payload.tensor_meta
+        sizes, strides = [size.as_int for size in meta.sizes], [stride.as_int for stride in meta.strides]
+        dtype, device = serialize.deserialize_scalar_type(meta.dtype), serialize.deserialize_device(meta.device)
+        yield name, payload.path_name, dtype, sizes, strides, meta.storage_offset.as_int, device
+
+
+def tensor_metadata(tensor: Tensor) -> dict[str, Any]:
+    """How a .pt2's configuration describes a contiguous copy of `tensor`."""
+    from torch._export.serde import serialize
+
+    meta = serialize.serialize_tensor_meta(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+    meta.device = serialize.Device(type=tensor.device.type, index=tensor.device.index)
+    return json.loads(serialize._to_json_bytes(meta))

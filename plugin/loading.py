@@ -1,0 +1,17 @@
+"""`load`: open a saved program."""
+
+from recexport import archive
+from recexport.backends.settings import Settings
+from recexport.compiled import CompiledProgram
+from recexport.program import Program
+
+
+def load(path: archive.PathLike) -> Program | CompiledProgram:
+    """Open a file that `save` wrote. It needs no model code, and maps the weights rather than reading them.
+
+    A compiled file holds native code: trust it as you would a program.
+    """
+    found = archive.read(path)
+    if "compiled" in found.manifest:
+        return CompiledProgram(found.graph, found.schema, Settings(**found.manifest["compiled"]), found.records)
+    return Program(found.graph, found.schema, is_portable=found.manifest["portable"])

@@ -1,0 +1,39 @@
+"""Weights and tables get the names by which users know them, and later replace them."""
+
+import dataclasses
+from typing import Any
+
+from recexport.batch.schema import identifiers
+from recexport.graph import Graph, weight_name
+from recexport.ops.layout import UNNAMED, parse
+
+
+def _attribute_safe(name: str) -> str:
+    """torch.export spells a weight's name out in generated Python."""
+    return ".".join("".join(c if c.isalnum() or c in "_- /@" else "_" for c in part) or "_" for part in name.split("."))
+
+
+def name_weights(graph: Graph) -> int:
+    """Named weights as the model does, and tables after their weights."""
+    nodes = [node for node in graph.placeholders if weight_name(node) is not None]
+    names: dict[str, None] = {}
+    weights = {}
+    for node in nodes:
+        name = _attribute_safe(node.meta["weight"].removeprefix("model."))
+        while name in names:
+            name += "_"
+        names[name], weights[name] = None, graph.weights[node.meta["weight"]]
+        node.meta["weight"] = name
+    graph.weights = weights
+
+    for lookup in graph.lookups():
+        storage: Any
+        storage, text, ids = lookup.args[:3]
+        layout = parse(text)  # type: ignore[arg-type]
+        if layout.keys == (UNNAMED,):
+            name = (weight_name(storage[0]) or storage[0].name).removesuffix(".weight")
+            table = dataclasses.replace(layout.tables[0], name=name)
+            key = ids.name if ids.op == "placeholder" else name  # type: ignore[union-attr]
+            lookup.update_arg(1, dataclasses.replace(layout, keys=(key,), tables=(table,)).dumps())
+    graph.rename(nodes, identifiers((("w", name) for name in names), (node.name for node in graph.inputs)))
+    return len(nodes)

@@ -1,0 +1,65 @@
+"""An exported model, and every way out of it."""
+
+import functools
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from recexport import archive
+from recexport.archive import PathLike
+from recexport.backends.settings import Settings
+from recexport.batch.schema import Schema
+from recexport.explain import explain
+from recexport.graph import Graph
+from recexport.passes.pipeline import to_portable
+from recexport.runnable import Run, Runnable
+
+if TYPE_CHECKING:
+    from recexport.compiled import CompiledProgram
+
+
+class Program(Runnable):
+    """A model as one graph. It is called like the model, and shares the model's weights. `export` makes one."""
+
+    def __init__(self, graph: Graph, schema: Schema, *, is_portable: bool = False) -> None:
+        super().__init__(graph, schema)
+        self._is_portable = is_portable
+
+    def _bind(self, weights: dict[str, Tensor]) -> Run:
+        vars(self).pop("exported_program", None)
+        return torch.no_grad()(self._graph.bound(weights))
+
+    @functools.cached_property
+    def exported_program(self) -> ExportedProgram:
+        """The graph with plain, named tensors in and out. `flatten` gives its inputs."""
+        return self._graph.to_exported()
+
+    def portable(self) -> "Program":
+        """The same program in operators that ship with torch. Quantized tables stay quantized."""
+        return self if self._is_portable else Program(to_portable(self._graph), self._schema, is_portable=True)
+
+    def compile(
+        self,
+        *,
+        device: torch.device | str | None = None,
+        dense: str = "auto",
+        precision: str = "fp32",
+        max_batch: int | None = None,
+        max_length: int | None = None,
+    ) -> "CompiledProgram":
+        """The tuned path for this machine. `dense` is "auto", "native", "inductor" or "tensorrt"."""
+        from recexport.compiled import CompiledProgram
+
+        named = None if device is None else str(torch.device(device))
+        settings = Settings(named, dense, precision, max_batch, max_length, self._is_portable)
+        return CompiledProgram(self._graph, self._schema, settings)
+
+    def save(self, path: PathLike) -> None:
+        """Write a standard .pt2, atomically. A portable program's opens with `torch.export.load` and torch alone."""
+        archive.write(path, archive.Archive(self._graph, self._schema, {"portable": self._is_portable}))
+
+    def explain(self) -> str:
+        """A report on the inputs, the tables and the graph. A compiled program's says what runs where."""
+        return explain(self._graph, self._schema)
