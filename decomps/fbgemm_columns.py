@@ -43,8 +43,9 @@ def regroup_arguments(like: Tensor, keys: list[list[str]], lengths: list[list[in
             moves.append(move)
             last[key], column = move, column + width
     widths = group_widths(keys, lengths, groups)
-    tables: tuple[list[Any], ...] = moves, [sum(each) for each in lengths], widths
-    return *(constant(table, like, torch.int32) for table in tables), widths
+    tables = [field for move in moves for field in move], [sum(each) for each in lengths], widths
+    flat_moves, in_widths, out_widths = (constant(table, like, torch.int32) for table in tables)
+    return flat_moves.view(count, -1), in_widths, out_widths, widths
 
 
 @decomposes("fbgemm.permute_multi_embedding", "fbgemm.permute_multi_embedding_function")

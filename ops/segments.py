@@ -9,12 +9,12 @@ from torch import Tensor
 
 from recexport.ops.checks import check_partition, check_size, first_true
 from recexport.ops.errors import InputError
+from recexport.ops.literals import literal
 
 
 def constant(numbers: Sequence[Any], like: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
     # Made on the CPU first: a literal on a fake CUDA device needs a driver.
-    # `torch.tensor` would leave a `detach_` in a decomposition's graph, which must be functional.
-    return torch.as_tensor(numbers, dtype=dtype).to(like.device)
+    return literal(numbers, dtype).to(like.device)
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
@@ -45,6 +45,8 @@ def positions_in_runs(lengths: Tensor, total: Any) -> Tensor:
 def take(values: Tensor, index: Tensor) -> Tensor:
     """`values[index]`, with an index out of range moved to the nearest end."""
     spare = values.new_zeros(1, *values.shape[1:])  # there may be no values at all
+    # Flattening a transposed index would rule out a size of 1.
+    index = index.contiguous()
     picked = torch.cat([values, spare]).index_select(0, index.flatten().clamp(0, values.shape[0]))
     return picked.view(*index.shape, *values.shape[1:])
 
