@@ -46,7 +46,7 @@ def take(values: Tensor, index: Tensor) -> Tensor:
     """`values[index]`, with an index out of range moved to the nearest end."""
     spare = values.new_zeros(1, *values.shape[1:])  # there may be no values at all
     # Flattening a transposed index would rule out a size of 1.
-    index = index.contiguous()
+    index = index.clone(memory_format=torch.contiguous_format)
     picked = torch.cat([values, spare]).index_select(0, index.flatten().clamp(0, values.shape[0]))
     return picked.view(*index.shape, *values.shape[1:])
 
