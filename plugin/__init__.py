@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from recexport.loading import load
     from recexport.ops.errors import ExportError, InputError
     from recexport.program import Program
+    from recexport.verification import verify
 
 __all__ = [
     "ExportError",
@@ -25,6 +26,7 @@ __all__ = [
     "export",
     "load",
     "pad_vbe",
+    "verify",
 ]
 
 # Names resolve on first use, so that the command line starts without torch and `load` without FBGEMM.
@@ -40,6 +42,7 @@ _HOMES = {
     "export": "exporting",
     "load": "loading",
     "pad_vbe": "batch.vbe",
+    "verify": "verification",
 }
 _NEED_FBGEMM = ("batch.vbe", "capture.stock", "capture.tbe", "exporting")
 

@@ -1,6 +1,7 @@
 """The one graph that capture makes, passes rewrite, and back ends read."""
 
 import copy
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -133,13 +134,18 @@ class Graph:
         """`program` must be functional. What it would write into its inputs is dropped."""
         graph = Graph(program.graph_module, {}, dict(program.range_constraints)).copy()
         held = {**program.state_dict, **program.constants}
+        spare_names = (f"constant_{number}" for number in itertools.count())
         for node, spec in zip(graph.placeholders, program.graph_signature.input_specs):
             node.meta.pop("weight", None)
             if spec.kind != signatures.InputKind.USER_INPUT:
                 assert spec.target is not None
-                node.meta["weight"] = spec.target
+                name = spec.target
+                # The next trace names its own constants as this one did.
+                if spec.kind == signatures.InputKind.CONSTANT_TENSOR and "lifted_tensor" in name:
+                    name = next(name for name in spare_names if name not in held)
+                node.meta["weight"] = name
                 if node.users:
-                    graph.weights[spec.target] = held[spec.target].detach()
+                    graph.weights[name] = held[spec.target].detach()
         results = zip(graph.output.args[0], program.graph_signature.output_specs)  # type: ignore[arg-type]
         graph.output.args = (tuple(node for node, spec in results if spec.kind == signatures.OutputKind.USER_OUTPUT),)
         for node in graph.calls(aten._assert_tensor_metadata.default):

@@ -2,12 +2,15 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
+import sympy
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
 from torch.fx import _pytree as fx_pytree
 from torch.fx.experimental import _config as shape_config
@@ -37,6 +40,22 @@ def pytree_node_replaced(
         yield
 
 
+def _without_shortcut_guards(program: ExportedProgram) -> ExportedProgram:
+    """torch's own modules ask whether a size is 1 only to skip a copy. The general way is right there too."""
+    from torch.export.exported_program import _convert_guards_to_code
+
+    def is_shortcut(guard: Any) -> bool:
+        place = guard.sloc.framework_loc
+        file = getattr(place, "filename", place) or ""
+        return isinstance(guard.expr, sympy.Ne) and guard.expr.rhs == 1 and file.startswith(torch.__path__[0] + os.sep)
+
+    if fakes := [node.meta["val"] for node in program.graph.nodes if is_fake(node.meta.get("val"))]:
+        shapes = fakes[0].fake_mode.shape_env
+        shapes.guards[:] = [guard for guard in shapes.guards if not is_shortcut(guard)]
+        program._guards_code = _convert_guards_to_code(program.graph_module)
+    return program
+
+
 def around_export(scope: Callable[[nn.Module], Any]) -> contextlib.AbstractContextManager[Any]:
     """Make each torch.export.export of a model run inside `scope(model)`."""
     from torch.export import _trace
@@ -45,7 +64,7 @@ def around_export(scope: Callable[[nn.Module], Any]) -> contextlib.AbstractConte
 
     def scoped(model: nn.Module, *args: Any, **kwargs: Any) -> ExportedProgram:
         with scope(model):
-            return export(model, *args, **kwargs)
+            return _without_shortcut_guards(export(model, *args, **kwargs))
 
     return mock.patch.object(_trace, "_export", scoped)
 
@@ -56,7 +75,8 @@ def on_each_guard(tensor: Tensor, notice: Callable[[Any], None]) -> contextlib.A
     log = shapes._log_guard
 
     def logged(prefix: str, guard: Any, *args: Any, **kwargs: Any) -> None:
-        notice(guard)
+        if "suppressed" not in prefix:
+            notice(guard)
         log(prefix, guard, *args, **kwargs)
 
     return mock.patch.object(shapes, "_log_guard", logged)
@@ -76,14 +96,10 @@ def hint_of(size: Any) -> int | None:
 
 
 def fake_mode_of(values: Any) -> Any:
-    from torch._subclasses.fake_tensor import FakeTensor
-
     return next(value.fake_mode for value in pytree.tree_leaves(values) if isinstance(value, FakeTensor))
 
 
-def is_fake(tensor: Tensor) -> bool:
-    from torch._subclasses.fake_tensor import FakeTensor
-
+def is_fake(tensor: Any) -> bool:
     return isinstance(tensor, FakeTensor)
 
 

@@ -60,6 +60,30 @@ class Program(Runnable):
         """Write a standard .pt2, atomically. A portable program's opens with `torch.export.load` and torch alone."""
         archive.write(path, archive.Archive(self._graph, self._schema, {"portable": self._is_portable}))
 
+    def split(self) -> tuple[ExportedProgram, ExportedProgram]:
+        """The sparse and the dense half: `dense.module()(*sparse.module()(*flat))` gives the flat outputs."""
+        from recexport.backends.cut import halves
+
+        return halves(self._graph, self._schema)
+
+    def tensorrt_plans(self, *, max_batch: int, max_length: int | None = None, precision: str = "fp32") -> list[bytes]:
+        """The dense part's serialized TensorRT plans. The RTX flavour builds them without a GPU."""
+        from recexport.backends.tensorrt.plans import build_plans
+
+        return build_plans(self._graph, self._schema, Settings(None, "tensorrt", precision, max_batch, max_length))
+
+    def save_torchscript(self, path: PathLike) -> None:
+        """Write a file that `torch.jit.load` runs with torch alone."""
+        from recexport.backends.torchscript import save_torchscript
+
+        save_torchscript(self.portable()._graph, self._schema, path)
+
+    def save_onnx(self, path: PathLike) -> None:
+        """Write a file that ONNX Runtime runs with nothing else installed."""
+        from recexport.backends.onnx.save import save_onnx
+
+        save_onnx(self.portable()._graph, self._schema, path)
+
     def explain(self) -> str:
         """A report on the inputs, the tables and the graph. A compiled program's says what runs where."""
         return explain(self._graph, self._schema)

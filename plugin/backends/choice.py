@@ -1,5 +1,7 @@
 """Which back end compiles a graph."""
 
+import torch
+
 from recexport.backends.settings import Executable, Settings
 from recexport.batch.schema import Schema
 from recexport.graph import Graph
@@ -7,6 +9,16 @@ from recexport.graph import Graph
 
 def build(graph: Graph, schema: Schema, settings: Settings, saved: dict[str, bytes] | None = None) -> Executable:
     """`graph` is left as it is. `saved` holds the records of the same compilation, when it comes from a file."""
-    from recexport.backends.native.executable import NativeExecutable
+    devices = [torch.device(settings.device)] if settings.device else [w.device for w in graph.weights.values()]
+    on_cpu = all(device.type == "cpu" for device in devices)
+    if settings.portable and settings.dense in ("auto", "inductor"):
+        from recexport.backends.aoti import AotiExecutable
 
-    return NativeExecutable(graph, schema.shared_rows, settings.precision, saved)
+        return AotiExecutable(graph, settings, saved)
+    if on_cpu and settings.dense in ("auto", "native"):
+        from recexport.backends.native.executable import NativeExecutable
+
+        return NativeExecutable(graph, schema.shared_rows, settings.precision, saved)
+    from recexport.backends.staged import StagedExecutable
+
+    return StagedExecutable(graph, schema, settings, saved)

@@ -61,7 +61,7 @@ def _layout(module: Any) -> str:
     for info in itertools.chain.from_iterable(planned):
         if (kernel := info.param_sharding.compute_kernel) not in SERVABLE_KERNELS:
             raise ExportError(
-                f"table {info.embedding_config.name!r} is planned on the compute kernel {kernel!r}, which cannot be served",
+                f"table {info.embedding_config.name!r} has the compute kernel {kernel!r}, which cannot be served",
                 hint=f"plan it on one of {', '.join(SERVABLE_KERNELS)}",
             )
     parts: dict[str, list[tuple[Table, Any]]] = {}
@@ -70,7 +70,7 @@ def _layout(module: Any) -> str:
     configs = _configs(module)
     if hasattr(module, "_managed_collision_collection"):
         raise ExportError(
-            f"table {configs[0].name!r} is sharded together with its managed collision module, which cannot be captured",
+            f"table {configs[0].name!r} is sharded with its managed collision module, which cannot be captured",
             hint="export the quantized model before it is sharded",
         )
     features = [(key, table, pooling_of(configs[table])) for key, table in _features(module).values()]

@@ -21,7 +21,7 @@ _FIELDS = ("_values", "_weights", "_lengths", "_offsets", "_stride_per_key_per_r
 
 def _flatten(kjt: KeyedJaggedTensor) -> tuple[list[Any], Any]:
     """Unlike TorchRec's, it ignores filled caches, and keeps the keys of the inverse indices."""
-    keys, values, weights, lengths, offsets, strides, inverse = fields_of(kjt)
+    keys, values, weights, lengths, _, strides, inverse = fields_of(kjt)
     if lengths is None:
         lengths = bags_of(kjt).lengths.reshape(-1)
     context = keys if inverse is None else {"keys": keys, "inverse_keys": inverse[0]}

@@ -1,0 +1,1 @@
+"""A portable graph as an ONNX file."""

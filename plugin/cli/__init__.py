@@ -1,0 +1,1 @@
+"""The `recexport` command. Nothing here imports torch until a subcommand needs it."""

@@ -1,0 +1,124 @@
+"""Small models as TorchRec users write them. Each takes (dense, kjt)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from batches import KEYS, ROWS, WIDTH, Requests, assert_same
+from torch import nn
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection, EmbeddingConfig, PoolingType
+from torchrec.inference.modules import quantize_inference_model
+from torchrec.models.deepfm import SimpleDeepFMNN
+from torchrec.models.dlrm import DLRM, DLRM_DCN
+
+import recexport
+
+DIM = 8
+MIXED = {"user_table": torch.int8, "item_table": torch.quint4x2, "tags_table": torch.float16}
+
+
+def table_configs(kind=EmbeddingBagConfig, keys=KEYS, dim=DIM, rows=ROWS, **fields):
+    return [kind(rows, dim, name=f"{key}_table", feature_names=[key], **fields) for key in keys]
+
+
+def bag_collection(weighted=False, **fields):
+    return EmbeddingBagCollection(table_configs(**fields), is_weighted=weighted)
+
+
+def sequence_collection(**fields):
+    return EmbeddingCollection(table_configs(EmbeddingConfig, **fields))
+
+
+class Apply(nn.Module):
+    """`function(self, dense, kjt)` as a model, with the keywords as its submodules."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, dense, kjt):
+        return self.function(self, dense, kjt)
+
+
+def pooled(collection):
+    return Apply(lambda self, dense, kjt: self.sparse(kjt).values(), sparse=collection)
+
+
+def randomized(model):
+    """With default initialisation a small ReLU network can be constant, which would hide errors."""
+    for weight in model.parameters():
+        if weight.is_floating_point():
+            nn.init.normal_(weight, 0.03, 0.3)
+    return model.eval()
+
+
+def quantized(model, per_table=None):
+    return quantize_inference_model(randomized(model), per_table_weight_dtype=per_table)
+
+
+def dlrm():
+    return DLRM(bag_collection(), WIDTH, [12, DIM], [20, 1])
+
+
+class TargetAttention(nn.Module):
+    def __init__(self, length=5):
+        super().__init__()
+        self.length, self.sparse = length, sequence_collection()
+        self.query, self.head = nn.Linear(WIDTH, DIM), nn.Linear(DIM, 1)
+        self.score = nn.Sequential(nn.Linear(4 * DIM, 10), nn.ReLU(), nn.Linear(10, 1))
+
+    def forward(self, dense, kjt):
+        history = self.sparse(kjt)["item"]
+        keys = history.to_padded_dense(self.length)
+        query = self.query(dense)[:, None].expand_as(keys)
+        scores = self.score(torch.cat([query, keys, query - keys, query * keys], -1))
+        padding = torch.arange(keys.shape[1]) >= history.lengths()[:, None]
+        return self.head((scores.masked_fill(padding[..., None], -1e9).softmax(1) * keys).sum(1))
+
+
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.sparse = sequence_collection()
+        self.encoder = nn.TransformerEncoderLayer(DIM, 2, 16, activation="gelu", batch_first=True)
+
+    def forward(self, dense, kjt):
+        history = self.sparse(kjt)["item"]
+        padding = torch.arange(6) >= history.lengths().clamp(min=1)[:, None]
+        return self.encoder(history.to_padded_dense(6), src_key_padding_mask=padding)[:, 0]
+
+
+@dataclass(frozen=True)
+class Case:
+    make: Callable[[], nn.Module]
+    requests: Requests = field(default_factory=Requests)
+    options: dict = field(default_factory=dict)  # of recexport.export
+    expand: bool = False  # eager misreads a variable batch here, so it gets the expanded one
+
+    def build(self):
+        torch.manual_seed(0)
+        return randomized(self.make())
+
+    def export(self, model):
+        return recexport.export(model, self.requests.example(), **self.options)
+
+    def check(self, run, model, **tolerance):
+        """`run(dense, kjt)` agrees with `model` on every edge batch."""
+        with torch.no_grad():
+            for given, plain in zip(self.requests.edges(), self.requests.edges(self.expand)):
+                assert_same(run(*given), model(*plain), **tolerance)
+
+
+VBE = Requests(vbe=True)
+MODELS = {
+    "dlrm": Case(dlrm),
+    "quantized_dlrm": Case(lambda: quantized(dlrm(), MIXED)),
+    "dcn": Case(lambda: DLRM_DCN(bag_collection(pooling=PoolingType.MEAN), WIDTH, [12, DIM], [20, 1], 2, 4)),
+    "deepfm": Case(lambda: SimpleDeepFMNN(WIDTH, bag_collection(), 12, 4), Requests(dtype=torch.int32)),
+    "target_attention": Case(TargetAttention),
+    "transformer": Case(Transformer),
+    "vbe_dlrm": Case(dlrm, VBE),
+    "vbe_attention": Case(lambda: quantized(TargetAttention()), VBE, {"expand_sequences": True}, expand=True),
+}
