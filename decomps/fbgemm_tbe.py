@@ -14,12 +14,11 @@ from recexport.decomps.fbgemm_checks import checked_offsets, feature_of_each, le
 from recexport.decomps.jagged import partition
 from recexport.decomps.registry import decomposes
 from recexport.ops.checks import require
-from recexport.ops.fbgemm_shapes import FLOAT_OUTPUTS, FORMATS, POOLINGS, unsupported
+from recexport.ops.fbgemm_shapes import FLOAT_OUTPUTS, FORMATS, LOOKUP, POOLINGS, integer_output, unsupported
 from recexport.ops.layout import INTEGER_BITS, SCALE_BIAS_BYTES, Table
 from recexport.ops.rows import decode
 from recexport.ops.segments import constant
 
-_LOOKUP = "int_nbit_split_embedding_codegen_lookup_function"
 _BITS = {"fp32": 32, "fp16": 16, "bf16": 16, "fp8": 8, **INTEGER_BITS}
 _CODES = {format: code for code, format in FORMATS.items()}
 _PRUNED = -1
@@ -65,7 +64,7 @@ def _pooled(rows: Tensor, offsets: Tensor, mean: bool, dim_offsets: Tensor, tota
     return read(sums.flatten(), (feature * batch + torch.arange(batch, device=rows.device)[:, None]) * widest + column)
 
 
-@decomposes(f"fbgemm.{_LOOKUP}")
+@decomposes(f"fbgemm.{LOOKUP}")
 def lookup(
     storage: Tensor,
     managed_storage: Tensor,
@@ -92,7 +91,7 @@ def lookup(
     exponent_bias: int | None = -1,
 ) -> Tensor:
     if FORMATS[output] not in FLOAT_OUTPUTS:
-        raise unsupported(_LOOKUP, f"output_dtype={FORMATS[output].upper()}", "Ask for FP32, FP16 or BF16.")
+        raise integer_output(FORMATS[output])
     widths = {"int2": int2_dim, "int4": int4_dim, "int8": int8_dim, "fp8": fp8_dim, "fp16": fp16_dim, "fp32": fp32_dim}
     fp8: dict[str, Any] = {"exponent_bits": exponent_bits, "exponent_bias": exponent_bias} if fp8_dim else {}
     tables = [Table("", 0, dim, format, (), **fp8) for format, dim in widths.items() if dim]

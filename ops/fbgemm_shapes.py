@@ -15,6 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 FAKES: dict[str, Callable[..., Any]] = {}
 
+LOOKUP = "int_nbit_split_embedding_codegen_lookup_function"
 # FBGEMM's codes for number formats and for pooling.
 FORMATS = {0: "fp32", 1: "fp16", 2: "int8", 3: "int4", 4: "int2", 5: "bf16", 6: "fp8"}
 FLOAT_OUTPUTS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -297,7 +298,11 @@ def _bucketized(*args: Any) -> tuple[Tensor | None, ...]:
     return _bucketized_with_mapping(*args[:7])[:5]
 
 
-@fakes("int_nbit_split_embedding_codegen_lookup_function")
+def integer_output(format: str) -> ExportError:
+    return unsupported(LOOKUP, f"output_dtype={format.upper()}", "Ask for FP32, FP16 or BF16.")
+
+
+@fakes(LOOKUP)
 def _embeddings(
     storage: Tensor,
     managed_storage: Tensor,
@@ -323,9 +328,11 @@ def _embeddings(
     *_: Any,
 ) -> Tensor:
     features, format = starts.shape[0], FORMATS[output]
+    if format in ("int4", "int2"):  # the result would be of a quantized type, which no fake tensor has
+        raise integer_output(format)
     if POOLINGS[pooling] == "none":
         rows, columns = ids.shape[0], max(int2_dim, int4_dim, int8_dim, fp16_dim, fp32_dim, fp8_dim or 0)
-        columns = {"int8": columns + SCALE_BIAS_BYTES, "int4": columns // 2 + SCALE_BIAS_BYTES}.get(format, columns)
+        columns = columns + (SCALE_BIAS_BYTES if format == "int8" else 0)
     else:
         # A pooled int8 row has its scale and bias in fp32.
         rows, columns = (offsets.shape[0] - 1) // features, total_dim + (8 * features if format == "int8" else 0)

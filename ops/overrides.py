@@ -48,10 +48,13 @@ def kept_whole(operator: Any) -> Iterator[None]:
     """Trace past an autograd kernel in C++, which would fix sizes or call other operators, unless it is needed."""
 
     def kernel_for(key: DispatchKey) -> Callable[..., Any]:
+        # Asked for a key that it has no kernel of its own for, the dispatcher runs the fallback and not the alias.
+        own = next((each for each in (key, DispatchKey.Autograd) if operator.has_kernel_for_dispatch_key(each)), key)
+
         def kernel(*args: Any) -> Any:
             needs_grad = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in tree_leaves(args))
             if needs_grad and not torch.compiler.is_exporting():
-                return operator._op_dk(key, *args)
+                return operator._op_dk(own, *args)
             with torch._C._AutoDispatchBelowAutograd():
                 return operator(*args)
 
