@@ -1,6 +1,7 @@
 """A graph as text that is short enough to review by eye, and the same in every run and on every supported torch."""
 
 import operator
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -27,6 +28,9 @@ _READ_A_VALUE = (aten.item.default, aten._local_scalar_dense.default)
 _PLACEMENT = ("device", "layout", "pin_memory")
 _TO_THE_END = 2**63 - 1
 _MOST_LISTED = 4
+# Where torch 2.14 holds a constant, earlier ones compute it with these. See `ops/literals.py`.
+_SPELL_A_CONSTANT = ("full", "zeros", "arange", "mul", "add", "cat", "_to_copy")
+_MOST_NUMBERS = 8
 
 
 def _is_size(node: fx.Node) -> bool:
@@ -69,11 +73,17 @@ def _summary(layout: Layout) -> str:
     return f"<{'; '.join(parts + ['skips bad ids'] * layout.skip_bad_ids)}>"
 
 
+def _literal(tensor: Tensor) -> str:
+    numbers = [f"{n:g}" if isinstance(n, float) else str(n) for n in tensor.flatten()[:_MOST_NUMBERS].tolist()]
+    return f"({', '.join(numbers + ['...'] * (tensor.numel() > _MOST_NUMBERS))})"
+
+
 class _Printer:
     """Names nodes and symbolic sizes in the order in which they appear."""
 
-    def __init__(self, weights: Mapping[fx.Node, str]) -> None:
-        self._names = dict(weights)
+    def __init__(self, names: Mapping[fx.Node, str], weights: Mapping[str, Tensor]) -> None:
+        self._names = dict(names)
+        self._constants = {node: weights[name] for node, name in names.items() if re.fullmatch(r"constant_\d+", name)}
         self._taken: Counter[str] = Counter()
         self._symbols: dict[sympy.Symbol, sympy.Symbol] = {}
 
@@ -88,8 +98,15 @@ class _Printer:
             elif node.op == "get_attr":
                 yield f"def {self._named(node, 'body')}:"
                 yield from (f"  {line}" for line in self.lines(operator.attrgetter(node.target)(module)))
+            elif self._is_constant(node):
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda at: self._constants[at].cpu())
+                placed = {name: given for name, given in kwargs.items() if name not in _PLACEMENT}
+                self._constants[node] = node.target(*args, **placed)
             elif node not in incidental and not _is_size(node) and node.target is not operator.getitem:
                 yield self._call(node)
+
+    def _is_constant(self, node: fx.Node) -> bool:
+        return _operator_name(node.target) in _SPELL_A_CONSTANT and self._constants.keys() >= set(node.all_input_nodes)
 
     def _named(self, node: fx.Node, stem: str) -> str:
         self._taken[stem] += 1
@@ -124,6 +141,8 @@ class _Printer:
             return f"[{', '.join(map(self._argument, argument))}]"
         if not isinstance(argument, fx.Node):
             return "end" if argument == _TO_THE_END else repr(argument).removeprefix("torch.")
+        if argument in self._constants:
+            return self._type(self._constants[argument]) + _literal(self._constants[argument])
         if argument.target is operator.getitem:
             return f"{self._argument(argument.args[0])}[{argument.args[1]}]"
         return self._size(value(argument)) if _is_size(argument) else self._names[argument]
@@ -149,6 +168,6 @@ class _Printer:
         return str(expression.xreplace(self._symbols))
 
 
-def graph_text(module: fx.GraphModule, weights: Mapping[fx.Node, str]) -> str:
-    """One line for each input and each call. `weights` names the placeholders that are not inputs."""
-    return "\n".join(_Printer(weights).lines(module))
+def graph_text(module: fx.GraphModule, names: Mapping[fx.Node, str], weights: Mapping[str, Tensor]) -> str:
+    """One line for each input and each call. `names` has the weight of each placeholder that is not an input."""
+    return "\n".join(_Printer(names, weights).lines(module))

@@ -1,21 +1,40 @@
 """For your own tests: snapshots of a program's graph, and an assertion that it matches its model."""
 
+from collections.abc import Callable
+from typing import Any
+
 from torch.export import ExportedProgram
 
+import recexport
 from recexport.graph import Graph, weight_name
 from recexport.runnable import Runnable
 from recexport.snapshots import graph_text
 
-__all__ = ["snapshot"]
+__all__ = ["assert_matches", "snapshot"]
 
 
 def snapshot(program: Runnable | ExportedProgram | Graph) -> str:
     """The graph as text for an expect test: one line for each input and each call, and none for size assertions."""
     if isinstance(program, ExportedProgram):
-        signature = program.graph_signature
-        held = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target is not None}
-        return graph_text(program.graph_module, {n: held[n.name] for n in program.graph.nodes if n.name in held})
+        held = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs if spec.target is not None}
+        names = {node: held[node.name] for node in program.graph.nodes if node.name in held}
+        return graph_text(program.graph_module, names, {**program.state_dict, **program.constants})
     graph = program._graph if isinstance(program, Runnable) else program
     if not isinstance(graph, Graph):
         raise TypeError(f"snapshot takes a Program or an ExportedProgram, not a {type(program).__name__}")
-    return graph_text(graph.module, {node: name for node in graph.placeholders if (name := weight_name(node))})
+    names = {node: name for node in graph.placeholders if (name := weight_name(node))}
+    return graph_text(graph.module, names, graph.weights)
+
+
+def assert_matches(
+    program: Callable[..., Any],
+    model: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any] | None = None,
+    *,
+    tolerance: float | None = None,
+) -> None:
+    """`recexport.verify` as an assertion, whose message is the report."""
+    __tracebackhide__ = True
+    if not (report := recexport.verify(program, model, args, kwargs, tolerance=tolerance)):
+        raise AssertionError(str(report))
