@@ -28,7 +28,10 @@ class CompiledProgram(Runnable):
     def save(self, path: PathLike) -> None:
         """Write the compiled code, atomically, with the graph from which another machine can rebuild it."""
         manifest = {"portable": self._settings.portable, "compiled": dataclasses.asdict(self._settings)}
-        archive.write(path, Archive(self._graph, self._schema, manifest, self._executable.records()))
+        saved = Archive(self._graph, self._schema, manifest, self._executable.records())
+        if self._settings.portable and hasattr(self._executable, "package"):
+            saved.package = self._executable.package(self._graph.weights, self._schema)
+        archive.write(path, saved)
 
     def explain(self) -> str:
         """A report on the inputs, the tables, what was fused, what runs where, and why."""

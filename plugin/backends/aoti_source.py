@@ -1,0 +1,132 @@
+"""Edits to the C++ that Inductor generates, which make a bad request an exception and leave the weights optional."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from recexport.internals import expression_of
+from recexport.ops.errors import ExportError
+
+_PRELUDE = """
+namespace recexport {
+using torch::aot_inductor::RAIIAtenTensorHandle;
+
+inline void expect(bool holds, const char* otherwise) {
+    if (!holds) throw std::runtime_error(otherwise);
+}
+
+// Returns the sizes. Kernels assume a contiguous tensor, so any other is replaced by a copy.
+inline const int64_t* accept(RAIIAtenTensorHandle& tensor, int32_t dtype, int32_t device, int64_t rank, const char* otherwise) {
+    int32_t its_dtype, its_device, index;
+    int64_t its_rank, *sizes, *strides;
+    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor, &its_dtype));
+    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor, &its_device));
+    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_dim(tensor, &its_rank));
+    expect(its_dtype == dtype && its_device == device && its_rank == rank, otherwise);
+    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_sizes(tensor, &sizes));
+    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_strides(tensor, &strides));
+    bool contiguous = true;
+    for (int64_t dim = rank - 1, step = 1; dim >= 0; step *= sizes[dim--]) contiguous &= sizes[dim] < 2 || strides[dim] == step;
+    if (contiguous) return sizes;
+    std::vector<int64_t> steps(rank, 1);
+    for (int64_t dim = rank - 1; dim > 0; --dim) steps[dim - 1] = steps[dim] * sizes[dim];
+    AtenTensorHandle handle;
+    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_index(tensor, &index));
+    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(rank, sizes, steps.data(), dtype, device, index, &handle));
+    RAIIAtenTensorHandle copy(handle);
+    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(copy, tensor, 0));
+    tensor = std::move(copy);
+    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_sizes(tensor, &sizes));
+    return sizes;
+}
+
+// The first word counts the bytes appended to this library, of which the last 8 are a magic number.
+inline bool has_weights() {
+    return *reinterpret_cast<const volatile uint64_t*>(_binary_constants_bin_start) > 8;
+}
+} // namespace recexport
+"""  # noqa: E501
+
+
+def _replace_once(pattern: str, replacement: Any, source: str) -> str:
+    edited, count = re.subn(pattern, replacement, source)
+    if count != 1:
+        raise ExportError(f"torch {torch.__version__} generates C++ that recexport does not know: {pattern!r}")
+    return edited
+
+
+def input_checks(inputs: dict[str, Tensor], ranges: dict[Any, Any]) -> list[str]:
+    """C++ that refuses tensors unlike these fake ones. Inductor's code would read them out of bounds."""
+    lines, sizes = [], []
+    for index, (name, fake) in enumerate(inputs.items()):
+        dtype = str(fake.dtype).removeprefix("torch.")
+        kind = f"aoti_torch_dtype_{dtype}(), aoti_torch_device_type_{fake.device.type}(), {fake.dim()}"
+        otherwise = f"bad batch: {name} must be {dtype}, of {fake.dim()} dimensions, on {fake.device.type}"
+        lines.append(
+            f'[[maybe_unused]] auto sizes_{index} = recexport::accept(inputs[{index}], {kind}, "{otherwise}");'
+        )
+        sizes += [(name, dim, f"sizes_{index}[{dim}]", expression_of(size)) for dim, size in enumerate(fake.shape)]
+
+    known: set[sympy.Symbol] = set()
+    for name, dim, actual, size in sorted(sizes, key=lambda entry: not isinstance(entry[3], sympy.Symbol)):
+        size, conditions = sympy.sympify(size), []
+        if not size.is_polynomial() or len(new := size.free_symbols - known) > 1:
+            continue
+        for symbol in new:
+            offset, scale = size.subs(symbol, 0), size.diff(symbol)
+            if not (offset.is_Integer and scale.is_Integer):
+                break
+            known.add(symbol)
+            lines.append(f"const int64_t {symbol} = ({actual} - ({offset})) / {scale};")
+            if (bounds := ranges.get(symbol)) is not None:
+                limits = ((">=", bounds.lower), ("<=", bounds.upper))
+                conditions += [f"{symbol} {side} {limit}" for side, limit in limits if isinstance(limit, sympy.Integer)]
+        else:
+            holds = " && ".join([f"{actual} == {sympy.ccode(size)}", *conditions])
+            lines.append(f'recexport::expect({holds}, "bad batch: dimension {dim} of {name} has the wrong size");')
+    return lines
+
+
+def edit_wrapper(source: str, checks: Sequence[str]) -> str:
+    """Run `checks` on each call, and read weights from the end of the library only if some were appended."""
+    source = _replace_once(
+        r"namespace torch::aot_inductor \{\n(?=(?:(?!namespace torch::aot_inductor)[\s\S])*class AOTInductorModelKernels)",
+        lambda found: _PRELUDE + found[0],
+        source,
+    )
+    source = _replace_once(r"(std::move\(cubin_dir\),\s*)false\)", r"\1recexport::has_weights())", source)
+    block = "".join(f"\n        {line}" for line in checks)
+    stolen = r"auto inputs = steal_from_raw_handles_to_raii_handles\(input_handles, \d+\);"
+    return _replace_once(stolen, lambda found: f"{found[0]}\n    {{{block}\n    }}", source) if checks else source
+
+
+def _block_after(lines: list[str], start: int) -> tuple[int, int]:
+    """The lines that open and close the next block. Inductor gives each brace a line, and indents pairs alike."""
+    opening = next(at for at in range(start, len(lines)) if lines[at].strip() == "{")
+    closing = lines[opening].replace("{", "}")
+    return opening, next(at for at in range(opening, len(lines)) if lines[at] == closing)
+
+
+def carry_exceptions(source: str) -> str:
+    """Throw what an OpenMP region throws once the region has ended. An exception that leaves one aborts the process.
+
+    The rest of the region still runs, on unfinished values. That is safe, as it checks each index that it reads.
+    """
+    lines, edits = source.split("\n"), []
+    keep = "catch (...) { if (!failed.exchange(true)) failure = std::current_exception(); }"
+    for at, line in enumerate(lines):
+        if re.match(r"\s*#pragma omp parallel\b(?! for)", line):
+            edits.append((at, "{ std::exception_ptr failure; std::atomic<bool> failed{false};\n%s"))
+            edits.append((_block_after(lines, at)[1], "%s\nif (failure) std::rethrow_exception(failure); }"))
+        elif found := re.match(r"\s*#pragma omp (?:for|single)\b(?:.*collapse\((\d+)\))?", line):
+            opening = at
+            for _ in range(int(found[1] or 1)):
+                opening, closing = _block_after(lines, opening + 1)
+            edits += [(opening, "%s try {"), (closing, f"%s {keep} }}")]
+    for at, form in edits:
+        lines[at] = form % lines[at]
+    return "#include <atomic>\n#include <exception>\n" + "\n".join(lines) if edits else source
