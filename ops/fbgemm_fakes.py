@@ -25,6 +25,8 @@ def _corrections() -> Iterator[contextlib.AbstractContextManager[None]]:
     for packet in (fbgemm.jagged_index_select, fbgemm.jagged_index_select_2d_forward_v2):
         yield overrides.symbolic_hint_dropped(packet.default, "num_dense_output_rows")
     yield overrides.decomposed_early(fbgemm.bounds_check_indices.default)
+    if torch.__version__ < "2.13":  # TorchRec reads the table of zero_collision_hash that way
+        yield overrides.data_traced()
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ import torch
 from torch._C import DispatchKey
 from torch._library.simple_registry import singleton
 from torch._library.utils import Kernel
+from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.experimental import proxy_tensor
 from torch.utils._pytree import tree_leaves
@@ -121,3 +122,18 @@ def decomposed_early(operator: Any) -> Iterator[None]:
         yield
     finally:
         handle.destroy()
+
+
+@contextlib.contextmanager
+def data_traced() -> Iterator[None]:
+    """Trace `tensor.data` as `detach()`. Export in torch 2.11 loses track of it, and takes it for a fake constant."""
+    stock: Any = torch.Tensor.data
+
+    def data(tensor: FakeTensor) -> Any:
+        return stock.__get__(tensor) if proxy_tensor.get_proxy_mode() is None else tensor.detach()
+
+    FakeTensor.data = property(data, stock.__set__)  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del FakeTensor.data
