@@ -22,11 +22,22 @@ _construct = stock(KeyedJaggedTensor.__init__)
 
 
 @substitutes(KeyedJaggedTensor, "__init__")
-def construct(self: Any, *args: Any, **kwargs: Any) -> None:
+def construct(
+    self: Any,
+    keys: list[str],
+    values: Tensor,
+    weights: Tensor | None = None,
+    lengths: Tensor | None = None,
+    offsets: Tensor | None = None,
+    stride: int | None = None,
+    stride_per_key_per_rank: Any = None,
+    *caches: Any,
+    **rest: Any,
+) -> None:
     # TorchRec makes this list a tensor in a way that fixes each symbolic size.
-    if isinstance(kwargs.get("stride_per_key_per_rank"), list):
-        kwargs["stride_per_key_per_rank"] = torch.tensor(kwargs["stride_per_key_per_rank"], dtype=torch.int32)
-    _construct(self, *args, **kwargs)
+    if isinstance(stride_per_key_per_rank, list):
+        stride_per_key_per_rank = torch.tensor(stride_per_key_per_rank, dtype=torch.int32)
+    _construct(self, keys, values, weights, lengths, offsets, stride, stride_per_key_per_rank, *caches, **rest)
 
 
 @substitutes(JaggedTensor, "lengths")

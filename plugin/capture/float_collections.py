@@ -10,10 +10,12 @@ from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 
 from recexport.batch.vbe import expand_vbe
 from recexport.capture.lookups import as_kjt, collection_layout, pooled, pooling_of, runs_as, sequences
-from recexport.capture.substitution import expands_sequences, static, stock, substitutes
+from recexport.capture.substitution import eagerly, expands_sequences, is_exporting, static, stock, substitutes
 from recexport.ops.layout import float_table
 
 _stock_bags, _stock_sequences = stock(EmbeddingBagCollection.forward), stock(EmbeddingCollection.forward)
+_stock_fused_bags = stock(FusedEmbeddingBagCollection.forward)
+_stock_fused_sequences = stock(FusedEmbeddingCollection.forward)
 
 
 def configs_of(collection: Any) -> list[Any]:
@@ -58,25 +60,38 @@ def _can_fuse(collection: nn.Module) -> bool:
     )
 
 
+def _pooled(collection: Any, features: Any) -> KeyedTensor:
+    storage = [collection.embedding_bags[name].weight for name in _table_names(collection)]
+    return pooled(features, storage, _layout(collection), _names(collection), collection.is_weighted(), torch.float32)
+
+
+def _sequences(collection: Any, features: Any) -> dict[str, JaggedTensor]:
+    storage, layout = [collection.embeddings[name].weight for name in _table_names(collection)], _layout(collection)
+    return sequences(features, storage, layout, _names(collection), collection.need_indices(), torch.float32)
+
+
+def _steps_its_optimizer(fused: nn.Module) -> bool:
+    """A fused collection updates its tables in FBGEMM's backward, which our lookup would skip."""
+    return fused.training and torch.is_grad_enabled() and not is_exporting()
+
+
 @substitutes(FusedEmbeddingBagCollection, "forward")
 def fused_bags(self: Any, features: Any) -> KeyedTensor:
-    storage = [self.embedding_bags[name].weight for name in _table_names(self)]
-    return pooled(features, storage, _layout(self), _names(self), self.is_weighted(), torch.float32)
+    return eagerly(_stock_fused_bags, self, features) if _steps_its_optimizer(self) else _pooled(self, features)
 
 
 @substitutes(EmbeddingBagCollection, "forward")
 def bags(self: Any, features: Any) -> KeyedTensor:
-    return fused_bags(self, features) if _can_fuse(self) else _stock_bags(self, features)
+    return _pooled(self, features) if _can_fuse(self) else _stock_bags(self, features)
 
 
 @substitutes(FusedEmbeddingCollection, "forward")
 def fused_sequences(self: Any, features: Any) -> dict[str, JaggedTensor]:
-    storage = [self.embeddings[name].weight for name in _table_names(self)]
-    return sequences(features, storage, _layout(self), _names(self), self.need_indices(), torch.float32)
+    return eagerly(_stock_fused_sequences, self, features) if _steps_its_optimizer(self) else _sequences(self, features)
 
 
 @substitutes(EmbeddingCollection, "forward")
 def plain_sequences(self: Any, features: Any) -> dict[str, JaggedTensor]:
     if _can_fuse(self):
-        return fused_sequences(self, features)
+        return _sequences(self, features)
     return _stock_sequences(self, expand_vbe(as_kjt(features)) if expands_sequences() else features)

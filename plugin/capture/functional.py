@@ -1,14 +1,15 @@
-"""torch's own functions that look rows up, or split by a tensor."""
+"""torch's own functions that look rows up, split by a tensor, or choose a kernel that cannot be lowered."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.nn import functional
 
 import recexport.ops.lookup  # noqa: F401
 from recexport.batch.jagged import lengths_between
-from recexport.capture.substitution import skips_bad_ids, static, stock, substitutes
+from recexport.capture.substitution import is_exporting, skips_bad_ids, static, stock, substitutes
 from recexport.ops.errors import ExportError
 from recexport.ops.layout import FLOAT_FORMATS, UNNAMED, Feature, Layout, float_table
 
@@ -25,14 +26,14 @@ def _layout(rows: int, dim: int, dtype: torch.dtype, padding_id: int | None, poo
 
 def _layout_of(weight: Tensor, padding_id: int | None, pooling: str, max_norm: float | None) -> str | None:
     """None for a matrix that is no table, such as one with a row for each sample."""
-    if max_norm is not None:
+    if max_norm is not None and is_exporting():
         raise ExportError(
             "an embedding with max_norm rewrites its table on each call",
             hint="renormalise the table once, and set max_norm to None",
         )
-    if weight.dim() != 2 or weight.dtype not in FLOAT_FORMATS.values():
+    if max_norm is not None or weight.dim() != 2 or weight.dtype not in FLOAT_FORMATS.values():
         return None
-    if any(isinstance(size, torch.SymInt) for size in weight.shape):
+    if not all(isinstance(size, Tensor) or has_static_value(size) for size in weight.shape):
         return None
     return _layout(int(weight.shape[0]), int(weight.shape[1]), weight.dtype, padding_id, pooling)
 
@@ -97,3 +98,9 @@ def tensor_split(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]
     cuts = torch.where(indices < 0, indices + count, indices).clamp(min=0).minimum(count)
     lengths = torch.cat([torch.zeros_like(count), cuts, count]).diff()
     return tuple(piece.movedim(0, dim) for piece in ops.split_by_lengths(values, lengths))
+
+
+@substitutes(torch.backends.mha, "get_fastpath_enabled")
+def attention_has_fast_path() -> bool:
+    """The fused attention kernels have no decomposition, and their checks read sizes and masks."""
+    return False

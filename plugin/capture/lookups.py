@@ -9,9 +9,11 @@ from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 import recexport.ops.lookup  # noqa: F401
+from recexport.batch.conform import INTEGERS
 from recexport.batch.jagged import Bags, bags_of
 from recexport.capture.containers import lengths_by_key, select_keys, split_ids
 from recexport.capture.substitution import expands_sequences, skips_bad_ids, static
+from recexport.internals import is_fake
 from recexport.ops.checks import require
 from recexport.ops.errors import InputError
 from recexport.ops.layout import Feature, Layout, Table, parse
@@ -71,11 +73,27 @@ def as_kjt(features: Any) -> Any:
     return features if isinstance(features, KeyedJaggedTensor) else maybe_td_to_kjt(features, None)
 
 
+@static
+def _refuse_ids(ids: Tensor, *keys: str) -> None:
+    first = "" if is_fake(ids) else f": position 0 holds {ids.flatten()[0]}"
+    raise InputError(f"the ids of {', '.join(map(repr, keys[:8]))} must be integers, not {ids.dtype}{first}")
+
+
+def _bags_of_ids(kjt: Any) -> Bags:
+    bags = bags_of(kjt)
+    if bags.values.dtype in (torch.int64, torch.int32):
+        return bags
+    # torch.tensor([]) is a float tensor.
+    if bags.values.dtype not in INTEGERS and bags.values.shape[0] > 0:
+        _refuse_ids(bags.values, *kjt.keys())
+    return Bags(bags.values.long(), *bags[1:])
+
+
 def pooled(
     features: Any, storage: list[Tensor], layout: str, names: Iterable[str], weighted: bool, dtype: torch.dtype
 ) -> KeyedTensor:
     kjt = as_kjt(features)
-    values, weights, lengths, strides, inverse = bags_of(kjt)
+    values, weights, lengths, strides, inverse = _bags_of_ids(kjt)
     if weighted and weights is None:
         raise InputError("the collection is weighted, but the batch has no weights")
     if strides is not None and inverse is None:
@@ -97,7 +115,7 @@ def sequences(
     features: Any, storage: list[Tensor], layout: str, names: Iterable[str], need_indices: bool, dtype: torch.dtype
 ) -> dict[str, JaggedTensor]:
     kjt = as_kjt(features)
-    bags, bound = bags_of(kjt), _over_keys(layout, *kjt.keys())
+    bags, bound = _bags_of_ids(kjt), _over_keys(layout, *kjt.keys())
     if skips_bad_ids():
         # A sequence gets shorter by its bad ids, and one key may have different ones in two tables.
         bags, bound = _without_bad_ids(select_keys(bags, list(_keys_read(bound))), _id_limits(bound)), layout

@@ -9,12 +9,13 @@ from torchrec.modules import feature_processor_, fp_embedding_modules, mc_module
 
 from recexport.batch.jagged import Bags, bags_of, flat_lengths, keyed
 from recexport.capture.containers import permute, split, to_dict
-from recexport.capture.substitution import static, substitutes
+from recexport.capture.substitution import eagerly, is_exporting, static, stock, substitutes
 from recexport.ops.errors import ExportError
 from recexport.ops.layout import Feature, Layout, float_table
 from recexport.ops.segments import ids_per_key, positions_in_runs
 
 ops = torch.ops.recexport
+_stock_collision = stock(mc_modules.ManagedCollisionCollection.forward)
 
 
 @static
@@ -84,6 +85,9 @@ def processed_bags(self: Any, features: Any) -> Any:
 
 @substitutes(mc_modules.ManagedCollisionCollection, "forward")
 def managed_collision(self: Any, features: Any, mutate_miss_lengths: bool = True) -> Any:
+    if not is_exporting() and any(module.training for module in self._managed_collision_modules.values()):
+        # Older TorchRec has no such argument.
+        return eagerly(_stock_collision, self, features, *([] if mutate_miss_lengths else [False]))
     kjt, values, lengths = _only(features, self._feature_names), [], []
     for table, part in zip(self._table_to_features, split(kjt, self._table_feature_splits)):
         module, own = self._managed_collision_modules[table], bags_of(part)

@@ -5,11 +5,10 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import nn
 from torchrec.tensor_types import UIntXTensor
 
-from recexport.capture import containers, float_collections, functional, processors, sharded, tbe  # noqa: F401
+from recexport.capture import collectives, containers, float_collections, functional, processors, sharded, tbe  # noqa: F401
 from recexport.capture.substitution import Options, substituted
 from recexport.capture.tbe_tables import TBE, ready_for_export
 from recexport.internals import sizes_of_0_and_1_dynamic
@@ -18,10 +17,7 @@ from recexport.ops.fbgemm_fakes import corrected_fakes
 
 @contextlib.contextmanager
 def tracing(options: Options) -> Iterator[None]:
-    with substituted(options), corrected_fakes(), sizes_of_0_and_1_dynamic(), contextlib.ExitStack() as undo:
-        # The fused attention kernels have no decomposition, and their checks read sizes and masks.
-        undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-        torch.backends.mha.set_fastpath_enabled(False)
+    with substituted(options), corrected_fakes(), sizes_of_0_and_1_dynamic():
         yield
 
 

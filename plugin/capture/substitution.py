@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -16,15 +18,19 @@ class Substitution:
     owner: Any  # a class or a module
     name: str
     stock: Callable[..., Any]
+    code: types.CodeType | None  # of `stock`, unless that is native
     replacement: Callable[..., Any]
+    in_export: bool  # or only under torch.compile
 
 
 SUBSTITUTIONS: list[Substitution] = []
+STATIC: set[Callable[..., Any]] = set()
 
 
-def substitutes(owner: Any, name: str) -> Callable[[Function], Function]:
+def substitutes(owner: Any, name: str, *, in_export: bool = True) -> Callable[[Function], Function]:
     def register(replacement: Function) -> Function:
-        SUBSTITUTIONS.append(Substitution(owner, name, getattr(owner, name), replacement))
+        found = getattr(owner, name)
+        SUBSTITUTIONS.append(Substitution(owner, name, found, getattr(found, "__code__", None), replacement, in_export))
         return replacement
 
     return register
@@ -32,8 +38,9 @@ def substitutes(owner: Any, name: str) -> Callable[[Function], Function]:
 
 def stock(function: Any) -> Callable[..., Any]:
     """A copy of a Python function that no substitution touches, for its replacement to fall back on."""
+    code = function.__code__.replace()  # Dynamo knows a frame by its code object
     copy = types.FunctionType(
-        function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+        code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
     )
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
@@ -41,14 +48,21 @@ def stock(function: Any) -> Callable[..., Any]:
 
 def static(function: Function) -> Function:
     """Mark a function of a module's configuration. Dynamo runs it rather than tracing it."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
+    STATIC.add(function)
+    return torch.compiler.assume_constant_result(function)
+
+
+@torch.compiler.disable
+def eagerly(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Under torch.compile, end the graph here and call `function` as plain Python."""
+    return function(*args, **kwargs)
 
 
 @dataclass(frozen=True)
 class Options:
     expand_sequences: bool = False
     on_bad_id: str = "raise"
+    exporting: bool = True  # otherwise torch.compile traces, which can leave a part of the model to Python
 
     def __post_init__(self) -> None:
         if self.on_bad_id not in ("raise", "skip"):
@@ -82,7 +96,12 @@ def skips_bad_ids() -> bool:
 
 
 @static
-def _is_capturing() -> bool:
+def is_exporting() -> bool:
+    return _thread.options is not None and _thread.options.exporting
+
+
+@static
+def is_capturing() -> bool:
     return _thread.options is not None
 
 
@@ -108,7 +127,7 @@ def _install(entry: Substitution, undo: contextlib.ExitStack) -> None:
 
     def in_this_thread(*args: Any, **kwargs: Any) -> Any:
         """Other threads may be serving or training meanwhile, and get the stock function."""
-        return replacement(*args, **kwargs) if _is_capturing() else original(*args, **kwargs)
+        return replacement(*args, **kwargs) if is_capturing() else original(*args, **kwargs)
 
     if is_python and inspect.ismodule(entry.owner) and not entry.stock.__closure__:
         # Others hold the function by `from ... import`, so the function itself must change.
@@ -134,5 +153,6 @@ def substituted(options: Options) -> Iterator[None]:
             _installed = True
             undo.callback(globals().__setitem__, "_installed", False)
             for entry in SUBSTITUTIONS:
-                _install(entry, undo)
+                if entry.in_export:
+                    _install(entry, undo)
         yield

@@ -1,0 +1,27 @@
+"""`torch.compile(model, backend="recexport")`. Importing this, as torch does on first use, is all the setup."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from recexport.ops.fbgemm import require_fbgemm
+
+require_fbgemm()  # before TorchRec, whose own error says nothing of the cure
+
+from recexport.dynamo import aot  # noqa: E402
+from recexport.dynamo.frames import scope_frames_of  # noqa: E402
+from recexport.dynamo.inference import Inference  # noqa: E402
+from recexport.dynamo.options import parse_options  # noqa: E402
+
+
+def backend(module: fx.GraphModule, inputs: list[Any], **keywords: Any) -> Callable[..., Any]:
+    """Compile one of Dynamo's graphs: as `Program.compile` would, or with Inductor where it needs gradients."""
+    _, settings = parse_options(**keywords)
+    if aot.needs_gradients(module):
+        return aot.for_training(module, inputs)
+    return aot.for_inference(module, inputs, functools.partial(Inference, settings=settings))
+
+
+scope_frames_of(backend)

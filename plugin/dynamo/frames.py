@@ -1,0 +1,123 @@
+"""The scope in which Dynamo compiles one frame for our backend. Its private entry point and settings are used here.
+
+torch.compile calls a backend only after tracing, and gives it no say in how that is done. So the function that
+compiles a frame is wrapped, once, and the wrapper steps aside for every other backend.
+"""
+
+import contextlib
+import functools
+import inspect
+import re
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch._dynamo import config, convert_frame, exc
+from torch._dynamo.backends.distributed import DDPOptimizer
+from torch.fx.experimental import _config as shape_config
+
+from recexport.capture.substitution import SUBSTITUTIONS, Substitution, using
+from recexport.dynamo.inlining import replacements_inlined
+from recexport.dynamo.options import parse_options
+from recexport.internals import sizes_of_0_and_1_dynamic
+from recexport.ops.errors import InputError
+from recexport.ops.fbgemm_fakes import corrected_fakes
+
+# Each order of keys, type of ids and model of a class is a graph of its own, so Dynamo's limit is too tight.
+MOST_GRAPHS, _DYNAMOS_LIMIT = 256, 8
+# A jagged tensor's sizes vary from the first call, whatever `dynamic` says.
+_JAGGED_FIELDS = r".*\._(values|weights|lengths|offsets|inverse_indices\[1\])$"
+_SHAPES_DISAGREE = re.compile(
+    r"Sizes of tensors must match|Expected .* in dimension \d+|size of tensor a|same reduction dim|"
+    r"Attempting to broadcast|shape .* is invalid for input|stack expects each tensor|shapes cannot be multiplied"
+)
+
+_STOCK_FRAMES = {id(entry.code): entry for entry in SUBSTITUTIONS if entry.code is not None}
+_frames_with_torchrec: weakref.WeakSet[CodeType] = weakref.WeakSet()
+
+
+@functools.cache
+def _forwarding(entry: Substitution) -> CodeType:
+    """Code that can run in the stock function's frame, with its arguments and closure, and calls the replacement."""
+    code: Any = entry.code
+    names = iter(code.co_varnames)
+    positional = [next(names) for _ in range(code.co_argcount)]
+    keywords = [next(names) for _ in range(code.co_kwonlyargcount)]
+    star = [f"*{next(names)}"] if code.co_flags & inspect.CO_VARARGS else []
+    stars = [f"**{next(names)}"] if code.co_flags & inspect.CO_VARKEYWORDS else []
+    source = f"""
+def enclosing({", ".join(code.co_freevars)}):
+    def {code.co_name}({", ".join([*positional, *(star or ["*"] * bool(keywords)), *keywords, *stars])}):
+        {"nonlocal " + ", ".join(code.co_freevars) if code.co_freevars else ""}
+        from {entry.replacement.__module__} import {entry.replacement.__name__} as replacement
+        return replacement({", ".join([*positional, *star, *(f"{name}={name}" for name in keywords), *stars])})
+    return {code.co_name}
+"""
+    scope: dict[str, Any] = {}
+    exec(compile(source, f"<recexport: {entry.stock.__qualname__}>", "exec"), scope)
+    return scope["enclosing"](*code.co_freevars).__code__
+
+
+def _settings(code: CodeType) -> dict[str, Any]:
+    settings = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True, "specialize_float": True}
+    if code not in _frames_with_torchrec:
+        return settings
+    # Past the limit Dynamo would run stock TorchRec, which checks no batch, and misreads some.
+    limits: dict[str, Any] = {"fail_on_recompile_limit_hit": not config.suppress_errors}
+    if config.recompile_limit == _DYNAMOS_LIMIT:
+        # The accumulated limit counts refused batches too.
+        limits |= {"recompile_limit": MOST_GRAPHS, "accumulated_recompile_limit": sys.maxsize}
+    return settings | limits
+
+
+@contextlib.contextmanager
+def _compiling(code: CodeType, keywords: dict[str, Any]) -> Iterator[None]:
+    options, _ = parse_options(**keywords)
+    sources = f"{torch.compiler.config.dynamic_sources},{_JAGGED_FIELDS}"
+    with (
+        using(options),
+        replacements_inlined() as inliner,
+        corrected_fakes(),
+        sizes_of_0_and_1_dynamic(),
+        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        config.patch(_settings(code)),
+        torch.compiler.config.patch(dynamic_sources=sources),  # type: ignore[attr-defined]
+    ):
+        try:
+            yield
+        except exc.TorchRuntimeError as error:
+            said = next((line for line in str(error).splitlines() if _SHAPES_DISAGREE.search(line)), None)
+            if said is None:
+                raise
+            raise InputError(f"the batch does not fit the model's shapes: {said.rpartition(': got ')[2]}") from error
+        finally:
+            if inliner.met_torchrec:
+                _frames_with_torchrec.add(code)
+
+
+def _unwrapped(compiler: Any) -> Any:
+    while hasattr(compiler, "_torchdynamo_orig_backend"):
+        compiler = compiler._torchdynamo_orig_backend
+    return compiler
+
+
+def scope_frames_of(backend: Callable[..., Any]) -> None:
+    """From now on, compile in our scope the frames that are bound for `backend`."""
+    compile_frame = convert_frame._compile
+
+    @functools.wraps(compile_frame)
+    def scoped(code: CodeType, *args: Any, **kwargs: Any) -> Any:
+        frame, compiler, rest = args[:4], args[4], args[5:]
+        splitter = getattr(_unwrapped(compiler), "__self__", None)
+        whole = splitter.backend_compile_fn if isinstance(splitter, DDPOptimizer) else compiler
+        if getattr(_unwrapped(whole), "compiler_fn", _unwrapped(whole)) is not backend:
+            return compile_frame(code, *args, **kwargs)
+        with _compiling(code, getattr(_unwrapped(whole), "kwargs", {})):
+            traced = _forwarding(_STOCK_FRAMES[id(code)]) if id(code) in _STOCK_FRAMES else code
+            # DistributedDataParallel splits a graph to overlap the reduction of gradients, when there are any.
+            return compile_frame(traced, *frame, compiler if torch.is_grad_enabled() else whole, *rest, **kwargs)
+
+    convert_frame._compile = scoped

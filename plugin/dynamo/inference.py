@@ -1,0 +1,55 @@
+"""One of Dynamo's graphs, run by the passes and executables of `Program.compile`."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from recexport.backends.choice import build
+from recexport.backends.settings import Settings
+from recexport.blame import blame
+from recexport.dynamo.lifting import Lifted
+from recexport.dynamo.weights import FollowedWeights
+from recexport.internals import sizes_of_0_and_1_dynamic
+from recexport.passes.pipeline import AFTER_CAPTURE, run_passes
+
+
+def _check_device(settings: Settings, arguments: Sequence[Any]) -> None:
+    """The Python around a graph expects its results where the model would have put them."""
+    found = {argument.device for argument in arguments if isinstance(argument, Tensor)}
+    wanted = torch.device(settings.device) if settings.device else None
+    if wanted and found and not any(wanted in (device, torch.device(device.type)) for device in found):
+        raise ValueError(f"torch.compile runs a model where it is: move the model and its batch to {wanted}")
+
+
+class Inference:
+    """Called with a list of the functional graph's arguments. It builds on the first call, from real weights."""
+
+    def __init__(self, module: fx.GraphModule, state: set[int], settings: Settings) -> None:
+        self._lifted, self._settings = Lifted(module, state), settings
+        self._weights: FollowedWeights | None = None
+        self._building = threading.Lock()
+
+    def _build(self, arguments: list[Any]) -> FollowedWeights:
+        with self._building, sizes_of_0_and_1_dynamic():
+            if self._weights is None:
+                _check_device(self._settings, arguments)
+                graph = self._lifted.graph(arguments)
+                run_passes(graph, AFTER_CAPTURE)
+                self._schema = self._lifted.schema(graph, arguments)
+                executable = build(graph, self._schema, self._settings)
+                self._weights = FollowedWeights(graph, executable, self._lifted.places_of_weights(graph))
+            return self._weights
+
+    def __call__(self, arguments: list[Any]) -> Sequence[Any]:
+        weights, flat = self._weights or self._build(arguments), self._lifted.inputs(arguments)
+        binding = weights.binding(arguments)
+        try:
+            results = binding.run(*flat)
+        except (RuntimeError, IndexError, AssertionError) as error:
+            if (refusal := blame(binding.graph, self._schema, flat, error)) is None:
+                raise
+            raise refusal from None
+        return self._lifted.outputs(arguments, results)

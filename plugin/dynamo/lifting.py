@@ -1,0 +1,164 @@
+"""AOTAutograd's graph as a `Graph`: weights told from inputs, with tensors in and fresh tensors out."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from recexport.batch.schema import Port, Schema, identifiers
+from recexport.batch.sharing import keys_sharing_rows
+from recexport.batch.tree import Tree
+from recexport.capture.sizes import Symbols
+from recexport.graph import Graph, is_call, value, weight_name
+from recexport.internals import expression_of
+from recexport.ops.lookup import LOOKUPS
+from recexport.passes.drop_repeated_checks import batch_of
+from recexport.passes.simplify import is_view
+
+aten = torch.ops.aten
+_SMALL = 2**16  # elements
+_GATHERS = (aten.embedding.default, aten.embedding_bag.padding_idx, aten.index.Tensor, aten.index_select.default)
+
+
+def _is_weight(node: fx.Node, is_state: bool) -> bool:
+    """Following a weight costs each call a comparison, so a large one that is never packed stays an input."""
+    if any(is_call(user, *LOOKUPS) and node in user.args[0] for user in node.users):  # type: ignore[operator]
+        return True
+    found = value(node)
+    is_fixed = isinstance(found, Tensor) and all(isinstance(expression_of(size), int) for size in found.shape)
+    if not (is_state and is_fixed):
+        return False
+    is_packed = found.is_floating_point() and not all(is_call(user, *_GATHERS) for user in node.users)
+    return is_packed or found.numel() <= _SMALL
+
+
+def _stays_in_torch(result: Any) -> bool:
+    """An executable returns tensors only, and may copy a view of an argument, which AOTAutograd expects to alias it."""
+    if not isinstance(value(result), Tensor):
+        return True
+    while is_view(result) or (is_call(result, operator.getitem) and is_view(result.args[0])):
+        result = result.args[0]
+    return result.op == "placeholder"
+
+
+def _computing(module: fx.GraphModule, results: list[Any]) -> fx.GraphModule:
+    """A copy with these results, and no node but the placeholders that they do not need."""
+    nodes = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    nodes.graph_copy(module.graph, copies)
+    nodes.output(fx.node.map_arg(tuple(results), copies.__getitem__))
+    nodes.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
+    return fx.GraphModule(module, nodes)
+
+
+def _is_reordered_input(node: Any) -> bool:
+    """Whether `node` is inverse indices that were put in the order of their batch's keys."""
+    return is_call(node, aten.index_select.default) and not any(
+        is_call(found, *LOOKUPS) or getattr(found.target, "namespace", "aten") != "aten" for found in _ancestors(node)
+    )
+
+
+def _ancestors(node: fx.Node) -> set[fx.Node]:
+    seen, pending = set(), [node]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += node.all_input_nodes
+    return seen
+
+
+class Lifted:
+    """How the arguments and results of a functional graph map to those of its `Graph`."""
+
+    def __init__(self, module: fx.GraphModule, state: set[int]) -> None:
+        self._module = module
+        placeholders = module.graph.find_nodes(op="placeholder")
+        for place, node in enumerate(placeholders):
+            node.meta["place"] = place
+            if _is_weight(node, place in state):
+                node.meta["weight"] = node.name
+                for size in value(node).shape:
+                    int(size)  # Dynamo guards a table's size, even if it is neither a parameter nor a buffer
+        results = list(module.graph.output_node().args[0])  # type: ignore[arg-type]
+        self._in_torch = [_stays_in_torch(result) for result in results]
+        aside = [result for result, in_torch in zip(results, self._in_torch) if in_torch]
+        self._aside = _computing(module, aside).forward if aside else None
+        self._input_places: list[int] = []
+
+    def graph(self, arguments: list[Any]) -> Graph:
+        graph = Graph(self._module, {}).copy()
+        results: Any = graph.output.args[0]
+        graph.output.args = (tuple(result for result, in_torch in zip(results, self._in_torch) if not in_torch),)
+        for node in reversed(graph.placeholders):
+            if (name := weight_name(node)) is not None:
+                graph.weights[name] = arguments[node.meta["place"]].detach()
+                if node is not graph.placeholders[0]:
+                    graph.placeholders[0].prepend(node)
+        for node in graph.module.graph.find_nodes(op="get_attr"):
+            if isinstance(constant := operator.attrgetter(node.target)(graph.module), Tensor):
+                node.replace_all_uses_with(graph.add_weight(node.name, constant))
+        for node in graph.calls(aten._assert_tensor_metadata.default):
+            graph.module.graph.erase_node(node)
+        graph.prune()
+        _read_sizes_from_tensors(graph)
+        for node in graph.inputs:
+            if not node.users:
+                graph.module.graph.erase_node(node)
+        self._input_places = [node.meta["place"] for node in graph.inputs]
+        return graph
+
+    def places_of_weights(self, graph: Graph) -> dict[str, int]:
+        weights = [node for node in graph.placeholders if weight_name(node) is not None and "place" in node.meta]
+        return {node.meta["weight"]: node.meta["place"] for node in weights}
+
+    def inputs(self, arguments: list[Any]) -> list[Any]:
+        return [arguments[place] for place in self._input_places]
+
+    def outputs(self, arguments: list[Any], results: Sequence[Tensor]) -> Sequence[Any]:
+        if self._aside is None:
+            return results
+        own, aside = iter(results), iter(self._aside(*arguments))
+        return [next(aside if in_torch else own) for in_torch in self._in_torch]
+
+    def schema(self, graph: Graph, arguments: list[Any]) -> Schema:
+        """The flat inputs, and which rows the first call repeated. Dynamo deals with the call's structure."""
+        symbols, names = Symbols(), [node.name for node in graph.inputs]
+        for node in graph.inputs:
+            for dim, size in enumerate(getattr(value(node), "shape", ())):
+                for symbol in getattr(expression_of(size), "free_symbols", ()):
+                    symbols.add(symbol, f"{node.name}_size{dim or ''}", 0, None)
+
+        def ports(names: list[str], nodes: Iterable[Any]) -> list[Port]:
+            return [
+                Port(name, str(found.dtype).removeprefix("torch."), symbols.shape(found))
+                if isinstance(found, Tensor)
+                else Port(name, "int64", [])
+                for name, found in zip(names, map(value, nodes))
+            ]
+
+        results: Any = graph.output.args[0]
+        outputs = ports(identifiers([["output"]] * len(results), names), results)
+        inverses = {inverse for lookup in graph.lookups() if (inverse := batch_of(lookup)[3]) in graph.inputs}
+        shared = {node.name: keys_sharing_rows(arguments[node.meta["place"]]) for node in inverses}
+        flat = Tree("constant")
+        return Schema(ports(names, graph.inputs), outputs, symbols.bounds, flat, names, flat, shared_rows=shared)
+
+
+def _read_sizes_from_tensors(graph: Graph) -> None:
+    """Dynamo passes each symbolic size as an argument of its own."""
+    body = next(node for node in graph.nodes if node.op != "placeholder")
+    tensors = [node for node in graph.inputs if isinstance(value(node), Tensor)]
+    holders = {expression_of(size): (node, dim) for node in tensors for dim, size in enumerate(value(node).shape)}
+    for node in graph.inputs:
+        if not isinstance(value(node), torch.SymInt) or not node.users:
+            continue
+        if isinstance(size := expression_of(value(node)), int):
+            for user in list(node.users):
+                given = (user.args, user.kwargs)
+                user.args, user.kwargs = fx.node.map_arg(
+                    given, {**{n: n for n in user.all_input_nodes}, node: size}.get
+                )
+        elif size in holders:
+            node.replace_all_uses_with(graph.call(body, aten.sym_size.int, *holders[size]))

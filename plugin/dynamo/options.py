@@ -1,0 +1,25 @@
+"""torch.compile's `options`, which are the keywords of `export` and of `compile`."""
+
+from typing import Any
+
+import torch
+
+from recexport.backends.settings import Settings
+from recexport.capture.substitution import Options
+
+_OF_EXPORT = ("expand_sequences", "on_bad_id")
+_OF_COMPILE = ("device", "dense", "precision", "max_batch", "max_length")
+
+
+def parse_options(options: dict[str, Any] | None = None, mode: str | None = None) -> tuple[Options, Settings]:
+    given, known = dict(options or {}), (*_OF_EXPORT, *_OF_COMPILE)
+    if mode is not None:
+        raise ValueError(f"the recexport backend has no mode {mode!r}; its options are {', '.join(known)}")
+    for name in given:
+        if name not in known:
+            hint = "; use dynamic=True or torch._dynamo.mark_dynamic" if name == "dynamic_shapes" else ""
+            raise ValueError(f"unknown option {name!r}: the recexport backend takes {', '.join(known)}{hint}")
+    if given.get("device") is not None:
+        given["device"] = str(torch.device(given["device"]))
+    capture = {name: given.pop(name) for name in _OF_EXPORT if name in given}
+    return Options(**capture, exporting=False), Settings(**given)

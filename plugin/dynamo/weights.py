@@ -1,0 +1,80 @@
+"""Following weights that change between calls.
+
+An executable reads tables in place, and packs copies of the other weights. A write through `.data` or NumPy leaves no
+trace but in the bytes, so each call compares those with a snapshot.
+"""
+
+import ctypes
+import dataclasses
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recexport.backends.settings import Executable
+from recexport.graph import Graph, is_call, weight_name
+from recexport.ops.lookup import LOOKUPS
+
+# Many times as fast as torch.equal, and a NaN equals itself.
+_memcmp = ctypes.PyDLL(None).memcmp
+_memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().view(-1).view(torch.uint8)
+
+
+class Binding:
+    """An executable with one set of weights, as they were at one moment."""
+
+    def __init__(self, graph: Graph, executable: Executable, weights: dict[str, Tensor], tables: set[str]) -> None:
+        # A strided table is copied when it is bound.
+        copied = [name for name, weight in weights.items() if name not in tables or not weight.is_contiguous()]
+        snapshots = {name: weights[name].clone() for name in copied}
+        self.graph = dataclasses.replace(graph, weights=weights)  # keeps alive the memory that is compared
+        self.run = executable.bind(weights | snapshots)
+        self._on_host: list[tuple[int, int, int]] = []
+        self._others: list[tuple[Tensor, Tensor]] = []
+        for name, snapshot in snapshots.items():
+            if (weight := weights[name]).is_cpu and weight.is_contiguous():
+                self._on_host.append((weight.data_ptr(), snapshot.data_ptr(), weight.nbytes))
+            else:
+                self._others.append((weight, snapshot))
+        self._snapshots = snapshots
+
+    def is_current(self) -> bool:
+        return not any(_memcmp(*memory) for memory in self._on_host) and all(
+            torch.equal(_bytes_of(weight), _bytes_of(snapshot)) for weight, snapshot in self._others
+        )
+
+
+class FollowedWeights:
+    """Models of one class may share a graph, so there is a binding for each set of weights that is still alive."""
+
+    def __init__(self, graph: Graph, executable: Executable, places: dict[str, int]) -> None:
+        """`places` says where among a call's arguments each weight is. The others are constants."""
+        self._constants = {name: weight for name, weight in graph.weights.items() if name not in places}
+        self._graph, self._executable, self._places = dataclasses.replace(graph, weights={}), executable, places
+        self._tables = {
+            name
+            for node in graph.placeholders
+            if (name := weight_name(node)) is not None
+            and all(is_call(user, *LOOKUPS) and node not in user.args[1:] for user in node.users)
+        }
+        self._bindings: dict[tuple[int, ...], tuple[list[int], Binding, list[Any]]] = {}
+
+    def binding(self, arguments: list[Any]) -> Binding:
+        weights = [arguments[place] for place in self._places.values()]
+        identity, addresses = tuple(map(id, weights)), list(map(Tensor.data_ptr, weights))
+        known = self._bindings.get(identity)
+        if known is not None and known[0] == addresses and known[1].is_current():
+            return known[1]
+        named = {name: weight.detach() for name, weight in zip(self._places, weights)}
+        binding, bindings = (
+            Binding(self._graph, self._executable, named | self._constants, self._tables),
+            self._bindings,
+        )
+        watchers = [weakref.ref(weight, lambda _: bindings.pop(identity, None)) for weight in weights]
+        bindings[identity] = addresses, binding, watchers
+        return binding
