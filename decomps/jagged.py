@@ -22,7 +22,7 @@ def as_size(count: Tensor) -> Any:
 
 def limited_size(count: Tensor, elements_each: Any = 1) -> Any:
     """`as_size`, for a count that a small request could make huge."""
-    fits = count.long() * elements_each <= MAX_ELEMENTS
+    fits = count.long().clamp(0, MAX_ELEMENTS + 1) * elements_each <= MAX_ELEMENTS  # clamped, so as not to wrap
     require(fits, f"a result would hold more than {MAX_ELEMENTS} elements")
     return as_size(torch.where(fits, count, 0))
 

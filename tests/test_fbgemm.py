@@ -230,6 +230,7 @@ def test_bad_batch_stays_in_bounds_when_assertions_are_late(case, monkeypatch):
         ("permute_2D_sparse_data", (ints(1), ints(1, 1)[None], longs(1, 2))),
         ("permute_1D_sparse_data", (ints(0, 0), ints(2), longs(1, 2), None, 3)),
         ("invert_permute", (ints(0, 0),)),
+        ("dense_to_jagged_forward", (torch.ones(1, 2, 4), [longs(0, 2**62)])),
         ("pruned_array_lookup", (ints(2), ints(0, 1), ints(0, 1), longs(0, 2))),
         ("bounds_check_indices", (longs(3), longs(3), longs(0, 1), 0, longs(0))),
     ],
