@@ -251,6 +251,8 @@ INTRODUCTION = """\
 These are the operators that recexport defines or lowers. Each has a fake, which gives a tracer its result's shape,
 type and device, and a decomposition into operators that ship with torch. `recexport.export` decomposes FBGEMM's, and
 `Program.portable()` recexport's own too. FBGEMM's own fakes are replaced only while recexport traces.
+If you call `run_decompositions(recexport.decompositions())` yourself, do it inside `recexport.enabled()`: outside,
+torch uses FBGEMM's fakes and assumes that no size is 0 or 1.
 
 For each row, `tests/test_operators.py` compares the fake with the real result, and the decomposition with the oracle.
 It then exports the operator once, and runs that at other sizes, down to one sample and no ids. A tolerance of 0 means
