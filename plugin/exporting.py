@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from recexport.capture.distributed_modules import process_group_of
+from recexport.capture.distributed_ranks import on_first_rank
 from recexport.capture.substitution import Options
 from recexport.capture.trace import capture
 from recexport.passes.id_ranges import record_id_ranges
@@ -19,8 +21,11 @@ def export(
     expand_sequences: bool = False,
     on_bad_id: str = "raise",
     dynamic_shapes: Any = None,
-) -> Program:
+) -> Program | Any:  # Any stands for the None of other ranks, which most callers need not check for
     """Capture `model` from one example call. The batch size and the id counts are dynamic.
+
+    On a model that is sharded for training this is a collective call: rank 0 gets the program, with a copy of all
+    the weights, and the other ranks None. `recexport.training.export` also quantizes, and reads checkpoints.
 
     expand_sequences: on a variable batch, sequence lookups return the full batch, not the deduplicated rows.
     on_bad_id: "raise" refuses an id outside its table with an `InputError`; "skip" treats it as absent.
@@ -28,7 +33,12 @@ def export(
     """
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple of the model's arguments, not a {type(args).__name__}")
-    graph, schema = capture(model, tuple(args), kwargs or {}, Options(expand_sequences, on_bad_id), dynamic_shapes)
-    run_passes(graph, AFTER_CAPTURE)
-    record_id_ranges(graph, schema)
-    return Program(graph, schema)
+    options = Options(expand_sequences, on_bad_id)
+
+    def program_of(plain: nn.Module) -> Program:
+        graph, schema = capture(plain, tuple(args), kwargs or {}, options, dynamic_shapes)
+        run_passes(graph, AFTER_CAPTURE)
+        record_id_ranges(graph, schema)
+        return Program(graph, schema)
+
+    return program_of(model) if process_group_of(model) is None else on_first_rank(model, None, program_of)

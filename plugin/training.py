@@ -1,0 +1,64 @@
+"""Export from training: from a live job or its checkpoint, one table at a time, quantizing on the way."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from recexport import export as export_plain  # first, since it says what to do if FBGEMM cannot load
+from recexport.capture.distributed_checkpoint import in_checkpoint
+from recexport.capture.distributed_model import filled, held_tensors
+from recexport.capture.distributed_modules import process_group_of
+from recexport.capture.distributed_order import warn_if_order_matters
+from recexport.capture.distributed_pieces import Stored
+from recexport.capture.distributed_ranks import on_first_rank
+from recexport.capture.substitution import Options
+from recexport.program import Program
+
+__all__ = ["export"]
+
+
+def export(
+    model: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any] | None = None,
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    prefix: str | None = None,
+    quantize: torch.dtype | Mapping[str, torch.dtype] | None = None,
+    expand_sequences: bool = False,
+    on_bad_id: str = "raise",
+    dynamic_shapes: Any = None,
+) -> Program | Any:
+    """As `recexport.export`, but the program has its own copy of the weights, on the CPU. `model` is left as it was.
+
+    On a live sharded model this is a collective call: rank 0 gets the program, and the other ranks None.
+
+    checkpoint: a torch.distributed.checkpoint folder to take the weights from. `model` may be on the meta device.
+        The folder's index is a pickle: trust it as you would a program.
+    prefix: what the checkpoint puts before the model's names. It is needed only if more than one would fit.
+    quantize: torch.int8, torch.quint4x2, torch.quint2x4, torch.float16 or torch.float32, for every table of every
+        collection. Or a dict of them by table name, and the tables that it leaves out stay as they are.
+    """
+    options = Options(expand_sequences, on_bad_id)
+
+    def program_of(plain: nn.Module) -> Program:
+        return export_plain(
+            plain, args, kwargs, expand_sequences=expand_sequences, on_bad_id=on_bad_id, dynamic_shapes=dynamic_shapes
+        )
+
+    if checkpoint is None and prefix is not None:
+        raise ValueError("prefix is for the names in a checkpoint, and none is given")
+    if process_group_of(model) is not None:
+        if checkpoint is not None:
+            raise ValueError("a checkpoint goes with the unsharded model, which may be on the meta device")
+        return on_first_rank(model, quantize, program_of)
+    if checkpoint is None:
+        with filled(model, {tensor: Stored.of(tensor) for tensor in held_tensors(model)}, quantize):
+            return program_of(model)
+    with filled(model, in_checkpoint(model, checkpoint, prefix), quantize):
+        program = program_of(model)
+        warn_if_order_matters(model, args, kwargs or {}, options)
+        return program
