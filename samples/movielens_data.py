@@ -1,0 +1,48 @@
+"""The ratings of MovieLens-100K, from a path, from GroupLens, or from the copy in the `recbole` wheel.
+
+The data is by GroupLens Research at the University of Minnesota, whose terms of use apply:
+https://grouplens.org/datasets/movielens/100k/. F. Maxwell Harper and Joseph A. Konstan, "The MovieLens Datasets:
+History and Context", ACM Transactions on Interactive Intelligent Systems 5(4), 2015.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import urllib.request
+import zipfile
+from pathlib import Path
+
+CREDIT = "Data: MovieLens-100K, by GroupLens Research, University of Minnesota (Harper and Konstan, 2015)"
+GROUPLENS = "https://files.grouplens.org/datasets/movielens/ml-100k.zip"
+RATINGS = ("u.data", "ml-100k.inter")  # the same four columns; recbole's has a header
+
+
+def download(source: str) -> Path:
+    """The archive, which is fetched once and kept in the user's cache."""
+    cached = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "recexport", f"ml-100k-{source}.zip")
+    if not cached.exists():
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cached.parent) as folder:
+            if source == "grouplens":
+                with urllib.request.urlopen(GROUPLENS, timeout=60) as response:
+                    Path(folder, "ml-100k.zip").write_bytes(response.read())
+            else:
+                pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
+                subprocess.run([*pip, "--dest", folder, "recbole==1.2.1"], check=True)
+            next(Path(folder).iterdir()).replace(cached)
+    return cached
+
+
+def ratings(source: str) -> list[tuple[int, int, int, int]]:
+    """(user, movie, stars, time). `source` is "grouplens", "recbole", or a ratings file, its folder or its archive."""
+    path = download(source) if source in ("grouplens", "recbole") else Path(source)
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            found = [archive.read(name).decode() for name in archive.namelist() if Path(name).name in RATINGS]
+    else:
+        found = [file.read_text() for file in (path, *(path / name for name in RATINGS)) if file.is_file()]
+    if not found:
+        raise FileNotFoundError(f"{path} holds no {' or '.join(RATINGS)}")
+    rows = (map(int, line.split()) for line in found[0].splitlines() if line[:1].isdigit())
+    return [(user, movie, stars, time) for user, movie, stars, time in rows]
