@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +14,8 @@ from recexport.decomps.registry import decomposes
 from recexport.ops import lookup  # noqa: F401
 from recexport.ops.checks import require
 from recexport.ops.layout import Feature, Layout, Table, parse
-from recexport.ops.rows import first_row_of, good_ids, pool, pool_rows, read_rows
-from recexport.ops.segments import constant, ids_per_key, offsets_of, run_of_each, segment_positions, take
+from recexport.ops.rows import TORCH_INT8, first_row_of, good_ids, pool, pool_int8, pool_rows, read_rows
+from recexport.ops.segments import constant, ids_per_key, offsets_of, segment_positions, take
 from recexport.ops.vbe import bags_of_samples
 
 
@@ -26,7 +27,7 @@ def _checked_ids(
     good = good_ids(storage, table, ids, limit)
     if not layout.skip_bad_ids:
         require(good, f"an id of {name} is outside its table")
-    return torch.where(good, ids, 0), good if layout.skip_bad_ids else None
+    return ids * good, good if layout.skip_bad_ids else None
 
 
 def _named(features: Sequence[Feature]) -> str:
@@ -82,29 +83,44 @@ def _groups(storage: list[Tensor], layout: Layout) -> list[tuple[Table, list[int
 
 
 def _pool(storage: list[Tensor], table: Table, pooling: str, ids: Tensor, bags: Tensor, weights: Any, good: Any) -> Any:
-    matrix = storage[table.shards[0].storage]
-    home, offsets = ids.device, offsets_of(bags).to(matrix.device)
+    matrix, home = storage[table.shards[0].storage], ids.device
+    # The last bag takes any ids left over, as after a failed assertion. The kernels need that.
+    offsets = torch.cat([offsets_of(bags)[:-1], bags.new_full([1], ids.shape[0])]).to(matrix.device)
     ids, weights, good = (None if tensor is None else tensor.to(matrix.device) for tensor in (ids, weights, good))
     if table.padding_id is not None:
         good = ids != table.padding_id if good is None else good & (ids != table.padding_id)
-    if good is None and pooling != "max" and matrix.dtype == torch.float32 and _whole_storage(storage, table):
-        pooled = pool(matrix, ids, offsets, weights)
+    kernel = pool_int8 if table.format == TORCH_INT8 else pool if matrix.dtype == torch.float32 else None
+    if kernel and good is None and pooling != "max" and _whole_storage(storage, table):
+        pooled = kernel(matrix, ids, offsets, weights)
         return (pooled / offsets.diff().clamp(min=1)[:, None] if pooling == "mean" else pooled).to(home)
     return pool_rows(read_rows(storage, table, ids), offsets, weights, good, pooling).to(home)
+
+
+def _repeated(numbers: Tensor, counts: Tensor, total: Any) -> Tensor:
+    """`numbers.repeat_interleave(counts)`, as a running sum of the changes. No back end gathers as fast."""
+    changes = numbers - torch.nn.functional.pad(numbers, (1, 0))[:-1]
+    return counts.new_zeros(total + 1).scatter_add(0, offsets_of(counts)[:-1], changes).cumsum(0).narrow(0, 0, total)
+
+
+def _for_each_id(numbers: list[int], counts: Tensor, ids: Tensor) -> Tensor | int:
+    """The number of each id's key."""
+    return numbers[0] if len(set(numbers)) == 1 else _repeated(constant(numbers, ids), counts, ids.shape[0])
 
 
 def _pool_group(
     storage: list[Tensor], layout: Layout, table: Table, features: list[Feature], batch: tuple[Any, ...]
 ) -> Tensor:
     """[batch, features * dim]"""
-    ids, lengths, weights, strides, inverse = batch
-    keys, counts = [feature.key for feature in features], ids_per_key(lengths, strides)
-    places = range(len(layout.keys))
+    ids, lengths, weights, strides, inverse, counts = batch
+    keys = [feature.key for feature in features]
+    places: Sequence[int] = range(len(layout.keys))
     if len(keys) < len(layout.keys) and ids.device.type == "cpu":
         # Keep this group's keys alone. On a GPU, reading the size costs more than pooling the others in vain.
-        chosen, places = constant(keys, ids), keys  # type: ignore[assignment]
-        index = segment_positions(counts, chosen, as_size(counts.index_select(0, chosen).sum()))
-        ids, weights, counts = take(ids, index), None if weights is None else take(weights, index), counts[chosen]
+        chosen, places = constant(keys, ids), keys
+        starts, counts = offsets_of(counts).index_select(0, chosen), counts.index_select(0, chosen)
+        total = as_size(counts.sum())
+        index = torch.arange(total) + _repeated(starts - offsets_of(counts)[:-1], counts, total)
+        ids, weights = ids.index_select(0, index), None if weights is None else weights.index_select(0, index)
         if strides is None:
             lengths = lengths.index_select(0, chosen)
         else:
@@ -112,17 +128,14 @@ def _pool_group(
             strides, inverse = strides[chosen], inverse.index_select(0, chosen)
 
     own = {feature.key: layout.tables[feature.table] for feature in features}
-    limit: Any = own[keys[0]].id_limit
     bases = {key: first_row_of(own[key].shards[0]) if _whole_storage(storage, own[key]) else 0 for key in keys}
-    base: Any = bases[keys[0]]
-    if len(places) > 1:
-        place = run_of_each(counts, ids.shape[0])
-        limit = constant([own[key].id_limit if key in own else 1 for key in places], ids).index_select(0, place)
-        base = constant([bases.get(key, 0) for key in places], ids).index_select(0, place)
-        if len(places) > len(keys):
-            ids = ids * constant([key in own for key in places], ids).index_select(0, place)
+    if len(places) > len(keys):
+        ids = ids * _for_each_id([int(key in own) for key in places], counts, ids)
+    limit = _for_each_id([own.get(key, own[keys[0]]).id_limit for key in places], counts, ids)
     ids, good = _checked_ids(storage, layout, table, ids, limit, _named(features))
-    pooled = _pool(storage, table, features[0].pooling, ids + base, _covering(lengths, ids), weights, good)
+    if any(bases.values()):
+        ids = ids + _for_each_id([bases.get(key, bases[keys[0]]) for key in places], counts, ids)
+    pooled = _pool(storage, table, features[0].pooling, ids, lengths.flatten(), weights, good)
 
     if strides is None:
         pooled = pooled.view(len(places), lengths.shape[1], table.dim).transpose(0, 1)
@@ -131,13 +144,6 @@ def _pool_group(
     if len(places) > len(keys):
         pooled = pooled.index_select(1, constant(keys, ids))
     return pooled.to(layout.dtype).clone(memory_format=torch.contiguous_format).flatten(1)
-
-
-def _covering(lengths: Tensor, ids: Tensor) -> Tensor:
-    """Flat lengths whose last bag takes any ids left over, as after a failed assertion. The kernel needs that."""
-    lengths = lengths.flatten()
-    is_last = torch.arange(lengths.shape[0], device=lengths.device) == lengths.shape[0] - 1
-    return lengths + is_last.long() * (ids.shape[0] - lengths.sum())
 
 
 @decomposes("recexport.pooled_lookup")
@@ -152,7 +158,7 @@ def pooled_lookup(
 ) -> Tensor:
     parsed = parse(layout)
     lengths, strides, inverse = checked_batch(ids, lengths, strides, inverse)
-    groups, batch = _groups(storage, parsed), (ids, lengths, weights, strides, inverse)
+    groups, batch = _groups(storage, parsed), (ids, lengths, weights, strides, inverse, ids_per_key(lengths, strides))
     parts = [_pool_group(storage, parsed, table, [parsed.features[i] for i in group], batch) for table, group in groups]
     pooled = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
@@ -160,5 +166,6 @@ def pooled_lookup(
     if order == sorted(order):
         return pooled
     starts = dict(zip(order, itertools.accumulate((dims[index] for index in order), initial=0)))
-    columns = [starts[index] + column for index, dim in enumerate(dims) for column in range(dim)]
-    return pooled.index_select(1, constant(columns, ids))
+    block = math.gcd(*dims)  # columns that move together
+    blocks = [(starts[index] + column) // block for index, dim in enumerate(dims) for column in range(0, dim, block)]
+    return pooled.view(pooled.shape[0], len(blocks), block).index_select(1, constant(blocks, ids)).flatten(1)

@@ -8,6 +8,9 @@ from torch import Tensor
 from recexport.ops.layout import FLOAT_FORMATS, INTEGER_BITS, SCALE_BIAS_BYTES, Pruning, Shard, Table
 from recexport.ops.segments import constant
 
+# A format that only `pool_int8` reads: a byte for each value, and then an fp32 scale and bias.
+TORCH_INT8, TORCH_INT8_TAIL = "torch_int8", 8
+
 
 def shard_matrix(storage: Sequence[Tensor], shard: Shard) -> Tensor:
     """The shard's stored rows, as a [rows, pitch] view."""
@@ -102,6 +105,13 @@ def pool(rows: Tensor, index: Tensor, offsets: Tensor, weights: Tensor | None, m
     needs_grad = torch.is_grad_enabled() and (rows.requires_grad or (weights is not None and weights.requires_grad))
     kernel = torch.ops.aten._embedding_bag if needs_grad else torch.ops.aten._embedding_bag_forward_only
     return kernel.default(rows, index, offsets, False, mode, False, weights, True)[0]
+
+
+def pool_int8(rows: Tensor, index: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
+    """`pool`, for rows in the format TORCH_INT8. It decodes as it adds."""
+    weights = None if weights is None else weights.float().clone(memory_format=torch.contiguous_format)
+    kernel = torch.ops.quantized.embedding_bag_byte_rowwise_offsets.default
+    return kernel(rows, index, offsets, False, 0, False, weights, None, True)
 
 
 def pool_rows(rows: Tensor, offsets: Tensor, weights: Tensor | None, counted: Tensor | None, pooling: str) -> Tensor:

@@ -93,11 +93,8 @@ def input_checks(inputs: dict[str, Tensor], ranges: dict[Any, Any]) -> list[str]
 
 def edit_wrapper(source: str, checks: Sequence[str]) -> str:
     """Run `checks` on each call, and read weights from the end of the library only if some were appended."""
-    source = _replace_once(
-        r"namespace torch::aot_inductor \{\n(?=(?:(?!namespace torch::aot_inductor)[\s\S])*class AOTInductorModelKernels)",
-        lambda found: _PRELUDE + found[0],
-        source,
-    )
+    model_class = r"namespace torch::aot_inductor \{\s*namespace \{\s*class AOTInductorModelKernels"
+    source = _replace_once(model_class, lambda found: _PRELUDE + found[0], source)
     source = _replace_once(r"(std::move\(cubin_dir\),\s*)false\)", r"\1recexport::has_weights())", source)
     block = "".join(f"\n        {line}" for line in checks)
     stolen = r"auto inputs = steal_from_raw_handles_to_raii_handles\(input_handles, \d+\);"

@@ -1,0 +1,156 @@
+"""TorchScript, written out from the graph. Nothing is traced, so no size is baked in."""
+
+import itertools
+import json
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from recexport.archive import PathLike, replacing
+from recexport.backends.size_rules import size_rules
+from recexport.batch.schema import SCHEMA_FILE, Schema, identifiers
+from recexport.graph import Graph, value, weight_name
+from recexport.ops.checks import BAD_BATCH
+from recexport.ops.errors import ExportError
+
+aten = torch.ops.aten
+
+# fmt: off
+_FORMS: dict[Any, str] = {
+    operator.add: "{} + {}", operator.sub: "{} - {}", operator.mul: "{} * {}", operator.truediv: "{} / {}",
+    operator.floordiv: "{} // {}", operator.mod: "{} % {}", operator.pow: "{} ** {}",
+    operator.lshift: "{} << {}", operator.rshift: "{} >> {}", operator.and_: "{} & {}", operator.or_: "{} | {}",
+    operator.eq: "{} == {}", operator.ne: "{} != {}", operator.lt: "{} < {}", operator.le: "{} <= {}",
+    operator.gt: "{} > {}", operator.ge: "{} >= {}",
+    operator.neg: "-{}", operator.pos: "{}", operator.abs: "abs({})", operator.getitem: "{}[{}]",
+    math.floor: "torch.floor({})", math.ceil: "torch.ceil({})", math.trunc: "int({})", round: "torch.round({})",
+    torch.sym_int: "int({})", torch.sym_float: "float({})", torch.sym_not: "not {}", torch.sym_sqrt: "torch.sqrt({})",
+    torch.sym_max: "max({}, {})", torch.sym_min: "min({}, {})", torch.sym_ite: "{1} if {0} else {2}",
+    torch.sym_sum: "sum({})",
+    aten.sym_size.int: "{}.size({})", aten.sym_stride.int: "{}.stride({})", aten.sym_numel.default: "{}.numel()",
+    aten.sym_storage_offset.default: "{}.storage_offset()", aten._local_scalar_dense.default: "{}.item()",
+    # TorchScript would take the number of a type for a size.
+    aten.view.dtype: "torch.ops.aten.view_copy({}, dtype={})",
+}
+# fmt: on
+_NUMBER_TYPES = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}
+_NO_EFFECT = (aten.sym_constrain_range_for_size.default, aten._assert_tensor_metadata.default)
+
+
+def _refusal(unless: str, message: str) -> list[str]:
+    return [f"if not ({unless}):", f"    raise ValueError({json.dumps(message, ensure_ascii=False)})"]
+
+
+class _Writer:
+    """Writes a graph's nodes as statements."""
+
+    def __init__(self) -> None:
+        self.names: dict[fx.Node, str] = {}
+        self._numbers = itertools.count()
+
+    def literal(self, given: Any, kind: str = "") -> str:
+        """`kind` is the type of the parameter, from which a list gets its own."""
+        if isinstance(given, fx.Node):
+            return self.names[given]
+        if isinstance(given, list | tuple):
+            items = f"[{', '.join(map(self.literal, given))}]"
+            kind = kind.removeprefix("Optional[")[:-1] if kind.startswith("Optional[") else kind
+            needs_type = kind.startswith("List[") and (not given or "Optional" in kind)
+            return f"torch.jit.annotate({kind}, {items})" if needs_type else items
+        if isinstance(given, torch.device):
+            return f'torch.device("{given}")'
+        if isinstance(given, float) and not math.isfinite(given):
+            return f'float("{given}")'
+        if isinstance(given, int | float) and given < 0:
+            return f"({given + 1} - 1)" if given == -(2**63) else f"({given})"
+        return json.dumps(given) if isinstance(given, str) else repr(given)
+
+    def _operator(self, node: fx.Node) -> str:
+        target: Any = node.target
+        parameters = target._schema.arguments
+        kinds = {parameter.name: str(parameter.type) for parameter in parameters}
+        given = [*zip(kinds, node.args), *node.kwargs.items()]
+        arguments, retyped = [], False
+        for position, (name, argument) in enumerate(given):
+            text = self.literal(argument, kinds[name])
+            if isinstance(value(argument), bool | torch.SymBool) and "bool" not in kinds[name]:
+                text, retyped = f"int({text})", True  # TorchScript's scalars are never bool
+            if position == 0 and kinds[name] == "Tensor" and not isinstance(value(argument), torch.Tensor):
+                text = f"torch.scalar_tensor({text}, dtype={value(node).dtype})"
+            arguments.append(text if position < len(node.args) else f"{name}={text}")
+        call = f"torch.ops.{target._schema.name.replace('::', '.')}({', '.join(arguments)})"
+        return f"{call}.to({value(node).dtype})" if retyped else call
+
+    def _expression(self, node: fx.Node) -> str:
+        if node.target in _FORMS:
+            text = _FORMS[node.target].format(*map(self.literal, node.args))
+        elif getattr(node.target, "namespace", None) in ("aten", "quantized", "_quantized"):
+            text = self._operator(node)
+        else:
+            where = (node.meta.get("stack_trace") or "").strip().rpartition("File ")[2] or None
+            raise ExportError(f"TorchScript has no {node.target}", where=where, hint="use portable().compile()")
+        kind = _NUMBER_TYPES.get(type(value(node)), type(value(node)).__name__)
+        return f"{kind}({text})" if kind in _NUMBER_TYPES.values() else text
+
+    def _branch(self, module: fx.GraphModule, operands: Sequence[Any], result: str) -> Iterator[str]:
+        placeholders = module.graph.find_nodes(op="placeholder")
+        self.names.update(zip(placeholders, map(self.literal, operands)))
+        yield from (f"    {line}" for line in self.statements(module, f"{result} = "))
+
+    def statements(self, module: fx.GraphModule, ending: str) -> Iterator[str]:
+        for node in module.graph.nodes:
+            if node.op == "output":
+                yield f"{ending}({''.join(self.literal(result) + ', ' for result in node.args[0])})"
+            elif node.op != "call_function" or node.target in _NO_EFFECT:
+                continue
+            elif node.target in (aten._assert_async.msg, aten._assert_scalar.default):
+                yield from _refusal(f"bool({self.literal(node.args[0])})", node.args[1])
+            else:
+                self.names[node] = name = f"_v{next(self._numbers)}"
+                if node.target is torch.ops.higher_order.cond:
+                    condition, then, otherwise, operands = node.args
+                    yield f"if bool({self.literal(condition)}):"
+                    yield from self._branch(getattr(module, then.target), operands, name)
+                    yield "else:"
+                    yield from self._branch(getattr(module, otherwise.target), operands, name)
+                else:
+                    yield f"{name} = {self._expression(node)}"
+
+
+def _input_checks(schema: Schema) -> Iterator[str]:
+    for port in schema.inputs:
+        name, rank = port.name, len(port.shape)
+        holds = f"{name}.dtype == torch.{port.dtype} and {name}.dim() == {rank}"
+        yield from _refusal(holds, f"{BAD_BATCH}{name} must be {port.dtype}, of {rank} dimensions")
+        yield f"{name} = {name}.contiguous()"
+    for rule in size_rules(schema):
+        total = " + ".join(f"{factor} * {name}.size({dim})" for factor, name, dim in rule.terms)
+        yield from _refusal(f"{total} {rule.relation} {rule.number}", rule.otherwise)
+
+
+def save_torchscript(graph: Graph, schema: Schema, path: PathLike) -> None:
+    """`graph` must be portable."""
+    # TorchScript keeps one type for each class, and a type has one `forward`.
+    holder, writer = type("Program", (nn.Module,), {})(), _Writer()
+    held = [node for node in graph.placeholders if weight_name(node) is not None]
+    for node, name in zip(
+        held, identifiers([[weight_name(node)] for node in held], dir(torch.jit.script(type(holder)())))
+    ):
+        weight = graph.weights[node.meta["weight"]].detach()
+        # A view would be saved with the whole of its storage.
+        holder.register_buffer(name, weight if weight.untyped_storage().nbytes() <= weight.nbytes else weight.clone())
+        writer.names[node] = f"self.{name}"
+    names = [port.name for port in schema.inputs]
+    writer.names.update(zip(graph.inputs, names, strict=True))
+    body = [*_input_checks(schema), *writer.statements(graph.module, "return ")]
+    scripted = torch.jit.script(holder.eval())
+    try:
+        scripted.define("\n    ".join([f"def forward(self, {', '.join(names)}):", *body]) + "\n")
+    except RuntimeError as error:
+        raise ExportError(f"TorchScript cannot express this graph: {error}", hint="use portable().compile()") from None
+    with replacing(path) as draft:
+        torch.jit.save(scripted, str(draft), {SCHEMA_FILE: schema.dumps()})
