@@ -1,0 +1,76 @@
+"""The sizes for which an engine is built."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from recexport.backends.cut_pieces import Piece
+from recexport.backends.cut_sizes import BATCH, Sizes, evaluated, symbols_in
+from recexport.backends.settings import Settings
+from recexport.ops.errors import ExportError, InputError
+from recexport.passes.simplify import shape_of
+
+DEFAULT_MAX_BATCH = 4096
+
+
+class Unbounded(ExportError):
+    pass
+
+
+@dataclass(frozen=True)
+class Bound:
+    """Of one dimension of one of a dense stage's inputs."""
+
+    input: int
+    dim: int
+    size: Any  # as the stage's graph spells it
+    least: int
+    most: int
+    limit: str  # the settings that `most` comes from, as the user would write them
+    what: str
+
+
+def _most(symbol: Any, sizes: Sizes, settings: Settings) -> int:
+    kind, (_, declared) = sizes.kinds[symbol], sizes.range_of(symbol)
+    if given := [bound for bound in (getattr(settings, kind), declared) if bound is not None]:
+        return min(given)
+    if kind == BATCH:
+        return DEFAULT_MAX_BATCH
+    raise Unbounded(
+        "a padded length varies, and a TensorRT engine needs a bound on it",
+        hint="pass max_length, or pad to a fixed length",
+    )
+
+
+def bounds_of(stage: Piece, sizes: Sizes, settings: Settings) -> list[Bound]:
+    bounds = []
+    for index, (whole, own) in enumerate(zip(stage.takes, stage.graph.inputs)):
+        for dim, (size, own_size) in enumerate(zip(shape_of(whole), shape_of(own))):
+            if symbols := sorted(symbols_in(size), key=str):
+                most = {symbol: _most(symbol, sizes, settings) for symbol in symbols}
+                least = {symbol: min(sizes.range_of(symbol)[0], most[symbol]) for symbol in symbols}
+                limit = " and ".join(f"{sizes.kinds[symbol]}={most[symbol]}" for symbol in symbols)
+                what = "the batch size" if sizes.kinds.get(size) == BATCH else f"dimension {dim} of {whole.name}"
+                bounds.append(Bound(index, dim, own_size, evaluated(size, least), evaluated(size, most), limit, what))
+    return bounds
+
+
+def fits_an_engine(bounds: Sequence[Bound], inputs: Sequence[Tensor]) -> bool:
+    """False for a size of 0, which is valid, and which no engine takes. A size over its bound is refused."""
+    fits = True
+    for bound in bounds:
+        size = inputs[bound.input].shape[bound.dim]
+        if size > bound.most:
+            raise InputError(f"{bound.what} is {size}, but the program was compiled with {bound.limit}")
+        fits = fits and size > 0
+    return fits
+
+
+def extremes(bounds: Sequence[Bound], shape: Sequence[Any]) -> tuple[list[int], list[int]]:
+    """The least and the most of a shape that is computed from the stage's inputs."""
+    known = [bound for bound in bounds if getattr(bound.size, "is_Symbol", False)]
+    least = {bound.size: max(bound.least, 1) for bound in known}
+    most = {bound.size: bound.most for bound in known}
+    return [evaluated(size, least) for size in shape], [evaluated(size, most) for size in shape]

@@ -1,0 +1,158 @@
+"""All that we use of Torch-TensorRT, most of it private. tests/test_tensorrt.py fails when a part moves.
+
+Its own `compile` loads each plan that it builds, and so needs a GPU. These are the same steps, up to the plan.
+"""
+
+import contextlib
+import functools
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from recexport.backends.staged_devices import INSTALL, NO_PACKAGE, has_tensorrt
+from recexport.backends.tensorrt.standins import gpu_questions_answered
+from recexport.graph import value
+from recexport.ops.errors import ExportError
+
+_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int8, torch.bool)
+_in_use = threading.RLock()  # its registry of converters holds the settings of the current compilation
+
+
+@contextlib.contextmanager
+def opened(precision: str, device: torch.device | None = None) -> Iterator["Library"]:
+    if not has_tensorrt():
+        raise ExportError(NO_PACKAGE, hint=INSTALL)
+    with _in_use, contextlib.ExitStack() as scope:
+        scope.enter_context(gpu_questions_answered())
+        scope.enter_context(_quiet())
+        if device is not None and device.type == "cuda":
+            scope.enter_context(torch.cuda.device(device))
+        yield Library(precision)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """It warns of each optional package that it lacks. A level that the user has set stays."""
+    log = logging.getLogger("torch_tensorrt")
+    level = log.level
+    log.setLevel(level or logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
+@functools.cache
+def _import() -> Any:
+    try:
+        import torch_tensorrt
+    except Exception as error:
+        hint = "Torch-TensorRT needs a CUDA build of torch, of its own version"
+        raise ExportError(f"Torch-TensorRT is installed, but fails to import: {error}", hint=hint) from error
+    return torch_tensorrt
+
+
+class Library:
+    """Use it inside `opened`."""
+
+    def __init__(self, precision: str) -> None:
+        self._package = _import()
+        from torch_tensorrt.dynamo._settings import CompilationSettings
+        from torch_tensorrt.dynamo.conversion import DYNAMO_CONVERTERS
+
+        # Older releases lack the setting, and the pass that swaps the user's mask for a causal one.
+        keep_masks = {"attn_bias_is_causal": False} if hasattr(CompilationSettings, "attn_bias_is_causal") else {}
+        self.settings = CompilationSettings(
+            device=self._package.Device(gpu_id=torch.cuda.current_device()),
+            min_block_size=1,
+            disable_tf32=precision != "tf32",
+            **keep_masks,
+        )
+        self._converters = DYNAMO_CONVERTERS
+        self._converters.set_compilation_settings(self.settings)
+
+    @property
+    def version(self) -> str:
+        """What a plan depends on, beside its network."""
+        import tensorrt
+
+        gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+        return f"TensorRT{'-RTX' * self._is_rtx} {tensorrt.__version__}, {gpu}"
+
+    @property
+    def _is_rtx(self) -> bool:
+        return bool(self._package.ENABLED_FEATURES.tensorrt_rtx)
+
+    def decompositions(self) -> dict[Any, Callable[..., Any]]:
+        from torch_tensorrt.dynamo.lowering import get_decompositions
+
+        return dict(get_decompositions(False))
+
+    def before_decomposing(self, program: ExportedProgram) -> ExportedProgram:
+        from torch_tensorrt.dynamo.lowering import pre_export_lowering
+
+        return pre_export_lowering(program, self.settings)
+
+    def after_decomposing(self, module: fx.GraphModule) -> fx.GraphModule:
+        """Folds constants, among other things. It changes `module`."""
+        from torch_tensorrt.dynamo.lowering import post_lowering
+
+        return post_lowering(module, self.settings)
+
+    def objection(self, node: fx.Node) -> str | None:
+        """Why no engine can run this call."""
+        tensors = torch.utils._pytree.tree_leaves([value(each) for each in (node, *node.all_input_nodes)])
+        for dtype in (tensor.dtype for tensor in tensors if isinstance(tensor, torch.Tensor)):
+            if dtype not in _TYPES:
+                return f"TensorRT does not compute in {str(dtype).removeprefix('torch.')}"
+        if node.target not in self._converters:
+            return "Torch-TensorRT has no converter for it"
+        if (found := self._converters.get(node)) is None:
+            return "Torch-TensorRT's converter refuses these arguments or dynamic sizes"
+        return "TensorRT would size its result on the device" if found[2].get("requires_output_allocator") else None
+
+    def build(self, module: fx.GraphModule, shapes: Sequence[tuple[list[int], list[int]]]) -> bytes:
+        """The plan of a module whose inputs lie between these least and most shapes."""
+        from torch_tensorrt.dynamo.conversion import TRTInterpreter
+        from torch_tensorrt.dynamo.conversion._conversion import infer_module_output_dtypes
+
+        if not self._is_rtx and not torch.cuda.is_available():
+            hint = "torch-tensorrt-rtx builds plans without one"
+            raise ExportError("this flavour of TensorRT builds on a CUDA GPU, and there is none", hint=hint)
+
+        class Interpreter(TRTInterpreter):
+            def output(self, target: Any, args: Any, kwargs: Any) -> Any:
+                # A converter with nothing to do returns its operand, which may be an input or another output.
+                net = self.ctx.net
+                results = [net.add_identity(x).get_output(0) if hasattr(x, "is_network_input") else x for x in args[0]]
+                return super().output(target, (results,), kwargs)
+
+        inputs = [
+            self._package.Input(shape=most, dtype=value(node).dtype)
+            if least == most
+            else self._package.Input(min_shape=least, opt_shape=most, max_shape=most, dtype=value(node).dtype)
+            for node, (least, most) in zip(module.graph.find_nodes(op="placeholder"), shapes, strict=True)
+        ]
+        hint = "TensorRT's log says more; dense='inductor' needs no engine"
+        try:
+            interpreter = Interpreter(module, inputs, infer_module_output_dtypes(module), self.settings)
+            interpreter._construct_trt_network_def()
+        except Exception as error:
+            raise ExportError(f"Torch-TensorRT failed to convert the dense part: {error}", hint=hint) from error
+        config = interpreter._populate_trt_builder_config()
+        if (plan := interpreter.builder.build_serialized_network(interpreter.ctx.net, config)) is None:
+            raise ExportError("TensorRT failed to build the dense part", hint=hint)
+        return bytes(plan)
+
+    def load(self, plan: bytes, module: fx.GraphModule) -> Callable[..., Any]:
+        """The plan of `module` on the GPU. It returns a lone result bare, and is not safe for threads."""
+        from torch_tensorrt.dynamo.runtime import TorchTensorRTModule
+
+        inputs = [node.target for node in module.graph.find_nodes(op="placeholder")]
+        outputs = [f"output{index}" for index in range(len(module.graph.output_node().args[0]))]  # type: ignore[arg-type]
+        return TorchTensorRTModule(plan, inputs, outputs, name="recexport", settings=self.settings)

@@ -1,0 +1,107 @@
+"""From a dense stage to the pieces that become engines, and those that stay in torch. All of it runs on the CPU."""
+
+import operator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, fx
+
+from recexport.backends.cut_indices import indices_of, replace_index, size_along
+from recexport.backends.cut_pieces import Division, Need, Piece, is_number
+from recexport.backends.staged_devices import CPU, on_device
+from recexport.backends.tensorrt.decompositions import corrected
+from recexport.backends.tensorrt.library import Library
+from recexport.explain import operator_counts
+from recexport.graph import Graph, weight_name
+from recexport.internals import sizes_of_0_and_1_dynamic
+from recexport.passes.narrow_matmuls import NARROW_TYPES, is_matmul, narrow_matmuls
+
+aten = torch.ops.aten
+
+
+@dataclass
+class Partition:
+    graph: Graph
+    pieces: list[Piece]
+    objections: dict[str, str]  # why a node runs in torch, by its name
+
+    @property
+    def engines(self) -> list[Piece]:
+        return list(filter(is_engine, self.pieces))
+
+    def in_torch(self) -> list[str]:
+        """Which operators no engine runs, and why."""
+        groups: dict[str, list[object]] = {}
+        for piece in self.pieces:
+            usual = "it needs no input" if piece.is_inside else "it adjoins an operator that runs in torch"
+            for node in [] if is_engine(piece) else piece.graph.nodes:
+                if node.op == "call_function" and not is_number(node) and node.target is not operator.getitem:
+                    groups.setdefault(self.objections.get(node.name, usual), []).append(node.target)
+        return [f"In torch: {operator_counts(targets)}, since {why}" for why, targets in groups.items()]
+
+
+def is_engine(piece: Piece) -> bool:
+    """A network needs an input."""
+    return piece.is_inside and bool(piece.takes) and not piece.graph.weights
+
+
+def _wrap_negative_indices(graph: Graph) -> None:
+    """The converter folds several indices into one number, which is wrong for those that count from the end."""
+    for gather in graph.calls(aten.index.Tensor):
+        for dim, index in list(indices_of(gather)):
+            wrapped = graph.call(gather, aten.add.Tensor, index, size_along(graph, gather, dim))
+            negative = graph.call(gather, aten.lt.Scalar, index, 0)
+            replace_index(gather, dim, graph.call(gather, aten.where.self, negative, wrapped, index))
+
+
+def decomposed(library: Library, graph: Graph, precision: str) -> Graph:
+    """The steps that do not depend on the weights' values."""
+    program = library.before_decomposing(on_device(graph, CPU).to_exported())
+    with sizes_of_0_and_1_dynamic():
+        graph = Graph.from_exported(program.run_decompositions(corrected(library.decompositions())))
+    _wrap_negative_indices(graph)
+    if precision in NARROW_TYPES:
+        narrow_matmuls(graph, NARROW_TYPES[precision])
+    return graph
+
+
+def _with_constants(graph: Graph, weights: dict[str, Tensor], tables: set[str]) -> Graph:
+    """Weights become attributes, which an engine takes in. Tables stay weights."""
+    graph = graph.copy()
+    graph.weights |= {name: weights[name] for name in graph.weights.keys() & weights.keys()}
+    first_call = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in graph.placeholders:
+        if (name := weight_name(node)) is not None and name not in tables:
+            graph.module.register_buffer(node.name, graph.weights.pop(name).detach().to(CPU).contiguous())
+            with graph.module.graph.inserting_before(first_call):
+                constant = graph.module.graph.get_attr(node.name)
+            constant.meta["val"] = node.meta["val"]
+            node.replace_all_uses_with(constant)
+            graph.module.graph.erase_node(node)
+    graph.module.recompile()
+    return graph
+
+
+def _objections(library: Library, graph: Graph) -> dict[fx.Node, str]:
+    found: dict[fx.Node, str] = {}
+    tables = set(filter(weight_name, graph.placeholders))
+    for node in (node for node in graph.nodes if node.op == "call_function"):
+        # A piece computes its own numbers, so one that TensorRT cannot compute keeps its users out too.
+        inherited = (found[operand] for operand in node.all_input_nodes if operand in found and is_number(operand))
+        if not tables.isdisjoint(node.all_input_nodes):
+            found[node] = "it reads a table, and tables stay out of engines"
+            if tables.issuperset(node.all_input_nodes):  # transposed, say
+                tables.add(node)
+        elif reason := next(inherited, None) or library.objection(node):
+            found[node] = reason
+    return found
+
+
+def partitioned(library: Library, graph: Graph, weights: dict[str, Tensor], tables: set[str]) -> Partition:
+    """`graph` comes from `decomposed`."""
+    graph = _with_constants(graph, weights, tables)
+    graph.module = library.after_decomposing(graph.module)
+    objections = _objections(library, graph)
+    needs = {node: Need.INSIDE for node in graph.nodes if is_matmul(node)}
+    needs |= {node: Need.OUTSIDE for node in objections if not is_number(node)}
+    return Partition(graph, Division(graph, needs).pieces(), {node.name: why for node, why in objections.items()})

@@ -1,0 +1,49 @@
+"""Serialized TensorRT plans, which the RTX flavour builds without a GPU."""
+
+import hashlib
+import warnings
+from collections.abc import Sequence
+
+import torch
+
+from recexport.backends.cut import Cut
+from recexport.backends.settings import Settings
+from recexport.backends.tensorrt.bounds import Bound, bounds_of, extremes
+from recexport.backends.tensorrt.library import Library, opened
+from recexport.backends.tensorrt.lowering import decomposed, partitioned
+from recexport.batch.schema import Schema
+from recexport.graph import Graph, value
+from recexport.ops.errors import ExportError
+
+
+def _shapes(engine: Graph, bounds: Sequence[Bound]) -> list[tuple[list[int], list[int]]]:
+    return [extremes(bounds, value(node).shape) for node in engine.inputs]
+
+
+def build_plan(library: Library, engine: Graph, bounds: Sequence[Bound]) -> bytes:
+    return library.build(engine.module, _shapes(engine, bounds))
+
+
+def fingerprint(library: Library, engine: Graph, bounds: Sequence[Bound]) -> str:
+    """Equal for two engines only if one plan serves both: it covers the network, its weights and the machine."""
+    digest = hashlib.sha256(repr((library.version, library.settings.disable_tf32, _shapes(engine, bounds))).encode())
+    digest.update(engine.module.code.encode())
+    for node in engine.module.graph.find_nodes(op="get_attr"):
+        constant = getattr(engine.module, node.target).detach()
+        digest.update(repr((constant.dtype, constant.shape)).encode())
+        digest.update(constant.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:32]
+
+
+def build_plans(graph: Graph, schema: Schema, settings: Settings) -> list[bytes]:
+    if settings.precision == "int8":
+        raise ExportError("TensorRT plans are built in fp32, tf32, fp16 or bf16, and not in int8")
+    cut, plans = Cut(graph, schema), []
+    with opened(settings.precision) as library:
+        for stage in filter(lambda stage: stage.is_inside, cut.stages()):
+            bounds = bounds_of(stage, cut.sizes, settings)
+            partition = partitioned(library, decomposed(library, stage.graph, settings.precision), {}, cut.tables)
+            for line in partition.in_torch():
+                warnings.warn(f"the plans leave out part of the dense side: {line}", stacklevel=3)
+            plans += [build_plan(library, piece.graph, bounds) for piece in partition.engines]
+    return plans

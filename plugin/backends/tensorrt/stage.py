@@ -1,0 +1,82 @@
+"""One dense stage as TensorRT engines, with torch between them for what TensorRT lacks."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from recexport.backends.cut_pieces import Piece, Run, chained
+from recexport.backends.staged_devices import on_device, weights_on
+from recexport.backends.tensorrt.bounds import Bound, fits_an_engine
+from recexport.backends.tensorrt.engine import Engine
+from recexport.backends.tensorrt.library import Library, opened
+from recexport.backends.tensorrt.lowering import decomposed, is_engine, partitioned
+from recexport.backends.tensorrt.plans import build_plan, fingerprint
+from recexport.explain import operator_counts
+from recexport.graph import Graph
+
+
+class TensorRTStage:
+    """A plan holds its weights, so `bind` builds each engine whose weights have changed, and keeps the others."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        tables: set[str],
+        bounds: Sequence[Bound],
+        precision: str,
+        device: torch.device,
+        saved: dict[str, bytes] | None = None,
+    ) -> None:
+        self._graph, self._tables, self._bounds = graph, tables, bounds
+        self._precision, self._device = precision, device
+        self._plans = dict(saved or {})  # by fingerprint, as are the engines
+        self._engines: dict[str, Engine] = {}
+        self._report: list[str] = []
+        with opened(precision, device) as library:
+            self._decomposed = decomposed(library, graph, precision)
+
+    def _load(self, library: Library, piece: Piece, key: str) -> tuple[bytes, Engine]:
+        if key in self._engines:
+            return self._plans[key], self._engines[key]
+        if self._plans and not self._engines and key not in self._plans:
+            warnings.warn(f"rebuilding a TensorRT engine: the saved one is not for {library.version}", stacklevel=2)
+        plan = self._plans.get(key) or build_plan(library, piece.graph, self._bounds)
+        return plan, Engine(library.load(plan, piece.graph.module), self._device)
+
+    def bind(self, weights: dict[str, Tensor]) -> Run:
+        plans, engines, runs = {}, {}, []
+        with opened(self._precision, self._device) as library:
+            partition = partitioned(library, self._decomposed, weights, self._tables)
+            for piece in partition.pieces:
+                if is_engine(piece):
+                    key = f"{fingerprint(library, piece.graph, self._bounds)}.plan"
+                    plans[key], engines[key] = self._load(library, piece, key)
+                    runs.append(engines[key])
+                else:
+                    runs.append(on_device(piece.graph, self._device).bound())
+        self._plans, self._engines = plans, engines
+        calls = ([n.target for n in piece.graph.nodes if n.op == "call_function"] for piece in partition.engines)
+        self._report = [f"Engine in {self._precision}: {operator_counts(each)}" for each in calls]
+        self._report += partition.in_torch()
+
+        bounds, run = self._bounds, chained(partition.graph, partition.pieces, runs)
+        in_torch = self._in_torch(weights) if self._may_be_empty else run
+        return lambda *inputs: (run if fits_an_engine(bounds, inputs) else in_torch)(*inputs)
+
+    @property
+    def _may_be_empty(self) -> bool:
+        return any(bound.least < 1 for bound in self._bounds)
+
+    def _in_torch(self, weights: dict[str, Tensor]) -> Run:
+        own = weights_on({name: weights[name] for name in self._graph.weights}, self._device)
+        return on_device(Graph(self._graph.module, own), self._device).bound()
+
+    def records(self) -> dict[str, bytes]:
+        return dict(self._plans)
+
+    def explain(self) -> list[str]:
+        limits = dict.fromkeys(bound.limit for bound in self._bounds)
+        empty = ["A batch with a padded length of 0 runs in torch, since an engine takes no empty tensor"]
+        return [*self._report, *(f"Built for {limit}" for limit in limits), *(empty if self._may_be_empty else ())]

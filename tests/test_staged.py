@@ -1,0 +1,149 @@
+"""Where stages run, and the Inductor ones: on the CPU, and traced for a CUDA device that need not exist."""
+
+import pytest
+import torch
+from batches import Requests, assert_same
+from cut_models import exported, through
+
+import recexport
+from recexport.backends import staged, staged_devices
+from recexport.backends.cut import Cut
+from recexport.backends.settings import Settings
+from recexport.backends.staged_devices import CPU, Placement, place
+from recexport.backends.staged_inductor import InductorStage, checks_to_verdict, lowered
+from recexport.graph import value
+from recexport.internals import fake_mode_of
+from recexport.passes.pipeline import run_passes
+from recexport.passes.stack_tables import stack_tables
+
+aten = torch.ops.aten
+CUDA = torch.device("cuda", 0)
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def describe(gpus=1, tensorrt=True, free=2**30):
+        monkeypatch.setattr(staged_devices, "has_tensorrt", lambda: tensorrt)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, free))
+
+    return describe
+
+
+def placed(**settings):
+    program = exported("dlrm")[2]
+    return place(program._graph, Cut(program._graph, program._schema).tables, Settings(**settings))
+
+
+def test_auto_picks_tensorrt_on_a_gpu_where_it_is_installed(machine):
+    machine()
+    assert placed(device="cuda") == placed(dense="tensorrt") == Placement(CUDA, CUDA, "tensorrt")
+    assert placed(device="cuda", dense="inductor") == Placement(CUDA, CUDA, "inductor")
+    assert placed(dense="inductor") == Placement(CPU, CPU, "inductor")
+    machine(tensorrt=False)
+    assert placed(device="cuda").backend == "inductor"
+    assert "Torch-TensorRT is not installed" in placed(device="cuda").notes[0]
+
+
+def test_tables_that_are_too_large_stay_on_the_cpu(machine):
+    machine(free=3000)
+    placement = placed(device="cuda")
+    assert (placement.sparse, placement.dense) == (CPU, CUDA)
+    assert "Lookups run on the CPU" in placement.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("has", "settings", "says"),
+    [
+        ({"gpus": 0}, {"dense": "tensorrt"}, "on cuda: there is no CUDA GPU\n"),
+        ({"tensorrt": False}, {"dense": "tensorrt"}, "on cuda: Torch-TensorRT is not installed\n"),
+        ({"gpus": 0, "tensorrt": False}, {"dense": "tensorrt"}, "not installed, and there is no CUDA GPU"),
+        ({}, {"device": "cuda:1"}, "there is no CUDA GPU cuda:1"),
+        ({}, {"device": "cpu", "dense": "tensorrt"}, "needs a CUDA GPU"),
+        ({}, {"device": "cuda", "dense": "native"}, "runs on the CPU"),
+        ({}, {"device": "meta"}, "cpu and cuda"),
+        ({}, {"dense": "inductor", "precision": "int8"}, "is for dense='native'"),
+    ],
+)
+def test_an_error_says_what_is_missing(has, settings, says, machine):
+    program = exported("dlrm")[2]
+    machine(**has)
+    with pytest.raises(recexport.ExportError, match=says):
+        program.compile(**settings)
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="fake CUDA tensors need a CUDA build of torch")
+@pytest.mark.parametrize("name", ["dlrm", "quantized_dlrm", "dcn", "vbe_dlrm"])
+def test_a_pooled_lookup_on_a_gpu_never_waits_for_it(name):
+    program = exported(name)[2]
+    graph = Cut(program._graph, program._schema).stages()[0].graph
+    run_passes(graph, [stack_tables])
+    with fake_mode_of([value(node) for node in graph.inputs]):
+        graph.weights = {key: torch.empty(w.shape, dtype=w.dtype, device=CUDA) for key, w in graph.weights.items()}
+    with pytest.MonkeyPatch.context() as patch:
+        # The decompositions' own constants are real, and only a driver could move them.
+        patch.setattr(staged_devices, "weights_on", lambda weights, device: weights)
+        graph = lowered(graph, CUDA)
+    assert checks_to_verdict(graph, keep=True)
+
+    calls = [node for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
+    waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    assert not [node for node in calls if node.meta.get("unbacked_bindings")]
+    assert not [node for node in calls if waits & set(node.target.tags) and node.target is not aten.index.Tensor]
+    assert not list(graph.calls(aten._assert_async.msg))
+    assert {value(node).device for node in graph.nodes if torch.is_tensor(value(node))} == {CUDA}
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_a_bad_batch_runs_to_its_end_without_the_assertions(keep):
+    program = exported("quantized_dlrm")[2]
+    graph = lowered(Cut(program._graph, program._schema).stages()[0].graph, CPU)
+    messages = checks_to_verdict(graph, keep)
+    _, ids, lengths = program.flatten(*Requests().draw(4))
+    for batch, fault in (((ids, lengths), None), ((ids + 10**6, lengths), "an id"), ((ids, -lengths), "lengths")):
+        pooled, *verdict = graph.bound()(*batch)
+        assert pooled.isfinite().all() and len(verdict) == keep
+        failed = [message for message, held in zip(messages, *verdict) if not held]
+        assert fault in failed[0] if keep and fault else not failed
+
+
+@pytest.mark.slow
+def test_inductor_runs_the_dense_side_and_its_file(tmp_path, monkeypatch):
+    case, model, program = exported("longest")
+    compiled = program.compile(dense="inductor")
+    assert "Stage 1, sparse, native on cpu" in compiled.explain()
+    assert "Stage 2, dense, inductor on cpu" in compiled.explain()
+    case.check(compiled, model)
+    compiled.save(tmp_path / "model.pt2")
+    monkeypatch.setattr("recexport.backends.aoti.compile_library", lambda *_: pytest.fail("compiled again"))
+    case.check(recexport.load(tmp_path / "model.pt2"), model)
+
+    weights = {name: weight * 0.5 for name, weight in program._graph.weights.items()}
+    case.check(through(program, compiled._executable.bind(weights)), through(program, program._graph.bound(weights)))
+
+
+@pytest.mark.slow
+def test_the_sparse_stage_of_a_gpu_compiled_for_the_cpu():
+    program = exported("vbe_dlrm")[2]
+    graph = Cut(program._graph, program._schema).stages()[0].graph
+    stage = InductorStage(graph, CPU, Settings())
+    halved = {name: weight * 0.5 for name, weight in graph.weights.items()}
+    for weights in (graph.weights, halved):
+        run = stage.bind(weights)
+        for batch in Requests(vbe=True).edges():
+            _, *flat = program.flatten(*batch)
+            assert_same(run(*flat), graph.bound(weights)(*flat))
+    with pytest.raises(RuntimeError, match="an id of"):
+        run(flat[0] + 10**6, *flat[1:])
+
+
+def test_auto_leaves_an_unbounded_length_to_inductor(monkeypatch):
+    class Uncompiled:
+        def __init__(self, graph, *_):
+            self.bind, self.explain = graph.bound, list
+
+    monkeypatch.setattr(staged, "place", lambda *_: Placement(CPU, CPU, "tensorrt"))
+    monkeypatch.setattr(staged, "InductorStage", Uncompiled)
+    report = exported("longest")[2].compile(device="cuda").explain()
+    assert "TensorRT needs max_length" in report and "dense, inductor" in report
