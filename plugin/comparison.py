@@ -1,0 +1,101 @@
+"""How far one result is from another, and whether rounding explains that."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recexport.batch.tree import Leaf, Tree, describe
+
+TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2, "int8": 1e-1}
+_NARROW = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+# Numbers from here up are taken for a mask's fill, which says nothing about the scale of the scores beside it.
+_FILL = 1e4
+
+
+class Mismatch(Exception):
+    """Two results that cannot be compared number by number."""
+
+
+@dataclass
+class Output:
+    name: str
+    got: Tensor
+    want: Tensor
+
+    def errors(self) -> Tensor:
+        if not self.want.is_floating_point() and not self.got.is_floating_point():
+            # Hashes differ by less than a double can tell.
+            return (self.got.double() - self.want.double()).abs().maximum((self.got != self.want).double())
+        got, want = self.got.double(), self.want.double()
+        agreed = (got == want) | (got.isnan() & want.isnan())
+        return (got - want).abs().nan_to_num(math.inf, math.inf).masked_fill(agreed, 0)
+
+    def largest_error(self) -> float:
+        return float(self.errors().max()) if self.want.numel() else 0.0
+
+    def scale(self) -> float:
+        """The root mean square of what the model returned."""
+        sizes = self.want.double().abs()
+        sizes = sizes[sizes < _FILL]
+        return float(sizes.square().mean().sqrt()) if sizes.numel() else 0.0
+
+    def tolerance(self, precision: str) -> float:
+        return max(TOLERANCES[precision], TOLERANCES[_NARROW.get(self.want.dtype, precision)])
+
+    def difference(self, tolerance: float, usual_scale: float) -> str | None:
+        """The worst element, if it is too far off. Rounding errors follow a sum's terms, and not its result."""
+        sizes = self.want.double().abs().nan_to_num(0, 0) + max(self.scale(), usual_scale)
+        excess = self.errors() - tolerance * sizes * self.want.is_floating_point()
+        if not (excess > 0).any():
+            return None
+        at = tuple(int(index) for index in torch.unravel_index(excess.argmax(), excess.shape)) if excess.dim() else ()
+        got, want = (f"{n:.6g}" if isinstance(n, float) else n for n in (self.got[at].item(), self.want[at].item()))
+        return f"{self.name}{list(at) or ''} is {got}, not {want}"
+
+
+def usual_scales(batches: Sequence[Sequence[Output]]) -> dict[str, float]:
+    """Of each output, over all batches: the one score of a batch of 1 may be near zero by chance."""
+    scales: dict[str, list[float]] = {}
+    for output in (output for outputs in batches for output in outputs):
+        scales.setdefault(output.name, []).append(output.scale())
+    return {name: statistics.median(found) for name, found in scales.items()}
+
+
+def _constants(tree: Tree, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if tree.kind == "constant" and tree.detail is not None:
+        yield path, tree.detail
+    for name, child in zip(tree.names, tree.children):
+        yield from _constants(child, (*path, name))
+
+
+def opened(result: Any) -> list[Leaf]:
+    """A copy of a result's tensors and numbers, which no later call can overwrite."""
+    leaves: list[Leaf] = []
+    for path, constant in _constants(describe(result, leaves)):
+        is_text = isinstance(constant, str)
+        leaves.append(Leaf(path, torch.tensor(0 if is_text else constant), keys=(constant,) if is_text else ()))
+    # TorchRec drops a batch's inverse indices wherever it rearranges one.
+    return [leaf._replace(tensor=leaf.tensor.detach().cpu().clone()) for leaf in leaves if leaf.role != "inverse"]
+
+
+def paired(got: list[Leaf], want: list[Leaf]) -> list[Output]:
+    """By name where both have the same names, and else in order, as for an artifact that returns a flat tuple."""
+    if len(got) != len(want):
+        raise Mismatch(f"the program returns {len(got)} tensors, not {len(want)}")
+    by_path = {leaf.path: leaf for leaf in got}
+    if by_path.keys() == {leaf.path for leaf in want}:
+        got = [by_path[leaf.path] for leaf in want]
+    outputs = []
+    for ours, theirs in zip(got, want):
+        name = ".".join(map(str, ("output", *theirs.path)))
+        if ours.keys and ours.keys != theirs.keys:
+            raise Mismatch(f"{name} has {', '.join(ours.keys)}, not {', '.join(theirs.keys)}")
+        if ours.tensor.shape != theirs.tensor.shape:
+            raise Mismatch(f"{name} has shape {list(ours.tensor.shape)}, not {list(theirs.tensor.shape)}")
+        outputs.append(Output(name, ours.tensor, theirs.tensor))
+    return outputs
