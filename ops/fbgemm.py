@@ -4,6 +4,7 @@ import importlib
 from importlib import metadata
 
 FBGEMM_FOR_TORCH = {"2.14": "1.9", "2.13": "1.8", "2.12": "1.7", "2.11": "1.6"}
+_NVIDIA_LIBRARIES = ("libnvidia", "libcuda", "libtorch_cuda", "libc10_cuda", "libnccl")
 
 
 def installed_release(*distributions: str) -> str | None:
@@ -16,28 +17,33 @@ def installed_release(*distributions: str) -> str | None:
     return None
 
 
-def explain_failure(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
+    """Why importing FBGEMM raised `error`, in one line."""
     torch, found = installed_release("torch"), installed_release("fbgemm-gpu-cpu", "fbgemm-gpu")
     wanted = FBGEMM_FOR_TORCH.get(torch or "")
-    said = f"{type(error).__name__}: {error} {error.__cause__ or ''}".strip()
-    if isinstance(error, ModuleNotFoundError):
-        cause = "it is not installed"
+    said = " ".join(f"{type(error).__name__}: {error} {error.__cause__ or ''}".split())
+    if isinstance(error, ModuleNotFoundError) and error.name == "fbgemm_gpu":
+        return "it is not installed"
+    if isinstance(error, ModuleNotFoundError) and not (error.name or "").startswith("fbgemm_gpu"):
+        cause = f"it needs {error.name}, which is not installed"
     elif wanted and found and found != wanted:
         cause = f"FBGEMM {found} does not fit torch {torch}, which needs {wanted}"
-    elif installed_release("fbgemm-gpu-cpu") is None or "libnvidia" in said or "libcuda" in said:
-        cause = "its CUDA build needs an NVIDIA driver"
+    elif any(library in said for library in _NVIDIA_LIBRARIES):
+        cause = "its CUDA build needs an NVIDIA driver and a CUDA build of torch"
     else:
         cause = "its files are damaged, or two builds overwrote each other"
+    return f"{cause} ({said[:300]})"
+
+
+def cure() -> str:
+    """The two builds write the same folder, so both must go first."""
+    wanted = FBGEMM_FOR_TORCH.get(installed_release("torch") or "")
     pin = f"=={wanted}.*" if wanted else ""
-    return (
-        f"FBGEMM does not load: {cause} ({said}).\n"
-        "To use its CPU build, run:\n"
-        f'  pip uninstall -y fbgemm-gpu fbgemm-gpu-cpu && pip install "fbgemm-gpu-cpu{pin}"'
-    )
+    return f'pip uninstall -y fbgemm-gpu fbgemm-gpu-cpu && pip install "fbgemm-gpu-cpu{pin}"'
 
 
 def require_fbgemm() -> None:
     try:
         importlib.import_module("fbgemm_gpu")
     except Exception as error:
-        raise ImportError(explain_failure(error)) from error
+        raise ImportError(f"FBGEMM does not load: {cause_of(error)}.\nTo use its CPU build, run: {cure()}") from error

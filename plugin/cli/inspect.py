@@ -1,0 +1,72 @@
+"""`recexport inspect`."""
+
+import argparse
+import json
+import os
+from typing import Any
+
+from recexport import archive
+from recexport.batch.schema import Schema
+from recexport.cli.artifacts import kind_of, open_artifact
+from recexport.cli.console import CommandError, Outcome, step
+from recexport.explain import _port as describe_port
+from recexport.explain import explain
+from recexport.graph import Graph
+from recexport.ops.layout import parse
+from recexport.testing import snapshot
+
+
+def _ports(schema: Schema) -> dict[str, Any]:
+    found = json.loads(schema.dumps())
+    return {name: found[name] for name in ("inputs", "outputs", "sizes", "on_bad_id", "expand_sequences")}
+
+
+def _listed(schema: Schema) -> str:
+    return "\n".join(
+        f"{title}\n" + "".join(f"  {describe_port(port)}\n" for port in ports)
+        for title, ports in (("Inputs", schema.inputs), ("Outputs", schema.outputs))
+    )
+
+
+def _contents(graph: Graph) -> dict[str, Any]:
+    layouts = [parse(lookup.args[1]) for lookup in graph.lookups()]  # type: ignore[arg-type]
+    tables = dict.fromkeys(table for layout in layouts for table in layout.tables)
+    return {
+        "tables": [{name: getattr(table, name) for name in ("name", "rows", "dim", "format")} for table in tables],
+        "weights": [
+            {"name": name, "dtype": str(held.dtype).removeprefix("torch."), "shape": held.shape, "bytes": held.nbytes}
+            for name, held in graph.weights.items()
+        ],
+    }
+
+
+def _pt2(options: argparse.Namespace) -> tuple[str, str, dict[str, Any]]:
+    """Without --load, none of the file's code runs."""
+    found = archive.read(options.file)
+    settings, portable = found.manifest.get("compiled"), found.manifest["portable"]
+    format = ("aoti" if portable else "compiled") if settings else ("portable" if portable else "program")
+    if settings and options.load:
+        with step(f"Loading {options.file}"):
+            text = open_artifact(options.file).explain()  # type: ignore[union-attr]
+    else:
+        chosen = ", ".join(f"{name}={value}" for name, value in (settings or {}).items() if value is not None)
+        how = [f"Compiled with {chosen}.", "--load says what runs where."] if settings else []
+        text = explain(found.graph, found.schema, how)
+    data = {**_ports(found.schema), **_contents(found.graph), "compiled": settings, "explanation": text}
+    if options.graph:
+        data["graph"] = snapshot(found.graph).splitlines()
+        text += "\nCalls\n" + "".join(f"  {line}\n" for line in data["graph"])
+    return format, text, data
+
+
+def run(options: argparse.Namespace) -> Outcome:
+    if (format := kind_of(options.file)) == "pt2":
+        format, text, data = _pt2(options)
+    elif options.graph:
+        raise CommandError(f"--graph reads .pt2 files, and {options.file} is in the format {format}")
+    else:
+        schema = open_artifact(options.file)._schema
+        text, data = _listed(schema), _ports(schema)
+    size = os.path.getsize(options.file)
+    title = f"{options.file}: {format}, {size / 1e6:,.2f} MB"
+    return Outcome(f"{title}\n\n{text}", {"path": options.file, "format": format, "bytes": size, **data})

@@ -1,0 +1,67 @@
+"""`recexport verify`."""
+
+import argparse
+import math
+from typing import TYPE_CHECKING, Any
+
+import recexport
+from recexport.batch.synthetic import call_of, plain_example
+from recexport.cli import source
+from recexport.cli.artifacts import Foreign, device_of, open_artifact
+from recexport.cli.console import CommandError, Outcome, step
+from recexport.program import Program
+
+if TYPE_CHECKING:
+    from recexport.verification import Report
+
+
+def _number(error: float | None) -> float | str | None:
+    """JSON has no infinity."""
+    return error if error is None or math.isfinite(error) else str(error)
+
+
+def _outcome(report: "Report", reference: str, preface: str = "") -> Outcome:
+    first = report.first_difference
+    data: dict[str, Any] = {
+        "ok": bool(report),
+        "reference": reference,
+        "largest_error": _number(report.largest_error),
+        "tolerance": report.tolerance,
+        "first_difference": first and first.name,
+        "batches": [
+            {"name": batch.name, "status": batch.status, "error": _number(batch.error), "reason": batch.reason}
+            for batch in report.batches
+        ],
+        "notes": report.notes,
+    }
+    return Outcome(f"{preface}{report}", data, bool(report))
+
+
+def against_model(path: str, given: source.Source, tolerance: float | None = None) -> Outcome:
+    with step(f"Loading {path}"):
+        program = open_artifact(path)
+    with step("Comparing with the model"):
+        return _outcome(recexport.verify(program, *given, tolerance=tolerance), "model")
+
+
+def _against_graph(path: str, tolerance: float | None) -> Outcome:
+    """This checks the compiler and this machine. It cannot check the export."""
+    with step(f"Loading {path}"):
+        program = open_artifact(path)
+    if isinstance(program, Foreign):
+        raise CommandError(f"{path} holds nothing to compare it with: give its model, as module:function")
+    graph, verify = Program(program._graph, program._schema), recexport.verify
+    if isinstance(program, Program):
+        with step("Compiling"):
+            program = program.compile()
+    with step("Comparing with the graph"):
+        example = plain_example(graph._schema, 4, device=device_of(graph))
+        report = verify(program, graph, *call_of(graph._schema, example), tolerance=tolerance)
+    return _outcome(report, "graph", "No model was given, so compiled code is compared with the file's own graph.\n")
+
+
+def run(options: argparse.Namespace) -> Outcome:
+    if options.source is None:
+        return _against_graph(options.file, options.tolerance)
+    open(options.file, "rb").close()  # before a model that may take minutes to build
+    return against_model(options.file, source.build(options.source), options.tolerance)
