@@ -48,6 +48,8 @@ _NEED_FBGEMM = ("batch.vbe", "capture.stock", "capture.tbe", "exporting")
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("testing", "training"):
+        return importlib.import_module(f"recexport.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'recexport' has no attribute {name!r}")
     if _HOMES[name] in _NEED_FBGEMM:

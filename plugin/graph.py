@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as signatures
+from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings, constrain_range
 from torch.utils import _pytree as pytree
 
 from recexport.batch.schema import identifiers
@@ -34,6 +35,15 @@ def weight_name(node: Any) -> str | None:
 
 def is_call(node: Any, *targets: Any) -> bool:
     return isinstance(node, fx.Node) and node.op == "call_function" and node.target in targets
+
+
+def argument(node: Any, index: int, name: str, default: Any = None) -> Any:
+    return node.args[index] if len(node.args) > index else node.kwargs.get(name, default)
+
+
+def retarget(node: fx.Node, target: Any, *args: Any) -> None:
+    """Compute the same value by another call."""
+    node.target, node.args, node.kwargs = target, args, {}
 
 
 @dataclass
@@ -73,22 +83,35 @@ class Graph:
         nodes.output(nodes.graph_copy(self.module.graph, {}))
         return Graph(fx.GraphModule(self.module, nodes), dict(self.weights), dict(self.ranges))
 
-    def call(self, before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        """Insert a call, with its fake result."""
+    def insert(self, before: fx.Node, target: Any, args: Any, kwargs: Any, result: Any) -> fx.Node:
+        """Insert a call whose fake result is known."""
         with self.module.graph.inserting_before(before):
-            node = self.module.graph.call_function(target, args, kwargs)
-        fake_args, fake_kwargs = fx.node.map_arg((args, kwargs), value)
-        with self._fake_mode, sizes_of_0_and_1_dynamic():
-            node.meta["val"] = target(*fake_args, **fake_kwargs)
-            if fresh := self._new_symbols(node.meta["val"]):
-                node.meta["unbacked_bindings"] = fresh
+            node = self.module.graph.call_function(target, tuple(args), dict(kwargs))
         node.meta.update({key: before.meta[key] for key in ("stack_trace", "nn_module_stack") if key in before.meta})
+        node.meta["val"] = result
         return node
 
-    def _new_symbols(self, result: Any) -> Any:
-        from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
+    def call(self, before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        """Insert a call, and compute its fake result."""
+        fake_args, fake_kwargs = fx.node.map_arg((args, kwargs), value)
+        shapes = self._fake_mode.shape_env
+        with self._fake_mode, sizes_of_0_and_1_dynamic(), shapes.suppress_guards():
+            node = self.insert(before, target, args, kwargs, target(*fake_args, **fake_kwargs))
+            if fresh := compute_unbacked_bindings(shapes, value(node)):
+                node.meta["unbacked_bindings"] = fresh
+        return node
 
-        return compute_unbacked_bindings(self._fake_mode.shape_env, result)
+    def fake(self, like: Tensor, shape: Iterable[Any]) -> Tensor:
+        with self._fake_mode, self._fake_mode.shape_env.suppress_guards():
+            return like.new_empty(tuple(shape))
+
+    def new_size(self) -> torch.SymInt:
+        """A size of at least 1 that depends on the data."""
+        shapes = self._fake_mode.shape_env
+        with shapes.ignore_fresh_unbacked_symbols():
+            size = shapes.create_unbacked_symint()
+        constrain_range(size, min=1)
+        return size
 
     @property
     def _fake_mode(self) -> Any:

@@ -48,12 +48,16 @@ class Program(Runnable):
         precision: str = "fp32",
         max_batch: int | None = None,
         max_length: int | None = None,
+        validate: bool = True,
     ) -> "CompiledProgram":
-        """The tuned path for this machine. `dense` is "auto", "native", "inductor" or "tensorrt"."""
+        """The tuned path for this machine. `dense` is "auto", "native", "inductor" or "tensorrt".
+
+        On a GPU, `validate=False` drops the input checks, and with them the one host sync. A CPU always checks.
+        """
         from recexport.compiled import CompiledProgram
 
         named = None if device is None else str(torch.device(device))
-        settings = Settings(named, dense, precision, max_batch, max_length, self._is_portable)
+        settings = Settings(named, dense, precision, max_batch, max_length, self._is_portable, validate)
         return CompiledProgram(self._graph, self._schema, settings)
 
     def save(self, path: PathLike) -> None:

@@ -5,14 +5,10 @@ from typing import Any
 
 import torch
 
-from recexport.graph import Graph, is_call, value
+from recexport.graph import Graph, argument, is_call, value
 from recexport.passes.simplify import shape_of
 
 aten = torch.ops.aten
-
-
-def argument(node: Any, index: int, name: str, default: Any = None) -> Any:
-    return node.args[index] if len(node.args) > index else node.kwargs.get(name, default)
 
 
 def cat_dim(node: Any) -> int:

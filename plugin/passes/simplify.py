@@ -1,11 +1,12 @@
 """Remove calls that give back what they were given."""
 
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from recexport.graph import Graph, is_call, value
+from recexport.graph import Graph, argument, is_call, value
 from recexport.internals import expression_of
 
 aten = torch.ops.aten
@@ -46,6 +47,9 @@ def _source(node: fx.Node) -> Any:
     if is_call(node, aten.cat.default):
         parts: Any = node.args[0]
         return parts[0] if len(parts) == 1 and _interchangeable(node, parts[0]) else None
+    if is_call(node, aten.slice.Tensor):
+        start, end, step = argument(node, 2, "start"), argument(node, 3, "end"), argument(node, 4, "step", 1)
+        return node.args[0] if start in (0, None) and end in (sys.maxsize, None) and step == 1 else None
     source, found = node, None
     while is_call(source, *RESHAPES) or (source is node and is_call(source, *_COPIES)):
         was_copy, source = is_call(source, *_COPIES), source.args[0]  # type: ignore[assignment]
@@ -58,7 +62,7 @@ def _source(node: fx.Node) -> Any:
 def simplify(graph: Graph) -> int:
     """Removed copies, casts and reshapes that change nothing."""
     count = 0
-    for node in graph.calls(*RESHAPES, *_COPIES, aten.cat.default):
+    for node in graph.calls(*RESHAPES, *_COPIES, aten.cat.default, aten.slice.Tensor):
         if (source := _source(node)) is None:
             continue
         # A result that is a copy must stay one: the caller may write to it.

@@ -1,10 +1,45 @@
-"""The tuned CPU path."""
+"""The tuned CPU path: fuse, cut into regions, and bind each to the weights."""
 
-from collections.abc import Callable, Sequence
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, fx
 
-from recexport.graph import Graph
+from recexport.backends.native.arguments import Refused
+from recexport.backends.native.emitter import Emitter
+from recexport.backends.native.partition import Partition
+from recexport.backends.native.region import Builder, Region
+from recexport.backends.native.residual import Residual
+from recexport.backends.native.sequences import sequence_kernel
+from recexport.explain import operator_counts
+from recexport.graph import Graph, is_call, weight_name
+from recexport.ops import fused
+from recexport.ops.native.build import BuildError, fingerprint
+from recexport.ops.native.library import Library, load_library
+from recexport.passes.pipeline import before_native, run_passes
+
+PRECISIONS = ("fp32", "bf16", "int8")
+_CODE, _BUILT_FOR = "native/kernels.so", "native/built_for"
+
+
+def _this_machine() -> bytes:
+    return f"{fingerprint()} torch {torch.__version__}".encode()
+
+
+def _library(saved: dict[str, bytes] | None) -> Library | BuildError:
+    fits = saved is not None and saved.get(_BUILT_FOR) == _this_machine()
+    if saved and not fits:
+        warnings.warn(
+            "this file was compiled for another CPU, torch or recexport: rebuilding it from its graph", stacklevel=2
+        )
+    try:
+        return load_library(saved[_CODE] if saved and fits else None)
+    except BuildError as error:
+        warnings.warn(f"recexport runs without its native kernels, which is much slower: {error}", stacklevel=2)
+        return error
 
 
 class NativeExecutable:
@@ -15,13 +50,77 @@ class NativeExecutable:
         precision: str = "fp32",
         saved: dict[str, bytes] | None = None,
     ) -> None:
-        self._graph = graph.copy()
+        if precision not in PRECISIONS:
+            raise ValueError(f"the native CPU kernels compute in {', '.join(PRECISIONS)}, not in {precision}")
+        self._plain, self._precision, self._library = graph.copy(), precision, _library(saved)
+        self._fused = graph.copy()
+        self._fused.prune()
+        self._report = run_passes(self._fused, before_native(shared_rows or {}))
+        self._partition = Partition(self._fused)
+        self._residual = Residual(self._fused, self._partition)
+
+    def _fold(self, weights: dict[str, Tensor]) -> dict[fx.Node, Any]:
+        """The value of each node that depends on the weights alone."""
+        values: dict[fx.Node, Any] = {}
+        node: Any
+        for node in self._fused.nodes:
+            if (name := weight_name(node)) is not None:
+                values[node] = weights[name].detach()
+            elif node in self._partition.rows.constants:
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = node.target(*args, **kwargs)  # type: ignore[misc, arg-type]
+        return values
+
+    def _bound(self, thing: Region | fx.Node, constants: dict[fx.Node, Any], library: Library) -> Any:
+        emit = Emitter(library, self._precision)
+        if isinstance(thing, Region):
+            return Builder(thing, self._partition.rows, constants, emit).build()
+        if thing in constants:
+            return constants[thing]
+        if is_call(thing, fused.distinct_samples):
+            return lambda inverse, keys: (
+                library.distinct_samples(inverse, keys) or fused.distinct_samples(inverse, keys)
+            )
+        return sequence_kernel(thing, constants, emit)
 
     def bind(self, weights: dict[str, Tensor]) -> Callable[..., Sequence[Tensor]]:
-        return self._graph.bound(weights)
+        in_torch, library = torch.no_grad()(self._plain.bound(weights)), self._library
+        if isinstance(library, BuildError):
+            return in_torch
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            constants = self._fold(weights)
+            forward: Any = functools.partial(
+                self._residual.forward, *(self._bound(thing, constants, library) for thing in self._residual.bound)
+            )
+        if self._residual.in_torch:
+            forward = torch.no_grad()(forward)
+
+        def run(*inputs: Any) -> Sequence[Tensor]:
+            try:
+                return forward(*inputs)
+            except Refused:
+                pass
+            return in_torch(*inputs)
+
+        return run
 
     def records(self) -> dict[str, bytes]:
-        return {}
+        return {} if isinstance(self._library, BuildError) else {_CODE: self._library.code, _BUILT_FOR: _this_machine()}
 
     def explain(self) -> list[str]:
-        return []
+        if isinstance(self._library, BuildError):
+            return [f"Each operator runs in torch, since {self._library}"]
+        heading = f"Native CPU kernels, {32 * self._library.lanes}-bit vectors, linear layers in {self._precision}"
+        return [heading, *self._report, *self._calls()]
+
+    def _calls(self) -> Iterator[str]:
+        for thing in self._residual.bound:
+            if thing not in self._partition.rows.constants:
+                nodes = thing.nodes if isinstance(thing, Region) else [thing]
+                yield f"One native call: {operator_counts([node.target for node in nodes])}"
+        by_reason: dict[str, list[Any]] = {}
+        for node in self._residual.in_torch:
+            reason = self._partition.reasons.get(node, "it is not known to work sample by sample on fixed shapes")
+            by_reason.setdefault(reason, []).append(node.target)
+        for reason, targets in by_reason.items():
+            yield f"In torch, since {reason}: {operator_counts(targets)}"

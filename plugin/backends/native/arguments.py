@@ -1,0 +1,159 @@
+"""A native call's arguments, and the generated Python that checks tensors and passes their addresses."""
+
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from recexport.backends.native.emitter import Buffer, View, view_of
+from recexport.graph import value
+from recexport.ops.checks import MAX_ELEMENTS
+from recexport.ops.native.library import Plan
+from recexport.passes.rowwise import Axis, sample_shape
+from recexport.passes.simplify import shape_of
+
+ABSENT = (-1, 0)
+
+
+class Refused(Exception):
+    """The kernels do not take this batch. torch then runs it, or says what is wrong with it."""
+
+
+def _by_sample(tensor: Tensor, rows: int, shape: list[int], dim: int, inner: int) -> Tensor:
+    """A value whose samples lie along `dim`, with them in front."""
+    return tensor.reshape(*shape[:dim], shape[dim] // inner, rows, inner, *shape[dim + 1 :]).movedim(dim + 1, 0)
+
+
+def _by_axis(tensor: Tensor, rows: int, shape: list[int], dim: int, inner: int) -> Tensor:
+    """The inverse of `_by_sample`."""
+    opened = tensor.view(rows, *shape[:dim], shape[dim] // inner, inner, *shape[dim + 1 :])
+    return opened.movedim(0, dim + 1).reshape(*shape[:dim], rows * shape[dim], *shape[dim + 1 :])
+
+
+class Arguments:
+    """The kernels trust every address and size, so each tensor's type, device and shape is checked on each call."""
+
+    def __init__(self, inputs: Sequence[fx.Node]) -> None:
+        self._names = {node: f"t{index}" for index, node in enumerate(inputs)}
+        self._slots = ["rows", "threads()"]
+        self._rows: str | None = None
+        self._checks: dict[str, None] = {}
+        self._lines: list[str] = []
+        self._results: list[str] = []
+        self._batches: dict[tuple[Any, ...], tuple[int, tuple[Any, ...], dict[int, int]]] = {}
+
+    def _slot(self, *expressions: str) -> int:
+        self._slots += expressions
+        return len(self._slots) - len(expressions)
+
+    def _address(self, node: fx.Node, shape: Sequence[Any], form: str = "{}") -> int:
+        """`shape` has numbers and Python expressions, and `form` turns the tensor into what the kernels read."""
+        name, held = self._names[node], f"a{len(self._slots)}"
+        sizes = "".join(f"{size}, " for size in shape)
+        self._checks[f"{name}.dtype is {value(node).dtype} and {name}.is_cpu and {name}.shape == ({sizes})"] = None
+        self._lines.append(f"{held} = {form.format(name)}.contiguous()")
+        return self._slot(f"{held}.data_ptr()")
+
+    def _count_rows(self, expression: str) -> None:
+        self._rows = self._rows or expression
+
+    def _first_size(self, node: fx.Node) -> str:
+        return f"{self._names[node]}.shape[0]"
+
+    def values(self, node: fx.Node, axis: Axis | None) -> View:
+        """An input that steps read as floats. Without an axis, it is the same for each sample."""
+        form = "{}" if value(node).dtype == torch.float32 else "{}.float()"
+        if axis is None:
+            return view_of(Buffer("a", 0, self._address(node, shape_of(node), form)), shape_of(node))
+        shape = sample_shape(node, axis)
+        self._count_rows(f"{self._names[node]}.shape[{axis.dim}] // {shape[axis.dim]}")
+        if (axis.dim, axis.inner) != (0, shape[0]):
+            form = f"by_sample({form}, rows, {shape}, {axis.dim}, {axis.inner})"
+        sizes = [f"rows * {size}" if dim == axis.dim else size for dim, size in enumerate(shape)]
+        return view_of(Buffer("a", math.prod(shape), self._address(node, sizes, form)), shape)
+
+    def _integers(self, node: fx.Node | None, shape: Sequence[Any]) -> tuple[int, int]:
+        return ABSENT if node is None else (self._address(node, shape), value(node).element_size())
+
+    def integers_by_sample(self, node: fx.Node) -> tuple[int, int]:
+        self._count_rows(self._first_size(node))
+        return self._integers(node, ["rows", *shape_of(node)[1:]])
+
+    def rows_to_gather(self, node: fx.Node) -> int:
+        form = "{}" if value(node).dtype == torch.float32 else "{}.float()"
+        address = self._address(node, [self._first_size(node), *shape_of(node)[1:]], form)
+        self._slot(self._first_size(node))
+        return address
+
+    def weights_of(self, node: fx.Node | None, ids: fx.Node) -> int:
+        return -1 if node is None else self._address(node, [self._first_size(ids)], "{}.float()")
+
+    def batch(
+        self, ids: Any, lengths: Any, strides: Any, inverse: Any, limits: dict[int, int], by_sample: bool = True
+    ) -> int:
+        """The number of a jagged batch among the plan's. All ids of the keys in `limits` are checked."""
+        if (ids, lengths, strides, inverse) not in self._batches:
+            keys = shape_of(lengths if strides is None else strides)[0]
+            samples = "0" if strides is not None and inverse is None else f"{self._names[inverse or lengths]}.shape[1]"
+            if by_sample:
+                self._count_rows(samples)
+                samples = "rows"
+            tensors = (
+                self._integers(ids, [self._first_size(ids)]),
+                self._integers(lengths, [keys, samples] if strides is None else [self._first_size(lengths)]),
+                self._integers(strides, [keys]),
+                self._integers(inverse, [keys, samples]),
+            )
+            sizes = self._slot(self._first_size(ids), f"{self._names[lengths]}.numel()", samples)
+            self._batches[ids, lengths, strides, inverse] = (len(self._batches), (keys, *tensors, sizes), {})
+        number, _, known = self._batches[ids, lengths, strides, inverse]
+        known.update({key: min(limit, known.get(key, limit)) for key, limit in limits.items()})
+        return number
+
+    def batches(self) -> list[tuple[Any, ...]]:
+        return [
+            (*batch, [limits.get(key, 0) for key in range(batch[0])] if limits else [])
+            for _, batch, limits in self._batches.values()
+        ]
+
+    def result(self, shape: list[int], dtype: torch.dtype, axis: Axis) -> View:
+        name, size = f"r{len(self._results)}", math.prod(shape)
+        self._checks[f"rows * {size} <= {MAX_ELEMENTS}"] = None
+        sizes = ", ".join(map(str, [f"rows * {shape[0]}", *shape[1:]]))
+        self._lines.append(f"{name} = empty({sizes}, dtype=float32, device=cpu)")
+        result = (
+            name
+            if (axis.dim, axis.inner) == (0, shape[0])
+            else f"by_axis({name}, rows, {shape}, {axis.dim}, {axis.inner})"
+        )
+        self._results.append(result if dtype == torch.float32 else f"{result}.to({dtype})")
+        return view_of(Buffer("a", size, self._slot(f"{name}.data_ptr()")), shape)
+
+    def function(self, plan: Plan) -> Callable[..., tuple[Tensor, ...]]:
+        """A function of the inputs. Where none of them has the number of rows, that comes last."""
+        lines = [
+            f"def native({', '.join([*self._names.values(), *['rows'] * (self._rows is None)])}):",
+            f"rows = {self._rows or 'rows'}",
+            f"if not ({' and '.join(self._checks)}): raise Refused",
+            *self._lines,
+            f"if not run(plan.handle, pack({', '.join(self._slots)})): raise Refused",
+            f"return ({', '.join(self._results)},)",
+        ]
+        scope: dict[str, Any] = {
+            "Refused": Refused,
+            "by_axis": _by_axis,
+            "by_sample": _by_sample,
+            "cpu": torch.device("cpu"),
+            "empty": torch.empty,
+            "float32": torch.float32,
+            "pack": struct.Struct(f"{len(self._slots)}q").pack,
+            "plan": plan,
+            "run": plan.run,
+            "threads": torch.get_num_threads,
+            "torch": torch,
+        }
+        exec("\n    ".join(lines), scope)  # numbers and fixed names only: nothing of the user's is in it
+        return scope.pop("native")

@@ -1,0 +1,72 @@
+"""A layout's tables as ops/native/table.h reads them: by address, where they are."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recexport.backends.native.emitter import Emitter
+from recexport.ops.layout import FLOAT_FORMATS, INTEGER_BITS, SCALE_BIAS_BYTES, Feature, Layout, Shard, Table
+from recexport.ops.rows import fp8_values, shard_matrix
+
+INDEX_TYPES = (torch.int32, torch.int64)
+
+
+def why_not_native(layout: Layout) -> str | None:
+    if layout.dtype != torch.float32:
+        return "its tables are float64"
+    if any(feature.pooling == "max" for feature in layout.features):
+        return "it pools by maximum"
+    if any(not table.rows or not table.dim for table in layout.tables):
+        return "a table is empty"
+    return None
+
+
+def _row_bytes(table: Table, dim: int) -> int:
+    if table.format in INTEGER_BITS:
+        return SCALE_BIAS_BYTES + dim * INTEGER_BITS[table.format] // 8
+    return dim * (FLOAT_FORMATS[table.format].itemsize if table.format in FLOAT_FORMATS else 1)
+
+
+def _shard(emitter: Emitter, storage: Sequence[Tensor], table: Table, shard: Shard) -> tuple[int, ...]:
+    matrix = shard_matrix(storage, shard).contiguous()
+    pitch = shard.pitch * matrix.element_size()
+    if pitch < _row_bytes(table, shard.dim) or shard.scales is not None:
+        raise ValueError(f"the storage of table {table.name!r} does not fit its layout")
+    return emitter.address(matrix), shard.first_row, shard.rows, pitch
+
+
+def column_blocks(
+    emitter: Emitter, storage: Sequence[Tensor], layout: Layout, feature: Feature, column: int = 0
+) -> list[tuple[Any, ...]]:
+    """One entry for each block of columns that the feature's table is sharded into, from `column` of the result on."""
+    table, mapping, meanings = layout.tables[feature.table], None, None
+    if table.pruning:
+        mapping = storage[table.pruning.storage].narrow(0, table.pruning.offset, table.pruning.ids).contiguous()
+        mapping = mapping if mapping.dtype in INDEX_TYPES else mapping.long()
+    if table.format == "fp8":
+        meanings = torch.tensor(fp8_values(table.exponent_bits, table.exponent_bias), dtype=torch.float32, device="cpu")
+    absent = table.padding_id if table.padding_id is not None and feature.pooling != "none" else -1
+    blocks = []
+    for first in sorted({shard.first_column for shard in table.shards}):
+        shards = [shard for shard in table.shards if shard.first_column == first and shard.rows]
+        dim = shards[0].dim
+        blocks.append(
+            (
+                (feature.key, column + first, dim, _row_bytes(table, dim), table.format),
+                (table.id_limit, table.rows, absent, layout.skip_bad_ids, feature.pooling == "mean"),
+                (emitter.address(mapping), 0 if mapping is None else mapping.element_size(), emitter.address(meanings)),
+                [_shard(emitter, storage, table, shard) for shard in shards],
+            )
+        )
+    return blocks
+
+
+def id_limits(layout: Layout) -> dict[int, int]:
+    """For each key that is read, the limit of its ids, unless bad ones are skipped."""
+    limits: dict[int, int] = {}
+    for feature in () if layout.skip_bad_ids else layout.features:
+        limit = layout.tables[feature.table].id_limit
+        limits[feature.key] = min(limit, limits.get(feature.key, limit))
+    return limits

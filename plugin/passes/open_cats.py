@@ -1,0 +1,43 @@
+"""A concatenation's parts stay visible: to another concatenation, and to a slice that lies within one part."""
+
+from typing import Any
+
+import torch
+
+from recexport.graph import Graph, is_call, retarget
+from recexport.passes.merge_slices import as_range, cat_dim
+from recexport.passes.simplify import shape_of
+
+aten = torch.ops.aten
+
+
+def _slice_of_part(node: Any) -> bool:
+    joined = node.args[0]
+    if not is_call(joined, aten.cat.default) or (span := as_range(node, dim := cat_dim(joined))) is None:
+        return False
+    _, start, stop = span
+    for part in joined.args[0]:
+        width = shape_of(part)[dim] if len(shape_of(part)) == len(shape_of(joined)) else 0
+        if start >= 0 and stop <= width and part.meta["val"].dtype == joined.meta["val"].dtype:
+            retarget(node, aten.slice.Tensor, part, dim, start, stop)
+            return True
+        start, stop = start - width, stop - width
+    return False
+
+
+def _flatten(node: Any) -> bool:
+    def is_nested(part: Any) -> bool:
+        same_type = part.meta["val"].dtype == node.meta["val"].dtype
+        return is_call(part, aten.cat.default) and cat_dim(part) == cat_dim(node) and same_type
+
+    if not any(map(is_nested, node.args[0])):
+        return False
+    parts = [inner for part in node.args[0] for inner in (part.args[0] if is_nested(part) else [part])]
+    retarget(node, aten.cat.default, parts, cat_dim(node))
+    return True
+
+
+def open_cats(graph: Graph) -> int:
+    """Read the parts of a concatenation where they are."""
+    calls = graph.calls(aten.cat.default, aten.slice.Tensor)
+    return sum(_flatten(node) if node.target is aten.cat.default else _slice_of_part(node) for node in calls)
