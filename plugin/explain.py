@@ -16,7 +16,7 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:_MOST_NAMES]) + more
 
 
-def _port(port: Port) -> str:
+def describe_port(port: Port) -> str:
     line = f"{port.name}: {port.dtype}[{', '.join(map(spelled, port.shape))}]"
     if port.role != "values" and not port.id_limits:
         return line
@@ -55,10 +55,10 @@ def explain(graph: Graph, schema: Schema, compiled: Sequence[str] = ()) -> str:
     weight_bytes = sum(weight.nbytes for weight in graph.weights.values())
     sections = {
         "Inputs": [
-            *map(_port, schema.inputs),
+            *map(describe_port, schema.inputs),
             f"A bad id is {'skipped' if schema.on_bad_id == 'skip' else 'refused'}.",
         ],
-        "Outputs": [_port(port) for port in schema.outputs],
+        "Outputs": [describe_port(port) for port in schema.outputs],
         "Lookups": list(_lookups(graph)),
         "Graph": [f"{len(calls)} calls: {operator_counts(calls)}", f"{weight_bytes / 1e6:,.2f} MB of weights"],
         "Execution": list(compiled) or ["Each operator runs in torch, one at a time. compile() is the fast way."],

@@ -77,6 +77,11 @@ class Graph:
     def lookups(self) -> Iterator[fx.Node]:
         return self.calls(*LOOKUPS)
 
+    def tables(self) -> set[str]:
+        """The names of the weights that lookups read."""
+        storage: Any = (lookup.args[0] for lookup in self.lookups())
+        return {name for nodes in storage for name in map(weight_name, nodes) if name is not None}
+
     def copy(self) -> "Graph":
         """With nodes of its own, and the same weight tensors."""
         nodes = fx.Graph()

@@ -9,8 +9,7 @@ from recexport import archive
 from recexport.batch.schema import Schema
 from recexport.cli.artifacts import kind_of, open_artifact
 from recexport.cli.console import CommandError, Outcome, step
-from recexport.explain import _port as describe_port
-from recexport.explain import explain
+from recexport.explain import describe_port, explain
 from recexport.graph import Graph
 from recexport.ops.layout import parse
 from recexport.testing import snapshot

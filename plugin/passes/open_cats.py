@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from recexport.graph import Graph, is_call, retarget
+from recexport.graph import Graph, is_call, retarget, value
+from recexport.ops import fused
 from recexport.passes.merge_slices import as_range, cat_dim
 from recexport.passes.simplify import shape_of
 
@@ -18,17 +19,23 @@ def _slice_of_part(node: Any) -> bool:
     _, start, stop = span
     for part in joined.args[0]:
         width = shape_of(part)[dim] if len(shape_of(part)) == len(shape_of(joined)) else 0
-        if start >= 0 and stop <= width and part.meta["val"].dtype == joined.meta["val"].dtype:
+        if start >= 0 and stop <= width and value(part).dtype == value(joined).dtype:
             retarget(node, aten.slice.Tensor, part, dim, start, stop)
             return True
         start, stop = start - width, stop - width
     return False
 
 
+def _is_repeated(part: Any) -> bool:
+    return is_call(part.args[0] if is_call(part, aten.slice.Tensor) else part, fused.expand_rows)
+
+
 def _flatten(node: Any) -> bool:
     def is_nested(part: Any) -> bool:
-        same_type = part.meta["val"].dtype == node.meta["val"].dtype
-        return is_call(part, aten.cat.default) and cat_dim(part) == cat_dim(node) and same_type
+        if not is_call(part, aten.cat.default) or cat_dim(part) != cat_dim(node) or value(part).dtype != value(node).dtype:
+            return False
+        # One that others read as a whole is built anyway, and is opened only to show its repeated rows.
+        return len(part.users) == 1 or any(map(_is_repeated, part.args[0]))
 
     if not any(map(is_nested, node.args[0])):
         return False

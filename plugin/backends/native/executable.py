@@ -19,6 +19,7 @@ from recexport.graph import Graph, is_call, weight_name
 from recexport.ops import fused
 from recexport.ops.native.build import BuildError, fingerprint
 from recexport.ops.native.library import Library, load_library
+from recexport.ops.native.pages import use_huge_pages
 from recexport.passes.pipeline import before_native, run_passes
 
 PRECISIONS = ("fp32", "bf16", "int8")
@@ -53,6 +54,7 @@ class NativeExecutable:
         if precision not in PRECISIONS:
             raise ValueError(f"the native CPU kernels compute in {', '.join(PRECISIONS)}, not in {precision}")
         self._plain, self._precision, self._library = graph.copy(), precision, _library(saved)
+        self._tables = graph.tables()
         self._fused = graph.copy()
         self._fused.prune()
         self._report = run_passes(self._fused, before_native(shared_rows or {}))
@@ -92,6 +94,7 @@ class NativeExecutable:
             forward: Any = functools.partial(
                 self._residual.forward, *(self._bound(thing, constants, library) for thing in self._residual.bound)
             )
+        use_huge_pages(weights[name] for name in self._tables)
         if self._residual.in_torch:
             forward = torch.no_grad()(forward)
 
