@@ -125,7 +125,7 @@ class _Printer:
         parameters = _parameters(node)
         given, by_position = dict(zip(parameters, node.args)) | node.kwargs, True
         for name, default in parameters.items():
-            argument = given.get(name, default)
+            argument: Any = given.get(name, default)
             is_absent = argument is None and default is ... and is_call(node, *LOOKUPS)
             if argument == default or is_absent or (name in _PLACEMENT and name in node.kwargs):
                 by_position = False

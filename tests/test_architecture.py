@@ -16,7 +16,7 @@ PACKAGES = {"ops": "recexport.ops", "decomps": "recexport.decomps", "plugin": "r
 LAYERS = [
     {"ops"},
     {"decomps"},
-    {"internals"},
+    {"internals", "vetting"},
     {"batch"},
     {"graph", "diagnosis", "refusals", "comparison"},
     {"passes", "archive", "blame", "explain", "snapshots"},

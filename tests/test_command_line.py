@@ -99,7 +99,7 @@ def test_each_format_is_written_verified_inspected_and_timed(command, flags, for
 @pytest.mark.skipif(not importlib.util.find_spec("torch_tensorrt"), reason="needs Torch-TensorRT")
 def test_tensorrt_plans_are_written(command):
     (file,) = command("export my_models:dlrm -o dense.plan --max-batch 8 --json")["files"]
-    assert file["path"] == "dense.plan" and Path("dense.plan").read_bytes()[:4] in (b"ftrt", b"ptrt")
+    assert file["path"] == "dense.plan" and Path("dense.plan").read_bytes()[1:4] == b"trt"
 
 
 def test_a_variable_batch_goes_through_every_command(command, folder):

@@ -44,8 +44,7 @@ input dense: f32[s0, 6]
 input kjt_values: i64[s1]
 input kjt_lengths: i64[3, s2]
 sequence_lookup: (f32[u0, 8], f32[u1, 8], f32[u2, 8]) = recexport.sequence_lookup([sparse.embeddings.user_table.weight, sparse.embeddings.item_table.weight, sparse.embeddings.tags_table.weight], <user item tags: fp32[30, 8]>, kjt_values, kjt_lengths)
-slice: f32[u1, 8] = slice(sequence_lookup[1], start=0, end=end)
-select: f32[u1] = select(slice, 1, 0)
+select: f32[u1] = select(sequence_lookup[1], 1, 0)
 gt: bool[u1] = gt(select, 0)
 index: f32[u3, 8] = index(sequence_lookup[1], [gt])
 sum: f32[8] = sum(index, [0])

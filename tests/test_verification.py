@@ -295,3 +295,30 @@ def test_a_schema_alone_gives_valid_batches(name):
         args, kwargs = call_of(program._schema, flat)
         torch.testing.assert_close(program.flatten(*args, **kwargs), tuple(flat))
         assert_same(program(*args, **kwargs), model(*args, **kwargs), rtol=1e-3, atol=1e-3)
+
+
+def test_a_padded_length_and_the_batch_vary_within_their_bounds():
+    class Model(nn.Module):
+        def forward(self, history, user):
+            return history.sum(1) + user
+
+    model, example = Model(), (torch.randn(4, 6, DIM), torch.randn(1, DIM))
+    dims = {0: torch.export.Dim("batch", max=20), 1: torch.export.Dim("length", min=3, max=9)}
+    report = verified(model, example, dynamic_shapes={"history": dims})
+    batches, lengths, _ = zip(*(batch.args[0].shape for batch in report.batches))
+    assert (min(batches), max(batches)) == (1, 20) and len(set(lengths)) > 1 and min(lengths) >= 3
+    assert all(batch.args[1].shape == (1, DIM) for batch in report.batches)
+
+
+def test_two_towers_keep_the_ratio_of_their_batches():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.sparse = bag_collection()
+
+        def forward(self, users, items):
+            users, items = self.sparse(users).values(), self.sparse(items).values()
+            return (users.repeat_interleave(3, 0) * items).sum(1)
+
+    report = verified(randomized(Model()), (Requests().draw(2)[1], Requests().draw(6)[1]))
+    assert "skipped" not in statuses(report).values()

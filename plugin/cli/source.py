@@ -55,7 +55,7 @@ def build(text: str) -> Source:
             made = function()
         except Exception as error:
             raise _failure(text, error, file) from error
-    parts = (*made, {})[:3] if isinstance(made, tuple | list) and len(made) in (2, 3) else None
+    parts: Any = (*made, {}) if isinstance(made, tuple | list) and len(made) in (2, 3) else None
     if not parts or not callable(parts[0]) or not isinstance(parts[1], tuple | list) or not isinstance(parts[2], dict):
         raise CommandError(f"{text} must return (model, args) or (model, args, kwargs), where args is a tuple")
     return Source(parts[0], tuple(parts[1]), parts[2])
