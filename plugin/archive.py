@@ -1,6 +1,7 @@
 """Our files: a standard .pt2 whose weights are aligned, uncompressed records that `read` maps. See docs/files.md."""
 
 import contextlib
+import errno
 import io
 import json
 import math
@@ -19,9 +20,10 @@ from torch import Tensor
 
 import recexport.ops.vbe  # noqa: F401
 from recexport.batch.schema import SCHEMA_FILE, Schema
-from recexport.graph import Graph
+from recexport.graph import Graph, value, weight_name
 from recexport.internals import deserialize_program, saved_tensors, tensor_metadata
 from recexport.ops.errors import ExportError
+from recexport.vetting import vet_graph
 
 FORMAT_VERSION = 1
 PathLike = str | os.PathLike[str]
@@ -46,11 +48,25 @@ class Archive:
     package: dict[str, Pieces] = field(default_factory=dict)  # to write: the files that AOTInductor's loader opens
 
 
+def _sync_folder(folder: Path) -> None:
+    """Make a new name survive a power cut, where the file system can."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """A path to write, which takes the place of `path` only once it is whole and on the disk."""
     target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{secrets.token_hex(6)}.{target.name[-100:]}")
+    draft = target.with_name(f".{secrets.token_hex(6)}.{target.name[-40:]}")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "No such folder", str(target.parent))
+    if target.exists() and not target.is_file():
+        raise OSError(errno.EINVAL, "Not a regular file", str(target))
     try:
         yield draft
         with open(draft, "rb") as file:
@@ -58,6 +74,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
         if target.exists():
             draft.chmod(target.stat().st_mode & 0o777)
         os.replace(draft, target)
+        _sync_folder(target.parent)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -112,6 +129,7 @@ def _embedded(archive: Archive) -> dict[str, tuple[str, int]]:
 
 def write(path: PathLike, archive: Archive) -> None:
     skeleton, embedded = _skeleton(archive.graph), _embedded(archive)
+    vet_graph(skeleton[_GRAPH])  # write nothing that we would refuse to read
     config = json.loads(skeleton[_WEIGHTS_CONFIG])
     records: dict[str, Pieces] = {name: [content] for name, content in skeleton.items()}
     for name, entry in config["config"].items():
@@ -159,22 +177,33 @@ def _read(file: zipfile.ZipFile, memory: mmap.mmap, path: PathLike) -> Archive:
     weights, embedded = {}, manifest.pop("embedded", {})
     for name, record, dtype, sizes, _, _, device in saved_tensors(file.read(entries[_WEIGHTS_CONFIG])):
         record, offset = embedded.get(name, (_WEIGHTS + record, 0))
+        if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+            raise ExportError(f"{path} has weights for {device}, which this machine lacks", hint="export on the CPU")
         weights[name] = _mapped(memory, entries[record], offset, dtype, sizes).to(device)
-    graph = Graph.from_exported(deserialize_program(file.read(entries[_GRAPH]), weights))
+    vet_graph(serialized := file.read(entries[_GRAPH]))
+    graph = Graph.from_exported(deserialize_program(serialized, weights))
+    for node in graph.placeholders:
+        if (held := weight_name(node)) and (graph.weights[held].shape, graph.weights[held].dtype) != (
+            value(node).shape,
+            value(node).dtype,
+        ):
+            raise ValueError(f"weight {held!r} does not fit the graph")
+    schema = Schema.loads(file.read(entries[_SCHEMA]))
+    if not all(port.name.isidentifier() and port.dtype.isidentifier() for port in (*schema.inputs, *schema.outputs)):
+        raise ValueError("the schema has a name that is no identifier")
     records = {name.removeprefix(_RECORDS): file.read(at) for name, at in entries.items() if name.startswith(_RECORDS)}
-    return Archive(graph, Schema.loads(file.read(entries[_SCHEMA])), manifest, records)
+    return Archive(graph, schema, manifest, records)
 
 
 def read(path: PathLike) -> Archive:
     """The weights are private mappings of the file: processes share its pages until one of them writes."""
     with open(path, "rb") as handle:
-        start = handle.read(4)
-        if len(start) == 4 and not start.startswith(b"PK"):
+        if not b"PK".startswith(handle.read(2)):
             raise ExportError(f"{path} is not a recexport file")
         try:
             with zipfile.ZipFile(handle) as file:
                 return _read(file, mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_COPY), path)
-        except ExportError:
+        except (ExportError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             raise ExportError(f"{path} is truncated or damaged: {error}", hint="save or copy it again") from error

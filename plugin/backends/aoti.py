@@ -21,6 +21,10 @@ from recexport.backends.aoti_source import input_checks
 from recexport.backends.settings import Settings
 from recexport.batch.schema import SCHEMA_FILE, Schema
 from recexport.graph import Graph, value, weight_name
+from recexport.ops.errors import ExportError
+from recexport.passes.narrow_matmuls import NARROW_TYPES, narrow_matmuls
+
+aten = torch.ops.aten
 
 _BUILD, _FILES, _EXTRAS = "aoti/build.json", "aoti/files/", "aoti/constants/"
 _INSTRUCTION_SETS = re.compile(r"\b(?:s?sse|avx|amx|fma|f16c|bmi|gfni|vaes|vpclmul|asimd|sve|sme|i8mm|bf16)\w*")
@@ -50,6 +54,20 @@ def _on_device(graph: Graph, device: str | None) -> Graph:
     program = graph.to_exported()
     program._state_dict = copy.copy(program.state_dict)
     return Graph.from_exported(move_to_device_pass(program, device))
+
+
+def _standalone(graph: Graph, precision: str) -> Graph:
+    """For a portable program, which has no other back end around it to cast it and to read its checks."""
+    if precision == "int8":
+        raise ExportError("precision='int8' is for dense='native', on the CPU", hint="use 'fp16' or 'bf16' here")
+    graph = graph.copy()
+    if precision in NARROW_TYPES:
+        narrow_matmuls(graph, NARROW_TYPES[precision])
+    # An assertion that fails on a GPU ends the process's use of it.
+    for node in graph.calls(aten._assert_async.msg):
+        if not value(node.args[0]).is_cpu:
+            node.update_arg(0, graph.call(node, aten._to_copy.default, node.args[0], device=torch.device("cpu")))
+    return graph
 
 
 def _with_attributes(graph: Graph) -> tuple[fx.GraphModule, dict[str, str]]:
@@ -100,10 +118,11 @@ def _compile(graph: Graph, device: torch.device) -> dict[str, bytes]:
 
 
 class AotiExecutable:
-    """Compiles `graph` as it is: a precision other than its own is for a pass to give it first."""
+    """Unless `settings.portable`, the caller has given `graph` its precision."""
 
     def __init__(self, graph: Graph, settings: Settings, saved: dict[str, bytes] | None = None) -> None:
         graph = _on_device(graph, settings.device)
+        graph = _standalone(graph, settings.precision) if settings.portable else graph
         self._input_devices = [value(node).device for node in graph.inputs]
         devices = [value(node).device for node in graph.placeholders]
         self._device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))

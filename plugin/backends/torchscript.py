@@ -152,5 +152,6 @@ def save_torchscript(graph: Graph, schema: Schema, path: PathLike) -> None:
         scripted.define("\n    ".join([f"def forward(self, {', '.join(names)}):", *body]) + "\n")
     except RuntimeError as error:
         raise ExportError(f"TorchScript cannot express this graph: {error}", hint="use portable().compile()") from None
-    with replacing(path) as draft:
-        torch.jit.save(scripted, str(draft), {SCHEMA_FILE: schema.dumps()})
+    # Given a path, torch aborts the process when the disk fills up.
+    with replacing(path) as draft, open(draft, "wb") as file:
+        torch.jit.save(scripted, file, {SCHEMA_FILE: schema.dumps()})

@@ -37,35 +37,41 @@ def _(tables: list[Tensor], ids: Tensor, offsets: Tensor, weights: Tensor | None
     return ids.new_empty(offsets.shape[0] - 1, tables[0].shape[1], dtype=_result_type(tables))
 
 
+def _with_zero_row(graph: Graph, table: Any, before: fx.Node) -> fx.Node:
+    if is_call(table, aten.pad.default, aten.constant_pad_nd.default) and table.args[1:] == ([0, 0, 0, 1],):
+        return table
+    if (name := weight_name(table)) is None:
+        return graph.call(before, aten.constant_pad_nd.default, table, [0, 0, 0, 1])
+    if "with_zero_row" not in table.meta:
+        padded = graph.add_weight(f"{name}_padded", torch.nn.functional.pad(graph.weights[name], (0, 0, 0, 1)))
+        table.meta["with_zero_row"] = padded
+        # Sequence lookups, which check their own ids, read it too: the file then holds the table once.
+        table.replace_all_uses_with(padded, lambda user: is_call(user, aten.index_select.default) and user.args[1] == 0)
+    return table.meta["with_zero_row"]
+
+
 def _mark_float_pooling(graph: Graph) -> None:
     for node in graph.calls(aten._embedding_bag_forward_only.default, aten._embedding_bag.default):
         args: Any = node.args
-        results = outputs_of(node)
-        if (
-            len(args) == 8
-            and args[7]
-            and args[4] != 1
-            and set(results) == {0}
-            and value(args[0]).dtype in _RESULT_TYPES
-        ):
-            results[0].replace_all_uses_with(
-                graph.call(node, _POOL, [args[0]], args[1], args[2], args[6], args[4] == 2)
-            )
+        as_ours = len(args) == 8 and args[7] and args[4] != 1 and set(results := outputs_of(node)) == {0}
+        if as_ours and value(args[0]).dtype in _RESULT_TYPES:
+            table = _with_zero_row(graph, args[0], node)
+            results[0].replace_all_uses_with(graph.call(node, _POOL, [table], args[1], args[2], args[6], args[4] == 2))
 
 
 def _mark_int8_pooling(graph: Graph) -> None:
-    """ONNX cannot read bytes as floats, so each row's scale and bias get tensors of their own."""
+    """ONNX cannot read bytes as floats, so the scales and biases get a tensor of their own."""
     parts: dict[str, list[fx.Node]] = {}
     for node in graph.calls(torch.ops.quantized.embedding_bag_byte_rowwise_offsets.default):
         args: Any = node.args
         if (name := weight_name(args[0])) is None or len(args) != 9 or args[5] or not args[8]:
             continue
         if name not in parts:
-            rows = graph.weights[name]
-            tails = rows[:, -TORCH_INT8_TAIL:].clone(memory_format=torch.contiguous_format).view(torch.float32)
-            tails = tails.half() if torch.equal(tails.half().float(), tails) else tails
-            split = {"codes": rows[:, :-TORCH_INT8_TAIL], "scales": tails[:, 0], "biases": tails[:, 1]}
-            parts[name] = [graph.add_weight(f"{name}_{part}", held.contiguous()) for part, held in split.items()]
+            split = graph.weights[name].tensor_split([-TORCH_INT8_TAIL], 1)
+            codes, tails = (torch.nn.functional.pad(part, (0, 0, 0, 1)) for part in split)
+            scales = tails.view(torch.float32).flatten()
+            scales = scales.half() if torch.equal(scales.half().float(), scales) else scales
+            parts[name] = [graph.add_weight(f"{name}_codes", codes), graph.add_weight(f"{name}_scales", scales)]
         node.replace_all_uses_with(graph.call(node, _POOL, parts[name], args[1], args[2], args[6], False))
 
 

@@ -77,6 +77,16 @@ def _fmod(dividend: Tensor, divisor: Any) -> Any:
     return dividend - _rounded_division(dividend, divisor, rounding_mode="trunc") * divisor
 
 
+@_entry(REWRITES, aten.__lshift__.Tensor)
+def _left_shift(bits: Tensor, by: Tensor) -> Tensor:
+    return torch.bitwise_left_shift(bits, by)
+
+
+@_entry(REWRITES, aten.__rshift__.Tensor)
+def _right_shift(bits: Tensor, by: Tensor) -> Tensor:
+    return torch.bitwise_right_shift(bits, by)
+
+
 @_entry(REWRITES, aten.sum.default, aten.sum.dim_IntList)
 def _sum(terms: Tensor, dims: Sequence[int] | None = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     """ONNX Runtime adds integers as doubles, but for a running sum."""

@@ -1,6 +1,6 @@
 """Pooling in ONNX, which has no segmented sum, and runs a Loop or a scatter far too slowly.
 
-Bags are padded to one length, gathered, and multiplied by their mask. Where padding would waste too much,
+Bags are padded to one length, gathered, and added up by a matrix product. Where padding would waste too much,
 they are first sorted into classes of similar length. See docs/onnx.md.
 """
 
@@ -11,12 +11,12 @@ import onnx
 DOMAIN, OPSET = "recexport", 18
 CLASSES = 6  # a bag is padded by at most this root of the longest one's length
 MOST_WASTE, FEW_SLOTS = 3, 4096
-CHUNKS, CACHED_ELEMENTS = 16, 2**20
+CHUNKS, CACHED_ELEMENTS = 8, 2**20
 
 
 @dataclass(frozen=True)
 class Pooling:
-    """One kind of pooling: a function of (table, [scales, biases], ids, offsets, [weights])."""
+    """One kind of pooling: a function of (table, [scales], ids, offsets, [weights]). The table ends with zeros."""
 
     dim: int
     dtype: int  # of the result, as ONNX numbers them
@@ -30,7 +30,7 @@ class Pooling:
 
     @property
     def _tables(self) -> str:
-        return "table, scales, biases" if self.quantized else "table"
+        return "table, scales" if self.quantized else "table"
 
     def _function(self, name: str, inputs: str, body: str) -> onnx.FunctionProto:
         numbers = {"zero": 0, "one": 1, "most_waste": MOST_WASTE, "few_slots": FEW_SLOTS, "chunks": CHUNKS}
@@ -41,62 +41,87 @@ class Pooling:
         return onnx.parser.parse_function(
             f'<domain: "{DOMAIN}", opset_import: ["": {OPSET}, "{DOMAIN}": 1]> '
             f"{name} ({self._tables}, {inputs}{', weights' * self.weighted}) => (pooled) "
-            f"{{ {' '.join(constants)} nothing = Cast<to={self.dtype}>(zero) {body} }}"
+            f"{{ {' '.join(constants)} {body} }}"
         )
 
     def _padded(self, starts: str, lengths: str) -> str:
         weights = ", some_weights" * self.weighted
         return f"{DOMAIN}.{self.name}_padded({self._tables}, some_ids, {starts}, {lengths}{weights})"
 
+    def _scale_and_bias(self, ids: str) -> str:
+        """They lie side by side in a flat tensor, since GatherElements is several times as fast as Gather."""
+        return f"""
+            at_scale = Add({ids}, {ids})  narrow_scale = GatherElements(scales, at_scale)
+            at_bias = Add(at_scale, one)  narrow_bias = GatherElements(scales, at_bias)
+            scale = Cast<to=1>(narrow_scale)  bias = Cast<to=1>(narrow_bias)
+        """
+
     def _padded_function(self) -> onnx.FunctionProto:
-        """A slot past its bag's end reads the bag's last row again, which is in the cache."""
+        """`ids` starts with that of the table's row of zeros, which is what a slot past its bag's end reads."""
         # Slots are laid out [width, bags] at first: broadcasting is slow along a short last axis.
         body = """
-            longest = ReduceMax<keepdims=0>(lengths)  width = Max(longest, one)
-            counted = Range(zero, width, one)  slots = Unsqueeze(counted, second)
-            final = Sub(lengths, one)  within = Min(slots, final)  by_slot = Add(within, starts)
-            by_bag = Transpose(by_slot)  shape = Shape(by_bag)  positions = Reshape(by_bag, last)
-            flat_ids = GatherElements(ids, positions)  row_ids = Reshape<allowzero=1>(flat_ids, shape)
-            rows = Gather(table, row_ids)
+            longest = ReduceMax<keepdims=0>(lengths)  width = Max(longest, one)  past = Add(width, one)
+            counted = Range(one, past, one)  slots = Unsqueeze(counted, second)
+        """
+        if self.maximum:  # reads the bag's last row again instead
+            body += """
+                within = Min(slots, lengths)  reached = Add(within, starts)  inside = Greater(lengths, zero)
+            """
+        else:
+            body += "reached = Add(slots, starts)  inside = LessOrEqual(slots, lengths) "
+        scaled = self.quantized or self.weighted
+        body += f"""
+            mask = Cast<to=7>(inside)  by_slot = Mul(reached, mask)
+            grid = {"Transpose" if scaled else "Identity"}(by_slot)  shape = Shape(grid)
+            positions = Reshape(grid, last)  flat_ids = GatherElements(ids, positions)
+            row_ids = Reshape<allowzero=1>(flat_ids, shape)  rows = Gather(table, row_ids)
         """
         if self.maximum:
-            body += """
-                most = ReduceMax<keepdims=0>(rows, second)  filled = Greater(lengths, zero)
-                column = Unsqueeze(filled, second)  pooled = Where(column, most, nothing)
+            body += "pooled = ReduceMax<keepdims=0>(rows, first)"
+        elif scaled:
+            body += self._scaled_sum()
+        else:  # one long product, where ReduceSum would go element by element
+            body += f"""
+                height = Unsqueeze(width, first)  rest = Shape<start=1>(rows)  breadth = ReduceProd(rest)
+                sizes = Concat<axis=0>(height, breadth)  layers = Reshape<allowzero=1>(rows, sizes)
+                unit = Cast<to={self.dtype}>(one)  row_shape = Concat<axis=0>(second, height)  ones = Expand(unit, row_shape)
+                sums = MatMul(ones, layers)  pooled = Reshape<allowzero=1>(sums, rest)
             """
-            return self._function(f"{self.name}_padded", "ids, starts, lengths", body)
-        body += "inside = Less(slots, lengths)  mask = Transpose(inside)  flat_mask = Reshape(mask, last) "
-        if self.weighted:
-            body += "given = GatherElements(weights, positions)  shares = Where(flat_mask, given, nothing) "
-        else:
-            body += f"shares = Cast<to={self.dtype}>(flat_mask) "
+        return self._function(f"{self.name}_padded", "ids, starts, lengths", body)
+
+    def _scaled_sum(self) -> str:
+        """A product for each bag. Codes are never decoded: their scales are the factors."""
+        body, factors, terms = "", "scale", "bias"
         if self.quantized:
-            body += """
-                scale = GatherElements(scales, flat_ids)  wide_scale = Cast<to=1>(scale)  factors = Mul(shares, wide_scale)
-                bias = GatherElements(biases, flat_ids)  wide_bias = Cast<to=1>(bias)  terms = Mul(shares, wide_bias)
-                term_rows = Reshape<allowzero=1>(terms, shape)  shift = ReduceSum(term_rows, second)
-                values = Cast<to=1>(rows)
-            """
-        factors, values = ("factors", "values") if self.quantized else ("shares", "rows")
+            body += self._scale_and_bias("flat_ids") + "values = Cast<to=1>(rows) "
+        if self.weighted:
+            body, factors = body + "shares = GatherElements(weights, positions) ", "shares"
+        if self.quantized and self.weighted:
+            body, factors, terms = body + "factors = Mul(shares, scale)  terms = Mul(shares, bias) ", "factors", "terms"
         body += f"""
             factor_rows = Reshape<allowzero=1>({factors}, shape)  left = Unsqueeze(factor_rows, second)
-            products = MatMul(left, {values})  sums = Squeeze(products, second)
-            pooled = {"Add(sums, shift)" if self.quantized else "Identity(sums)"}
+            products = MatMul(left, {"values" if self.quantized else "rows"})
         """
-        return self._function(f"{self.name}_padded", "ids, starts, lengths", body)
+        if not self.quantized:
+            return body + "pooled = Squeeze(products, second)"
+        return f"""{body}
+            term_rows = Reshape<allowzero=1>({terms}, shape)  shift = ReduceSum(term_rows, second)
+            sums = Squeeze(products, second)  pooled = Add(sums, shift)
+        """
 
     def _one_each(self) -> str:
         """Each bag has one id."""
-        steps, result = ["picked = Gather(table, ids)"], "picked"
+        body, result = "picked = Gather(table, ids) ", "picked"
         if self.quantized:
-            steps += ["codes = Cast<to=1>(picked)"]
-            for name in ("scales", "biases"):
-                steps += [f"{name}_1 = GatherElements({name}, ids)  {name}_2 = Cast<to=1>({name}_1)"]
-                steps += [f"{name}_3 = Unsqueeze({name}_2, second)"]
-            steps, result = [*steps, "scaled = Mul(codes, scales_3)  decoded = Add(scaled, biases_3)"], "decoded"
+            body += self._scale_and_bias("ids")
+            body += """
+                codes = Cast<to=1>(picked)  each_scale = Unsqueeze(scale, second)  each_bias = Unsqueeze(bias, second)
+                scaled = Mul(codes, each_scale)  decoded = Add(scaled, each_bias)
+            """
+            result = "decoded"
         if self.weighted:
-            steps, result = [*steps, f"each = Unsqueeze(weights, second)  shared = Mul({result}, each)"], "shared"
-        return f"one_each () => ({result}) {{ {' '.join(steps)} }}"
+            body, result = body + f"each = Unsqueeze(weights, second)  shared = Mul({result}, each)", "shared"
+        return f"one_each () => ({result}) {{ {body} }}"
 
     def _by_chunks(self) -> str:
         """A part of the bags at a time, so that its rows are still in the cache when they are added."""
@@ -135,8 +160,8 @@ class Pooling:
             bags = Size(lengths)  count = Size(ids)  padded = Mul(bags, width)
             short = Equal(width, one)  full = Equal(bags, count)  one_hot = And(short, full)
             pooled = If<then_branch = {self._one_each()}, else_branch = ragged () => (any_size) {{
-                after = Constant<value_ints=[0, 1]>()  some_ids = Pad(ids, after)
-                {"some_weights = Pad(weights, after)" * self.weighted}
+                table_rows = Shape<end=1>(table)  zero_row = Sub(table_rows, one)  some_ids = Concat<axis=0>(zero_row, ids)
+                {"before = Constant<value_ints=[1, 0]>()  some_weights = Pad(weights, before)" * self.weighted}
                 needed = Max(count, bags)  worthwhile = Mul(needed, most_waste)  allowed = Max(worthwhile, few_slots)
                 even = LessOrEqual(padded, allowed)  cached = LessOrEqual(padded, cached_slots)
                 any_size = If<else_branch = {self._by_classes()}, then_branch = evenly () => (even_result) {{
