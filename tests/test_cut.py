@@ -96,8 +96,7 @@ transpose: f32[s0, 8, 4] = transpose(cat#2, 1, 2)
 bmm: f32[s0, 4, 4] = bmm(cat#2, transpose)
 select: i64[6] = select(inter_arch.triu_indices, 0, 0)
 select#2: i64[6] = select(inter_arch.triu_indices, 0, 1)
-slice: f32[s0, 4, 4] = slice(bmm, start=0, end=end)
-index: f32[s0, 6] = index(slice, [None, select, select#2])
+index: f32[s0, 6] = index(bmm, [None, select, select#2])
 cat#3: f32[s0, 14] = cat([relu#2, index], 1)
 linear#3: f32[s0, 20] = linear(cat#3, over_arch.model.0._mlp.0._linear.weight, over_arch.model.0._mlp.0._linear.bias)
 relu#3: f32[s0, 20] = relu(linear#3)
@@ -176,6 +175,11 @@ def test_a_number_read_from_the_data_stays_out_of_the_dense_half():
     def scaled(self, dense, kjt):
         return self.head(self.sparse(kjt)["item"]) * kjt.lengths().max().item()
 
-    program = recexport.export(Apply(scaled, sparse=bag_collection(), head=nn.Linear(DIM, 1)), Requests().example())
+    case = Case(lambda: Apply(scaled, sparse=bag_collection(), head=nn.Linear(DIM, 1)))
+    program = case.export(model := case.build())
     with pytest.raises(recexport.ExportError, match="reads a number from a tensor"):
         program.split()
+    cut = Cut(program._graph, program._schema)
+    stages = cut.stages()
+    assert [stage.is_inside for stage in stages] == [False, True, False]
+    case.check(through(program, chained(cut.graph, stages, [stage.graph.bound() for stage in stages])), model)

@@ -80,10 +80,12 @@ def test_threads_on_streams_of_their_own(dense):
         assert_same(list(pool.map(serve, batches)), [model(*batch) for batch in batches], atol=1e-4)
 
 
-def test_a_pooled_model_waits_for_the_gpu_once():
+@pytest.mark.parametrize(("validate", "waits"), [(True, 1), (False, 0)])
+def test_a_pooled_model_waits_for_the_gpu_only_to_validate(validate, waits):
     case, _, program = exported("quantized_dlrm")
-    compiled, batch = program.compile(device="cuda", dense="inductor"), on_gpu(case.requests.draw(9))
+    compiled = program.compile(device="cuda", dense="inductor", validate=validate)
+    batch = on_gpu(case.requests.draw(9))
     compiled(*batch)
     with torch.profiler.profile() as profile:
         compiled(*batch)
-    assert sum(event.name == "cudaStreamSynchronize" for event in profile.events()) == 1
+    assert sum(event.name == "cudaStreamSynchronize" for event in profile.events()) == waits

@@ -75,16 +75,17 @@ def test_an_error_says_what_is_missing(has, settings, says, machine):
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="fake CUDA tensors need a CUDA build of torch")
 @pytest.mark.parametrize("name", ["dlrm", "quantized_dlrm", "dcn", "vbe_dlrm"])
-def test_a_pooled_lookup_on_a_gpu_never_waits_for_it(name):
+def test_a_pooled_lookup_on_a_gpu_never_waits_for_it(name, monkeypatch):
     program = exported(name)[2]
     graph = Cut(program._graph, program._schema).stages()[0].graph
     run_passes(graph, [stack_tables])
     with fake_mode_of([value(node) for node in graph.inputs]):
         graph.weights = {key: torch.empty(w.shape, dtype=w.dtype, device=CUDA) for key, w in graph.weights.items()}
-    with pytest.MonkeyPatch.context() as patch:
-        # The decompositions' own constants are real, and only a driver could move them.
-        patch.setattr(staged_devices, "weights_on", lambda weights, device: weights)
-        graph = lowered(graph, CUDA)
+    # The decompositions' own constants are real, and only a driver could move them.
+    monkeypatch.setattr(staged_devices, "weights_on", lambda weights, device: weights)
+    for module in ("torch.fx.experimental.proxy_tensor", "torch._subclasses.fake_tensor"):
+        monkeypatch.setattr(f"{module}.CONSTANT_NUMEL_LIMIT", 0)
+    graph = lowered(graph, CUDA)
     assert checks_to_verdict(graph, keep=True)
 
     calls = [node for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload)]

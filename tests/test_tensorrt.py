@@ -56,7 +56,7 @@ def test_the_dense_side_is_one_engine_that_agrees_with_eager(name, precision, en
     case, model, program = exported(name)
     compiled = program.compile(dense="tensorrt", precision=precision, **BOUNDS)
     assert [plan[1:4] for plan in engines_in_torch] == [PLAN_MAGIC]
-    assert "In torch" not in compiled.explain()
+    assert "In torch" not in compiled.explain().split("dense, tensorrt")[1]
     case.check(compiled, model, **TOLERANCES[precision])
 
 
@@ -171,7 +171,7 @@ def test_log_softmax_stays_finite():
 def test_bad_batches_never_reach_an_engine(engines_in_torch):
     case, model, program = exported("longest")
     compiled = program.compile(dense="tensorrt", max_batch=6, max_length=4)
-    with pytest.raises(recexport.InputError, match="the batch size is 7, but .* max_batch=6"):
+    with pytest.raises(recexport.InputError, match=r"the batch size is 7, but .* max_batch=6"):
         compiled(*case.requests.draw(7))
     with pytest.raises(recexport.InputError, match="max_length=4"):
         compiled(*case.requests.draw(6, longest=30))

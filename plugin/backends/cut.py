@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
 
 from recexport.backends.cut_indices import GATHERS, check_index, indices_of
 from recexport.backends.cut_pieces import Division, Need, Piece, is_number, results_of
@@ -42,7 +43,7 @@ def _descendants(graph: Graph, roots: Iterable[fx.Node]) -> set[fx.Node]:
 
 
 def _weight_under(node: Any) -> str | None:
-    while is_view(node):
+    while isinstance(node, fx.Node) and is_view(node):
         node = node.args[0]
     return weight_name(node)
 
@@ -67,12 +68,12 @@ class Cut:
         self.sizes = Sizes(self.graph, schema)
         self._varying = _descendants(self.graph, self.graph.inputs)
         self._lookups = set(filter(self._is_lookup, self.graph.nodes))
-        operands = (operand for node in self._lookups for operand in node.all_input_nodes)
-        self.tables = {name for name in map(_weight_under, operands) if name is not None}
+        sources = pytree.tree_leaves([node.args[:1] for node in self._lookups])
+        self.tables = {name for name in map(_weight_under, sources) if name is not None}
 
     def _is_lookup(self, node: fx.Node) -> bool:
         if node.op == "get_attr":  # a branch of torch.cond, say
-            branches = getattr(getattr(self.graph.module, str(node.target), None), "modules", tuple)()
+            branches: Any = getattr(getattr(self.graph.module, str(node.target), None), "modules", tuple)()
             return any(_is_or_was(inner, "recexport") for branch in branches for inner in branch.graph.nodes)
         if _is_or_was(node, "recexport") or "embedding" in getattr(node.target, "__name__", ""):
             return True

@@ -98,7 +98,8 @@ class Division:
         """The nodes of one level. It takes `takes`, and whatever else it needs from earlier levels."""
         own = {node for node in self._graph.nodes if self._is_computed(node) and self.levels[node] == level}
         taken, measured = set(takes), {}
-        wanted, sizes = [*gives, *(operand for node in own for operand in node.all_input_nodes)], []
+        wanted = [*gives, *(operand for node in own for operand in node.all_input_nodes)]
+        sizes: list[fx.Node] = []
         while wanted or sizes:
             # Sizes come last, when it is known which tensors cross anyway.
             sizes.sort(key=lambda size: size.name)

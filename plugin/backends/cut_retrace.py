@@ -13,6 +13,7 @@ from recexport.internals import sizes_of_0_and_1_dynamic
 from recexport.passes.simplify import shape_of
 
 aten = torch.ops.aten
+_WHOLE = (0, 2**63 - 1)
 
 
 def retraced(graph: Graph, sizes: Sizes, *, nonempty: bool = False) -> Graph:
@@ -21,6 +22,10 @@ def retraced(graph: Graph, sizes: Sizes, *, nonempty: bool = False) -> Graph:
     # What is a view of one back end's result needs a copy of another's, whose strides differ.
     for node in graph.calls(aten.view.default, aten._unsafe_view.default):
         node.target = aten.reshape.default
+    for node in graph.calls(aten.slice.Tensor):
+        if node.args[2:] == _WHOLE:  # each would be a layer of an engine
+            node.replace_all_uses_with(node.all_input_nodes[0])
+    graph.prune()
 
     least, example = {}, {}
     symbols = sorted({symbol for node in graph.inputs for symbol in symbols_of(node)}, key=str)

@@ -58,12 +58,12 @@ class InductorStage:
     def __init__(
         self, graph: Graph, device: torch.device, settings: Settings, saved: dict[str, bytes] | None = None
     ) -> None:
-        self._graph, self._device = graph, device
+        self._graph, self._device, self._precision = graph, device, settings.precision
         stacked = _stacked(graph, graph.weights)
         ready = lowered(stacked, device)
         if settings.precision in NARROW_TYPES:
             narrow_matmuls(ready, NARROW_TYPES[settings.precision])
-        self._messages = checks_to_verdict(ready, keep=True)
+        self._messages = checks_to_verdict(ready, keep=settings.validate or device.type == "cpu")
         self._constants = {name: weight for name, weight in ready.weights.items() if name not in stacked.weights}
         self._executable = AotiExecutable(ready, dataclasses.replace(settings, device=str(device)), saved)
 
@@ -85,5 +85,9 @@ class InductorStage:
         return self._executable.records()
 
     def explain(self) -> list[str]:
-        checks = [f"The results of {len(self._messages)} input checks are read at once"] if self._messages else []
-        return [*self._executable.explain(), *checks]
+        lines = self._executable.explain()
+        if self._messages:
+            lines.append(f"The results of {len(self._messages)} input checks are read at once")
+        if self._precision == "tf32":
+            lines.append("Inductor's products use TF32 only while torch.backends.cuda.matmul allows it")
+        return lines

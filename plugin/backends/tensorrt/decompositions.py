@@ -45,5 +45,8 @@ def log_softmax(logits: Tensor, dim: int, half_to_float: bool) -> Tensor:
 
 
 def corrected(table: dict[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
-    ours = {aten.scaled_dot_product_attention.default: attention, aten._log_softmax.default: log_softmax}
+    ours: dict[Any, Any] = {
+        aten.scaled_dot_product_attention.default: attention,
+        aten._log_softmax.default: log_softmax,
+    }
     return {target: function for target, function in table.items() if target not in _LEFT_WHOLE} | ours

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
 
 from recexport.backends.staged_devices import INSTALL, NO_PACKAGE, has_tensorrt
 from recexport.backends.tensorrt.standins import gpu_questions_answered
@@ -106,7 +107,7 @@ class Library:
 
     def objection(self, node: fx.Node) -> str | None:
         """Why no engine can run this call."""
-        tensors = torch.utils._pytree.tree_leaves([value(each) for each in (node, *node.all_input_nodes)])
+        tensors = pytree.tree_leaves([value(each) for each in (node, *node.all_input_nodes)])
         for dtype in (tensor.dtype for tensor in tensors if isinstance(tensor, torch.Tensor)):
             if dtype not in _TYPES:
                 return f"TensorRT does not compute in {str(dtype).removeprefix('torch.')}"

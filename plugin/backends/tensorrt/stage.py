@@ -46,7 +46,8 @@ class TensorRTStage:
         return plan, Engine(library.load(plan, piece.graph.module), self._device)
 
     def bind(self, weights: dict[str, Tensor]) -> Run:
-        plans, engines, runs = {}, {}, []
+        plans, engines = {}, {}
+        runs: list[Run] = []
         with opened(self._precision, self._device) as library:
             partition = partitioned(library, self._decomposed, weights, self._tables)
             for piece in partition.pieces:
