@@ -41,8 +41,8 @@ class QuantizedTable(nn.Module):
         raise self._misused()
 
 
-def members_of(collection: Any) -> nn.ModuleDict:
-    """The module of each table."""
+def members_of(collection: Any) -> Any:
+    """The `nn.ModuleDict` of its tables."""
     return collection.embedding_bags if hasattr(collection, "embedding_bags") else collection.embeddings
 
 

@@ -31,7 +31,7 @@ _INTEGER_FORMATS = {
 _PRECISIONS = (torch.float32, torch.float16, *_INTEGER_FORMATS)
 
 
-def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
     """As `named_modules`, which TorchRec's sharded modules override to hide their parts."""
     yield path, module
     for name, child in module._modules.items():
@@ -67,7 +67,7 @@ def _is_plain(member: Any) -> bool:
 
 
 def _check_quantizable(collection: nn.Module, name: str, dtype: torch.dtype) -> None:
-    member: Any = members_of(collection)[name]
+    member = members_of(collection)[name]
     if dtype not in _PRECISIONS:
         raise ValueError(f"a table's precision must be one of {', '.join(map(str, _PRECISIONS))}, not {dtype!r}")
     # Integer rows put the whole collection on our lookup, which knows nothing of what was done to its modules.
@@ -84,7 +84,7 @@ def _check_quantizable(collection: nn.Module, name: str, dtype: torch.dtype) -> 
         )
 
 
-def _precisions(model: nn.Module, quantize: Quantize) -> dict[tuple[nn.Module, str], torch.dtype]:
+def _precisions(model: nn.Module, quantize: Quantize) -> dict[tuple[Any, str], torch.dtype]:
     """The precision of each table that is given one, by its collection and its name."""
     tables = [(part, name) for _, part in walk(model) if isinstance(part, COLLECTIONS) for name in members_of(part)]
     known = [name for _, name in tables]
@@ -135,7 +135,7 @@ def filled(model: nn.Module, weights: Mapping[Tensor, Stored], quantize: Quantiz
     chosen = {members_of(collection)[name]: dtype for (collection, name), dtype in precisions.items()}
     formats = {table: _INTEGER_FORMATS[dtype] for table, dtype in precisions.items() if dtype in _INTEGER_FORMATS}
     for (collection, name), format in formats.items():
-        member: Any = members_of(collection)[name]
+        member = members_of(collection)[name]
         table = QuantizedTable(name, read_integers(member.weight, format), member.embedding_dim, format)
         changes.append((members_of(collection)._modules, name, table))
     for _, owner, registry, key in _places(model):
@@ -148,5 +148,5 @@ def filled(model: nn.Module, weights: Mapping[Tensor, Stored], quantize: Quantiz
             registry[key] = replacement
         for collection in {collection for collection, _ in formats}:
             undo.callback(setattr, collection, "__class__", type(collection))
-            collection.__class__ = trained_kind(type(collection))
+            collection.__class__ = trained_kind(collection.__class__)
         yield
