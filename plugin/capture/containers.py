@@ -21,6 +21,14 @@ ops = torch.ops.recexport
 _construct = stock(KeyedJaggedTensor.__init__)
 
 
+def _strides_tensor(strides: list[list[Any]]) -> Tensor:
+    if not any(isinstance(stride, Tensor) for ranks in strides for stride in ranks):
+        return torch.tensor(strides, dtype=torch.int32)
+    # Under torch.jit.trace a size is a tensor, which torch.tensor would read once and for all.
+    rows = [[stride if isinstance(stride, Tensor) else torch.tensor(stride) for stride in ranks] for ranks in strides]
+    return torch.stack([torch.stack([stride.to("cpu", torch.int32) for stride in ranks]) for ranks in rows])
+
+
 @substitutes(KeyedJaggedTensor, "__init__")
 def construct(
     self: Any,
@@ -36,7 +44,7 @@ def construct(
 ) -> None:
     # TorchRec makes this list a tensor in a way that fixes each symbolic size.
     if isinstance(stride_per_key_per_rank, list):
-        stride_per_key_per_rank = torch.tensor(stride_per_key_per_rank, dtype=torch.int32)
+        stride_per_key_per_rank = _strides_tensor(stride_per_key_per_rank)
     _construct(self, keys, values, weights, lengths, offsets, stride, stride_per_key_per_rank, *caches, **rest)
 
 

@@ -1,9 +1,11 @@
 """A KeyedJaggedTensor that enters a graph as it is, with no schema to have checked it first."""
 
+import dataclasses
 import json
 from typing import Any
 
 import torch
+from torchrec import KeyedJaggedTensor
 
 from recexport.batch.conform import INTEGERS
 from recexport.batch.jagged import Bags, bags_of, fields_of
@@ -48,3 +50,18 @@ def checked_bags(kjt: Any) -> Bags:
     values, weights, lengths, strides, inverse = _unchecked_bags(kjt)
     lengths = torch.ops.recexport.checked_lengths(values, lengths, strides, inverse, _as_json(*kjt.keys()))
     return Bags(values, weights, lengths, strides, inverse)
+
+
+def holds_batch_of_one(value: Any, depth: int = 4) -> bool:
+    """Whether there is a KeyedJaggedTensor of one sample in `value`, or in the containers that it holds."""
+    if isinstance(value, KeyedJaggedTensor):
+        keys, _, _, lengths, offsets, _, inverse = fields_of(value)
+        if inverse is not None:
+            return inverse[1].shape[-1] == 1
+        if lengths is not None:
+            return lengths.numel() == len(keys)
+        return offsets is not None and offsets.numel() == len(keys) + 1
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return depth > 0 and any(holds_batch_of_one(child, depth - 1) for child in children)

@@ -13,6 +13,7 @@ from torchrec import KeyedJaggedTensor
 from recexport.batch.jagged import bags_of, fields_of
 from recexport.capture.scope import borrowed, tracing
 from recexport.capture.substitution import Options
+from recexport.capture.inlining import replacements_inlined
 from recexport.internals import around_export, pytree_node_replaced
 
 # TorchRec's own order, so that a program exported from an ordinary batch also runs outside `enabled`.
@@ -38,12 +39,18 @@ def _unflatten(fields: Any, context: Any) -> KeyedJaggedTensor:
 
 
 @contextlib.contextmanager
+def _exporting(model: nn.Module) -> Iterator[None]:
+    with borrowed(model), replacements_inlined():  # a strict export traces with Dynamo
+        yield
+
+
+@contextlib.contextmanager
 def enabled(*, expand_sequences: bool = False, on_bad_id: str = "raise") -> Iterator[None]:
     """Within this, in this thread, TorchRec traces symbolically. The keywords are those of `export`."""
     with (
         tracing(Options(expand_sequences, on_bad_id)),
         pytree_node_replaced(KeyedJaggedTensor, _FIELDS, _flatten, _unflatten),
-        around_export(borrowed),
+        around_export(_exporting),
     ):
         yield
 

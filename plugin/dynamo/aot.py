@@ -1,16 +1,22 @@
 """From Dynamo's graph to ATen. The private parts of AOTAutograd and Inductor are used here."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd import graph_compile
 from torch._guards import TracingContext
 from torch.export import exported_program
+from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import guard_or_true
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from recexport.capture.substitution import patched
 from recexport.decomps import decompositions
 from recexport.ops.checks import BAD_BATCH
 from recexport.ops.errors import InputError
@@ -49,12 +55,31 @@ def for_inference(
         return aot_autograd(fw_compiler=compile_functional, decompositions=table)(module, inputs)
 
 
+@contextlib.contextmanager
+def apart_from_the_call() -> Iterator[None]:
+    """For building during a first call, which AOTAutograd watches with a dispatch mode."""
+    with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def _is_true_now(claim: Any) -> bool:
+    """AOTAutograd asks whether a saved tensor has the strides that it was traced with, and fixes them to the example's
+    if not. Obliviously the answer is always no."""
+    with shape_config.patch(backed_size_oblivious=False):  # type: ignore[attr-defined]
+        return guard_or_true(claim)
+
+
 def for_training(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     """Inductor compiles the forward and the backward around our operators, which bring their own gradients."""
     from torch._inductor.compile_fx import compile_fx
 
-    # The backward must be compiled now, while the frame's scope lasts.
-    with functorch_config.patch(force_non_lazy_backward_lowering=True):
+    with (
+        # The backward must be compiled while the frame's scope lasts. The cache knows nothing of our gradients.
+        functorch_config.patch(force_non_lazy_backward_lowering=True, enable_autograd_cache=False),
+        # Nor may code that takes each size for at least 2 be found here.
+        torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}recexport"),  # type: ignore[attr-defined]
+        patched(graph_compile, "guard_or_true", _is_true_now),
+    ):
         compiled: Any = compile_fx(module, inputs)
 
     def run(*arguments: Any) -> Any:

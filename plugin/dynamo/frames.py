@@ -17,19 +17,17 @@ from typing import Any
 import torch
 from torch._dynamo import config, convert_frame, exc
 from torch._dynamo.backends.distributed import DDPOptimizer
-from torch.fx.experimental import _config as shape_config
 
+from recexport.capture.inputs import holds_batch_of_one
 from recexport.capture.substitution import SUBSTITUTIONS, Substitution, using
-from recexport.dynamo.inlining import replacements_inlined
+from recexport.capture.inlining import replacements_inlined
 from recexport.dynamo.options import parse_options
-from recexport.internals import sizes_of_0_and_1_dynamic
+from recexport.dynamo.symbols import batch_sizes_symbolic
 from recexport.ops.errors import InputError
 from recexport.ops.fbgemm_fakes import corrected_fakes
 
 # Each order of keys, type of ids and model of a class is a graph of its own, so Dynamo's limit is too tight.
 MOST_GRAPHS, _DYNAMOS_LIMIT = 256, 8
-# A jagged tensor's sizes vary from the first call, whatever `dynamic` says.
-_JAGGED_FIELDS = r".*\._(values|weights|lengths|offsets|inverse_indices\[1\])$"
 _SHAPES_DISAGREE = re.compile(
     r"Sizes of tensors must match|Expected .* in dimension \d+|size of tensor a|same reduction dim|"
     r"Attempting to broadcast|shape .* is invalid for input|stack expects each tensor|shapes cannot be multiplied"
@@ -74,17 +72,14 @@ def _settings(code: CodeType) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _compiling(code: CodeType, keywords: dict[str, Any]) -> Iterator[None]:
+def _compiling(code: CodeType, arguments: dict[str, Any], keywords: dict[str, Any]) -> Iterator[None]:
     options, _ = parse_options(**keywords)
-    sources = f"{torch.compiler.config.dynamic_sources},{_JAGGED_FIELDS}"
     with (
         using(options),
         replacements_inlined() as inliner,
         corrected_fakes(),
-        sizes_of_0_and_1_dynamic(),
-        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        batch_sizes_symbolic(holds_batch_of_one(arguments)),
         config.patch(_settings(code)),
-        torch.compiler.config.patch(dynamic_sources=sources),  # type: ignore[attr-defined]
     ):
         try:
             yield
@@ -115,7 +110,7 @@ def scope_frames_of(backend: Callable[..., Any]) -> None:
         whole = splitter.backend_compile_fn if isinstance(splitter, DDPOptimizer) else compiler
         if getattr(_unwrapped(whole), "compiler_fn", _unwrapped(whole)) is not backend:
             return compile_frame(code, *args, **kwargs)
-        with _compiling(code, getattr(_unwrapped(whole), "kwargs", {})):
+        with _compiling(code, frame[1], getattr(_unwrapped(whole), "kwargs", {})):
             traced = _forwarding(_STOCK_FRAMES[id(code)]) if id(code) in _STOCK_FRAMES else code
             # DistributedDataParallel splits a graph to overlap the reduction of gradients, when there are any.
             return compile_frame(traced, *frame, compiler if torch.is_grad_enabled() else whole, *rest, **kwargs)

@@ -1,5 +1,6 @@
 """One of Dynamo's graphs, run by the passes and executables of `Program.compile`."""
 
+import dataclasses
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +11,10 @@ from torch import Tensor, fx
 from recexport.backends.choice import build
 from recexport.backends.settings import Settings
 from recexport.blame import blame
-from recexport.dynamo.lifting import Lifted
+from recexport.dynamo.aot import apart_from_the_call
+from recexport.dynamo.lifting import Lifted, schema_of
 from recexport.dynamo.weights import FollowedWeights
+from recexport.graph import value
 from recexport.internals import sizes_of_0_and_1_dynamic
 from recexport.passes.pipeline import AFTER_CAPTURE, run_passes
 
@@ -33,18 +36,28 @@ class Inference:
         self._building = threading.Lock()
 
     def _build(self, arguments: list[Any]) -> FollowedWeights:
-        with self._building, sizes_of_0_and_1_dynamic():
-            if self._weights is None:
-                _check_device(self._settings, arguments)
-                graph = self._lifted.graph(arguments)
-                run_passes(graph, AFTER_CAPTURE)
-                self._schema = self._lifted.schema(graph, arguments)
-                executable = build(graph, self._schema, self._settings)
-                self._weights = FollowedWeights(graph, executable, self._lifted.places_of_weights(graph))
+        _check_device(self._settings, arguments)
+        graph = self._lifted.graph(arguments)
+        schema = schema_of(graph, self._lifted.inputs(arguments))
+        self._schema = dataclasses.replace(schema, inputs=[])  # for `blame`: the graph holds every check
+        run_passes(graph, AFTER_CAPTURE)
+        results: Any = graph.output.args[0]
+        # Between two graph breaks there may be next to nothing.
+        bind = build(graph, schema, self._settings).bind if graph.inputs and results else graph.bound
+        on_cpu = self._settings.dense != "tensorrt" and all(weight.is_cpu for weight in graph.weights.values())
+        self._homes = None if on_cpu else [value(result).device for result in results]
+        weights = FollowedWeights(graph, bind, self._lifted.places_of_weights(graph), on_cpu)
+        weights.binding(arguments)
+        return weights
+
+    def _built(self, arguments: list[Any]) -> FollowedWeights:
+        with self._building, apart_from_the_call(), sizes_of_0_and_1_dynamic():
+            self._weights = self._weights or self._build(arguments)
             return self._weights
 
     def __call__(self, arguments: list[Any]) -> Sequence[Any]:
-        weights, flat = self._weights or self._build(arguments), self._lifted.inputs(arguments)
+        arguments = self._lifted.extended(arguments)
+        weights, flat = self._weights or self._built(arguments), self._lifted.inputs(arguments)
         binding = weights.binding(arguments)
         try:
             results = binding.run(*flat)
@@ -52,4 +65,6 @@ class Inference:
             if (refusal := blame(binding.graph, self._schema, flat, error)) is None:
                 raise
             raise refusal from None
+        if self._homes is not None:
+            results = [result.to(home) for result, home in zip(results, self._homes)]
         return self._lifted.outputs(arguments, results)

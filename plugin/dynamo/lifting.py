@@ -1,7 +1,7 @@
 """AOTAutograd's graph as a `Graph`: weights told from inputs, with tensors in and fresh tensors out."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,13 +11,14 @@ from recexport.batch.schema import Port, Schema, identifiers
 from recexport.batch.sharing import keys_sharing_rows
 from recexport.batch.tree import Tree
 from recexport.capture.sizes import Symbols
+from recexport.dynamo.symbols import name_batch_sizes
 from recexport.graph import Graph, is_call, value, weight_name
 from recexport.internals import expression_of
 from recexport.ops.lookup import LOOKUPS
-from recexport.passes.drop_repeated_checks import batch_of
 from recexport.passes.simplify import is_view
 
 aten = torch.ops.aten
+_CHECK = torch.ops.recexport.checked_lengths.default  # of (values, lengths, strides, inverse, keys)
 _SMALL = 2**16  # elements
 _GATHERS = (aten.embedding.default, aten.embedding_bag.padding_idx, aten.index.Tensor, aten.index_select.default)
 
@@ -54,19 +55,10 @@ def _computing(module: fx.GraphModule, results: list[Any]) -> fx.GraphModule:
 
 
 def _is_reordered_input(node: Any) -> bool:
-    """Whether `node` is inverse indices that were put in the order of their batch's keys."""
-    return is_call(node, aten.index_select.default) and not any(
-        is_call(found, *LOOKUPS) or getattr(found.target, "namespace", "aten") != "aten" for found in _ancestors(node)
-    )
-
-
-def _ancestors(node: fx.Node) -> set[fx.Node]:
-    seen, pending = set(), [node]
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            pending += node.all_input_nodes
-    return seen
+    """Whether `node` is an argument's inverse indices, put in the order of the keys by `take`."""
+    if not is_call(node, aten.view.default) or not is_call(picked := node.args[0], aten.index_select.default):
+        return False
+    return is_call(padded := picked.args[0], aten.cat.default) and padded.args[0][0].op == "placeholder"
 
 
 class Lifted:
@@ -75,6 +67,7 @@ class Lifted:
     def __init__(self, module: fx.GraphModule, state: set[int]) -> None:
         self._module = module
         placeholders = module.graph.find_nodes(op="placeholder")
+        self._given = len(placeholders)
         for place, node in enumerate(placeholders):
             node.meta["place"] = place
             if _is_weight(node, place in state):
@@ -86,9 +79,23 @@ class Lifted:
         aside = [result for result, in_torch in zip(results, self._in_torch) if in_torch]
         self._aside = _computing(module, aside).forward if aside else None
         self._input_places: list[int] = []
+        # The passes share rows by inverse indices that are an input, as they are after `export`.
+        inverses = dict.fromkeys(check.args[3] for check in Graph(module, {}).calls(_CHECK))
+        reordered = [inverse for inverse in inverses if _is_reordered_input(inverse)]
+        self._before = _computing(module, reordered).forward if reordered else None
+        for place, inverse in enumerate(reordered, len(placeholders)):
+            with module.graph.inserting_after(placeholders[-1]):
+                node = module.graph.placeholder(f"inverse_{place}")
+            node.meta.update(val=value(inverse), place=place)
+            inverse.replace_all_uses_with(node)
+
+    def extended(self, arguments: list[Any]) -> list[Any]:
+        """With the inputs that are computed before the graph runs. The other methods take these."""
+        return arguments if self._before is None else [*arguments, *self._before(*arguments)]
 
     def graph(self, arguments: list[Any]) -> Graph:
         graph = Graph(self._module, {}).copy()
+        name_batch_sizes(value(check).shape[-1] for check in graph.calls(_CHECK))
         results: Any = graph.output.args[0]
         graph.output.args = (tuple(result for result, in_torch in zip(results, self._in_torch) if not in_torch),)
         for node in reversed(graph.placeholders):
@@ -119,37 +126,50 @@ class Lifted:
     def outputs(self, arguments: list[Any], results: Sequence[Tensor]) -> Sequence[Any]:
         if self._aside is None:
             return results
-        own, aside = iter(results), iter(self._aside(*arguments))
+        own, aside = iter(results), iter(self._aside(*arguments[: self._given]))
         return [next(aside if in_torch else own) for in_torch in self._in_torch]
 
-    def schema(self, graph: Graph, arguments: list[Any]) -> Schema:
-        """The flat inputs, and which rows the first call repeated. Dynamo deals with the call's structure."""
-        symbols, names = Symbols(), [node.name for node in graph.inputs]
-        for node in graph.inputs:
-            for dim, size in enumerate(getattr(value(node), "shape", ())):
-                for symbol in getattr(expression_of(size), "free_symbols", ()):
-                    symbols.add(symbol, f"{node.name}_size{dim or ''}", 0, None)
 
-        def ports(names: list[str], nodes: Iterable[Any]) -> list[Port]:
-            return [
-                Port(name, str(found.dtype).removeprefix("torch."), symbols.shape(found))
-                if isinstance(found, Tensor)
-                else Port(name, "int64", [])
-                for name, found in zip(names, map(value, nodes))
-            ]
+def _roles(graph: Graph) -> dict[fx.Node, str]:
+    """Of the inputs that are inverse indices, or whose size counts ids or bags and not samples."""
+    checks: list[Any] = [check.args for check in graph.calls(_CHECK)]
+    ragged = [node for values, lengths, strides, *_ in checks for node in ([values, lengths] if strides else [values])]
+    counts = {symbol for node in ragged for symbol in _symbols(value(node).shape[0])}
+    inputs = [node for node in graph.inputs if isinstance(value(node), Tensor) and value(node).dim()]
+    roles = {node: "values" for node in inputs if counts & _symbols(value(node).shape[0])}
+    return roles | {args[3]: "inverse" for args in checks if args[3] in inputs}
 
-        results: Any = graph.output.args[0]
-        outputs = ports(identifiers([["output"]] * len(results), names), results)
-        inverses = {inverse for lookup in graph.lookups() if (inverse := batch_of(lookup)[3]) in graph.inputs}
-        shared = {node.name: keys_sharing_rows(arguments[node.meta["place"]]) for node in inverses}
-        flat = Tree("constant")
-        return Schema(ports(names, graph.inputs), outputs, symbols.bounds, flat, names, flat, shared_rows=shared)
+
+def _symbols(size: Any) -> set[Any]:
+    return getattr(expression_of(size), "free_symbols", set())
+
+
+def schema_of(graph: Graph, inputs: list[Any]) -> Schema:
+    """The flat inputs and outputs, and which rows `inputs` repeat. Dynamo deals with the structure of a call."""
+    symbols, roles, names = Symbols(), _roles(graph), [node.name for node in graph.inputs]
+    for node in graph.inputs:
+        for dim, size in enumerate(getattr(value(node), "shape", ())):
+            for symbol in _symbols(size):
+                symbols.add(symbol, f"{node.name}_size{dim or ''}", 0, None)
+
+    def port(name: str, node: Any) -> Port:
+        if not isinstance(found := value(node), Tensor):
+            return Port(name, "int64", [])
+        return Port(name, str(found.dtype).removeprefix("torch."), symbols.shape(found), roles.get(node, "tensor"))
+
+    results: Any = graph.output.args[0]
+    outputs = list(map(port, identifiers([["output"]] * len(results), names), results))
+    given = zip(graph.inputs, inputs)
+    shared = {node.name: keys_sharing_rows(tensor) for node, tensor in given if roles.get(node) == "inverse"}
+    flat = Tree("constant")
+    return Schema(list(map(port, names, graph.inputs)), outputs, symbols.bounds, flat, names, flat, shared_rows=shared)
 
 
 def _read_sizes_from_tensors(graph: Graph) -> None:
     """Dynamo passes each symbolic size as an argument of its own."""
     body = next(node for node in graph.nodes if node.op != "placeholder")
     tensors = [node for node in graph.inputs if isinstance(value(node), Tensor)]
+    tensors.sort(key=lambda node: bool(node.users))  # the last holder of a size is the one that is read
     holders = {expression_of(size): (node, dim) for node in tensors for dim, size in enumerate(value(node).shape)}
     for node in graph.inputs:
         if not isinstance(value(node), torch.SymInt) or not node.users:

@@ -1,5 +1,6 @@
 """torch.compile's `options`, which are the keywords of `export` and of `compile`."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from recexport.backends.settings import Settings
 from recexport.capture.substitution import Options
 
 _OF_EXPORT = ("expand_sequences", "on_bad_id")
-_OF_COMPILE = ("device", "dense", "precision", "max_batch", "max_length")
+_OF_COMPILE = tuple(field.name for field in dataclasses.fields(Settings) if field.name != "portable")
 
 
 def parse_options(options: dict[str, Any] | None = None, mode: str | None = None) -> tuple[Options, Settings]:

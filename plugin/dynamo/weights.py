@@ -7,14 +7,17 @@ trace but in the bytes, so each call compares those with a snapshot.
 import ctypes
 import dataclasses
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from recexport.backends.settings import Executable
 from recexport.graph import Graph, is_call, weight_name
 from recexport.ops.lookup import LOOKUPS
+from recexport.runnable import Run
+
+Bind = Callable[[dict[str, Tensor]], Run]
 
 # Many times as fast as torch.equal, and a NaN equals itself.
 _memcmp = ctypes.PyDLL(None).memcmp
@@ -28,12 +31,12 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 class Binding:
     """An executable with one set of weights, as they were at one moment."""
 
-    def __init__(self, graph: Graph, executable: Executable, weights: dict[str, Tensor], tables: set[str]) -> None:
+    def __init__(self, graph: Graph, bind: Bind, weights: dict[str, Tensor], tables: set[str]) -> None:
         # A strided table is copied when it is bound.
         copied = [name for name, weight in weights.items() if name not in tables or not weight.is_contiguous()]
         snapshots = {name: weights[name].clone() for name in copied}
         self.graph = dataclasses.replace(graph, weights=weights)  # keeps alive the memory that is compared
-        self.run = executable.bind(weights | snapshots)
+        self.run = bind(weights | snapshots)
         self._on_host: list[tuple[int, int, int]] = []
         self._others: list[tuple[Tensor, Tensor]] = []
         for name, snapshot in snapshots.items():
@@ -52,29 +55,34 @@ class Binding:
 class FollowedWeights:
     """Models of one class may share a graph, so there is a binding for each set of weights that is still alive."""
 
-    def __init__(self, graph: Graph, executable: Executable, places: dict[str, int]) -> None:
-        """`places` says where among a call's arguments each weight is. The others are constants."""
+    def __init__(self, graph: Graph, bind: Bind, places: dict[str, int], reads_in_place: bool) -> None:
+        """`places` says where among a call's arguments each weight is. The others are constants.
+
+        On a GPU the executable stacks copies of the tables. They are too large to compare, so their versions count.
+        """
         self._constants = {name: weight for name, weight in graph.weights.items() if name not in places}
-        self._graph, self._executable, self._places = dataclasses.replace(graph, weights={}), executable, places
+        self._graph, self._bind, self._places = dataclasses.replace(graph, weights={}), bind, places
         self._tables = {
             name
             for node in graph.placeholders
             if (name := weight_name(node)) is not None
             and all(is_call(user, *LOOKUPS) and node not in user.args[1:] for user in node.users)
         }
+        self._versioned = [] if reads_in_place else [places[name] for name in self._tables if name in places]
         self._bindings: dict[tuple[int, ...], tuple[list[int], Binding, list[Any]]] = {}
 
     def binding(self, arguments: list[Any]) -> Binding:
         weights = [arguments[place] for place in self._places.values()]
-        identity, addresses = tuple(map(id, weights)), list(map(Tensor.data_ptr, weights))
+        identity, marks = tuple(map(id, weights)), list(map(Tensor.data_ptr, weights))
+        marks += [arguments[place]._version for place in self._versioned if not arguments[place].is_inference()]
         known = self._bindings.get(identity)
-        if known is not None and known[0] == addresses and known[1].is_current():
+        if known is not None and known[0] == marks and known[1].is_current():
             return known[1]
         named = {name: weight.detach() for name, weight in zip(self._places, weights)}
         binding, bindings = (
-            Binding(self._graph, self._executable, named | self._constants, self._tables),
+            Binding(self._graph, self._bind, named | self._constants, self._tables),
             self._bindings,
         )
         watchers = [weakref.ref(weight, lambda _: bindings.pop(identity, None)) for weight in weights]
-        bindings[identity] = addresses, binding, watchers
+        bindings[identity] = marks, binding, watchers
         return binding

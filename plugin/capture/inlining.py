@@ -7,16 +7,19 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch._dynamo import convert_frame, variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch.utils._pytree import tree_leaves
 
 import recexport.capture.scope  # noqa: F401
 from recexport.batch.jagged import bags_of
 from recexport.capture.inputs import checked_bags
 from recexport.capture.substitution import STATIC, SUBSTITUTIONS, is_capturing, is_exporting, patched
+from recexport.internals import hint_of
 from recexport.ops.errors import ExportError, InputError
 
 _REPLACEMENTS = {id(entry.stock): entry for entry in SUBSTITUTIONS}
@@ -44,6 +47,15 @@ def _known_value(variable: Any) -> Any:
             install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
         return variable.value
     return variable.as_python_constant()
+
+
+def _guard_ones(tensor: Any, args: Any, kwargs: Any) -> None:
+    """`squeeze` never takes a symbolic size for 1. Once a guard has settled that, the result is eager's."""
+    shape = tensor.as_proxy().node.meta["example_value"].shape
+    dims = tree_leaves([_known_value(given) for given in (*args, *kwargs.values())]) or range(len(shape))
+    for dim in dims:
+        if -len(shape) <= dim < len(shape) and hint_of(shape[dim]) is not None:
+            bool(shape[dim] == 1)
 
 
 class Inliner:
@@ -81,6 +93,8 @@ class Inliner:
         found = callee.realize()
         if isinstance(found, variables.TorchInGraphFunctionVariable) and id(found.value) in _REPLACEMENTS:
             return tx.push(_inline(tx, _REPLACEMENTS[id(found.value)].replacement, args, kwargs))
+        if isinstance(found, variables.TorchInGraphFunctionVariable) and found.value is torch.squeeze and args:
+            return tx.push(args[0].call_method(tx, "squeeze", list(args[1:]), kwargs))
         is_ours = tx.f_globals.get("__name__", "").startswith("recexport.")
         if (
             is_ours
@@ -94,6 +108,8 @@ class Inliner:
     def tensor_method(self, proceed: Any, tensor: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
         if name in _TENSOR_METHODS:
             return _inline(tx, _TENSOR_METHODS[name], [tensor, *args], kwargs)
+        if name == "squeeze" and not is_exporting():
+            _guard_ones(tensor, args, kwargs)
         return proceed(tensor, tx, name, args, kwargs)
 
 
