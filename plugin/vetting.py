@@ -78,8 +78,8 @@ def _is_name(name: str) -> bool:
 
 
 def _is_weight_name(name: str) -> bool:
-    """torch pastes it into Python between double quotes."""
-    return '"' not in name or not re.search(r"[()]", name)
+    """torch pastes each dotted part into Python between double quotes. No name may leave them and make a call."""
+    return not (re.search(r'"|\\(\.|$)', name) and re.search(r"[()]", name))
 
 
 def _is_plain_tree(text: str) -> bool:

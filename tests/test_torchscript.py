@@ -46,7 +46,7 @@ def test_branches_and_reinterpreted_bits(tmp_path):
         return torch.cond(dense.sum() > 0, torch.sin, torch.cos, (dense,)), dense.view(torch.int32) & -(2**31)
 
     case = Case(lambda: Apply(forward))
-    model, program, run, _ = saved(case, tmp_path)
+    _, program, run, _ = saved(case, tmp_path)
     dense, kjt = case.requests.example()
     for given in (dense.abs(), -dense.abs()):
         want = (given.sin() if given.sum() > 0 else given.cos()), given.view(torch.int32) & -(2**31)

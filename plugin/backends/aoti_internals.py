@@ -1,19 +1,23 @@
 """The private parts of Inductor that we rely on. tests/test_aoti.py fails when one moves."""
 
+import contextlib
 import re
 import tempfile
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import sympy
 import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
 from recexport.backends.aoti_source import carry_exceptions, edit_wrapper
-from recexport.internals import sizes_of_0_and_1_dynamic
+from recexport.internals import fake_mode_of, sizes_of_0_and_1_dynamic
+from recexport.ops.errors import ExportError
 
 _OPTIONS = {
     "aot_inductor.package": True,
@@ -40,6 +44,18 @@ class Constant:
     name: str
     size: int  # in bytes, with padding
     tensor: Tensor
+
+
+@contextlib.contextmanager
+def _sizes_left_dynamic(module: fx.GraphModule) -> Iterator[None]:
+    """Inductor may assume that a size is as in the example, and a library would never check that."""
+    shapes = fake_mode_of([node.meta.get("val") for node in module.graph.nodes]).shape_env
+    known = len(shapes.guards)
+    with sizes_of_0_and_1_dynamic():
+        yield
+    for guard in shapes.guards[known:]:
+        if isinstance(guard.expr, sympy.Eq):
+            raise ExportError(f"Inductor's code holds only while {guard.expr}", hint="use another back end")
 
 
 def compile_library(
@@ -70,7 +86,7 @@ def compile_library(
         _compiling,
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(AotCodeCompiler, "compile", edited),
-        sizes_of_0_and_1_dynamic(),
+        _sizes_left_dynamic(module),
         torch.random.fork_rng(devices=[]),  # Inductor draws its magic number from the user's generator
         torch.no_grad(),
     ):

@@ -59,6 +59,14 @@ def _bucketize(sought: Tensor, boundaries: Tensor, **options: bool) -> Tensor:
     return _searchsorted(boundaries, sought, **options)
 
 
+@_entry(REWRITES, aten.isin.Tensor_Tensor)
+def _isin(sought: Tensor, among: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    ordered = among.flatten().sort()[0]
+    at = _searchsorted(ordered, sought)
+    found = (torch.nn.functional.pad(ordered, (0, 1))[at] == sought) & (at < ordered.shape[0])
+    return ~found if invert else found
+
+
 @_entry(REWRITES, aten.div.Tensor_mode, aten.div.Scalar_mode)
 def _rounded_division(dividend: Tensor, divisor: Any, *, rounding_mode: str | None) -> Any:
     """The exporter divides integers as float32."""

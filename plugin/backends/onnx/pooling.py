@@ -84,7 +84,8 @@ class Pooling:
             body += f"""
                 height = Unsqueeze(width, first)  rest = Shape<start=1>(rows)  breadth = ReduceProd(rest)
                 sizes = Concat<axis=0>(height, breadth)  layers = Reshape<allowzero=1>(rows, sizes)
-                unit = Cast<to={self.dtype}>(one)  row_shape = Concat<axis=0>(second, height)  ones = Expand(unit, row_shape)
+                unit = Cast<to={self.dtype}>(one)  row_shape = Concat<axis=0>(second, height)
+                ones = Expand(unit, row_shape)
                 sums = MatMul(ones, layers)  pooled = Reshape<allowzero=1>(sums, rest)
             """
         return self._function(f"{self.name}_padded", "ids, starts, lengths", body)
@@ -160,7 +161,8 @@ class Pooling:
             bags = Size(lengths)  count = Size(ids)  padded = Mul(bags, width)
             short = Equal(width, one)  full = Equal(bags, count)  one_hot = And(short, full)
             pooled = If<then_branch = {self._one_each()}, else_branch = ragged () => (any_size) {{
-                table_rows = Shape<end=1>(table)  zero_row = Sub(table_rows, one)  some_ids = Concat<axis=0>(zero_row, ids)
+                table_rows = Shape<end=1>(table)  zero_row = Sub(table_rows, one)
+                some_ids = Concat<axis=0>(zero_row, ids)
                 {"before = Constant<value_ints=[1, 0]>()  some_weights = Pad(weights, before)" * self.weighted}
                 needed = Max(count, bags)  worthwhile = Mul(needed, most_waste)  allowed = Max(worthwhile, few_slots)
                 even = LessOrEqual(padded, allowed)  cached = LessOrEqual(padded, cached_slots)
