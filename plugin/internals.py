@@ -14,12 +14,23 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
 from torch.fx import _pytree as fx_pytree
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental import symbolic_shapes
 from torch.utils import _pytree as pytree
 
 
 def sizes_of_0_and_1_dynamic() -> contextlib.AbstractContextManager[None]:
     """Trace without assuming that a dynamic size is at least 2."""
     return shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+def sizes_may_be_0() -> contextlib.AbstractContextManager[Any]:
+    """Even so, a size's symbol is made positive, and `if ids.numel() == 0` is decided without a guard. Undo that."""
+    make = symbolic_shapes.make_symbol
+
+    def maybe_zero(*args: Any, positive: Any = None, **assumptions: Any) -> Any:
+        return make(*args, **assumptions, **({"nonnegative": True} if positive else {}))
+
+    return mock.patch.object(symbolic_shapes, "make_symbol", maybe_zero)
 
 
 @contextlib.contextmanager
@@ -49,9 +60,13 @@ def _without_shortcut_guards(program: ExportedProgram) -> ExportedProgram:
         file = getattr(place, "filename", place) or ""
         return isinstance(guard.expr, sympy.Ne) and guard.expr.rhs == 1 and file.startswith(torch.__path__[0] + os.sep)
 
+    def is_settled(guard: Any) -> bool:
+        """`a == 1 or a == b`, once a is b. `run_decompositions` traces its first half, and assumes that a is not 1."""
+        return isinstance(guard.expr, sympy.Or) and shapes.replace(guard.expr) == sympy.true
+
     if fakes := [node.meta["val"] for node in program.graph.nodes if is_fake(node.meta.get("val"))]:
         shapes = fakes[0].fake_mode.shape_env
-        shapes.guards[:] = [guard for guard in shapes.guards if not is_shortcut(guard)]
+        shapes.guards[:] = [guard for guard in shapes.guards if not is_shortcut(guard) and not is_settled(guard)]
         program._guards_code = _convert_guards_to_code(program.graph_module)
     return program
 

@@ -30,6 +30,18 @@ def _restore(module: nn.Module, attributes: dict[str, Any], contents: dict[str, 
 
 
 @contextlib.contextmanager
+def plain_buffers(model: nn.Module) -> Iterator[None]:
+    """Unwrap the buffers that stand for INT4 and INT2 tables. They cannot be made fake, and crash torch.jit.save."""
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            for name, buffer in module._buffers.items():
+                if isinstance(buffer, UIntXTensor):
+                    undo.callback(module._buffers.__setitem__, name, buffer)
+                    module._buffers[name] = buffer.elem
+        yield
+
+
+@contextlib.contextmanager
 def borrowed(model: nn.Module) -> Iterator[None]:
     """Ready `model` for torch.export, and undo that and whatever its modules set on themselves meanwhile."""
     with contextlib.ExitStack() as undo:
@@ -39,8 +51,5 @@ def borrowed(model: nn.Module) -> Iterator[None]:
             undo.callback(_restore, module, dict(vars(module)), contents)
             if isinstance(module, TBE):
                 undo.enter_context(ready_for_export(module))
-            for name, buffer in module._buffers.items():
-                # These wrap bytes of a TBE's storage, and cannot be made fake.
-                if isinstance(buffer, UIntXTensor):
-                    module._buffers[name] = buffer.elem
+        undo.enter_context(plain_buffers(model))
         yield

@@ -1,19 +1,22 @@
 """For those who call torch.export.export or torch.jit.trace themselves."""
 
 import contextlib
+import functools
 import inspect
+import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 from torchrec import KeyedJaggedTensor
 
 from recexport.batch.jagged import bags_of, fields_of
-from recexport.capture.scope import borrowed, tracing
-from recexport.capture.substitution import Options
 from recexport.capture.inlining import replacements_inlined
+from recexport.capture.scope import borrowed, plain_buffers, tracing
+from recexport.capture.substitution import Options, is_capturing, patched
 from recexport.internals import around_export, pytree_node_replaced
 
 # TorchRec's own order, so that a program exported from an ordinary batch also runs outside `enabled`.
@@ -45,12 +48,27 @@ def _exporting(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _traces_with_plain_buffers() -> Iterator[None]:
+    trace_module = torch.jit.trace_module
+
+    def unwrapping(mod: Any, *args: Any, **kwargs: Any) -> Any:
+        with plain_buffers(mod) if is_capturing() and isinstance(mod, nn.Module) else contextlib.nullcontext():
+            return trace_module(mod, *args, **kwargs)
+
+    home = sys.modules[inspect.unwrap(trace_module).__module__]  # where torch.jit.trace looks it up
+    wrapper = functools.wraps(trace_module)(unwrapping)
+    with patched(home, "trace_module", wrapper), patched(torch.jit, "trace_module", wrapper):
+        yield
+
+
+@contextlib.contextmanager
 def enabled(*, expand_sequences: bool = False, on_bad_id: str = "raise") -> Iterator[None]:
     """Within this, in this thread, TorchRec traces symbolically. The keywords are those of `export`."""
     with (
         tracing(Options(expand_sequences, on_bad_id)),
         pytree_node_replaced(KeyedJaggedTensor, _FIELDS, _flatten, _unflatten),
         around_export(_exporting),
+        _traces_with_plain_buffers(),
     ):
         yield
 
