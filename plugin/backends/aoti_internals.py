@@ -93,7 +93,10 @@ def compile_library(
         options = {**_OPTIONS, **known, "aot_inductor.output_path": folder}
         paths: Any = aot_compile(module, tuple(inputs), options=options)
         files = [Path(path) for path in paths if isinstance(path, str) and path]
-        return {file.name: file.read_bytes() for file in files if file.suffix not in (".cpp", ".o")}, constants
+        # torch 2.11 finds the metadata by the name of the source, and needs nothing in it.
+        return {
+            file.name: b"" if file.suffix == ".cpp" else file.read_bytes() for file in files if file.suffix != ".o"
+        }, constants
 
 
 def open_package(path: Path, device: torch.device, constants: dict[str, Tensor]) -> Any:
