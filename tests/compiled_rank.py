@@ -6,12 +6,13 @@ import sys
 
 import torch
 import torch.distributed as dist
-from batches import KEYS, Requests, assert_same
-from models import dlrm, randomized
+from batches import KEYS, WIDTH, Requests, assert_same
+from models import DIM, bag_collection, randomized
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingPlan
+from torchrec.models.dlrm import DLRM
 
 from recexport.dynamo import aot
 
@@ -39,7 +40,8 @@ def record(name, codes):
 
 def check(rank, placement):
     torch.manual_seed(0)
-    whole = randomized(dlrm()).train()
+    # Over a megabyte of dense weights, so that DistributedDataParallel splits the graph between its buckets.
+    whole = DLRM(randomized(bag_collection()), WIDTH, [12, DIM], [600, 600, 1]).train()
     model = sharded(whole, placement)
     run = torch.compile(model, backend="recexport", dynamic=True)
     dense = [weight for name, weight in model.named_parameters() if SPARSE not in name]
@@ -67,7 +69,7 @@ def main(rendezvous, rank):
         check(rank, placement)
         print(name)
     for codes in (training, inference):
-        assert "".join(codes).count("nn.linear(") >= 4
+        assert "".join(codes).count("nn.linear(") >= 5
         assert not any(word in "".join(codes) for word in ("fbgemm", "c10d", "lookup"))
     dist.destroy_process_group()
 

@@ -30,7 +30,7 @@ class _Refusal(BaseException):
     """Carries one of our errors past Dynamo, which would report an Exception as its own fault or as a graph break."""
 
 
-def _inline(tx: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _inline(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
     source = AttrSource(tx.import_source(function.__module__), function.__name__)
     return variables.UserFunctionVariable(function, source=source).call_function(tx, list(args), kwargs)
 

@@ -76,7 +76,7 @@ def enabled(*, expand_sequences: bool = False, on_bad_id: str = "raise") -> Iter
 def _dims(value: Any) -> Any:
     if isinstance(value, KeyedJaggedTensor):
         values, weights, lengths, _, strides, inverse = _flatten(value)[0]
-        fixed = None if strides is None else {}
+        fixed: Any = None if strides is None else {}
         return [_dims(values), _dims(weights), _dims(lengths), None, fixed, None if inverse is None else {1: Dim.AUTO}]
     if isinstance(value, Tensor):
         return {0: Dim.AUTO} if value.dim() else {}

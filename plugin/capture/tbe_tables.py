@@ -69,7 +69,7 @@ def ready_for_export(tbe: nn.Module) -> Iterator[None]:
 
 
 @static
-def _map_from_hash(tbe: Any) -> Tensor | None:
+def _map_from_hash(tbe: Any) -> Any:
     return _maps(tbe).from_hash
 
 

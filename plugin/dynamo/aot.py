@@ -50,6 +50,7 @@ def for_inference(
         return boxed
 
     # As after torch.export, `linear` and its like stay whole, which is how the passes know them.
+    table: Any
     kept, table = exported_program._split_decomp_table_to_cia_and_python_decomp(_of_fbgemm())
     with exported_program._override_composite_implicit_decomp(kept), torch.no_grad():
         return aot_autograd(fw_compiler=compile_functional, decompositions=table)(module, inputs)

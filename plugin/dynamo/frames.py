@@ -101,7 +101,7 @@ def _unwrapped(compiler: Any) -> Any:
 
 def scope_frames_of(backend: Callable[..., Any]) -> None:
     """From now on, compile in our scope the frames that are bound for `backend`."""
-    compile_frame = convert_frame._compile
+    compile_frame: Any = convert_frame._compile
 
     @functools.wraps(compile_frame)
     def scoped(code: CodeType, *args: Any, **kwargs: Any) -> Any:

@@ -81,7 +81,7 @@ class Lifted:
         self._input_places: list[int] = []
         # The passes share rows by inverse indices that are an input, as they are after `export`.
         inverses = dict.fromkeys(check.args[3] for check in Graph(module, {}).calls(_CHECK))
-        reordered = [inverse for inverse in inverses if _is_reordered_input(inverse)]
+        reordered: list[Any] = [inverse for inverse in inverses if _is_reordered_input(inverse)]
         self._before = _computing(module, reordered).forward if reordered else None
         for place, inverse in enumerate(reordered, len(placeholders)):
             with module.graph.inserting_after(placeholders[-1]):

@@ -18,7 +18,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.utils._sympy.functions import FloorDiv
 
 from recexport.capture.substitution import is_capturing, is_exporting, patched
-from recexport.internals import expression_of, hint_of, sizes_of_0_and_1_dynamic
+from recexport.internals import expression_of, hint_of, sizes_may_be_0, sizes_of_0_and_1_dynamic
 
 _JAGGED_FIELD = r".*\._(values|weights|lengths|offsets|inverse_indices\[1\])(\._base)?$"
 
@@ -34,15 +34,12 @@ def _counts_samples_or_ids(source: Any, size: int, batch_is_one: bool) -> bool:
 @contextlib.contextmanager
 def batch_sizes_symbolic(batch_is_one: bool) -> Iterator[None]:
     """`batch_is_one` says that a tensor of one row holds one sample, and not a row for all samples."""
-    create, make = symbolic_shapes.ShapeEnv.create_symbol, symbolic_shapes.make_symbol
-
-    def maybe_zero(*args: Any, positive: Any = None, **assumptions: Any) -> Any:
-        return make(*args, **assumptions, **({"nonnegative": True} if positive else {}))
+    create = symbolic_shapes.ShapeEnv.create_symbol
 
     def create_symbol(shapes: Any, val: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
         if is_capturing() and not is_exporting() and kwargs.get("do_not_specialize_zero_one"):
             if _counts_samples_or_ids(source, val, batch_is_one):
-                with patched(symbolic_shapes, "make_symbol", maybe_zero):
+                with sizes_may_be_0():
                     return create(shapes, val, source, *args, **kwargs)
             kwargs["do_not_specialize_zero_one"] = not isinstance(source, TensorPropertySource)
         return create(shapes, val, source, *args, **kwargs)
@@ -70,7 +67,7 @@ def name_batch_sizes(batches: Iterable[Any]) -> None:
 
     It was traced as `len(lengths) // keys`, and only a guard says that the dense features have as many rows.
     """
-    symbolic = [batch for batch in batches if isinstance(batch, torch.SymInt)]
+    symbolic: list[Any] = [batch for batch in batches if isinstance(batch, torch.SymInt)]
     for batch in symbolic:
         shapes, quotient = batch.node.shape_env, expression_of(batch)
         if isinstance(quotient, FloorDiv) and (quotient.base.as_coeff_Add()[1]).is_Symbol:
