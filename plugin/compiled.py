@@ -7,6 +7,7 @@ from torch import Tensor
 from recexport import archive
 from recexport.archive import Archive, PathLike
 from recexport.backends.choice import build
+from recexport.backends.native.executable import NativeExecutable
 from recexport.backends.settings import Settings
 from recexport.batch.schema import Schema
 from recexport.explain import explain
@@ -25,13 +26,17 @@ class CompiledProgram(Runnable):
     def _bind(self, weights: dict[str, Tensor]) -> Run:
         return self._executable.bind(weights)
 
+    def _runs_on_its_tables(self) -> bool:
+        return isinstance(self._executable, NativeExecutable)
+
     def save(self, path: PathLike) -> None:
         """Write the compiled code, atomically, with the graph from which another machine can rebuild it."""
         manifest = {"portable": self._settings.portable, "compiled": dataclasses.asdict(self._settings)}
-        saved = Archive(self._graph, self._schema, manifest, self._executable.records())
-        if self._settings.portable and hasattr(self._executable, "package"):
-            saved.package = self._executable.package(self._graph.weights, self._schema)
-        archive.write(path, saved)
+        with self._writer:
+            saved = Archive(self._graph, self._schema, manifest, self._executable.records())
+            if self._settings.portable and hasattr(self._executable, "package"):
+                saved.package = self._executable.package(self._graph.weights, self._schema)
+            archive.write(path, saved)
 
     def explain(self) -> str:
         """A report on the inputs, the tables, what was fused, what runs where, and why."""

@@ -12,6 +12,11 @@ def load(path: archive.PathLike) -> Program | CompiledProgram:
     A compiled file holds native code: trust it as you would a program.
     """
     found = archive.read(path)
+    program: Program | CompiledProgram
     if "compiled" in found.manifest:
-        return CompiledProgram(found.graph, found.schema, Settings(**found.manifest["compiled"]), found.records)
-    return Program(found.graph, found.schema, is_portable=found.manifest["portable"])
+        program = CompiledProgram(found.graph, found.schema, Settings(**found.manifest["compiled"]), found.records)
+    else:
+        program = Program(found.graph, found.schema, is_portable=found.manifest["portable"])
+    # The mapping is private, so a new row costs a copy of its page alone.
+    program._private = {name for name, weight in found.graph.weights.items() if weight.is_contiguous()}
+    return program

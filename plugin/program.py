@@ -1,6 +1,5 @@
 """An exported model, and every way out of it."""
 
-import functools
 from typing import TYPE_CHECKING
 
 import torch
@@ -28,17 +27,16 @@ class Program(Runnable):
         self._is_portable = is_portable
 
     def _bind(self, weights: dict[str, Tensor]) -> Run:
-        vars(self).pop("exported_program", None)
         return torch.no_grad()(self._graph.bound(weights))
 
-    @functools.cached_property
+    @property
     def exported_program(self) -> ExportedProgram:
         """The graph with plain, named tensors in and out. `flatten` gives its inputs."""
-        return self._graph.to_exported()
+        return self._lent_graph().to_exported()
 
     def portable(self) -> "Program":
         """The same program in operators that ship with torch. Quantized tables stay quantized."""
-        return self if self._is_portable else Program(to_portable(self._graph), self._schema, is_portable=True)
+        return self if self._is_portable else Program(to_portable(self._lent_graph()), self._schema, is_portable=True)
 
     def compile(
         self,
@@ -58,17 +56,18 @@ class Program(Runnable):
 
         named = None if device is None else str(torch.device(device))
         settings = Settings(named, dense, precision, max_batch, max_length, self._is_portable, validate)
-        return CompiledProgram(self._graph, self._schema, settings)
+        return CompiledProgram(self._lent_graph(), self._schema, settings)
 
     def save(self, path: PathLike) -> None:
         """Write a standard .pt2, atomically. A portable program's opens with `torch.export.load` and torch alone."""
-        archive.write(path, archive.Archive(self._graph, self._schema, {"portable": self._is_portable}))
+        with self._writer:
+            archive.write(path, archive.Archive(self._graph, self._schema, {"portable": self._is_portable}))
 
     def split(self) -> tuple[ExportedProgram, ExportedProgram]:
         """The sparse and the dense half: `dense.module()(*sparse.module()(*flat))` gives the flat outputs."""
         from recexport.backends.cut import halves
 
-        return halves(self._graph, self._schema)
+        return halves(self._lent_graph(), self._schema)
 
     def tensorrt_plans(self, *, max_batch: int, max_length: int | None = None, precision: str = "fp32") -> list[bytes]:
         """The dense part's serialized TensorRT plans. The RTX flavour builds them without a GPU."""

@@ -19,7 +19,7 @@ LAYERS = [
     {"internals", "vetting"},
     {"batch"},
     {"graph", "diagnosis", "refusals", "comparison"},
-    {"passes", "archive", "blame", "explain", "snapshots"},
+    {"passes", "refresh", "archive", "blame", "explain", "snapshots"},
     {"backends"},
     {"runnable", "program", "compiled", "loading"},
     {"capture"},
