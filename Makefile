@@ -10,7 +10,7 @@ NEEDS_2.11 := "torchrec==1.6.1"
 # Names the stack and this checkout, so that an environment made for another of either is brought up to date.
 STAMP := $(VENV)/.recexport-$(STACK)-$(firstword $(shell pwd | cksum))
 
-.PHONY: setup demo test test-core lint bench
+.PHONY: setup demo test test-core test-gpu sanitize lint bench
 
 setup: $(STAMP)
 
@@ -28,6 +28,17 @@ test: setup
 
 test-core: setup
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
+
+test-gpu: setup
+	$(BIN)/python -m pytest -m gpu
+	$(BIN)/python benchmarks/bench.py --device cuda --routes eager,fbgemm,recexport,recexport_inductor
+
+# Python is not built with AddressSanitizer, so its runtime is preloaded, with libstdc++ for C++ exceptions.
+sanitize: setup
+	RECEXPORT_CXXFLAGS="-march=native -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all" \
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	CXX=g++ ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	$(BIN)/python -m pytest --capture=sys tests/test_properties.py tests/test_kernels.py
 
 # mypy does not follow the mapping of folders to packages, so it reads a copy that is laid out as installed.
 lint: setup

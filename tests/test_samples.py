@@ -137,3 +137,10 @@ def test_serve_http(tmp_path):
         status, answer = post({"dense": dense.tolist(), "sparse": good})
     assert status == 200
     torch.testing.assert_close(torch.tensor(answer["scores"]), model(dense, kjt_of(good)), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_demo(tmp_path):
+    said = output_of("demo.py", folder=tmp_path)
+    assert "Saved and loaded dlrm.pt2" in said
+    assert re.findall(r"^ +(\d+) +\d+ us +\d+ us", said, re.MULTILINE) == ["1", "32", "512"]

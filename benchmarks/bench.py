@@ -1,0 +1,145 @@
+"""Latency and throughput of recexport beside the stock routes, which take turns in one run."""
+
+import argparse
+import concurrent.futures
+import copy
+import json
+import logging
+import statistics
+import time
+import warnings
+from pathlib import Path
+
+import torch
+from rankers import RANKERS, Ranker, Request
+from routes import OURS, STOCK, Serve, fresh
+
+ROUNDS, DISTINCT_REQUESTS, SECONDS_PER_TURN = 5, 16, 0.12
+
+
+def latencies(serve: Serve, requests: list[Request], seconds: float) -> list[float]:
+    found: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(found) < 4 or time.perf_counter() < deadline:
+        request = fresh(*requests[len(found) % len(requests)])
+        start = time.perf_counter()
+        serve(*request).cpu()  # waits for a GPU
+        found.append(time.perf_counter() - start)
+    return found
+
+
+def samples_per_second(serve: Serve, requests: list[Request], callers: int) -> float:
+    """With each caller on one thread of its own."""
+
+    @torch.no_grad()
+    def call(_: int) -> int:
+        torch.set_num_threads(1)
+        return len(latencies(serve, requests, 4 * SECONDS_PER_TURN))
+
+    threads, start = torch.get_num_threads(), time.perf_counter()
+    with concurrent.futures.ThreadPoolExecutor(callers) as pool:
+        calls = sum(pool.map(call, range(callers)))
+    torch.set_num_threads(threads)
+    return calls * requests[0][0].shape[0] / (time.perf_counter() - start)
+
+
+def moved(request: Request, device: str) -> Request:
+    return request[0].to(device), request[1].to(torch.device(device))
+
+
+def contenders(name: str, ranker: Ranker, labels: list[str], device: str) -> dict[str, Serve]:
+    """The routes that build, and that agree with eager."""
+    model, example, probe = ranker.make().eval(), ranker.request(256), ranker.request(ranker.batches[-1])
+    want, ready = model(*fresh(*probe)), {}
+    for label in labels:
+        try:
+            if label in OURS:
+                serve = OURS[label](model, fresh(*example), device)
+            else:
+                own = model if device == "cpu" else copy.deepcopy(model).to(device)
+                serve = STOCK[label](own, fresh(*moved(example, device)))
+            error = (serve(*fresh(*moved(probe, device))).cpu() - want).abs().max() / want.abs().max()
+            if not error < (0.1 if label.endswith(("bf16", "int8")) else 1e-3):
+                raise ValueError(f"its scores are off by {error:.1e}")
+            ready[label] = serve
+        except Exception as problem:
+            if label in OURS:
+                raise
+            print(f"{name}: without {label}: {' '.join(str(problem).split())[:100]}", flush=True)
+    return ready
+
+
+def measure(ready: dict[str, Serve], requests: list[Request], callers: int) -> dict[str, dict[str, float]]:
+    times: dict[str, list[float]] = {label: [] for label in ready}
+    for _ in range(ROUNDS):
+        for label, serve in ready.items():
+            time.sleep(0.03)  # the last route's threads are still spinning
+            latencies(serve, requests, 0)
+            times[label] += latencies(serve, requests, SECONDS_PER_TURN)
+    return {
+        label: {
+            "median_us": statistics.median(own) * 1e6,
+            "p99_us": statistics.quantiles(own, n=100, method="inclusive")[-1] * 1e6,
+            "samples_per_s": samples_per_second(ready[label], requests, callers),
+        }
+        for label, own in times.items()
+    }
+
+
+def draw(results: dict[str, dict[str, dict[str, float]]], labels: list[str], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 1 + 0.42 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    for label in labels:
+        points = [(routes[label]["median_us"], row) for row, routes in enumerate(results.values()) if label in routes]
+        if points:
+            axes.scatter(*zip(*points), label=label, marker="D" if label in OURS else "o", zorder=2)
+    axes.set(xscale="log", xlabel="median latency, microseconds", yticks=range(len(results)), yticklabels=list(results))
+    axes.invert_yaxis()
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right upper")
+    figure.savefig(path, dpi=110)
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(RANKERS), help=f"of: {', '.join(RANKERS)}")
+    parser.add_argument("--routes", default=",".join([*STOCK, "recexport"]), help=f"of: {', '.join(STOCK | OURS)}")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--callers", type=int, default=torch.get_num_threads(), help="for the throughput")
+    parser.add_argument("--out", type=Path, default=Path("build/bench"), help="the folder for the chart and the JSON")
+    options = parser.parse_args()
+    labels = options.routes.split(",")
+    if unknown := (set(labels) - (STOCK | OURS).keys()) | (set(options.models) - RANKERS.keys()):
+        parser.error(f"unknown: {', '.join(sorted(unknown))}")
+    if options.device != "cpu" and not torch.cuda.is_available():
+        parser.error(f"--device {options.device} needs a GPU, and there is none")
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
+    torch.manual_seed(0)
+
+    print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads, {options.callers} callers")
+    results = {}
+    for name in options.models:
+        ready = contenders(name, RANKERS[name], labels, options.device)
+        for batch in RANKERS[name].batches:
+            requests = [moved(RANKERS[name].request(batch), options.device) for _ in range(DISTINCT_REQUESTS)]
+            routes = results[f"{name}, batch {batch}"] = measure(ready, requests, options.callers)
+            best = min((found["median_us"] for label, found in routes.items() if label in STOCK), default=None)
+            print(f"\n{f'{name}, batch {batch}':<28}{'median us':>10}{'p99 us':>10}{'samples/s':>12}")
+            for label, found in routes.items():
+                gain = f"   {best / found['median_us']:.1f}x the fastest stock route" if best and label in OURS else ""
+                print(
+                    f"  {label:<26}{found['median_us']:>10.0f}{found['p99_us']:>10.0f}{found['samples_per_s']:>12,.0f}{gain}",
+                    flush=True,
+                )
+    options.out.mkdir(parents=True, exist_ok=True)
+    (options.out / "results.json").write_text(json.dumps(results, indent=1))
+    draw(results, labels, options.out / "latency.png")
+    print(f"\nThe chart and the figures are in {options.out}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""The ways to serve a model: recexport's, and those of the stock stack with its usual workarounds."""
+
+import copy
+from collections.abc import Callable
+
+import torch
+import torchrec.fx
+from rankers import Request
+from torch import Tensor, nn
+from torch.fx.experimental import _config as shape_config
+from torchrec import KeyedJaggedTensor
+from torchrec.inference.modules import quantize_inference_model
+from torchrec.pt2.utils import register_fake_classes
+
+import recexport
+
+Serve = Callable[..., Tensor]
+
+
+def fresh(dense: Tensor, kjt: KeyedJaggedTensor) -> Request:
+    """The request as it arrives, before anything has filled its caches."""
+    strides = kjt.stride_per_key_per_rank() or None
+    arrived = KeyedJaggedTensor(
+        kjt.keys(),
+        kjt.values(),
+        lengths=kjt.lengths(),
+        stride_per_key_per_rank=strides,
+        inverse_indices=kjt.inverse_indices_or_none(),
+    )
+    return dense, arrived
+
+
+def on_fbgemm(model: nn.Module, example: Request) -> nn.Module:
+    """With FBGEMM's table-batched kernel, and the tables at the precision that they have."""
+    if any(isinstance(module, nn.EmbeddingBag | nn.Embedding) for module in model.modules()):
+        model = quantize_inference_model(copy.deepcopy(model), quantization_dtype=torch.float32)
+    model(*fresh(*example))  # these modules set themselves up on their first call
+    return model
+
+
+def torchscript(model: nn.Module, example: Request) -> Serve:
+    traced = torchrec.fx.symbolic_trace(
+        on_fbgemm(model, example), leaf_modules=["IntNBitTableBatchedEmbeddingBagsCodegen"]
+    )
+    return torch.jit.freeze(torch.jit.script(traced).eval())
+
+
+class Unpacked(nn.Module):
+    def __init__(self, model: nn.Module, keys: list[str]) -> None:
+        super().__init__()
+        self.model, self.keys = model, keys
+
+    def forward(self, dense: Tensor, ids: Tensor, lengths: Tensor) -> Tensor:
+        return self.model(dense, KeyedJaggedTensor(self.keys, ids, lengths=lengths))
+
+
+def stock_export(model: nn.Module, example: Request) -> torch.export.ExportedProgram:
+    dense, kjt = example
+    if kjt.variable_stride_per_key() or len(kjt.keys()) > 100:
+        raise NotImplementedError("stock export of a variable batch or of hundreds of features is not tried")
+    register_fake_classes()
+    with shape_config.patch(backed_size_oblivious=True):
+        shapes = [{0: torch.export.Dim.AUTO}] * 3
+        return torch.export.export(
+            Unpacked(model, kjt.keys()), (dense, kjt.values(), kjt.lengths()), dynamic_shapes=shapes
+        )
+
+
+def aotinductor(model: nn.Module, example: Request) -> Serve:
+    program = stock_export(on_fbgemm(model, example), example)
+    package = torch._inductor.aoti_compile_and_package(program, inductor_configs={"freezing": True})
+    run = torch._inductor.aoti_load_package(package)
+    return lambda dense, kjt: run(dense, kjt.values(), kjt.lengths())
+
+
+def onnx_runtime(model: nn.Module, example: Request) -> Serve:
+    import onnxruntime
+
+    converted = torch.onnx.export(stock_export(model, example), verbose=False).model_proto
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    session = onnxruntime.InferenceSession(converted.SerializeToString(), options)
+
+    def run(dense: Tensor, kjt: KeyedJaggedTensor) -> Tensor:
+        feed = {"dense": dense.numpy(), "ids": kjt.values().numpy(), "lengths": kjt.lengths().numpy()}
+        return torch.from_numpy(session.run(None, feed)[0])
+
+    return run
+
+
+STOCK = {
+    "eager": lambda model, example: model,
+    "fbgemm": on_fbgemm,
+    "torchscript": torchscript,
+    "aotinductor": aotinductor,
+    "onnxruntime": onnx_runtime,
+}
+
+
+def ours(portable: bool = False, **options: str) -> Callable[[nn.Module, Request, str], Serve]:
+    def build(model: nn.Module, example: Request, device: str) -> Serve:
+        program = recexport.export(model, example)
+        return (program.portable() if portable else program).compile(device=device, **options)
+
+    return build
+
+
+OURS = {
+    "recexport": ours(),
+    "recexport_aoti": ours(portable=True),
+    "recexport_inductor": ours(dense="inductor"),
+    "recexport_bf16": ours(precision="bf16"),
+    "recexport_int8": ours(precision="int8"),
+}
