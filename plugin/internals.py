@@ -84,6 +84,12 @@ def around_export(scope: Callable[[nn.Module], Any]) -> contextlib.AbstractConte
     return mock.patch.object(_trace, "_export", scoped)
 
 
+def partial_graphs_unprinted() -> contextlib.AbstractContextManager[Any]:
+    from torch.export import _trace
+
+    return mock.patch.object(_trace, "print", lambda *args, **kwargs: None, create=True)
+
+
 def on_each_guard(tensor: Tensor, notice: Callable[[Any], None]) -> contextlib.AbstractContextManager[Any]:
     """Call `notice` with each assumption about sizes, at the moment when the trace of fake `tensor` makes it."""
     shapes = tensor.fake_mode.shape_env  # type: ignore[attr-defined]

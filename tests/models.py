@@ -122,3 +122,16 @@ MODELS = {
     "vbe_dlrm": Case(dlrm, VBE),
     "vbe_attention": Case(lambda: quantized(TargetAttention()), VBE, {"expand_sequences": True}, expand=True),
 }
+
+
+def each_way(program):
+    return program, program.portable(), program.compile()
+
+
+def check_each_way(case, **tolerance):
+    """The exported, portable and compiled programs agree with eager. Returns the first."""
+    model = case.build()
+    program = case.export(model)
+    for made in each_way(program):
+        case.check(made, model, **tolerance)
+    return program

@@ -53,15 +53,18 @@ def conformed_ids(ids: Tensor, port: Port, where: str, skip: bool, counts: Tenso
     return converted(ids, port, where)
 
 
+def check_start(offsets: Tensor, where: str) -> None:
+    if offsets.numel() and (start := offsets[0].item()):
+        raise InputError(f"{where}: the offsets start at {start}, not at 0")
+
+
 def _lengths(lengths: Tensor | None, offsets: Tensor | None, where: str) -> Tensor:
     bounds = offsets if lengths is None else lengths
     if bounds is None or (bounds.numel() and bounds.dtype not in INTEGERS):
         raise InputError(f"{where} needs lengths or offsets of an integer type")
-    if lengths is not None:
-        return lengths.reshape(-1).long()
-    if bounds.numel() and bounds[0] != 0:
-        raise InputError(f"{where}: the offsets start at {int(bounds[0])}, not at 0")
-    return bounds.long().diff()
+    if offsets is not None:
+        check_start(offsets, where)
+    return bounds.long().diff() if lengths is None else lengths.reshape(-1).long()
 
 
 def _check_weights(values: Tensor, weights: Tensor | None, ports: dict[str, Port], where: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recexport.batch.conform import conformed_ids, conformed_jagged, conformed_kjt, converted, wrong_type
+from recexport.batch.conform import check_start, conformed_ids, conformed_jagged, conformed_kjt, converted, wrong_type
 from recexport.batch.jagged import fields_of
 from recexport.batch.schema import Port, Schema, Size
 from recexport.batch.tree import Tree, one_level, plain
@@ -103,9 +103,11 @@ def _keyed_jagged(keys: list[str], ports: dict[str, Port], where: str, skip: boo
     weighted, variable = "weights" in ports, "strides" in ports
 
     def as_is(kjt: Any) -> list[Tensor] | None:
-        found, values, weights, lengths, _, strides, inverse = fields_of(kjt)
+        found, values, weights, lengths, offsets, strides, inverse = fields_of(kjt)
         if found != keys or lengths is None or (weights is not None) != weighted or lengths.dim() != 1:
             return None
+        if offsets is not None and offsets.is_cpu:
+            check_start(offsets, where)  # the lengths may be a cache of these
         tensors = [values, weights] if weighted else [values]
         if not variable:
             if strides is not None or inverse is not None or not count or lengths.shape[0] % count:

@@ -36,7 +36,7 @@ def _features(module: Any) -> dict[str, tuple[str, int]]:
     return {name: found[name] for sharding in shardings for name in sharding.embedding_names()}
 
 
-def _joined(config: Any, parts: list[tuple[Table, Any]]) -> Table:
+def _joined(config: Any, plan: Any, parts: list[tuple[Table, Any]]) -> Table:
     """One table from the TBE's table for each of its shards, and the plan's metadata for that shard."""
     widths = {placed.local_metadata.shard_offsets[1]: part.dim for part, placed in parts}
     columns = dict(zip(sorted(widths), itertools.accumulate((widths[start] for start in sorted(widths)), initial=0)))
@@ -46,9 +46,11 @@ def _joined(config: Any, parts: list[tuple[Table, Any]]) -> Table:
             hint="call quant_prep_enable_quant_state_dict_split_scale_bias on the collection before quantizing it",
         )
     shards: list[Shard] = []
+    # On a CPU, the shards' own placements all name rank 0.
+    ranks = {tuple(shard.shard_offsets): rank for shard, rank in zip(plan.sharding_spec.shards, plan.ranks or ())}
     for part, placed in parts:
-        row, column = placed.local_metadata.shard_offsets
-        where = f"{placed.local_metadata.placement}, kernel {placed.compute_kernel.value}"
+        (row, column), placement = placed.local_metadata.shard_offsets, placed.local_metadata.placement
+        where = f"rank {ranks.get((row, column), placement.rank())}, {placement.device()}, kernel {plan.compute_kernel}"
         shards.append(dataclasses.replace(part.shards[0], first_row=row, first_column=columns[column], placement=where))
     rows = max(shard.first_row + shard.rows for shard in shards)
     return dataclasses.replace(parts[0][0], rows=rows, dim=config.embedding_dim, shards=tuple(shards))
@@ -58,10 +60,11 @@ def _joined(config: Any, parts: list[tuple[Table, Any]]) -> Table:
 def _layout(module: Any) -> str:
     placed = [table for group in module.tbes_configs().values() for table in group.embedding_tables]
     planned = module._sharding_type_device_group_to_sharding_infos.values()
-    for info in itertools.chain.from_iterable(planned):
-        if (kernel := info.param_sharding.compute_kernel) not in SERVABLE_KERNELS:
+    plans = {info.embedding_config.name: info.param_sharding for infos in planned for info in infos}
+    for name, plan in plans.items():
+        if plan.compute_kernel not in SERVABLE_KERNELS:
             raise ExportError(
-                f"table {info.embedding_config.name!r} has the compute kernel {kernel!r}, which cannot be served",
+                f"table {name!r} has the compute kernel {plan.compute_kernel!r}, which cannot be served",
                 hint=f"plan it on one of {', '.join(SERVABLE_KERNELS)}",
             )
     parts: dict[str, list[tuple[Table, Any]]] = {}
@@ -74,7 +77,7 @@ def _layout(module: Any) -> str:
             hint="export the quantized model before it is sharded",
         )
     features = [(key, table, pooling_of(configs[table])) for key, table in _features(module).values()]
-    return collection_layout([_joined(config, parts[config.name]) for config in configs], features)
+    return collection_layout([_joined(config, plans[config.name], parts[config.name]) for config in configs], features)
 
 
 @static

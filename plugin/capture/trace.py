@@ -4,7 +4,6 @@ import contextlib
 import inspect
 import json
 import logging
-import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -22,7 +21,7 @@ from recexport.capture.substitution import Options, patched
 from recexport.decomps import decompositions
 from recexport.diagnosis import Assumption, assumption_here, explained
 from recexport.graph import Graph, value
-from recexport.internals import expression_of, is_fake, on_each_guard
+from recexport.internals import expression_of, is_fake, on_each_guard, partial_graphs_unprinted, sizes_may_be_0
 from recexport.ops.errors import ExportError, InputError
 
 
@@ -99,7 +98,7 @@ class _Trace:
 
         flat = Flat()
         flat.model = self.model
-        with borrowed(flat), explained(self.paths), _quiet():
+        with borrowed(flat), explained(self.paths), _quiet(), sizes_may_be_0():
             example = self.sizes.stand_ins(enlarged)
             program = torch.export.export(flat, example, dynamic_shapes=(tuple(self.sizes.dims),), strict=False)
             self.sizes.judge(self.call.names, self.symbols, self.traced, self.assumptions)
@@ -125,9 +124,7 @@ def _quiet() -> Iterator[None]:
         warnings.filterwarnings("ignore", category=FutureWarning)
         for log in logs:
             undo.enter_context(patched(log, "disabled", True))
-        for name in ("torch.fx._symbolic_trace", "torch.fx.experimental.proxy_tensor"):
-            vars(sys.modules[name])["print"] = lambda *args, **kwargs: None
-            undo.callback(vars(sys.modules[name]).pop, "print", None)
+        undo.enter_context(partial_graphs_unprinted())
         yield
 
 

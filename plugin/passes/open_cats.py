@@ -32,7 +32,11 @@ def _is_repeated(part: Any) -> bool:
 
 def _flatten(node: Any) -> bool:
     def is_nested(part: Any) -> bool:
-        if not is_call(part, aten.cat.default) or cat_dim(part) != cat_dim(node) or value(part).dtype != value(node).dtype:
+        if (
+            not is_call(part, aten.cat.default)
+            or cat_dim(part) != cat_dim(node)
+            or value(part).dtype != value(node).dtype
+        ):
             return False
         # One that others read as a whole is built anyway, and is opened only to show its repeated rows.
         return len(part.users) == 1 or any(map(_is_repeated, part.args[0]))

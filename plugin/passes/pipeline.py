@@ -7,6 +7,7 @@ from typing import Any
 
 from recexport.decomps import decompositions
 from recexport.graph import Graph
+from recexport.passes.cancel_offsets import cancel_offsets
 from recexport.passes.canonical import canonical
 from recexport.passes.dot_triangle import dot_triangle
 from recexport.passes.drop_repeated_checks import drop_repeated_checks
@@ -28,7 +29,7 @@ from recexport.refusals import refuse_operators
 
 Pass = Callable[[Graph], int]
 
-AFTER_CAPTURE: Sequence[Pass] = (simplify, merge_slices, drop_repeated_checks, name_weights)
+AFTER_CAPTURE: Sequence[Pass] = (cancel_offsets, merge_slices, simplify, drop_repeated_checks, name_weights)
 _SHIP_WITH_TORCH = ("aten", "prims", "quantized", "_quantized", "higher_order")
 
 

@@ -50,6 +50,8 @@ def _source(node: fx.Node) -> Any:
     if is_call(node, aten.slice.Tensor):
         start, end, step = argument(node, 2, "start"), argument(node, 3, "end"), argument(node, 4, "step", 1)
         return node.args[0] if start in (0, None) and end in (sys.maxsize, None) and step == 1 else None
+    if is_call(node, aten.permute.default):
+        return node.args[0] if node.args[1] == list(range(value(node).dim())) else None
     source, found = node, None
     while is_call(source, *RESHAPES) or (source is node and is_call(source, *_COPIES)):
         was_copy, source = is_call(source, *_COPIES), source.args[0]  # type: ignore[assignment]
@@ -62,7 +64,7 @@ def _source(node: fx.Node) -> Any:
 def simplify(graph: Graph) -> int:
     """Removed copies, casts and reshapes that change nothing."""
     count = 0
-    for node in graph.calls(*RESHAPES, *_COPIES, aten.cat.default, aten.slice.Tensor):
+    for node in graph.calls(*RESHAPES, *_COPIES, aten.cat.default, aten.slice.Tensor, aten.permute.default):
         if (source := _source(node)) is None:
             continue
         # A result that is a copy must stay one: the caller may write to it.

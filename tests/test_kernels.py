@@ -1,0 +1,158 @@
+"""The native kernels against torch. These and the property tests are what `make sanitize` runs."""
+
+import math
+
+import pytest
+import torch
+from models import MODELS
+from natively import Function, assert_all_native, natively
+from torch import nn
+from torch.nn import functional as F
+
+import recexport
+
+SPECIAL = [0.0, 1e-6, 0.3, 0.5, 1.0, 4.0, 20.0, 88.0, 90.0, 110.0, 1e9, math.inf, math.nan]
+
+
+def stacked(self, x):
+    """Each pointwise function, on every special value and a few ordinary ones."""
+    y, positive = self.other, x > 0
+    unary = [torch.neg, torch.abs, torch.relu, torch.exp, torch.sigmoid, torch.tanh, torch.erf, torch.sqrt, torch.rsqrt]
+    unary += [torch.log, torch.log1p, torch.reciprocal, torch.square, F.leaky_relu, F.hardtanh]
+    binary = [torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.minimum]
+    compared = [x == y, x != y, x < y, x <= 0.5, x > y, x >= 1, ~positive, positive & (y > 0), positive | (y > 0)]
+    return [
+        *(function(x) for function in unary),
+        *(function(x, y) for function in binary),
+        *compared,
+        *(x**power for power in (2, 3, -1)),
+        1 - x,
+        torch.add(x, y, alpha=2),
+        x.clamp(-1, 2),
+        x.clamp(min=0.1),
+        torch.where(positive, y, 3.0),
+        x.masked_fill(positive, -math.inf),
+        positive.float() * 2,
+        torch.ones_like(x) + x,
+    ]
+
+
+def test_pointwise_functions_on_special_values():
+    values = torch.tensor(SPECIAL + [-value for value in SPECIAL])
+    model = Function(stacked, other=torch.randn(2 * len(SPECIAL) + 9))
+    assert_all_native(
+        model,
+        lambda batch: (torch.cat([values.expand(batch, -1), 3 * torch.randn(batch, 9)], 1),),
+        rtol=2e-6,
+        atol=3e-7,
+    )
+
+
+def through_a_layer(function):
+    return lambda self, x: function(self, self.layer(x))
+
+
+ROWWISE = {
+    "activations": lambda self, x: (F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x), self.prelu(x)),
+    "reductions": lambda self, x: (
+        x.sum(1),
+        x.mean((1, 2), True),
+        x.amax(2),
+        x.amin(1),
+        x.max(1).values,
+        (x > 0).sum(2),
+    ),
+    "sum_products": lambda self, x: (
+        (x * x[:, :1]).sum(2),
+        (x * x[:, :, :1]).sum(1),
+        (x * self.matrix[:, 0]).sum((1, 2)),
+    ),
+    "softmax": lambda self, x: (x.softmax(1), x.softmax(2), (x * 200).softmax(-1)),
+    "norms": lambda self, x: (
+        self.layer_norm(x),
+        self.batch_norm(x),
+        F.normalize(x, dim=2),
+        F.layer_norm(x, x.shape[1:]),
+    ),
+    "views": lambda self, x: (
+        x.transpose(1, 2).flatten(1),
+        x[:, ::2, 3:],
+        x.permute(2, 0, 1) + 1,
+        x.flatten(0, 1),
+        x[:, -1],
+    ),
+    "joins": lambda self, x: (
+        torch.cat([x, x.relu(), x], 2),
+        torch.stack(x.unbind(1)[::-1], 2),
+        torch.cat(x.chunk(2, 2)[::-1], 2),
+    ),
+    "picks": lambda self, x: (x[:, [4, 0, 0]], x.index_select(2, self.places), x[:, self.places[:2], self.places[1:]]),
+    "products": lambda self, x: (
+        x @ x.transpose(1, 2),
+        x.transpose(1, 2) @ x,
+        x @ self.matrix,
+        self.matrix[:2, :5] @ x,
+        x[:, :1, :5] @ x,
+    ),
+    "triangle": lambda self, x: (x @ x.transpose(1, 2))[(slice(None), *torch.tril_indices(5, 5))],
+    "attention": lambda self, x: (
+        F.scaled_dot_product_attention(x, x, x, is_causal=True),
+        F.scaled_dot_product_attention(x, x, x, attn_mask=x[:, :, :5] > 1, scale=0.1),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ROWWISE)
+@pytest.mark.parametrize("width", [6, 75])
+def test_operators_on_each_samples_own_values(name, width):
+    norm = nn.BatchNorm1d(5)
+    norm.running_mean.normal_(), norm.running_var.uniform_(0.5, 2), norm.bias.data.normal_()
+    parts = {
+        "layer_norm": nn.LayerNorm(width),
+        "batch_norm": norm,
+        "prelu": nn.PReLU(5),
+        "places": torch.tensor([3, 0, 4]),
+    }
+    model = Function(through_a_layer(ROWWISE[name]), layer=nn.Linear(9, width), matrix=torch.randn(width, 19), **parts)
+    assert_all_native(model, lambda batch: (torch.randn(batch, 5, 9),), atol=1e-4)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-6), ("bf16", 1e-2), ("int8", 3e-2)])
+def test_linear_layers_of_awkward_sizes(precision, error, threads):
+    torch.set_num_threads(threads)
+    sizes = [(1, 1), (13, 3), (40, 2), (17, 36), (64, 64), (2101, 131)]
+    layers = nn.ModuleList(nn.Linear(*size, bias=index % 3 > 0) for index, size in enumerate(sizes))
+    model = Function(lambda self, x: [layer(x[:, : layer.in_features]).relu() for layer in self.layers], layers=layers)
+    fast = natively(recexport.export(model, (torch.randn(2, 2101),)), precision=precision)
+    for batch in (1, 2, 7, 8, 15, 203):
+        x = torch.randn(batch, 2101)
+        for got, want in zip(fast(x), model(x)):
+            torch.testing.assert_close(got, want.detach(), rtol=0, atol=4 * error)
+    assert precision == "fp32" or not torch.allclose(fast(x)[-1], model(x)[-1], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_whole_models_need_nothing_of_torch(name):
+    torch.set_num_threads(2)
+    case = MODELS[name]
+    fast = natively(case.export(model := case.build()))
+    case.check(fast, model)
+    assert "In torch" not in fast.explain()
+
+
+def test_what_mixes_samples_runs_in_torch_between_regions():
+    def mixing(self, x):
+        hidden = self.first(x)
+        return self.second(torch.cat([hidden - hidden.mean(0), hidden.cumsum(0), hidden.softmax(0)], 1)) / x.size(0)
+
+    model, x = Function(mixing, first=nn.Linear(3, 4), second=nn.Linear(12, 2)), torch.randn(300, 3)
+    fast = natively(recexport.export(model, (x[:5],)))
+    torch.testing.assert_close(fast(x), model(x).detach())
+    assert fast.explain().count("One native call") == 2 and "cumsum" in fast.explain().partition("In torch")[2]
+
+
+def test_ids_are_never_rounded_to_floats():
+    model = Function(lambda self, x, ids: self.layer(x).masked_fill(ids == 2**24 + 1, 0), layer=nn.Linear(1, 2))
+    inputs = torch.ones(2, 1), torch.tensor([[2**24, 2**24 + 1]] * 2)
+    torch.testing.assert_close(natively(recexport.export(model, inputs))(*inputs), model(*inputs).detach())
