@@ -86,7 +86,8 @@ def _pool(storage: list[Tensor], table: Table, pooling: str, ids: Tensor, bags: 
     matrix, home = storage[table.shards[0].storage], ids.device
     # The last bag takes any ids left over, as after a failed assertion. The kernels need that.
     offsets = torch.cat([offsets_of(bags)[:-1], bags.new_full([1], ids.shape[0])]).to(matrix.device)
-    ids, weights, good = (None if tensor is None else tensor.to(matrix.device) for tensor in (ids, weights, good))
+    ids = ids.to(matrix.device)
+    weights, good = (None if tensor is None else tensor.to(matrix.device) for tensor in (weights, good))
     if table.padding_id is not None:
         good = ids != table.padding_id if good is None else good & (ids != table.padding_id)
     kernel = pool_int8 if table.format == TORCH_INT8 else pool if matrix.dtype == torch.float32 else None

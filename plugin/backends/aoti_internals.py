@@ -65,7 +65,8 @@ def compile_library(
     from torch._inductor import aot_compile, config
     from torch._inductor.codecache import AotCodeCompiler
 
-    build, constants = AotCodeCompiler.compile, []
+    build = AotCodeCompiler.compile
+    constants: list[Constant] = []
 
     def edited(graph: Any, wrapper: str, kernels: str, *args: Any, **kwargs: Any) -> Any:
         fields = [

@@ -26,7 +26,8 @@ def repack_int8(graph: Graph) -> int:
     pooled = [lookup for lookup in lookups if lookup.target is torch.ops.recexport.pooled_lookup.default]
 
     # A matrix is repacked only if each of its readers can then use the kernel, so that none is held twice.
-    scales_of, spared = {}, set()
+    scales_of: dict[Any, Any] = {}
+    spared: set[Any] = set()
     for lookup in lookups:
         storage, layout = lookup.args[0], parse(lookup.args[1])
         for feature in layout.features:

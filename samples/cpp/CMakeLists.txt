@@ -13,3 +13,7 @@ add_executable(serve serve.cpp)
 target_compile_features(serve PRIVATE cxx_std_20)
 target_include_directories(serve SYSTEM PRIVATE ${TORCH}/include)
 target_link_libraries(serve PRIVATE ${TORCH_CPU} ${C10})
+if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+  # The package's library must find libtorch too. It inherits an RPATH, and not a RUNPATH.
+  target_link_options(serve PRIVATE LINKER:--disable-new-dtags)
+endif()

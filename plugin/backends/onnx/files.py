@@ -23,7 +23,9 @@ def _move_weights(model: ir.Model, path: Path) -> None:
             file.write(bytes(-file.tell() % _PAGE))  # so that a runtime can map it
             place = (path.name, file.tell(), tensor.nbytes)
             file.write(numpy.ascontiguousarray(tensor.numpy()).reshape(-1).view(numpy.uint8).data)
-            weight.const_value = ir.ExternalTensor(*place, tensor.dtype, shape=ir.Shape(tensor.shape), name=name)
+            weight.const_value = ir.ExternalTensor(
+                *place, tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), name=name
+            )
 
 
 def write_model(model: ir.Model, path: PathLike) -> None:

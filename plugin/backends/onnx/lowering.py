@@ -17,7 +17,7 @@ aten = torch.ops.aten
 _ASSERTIONS = (aten._assert_async.msg, aten._assert_scalar.default)
 _RESULT_TYPES = {torch.float32: TensorProto.FLOAT, torch.float64: TensorProto.DOUBLE}
 # Where each takes an index that torch requires to be at least 0, and that ONNX would count from the end.
-_INDEX_AT = {
+_INDEX_AT: dict[Any, int] = {
     aten.embedding.default: 1,
     **dict.fromkeys([aten.index_select.default, aten.gather.default, aten.index_add.default], 2),
     **dict.fromkeys([aten.scatter.src, aten.scatter.value, aten.scatter_add.default, aten.scatter_reduce.two], 2),

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from onnx import TensorProto
-from onnxscript import opset18 as op
+from onnxscript import opset18
 from torch import Tensor
 
 aten = torch.ops.aten
+op: Any = opset18  # its annotations admit no Python lists
 _LONGEST_SEARCH = 2**32
 
 # In torch's operators, before the exporter sees the graph. One that returns NotImplemented stays as it is.
