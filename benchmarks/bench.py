@@ -131,10 +131,8 @@ def main() -> None:
             print(f"\n{f'{name}, batch {batch}':<28}{'median us':>10}{'p99 us':>10}{'samples/s':>12}")
             for label, found in routes.items():
                 gain = f"   {best / found['median_us']:.1f}x the fastest stock route" if best and label in OURS else ""
-                print(
-                    f"  {label:<26}{found['median_us']:>10.0f}{found['p99_us']:>10.0f}{found['samples_per_s']:>12,.0f}{gain}",
-                    flush=True,
-                )
+                figures = "{median_us:>10.0f}{p99_us:>10.0f}{samples_per_s:>12,.0f}".format(**found)
+                print(f"  {label:<26}{figures}{gain}", flush=True)
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / "results.json").write_text(json.dumps(results, indent=1))
     draw(results, labels, options.out / "latency.png")

@@ -56,9 +56,8 @@ def report(title: str, ranker: Ranker) -> None:
         step("save", lambda: fast.save(f"{folder}/model.pt2"))
         served = step("load", lambda: recexport.load(f"{folder}/model.pt2"))
         calls = [statistics.median(latencies(each, requests, 1)) * 1e6 for each in (fast, served)]
-    print(
-        f"  {len(program.exported_program.graph.nodes)} nodes; batch 256 takes {calls[0]:,.0f} us, and {calls[1]:,.0f} us when loaded"
-    )
+    nodes = len(program.exported_program.graph.nodes)
+    print(f"  {nodes} nodes; batch 256 takes {calls[0]:,.0f} us, and {calls[1]:,.0f} us when loaded")
 
 
 def main() -> None:

@@ -216,7 +216,7 @@ class Graph:
         self.module = self.copy().module  # a new graph knows the names as taken
 
 
-def _argument(node: fx.Node) -> Any:
+def _argument(node: Any) -> Any:
     kind = signatures.SymIntArgument if isinstance(value(node), torch.SymInt) else signatures.TensorArgument
     return kind(node.name)
 

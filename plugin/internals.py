@@ -25,7 +25,7 @@ def sizes_of_0_and_1_dynamic() -> contextlib.AbstractContextManager[None]:
 
 def sizes_may_be_0() -> contextlib.AbstractContextManager[Any]:
     """Even so, a size's symbol is made positive, and `if ids.numel() == 0` is decided without a guard. Undo that."""
-    make = symbolic_shapes.make_symbol
+    make: Any = symbolic_shapes.make_symbol
 
     def maybe_zero(*args: Any, positive: Any = None, **assumptions: Any) -> Any:
         return make(*args, **assumptions, **({"nonnegative": True} if positive else {}))
@@ -42,12 +42,13 @@ def pytree_node_replaced(
         return [(pytree.GetAttrKey(name), child) for name, child in zip(fields, children)], context
 
     with contextlib.ExitStack() as undo:
+        registry: Any
         for registry, entry in (
             (pytree.SUPPORTED_NODES, pytree.NodeDef(kind, flatten, unflatten, with_keys)),
             (fx_pytree.SUPPORTED_NODES, lambda value, spec: flatten(value)[0]),
         ):
-            undo.callback(registry.__setitem__, kind, registry[kind])  # type: ignore[attr-defined, index]
-            registry[kind] = entry  # type: ignore[index]
+            undo.callback(registry.__setitem__, kind, registry[kind])
+            registry[kind] = entry
         yield
 
 
@@ -111,7 +112,7 @@ def expression_of(size: Any) -> Any:
     return size
 
 
-def hint_of(size: Any) -> int | None:
+def hint_of(size: Any) -> Any:
     """What a size was in the example, unless it depends on the data."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
 

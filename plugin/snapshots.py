@@ -1,5 +1,6 @@
 """A graph as text that is short enough to review by eye, and the same in every run and on every supported torch."""
 
+import inspect
 import operator
 import re
 from collections import Counter
@@ -12,6 +13,7 @@ from torch import Tensor, fx
 
 from recexport.graph import is_call, value
 from recexport.internals import expression_of
+from recexport.ops import fused
 from recexport.ops.layout import Layout, parse
 from recexport.ops.lookup import LOOKUPS
 
@@ -55,6 +57,8 @@ def _operator_name(target: Any) -> str:
 
 def _parameters(node: fx.Node) -> dict[Any, Any]:
     """Each parameter of the operator that `node` calls, with its default or `...`."""
+    if getattr(node.target, "__module__", None) == fused.__name__:
+        return dict.fromkeys(inspect.signature(node.target).parameters, ...)  # type: ignore[arg-type]
     if (schema := getattr(node.target, "_schema", None)) is None:
         return dict.fromkeys([*range(len(node.args)), *node.kwargs], ...)
     return {each.name: each.default_value if each.has_default_value() else ... for each in schema.arguments}
@@ -124,14 +128,15 @@ class _Printer:
         """Those that differ from their defaults, by position up to the first that does not."""
         parameters = _parameters(node)
         given, by_position = dict(zip(parameters, node.args)) | node.kwargs, True
+        is_lookup = is_call(node, *LOOKUPS, fused.padded_lookup, fused.single_lookup)
         for name, default in parameters.items():
             argument: Any = given.get(name, default)
-            is_absent = argument is None and default is ... and is_call(node, *LOOKUPS)
+            is_absent = argument is None and default is ... and is_lookup
             if argument == default or is_absent or (name in _PLACEMENT and name in node.kwargs):
                 by_position = False
-            elif is_call(node, *LOOKUPS) and name == "layout":
+            elif is_lookup and name == "layout":
                 yield _summary(parse(argument))
-            elif is_call(node, *LOOKUPS) and name == "storage" and len(argument) > _MOST_LISTED:
+            elif is_lookup and name == "storage" and len(argument) > _MOST_LISTED:
                 yield f"[{len(argument)} tensors]"
             else:
                 yield f"{name}=" * (name in node.kwargs or not by_position) + self._argument(argument)

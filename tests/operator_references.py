@@ -80,7 +80,7 @@ def row_lookup(storage, layout, ids):
     return _matrix(storage, layout.tables[layout.features[0].table])[ids]
 
 
-def lookup_backward(kernel, grads, storage, layout, batch):
+def lookup_backward(kernel, grads, storage, layout, batch, wanted):
     ids, lengths, weights, strides, inverse = batch
     first, second, weights = leaves = [tensor.clone().requires_grad_() for tensor in (*storage[:2], weights)]
     pooled = pooled_lookup([first, second, storage[2]], layout, ids, lengths, weights, strides, inverse)

@@ -195,4 +195,5 @@ def pooled_lookup(draw, poolings, *, weighted=False, variable=False):
 
 def lookup_backward(draw):
     storage, layout, *batch = pooled_lookup(draw, ["sum", "mean", "sum", "sum"], weighted=True)
-    return "_pooled", [draw.floats(draw.batch, 15)], storage, layout, batch
+    wanted = [True, True, False, False, False, True, False, False]
+    return "_pooled", [draw.floats(draw.batch, 15)], storage, layout, batch, wanted

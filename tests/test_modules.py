@@ -63,6 +63,10 @@ def position_weighted(by_module=False):
     return whole(FeatureProcessedEmbeddingBagCollection(bag_collection(weighted=True), processors))
 
 
+def quantized_position_weighted():
+    return quantized(whole(nn.Sequential(position_weighted().sparse)))  # TorchRec wants it two levels deep
+
+
 def grouped_position_weights():
     processor = feature_processor.PositionWeightedProcessor(dict.fromkeys(KEYS, 20))
     return whole(nn.Sequential(processor, bag_collection(weighted=True)))
@@ -136,7 +140,7 @@ CASES = {
     "vbe_sequences_expanded": Case(lambda: whole(shared_sequences()), VBE, EXPAND, expand=True),
     "position_weighted": Case(position_weighted),
     "position_weighted_by_module": Case(lambda: position_weighted(by_module=True), VBE, expand=True),
-    "position_weighted_quantized": Case(lambda: quantized(whole(nn.Sequential(position_weighted().sparse))), VBE, expand=True),
+    "position_weighted_quantized": Case(quantized_position_weighted, VBE, expand=True),
     "position_weighted_grouped": Case(grouped_position_weights),
     "managed_collision": Case(managed_collision, Requests(rows=50)),
     "fused": Case(lambda: whole(FusedEmbeddingBagCollection(table_configs(), torch.optim.SGD, {"lr": 0.1}))),

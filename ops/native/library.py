@@ -25,6 +25,7 @@ class Library:
         self.code = path.read_bytes()
         self.lanes: int = functions.recexport_lanes()
         self.panel_width: int = functions.recexport_panel_width()
+        parameters: Any
         for function, result, parameters in (
             (functions.recexport_create, ctypes.c_void_p, [ctypes.c_char_p]),
             (functions.recexport_destroy, None, [ctypes.c_void_p]),

@@ -163,7 +163,7 @@ def _size_check(schema: Schema) -> Callable[[list[Tensor]], None]:
             elif size is not None:
                 fixed.append((index, dim, size))
     ranks = [len(port.shape) for port in schema.inputs]
-    named = [(places[0], places[1:], *schema.sizes[name]) for name, places in varying.items()]
+    named: list[Any] = [(places[0], places[1:], *schema.sizes[name]) for name, places in varying.items()]
 
     def refuse(shapes: list[torch.Size], index: int, why: str) -> InputError:
         port = schema.inputs[index]

@@ -116,7 +116,7 @@ def _class_of(tree: Tree) -> Any:
     if not isinstance(found, type):
         return None
     fields = [entry.name for entry in dataclasses.fields(found)] if dataclasses.is_dataclass(found) else None
-    return found if list(fields or getattr(found, "_fields", ())) == tree.names else None
+    return found if list(fields or getattr(found, "_fields", [])) == tree.names else None
 
 
 def rebuild(tree: Tree, tensors: Iterator[Tensor]) -> Any:

@@ -48,7 +48,8 @@ def _by_channel(graph: Graph, node: Any, vector: fx.Node) -> fx.Node:
     return graph.call(node, aten.reshape.default, vector, [-1] + [1] * (value(node).dim() - 2))
 
 
-def _batch_norm(graph: Graph, node: Any, x: Any, weight: Any, bias: Any, mean: Any, variance: Any, eps: float) -> None:
+def _batch_norm(graph: Graph, node: Any) -> None:
+    x, weight, bias, mean, variance, _, eps = node.args[0].args
     scale = graph.call(node, aten.rsqrt.default, graph.call(node, aten.add.Tensor, variance, eps))
     scale = scale if weight is None else graph.call(node, aten.mul.Tensor, scale, weight)
     centred = graph.call(node, aten.sub.Tensor, x, _by_channel(graph, node, mean))
@@ -60,9 +61,9 @@ def _batch_norm(graph: Graph, node: Any, x: Any, weight: Any, bias: Any, mean: A
 
 def _linear(graph: Graph, node: Any, fixed: set[fx.Node]) -> bool:
     if node.target is aten.linear.default:
-        x, weight, addend = *node.args[:2], argument(node, 2, "bias")
+        (x, weight), addend = node.args[:2], argument(node, 2, "bias")
     else:
-        x, weight, addend = *node.args[-2:], node.args[0] if node.target is aten.addmm.default else None
+        (x, weight), addend = node.args[-2:], node.args[0] if node.target is aten.addmm.default else None
     if weight not in fixed or x in fixed or value(weight).dim() != 2 or value(x).dim() < 2:
         return False
     if node.target is aten.addmm.default and node.kwargs:
@@ -80,7 +81,7 @@ def _respelled(graph: Graph, node: Any, fixed: set[fx.Node]) -> bool:
         return _linear(graph, node, fixed)
     if node.target is operator.getitem and is_call(args[0], aten._native_batch_norm_legit_no_training.default):
         if args[1] == 0:
-            _batch_norm(graph, node, *args[0].args[:5], args[0].args[6])
+            _batch_norm(graph, node)
         return args[1] == 0
     if node.target is operator.getitem:
         return args[0].op == "call_function" and bool(args[0].args) and _piece(node)

@@ -48,9 +48,10 @@ def _read_lengths_by_key(graph: Graph, ids: Any, lengths: Any, strides: Any, inv
     for node in graph.calls(aten.select.int, aten.index_select.default):
         if strides is None and (row := _row(node)) and _unchecked(row[0]) is lengths:
             retarget(node, fused.key_lengths, ids, lengths, None, None, row[1])
-        elif (taken := _taken(node)) and (own := _variable_rows(taken[0])):
-            if own[:2] == (lengths, strides) and _row(taken[1]) == (inverse, own[2]):
-                retarget(node, fused.key_lengths, ids, lengths, strides, inverse, own[2])
+        taken = _taken(node)
+        row = taken and _row(taken[1])
+        if taken and row and row[0] is inverse and _variable_rows(taken[0]) == (lengths, strides, row[1]):
+            retarget(node, fused.key_lengths, ids, lengths, strides, inverse, row[1])
 
 
 def _expansions(rows: Any, lengths: Any, strides: Any, key: int) -> list[tuple[Any, Any]]:
@@ -78,6 +79,7 @@ def _fuse(graph: Graph, lookup: Any) -> int:
         _read_lengths_by_key(graph, ids, lengths, strides, inverse)
     for feature, rows, inverse in per_sample:
         batch, key = (ids, lengths, strides, inverse), parsed.features[feature].key
+        user: Any
         for user in [user for user in rows.users if is_call(user, ops.to_padded.default)]:
             _, own, width, padding = user.args
             if isinstance(width, int) and is_call(own, fused.key_lengths) and own.args == (*batch, key):

@@ -1,5 +1,7 @@
 """What the lookups of a graph say about its inputs: each key's range of ids, and the keys that nothing reads."""
 
+from typing import Any
+
 import torch
 
 from recexport.batch.schema import Schema
@@ -32,7 +34,7 @@ def record_id_ranges(graph: Graph, schema: Schema) -> None:
                 port.unread_keys = [key for key in port.keys if key not in read]
 
 
-def _reads_by_key(user: torch.fx.Node, keys: list[str], read: set[str]) -> bool:
+def _reads_by_key(user: Any, keys: list[str], read: set[str]) -> bool:
     """Whether `user` of a jagged input looks at no key but those in `read`."""
     if is_call(user, *LOOKUPS):
         return list(parse(user.args[1]).keys) == keys  # type: ignore[arg-type]

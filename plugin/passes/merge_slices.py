@@ -20,7 +20,7 @@ def as_range(node: Any, dim: int) -> tuple[Any, int, int] | None:
     if is_call(node, aten.slice.Tensor) and argument(node, 4, "step", 1) == 1:
         source, along, start = node.args[0], argument(node, 1, "dim", 0), argument(node, 2, "start") or 0
     elif is_call(node, operator.getitem) and is_call(node.args[0], aten.split_with_sizes.default):
-        source, sizes, along = *node.args[0].args[:2], argument(node.args[0], 2, "dim", 0)
+        (source, sizes), along = node.args[0].args[:2], argument(node.args[0], 2, "dim", 0)
         start = sum(sizes[: node.args[1]]) if all(isinstance(size, int) for size in sizes) else None
     else:
         return None

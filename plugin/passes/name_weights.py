@@ -26,14 +26,14 @@ def name_weights(graph: Graph) -> int:
         node.meta["weight"] = name
     graph.weights = weights
 
+    lookup: Any
     for lookup in graph.lookups():
-        storage: Any
         storage, text, ids = lookup.args[:3]
-        layout = parse(text)  # type: ignore[arg-type]
+        layout = parse(text)
         if layout.keys == (UNNAMED,):
             name = (weight_name(storage[0]) or storage[0].name).removesuffix(".weight")
             table = dataclasses.replace(layout.tables[0], name=name)
-            key = ids.name if ids.op == "placeholder" else name  # type: ignore[union-attr]
+            key = ids.name if ids.op == "placeholder" else name
             lookup.update_arg(1, dataclasses.replace(layout, keys=(key,), tables=(table,)).dumps())
     graph.rename(nodes, identifiers((("w", name) for name in names), (node.name for node in graph.inputs)))
     return len(nodes)

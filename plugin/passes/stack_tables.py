@@ -73,7 +73,8 @@ def _joined(shards: list[Shard]) -> tuple[Shard, ...]:
 def stack_tables(graph: Graph) -> int:
     """Stacked the tables of each format and width into one matrix."""
     lookups: list[Any] = [node for node in graph.lookups() if all(map(weight_name, node.args[0]))]  # type: ignore[arg-type]
-    stacks, stacked, layouts = _Stacks(), {}, []
+    stacks, layouts = _Stacks(), []
+    stacked: dict[Any, dict[str, Any]] = {}
     for lookup in lookups:
         names: list[Any] = [weight_name(node) for node in lookup.args[0]]
         storage, layout, tables = [graph.weights[name] for name in names], parse(lookup.args[1]), []
