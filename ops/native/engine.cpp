@@ -61,7 +61,8 @@ struct Plan {
     const int64_t worthwhile = std::clamp<int64_t>(work / kWorkPerThread, 1, arguments[1]);
     const int64_t threads = std::clamp<int64_t>(rows / least_rows, 1, worthwhile);
     const int64_t tiles = std::min(rows, round_up(ceil_div(rows, most_rows), threads));
-    const Tile shared{arguments, indexed.data(), nullptr, ceil_div(rows, tiles), 0, rows, threads == 1 ? int(arguments[1]) : 1};
+    const int64_t even = ceil_div(rows, tiles), capacity = tiles > 2 * threads && even > 24 ? round_up(even, 6) : even;
+    const Tile shared{arguments, indexed.data(), nullptr, capacity, 0, rows, threads == 1 ? int(arguments[1]) : 1};
     std::atomic<int64_t> next{0};
     std::atomic<bool> failed{false};
     if (threads == 1) {

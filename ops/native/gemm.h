@@ -46,6 +46,7 @@ struct Int8 {
 struct Panel {
   const float* words;
   int64_t stride, depth;
+  int64_t following = 0;  // words after these that will be multiplied next
 };
 
 // `finish(row, vector, sum)` gets each vector of rows[first...] x panel. The rows are read from `start` on.
@@ -55,7 +56,12 @@ ALWAYS_INLINE void multiply_block(const float* const* rows, int64_t first, int64
   const float* left[Rows];
   UNROLL for (int r = 0; r < Rows; ++r) left[r] = rows[first + r] + start;
   const float* right = panel.words;
-  for (int64_t k = 0; k < panel.depth; ++k, right += panel.stride) {
+  // Each block of rows fetches its share of the next panel, a cache line for each step.
+  const int64_t share = first / Rows * panel.depth * 16;
+  const bool fetches = Rows >= 6 && share < panel.following;
+  auto ahead = reinterpret_cast<std::uintptr_t>(right) + (fetches ? 4 * (panel.depth * panel.stride + share) : 0);
+  for (int64_t k = 0; k < panel.depth; ++k, right += panel.stride, ahead += 64) {
+    if (Rows >= 6) __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
     Floats b[Vectors];
     UNROLL for (int v = 0; v < Vectors; ++v) b[v] = load(right + v * kLanes);
     UNROLL for (int r = 0; r < Rows; ++r) {

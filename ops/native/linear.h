@@ -130,7 +130,8 @@ struct Linear : Step {
     const int64_t slab = ceil_div(depth, ceil_div(depth, 512));
     for (int64_t start = 0; start < depth; start += slab) {
       const bool is_first = start == 0, clips = rectifies && start + slab >= depth;
-      const Panel panel{weights + column * depth + start * vectors * kLanes, vectors * kLanes, std::min(slab, depth - start)};
+      const Panel panel{weights + column * depth + start * vectors * kLanes, vectors * kLanes,
+                        std::min(slab, depth - start), slab * kPanelWidth};
       float* const* const to = rows.out;
       float* const* const plus = !is_first ? rows.out : addend ? rows.addend : nullptr;
       const float* const offset = is_first ? bias : nullptr;

@@ -65,7 +65,15 @@ struct Pool : Step {
   void run(const Tile& tile) const override {
     const Bags& bags = tile.batches[batch];
     int64_t count = 0;
-    for (const Table& table : tables) for_each_run(tile, table, [&](int64_t, int64_t size) { count += size; });
+    for (const Table& table : tables) {
+      for_each_run(tile, table, [&](int64_t first, int64_t size) {
+        count += size;
+        // Each key's ids are a short run of their own, which the hardware would not see coming.
+        const auto start = std::uintptr_t(tile.arguments[bags.batch->ids.argument] + first * bags.batch->ids.bytes);
+        const int64_t bytes = std::min<int64_t>(size * bags.batch->ids.bytes, 256);
+        for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(reinterpret_cast<const void*>(start + at), 0, 2);
+      });
+    }
     Addresses addresses(count);
     for (const Table& table : tables) {
       for_each_run(tile, table, [&](int64_t first, int64_t size) {
