@@ -7,7 +7,7 @@
 
 namespace recexport {
 
-constexpr int64_t kPrefetchDistance = 32;
+constexpr int64_t kPrefetchDistance = 96;
 
 class Addresses {
  public:
