@@ -13,7 +13,9 @@ from recexport.ops.lookup import bad_id
 from recexport.ops.segments import ids_per_key
 
 # What torch says of an index out of range, and of a size that breaks what the trace took from the model's shapes.
-_ABOUT_THE_BATCH = re.compile(r"Runtime assertion failed|out of (range|bounds)|Expected .* to be .* but received")
+_ABOUT_THE_BATCH = re.compile(
+    r"Runtime assertion failed|out of (range|bounds)|Expected .* to be .* but received|Class values must be"
+)
 
 
 def _check_against_schema(schema: Schema, flat: list[Tensor]) -> None:
@@ -49,7 +51,7 @@ def blame(graph: Graph, schema: Schema, flat: list[Tensor], error: Exception) ->
     except InputError as precise:
         return precise
     except Exception as plain:
-        said = str(plain).strip().splitlines()[0]
+        said = str(plain).strip().partition("\n")[0]
         if BAD_BATCH in said:
             return InputError(said.partition(BAD_BATCH)[2])
         if _ABOUT_THE_BATCH.search(said):

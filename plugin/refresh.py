@@ -14,6 +14,7 @@ from recexport.ops.errors import InputError
 from recexport.ops.layout import INTEGER_BITS, Shard, Table, parse
 from recexport.ops.lookup import LOOKUPS
 from recexport.ops.rows import shard_matrix
+from recexport.passes.constants import constants
 
 _ROWS_AT_ONCE = 1 << 16  # bounds the memory that quantizing a whole table takes
 
@@ -104,4 +105,5 @@ def writes(graph: Graph, name: str, rows: Tensor | None, values: Tensor) -> Iter
 def only_looked_up(graph: Graph, name: str) -> bool:
     """Whether nothing but lookups reads this weight, so that no back end holds anything computed from it."""
     (node,) = (node for node in graph.placeholders if weight_name(node) == name)
-    return all(is_call(user, *LOOKUPS) for user in node.users)
+    folded = constants(graph)  # such as a lookup of positions
+    return all(is_call(user, *LOOKUPS) and user not in folded for user in node.users)

@@ -60,7 +60,9 @@ def test_splitting_by_tensor_lengths():
     for bags in ([[1]], [[2, 3]], [[4, 5, 6]]), ([[1, 2, 3, 4]], [[]], [[5, 6]]):
         pieces = program(torch.zeros(1, 6), kjt_of(dict(zip(KEYS, bags))))
         assert [piece.tolist() for piece in pieces] == [own[0] for own in bags]
-    assert_expected_inline(snapshot(program), """\
+    assert_expected_inline(
+        snapshot(program),
+        """\
 input dense: f32[s0, 6]
 input kjt_values: i64[s1]
 input kjt_lengths: i64[3, s2]
@@ -79,7 +81,8 @@ zeros_like: i64[1] = zeros_like(sum#2)
 cat: i64[4] = cat([zeros_like, minimum, sum#2])
 diff: i64[3] = diff(cat)
 split_by_lengths: (i64[u0], i64[u1], i64[u2]) = recexport.split_by_lengths(kjt_values, diff)
-return split_by_lengths[0], split_by_lengths[1], split_by_lengths[2]""")
+return split_by_lengths[0], split_by_lengths[1], split_by_lengths[2]""",
+    )
 
 
 def test_vbe_padding_and_expansion():
@@ -94,7 +97,9 @@ def test_vbe_padding_and_expansion():
         assert expanded.lengths().tolist() == [2, 2, 2, 2, 2, 2, 1, 0]
         assert expanded.values().tolist() == [1, 2] * 4 + [4, 5, 4, 5, 3]
         assert_same([padded.weights(), expanded.weights()], [padded.values() / 10, expanded.values() / 10])
-    assert_expected_inline(snapshot(program), """\
+    assert_expected_inline(
+        snapshot(program),
+        """\
 input dense: f32[s0]
 input kjt_values: i64[s1]
 input kjt_weights: f32[s1]
@@ -108,7 +113,8 @@ index_select: i64[u0] = index_select(kjt_values, 0, expand_vbe[0])
 index_select#2: f32[u0] = index_select(kjt_weights, 0, expand_vbe[0])
 view: i64[2*s3] = view(pad_vbe, [-1])
 view#2: i64[2*s3] = view(expand_vbe[1], [-1])
-return kjt_values, kjt_weights, view, index_select, index_select#2, view#2""")
+return kjt_values, kjt_weights, view, index_select, index_select#2, view#2""",
+    )
 
 
 def test_torchrecs_own_vbe_padding():

@@ -40,6 +40,10 @@ def branches_on_one_sample(self, dense, kjt):
     return dense if dense.size(0) == 1 else dense - dense.mean(0)
 
 
+def singles_out_one_size(self, dense, kjt):
+    return dense if dense.size(0) == 777 else -dense
+
+
 def branches_on_no_ids(self, dense, kjt):
     return dense if kjt.values().numel() == 0 else -dense
 
@@ -71,6 +75,7 @@ class Unlisted(nn.Module):
         (branches_on_a_value, "depends on data"),
         (branches_on_the_batch_size, r"holds only while dense.size\(0\) < 100"),
         (branches_on_one_sample, r"holds only while .*dense.size\(0\)"),
+        (singles_out_one_size, r"holds only while Ne\(dense.size\(0\), 777"),
         (branches_on_no_ids, r"holds only while .*kjt_values.size\(0\)"),
         (loops_over_samples, r"specialises dense.size\(0\)"),
         (lists_the_bags, r"specialises kjt_lengths.size\(1\)"),

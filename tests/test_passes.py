@@ -116,7 +116,7 @@ sequence_lookup: (f32[u0, 8], f32[u1, 8]) = recexport.sequence_lookup([sparse.em
 select: i64[s2] = select(checked_lengths, 0, 1)
 to_padded: f32[s2, 3, 8] = recexport.to_padded(sequence_lookup[1], select, 3, 0.0)
 =>
-padded_lookup: f32[s2, 3, 8] = padded_lookup([sparse.embeddings.user_table.weight, sparse.embeddings.item_table.weight], '{"keys":["user","item"],"tables":[{"name":"user_table","rows":30,"dim":8,"format":"fp32","shards":[{"storage":0,"rows":30,"dim":8,"pitch":8}]},{"name":"item_table","rows":30,"dim":8,"format":"fp32","shards":[{"storage":1,"rows":30,"dim":8,"pitch":8}]}],"features":[{"key":0,"table":0},{"key":1,"table":1}]}', kjt_values, kjt_lengths, None, None, 1, 3, 0.0)""",
+padded_lookup: f32[s2, 3, 8] = padded_lookup([sparse.embeddings.user_table.weight, sparse.embeddings.item_table.weight], <user item: fp32[30, 8]>, kjt_values, kjt_lengths, feature=1, width=3, padding=0.0)""",
     )
 
 

@@ -67,12 +67,15 @@ def test_a_table_wise_plan_keeps_its_devices_kernels_and_order():
     case.check(program, model)
     assert program(*Requests().example()).keys() == model(*Requests().example()).keys() == ["user", "tags", "item"]
     assert "item (sum)\n      rows 0:30, columns 0:8 on rank 1, cpu, kernel quant" in program.explain()
-    assert_expected_inline(snapshot(program), """\
+    assert_expected_inline(
+        snapshot(program),
+        """\
 input dense: f32[s0, 6]
 input kjt_values: i64[s1]
 input kjt_lengths: i64[3, s2]
 pooled_lookup: f32[s2, 24] = recexport.pooled_lookup([sparse.tbes.0.weights_host, sparse.tbes.1.weights_host], <user tags item: sum of int8[30, 8]>, kjt_values, kjt_lengths)
-return pooled_lookup""")
+return pooled_lookup""",
+    )
 
 
 def test_new_rows_reach_the_right_shards():

@@ -77,12 +77,15 @@ def test_the_lengths_form_with_mixed_precisions():
         [(ROWS, 8, kind) for kind in (SparseType.INT8, SparseType.INT2, SparseType.FP16)], recexport.TBEWithLengths
     )
     case = Case(lambda: Apply(lambda self, dense, kjt: self.tbe(kjt.values(), kjt.lengths()), tbe=tbe))
-    assert_expected_inline(snapshot(check_each_way(case)), """\
+    assert_expected_inline(
+        snapshot(check_each_way(case)),
+        """\
 input dense: f32[s0, 6]
 input kjt_values: i64[s1]
 input kjt_lengths: i64[3, s2]
 pooled_lookup: f32[s2, 24] = recexport.pooled_lookup([tbe.weights_host], <t0: sum of int8[30, 8]; t1: sum of int2[30, 8]; t2: sum of fp16[30, 8]>, kjt_values, kjt_lengths)
-return pooled_lookup""")
+return pooled_lookup""",
+    )
     _, kjt = Requests().example()
     assert_same(torch.jit.script(tbe)(kjt.values(), kjt.lengths()), reference(tbe)(None, kjt))
 

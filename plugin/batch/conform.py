@@ -54,6 +54,8 @@ def conformed_ids(ids: Tensor, port: Port, where: str, skip: bool, counts: Tenso
 
 
 def check_start(offsets: Tensor, where: str) -> None:
+    if offsets.dim() != 1:
+        raise InputError(f"{where}: the offsets have shape {list(offsets.shape)}, but must have one dimension")
     if offsets.numel() and (start := offsets[0].item()):
         raise InputError(f"{where}: the offsets start at {start}, not at 0")
 
@@ -105,6 +107,9 @@ def _places(found: list[str], keys: list[str], unread: list[str], what: str) -> 
 
 def conformed_kjt(kjt: Any, keys: list[str], ports: dict[str, Port], where: str, skip: bool) -> list[Tensor]:
     found, values, weights, lengths, offsets, strides, inverse = fields_of(kjt)
+    for role, field in (("values", values), ("weights", weights), ("lengths", lengths), ("offsets", offsets)):
+        if field is not None and not (isinstance(field, Tensor) and field.dim()):
+            raise wrong_type(f"{where}.{role}", "a tensor of at least one dimension", field)
     lengths, unread = _lengths(lengths, offsets, where), ports["values"].unread_keys
     _check_weights(values, weights, ports, where)
     order = torch.tensor(_places(found, keys, unread, where), dtype=torch.int64, device=lengths.device)

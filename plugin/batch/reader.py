@@ -120,9 +120,10 @@ def _keyed_jagged(keys: list[str], ports: dict[str, Port], where: str, skip: boo
     def read(value: Any, flat: list[Tensor]) -> None:
         try:
             tensors = as_is(value)
+            types = tensors and [tensor.dtype for tensor in tensors]
         except AttributeError:
-            raise wrong_type(where, "a KeyedJaggedTensor", value) from None
-        if tensors is None or [tensor.dtype for tensor in tensors] != dtypes:
+            raise wrong_type(where, "a KeyedJaggedTensor of tensors", value) from None
+        if tensors is None or types != dtypes:
             tensors = conformed_kjt(value, keys, ports, where, skip)
         for tensor in tensors:
             flat.append(tensor.contiguous())

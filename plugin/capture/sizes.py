@@ -11,7 +11,7 @@ from torch.export import Dim
 from recexport.batch.schema import Size
 from recexport.batch.tree import Leaf
 from recexport.diagnosis import Assumption
-from recexport.internals import expression_of
+from recexport.internals import expression_of, hint_of
 from recexport.ops.errors import ExportError
 
 _HINT = (
@@ -40,11 +40,13 @@ def _override(shapes: Any, path: tuple[Any, ...]) -> Any:
 class Sizes:
     """By default the first dimension of each tensor varies, and so do a jagged container's batch and id count."""
 
-    def __init__(self, leaves: list[Leaf], overrides: dict[str, Any]) -> None:
+    def __init__(self, leaves: list[Leaf], overrides: dict[str, Any], broadcast: bool = False) -> None:
+        """With `broadcast`, a jagged batch of one beside larger ones stays one: a user, with many candidates."""
         self.leaves = leaves
         found = [
             (leaf.role == "tensor", leaf.tensor.shape[dim]) for leaf in leaves if (dim := batch_dim(leaf)) is not None
         ]
+        found = [(is_plain, size) for is_plain, size in found if size != 1 or not broadcast]
         jagged = {size for is_plain, size in found if not is_plain}
         self._batches = jagged or {next((size for _, size in found if size != 1), 1)}
         self._given = [_override(overrides, leaf.path) if leaf.role == "tensor" else None for leaf in leaves]
@@ -53,7 +55,7 @@ class Sizes:
     def _inferred(self, leaf: Leaf) -> dict[int, Any]:
         if leaf.role == "strides" or not leaf.tensor.dim():
             return {}
-        if leaf.role == "tensor" and leaf.tensor.shape[0] == 1 and 1 not in self._batches:
+        if (dim := batch_dim(leaf)) is not None and leaf.tensor.shape[dim] == 1 and 1 not in self._batches:
             return {}  # one row that is broadcast over the batch
         return {batch_dim(leaf) or 0: Dim.AUTO}
 
@@ -79,6 +81,18 @@ class Sizes:
         for leaf, tensor in zip(self.leaves, traced):
             if (dim := batch_dim(leaf)) is not None and self._is_batch(leaf, dim):
                 torch._check(tensor.shape[dim] >= 1)
+
+    def tie_batches(self, traced: Iterable[Tensor], symbols: list[list[Any]], made: list[Assumption]) -> None:
+        """gather and scatter only bound one batch size by another. Two that are equal in the example are one."""
+        batches = {
+            shape[dim]: tensor.shape[dim]
+            for leaf, tensor, shape in zip(self.leaves, traced, symbols)
+            if (dim := batch_dim(leaf)) is not None and self._is_batch(leaf, dim)
+        }
+        for claim in [each.claim for each in made if not each.by_user and isinstance(each.claim, sympy.Le | sympy.Ge)]:
+            sides = [batches[side] for side in claim.args if side in batches]
+            if len(sides) == 2 and hint_of(sides[0]) == hint_of(sides[1]):
+                torch._check(sides[0] == sides[1])
 
     def judge(self, names: list[str], symbols: list[list[Any]], traced: list[Tensor], made: list[Assumption]) -> None:
         """Refuse a trace that holds for some sizes only. `symbols` are the sizes as they were when it began."""
@@ -123,10 +137,12 @@ class Sizes:
 def _can_fail(assumption: Assumption, final: dict[Any, Any]) -> bool:
     claim = assumption.claim.xreplace(final)
     free = sorted(getattr(claim, "free_symbols", ()), key=str)
+    if assumption.by_user:
+        return bool(free)  # only a question that the known bounds leave open becomes an assumption
     # Operators take shortcuts at sizes 0 and 1, which give the same result as their general way.
-    trials = ([0, 1] if assumption.by_user else []) + [2, 3, 5, 64, 1009, 2**24 + 1]
+    trials = [2, 3, 5, 64, 1009, 2**24 + 1]
     for turn in range(len(trials)):
-        for step in (0, 1, -1) if assumption.by_user or not isinstance(claim, sympy.Ne) else (1, -1):
+        for step in (1, -1) if isinstance(claim, sympy.Ne) else (0, 1, -1):
             sizes = {
                 symbol: sympy.Integer(trials[(turn + step * index) % len(trials)]) for index, symbol in enumerate(free)
             }

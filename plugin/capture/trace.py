@@ -87,6 +87,7 @@ class _Trace:
             args, kwargs = self.call.arguments(list(tensors))
             self.results = []
             self.result = describe(self.model(*args, **kwargs), self.results)
+        self.sizes.tie_batches(tensors, self.symbols, self.assumptions)
         return tuple(leaf.tensor for leaf in self.results)
 
     def run(self, enlarged: bool) -> Graph:
@@ -132,6 +133,21 @@ def _dtype_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
+def _first_trace(model: Any, call: Call, overrides: dict[str, Any]) -> tuple[Graph, _Trace]:
+    varying, broadcast = Sizes(call.leaves, overrides), Sizes(call.leaves, overrides, broadcast=True)
+    attempts = [(varying, True)]
+    # Enlarging keeps proportions between sizes, but not such relations as offsets being one longer.
+    if [tensor.shape for tensor in varying.stand_ins(True)] != [leaf.tensor.shape for leaf in call.leaves]:
+        attempts.append((varying, False))
+    if broadcast.dims != varying.dims:
+        attempts.append((broadcast, True))
+    for sizes, enlarged in attempts[:-1]:
+        with contextlib.suppress(ExportError):
+            return (trace := _Trace(model, call, sizes)).run(enlarged), trace
+    sizes, enlarged = attempts[-1]
+    return (trace := _Trace(model, call, sizes)).run(enlarged), trace
+
+
 def capture(
     model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options, dynamic_shapes: Any
 ) -> tuple[Graph, Schema]:
@@ -145,16 +161,10 @@ def capture(
         raise ExportError("the example holds no tensor")
     refusals.refuse_meta_weights(model)
     overrides = dynamic_shapes if isinstance(dynamic_shapes, dict) else dict(zip(call.tree.names, dynamic_shapes or ()))
-    sizes = Sizes(call.leaves, overrides)
 
     with tracing(options), torch.no_grad():
-        try:
-            graph = (trace := _Trace(model, call, sizes)).run(enlarged=True)
-        except ExportError:
-            # Enlarging keeps proportions between sizes, but not such relations as offsets being one longer.
-            if [tensor.shape for tensor in sizes.stand_ins(True)] == [leaf.tensor.shape for leaf in call.leaves]:
-                raise
-            graph = (trace := _Trace(model, call, sizes)).run(enlarged=False)
+        graph, trace = _first_trace(model, call, overrides)
+    sizes = trace.sizes
     refusals.refuse_unlowered(graph)
     graph.rename(graph.inputs, call.names)
 

@@ -44,6 +44,11 @@ def _piece(node: Any) -> bool:
     return True
 
 
+def _is_fp32(node: Any) -> bool:
+    """torch normalises 16-bit values in fp32 inside one kernel, which separate steps would not."""
+    return value(node).dtype == torch.float32
+
+
 def _by_channel(graph: Graph, node: Any, vector: fx.Node) -> fx.Node:
     return graph.call(node, aten.reshape.default, vector, [-1] + [1] * (value(node).dim() - 2))
 
@@ -80,9 +85,9 @@ def _respelled(graph: Graph, node: Any, fixed: set[fx.Node]) -> bool:
     if is_call(node, aten.linear.default, aten.addmm.default, aten.mm.default, aten.matmul.default):
         return _linear(graph, node, fixed)
     if node.target is operator.getitem and is_call(args[0], aten._native_batch_norm_legit_no_training.default):
-        if args[1] == 0:
+        if fits := args[1] == 0 and _is_fp32(node):
             _batch_norm(graph, node)
-        return args[1] == 0
+        return fits
     if node.target is operator.getitem:
         return args[0].op == "call_function" and bool(args[0].args) and _piece(node)
     if node.target is aten.dropout.default and not (args[1] and args[2]):
@@ -98,6 +103,7 @@ def _respelled(graph: Graph, node: Any, fixed: set[fx.Node]) -> bool:
         retarget(node, aten.cat.default, args[0], argument(node, 1, "dim", 0))
     elif (
         node.target is aten.linalg_vector_norm.default
+        and _is_fp32(args[0])
         and argument(node, 1, "ord", 2) == 2
         and len(args) > 2
         and args[2]

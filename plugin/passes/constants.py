@@ -8,6 +8,10 @@ from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
 
 from recexport.graph import CHECKS, Graph, value, weight_name
+from recexport.ops import fused
+
+# A constant stays one when a pass fuses it.
+_FUNCTIONS = (operator.getitem, fused.linear, fused.sum_product, fused.dot_pairs)
 
 
 def is_static(result: Any) -> bool:
@@ -22,7 +26,7 @@ def is_random(node: fx.Node) -> bool:
 def constants(graph: Graph) -> set[fx.Node]:
     found: set[fx.Node] = set()
     for node in graph.nodes:
-        is_operator = isinstance(node.target, torch._ops.OpOverload) or node.target is operator.getitem
+        is_operator = isinstance(node.target, torch._ops.OpOverload) or node.target in _FUNCTIONS
         pure = is_operator and node.target not in CHECKS and not is_random(node) and is_static(value(node))
         if weight_name(node) is not None or (pure and found.issuperset(node.all_input_nodes)):
             found.add(node)

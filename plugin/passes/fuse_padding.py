@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from recexport.graph import Graph, is_call, outputs_of, retarget
+from recexport.graph import Graph, argument, is_call, outputs_of, retarget
 from recexport.ops import fused
 from recexport.ops.layout import parse
 from recexport.passes.simplify import RESHAPES, shape_of
@@ -38,14 +38,17 @@ def _taken(node: Any) -> tuple[Any, Any] | None:
     if not is_call(node, aten.index_select.default):
         return None
     joined, _, index = node.args
-    if not is_call(joined, aten.cat.default) or not is_call(index, aten.clamp.default) or index.args[1] != 0:
+    if not is_call(joined, aten.cat.default) or not is_call(index, aten.clamp.default):
         return None
-    values, most = joined.args[0][0], index.args[2]
-    return (values, index.args[0]) if is_call(most, aten.sym_size.int) and most.args == (values, 0) else None
+    values, least, most = joined.args[0][0], argument(index, 1, "min"), argument(index, 2, "max")
+    fits = least == 0 and is_call(most, aten.sym_size.int) and most.args == (values, 0)
+    return (values, index.args[0]) if fits else None
 
 
 def _read_lengths_by_key(graph: Graph, ids: Any, lengths: Any, strides: Any, inverse: Any) -> None:
     for node in graph.calls(aten.select.int, aten.index_select.default):
+        if not ids < node:
+            continue  # the model hashes or remaps the ids only after it has read these lengths
         if strides is None and (row := _row(node)) and _unchecked(row[0]) is lengths:
             retarget(node, fused.key_lengths, ids, lengths, None, None, row[1])
         taken = _taken(node)

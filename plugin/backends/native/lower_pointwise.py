@@ -94,6 +94,7 @@ def convert(builder: Builder, node: Any) -> View:
 
 @lowers(*FILLS)
 def fill(builder: Builder, node: Any) -> View:
+    builder.view(node.args[0])  # it may be the only input that has the number of samples
     number = argument(node, 1, "fill_value", float(node.target is aten.ones_like.default))
     return builder.emit.constant(torch.tensor(number, dtype=value(node).dtype, device="cpu")).expand(
         builder.shape(node)

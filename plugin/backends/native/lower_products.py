@@ -56,15 +56,16 @@ def product(builder: Builder, node: Any) -> View:
 @lowers(fused.dot_pairs)
 def dot_pairs(builder: Builder, node: Any) -> View:
     emit, out = builder.emit, builder.out(node)
-    source = emit.dense_along_last(builder.view(node.args[0])).seen(lambda meta: meta[0])
-    count, depth = source.shape
+    source = emit.dense_along_last(builder.view(node.args[0]))
+    matrices, count, depth = source.shape  # a sample has several where the model folds candidates into the batch
     pairs = torch.broadcast_tensors(
         *(torch.arange(count, device="cpu")[builder.constants[index]] for index in node.args[1:])
     )
-    emit.steps.append(
-        ("dot_pairs", count, depth, *(side.tolist() for side in pairs), unmerged(source, 1), unmerged(out, 0))
-    )
-    emit.work += count * count * depth
+    sides = [side.tolist() for side in pairs]
+    for vectors, row in zip(source.meta, out.meta):
+        operands = unmerged(View(source.buffer, vectors), 1), unmerged(View(out.buffer, row), 0)
+        emit.steps.append(("dot_pairs", count, depth, *sides, *operands))
+    emit.work += matrices * count * count * depth
     return out
 
 

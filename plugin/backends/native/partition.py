@@ -14,6 +14,7 @@ from recexport.passes.rowwise import MATMULS, SOURCES, Rowwise
 aten = torch.ops.aten
 _WORTH_A_CALL = (*SOURCES, *MATMULS, fused.linear, fused.dot_pairs, aten.scaled_dot_product_attention.default)
 _OR_THIS_MANY_NODES = 4
+_READ_BY_STRIDES = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
 
 
 class Partition:
@@ -21,6 +22,10 @@ class Partition:
 
     def __init__(self, graph: Graph) -> None:
         self.reasons: dict[fx.Node, str] = {}
+        self._strided: set[fx.Node] = set()
+        for node in reversed(graph.nodes):
+            if node in self._strided or is_call(node, *_READ_BY_STRIDES):
+                self._strided.update(node.all_input_nodes)
         self.rows = Rowwise(graph, self._accept)
         self._native = dict(self.rows.axes)
         nodes = [node for node in graph.nodes if node not in self.rows.constants and node.op != "placeholder"]
@@ -40,7 +45,7 @@ class Partition:
         )
 
     def _accept(self, node: fx.Node, rows: Rowwise) -> bool:
-        if reason := why_not(node, rows):
+        if reason := "as_strided depends on its strides" if node in self._strided else why_not(node, rows):
             self.reasons[node] = reason
         return reason is None
 
