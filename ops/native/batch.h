@@ -31,7 +31,7 @@ struct Bags {
   const Batch* batch = nullptr;
   const int64_t* arguments = nullptr;
   int64_t count = 0, samples = 0;
-  int64_t* first_bag = nullptr;  // of each key, and then the number of bags
+  int64_t* first_bag = nullptr;      // of each key, and then the number of bags
   std::uint32_t* offsets = nullptr;  // of each bag, and then the number of ids
 
   void index(const Batch& of, const int64_t* call) {

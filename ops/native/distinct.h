@@ -23,7 +23,8 @@ int64_t distinct_samples(const T* inverse, int64_t keys, int64_t samples, const 
     for (int64_t sample = 0; sample < samples; ++sample) {
       if (rows[sample] < 0 || int64_t(rows[sample]) > INT32_MAX) return -1;
       const std::uint64_t pair = std::uint64_t(index[sample]) << 32 | std::uint64_t(rows[sample]);
-      index[sample] = sample && pair == previous ? index[sample - 1] : numbers.emplace(pair, numbers.size()).first->second;
+      index[sample] =
+          sample && pair == previous ? index[sample - 1] : numbers.emplace(pair, numbers.size()).first->second;
       previous = pair;
     }
     count = int64_t(numbers.size()), last = rows;

@@ -46,7 +46,8 @@ ALWAYS_INLINE Floats hyperbolic_tangent(Floats x) {
 ALWAYS_INLINE Floats error_function(Floats x) {
   const Floats size = magnitude(x), t = 1.f / (1.f + 0.3275911f * size);
   const Floats tail = t * polynomial(t, 0.254829592f, -0.284496736f, 1.421413741f, -1.453152027f, 1.061405429f);
-  const Floats series = 1.12837917f * size * polynomial(x * x, 1.f, -1 / 3.f, 1 / 10.f, -1 / 42.f, 1 / 216.f, -1 / 1320.f);
+  const Floats series =
+      1.12837917f * size * polynomial(x * x, 1.f, -1 / 3.f, 1 / 10.f, -1 / 42.f, 1 / 216.f, -1 / 1320.f);
   return with_sign_of(select(size < 0.5f, series, 1.f - tail * exponential(-x * x)), x);
 }
 

@@ -35,14 +35,14 @@ constexpr int64_t kWorkPerThread = 400'000, kWorkPerId = 400;
 
 struct Plan {
   int64_t scratch_per_row, work_per_row;
-  int64_t most_rows;  // in a tile, for its values to stay in cache
+  int64_t most_rows;   // in a tile, for its values to stay in cache
   int64_t least_rows;  // in a tile, for reading the weights once more to be worth a thread
   std::vector<Batch> batches;
   std::vector<std::unique_ptr<Step>> steps;
 
   explicit Plan(Text& text)
-      : scratch_per_row(text.number()), work_per_row(text.number()), most_rows(text.number()), least_rows(text.number()),
-        batches(text.parts<Batch>()) {
+      : scratch_per_row(text.number()), work_per_row(text.number()), most_rows(text.number()),
+        least_rows(text.number()), batches(text.parts<Batch>()) {
     for (int64_t count = text.number(); count > 0; --count) steps.push_back(step_from(text));
   }
 
@@ -124,8 +124,8 @@ EXPORTED bool recexport_run(const void* plan, const int64_t* arguments) {
 EXPORTED int64_t recexport_distinct(const int64_t* arguments, int64_t group_size) {
   const auto with = [&](auto zero) {
     using T = decltype(zero);
-    return distinct_samples(reinterpret_cast<const T*>(arguments[3]), arguments[1], arguments[2], arguments + 6, group_size,
-                            reinterpret_cast<int64_t*>(arguments[4]), reinterpret_cast<T*>(arguments[5]));
+    return distinct_samples(reinterpret_cast<const T*>(arguments[3]), arguments[1], arguments[2], arguments + 6,
+                            group_size, reinterpret_cast<int64_t*>(arguments[4]), reinterpret_cast<T*>(arguments[5]));
   };
   try {
     return arguments[0] == 8 ? with(int64_t{}) : with(std::int32_t{});

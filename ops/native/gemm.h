@@ -36,7 +36,8 @@ struct Int8 {
 #if RECEXPORT_AVX512 && defined(__AVX512VNNI__)
     return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
 #else
-    UNROLL for (int bit = 0; bit < 32; bit += 8) sum += Ints(Words(a) >> bit & 255) * (Ints(Words(b) << (24 - bit)) >> 24);
+    UNROLL
+    for (int bit = 0; bit < 32; bit += 8) sum += Ints(Words(a) >> bit & 255) * (Ints(Words(b) << (24 - bit)) >> 24);
     return sum;
 #endif
   }
@@ -51,10 +52,12 @@ struct Panel {
 
 // `finish(row, vector, sum)` gets each vector of rows[first...] x panel. The rows are read from `start` on.
 template <class Math, int Rows, int Vectors, class Finish>
-ALWAYS_INLINE void multiply_block(const float* const* rows, int64_t first, int64_t start, Panel panel, const Finish& finish) {
+ALWAYS_INLINE void multiply_block(const float* const* rows, int64_t first, int64_t start, Panel panel,
+                                  const Finish& finish) {
   typename Math::Sum sums[Rows][Vectors] = {};
   const float* left[Rows];
-  UNROLL for (int r = 0; r < Rows; ++r) left[r] = rows[first + r] + start;
+  UNROLL
+  for (int r = 0; r < Rows; ++r) left[r] = rows[first + r] + start;
   const float* right = panel.words;
   // Each block of rows fetches its share of the next panel, a cache line for each step.
   const int64_t share = first / Rows * panel.depth * 16;
@@ -63,19 +66,25 @@ ALWAYS_INLINE void multiply_block(const float* const* rows, int64_t first, int64
   for (int64_t k = 0; k < panel.depth; ++k, right += panel.stride, ahead += 64) {
     if (Rows >= 6) __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
     Floats b[Vectors];
-    UNROLL for (int v = 0; v < Vectors; ++v) b[v] = load(right + v * kLanes);
-    UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLL
+    for (int v = 0; v < Vectors; ++v) b[v] = load(right + v * kLanes);
+    UNROLL
+    for (int r = 0; r < Rows; ++r) {
       const Floats a = Floats(read<std::uint32_t>(left[r] + k) + Words{});
-      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = Math::add(sums[r][v], a, b[v]);
+      UNROLL
+      for (int v = 0; v < Vectors; ++v) sums[r][v] = Math::add(sums[r][v], a, b[v]);
     }
   }
-  UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int v = 0; v < Vectors; ++v) finish(first + r, v, sums[r][v]);
+  UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    UNROLL
+    for (int v = 0; v < Vectors; ++v) finish(first + r, v, sums[r][v]);
   }
 }
 
 template <class Math, int Vectors, class Finish>
-__attribute__((noinline)) void multiply_rows(const float* const* rows, int64_t count, int64_t start, Panel panel, const Finish finish) {
+__attribute__((noinline)) void multiply_rows(const float* const* rows, int64_t count, int64_t start, Panel panel,
+                                             const Finish finish) {
   constexpr int kRows = Vectors == kPanelVectors ? 6 : 8;
   int64_t row = 0;
   // Two blocks of four keep the multipliers busier than one of six and one of two.
@@ -88,7 +97,8 @@ __attribute__((noinline)) void multiply_rows(const float* const* rows, int64_t c
 }
 
 template <class Math, int Most = kPanelVectors, class Finish>
-ALWAYS_INLINE void multiply(const float* const* rows, int64_t count, int64_t start, Panel panel, int vectors, const Finish& finish) {
+ALWAYS_INLINE void multiply(const float* const* rows, int64_t count, int64_t start, Panel panel, int vectors,
+                            const Finish& finish) {
   if (vectors == Most) return multiply_rows<Math, Most>(rows, count, start, panel, finish);
   if constexpr (Most > 1) multiply<Math, Most - 1>(rows, count, start, panel, vectors, finish);
 }

@@ -62,7 +62,8 @@ struct Linear : Step {
   void dots(const Operands& rows) const {
     for (int64_t row = 0; row < rows.count; ++row) {
       for (int64_t n = 0; n < outputs; ++n) {
-        const float sum = dot(rows.in[row], weights + n * inputs, inputs) + bias[n] + (addend ? rows.addend[row][n] : 0.f);
+        const float sum =
+            dot(rows.in[row], weights + n * inputs, inputs) + bias[n] + (addend ? rows.addend[row][n] : 0.f);
         rows.out[row][n] = rectifies && sum < 0.f ? 0.f : sum;
       }
     }
@@ -98,7 +99,8 @@ struct Linear : Step {
   float to_int8(const float* from, char* to) const {
     typedef std::uint8_t Bytes __attribute__((vector_size(kLanes)));
     Floats most{};
-    for (int64_t at = 0; at < inputs; at += kLanes) most = maximum(most, magnitude(load(from + at, lanes_at(at, inputs))));
+    for (int64_t at = 0; at < inputs; at += kLanes)
+      most = maximum(most, magnitude(load(from + at, lanes_at(at, inputs))));
     const float scale = fold(most, [](Floats a, Floats b) { return maximum(a, b); }) / 127.f;
     const float inverse = scale > 1e-30f ? 1.f / scale : 0.f;
     for (int64_t at = 0; at < inputs; at += kLanes) {
@@ -141,7 +143,8 @@ struct Linear : Step {
         const int lanes = lanes_at(vector * kLanes, width);
         Floats result;
         if constexpr (std::is_same_v<Math, Int8>) {
-          result = (to_floats(sum) - (is_first ? 128.f * load(sums + at) : Floats{})) * (scales[row] * load(column_scales + at));
+          result = (to_floats(sum) - (is_first ? 128.f * load(sums + at) : Floats{})) *
+                   (scales[row] * load(column_scales + at));
         } else {
           result = sum;
         }

@@ -160,7 +160,8 @@ struct Padded : Step {
     const int64_t stride = out.strides[1], end = width;
     const Floats filler = splat(padding);
     for (int64_t at = 0; at < dim; at += kLanes) {
-      for (int64_t position = length; position < end; ++position) store(to + position * stride + at, filler, lanes_at(at, dim));
+      for (int64_t position = length; position < end; ++position)
+        store(to + position * stride + at, filler, lanes_at(at, dim));
     }
   }
 };
@@ -204,7 +205,8 @@ struct Sequences : Step {
       Addresses addresses(count);
       addresses.append(table, bags.batch->ids, tile.arguments, bags.first_id(table.key) + first - start, count);
       addresses.start();
-      copy_rows(table, addresses.take(count), count, out.at(tile) + (first - tile.first) * out.row_stride, out.row_stride);
+      copy_rows(table, addresses.take(count), count, out.at(tile) + (first - tile.first) * out.row_stride,
+                out.row_stride);
     }
   }
 };

@@ -27,7 +27,9 @@ class Text {
     return read<float>(&bits);
   }
   template <class T>
-  const T* address() { return reinterpret_cast<const T*>(number()); }
+  const T* address() {
+    return reinterpret_cast<const T*>(number());
+  }
 
   std::vector<int64_t> numbers() {
     std::vector<int64_t> found(number());

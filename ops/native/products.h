@@ -7,7 +7,8 @@
 namespace recexport {
 
 // out[rows, columns] = left[rows, depth] x right, whose rows must be padded to whole vectors.
-inline void multiply_plain(const float* const* left, int64_t rows, Panel right, int64_t columns, float* out, int64_t stride) {
+inline void multiply_plain(const float* const* left, int64_t rows, Panel right, int64_t columns, float* out,
+                           int64_t stride) {
   for (int64_t column = 0; column < columns; column += kPanelWidth) {
     const int64_t width = std::min<int64_t>(kPanelWidth, columns - column);
     const Panel panel{right.words + column, right.stride, right.depth};
@@ -60,13 +61,14 @@ struct DotPairs : Step {
   View in, out;
 
   explicit DotPairs(Text& text)
-      : vectors(text.number()), depth(text.number()), firsts(text.numbers()), seconds(text.numbers()), in(text), out(text),
-        pitch_(round_up(vectors, kLanes)), needed_(ceil_div(vectors, kBlock), {vectors, 0}) {
+      : vectors(text.number()), depth(text.number()), firsts(text.numbers()), seconds(text.numbers()), in(text),
+        out(text), pitch_(round_up(vectors, kLanes)), needed_(ceil_div(vectors, kBlock), {vectors, 0}) {
     for (std::size_t pair = 0; pair < firsts.size(); ++pair) {
       auto& [low, high] = needed_[firsts[pair] / kBlock];
       low = std::min(low, seconds[pair] / kLanes * kLanes), high = std::max(high, seconds[pair] + 1);
       const int64_t place = firsts[pair] * pitch_ + seconds[pair];
-      if (!runs_.empty() && runs_.back().first + runs_.back().second == place && runs_.back().second < kLanes) ++runs_.back().second;
+      if (!runs_.empty() && runs_.back().first + runs_.back().second == place && runs_.back().second < kLanes)
+        ++runs_.back().second;
       else runs_.emplace_back(place, 1);
     }
   }
@@ -93,7 +95,7 @@ struct DotPairs : Step {
   static constexpr int64_t kBlock = 8;
   int64_t pitch_;
   std::vector<std::pair<int64_t, int64_t>> needed_;  // the columns for each block of rows
-  std::vector<std::pair<int64_t, int64_t>> runs_;  // the pairs, as places in the Gram matrix and counts
+  std::vector<std::pair<int64_t, int64_t>> runs_;    // the pairs, as places in the Gram matrix and counts
 };
 
 }  // namespace recexport

@@ -11,7 +11,7 @@ struct Reduce : Step {
   std::string kind;
   float factor;
   int64_t length, a_stride, b_stride;  // of the dimension that is reduced
-  std::vector<int64_t> shape;  // of those that are kept
+  std::vector<int64_t> shape;          // of those that are kept
   View a, b, out;
 
   explicit Reduce(Text& text)
@@ -33,7 +33,8 @@ struct Reduce : Step {
         Floats total = splat(neutral);
         for (int64_t i = 0; i < length; i += kLanes) {
           const int lanes = lanes_at(i, length);
-          const Floats term = load_strided(at[0] + i * a_stride, a_stride, lanes) * load_strided(at[1] + i * b_stride, b_stride, lanes);
+          const Floats term =
+              load_strided(at[0] + i * a_stride, a_stride, lanes) * load_strided(at[1] + i * b_stride, b_stride, lanes);
           total = combine(total, select(lane_numbers() < lanes, term, splat(neutral)));
         }
         *at[2] = fold(total, combine) * factor;
@@ -49,18 +50,22 @@ struct Reduce : Step {
 
   // Lanes are neighbouring results.
   template <int Vectors, class Combine>
-  ALWAYS_INLINE void across(const std::array<float*, 3>& at, int64_t first, int lanes, float neutral, Combine combine) const {
+  ALWAYS_INLINE void across(const std::array<float*, 3>& at, int64_t first, int lanes, float neutral,
+                            Combine combine) const {
     const int64_t a_step = a.inner(), b_step = b.inner();
     Floats totals[Vectors];
-    UNROLL for (int v = 0; v < Vectors; ++v) totals[v] = splat(neutral);
+    UNROLL
+    for (int v = 0; v < Vectors; ++v) totals[v] = splat(neutral);
     for (int64_t k = 0; k < length; ++k) {
-      UNROLL for (int v = 0; v < Vectors; ++v) {
+      UNROLL
+      for (int v = 0; v < Vectors; ++v) {
         const int64_t i = first + v * kLanes;
         totals[v] = combine(totals[v], load_strided(at[0] + k * a_stride + i * a_step, a_step, lanes) *
                                            load_strided(at[1] + k * b_stride + i * b_step, b_step, lanes));
       }
     }
-    UNROLL for (int v = 0; v < Vectors; ++v) {
+    UNROLL
+    for (int v = 0; v < Vectors; ++v) {
       store_strided(at[2] + (first + v * kLanes) * out.inner(), out.inner(), totals[v] * factor, lanes);
     }
   }
@@ -72,7 +77,8 @@ struct Softmax : Step {
   std::vector<int64_t> shape;
   View in, out;
 
-  explicit Softmax(Text& text) : is_safe(text.number()), length(text.number()), shape(text.numbers()), in(text), out(text) {}
+  explicit Softmax(Text& text)
+      : is_safe(text.number()), length(text.number()), shape(text.numbers()), in(text), out(text) {}
 
   void run(const Tile& tile) const override {
     walk<2>(tile, shape, int(shape.size()), {&in, &out}, [&](auto at) {
@@ -89,7 +95,8 @@ struct Softmax : Step {
         store(at[1] + i, weights, lanes_at(i, length)), total += weights;
       }
       const float scale = 1.f / sum_of(total);
-      for (int64_t i = 0; i < length; i += kLanes) store(at[1] + i, load(at[1] + i, lanes_at(i, length)) * scale, lanes_at(i, length));
+      for (int64_t i = 0; i < length; i += kLanes)
+        store(at[1] + i, load(at[1] + i, lanes_at(i, length)) * scale, lanes_at(i, length));
     });
   }
 };

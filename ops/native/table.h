@@ -42,8 +42,8 @@ struct Table {
   explicit Table(Text& text)
       : key(text.number()), column(text.number()), dim(text.number()), row_bytes(text.number()),
         format(format_named(text.word())), limit(text.number()), rows(text.number()), absent_id(text.number()),
-        skips_bad_ids(text.number()), mean(text.number()), pruning(text.address<void>()),
-        pruning_bytes(text.number()), fp8(text.address<float>()), shards(text.parts<Shard>()), zeros(row_bytes) {}
+        skips_bad_ids(text.number()), mean(text.number()), pruning(text.address<void>()), pruning_bytes(text.number()),
+        fp8(text.address<float>()), shards(text.parts<Shard>()), zeros(row_bytes) {}
 
   // Checks the ids as it goes.
   template <class Id>
@@ -71,7 +71,8 @@ struct Table {
     if (id < 0 || id >= limit) return bad();
     if (id == absent_id) return nullptr;
     if (pruning) {
-      id = pruning_bytes == 8 ? static_cast<const int64_t*>(pruning)[id] : static_cast<const std::int32_t*>(pruning)[id];
+      id =
+          pruning_bytes == 8 ? static_cast<const int64_t*>(pruning)[id] : static_cast<const std::int32_t*>(pruning)[id];
       if (id < -1 || id >= rows) return bad();
     }
     for (const Shard& shard : shards) {
@@ -147,11 +148,13 @@ struct RowSum {
       const auto [row_scale, row_bias] = scale_and_bias(row);
       bias += weight * row_bias, weight *= row_scale;
     }
-    UNROLL for (int v = 0; v < Vectors; ++v) sums[v] += weight * decode<F>(table, row, column + v * kLanes, lanes(v));
+    UNROLL
+    for (int v = 0; v < Vectors; ++v) sums[v] += weight * decode<F>(table, row, column + v * kLanes, lanes(v));
   }
 
   ALWAYS_INLINE void write(float* to, float factor) const {
-    UNROLL for (int v = 0; v < Vectors; ++v) {
+    UNROLL
+    for (int v = 0; v < Vectors; ++v) {
       const Floats sum = F >= Format::int8 ? sums[v] + bias : sums[v];
       store(to + column + v * kLanes, sum * factor, lanes(v));
     }

@@ -50,7 +50,9 @@ ALWAYS_INLINE Floats splat(float value) { return value - Floats{}; }
 ALWAYS_INLINE Floats load(const float* from) { return read<Floats>(from); }
 ALWAYS_INLINE void store(float* to, Floats values) { std::memcpy(to, &values, sizeof values); }
 ALWAYS_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
-ALWAYS_INLINE Floats select(Ints mask, Floats yes, Floats no) { return Floats((mask & Ints(yes)) | (~mask & Ints(no))); }
+ALWAYS_INLINE Floats select(Ints mask, Floats yes, Floats no) {
+  return Floats((mask & Ints(yes)) | (~mask & Ints(no)));
+}
 
 // The first `count` lanes alone touch memory. The others load as zero.
 ALWAYS_INLINE Floats load(const void* from, int count) {
@@ -123,7 +125,9 @@ ALWAYS_INLINE Vector shuffle(Vector a, Vector b) {
 
 struct Identity {
   template <std::size_t... Lane>
-  static constexpr Ints lanes(std::index_sequence<Lane...>) { return Ints{int(Lane)...}; }
+  static constexpr Ints lanes(std::index_sequence<Lane...>) {
+    return Ints{int(Lane)...};
+  }
 };
 ALWAYS_INLINE Ints lane_numbers() { return Identity::lanes(std::make_index_sequence<kLanes>{}); }
 
@@ -149,22 +153,28 @@ struct Interleave {
 };
 
 // to[j * to_stride + i] = from[i * from_stride + j], for i < rows and j < columns.
-inline void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride, int64_t rows, int64_t columns) {
+inline void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride, int64_t rows,
+                      int64_t columns) {
   for (int64_t row = 0; row < rows; row += kLanes) {
     for (int64_t column = 0; column < columns; column += kLanes) {
       const int height = lanes_at(row, rows), width = lanes_at(column, columns);
       Floats block[kLanes], next[kLanes];
-      UNROLL for (int i = 0; i < kLanes; ++i) {
+      UNROLL
+      for (int i = 0; i < kLanes; ++i) {
         block[i] = i < height ? load(from + (row + i) * from_stride + column, width) : Floats{};
       }
-      UNROLL for (int stage = 1; stage < kLanes; stage *= 2) {
-        UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      UNROLL
+      for (int stage = 1; stage < kLanes; stage *= 2) {
+        UNROLL
+        for (int i = 0; i < kLanes / 2; ++i) {
           next[2 * i] = shuffle<Interleave<0>>(block[i], block[i + kLanes / 2]);
           next[2 * i + 1] = shuffle<Interleave<1>>(block[i], block[i + kLanes / 2]);
         }
-        UNROLL for (int i = 0; i < kLanes; ++i) block[i] = next[i];
+        UNROLL
+        for (int i = 0; i < kLanes; ++i) block[i] = next[i];
       }
-      UNROLL for (int i = 0; i < kLanes; ++i) {
+      UNROLL
+      for (int i = 0; i < kLanes; ++i) {
         if (i < width) store(to + (column + i) * to_stride + row, block[i], height);
       }
     }
