@@ -133,3 +133,9 @@ def test_narrower_vectors(target, bits):
         "special or awkward or random_tables or 75-products or 75-triangle or 75-reductions or (whole and attention)"
     )
     run_python(code, "-q", "test_kernels.py", "test_properties.py", "-k", chosen, RECEXPORT_CXXFLAGS=f"-march={target}")
+
+
+def test_huge_pages_are_never_asked_for_under_a_mapped_file(saved):
+    """That would read the whole file. `use_huge_pages` tells mapped weights by their storage."""
+    assert not any(weight.untyped_storage().resizable() for weight in recexport.load(saved[0]).weights().values())
+    assert torch.empty(1).untyped_storage().resizable()

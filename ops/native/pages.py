@@ -14,9 +14,11 @@ _WORTH_IT = 8 << 20
 def use_huge_pages(tables: Iterable[Tensor]) -> None:
     """Ask Linux to move these tensors' memory onto huge pages. Their addresses and contents stay as they are.
 
-    It declines for a mapped file, and for a range that it has not wholly mapped, which does no harm.
+    It may decline, which does no harm.
     """
-    spans = sorted((table.data_ptr(), table.data_ptr() + table.nbytes) for table in tables if table.is_cpu)
+    # Only memory that torch allocated: for a mapped file, this would read all of it.
+    own = [table for table in tables if table.is_cpu and table.untyped_storage().resizable()]
+    spans = [(table.data_ptr(), table.data_ptr() + table.nbytes) for table in own]
     if sys.platform != "linux" or sum(end - start for start, end in spans) < _WORTH_IT:
         return
     # Small tables lie side by side, so a page counts if tables fill most of it.

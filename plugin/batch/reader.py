@@ -120,7 +120,7 @@ def _keyed_jagged(keys: list[str], ports: dict[str, Port], where: str, skip: boo
     def read(value: Any, flat: list[Tensor]) -> None:
         try:
             tensors = as_is(value)
-            types = tensors and [tensor.dtype for tensor in tensors]
+            types = [tensor.dtype for tensor in tensors or ()]
         except AttributeError:
             raise wrong_type(where, "a KeyedJaggedTensor of tensors", value) from None
         if tensors is None or types != dtypes:
