@@ -9,23 +9,23 @@ from recexport.decomps import jagged, lookup  # noqa: F401
 from recexport.decomps.registry import TABLE
 
 FBGEMM_MODULES = (
-    "fbgemm_arithmetic",
-    "fbgemm_bucketize",
-    "fbgemm_columns",
-    "fbgemm_devices",
-    "fbgemm_offsets",
-    "fbgemm_padding",
-    "fbgemm_remapping",
-    "fbgemm_select",
-    "fbgemm_tbe",
-    "fbgemm_unique",
+    "arithmetic",
+    "bucketize",
+    "columns",
+    "devices",
+    "offsets",
+    "padding",
+    "remapping",
+    "select",
+    "tbe",
+    "unique",
 )
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """A table for `ExportedProgram.run_decompositions` that leaves only operators that ship with torch."""
     # No graph holds FBGEMM's operators unless it is loaded, and a saved program must lower without it.
-    if sys.modules.get("fbgemm_gpu"):
+    if sys.modules.get("gpu"):
         for name in FBGEMM_MODULES:
-            importlib.import_module(f"recexport.decomps.{name}")
+            importlib.import_module(f"recexport.decomps.fbgemm.{name}")
     return dict(TABLE)

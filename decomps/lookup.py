@@ -13,9 +13,9 @@ from recexport.decomps.jagged import as_size, checked_batch, run_at
 from recexport.decomps.registry import decomposes
 from recexport.ops import lookup  # noqa: F401
 from recexport.ops.checks import require
-from recexport.ops.layout import Feature, Layout, Table, parse
-from recexport.ops.rows import TORCH_INT8, first_row_of, good_ids, pool, pool_int8, pool_rows, read_rows
 from recexport.ops.segments import constant, ids_per_key, offsets_of, segment_positions, take
+from recexport.ops.tables.layout import Feature, Layout, Table, parse
+from recexport.ops.tables.rows import TORCH_INT8, first_row_of, good_ids, pool, pool_int8, pool_rows, read_rows
 from recexport.ops.vbe import bags_of_samples
 
 

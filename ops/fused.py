@@ -8,10 +8,10 @@ from torch import Tensor
 
 from recexport.ops.checks import check_jagged
 from recexport.ops.errors import InputError
-from recexport.ops.layout import parse
 from recexport.ops.lookup import sequence_lookup
 from recexport.ops.padding import to_padded
 from recexport.ops.segments import segment_index
+from recexport.ops.tables.layout import parse
 from recexport.ops.vbe import bags_of_samples
 
 

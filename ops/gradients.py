@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recexport.ops.layout import parse
+from recexport.ops.tables.layout import parse
 
 _KERNELS: dict[str, Callable[..., Any]] = {}
 

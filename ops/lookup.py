@@ -14,9 +14,9 @@ from torch import Tensor
 from recexport.ops.checks import check_jagged, check_size, first_true, rows_per_key
 from recexport.ops.errors import InputError
 from recexport.ops.gradients import register_lookup_gradient
-from recexport.ops.layout import Feature, Layout, parse
-from recexport.ops.rows import good_ids, pool_rows, read_rows
 from recexport.ops.segments import ids_per_key, offsets_of
+from recexport.ops.tables.layout import Feature, Layout, parse
+from recexport.ops.tables.rows import good_ids, pool_rows, read_rows
 
 
 def _read(storage: Sequence[Tensor], layout: Layout, feature: Feature, ids: Tensor) -> tuple[Tensor, Tensor]:

@@ -53,7 +53,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'recexport' has no attribute {name!r}")
     if _HOMES[name] in _NEED_FBGEMM:
-        importlib.import_module("recexport.ops.fbgemm").require_fbgemm()
+        importlib.import_module("recexport.ops.fbgemm.loading").require_fbgemm()
     globals()[name] = getattr(importlib.import_module(f"recexport.{_HOMES[name]}"), name)
     return globals()[name]
 

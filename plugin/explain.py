@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from recexport.batch.reader import spelled
 from recexport.batch.schema import Port, Schema
 from recexport.graph import Graph
-from recexport.ops.layout import Table, parse
+from recexport.ops.tables.layout import Table, parse
 
 _MOST_NAMES = 8
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from recexport.graph import Graph, is_call, weight_name
 from recexport.ops.checks import first_true
-from recexport.ops.encode import encode
 from recexport.ops.errors import InputError
-from recexport.ops.layout import INTEGER_BITS, Shard, Table, parse
 from recexport.ops.lookup import LOOKUPS
-from recexport.ops.rows import shard_matrix
+from recexport.ops.tables.encode import encode
+from recexport.ops.tables.layout import INTEGER_BITS, Shard, Table, parse
+from recexport.ops.tables.rows import shard_matrix
 from recexport.passes.constants import constants
 
 _ROWS_AT_ONCE = 1 << 16  # bounds the memory that quantizing a whole table takes

@@ -14,8 +14,8 @@ from torch import Tensor, fx
 from recexport.graph import is_call, value
 from recexport.internals import expression_of
 from recexport.ops import fused
-from recexport.ops.layout import Layout, parse
 from recexport.ops.lookup import LOOKUPS
+from recexport.ops.tables.layout import Layout, parse
 
 aten = torch.ops.aten
 # Each torch states what it knows about sizes in its own way.

@@ -8,7 +8,7 @@ from torch.fx.experimental import _config as shapes_config
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from recexport.decomps import decompositions
-from recexport.ops.fbgemm_fakes import corrected_fakes
+from recexport.ops.fbgemm.scope import corrected_fakes
 
 EXAMPLE = (5, 23)
 SIZES = [EXAMPLE, (1, 0), (1, 1), (1, 6), (2, 0), (9, 61)]

@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from recexport.ops.layout import parse
+from recexport.ops.tables.layout import parse
 
 
 def _bags(values, lengths):

@@ -7,7 +7,7 @@ from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
 from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
 
-from recexport.ops.layout import Feature, Layout, Shard, Table, float_table
+from recexport.ops.tables.layout import Feature, Layout, Shard, Table, float_table
 
 KEYS = 3
 ROWS = 11

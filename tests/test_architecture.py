@@ -72,7 +72,7 @@ def test_imports_go_one_way():
 @pytest.mark.parametrize(
     ("module", "source"),
     [
-        ("recexport.ops.rows", "from recexport.decomps import decompositions"),
+        ("recexport.ops.tables.rows", "from recexport.decomps import decompositions"),
         ("recexport.decomps.lookup", "from recexport import graph"),
         ("recexport.graph", "def lazily():\n    import recexport.passes.simplify"),
         ("recexport.passes.simplify", "from ..backends import choice"),

@@ -7,7 +7,7 @@ import pytest
 
 from recexport.cli import doctor, probes
 from recexport.cli.main import main
-from recexport.ops import fbgemm
+from recexport.ops.fbgemm import loading
 
 
 @pytest.fixture

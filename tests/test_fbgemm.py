@@ -16,7 +16,7 @@ from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
 from recexport.decomps import decompositions
 from recexport.ops.checks import BAD_BATCH
 from recexport.ops.errors import ExportError
-from recexport.ops.fbgemm_fakes import corrected_fakes
+from recexport.ops.fbgemm.scope import corrected_fakes
 
 fbgemm = torch.ops.fbgemm
 needs_cuda_build = pytest.mark.skipif(

@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_map_only
 
 from recexport.decomps import decompositions
-from recexport.ops.fbgemm_shapes import FAKES
+from recexport.ops.fbgemm.fakes import FAKES
 
 OURS = [case for case in CASES if case.namespace == "recexport"]
 THROUGH_DYNAMO = {

@@ -11,9 +11,9 @@ from torchrec import PoolingType
 from torchrec.inference.modules import quantize_inference_model
 
 import recexport
-from recexport.ops.encode import encode, integer_rows
-from recexport.ops.layout import Table
-from recexport.ops.rows import decode
+from recexport.ops.tables.encode import encode, integer_rows
+from recexport.ops.tables.layout import Table
+from recexport.ops.tables.rows import decode
 
 BATCH = Requests().draw(40, seed=1)
 

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-_SOURCES = Path(__file__).parent
+_FOLDERS = _RUNTIME, _KERNELS = Path(__file__).with_name("runtime"), Path(__file__).with_name("kernels")
 _FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno")
 
 
@@ -42,7 +42,8 @@ def _cpu() -> str:
 
 def fingerprint() -> str:
     """Two machines with the same one can run each other's build."""
-    sources = [path.read_bytes() for path in sorted(_SOURCES.iterdir()) if path.suffix in (".h", ".cpp")]
+    paths = sorted((path for folder in _FOLDERS for path in folder.iterdir()), key=lambda path: path.name)
+    sources = [path.read_bytes() for path in paths if path.suffix in (".h", ".cpp")]
     machine = (platform.system(), platform.machine(), platform.libc_ver(), _cpu(), _FLAGS, _target_flags())
     return hashlib.sha256(repr((sources, machine)).encode()).hexdigest()[:24]
 
@@ -58,7 +59,8 @@ def cached_path() -> Path:
 
 
 def _compile(compiler: list[str], target: Path) -> None:
-    command = [*compiler, *_FLAGS, *_target_flags(), str(_SOURCES / "engine.cpp"), "-o", str(target)]
+    includes = [f"-I{folder}" for folder in _FOLDERS]
+    command = [*compiler, *_FLAGS, *_target_flags(), *includes, str(_RUNTIME / "engine.cpp"), "-o", str(target)]
     # A compiler without OpenMP still gives kernels, on one thread.
     for threads in (["-fopenmp"], []):
         done = subprocess.run([*command, *threads], capture_output=True, text=True, check=False)

@@ -14,7 +14,7 @@ from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from recexport.capture.float_collections import configs_of
 from recexport.capture.lookups import collection_layout, pooled, pooling_of, sequences
 from recexport.ops.errors import ExportError
-from recexport.ops.layout import Shard, Table, float_table
+from recexport.ops.tables.layout import Shard, Table, float_table
 
 
 class QuantizedTable(nn.Module):

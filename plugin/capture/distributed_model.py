@@ -15,7 +15,7 @@ from recexport.capture.distributed_pieces import Stored, quantized, whole
 from recexport.capture.lookups import runs_as
 from recexport.capture.tbe_tables import TBE
 from recexport.ops.errors import ExportError
-from recexport.ops.layout import INTEGER_BITS
+from recexport.ops.tables.layout import INTEGER_BITS
 
 Quantize = torch.dtype | Mapping[str, torch.dtype] | None
 

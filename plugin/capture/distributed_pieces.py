@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from recexport.ops.layout import SCALE_BIAS_BYTES
+from recexport.ops.tables.layout import SCALE_BIAS_BYTES
 
 # The most values that are sent, or quantized, at once.
 BLOCK = 1 << 22

@@ -11,7 +11,7 @@ from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 from recexport.batch.vbe import expand_vbe
 from recexport.capture.lookups import as_kjt, collection_layout, pooled, pooling_of, runs_as, sequences
 from recexport.capture.substitution import eagerly, expands_sequences, is_exporting, static, stock, substitutes
-from recexport.ops.layout import float_table
+from recexport.ops.tables.layout import float_table
 
 _stock_bags, _stock_sequences = stock(EmbeddingBagCollection.forward), stock(EmbeddingCollection.forward)
 _stock_fused_bags = stock(FusedEmbeddingBagCollection.forward)

@@ -11,7 +11,7 @@ import recexport.ops.lookup  # noqa: F401
 from recexport.batch.jagged import lengths_between
 from recexport.capture.substitution import is_exporting, skips_bad_ids, static, stock, substitutes
 from recexport.ops.errors import ExportError
-from recexport.ops.layout import FLOAT_FORMATS, UNNAMED, Feature, Layout, float_table
+from recexport.ops.tables.layout import FLOAT_FORMATS, UNNAMED, Feature, Layout, float_table
 
 ops = torch.ops.recexport
 _embedding, _embedding_bag = stock(functional.embedding), stock(functional.embedding_bag)

@@ -16,8 +16,8 @@ from recexport.capture.substitution import expands_sequences, skips_bad_ids, sta
 from recexport.internals import is_fake
 from recexport.ops.checks import require
 from recexport.ops.errors import InputError
-from recexport.ops.layout import Feature, Layout, Table, parse
 from recexport.ops.segments import constant, ids_per_key, offsets_of, run_of_each, take
+from recexport.ops.tables.layout import Feature, Layout, Table, parse
 
 ops = torch.ops.recexport
 

@@ -11,8 +11,8 @@ from recexport.batch.jagged import Bags, bags_of, flat_lengths, keyed
 from recexport.capture.containers import permute, split, to_dict
 from recexport.capture.substitution import eagerly, is_exporting, static, stock, substitutes
 from recexport.ops.errors import ExportError
-from recexport.ops.layout import Feature, Layout, float_table
 from recexport.ops.segments import ids_per_key, positions_in_runs
+from recexport.ops.tables.layout import Feature, Layout, float_table
 
 ops = torch.ops.recexport
 _stock_collision = stock(mc_modules.ManagedCollisionCollection.forward)

@@ -12,7 +12,7 @@ from recexport.capture import collectives, containers, float_collections, functi
 from recexport.capture.substitution import Options, substituted
 from recexport.capture.tbe_tables import TBE, ready_for_export
 from recexport.internals import sizes_of_0_and_1_dynamic
-from recexport.ops.fbgemm_fakes import corrected_fakes
+from recexport.ops.fbgemm.scope import corrected_fakes
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from recexport.capture.substitution import static, substitutes
 from recexport.capture.tbe import output_dtype
 from recexport.capture.tbe_tables import storage_of, tables_of
 from recexport.ops.errors import ExportError
-from recexport.ops.layout import Shard, Table
+from recexport.ops.tables.layout import Shard, Table
 
 SERVABLE_KERNELS = ("quant", "quant_uvm", "quant_uvm_caching")
 

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from recexport.capture.substitution import patched, static
 from recexport.ops.errors import ExportError
-from recexport.ops.layout import SCALE_BIAS_BYTES, Pruning, Shard, Table
+from recexport.ops.tables.layout import SCALE_BIAS_BYTES, Pruning, Shard, Table
 
 TBE = IntNBitTableBatchedEmbeddingBagsCodegen
 _STORAGE_AT = {

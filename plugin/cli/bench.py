@@ -16,7 +16,7 @@ from recexport.cli import source
 from recexport.cli.artifacts import Foreign, device_of, open_artifact
 from recexport.cli.console import CommandError, Outcome, step, table
 from recexport.ops.errors import InputError
-from recexport.ops.fbgemm import require_fbgemm
+from recexport.ops.fbgemm.loading import require_fbgemm
 from recexport.program import Program
 from recexport.runnable import Runnable
 

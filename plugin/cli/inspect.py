@@ -11,7 +11,7 @@ from recexport.cli.artifacts import kind_of, open_artifact
 from recexport.cli.console import CommandError, Outcome, step
 from recexport.explain import describe_port, explain
 from recexport.graph import Graph
-from recexport.ops.layout import parse
+from recexport.ops.tables.layout import parse
 from recexport.testing import snapshot
 
 

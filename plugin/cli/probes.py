@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import recexport
 from recexport.cli.console import describe_error
-from recexport.ops import fbgemm
-from recexport.ops.fbgemm import FBGEMM_FOR_TORCH, installed_release
+from recexport.ops.fbgemm import loading
+from recexport.ops.fbgemm.loading import FBGEMM_FOR_TORCH, installed_release
 
 MARK = "recexport-finding "  # starts the lines that are for `doctor`, among whatever the libraries print
 

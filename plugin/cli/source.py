@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from recexport.cli.console import CommandError, step
-from recexport.ops.fbgemm import require_fbgemm
+from recexport.ops.fbgemm.loading import require_fbgemm
 
 
 class Source(NamedTuple):

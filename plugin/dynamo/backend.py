@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx
 
-from recexport.ops.fbgemm import require_fbgemm
+from recexport.ops.fbgemm.loading import require_fbgemm
 
 require_fbgemm()  # before TorchRec, whose own error says nothing of the cure
 

@@ -24,7 +24,7 @@ from recexport.capture.substitution import SUBSTITUTIONS, Substitution, using
 from recexport.dynamo.options import parse_options
 from recexport.dynamo.symbols import batch_sizes_symbolic
 from recexport.ops.errors import InputError
-from recexport.ops.fbgemm_fakes import corrected_fakes
+from recexport.ops.fbgemm.scope import corrected_fakes
 
 # Each order of keys, type of ids and model of a class is a graph of its own, so Dynamo's limit is too tight.
 MOST_GRAPHS, _DYNAMOS_LIMIT = 256, 8

@@ -7,7 +7,7 @@ import torch
 
 from recexport.graph import Graph, argument, is_call, outputs_of, retarget
 from recexport.ops import fused
-from recexport.ops.layout import parse
+from recexport.ops.tables.layout import parse
 from recexport.passes.simplify import RESHAPES, shape_of
 
 aten, ops = torch.ops.aten, torch.ops.recexport

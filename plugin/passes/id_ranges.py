@@ -6,8 +6,8 @@ import torch
 
 from recexport.batch.schema import Schema
 from recexport.graph import ASSERTIONS, CHECKS, Graph, is_call
-from recexport.ops.layout import parse
 from recexport.ops.lookup import LOOKUPS
+from recexport.ops.tables.layout import parse
 from recexport.passes.drop_repeated_checks import batch_of
 
 aten = torch.ops.aten

@@ -5,7 +5,7 @@ from typing import Any
 
 from recexport.batch.schema import identifiers
 from recexport.graph import Graph, weight_name
-from recexport.ops.layout import UNNAMED, parse
+from recexport.ops.tables.layout import UNNAMED, parse
 
 
 def _attribute_safe(name: str) -> str:

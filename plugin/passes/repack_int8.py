@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from recexport.graph import Graph, weight_name
-from recexport.ops.layout import Shard, Table, parse
-from recexport.ops.rows import TORCH_INT8, TORCH_INT8_TAIL, first_row_of
+from recexport.ops.tables.layout import Shard, Table, parse
+from recexport.ops.tables.rows import TORCH_INT8, TORCH_INT8_TAIL, first_row_of
 
 
 def _can_repack(graph: Graph, storage: list[Any], table: Table) -> bool:

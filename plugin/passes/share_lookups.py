@@ -9,7 +9,7 @@ from torch import fx
 
 from recexport.graph import Graph, retarget, value
 from recexport.ops import fused
-from recexport.ops.layout import parse
+from recexport.ops.tables.layout import parse
 
 aten, POOLED = torch.ops.aten, torch.ops.recexport.pooled_lookup.default
 MOST_GROUPS = 4  # each costs a native call of its own

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from recexport.graph import Graph, weight_name
-from recexport.ops.layout import FLOAT_FORMATS, INTEGER_BITS, SCALE_BIAS_BYTES, Shard, Table, parse
-from recexport.ops.rows import shard_matrix
+from recexport.ops.tables.layout import FLOAT_FORMATS, INTEGER_BITS, SCALE_BIAS_BYTES, Shard, Table, parse
+from recexport.ops.tables.rows import shard_matrix
 
 
 def stored_parts(storage: list[Tensor], table: Table, shard: Shard) -> list[Tensor]:

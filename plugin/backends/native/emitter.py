@@ -1,4 +1,4 @@
-"""Writing a plan: buffers, views of them, and steps. ops/native/plan.h reads the result."""
+"""Writing a plan: buffers, views of them, and steps. ops/native/runtime/plan.h reads the result."""
 
 import math
 import struct

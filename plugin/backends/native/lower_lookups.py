@@ -10,7 +10,7 @@ from recexport.backends.native.emitter import View, bits_of, unmerged
 from recexport.backends.native.region import Builder, lowers
 from recexport.backends.native.tables import column_blocks, id_limits
 from recexport.ops import fused
-from recexport.ops.layout import parse
+from recexport.ops.tables.layout import parse
 
 ops = torch.ops.recexport
 _WORK_PER_BAG, _WORK_PER_ID = 200, 400

@@ -1,4 +1,4 @@
-"""Pointwise operators, as the functions of ops/native/pointwise.h. Booleans and small integers are floats there."""
+"""Pointwise operators, as the functions of ops/native/kernels/pointwise.h. Booleans and small integers are floats there."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""A linear layer's weights, in the order in which ops/native/linear.h reads them."""
+"""A linear layer's weights, in the order in which ops/native/kernels/linear.h reads them."""
 
 from typing import NamedTuple
 

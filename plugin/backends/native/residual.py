@@ -13,7 +13,7 @@ from recexport.backends.native.sequences import batch_nodes
 from recexport.backends.native.support import why_not_lookup
 from recexport.graph import ASSERTIONS, Graph, is_call, value
 from recexport.ops import fused
-from recexport.ops.layout import parse
+from recexport.ops.tables.layout import parse
 
 aten = torch.ops.aten
 

@@ -10,9 +10,9 @@ from recexport.backends.native.arguments import Arguments, Refused
 from recexport.backends.native.emitter import Emitter, unmerged
 from recexport.backends.native.tables import column_blocks, id_limits
 from recexport.graph import outputs_of
-from recexport.ops.layout import parse
 from recexport.ops.native.library import Plan
 from recexport.ops.segments import ids_per_key
+from recexport.ops.tables.layout import parse
 from recexport.passes.rowwise import Axis
 
 

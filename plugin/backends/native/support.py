@@ -11,7 +11,7 @@ from recexport.backends.native.region import LOWERINGS
 from recexport.backends.native.tables import INDEX_TYPES, why_not_native
 from recexport.graph import argument, is_call, value
 from recexport.ops import fused
-from recexport.ops.layout import parse
+from recexport.ops.tables.layout import parse
 from recexport.passes.rowwise import SOURCES, Rowwise, is_pointwise
 from recexport.passes.simplify import RESHAPES, shape_of
 

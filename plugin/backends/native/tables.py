@@ -1,4 +1,4 @@
-"""A layout's tables as ops/native/table.h reads them: by address, where they are."""
+"""A layout's tables as ops/native/kernels/table.h reads them: by address, where they are."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from recexport.backends.native.emitter import Emitter
-from recexport.ops.layout import FLOAT_FORMATS, INTEGER_BITS, SCALE_BIAS_BYTES, Feature, Layout, Shard, Table
-from recexport.ops.rows import fp8_values, shard_matrix
+from recexport.ops.tables.layout import FLOAT_FORMATS, INTEGER_BITS, SCALE_BIAS_BYTES, Feature, Layout, Shard, Table
+from recexport.ops.tables.rows import fp8_values, shard_matrix
 
 INDEX_TYPES = (torch.int32, torch.int64)
 

@@ -11,7 +11,7 @@ from recexport.backends.onnx.pooling import DOMAIN, Pooling
 from recexport.graph import Graph, is_call, outputs_of, value, weight_name
 from recexport.ops.checks import BAD_BATCH
 from recexport.ops.errors import ExportError
-from recexport.ops.rows import TORCH_INT8_TAIL
+from recexport.ops.tables.rows import TORCH_INT8_TAIL
 
 aten = torch.ops.aten
 _ASSERTIONS = (aten._assert_async.msg, aten._assert_scalar.default)

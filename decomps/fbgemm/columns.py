@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recexport.decomps.fbgemm_checks import checked_index, checked_offsets, lengths_between, locate, read
+from recexport.decomps.fbgemm.checks import checked_index, checked_offsets, lengths_between, locate, read
 from recexport.decomps.registry import decomposes
 from recexport.ops.checks import require
-from recexport.ops.fbgemm_shapes import group_widths, key_spans, unsupported
+from recexport.ops.fbgemm.fakes import group_widths, key_spans, unsupported
 from recexport.ops.segments import constant, offsets_of, segment_positions
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recexport.decomps.fbgemm_checks import checked_offsets, checked_sizes, locate, starts_and_ends
+from recexport.decomps.fbgemm.checks import checked_offsets, checked_sizes, locate, starts_and_ends
 from recexport.decomps.jagged import limited_size
 from recexport.decomps.registry import decomposes
 from recexport.ops.padding import pad_runs

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from recexport.ops.layout import FLOAT_FORMATS, INTEGER_BITS, SCALE_BIAS_BYTES, Pruning, Shard, Table
 from recexport.ops.segments import constant
+from recexport.ops.tables.layout import FLOAT_FORMATS, INTEGER_BITS, SCALE_BIAS_BYTES, Pruning, Shard, Table
 
 # A format that only `pool_int8` reads: a byte for each value, and then an fp32 scale and bias.
 TORCH_INT8, TORCH_INT8_TAIL = "torch_int8", 8

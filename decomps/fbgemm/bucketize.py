@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recexport.decomps import unsigned
-from recexport.decomps.fbgemm_checks import feature_of_each, locate, read
+from recexport.decomps.fbgemm import unsigned
+from recexport.decomps.fbgemm.checks import feature_of_each, locate, read
 from recexport.decomps.jagged import partition
 from recexport.decomps.registry import decomposes
 from recexport.ops.checks import require
-from recexport.ops.fbgemm_shapes import unsupported
+from recexport.ops.fbgemm.fakes import unsupported
 from recexport.ops.segments import offsets_of
 
 _NO_BOUNDARY = 2**63 - 1

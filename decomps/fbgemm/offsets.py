@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recexport.decomps.fbgemm_checks import checked_index, checked_sizes, locate
+from recexport.decomps.fbgemm.checks import checked_index, checked_sizes, locate
 from recexport.decomps.jagged import limited_size
 from recexport.decomps.registry import decomposes
 from recexport.ops.checks import MAX_ELEMENTS, require

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from recexport.decomps.fbgemm_checks import checked_offsets, feature_of_each, locate, read
+from recexport.decomps.fbgemm.checks import checked_offsets, feature_of_each, locate, read
 from recexport.decomps.jagged import as_size
 from recexport.decomps.registry import decomposes
 from recexport.ops.segments import offsets_of, take

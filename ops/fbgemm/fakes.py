@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from recexport.ops.errors import ExportError
-from recexport.ops.layout import SCALE_BIAS_BYTES
 from recexport.ops.segments import with_rows
+from recexport.ops.tables.layout import SCALE_BIAS_BYTES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recexport.decomps import unsigned
-from recexport.decomps.fbgemm_checks import checked_index, checked_offsets, feature_of_each, lengths_between, read
+from recexport.decomps.fbgemm import unsigned
+from recexport.decomps.fbgemm.checks import checked_index, checked_offsets, feature_of_each, lengths_between, read
 from recexport.decomps.jagged import limited_size
 from recexport.decomps.registry import decomposes
 from recexport.ops.checks import require
-from recexport.ops.fbgemm_shapes import unsupported
+from recexport.ops.fbgemm.fakes import unsupported
 
 _EMPTY = -1
 _INT32_MAX = 2**31 - 1

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
-from recexport.ops import overrides
-from recexport.ops.fbgemm_shapes import FAKES
+from recexport.ops.fbgemm import overrides
+from recexport.ops.fbgemm.fakes import FAKES
 
 _lock = threading.Lock()
 _undo = contextlib.ExitStack()

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from recexport.ops.layout import FLOAT_FORMATS, INTEGER_BITS, Table
-from recexport.ops.rows import fp8_values
+from recexport.ops.tables.layout import FLOAT_FORMATS, INTEGER_BITS, Table
+from recexport.ops.tables.rows import fp8_values
 
 
 def integer_rows(values: Tensor, bits: int) -> Tensor:

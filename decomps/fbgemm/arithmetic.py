@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from recexport.decomps.fbgemm_padding import padded, padded_once, unpadded
+from recexport.decomps.fbgemm.padding import padded, padded_once, unpadded
 from recexport.decomps.registry import decomposes
-from recexport.ops.fbgemm_shapes import heads_of
+from recexport.ops.fbgemm.fakes import heads_of
 
 
 @decomposes("fbgemm.jagged_dense_elementwise_add")

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from recexport.decomps.fbgemm_checks import checked_offsets, feature_of_each, lengths_between, locate, read
+from recexport.decomps.fbgemm.checks import checked_offsets, feature_of_each, lengths_between, locate, read
 from recexport.decomps.jagged import partition
 from recexport.decomps.registry import decomposes
 from recexport.ops.checks import require
-from recexport.ops.fbgemm_shapes import FLOAT_OUTPUTS, FORMATS, LOOKUP, POOLINGS, integer_output, unsupported
-from recexport.ops.layout import INTEGER_BITS, SCALE_BIAS_BYTES, Table
-from recexport.ops.rows import decode
+from recexport.ops.fbgemm.fakes import FLOAT_OUTPUTS, FORMATS, LOOKUP, POOLINGS, integer_output, unsupported
 from recexport.ops.segments import constant
+from recexport.ops.tables.layout import INTEGER_BITS, SCALE_BIAS_BYTES, Table
+from recexport.ops.tables.rows import decode
 
 _BITS = {"fp32": 32, "fp16": 16, "bf16": 16, "fp8": 8, **INTEGER_BITS}
 _CODES = {format: code for code, format in FORMATS.items()}

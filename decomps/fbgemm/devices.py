@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from recexport.decomps.registry import decomposes
-from recexport.ops.fbgemm_shapes import gathering_device, indexed
+from recexport.ops.fbgemm.fakes import gathering_device, indexed
 
 
 @decomposes("fbgemm.merge_pooled_embeddings")

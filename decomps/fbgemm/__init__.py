@@ -1,0 +1,1 @@
+"""FBGEMM's operators, written in ATen."""
