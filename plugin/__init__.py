@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from recexport.batch.vbe import expand_vbe, pad_vbe
+    from recexport.capture.modules.tbe import TBEWithLengths
     from recexport.capture.stock import dynamic_shapes, enabled
-    from recexport.capture.tbe import TBEWithLengths
     from recexport.decomps import decompositions
     from recexport.exporting import export
-    from recexport.loading import load
     from recexport.ops.errors import ExportError, InputError
-    from recexport.program import Program
-    from recexport.verification import verify
+    from recexport.runtime.loading import load
+    from recexport.runtime.program import Program
+    from recexport.verification.verify import verify
 
 __all__ = [
     "ExportError",
@@ -30,31 +30,31 @@ __all__ = [
 ]
 
 # Names resolve on first use, so that the command line starts without torch and `load` without FBGEMM.
-_HOMES = {
+_MODULES = {
     "ExportError": "ops.errors",
     "InputError": "ops.errors",
-    "Program": "program",
-    "TBEWithLengths": "capture.tbe",
+    "Program": "runtime.program",
+    "TBEWithLengths": "capture.modules.tbe",
     "decompositions": "decomps",
     "dynamic_shapes": "capture.stock",
     "enabled": "capture.stock",
     "expand_vbe": "batch.vbe",
     "export": "exporting",
-    "load": "loading",
+    "load": "runtime.loading",
     "pad_vbe": "batch.vbe",
-    "verify": "verification",
+    "verify": "verification.verify",
 }
-_NEED_FBGEMM = ("batch.vbe", "capture.stock", "capture.tbe", "exporting")
+_NEED_FBGEMM = ("batch.vbe", "capture.stock", "capture.modules.tbe", "exporting")
 
 
 def __getattr__(name: str) -> Any:
     if name in ("testing", "training"):
         return importlib.import_module(f"recexport.{name}")
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'recexport' has no attribute {name!r}")
-    if _HOMES[name] in _NEED_FBGEMM:
+    if _MODULES[name] in _NEED_FBGEMM:
         importlib.import_module("recexport.ops.fbgemm.loading").require_fbgemm()
-    globals()[name] = getattr(importlib.import_module(f"recexport.{_HOMES[name]}"), name)
+    globals()[name] = getattr(importlib.import_module(f"recexport.{_MODULES[name]}"), name)
     return globals()[name]
 
 

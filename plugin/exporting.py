@@ -4,13 +4,13 @@ from typing import Any
 
 from torch import nn
 
-from recexport.capture.distributed_modules import process_group_of
-from recexport.capture.distributed_ranks import on_first_rank
+from recexport.capture.distributed.modules import process_group_of
+from recexport.capture.distributed.ranks import on_first_rank
 from recexport.capture.substitution import Options
 from recexport.capture.trace import capture
-from recexport.passes.id_ranges import record_id_ranges
 from recexport.passes.pipeline import AFTER_CAPTURE, run_passes
-from recexport.program import Program
+from recexport.passes.tables.id_ranges import record_id_ranges
+from recexport.runtime.program import Program
 
 
 def export(

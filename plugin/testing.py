@@ -6,9 +6,9 @@ from typing import Any
 from torch.export import ExportedProgram
 
 import recexport
-from recexport.graph import Graph, weight_name
-from recexport.runnable import Runnable
-from recexport.snapshots import graph_text
+from recexport.ir.graph import Graph, weight_name
+from recexport.ir.printing import graph_text
+from recexport.runtime.runnable import Runnable
 
 __all__ = ["assert_matches", "snapshot"]
 

@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from recexport import export as export_plain  # first, since it says what to do if FBGEMM cannot load
-from recexport.capture.distributed_checkpoint import in_checkpoint
-from recexport.capture.distributed_model import filled, held_tensors
-from recexport.capture.distributed_modules import process_group_of
-from recexport.capture.distributed_order import warn_if_order_matters
-from recexport.capture.distributed_pieces import Stored
-from recexport.capture.distributed_ranks import on_first_rank
+from recexport.capture.distributed.checkpoint import in_checkpoint
+from recexport.capture.distributed.model import filled, held_tensors
+from recexport.capture.distributed.modules import process_group_of
+from recexport.capture.distributed.order import warn_if_order_matters
+from recexport.capture.distributed.pieces import Stored
+from recexport.capture.distributed.ranks import on_first_rank
 from recexport.capture.substitution import Options
-from recexport.program import Program
+from recexport.runtime.program import Program
 
 __all__ = ["export"]
 

@@ -19,7 +19,7 @@ from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
 import recexport
-from recexport.backends import aoti
+from recexport.backends.aoti import executable as aoti
 
 pytestmark = pytest.mark.slow
 SAMPLE = Path(__file__).parents[1] / "samples" / "cpp"

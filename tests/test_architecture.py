@@ -16,12 +16,12 @@ PACKAGES = {"ops": "recexport.ops", "decomps": "recexport.decomps", "plugin": "r
 LAYERS = [
     {"ops"},
     {"decomps"},
-    {"internals", "vetting"},
+    {"internals"},
     {"batch"},
-    {"graph", "diagnosis", "refusals", "comparison"},
-    {"passes", "refresh", "archive", "blame", "explain", "snapshots"},
+    {"ir"},
+    {"passes", "files"},
     {"backends"},
-    {"runnable", "program", "compiled", "loading"},
+    {"runtime"},
     {"capture"},
     {"exporting", "training", "verification", "testing", "dynamo"},
     {"__init__"},
@@ -55,7 +55,9 @@ def faults(module, source):
         top, other, *_ = *name.split("."), None
         if top == "torchrec" and part not in ("batch", "capture"):
             yield f"{module}:{line} imports TorchRec, which only batch and capture know"
-        home = recexport._HOMES.get(other, other or "").partition(".")[0]  # a public name counts as where it is written
+        home = recexport._MODULES.get(other, other or "").partition(".")[
+            0
+        ]  # a public name counts as where it is written
         if top == "recexport" and LAYER_OF.get(home, 0) > LAYER_OF[part]:
             yield f"{module}:{line} imports {name}, which is above it"
 
@@ -73,11 +75,11 @@ def test_imports_go_one_way():
     ("module", "source"),
     [
         ("recexport.ops.tables.rows", "from recexport.decomps import decompositions"),
-        ("recexport.decomps.lookup", "from recexport import graph"),
-        ("recexport.graph", "def lazily():\n    import recexport.passes.simplify"),
-        ("recexport.passes.simplify", "from ..backends import choice"),
+        ("recexport.decomps.lookup", "from recexport import ir"),
+        ("recexport.ir.graph", "def lazily():\n    import recexport.passes.canonicalize.simplify"),
+        ("recexport.passes.canonicalize.simplify", "from ..backends import choice"),
         ("recexport.backends.choice", "from recexport import Program"),
-        ("recexport.program", "from recexport.capture.trace import capture"),
+        ("recexport.runtime.program", "from recexport.capture.trace import capture"),
         ("recexport.dynamo.backend", "from torchrec import KeyedJaggedTensor"),
     ],
 )

@@ -13,7 +13,7 @@ import torch
 from models import MODELS
 
 import recexport
-from recexport.backends.settings import DENSE_BACKENDS, PRECISIONS
+from recexport.backends.base import DENSE_BACKENDS, PRECISIONS
 from recexport.cli.main import main
 
 SOURCE = """
@@ -114,7 +114,7 @@ def test_a_variable_batch_goes_through_every_command(command, folder):
 
 def test_inspect_runs_none_of_a_files_code_unless_asked(command, monkeypatch):
     assert command("inspect compiled.pt2 --load").endswith(recexport.load("compiled.pt2").explain().rstrip() + "\n")
-    monkeypatch.setattr("recexport.compiled.CompiledProgram.__init__", None)
+    monkeypatch.setattr("recexport.runtime.compiled.CompiledProgram.__init__", None)
     said = command("inspect compiled.pt2 --graph")
     assert "precision=fp32" in said and "recexport.pooled_lookup(" in said
     tables = command("inspect compiled.pt2 --json")["tables"]

@@ -10,8 +10,8 @@ from models import DIM, Apply, Case, bag_collection, sequence_collection
 from torch import nn
 
 import recexport
-from recexport.backends.cut import Cut
-from recexport.backends.cut_pieces import chained
+from recexport.backends.split.cut import Cut
+from recexport.ir.partition import chained
 from recexport.passes.narrow_matmuls import is_matmul
 from recexport.testing import snapshot
 

@@ -17,10 +17,10 @@ def installed(monkeypatch):
     def install(**versions):
         def version(name):
             if name.replace("-", "_") not in versions:
-                raise fbgemm.metadata.PackageNotFoundError(name)
+                raise loading.metadata.PackageNotFoundError(name)
             return versions[name.replace("-", "_")]
 
-        monkeypatch.setattr(fbgemm.metadata, "version", version)
+        monkeypatch.setattr(loading.metadata, "version", version)
 
     return install
 
@@ -42,7 +42,7 @@ def test_a_failed_import_has_its_cause_and_cure(installed, monkeypatch, versions
     installed(torch="2.14.1", **versions)
     with monkeypatch.context() as patch, pytest.raises(ImportError, match=cause) as caught:
         patch.setattr(fbgemm.importlib, "import_module", fail)
-        fbgemm.require_fbgemm()
+        loading.require_fbgemm()
     _, cure = str(caught.value).splitlines()
     assert cure.endswith('pip install "fbgemm-gpu-cpu==1.9.*"')
 

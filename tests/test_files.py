@@ -13,7 +13,7 @@ import torch
 from artifacts import LOOKUPS
 
 import recexport
-from recexport import archive
+from recexport.files import archive
 
 CASE = LOOKUPS["mixed"]
 GRAPH, WEIGHTS = "models/model.json", "data/weights/model_weights_config.json"

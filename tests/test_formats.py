@@ -8,7 +8,7 @@ from batches import assert_same, kjt_of
 from models import each_way
 
 import recexport
-from recexport.archive import FORMAT_VERSION
+from recexport.files.archive import FORMAT_VERSION
 
 REQUEST = (
     torch.linspace(-1, 1, 18).view(3, 6),

@@ -6,15 +6,16 @@ from batches import Requests, assert_same
 from cut_models import exported, through
 
 import recexport
-from recexport.backends import staged, staged_devices
-from recexport.backends.cut import Cut
-from recexport.backends.settings import Settings
-from recexport.backends.staged_devices import CPU, Placement, place
-from recexport.backends.staged_inductor import InductorStage, checks_to_verdict, lowered
-from recexport.graph import value
+from recexport.backends import devices
+from recexport.backends.base import Settings
+from recexport.backends.devices import CPU, Placement, place
+from recexport.backends.split.cut import Cut
+from recexport.backends.staged import executable as staged
+from recexport.backends.staged.inductor import InductorStage, checks_to_verdict, lowered
 from recexport.internals import fake_mode_of
+from recexport.ir.graph import value
 from recexport.passes.pipeline import run_passes
-from recexport.passes.stack_tables import stack_tables
+from recexport.passes.tables.stack_tables import stack_tables
 
 aten = torch.ops.aten
 CUDA = torch.device("cuda", 0)
@@ -23,7 +24,7 @@ CUDA = torch.device("cuda", 0)
 @pytest.fixture
 def machine(monkeypatch):
     def describe(gpus=1, tensorrt=True, free=2**30):
-        monkeypatch.setattr(staged_devices, "has_tensorrt", lambda: tensorrt)
+        monkeypatch.setattr(devices, "has_tensorrt", lambda: tensorrt)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
         monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, free))
@@ -82,7 +83,7 @@ def test_a_pooled_lookup_on_a_gpu_never_waits_for_it(name, monkeypatch):
     with fake_mode_of([value(node) for node in graph.inputs]):
         graph.weights = {key: torch.empty(w.shape, dtype=w.dtype, device=CUDA) for key, w in graph.weights.items()}
     # The decompositions' own constants are real, and only a driver could move them.
-    monkeypatch.setattr(staged_devices, "weights_on", lambda weights, device: weights)
+    monkeypatch.setattr(devices, "weights_on", lambda weights, device: weights)
     for module in ("torch.fx.experimental.proxy_tensor", "torch._subclasses.fake_tensor"):
         monkeypatch.setattr(f"{module}.CONSTANT_NUMEL_LIMIT", 0)
     graph = lowered(graph, CUDA)
@@ -117,7 +118,7 @@ def test_inductor_runs_the_dense_side_and_its_file(tmp_path, monkeypatch):
     assert "Stage 2, dense, inductor on cpu" in compiled.explain()
     case.check(compiled, model)
     compiled.save(tmp_path / "model.pt2")
-    monkeypatch.setattr("recexport.backends.aoti.compile_library", lambda *_: pytest.fail("compiled again"))
+    monkeypatch.setattr("recexport.backends.aoti.executable.compile_library", lambda *_: pytest.fail("compiled again"))
     case.check(recexport.load(tmp_path / "model.pt2"), model)
 
     weights = {name: weight * 0.5 for name, weight in program._graph.weights.items()}

@@ -18,9 +18,9 @@ from models import MODELS, Apply
 from torch import nn
 
 import recexport
-from recexport.backends import staged
-from recexport.backends.cut import Cut
-from recexport.backends.staged_devices import CPU, Placement
+from recexport.backends.devices import CPU, Placement
+from recexport.backends.split.cut import Cut
+from recexport.backends.staged import executable as staged
 from recexport.backends.tensorrt import decompositions, stage
 from recexport.backends.tensorrt.library import Library, opened
 from recexport.backends.tensorrt.lowering import decomposed, partitioned

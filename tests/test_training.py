@@ -19,7 +19,7 @@ from torchrec.modules.mc_modules import LFU_EvictionPolicy, MCHManagedCollisionM
 
 import recexport
 from recexport import ExportError, training
-from recexport.capture import distributed_checkpoint
+from recexport.capture.distributed import checkpoint as distributed_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 CASE = MODELS["dlrm"]

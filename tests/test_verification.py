@@ -12,8 +12,8 @@ from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 
 import recexport
-from recexport.backends.settings import Settings
-from recexport.batch.synthetic import Generator, call_of, plain_example
+from recexport.backends.base import Settings
+from recexport.verification.synthetic import Generator, call_of, plain_example
 
 EXAMPLE = Requests().example()
 

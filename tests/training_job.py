@@ -21,8 +21,8 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 
 import recexport
 import recexport.training
-from recexport.capture import distributed_pieces
-from recexport.capture.distributed_modules import local_shards
+from recexport.capture.distributed import pieces
+from recexport.capture.distributed.modules import local_shards
 
 PLANS = {
     "table_wise": [plans.table_wise(1), plans.table_wise(0), plans.table_wise(1)],
@@ -89,7 +89,7 @@ def job(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    distributed_pieces.BLOCK = 7 * DIM  # so that a shard is several blocks, and the last is short
+    pieces.BLOCK = 7 * DIM  # so that a shard is several blocks, and the last is short
     example, seen = REQUESTS.example(), {"got_program": []}
 
     def keep(name, program):

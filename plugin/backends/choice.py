@@ -2,9 +2,9 @@
 
 import torch
 
-from recexport.backends.settings import Executable, Settings
+from recexport.backends.base import Executable, Settings
 from recexport.batch.schema import Schema
-from recexport.graph import Graph
+from recexport.ir.graph import Graph
 
 
 def build(graph: Graph, schema: Schema, settings: Settings, saved: dict[str, bytes] | None = None) -> Executable:
@@ -12,13 +12,13 @@ def build(graph: Graph, schema: Schema, settings: Settings, saved: dict[str, byt
     devices = [torch.device(settings.device)] if settings.device else [w.device for w in graph.weights.values()]
     on_cpu = all(device.type == "cpu" for device in devices)
     if settings.portable and settings.dense in ("auto", "inductor"):
-        from recexport.backends.aoti import AotiExecutable
+        from recexport.backends.aoti.executable import AotiExecutable
 
         return AotiExecutable(graph, settings, saved)
     if on_cpu and settings.dense in ("auto", "native"):
         from recexport.backends.native.executable import NativeExecutable
 
         return NativeExecutable(graph, schema.shared_rows, settings.precision, saved)
-    from recexport.backends.staged import StagedExecutable
+    from recexport.backends.staged.executable import StagedExecutable
 
     return StagedExecutable(graph, schema, settings, saved)

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from recexport.archive import PathLike, replacing
-from recexport.backends.size_rules import size_rules
 from recexport.batch.schema import SCHEMA_FILE, Schema, identifiers
-from recexport.graph import Graph, value, weight_name
+from recexport.files.atomic import PathLike, replacing
+from recexport.ir.graph import Graph, value, weight_name
+from recexport.ir.size_rules import size_rules
 from recexport.ops.checks import BAD_BATCH
 from recexport.ops.errors import ExportError
 

@@ -8,9 +8,17 @@ from typing import Any
 from torch import nn
 from torchrec.tensor_types import UIntXTensor
 
-from recexport.capture import collectives, containers, float_collections, functional, processors, sharded, tbe  # noqa: F401
+from recexport.capture.distributed import collectives  # noqa: F401
+from recexport.capture.modules import (
+    containers,  # noqa: F401
+    float_collections,  # noqa: F401
+    functional,  # noqa: F401
+    processors,  # noqa: F401
+    sharded,  # noqa: F401
+    tbe,  # noqa: F401
+)
+from recexport.capture.modules.tbe_tables import TBE, ready_for_export
 from recexport.capture.substitution import Options, substituted
-from recexport.capture.tbe_tables import TBE, ready_for_export
 from recexport.internals import sizes_of_0_and_1_dynamic
 from recexport.ops.fbgemm.scope import corrected_fakes
 

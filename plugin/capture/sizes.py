@@ -10,7 +10,7 @@ from torch.export import Dim
 
 from recexport.batch.schema import Size
 from recexport.batch.tree import Leaf
-from recexport.diagnosis import Assumption
+from recexport.capture.diagnosis import Assumption
 from recexport.internals import expression_of, hint_of
 from recexport.ops.errors import ExportError
 

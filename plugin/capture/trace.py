@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from recexport import refusals
 from recexport.batch.schema import Port, Schema, identifiers
 from recexport.batch.sharing import keys_sharing_rows
 from recexport.batch.tree import Leaf, Tree, describe, rebuild
+from recexport.capture import refusals
+from recexport.capture.diagnosis import Assumption, assumption_here, explained
 from recexport.capture.scope import borrowed, tracing
 from recexport.capture.sizes import Sizes
 from recexport.capture.substitution import Options, patched
 from recexport.decomps import decompositions
-from recexport.diagnosis import Assumption, assumption_here, explained
-from recexport.graph import Graph, value
 from recexport.internals import expression_of, is_fake, on_each_guard, partial_graphs_unprinted, sizes_may_be_0
+from recexport.ir.graph import Graph, value
 from recexport.ops.errors import ExportError, InputError
 
 

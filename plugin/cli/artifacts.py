@@ -12,7 +12,7 @@ from recexport.batch.reader import Reader
 from recexport.batch.schema import SCHEMA_FILE, Schema
 from recexport.batch.tree import rebuild
 from recexport.cli.console import CommandError
-from recexport.runnable import Runnable
+from recexport.runtime.runnable import Runnable
 
 
 class Foreign:

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from recexport.backends.settings import Settings
-from recexport.batch.features import hold_to_example
-from recexport.batch.synthetic import Generator, Impossible, Recipe, call_of, plain_example
+from recexport.backends.base import Settings
 from recexport.cli import source
 from recexport.cli.artifacts import Foreign, device_of, open_artifact
 from recexport.cli.console import CommandError, Outcome, step, table
 from recexport.ops.errors import InputError
 from recexport.ops.fbgemm.loading import require_fbgemm
-from recexport.program import Program
-from recexport.runnable import Runnable
+from recexport.runtime.program import Program
+from recexport.runtime.runnable import Runnable
+from recexport.verification.features import hold_to_example
+from recexport.verification.synthetic import Generator, Impossible, Recipe, call_of, plain_example
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Request = Callable[[], Arguments]

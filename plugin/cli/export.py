@@ -10,7 +10,7 @@ from recexport.cli.arguments import FORMAT_OF_SUFFIX
 from recexport.cli.console import CommandError, Outcome, step
 
 if TYPE_CHECKING:
-    from recexport.program import Program
+    from recexport.runtime.program import Program
 
 _TUNING = ("precision", "dense", "device", "max_batch", "max_length")
 _TAKES = {
@@ -30,14 +30,14 @@ def _tuning(options: argparse.Namespace, format: str) -> dict[str, Any]:
     if format == "tensorrt" and options.verify:
         raise CommandError("plans hold only the dense part: to --verify, use --format compiled --dense tensorrt")
     if given:
-        from recexport.backends.settings import Settings
+        from recexport.backends.base import Settings
 
         Settings(**given)
     return given
 
 
 def _write_plans(plans: list[bytes], path: Path) -> list[Path]:
-    from recexport.archive import replacing
+    from recexport.files.atomic import replacing
 
     if not plans:
         raise CommandError("the model has no dense part for TensorRT")

@@ -5,13 +5,13 @@ import json
 import os
 from typing import Any
 
-from recexport import archive
 from recexport.batch.schema import Schema
 from recexport.cli.artifacts import kind_of, open_artifact
 from recexport.cli.console import CommandError, Outcome, step
-from recexport.explain import describe_port, explain
-from recexport.graph import Graph
+from recexport.files import archive
+from recexport.ir.graph import Graph
 from recexport.ops.tables.layout import parse
+from recexport.runtime.explain import describe_port, explain
 from recexport.testing import snapshot
 
 

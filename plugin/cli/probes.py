@@ -62,9 +62,9 @@ def _fbgemm() -> Finding:
     try:
         module = importlib.import_module("fbgemm_gpu")
     except Exception as error:
-        return Finding("failed", f"does not load: {fbgemm.cause_of(error)}", fbgemm.cure())
+        return Finding("failed", f"does not load: {loading.cause_of(error)}", loading.cure())
     build = getattr(module, "__variant__", "unknown").upper()
-    return _fitting(module.__version__, f"{module.__version__}, {build} build", fbgemm.cure())
+    return _fitting(module.__version__, f"{module.__version__}, {build} build", loading.cure())
 
 
 def _install_torchrec() -> str:
@@ -148,7 +148,7 @@ def _tensorrt() -> Finding:
 
 PROBES = {
     "torch": Probe(_torch, (), _install_torch),
-    "FBGEMM": Probe(_fbgemm, ("torch",), fbgemm.cure),
+    "FBGEMM": Probe(_fbgemm, ("torch",), loading.cure),
     "TorchRec": Probe(_torchrec, ("FBGEMM",), _install_torchrec),
     "compiler": Probe(_compiler, ("torch",), _install_compiler),
     "export": Probe(_round_trip, ("TorchRec",), _report_it),

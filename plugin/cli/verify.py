@@ -5,14 +5,14 @@ import math
 from typing import TYPE_CHECKING, Any
 
 import recexport
-from recexport.batch.synthetic import call_of, plain_example
 from recexport.cli import source
 from recexport.cli.artifacts import Foreign, device_of, open_artifact
 from recexport.cli.console import CommandError, Outcome, step
-from recexport.program import Program
+from recexport.runtime.program import Program
+from recexport.verification.synthetic import call_of, plain_example
 
 if TYPE_CHECKING:
-    from recexport.verification import Report
+    from recexport.verification.verify import Report
 
 
 def _number(error: float | None) -> float | str | None:

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from recexport.backends.base import Settings
 from recexport.backends.choice import build
-from recexport.backends.settings import Settings
-from recexport.blame import blame
 from recexport.dynamo.aot import apart_from_the_call
 from recexport.dynamo.lifting import Lifted, schema_of
 from recexport.dynamo.weights import FollowedWeights
-from recexport.graph import value
 from recexport.internals import sizes_of_0_and_1_dynamic
+from recexport.ir.graph import value
 from recexport.passes.pipeline import AFTER_CAPTURE, run_passes
+from recexport.runtime.blame import blame
 
 
 def _check_device(settings: Settings, arguments: Sequence[Any]) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from recexport.backends.settings import Settings
+from recexport.backends.base import Settings
 from recexport.capture.substitution import Options
 
 _OF_EXPORT = ("expand_sequences", "on_bad_id")

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recexport.graph import Graph, is_call, weight_name
+from recexport.ir.graph import Graph, is_call, weight_name
 from recexport.ops.lookup import LOOKUPS
-from recexport.runnable import Run
+from recexport.runtime.runnable import Run
 
 Bind = Callable[[dict[str, Tensor]], Run]
 

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from recexport.batch.schema import identifiers
-from recexport.graph import Graph, weight_name
+from recexport.ir.graph import Graph, weight_name
 from recexport.ops.tables.layout import UNNAMED, parse
 
 

@@ -5,27 +5,27 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from recexport.backends.native.fuse.dot_triangle import dot_triangle
+from recexport.backends.native.fuse.epilogues import fuse_epilogues
+from recexport.backends.native.fuse.padding import fuse_padding
+from recexport.backends.native.fuse.skip_padding import skip_padding
+from recexport.backends.native.fuse.sum_products import sum_products
 from recexport.decomps import decompositions
-from recexport.graph import Graph
-from recexport.passes.cancel_offsets import cancel_offsets
-from recexport.passes.canonical import canonical
-from recexport.passes.dot_triangle import dot_triangle
-from recexport.passes.drop_repeated_checks import drop_repeated_checks
-from recexport.passes.expand_late import expand_late
-from recexport.passes.fuse_epilogues import fuse_epilogues
-from recexport.passes.fuse_padding import fuse_padding
-from recexport.passes.known_sizes import known_sizes
-from recexport.passes.merge_slices import merge_slices
+from recexport.ir.graph import Graph
+from recexport.ir.source import refuse_operators
+from recexport.passes.canonicalize.cancel_offsets import cancel_offsets
+from recexport.passes.canonicalize.canonical import canonical
+from recexport.passes.canonicalize.drop_repeated_checks import drop_repeated_checks
+from recexport.passes.canonicalize.known_sizes import known_sizes
+from recexport.passes.canonicalize.merge_slices import merge_slices
+from recexport.passes.canonicalize.open_cats import open_cats
+from recexport.passes.canonicalize.simplify import simplify
 from recexport.passes.name_weights import name_weights
-from recexport.passes.open_cats import open_cats
-from recexport.passes.repack_int8 import repack_int8
-from recexport.passes.share_lookups import share_lookups
-from recexport.passes.simplify import simplify
-from recexport.passes.skip_padding import skip_padding
-from recexport.passes.split_linear import split_linear
-from recexport.passes.stack_tables import stack_tables
-from recexport.passes.sum_products import sum_products
-from recexport.refusals import refuse_operators
+from recexport.passes.optimize.expand_late import expand_late
+from recexport.passes.optimize.share_lookups import share_lookups
+from recexport.passes.optimize.split_linear import split_linear
+from recexport.passes.tables.repack_int8 import repack_int8
+from recexport.passes.tables.stack_tables import stack_tables
 
 Pass = Callable[[Graph], int]
 

@@ -7,9 +7,9 @@ from torch import fx
 
 from recexport.backends.native.region import Region
 from recexport.backends.native.support import operands_read, why_not
-from recexport.graph import Graph, is_call
+from recexport.ir.graph import Graph, is_call
+from recexport.ir.rows import MATMULS, SOURCES, Rowwise
 from recexport.ops import fused
-from recexport.passes.rowwise import MATMULS, SOURCES, Rowwise
 
 aten = torch.ops.aten
 _WORTH_A_CALL = (*SOURCES, *MATMULS, fused.linear, fused.dot_pairs, aten.scaled_dot_product_attention.default)

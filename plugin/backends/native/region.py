@@ -9,11 +9,11 @@ from torch import Tensor, fx
 
 from recexport.backends.native.arguments import Arguments
 from recexport.backends.native.emitter import Emitter, View
-from recexport.graph import is_call, value
+from recexport.ir.graph import is_call, value
+from recexport.ir.rows import Rowwise, sample_shape
 from recexport.ops.native.library import Plan
-from recexport.passes.merge_slices import cat_dim
-from recexport.passes.rowwise import Rowwise, sample_shape
-from recexport.passes.simplify import RESHAPES, shape_of
+from recexport.passes.canonicalize.merge_slices import cat_dim
+from recexport.passes.canonicalize.simplify import RESHAPES, shape_of
 
 aten = torch.ops.aten
 Lowering = Callable[["Builder", Any], View]

@@ -9,11 +9,11 @@ from torch import Tensor, fx
 from recexport.backends.native.arguments import Arguments, Refused
 from recexport.backends.native.emitter import Emitter, unmerged
 from recexport.backends.native.tables import column_blocks, id_limits
-from recexport.graph import outputs_of
+from recexport.ir.graph import outputs_of
+from recexport.ir.rows import Axis
 from recexport.ops.native.library import Plan
 from recexport.ops.segments import ids_per_key
 from recexport.ops.tables.layout import parse
-from recexport.passes.rowwise import Axis
 
 
 def batch_nodes(lookup: Any) -> list[fx.Node]:

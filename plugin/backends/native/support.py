@@ -5,15 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from recexport.backends.native import lower_lookups, lower_products, lower_reductions, lower_shapes  # noqa: F401
-from recexport.backends.native.lower_pointwise import LOGIC, POWERS
+from recexport.backends.native.lower import (
+    lookups,  # noqa: F401
+    products,  # noqa: F401
+    reductions,
+    shapes,  # noqa: F401
+)
+from recexport.backends.native.lower.pointwise import LOGIC, POWERS
 from recexport.backends.native.region import LOWERINGS
 from recexport.backends.native.tables import INDEX_TYPES, why_not_native
-from recexport.graph import argument, is_call, value
+from recexport.ir.graph import argument, is_call, value
+from recexport.ir.rows import SOURCES, Rowwise, is_pointwise
 from recexport.ops import fused
 from recexport.ops.tables.layout import parse
-from recexport.passes.rowwise import SOURCES, Rowwise, is_pointwise
-from recexport.passes.simplify import RESHAPES, shape_of
+from recexport.passes.canonicalize.simplify import RESHAPES, shape_of
 
 aten = torch.ops.aten
 _MOST_DIMENSIONS = 7
@@ -67,7 +72,7 @@ def _why_not_types(node: Any, rows: Rowwise) -> str | None:
         return "it works on the bits of integers"
     if dtype == torch.bool and is_pointwise(node) and name not in _GIVE_BOOLEANS:
         return "it is arithmetic on booleans"
-    if dtype != torch.float32 and node.target in (*lower_reductions.REDUCTIONS, fused.sum_product):
+    if dtype != torch.float32 and node.target in (*reductions.REDUCTIONS, fused.sum_product):
         return None if types == {torch.bool} and dtype in INDEX_TYPES else f"it gives {dtype}"
     if dtype in INDEX_TYPES and (is_pointwise(node) or name in ("matmul", "bmm", "linear", "dot_pairs")):
         small = all(

@@ -5,8 +5,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from recexport.backends.size_rules import size_rules
 from recexport.batch.schema import Schema
+from recexport.ir.size_rules import size_rules
 
 _COMPARISONS = {"==": "Equal", ">=": "GreaterOrEqual", "<=": "LessOrEqual"}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy
 import onnx_ir as ir
 
-from recexport.archive import PathLike, replacing
+from recexport.files.atomic import PathLike, replacing
 
 MOST_INLINE_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes
 _LEAST_EXTERNAL_BYTES, _PAGE = 1024, 4096

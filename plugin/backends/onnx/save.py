@@ -7,9 +7,9 @@ from unittest import mock
 
 import torch
 
-from recexport.archive import PathLike
 from recexport.batch.schema import SCHEMA_FILE, Port, Schema, Size, identifiers
-from recexport.graph import Graph
+from recexport.files.atomic import PathLike
+from recexport.ir.graph import Graph
 from recexport.ops.errors import ExportError
 
 try:

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from recexport.backends.cut_pieces import Piece
-from recexport.backends.cut_sizes import BATCH, Sizes, evaluated, symbols_in
-from recexport.backends.settings import Settings
+from recexport.backends.base import Settings
+from recexport.backends.split.sizes import BATCH, Sizes, evaluated, symbols_in
+from recexport.ir.partition import Piece
 from recexport.ops.errors import ExportError, InputError
-from recexport.passes.simplify import shape_of
+from recexport.passes.canonicalize.simplify import shape_of
 
 DEFAULT_MAX_BATCH = 4096
 

@@ -15,9 +15,9 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from recexport.backends.staged_devices import INSTALL, NO_PACKAGE, has_tensorrt
+from recexport.backends.devices import INSTALL, NO_PACKAGE, has_tensorrt
 from recexport.backends.tensorrt.standins import gpu_questions_answered
-from recexport.graph import value
+from recexport.ir.graph import value
 from recexport.ops.errors import ExportError
 
 _TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int8, torch.bool)

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, fx
 
-from recexport.backends.cut_indices import indices_of, replace_index, size_along
-from recexport.backends.cut_pieces import Division, Need, Piece, is_number
-from recexport.backends.staged_devices import CPU, on_device
+from recexport.backends.devices import CPU, on_device
+from recexport.backends.split.indices import indices_of, replace_index, size_along
 from recexport.backends.tensorrt.decompositions import corrected
 from recexport.backends.tensorrt.library import Library
-from recexport.explain import operator_counts
-from recexport.graph import Graph, weight_name
 from recexport.internals import sizes_of_0_and_1_dynamic
+from recexport.ir.graph import Graph, weight_name
+from recexport.ir.partition import Division, Need, Piece, is_number
+from recexport.ir.printing import operator_counts
 from recexport.passes.narrow_matmuls import NARROW_TYPES, is_matmul, narrow_matmuls
 
 aten = torch.ops.aten

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import torch
 
-from recexport.backends.cut import Cut
-from recexport.backends.settings import Settings
+from recexport.backends.base import Settings
+from recexport.backends.split.cut import Cut
 from recexport.backends.tensorrt.bounds import Bound, bounds_of, extremes
 from recexport.backends.tensorrt.library import Library, opened
 from recexport.backends.tensorrt.lowering import decomposed, partitioned
 from recexport.batch.schema import Schema
-from recexport.graph import Graph, value
+from recexport.ir.graph import Graph, value
 from recexport.ops.errors import ExportError
 
 

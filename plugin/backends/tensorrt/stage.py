@@ -6,15 +6,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from recexport.backends.cut_pieces import Piece, Run, chained
-from recexport.backends.staged_devices import on_device, weights_on
+from recexport.backends.devices import on_device, weights_on
 from recexport.backends.tensorrt.bounds import Bound, fits_an_engine
 from recexport.backends.tensorrt.engine import Engine
 from recexport.backends.tensorrt.library import Library, opened
 from recexport.backends.tensorrt.lowering import decomposed, is_engine, partitioned
 from recexport.backends.tensorrt.plans import build_plan, fingerprint
-from recexport.explain import operator_counts
-from recexport.graph import Graph
+from recexport.ir.graph import Graph
+from recexport.ir.partition import Piece, Run, chained
+from recexport.ir.printing import operator_counts
 
 
 class TensorRTStage:

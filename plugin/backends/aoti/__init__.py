@@ -1,0 +1,1 @@
+"""AOTInductor libraries and packages."""

@@ -1,0 +1,189 @@
+"""AOTInductor: one library, which runs on weights that we lend it, or alone once they are appended to it."""
+
+import copy
+import json
+import platform
+import re
+import struct
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export.passes import move_to_device_pass
+
+from recexport.backends.aoti.internals import compile_library, open_package
+from recexport.backends.aoti.source import input_checks
+from recexport.backends.base import Settings
+from recexport.batch.schema import SCHEMA_FILE, Schema
+from recexport.files import archive
+from recexport.ir.graph import Graph, value, weight_name
+from recexport.ops.errors import ExportError
+from recexport.passes.narrow_matmuls import NARROW_TYPES, narrow_matmuls
+
+aten = torch.ops.aten
+
+_BUILD, _FILES, _EXTRAS = "aoti/build.json", "aoti/files/", "aoti/constants/"
+_INSTRUCTION_SETS = re.compile(r"\b(?:s?sse|avx|amx|fma|f16c|bmi|gfni|vaes|vpclmul|asimd|sve|sme|i8mm|bf16)\w*")
+
+
+def _machine(device: torch.device) -> dict[str, Any]:
+    """What compiled code depends on. It runs where the build is the same, and there are at least these features."""
+    cpuinfo = Path("/proc/cpuinfo")
+    features = _INSTRUCTION_SETS.findall(cpuinfo.read_text().partition("\n\n")[0]) if cpuinfo.exists() else []
+    build = f"torch {torch.__version__} on {platform.system()} {platform.machine()}"
+    if device.type == "cuda":
+        build += " with CUDA capability {}.{}".format(*torch.cuda.get_device_capability(device))
+    return {"build": build, "features": sorted({*features, torch.backends.cpu.get_cpu_capability().lower()})}
+
+
+def _mismatch(built: dict[str, Any], here: dict[str, Any]) -> str | None:
+    if built["build"] != here["build"]:
+        return f"{built['build']}, and this is {here['build']}"
+    missing = sorted(set(built["features"]) - set(here["features"]))
+    return f"a CPU with {', '.join(missing)}, which this one lacks" if missing else None
+
+
+def _on_device(graph: Graph, device: str | None) -> Graph:
+    """`graph`, moved unless some of it is on that kind of device already."""
+    if device is None or any(value(node).device.type == torch.device(device).type for node in graph.placeholders):
+        return graph
+    program = graph.to_exported()
+    program._state_dict = copy.copy(program.state_dict)
+    return Graph.from_exported(move_to_device_pass(program, device))
+
+
+def _standalone(graph: Graph, precision: str) -> Graph:
+    """For a portable program, which has no other back end around it to cast it and to read its checks."""
+    if precision == "int8":
+        raise ExportError("precision='int8' is for dense='native', on the CPU", hint="use 'fp16' or 'bf16' here")
+    graph = graph.copy()
+    if precision in NARROW_TYPES:
+        narrow_matmuls(graph, NARROW_TYPES[precision])
+    # An assertion that fails on a GPU ends the process's use of it.
+    for node in graph.calls(aten._assert_async.msg):
+        if not value(node.args[0]).is_cpu:
+            node.update_arg(0, graph.call(node, aten._to_copy.default, node.args[0], device=torch.device("cpu")))
+    return graph
+
+
+def _with_attributes(graph: Graph) -> tuple[fx.GraphModule, dict[str, str]]:
+    """The graph as a module that holds its weights, and which weight each attribute stands for."""
+    graph, names, seen = graph.copy(), {}, set()
+    module: nn.Module = graph.module
+    for node in graph.placeholders:
+        fake = value(node)
+        if (name := weight_name(node)) is None:
+            node.meta["val"] = fake if fake.is_contiguous() else fake.new_empty(fake.shape)
+            continue
+        weight = graph.weights[name]
+        # Inductor takes a constant's whole storage, and merges constants that share one.
+        storage = weight.untyped_storage()
+        if not weight.is_contiguous() or storage.nbytes() != weight.nbytes or storage.data_ptr() in seen:
+            weight = weight.new_empty(weight.shape)
+        seen.add(storage.data_ptr())
+        names[node.name] = name
+        module.register_buffer(node.name, weight.detach())
+        with graph.module.graph.inserting_after(graph.placeholders[-1]):
+            attribute = graph.module.graph.get_attr(node.name)
+        node.replace_all_uses_with(attribute)
+        graph.module.graph.erase_node(node)
+    graph.module.recompile()
+    return graph.module, names
+
+
+def _compile(graph: Graph, device: torch.device) -> dict[str, bytes]:
+    module, names = _with_attributes(graph)
+    inputs = {node.name: value(node) for node in module.graph.nodes if node.op == "placeholder"}
+    files, constants = compile_library(module, list(inputs.values()), input_checks(inputs, graph.ranges))
+    records, entries = {_FILES + name: content for name, content in files.items()}, []
+    for constant in constants:
+        tensor = constant.tensor
+        entries.append(
+            {
+                "name": constant.name,
+                "weight": names.get(constant.name),
+                "size": constant.size,
+                "dtype": str(tensor.dtype).removeprefix("torch."),
+                "shape": list(tensor.shape),
+                "device": str(tensor.device),
+            }
+        )
+        if constant.name not in names:  # one of Inductor's own
+            records[_EXTRAS + constant.name] = bytes(archive.bytes_of(tensor))
+    return records | {_BUILD: json.dumps({**_machine(device), "constants": entries}).encode()}
+
+
+class AotiExecutable:
+    """Unless `settings.portable`, the caller has given `graph` its precision."""
+
+    def __init__(self, graph: Graph, settings: Settings, saved: dict[str, bytes] | None = None) -> None:
+        graph = _on_device(graph, settings.device)
+        graph = _standalone(graph, settings.precision) if settings.portable else graph
+        self._input_devices = [value(node).device for node in graph.inputs]
+        devices = [value(node).device for node in graph.placeholders]
+        self._device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+        if saved and (reason := _mismatch(json.loads(saved[_BUILD]), _machine(self._device))):
+            warnings.warn(f"rebuilding a program from its graph: it was compiled for {reason}", stacklevel=2)
+            saved = None
+        self._records = dict(saved) if saved else _compile(graph, self._device)
+        self._constants: list[dict[str, Any]] = json.loads(self._records[_BUILD])["constants"]
+        self._files = {
+            name.removeprefix(_FILES): data for name, data in self._records.items() if name.startswith(_FILES)
+        }
+
+    def _constant(self, entry: dict[str, Any], weights: dict[str, Tensor]) -> Tensor:
+        dtype = getattr(torch, entry["dtype"])
+        if entry["weight"] is None:
+            content = torch.tensor(bytearray(self._records[_EXTRAS + entry["name"]]), dtype=torch.uint8)
+            return content.view(dtype).view(entry["shape"]).to(entry["device"])
+        weight = weights[entry["weight"]]
+        if (weight.dtype, list(weight.shape)) != (dtype, entry["shape"]):
+            raise ValueError(f"weight {entry['weight']!r} must be {entry['dtype']}, of shape {entry['shape']}")
+        weight = weight.detach().to(entry["device"]).contiguous()
+        # Triton's kernels are compiled for aligned pointers.
+        return weight.clone() if weight.is_cuda and weight.data_ptr() % 16 else weight
+
+    def bind(self, weights: dict[str, Tensor]) -> Callable[..., Sequence[Tensor]]:
+        constants = {entry["name"]: self._constant(entry, weights) for entry in self._constants}
+        with tempfile.TemporaryDirectory() as folder:
+            archive.write_package(path := Path(folder, "model.pt2"), self._files)
+            run = open_package(path, self._device, constants)
+        devices = None if self._device.type == "cpu" else self._input_devices
+
+        def call(*inputs: Tensor, _lent: Any = constants) -> Sequence[Tensor]:
+            return run(list(inputs) if devices is None else list(map(Tensor.to, inputs, devices)))
+
+        return call
+
+    def records(self) -> dict[str, bytes]:
+        return dict(self._records)
+
+    def package(self, weights: dict[str, Tensor], schema: Schema) -> dict[str, archive.Pieces]:
+        """The files of a package that torch loads alone: the library with its weights, and the schema as metadata."""
+        files: dict[str, archive.Pieces] = {}
+        for name, content in self._files.items():
+            if name.endswith(".so"):
+                files[name] = self._with_weights(content, weights)
+            elif name.endswith("metadata.json"):
+                files[name] = [json.dumps({**json.loads(content), SCHEMA_FILE: schema.dumps()}).encode()]
+            else:
+                files[name] = [content]
+        return files
+
+    def _with_weights(self, library: bytes, weights: dict[str, Tensor]) -> archive.Pieces:
+        """The library ends with a magic number, and holds it once more after the size of what is appended."""
+        code, magic, pieces = library[:-8], library[-8:], []
+        for entry in self._constants:
+            name = entry["weight"]
+            piece = self._records[_EXTRAS + entry["name"]] if name is None else name
+            pieces += [piece, bytes(entry["size"] - (len(piece) if name is None else weights[name].nbytes))]
+        before, after = code.split(struct.pack("q", 8) + magic)
+        size = sum(entry["size"] for entry in self._constants) + 8
+        return [before + struct.pack("q", size) + magic + after, *pieces, magic]
+
+    def explain(self) -> list[str]:
+        return [f"AOTInductor runs the graph on {self._device}, and reads {len(self._constants)} weights in place"]

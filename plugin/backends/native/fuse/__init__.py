@@ -1,0 +1,1 @@
+"""The fuse stage of the native engine: passes that choose its kernels."""

@@ -1,0 +1,1 @@
+"""Each operator that the native engine takes, as steps of a plan."""

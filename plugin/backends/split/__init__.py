@@ -1,0 +1,1 @@
+"""The cut between a graph's sparse and dense sides."""

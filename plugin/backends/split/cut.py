@@ -1,0 +1,131 @@
+"""The cut between a graph's sparse side, of lookups and ragged sizes, and its dense side. See docs/tensorrt.md."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from recexport.backends.split.indices import GATHERS, check_index, indices_of
+from recexport.backends.split.retrace import retraced
+from recexport.backends.split.sizes import Sizes, reads_a_size
+from recexport.batch.schema import Schema
+from recexport.ir.graph import ASSERTIONS, Graph, is_call, weight_name
+from recexport.ir.partition import Division, Need, Piece, is_number, results_of
+from recexport.ir.source import locate_node
+from recexport.ops.errors import ExportError
+from recexport.passes.canonicalize.simplify import is_view
+from recexport.passes.narrow_matmuls import is_matmul
+
+aten = torch.ops.aten
+
+
+def _came_from(sources: Iterable[Any], namespace: str) -> bool:
+    return any(source.target.startswith(namespace) or _came_from(source.from_node, namespace) for source in sources)
+
+
+def _is_or_was(node: fx.Node, namespace: str) -> bool:
+    """Whether it calls an operator of this namespace, or is part of the decomposition of one."""
+    own = getattr(node.target, "namespace", None) == namespace
+    return own or (node.op == "call_function" and _came_from(node.meta.get("from_node") or (), f"{namespace}."))
+
+
+def _descendants(graph: Graph, roots: Iterable[fx.Node]) -> set[fx.Node]:
+    """What is computed from the values of `roots`, and not only from their sizes."""
+    found = set(roots)
+    for node in graph.nodes:
+        if not is_call(node, aten.sym_size.int) and not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def _weight_under(node: Any) -> str | None:
+    while isinstance(node, fx.Node) and is_view(node):
+        node = node.args[0]
+    return weight_name(node)
+
+
+def _checked_indices(graph: Graph) -> Graph:
+    graph = graph.copy()
+    late = _descendants(graph, filter(is_matmul, graph.nodes))
+    from_batch = _descendants(graph, graph.inputs) - late
+    for node in graph.calls(*GATHERS):
+        if not _is_or_was(node, "recexport") and not _is_or_was(node, "fbgemm"):
+            for dim, index in list(indices_of(node)):
+                if index in from_batch:
+                    check_index(graph, node, dim, index, from_batch)
+    return graph
+
+
+class Cut:
+    """Sparse stages are the outside of a `Division`, and dense ones its inside."""
+
+    def __init__(self, graph: Graph, schema: Schema) -> None:
+        self.graph = _checked_indices(graph)
+        self.sizes = Sizes(self.graph, schema)
+        self._varying = _descendants(self.graph, self.graph.inputs)
+        self._lookups = set(filter(self._is_lookup, self.graph.nodes))
+        sources = pytree.tree_leaves([node.args[:1] for node in self._lookups])
+        self.tables = {name for name in map(_weight_under, sources) if name is not None}
+
+    def _is_lookup(self, node: fx.Node) -> bool:
+        if node.op == "get_attr":  # a branch of torch.cond, say
+            branches: Any = getattr(getattr(self.graph.module, str(node.target), None), "modules", tuple)()
+            return any(_is_or_was(inner, "recexport") for branch in branches for inner in branch.graph.nodes)
+        if _is_or_was(node, "recexport") or "embedding" in getattr(node.target, "__name__", ""):
+            return True
+        is_gather = is_call(node, *GATHERS) and _weight_under(node.args[0]) is not None
+        return is_gather and any(index in self._varying for _, index in indices_of(node))
+
+    def _need(self, node: fx.Node, for_engines: bool) -> Need | None:
+        # An engine needs a bound on each size, and drops assertions. An ExportedProgram can do with either.
+        unfit = Need.OUTSIDE if for_engines else Need.EARLY
+        has_lookups = any(operand.op == "get_attr" and operand in self._lookups for operand in node.all_input_nodes)
+        if node in self._lookups or has_lookups or reads_a_size(node):
+            return Need.OUTSIDE
+        if is_number(node):
+            return None
+        if is_matmul(node) and not (for_engines and self.sizes.is_ragged(node)):
+            return Need.INSIDE
+        if self.sizes.is_ragged(node) or is_call(node, aten._assert_async.msg):
+            return unfit
+        return Need.EARLY if is_call(node, *ASSERTIONS) or _is_or_was(node, "fbgemm") else None
+
+    def division(self, *, for_engines: bool) -> Division:
+        needs = {node: self._need(node, for_engines) for node in self.graph.nodes if node.op == "call_function"}
+        return Division(self.graph, {node: need for node, need in needs.items() if need is not None})
+
+    def stages(self) -> list[Piece]:
+        """Sparse and dense stages, in the order in which they run."""
+        return [
+            dataclasses.replace(piece, graph=retraced(piece.graph, self.sizes)) if piece.level else piece
+            for piece in self.division(for_engines=True).pieces()
+        ]
+
+    def ragged_matmuls(self, stage: Piece) -> list[str]:
+        """A line of `explain` for each product that a sparse stage holds."""
+        nodes = () if stage.is_inside else filter(is_matmul, stage.graph.nodes)
+        return [f"{node.name} is on the sparse side, since its size depends on the ids" for node in nodes]
+
+
+def _uncuttable(node: fx.Node, why: str) -> ExportError:
+    return ExportError(
+        f"the model cannot be cut once into a sparse and a dense half: {getattr(node.target, '__name__', '')} {why}",
+        where=locate_node(node),
+        hint="compile() and tensorrt_plans() still work, and cut it as often as it needs",
+    )
+
+
+def halves(graph: Graph, schema: Schema) -> tuple[ExportedProgram, ExportedProgram]:
+    cut = Cut(graph, schema)
+    division = cut.division(for_engines=False)
+    if late := [node for node in cut.graph.nodes if division.levels[node] == 2]:
+        raise _uncuttable(late[0], "belongs to the sparse side, and needs a result of the dense side")
+    dense = division.piece(1, results_of(cut.graph))
+    if node := next(filter(reads_a_size, dense.graph.nodes), None):
+        raise _uncuttable(node, "reads a number from a tensor, and the dense side needs that number")
+    sparse = division.piece(0, dense.takes, cut.graph.inputs)
+    return sparse.graph.to_exported(), retraced(dense.graph, cut.sizes, nonempty=True).to_exported()

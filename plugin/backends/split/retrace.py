@@ -1,0 +1,69 @@
+"""A piece as a graph of its own, in which a size that an earlier piece read from the data is one of its inputs'."""
+
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx, nn
+from torch.export import Dim
+
+from recexport.backends.split.sizes import Sizes, evaluated, symbols_of
+from recexport.internals import sizes_of_0_and_1_dynamic
+from recexport.ir.graph import Graph, value, weight_name
+from recexport.passes.canonicalize.simplify import shape_of
+
+aten = torch.ops.aten
+_WHOLE = (0, 2**63 - 1)
+
+
+def retraced(graph: Graph, sizes: Sizes, *, nonempty: bool = False) -> Graph:
+    """With `nonempty`, the batch and each padded length are declared to be at least 1, as TensorRT wants."""
+    graph = graph.copy()
+    # What is a view of one back end's result needs a copy of another's, whose strides differ.
+    for node in graph.calls(aten.view.default, aten._unsafe_view.default):
+        node.target = aten.reshape.default
+    for node in graph.calls(aten.slice.Tensor):
+        if node.args[2:] == _WHOLE:  # each would be a layer of an engine
+            node.replace_all_uses_with(node.all_input_nodes[0])
+    graph.prune()
+
+    least, example = {}, {}
+    symbols = sorted({symbol for node in graph.inputs for symbol in symbols_of(node)}, key=str)
+    for index, symbol in enumerate(symbols):
+        low, high = sizes.range_of(symbol)
+        # Distinct, since the trace would take sizes that happen to be equal for one.
+        size = max(low + index, sympy.prime(5 + index))
+        example[symbol] = size if high is None else min(size, high)
+        least[symbol] = max(low, 1) if nonempty and symbol in sizes.kinds else low
+    shapes = [shape_of(node) for node in graph.placeholders]
+    varying = [
+        {dim: max(evaluated(size, least), 0) for dim, size in enumerate(shape) if not isinstance(size, int)}
+        for shape in shapes
+    ]
+
+    class Stage(nn.Module):
+        def forward(self, *tensors: Tensor) -> Any:
+            first: dict[Any, Any] = {}
+            for tensor, shape, dims in zip(tensors, shapes, varying):
+                for dim, low in dims.items():
+                    torch._check(tensor.shape[dim] >= low)
+                    torch._check(tensor.shape[dim] == first.setdefault(shape[dim], tensor.shape[dim]))
+            return tuple(fx.Interpreter(graph.module).run(*tensors))
+
+    def stand_in(node: fx.Node) -> Tensor:
+        if (name := weight_name(node)) is not None:
+            return graph.weights[name].detach()
+        shape = [evaluated(size, example) for size in shape_of(node)]
+        return torch.empty(shape, dtype=value(node).dtype, device=value(node).device)
+
+    dynamic = tuple({dim: Dim.DYNAMIC(min=low) for dim, low in dims.items()} for dims in varying)
+    with sizes_of_0_and_1_dynamic(), torch.no_grad():
+        tensors = tuple(map(stand_in, graph.placeholders))
+        program = torch.export.export(Stage(), tensors, dynamic_shapes=(dynamic,) if tensors else None, strict=False)
+    result = Graph.from_exported(program)
+    copies = result.inputs
+    for copy, node in zip(copies, graph.placeholders, strict=True):
+        if (name := weight_name(node)) is not None:
+            copy.meta["weight"], result.weights[name] = name, graph.weights[name]
+    result.rename(copies, [node.name for node in graph.placeholders])
+    return result

@@ -1,0 +1,85 @@
+"""Which sizes the dense side can take: the batch and padded lengths, but no count of ids."""
+
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch.utils import _pytree as pytree
+
+from recexport.batch.schema import Schema, Size
+from recexport.internals import expression_of
+from recexport.ir.graph import Graph, value
+from recexport.ir.partition import is_number
+from recexport.passes.canonicalize.simplify import is_view, shape_of
+
+BATCH, LENGTH = "max_batch", "max_length"  # each kind goes by the setting that bounds it
+
+
+def symbols_in(size: Any) -> set[sympy.Symbol]:
+    return getattr(expression_of(size), "free_symbols", set())
+
+
+def symbols_of(node: fx.Node) -> set[sympy.Symbol]:
+    """Those in the shapes of a node's tensors, or in its number."""
+    if is_number(node):
+        return symbols_in(value(node))
+    tensors = [leaf for leaf in pytree.tree_leaves(value(node)) if isinstance(leaf, Tensor)]
+    return {symbol for tensor in tensors for size in tensor.shape for symbol in symbols_in(size)}
+
+
+def reads_a_size(node: fx.Node) -> bool:
+    """Whether a size or a number that this node gives comes from a tensor's values."""
+    is_item = is_number(node) and torch.Tag.data_dependent_output in getattr(node.target, "tags", ())
+    return is_item or (bool(node.meta.get("unbacked_bindings")) and not is_view(node))
+
+
+class Sizes:
+    def __init__(self, graph: Graph, schema: Schema) -> None:
+        self.kinds: dict[sympy.Symbol, str] = {}
+        self._ranges: dict[sympy.Symbol, tuple[int, int | None]] = {
+            symbol: (max(int(span.lower), 0) if span.lower.is_Integer else 0, _finite(span.upper))
+            for symbol, span in graph.ranges.items()
+        }
+        of_inputs = self._add_inputs(graph, schema)
+        for node in graph.nodes:
+            shape = shape_of(node) if isinstance(value(node), Tensor) else ()
+            if shape and self.kinds.get(shape[0]) == BATCH:
+                padded = {size for size in shape[1:] if isinstance(size, sympy.Symbol)} - of_inputs
+                self.kinds = dict.fromkeys(padded, LENGTH) | self.kinds
+        for node in graph.nodes:
+            # The trace gives a slice of a padded length a symbol of its own.
+            if is_view(node) and all(symbols_of(operand) <= self.kinds.keys() for operand in node.all_input_nodes):
+                self.kinds = dict.fromkeys(node.meta.get("unbacked_bindings") or (), LENGTH) | self.kinds
+
+    def _add_inputs(self, graph: Graph, schema: Schema) -> set[sympy.Symbol]:
+        batches, counts = set(), set()
+        for node, port in zip(graph.inputs, schema.inputs):
+            for dim, (size, named) in enumerate(zip(shape_of(node), port.shape)):
+                for symbol in symbols_in(size):
+                    assert isinstance(named, Size)
+                    least, most = schema.sizes[named.name]
+                    self._ranges[symbol] = (least or 0, most)
+                    self.kinds.setdefault(symbol, LENGTH if dim else BATCH)
+                    if port.role == "inverse" or (port.role == "lengths" and (dim or not port.keys)):
+                        batches.add(symbol)
+                    elif port.role != "tensor" and not dim:
+                        counts.add(symbol)
+        found = set(self.kinds)
+        self.kinds = {symbol: self.kinds[symbol] for symbol in found - counts} | dict.fromkeys(batches, BATCH)
+        return found
+
+    def is_ragged(self, node: fx.Node) -> bool:
+        """Whether it takes or gives something whose size is neither the batch nor a padded length."""
+        return any(symbols_of(each) - self.kinds.keys() for each in (node, *node.all_input_nodes))
+
+    def range_of(self, symbol: sympy.Symbol) -> tuple[int, int | None]:
+        return self._ranges.get(symbol, (0, None))
+
+
+def _finite(bound: Any) -> int | None:
+    return int(bound) if isinstance(bound, sympy.Integer) and bound < 2**31 else None
+
+
+def evaluated(size: Any, numbers: dict[sympy.Symbol, int]) -> int:
+    return int(sympy.sympify(expression_of(size)).subs(numbers))

@@ -1,0 +1,1 @@
+"""A program as sparse and dense stages, each on its own device and back end."""

@@ -1,0 +1,1 @@
+"""Models that are sharded for training, and their checkpoints."""

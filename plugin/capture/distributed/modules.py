@@ -1,0 +1,126 @@
+"""TorchRec's modules for distributed training, and the plain ones that stand for them. Private fields are read here."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+from torchrec.distributed.embedding import ShardedEmbeddingCollection
+from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
+from torchrec.distributed.fp_embeddingbag import ShardedFeatureProcessedEmbeddingBagCollection
+from torchrec.distributed.fused_embeddingbag import ShardedFusedEmbeddingBagCollection
+from torchrec.distributed.model_parallel import DistributedModelParallel
+from torchrec.distributed.quant_state import ShardedQuantEmbeddingModuleState
+from torchrec.distributed.types import ShardedModule, ShardedTensor
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+
+from recexport.capture.distributed.collections import TrainedBags, TrainedSequences, members_of
+from recexport.capture.distributed.model import walk
+from recexport.ops.errors import ExportError
+
+_KERNELS_WITH_TENSORS = ("dense", "fused", "fused_uvm", "fused_uvm_caching")
+_HOOKS = (
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+)
+
+
+def process_group_of(model: Any) -> Any:
+    """The group that trains `model`. None for any other model, such as one from `shard_quant_model`."""
+    modules = [module for _, module in walk(model)] if isinstance(model, nn.Module) else []
+    sharded = [module for module in modules if isinstance(module, ShardedModule)]
+    for module in sharded or [module for module in modules if isinstance(module, DistributedModelParallel)]:
+        group = getattr(getattr(module, "_env", None), "process_group", None)
+        if group is not None and not isinstance(module, ShardedQuantEmbeddingModuleState):
+            return group
+    return None
+
+
+def local_shards(weight: Any) -> dict[tuple[int, ...], Tensor]:
+    """This rank's parts of a table in a sharded module's state, by their offsets."""
+    if isinstance(weight, ShardedTensor):
+        return {tuple(shard.metadata.shard_offsets): shard.tensor for shard in weight.local_shards()}
+    if isinstance(weight, DTensor):
+        held: Any = weight._local_tensor
+        return {tuple(offsets): shard for offsets, shard in zip(held.local_offsets(), held.local_shards())}
+    return {(0, 0): weight}  # a data-parallel table
+
+
+def _plain_collection(sharded: Any, where: str, tables: dict[Tensor, Any]) -> nn.Module:
+    for name, plan in sharded.module_sharding_plan.items():
+        if plan.compute_kernel not in _KERNELS_WITH_TENSORS:
+            raise ExportError(
+                f"table {name!r} has the compute kernel {plan.compute_kernel!r}, whose rows are not in a tensor",
+                where=where,
+                hint=f"plan it on one of {', '.join(_KERNELS_WITH_TENSORS)}",
+            )
+    meta = torch.device("meta")
+    if isinstance(sharded, ShardedEmbeddingBagCollection):
+        plain, prefix = TrainedBags(sharded._embedding_bag_configs, sharded._is_weighted, meta), "embedding_bags"
+        names = sharded._embedding_names
+    else:
+        plain, prefix = TrainedSequences(sharded._embedding_configs, meta, sharded._need_indices), "embeddings"
+        names = [name for part in sharded._sharding_type_to_sharding.values() for name in part.embedding_names()]
+    # A model that reads the results by position has learnt them in the plan's order.
+    plain.result_order = list(dict.fromkeys(names))
+    state = sharded.state_dict()
+    tables.update({member.weight: state[f"{prefix}.{name}.weight"] for name, member in members_of(plain).items()})
+    return plain
+
+
+def _plain(sharded: Any, where: str, tables: dict[Tensor, Any]) -> nn.Module:
+    if type(sharded) in (ShardedEmbeddingBagCollection, ShardedFusedEmbeddingBagCollection, ShardedEmbeddingCollection):
+        plain = _plain_collection(sharded, where, tables)
+    elif type(sharded) is ShardedFeatureProcessedEmbeddingBagCollection:
+        processors = sharded._feature_processors if sharded._is_collection else dict(sharded._feature_processors)
+        bags = _plain(sharded._embedding_bag_collection, where, tables)
+        plain = FeatureProcessedEmbeddingBagCollection(bags, processors)
+    else:
+        raise ExportError(
+            "this sharded module has no plain form that recexport knows",
+            where=where,
+            hint="save a checkpoint, and give it to recexport.training.export with the unsharded model",
+        )
+    vars(plain).update({name: vars(sharded)[name] for name in _HOOKS}, training=sharded.training)
+    return plain
+
+
+@contextlib.contextmanager
+def unsharded(model: nn.Module) -> Iterator[tuple[nn.Module, dict[Tensor, Any]]]:
+    """The model without its wrappers, and with plain collections on the meta device in place of the sharded ones.
+
+    Also the sharded weight that each of their tables stands for.
+    """
+    tables: dict[Tensor, Any] = {}
+    made: dict[nn.Module, nn.Module] = {}
+
+    def convert(module: Any, path: str) -> nn.Module:
+        where = f"{type(module).__name__} ({path or 'the model'})"
+        if isinstance(module, DistributedModelParallel):
+            return convert(module._dmp_wrapped_module, path)
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            return convert(module.module, path)
+        if isinstance(module, FullyShardedDataParallel | FSDPModule):
+            raise ExportError(
+                "FSDP has sharded this module's dense weights",
+                where=where,
+                hint="save a checkpoint, and give it to recexport.training.export with the unsharded model",
+            )
+        if isinstance(module, ShardedModule):
+            if module not in made:
+                made[module] = _plain(module, where, tables)
+            return made[module]
+        for name, child in list(module._modules.items()):
+            if child is not None and (plain := convert(child, f"{path}.{name}".lstrip("."))) is not child:
+                undo.callback(module._modules.__setitem__, name, child)
+                module._modules[name] = plain
+        return module
+
+    with contextlib.ExitStack() as undo:
+        yield convert(model, ""), tables

@@ -1,0 +1,97 @@
+"""TorchRec's collections of float tables, plain and fused."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torchrec import EmbeddingBagCollection, EmbeddingCollection, JaggedTensor, KeyedTensor
+from torchrec.modules.embedding_modules import get_embedding_names_by_table
+from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection, FusedEmbeddingCollection
+
+from recexport.batch.vbe import expand_vbe
+from recexport.capture.modules.lookups import as_kjt, collection_layout, pooled, pooling_of, runs_as, sequences
+from recexport.capture.substitution import eagerly, expands_sequences, is_exporting, static, stock, substitutes
+from recexport.ops.tables.layout import float_table
+
+_stock_bags, _stock_sequences = stock(EmbeddingBagCollection.forward), stock(EmbeddingCollection.forward)
+_stock_fused_bags = stock(FusedEmbeddingBagCollection.forward)
+_stock_fused_sequences = stock(FusedEmbeddingCollection.forward)
+
+
+def configs_of(collection: Any) -> list[Any]:
+    is_pooled = hasattr(collection, "embedding_bag_configs")
+    return collection.embedding_bag_configs() if is_pooled else collection.embedding_configs()
+
+
+def _members(collection: Any) -> list[tuple[Any, Any]]:
+    """Each table's configuration and module."""
+    modules = collection.embedding_bags if hasattr(collection, "embedding_bags") else collection.embeddings
+    return [(config, modules[config.name]) for config in configs_of(collection)]
+
+
+@static
+def _layout(collection: nn.Module) -> str:
+    tables, features = [], []
+    for index, (config, module) in enumerate(_members(collection)):
+        rows, dim = map(int, module.weight.shape)
+        tables.append(
+            float_table(config.name, index, rows, dim, module.weight.dtype, getattr(module, "padding_idx", None))
+        )
+        features += [(name, index, getattr(module, "mode", pooling_of(config))) for name in config.feature_names]
+    return collection_layout(tables, features)
+
+
+@static
+def _names(collection: nn.Module) -> tuple[str, ...]:
+    return tuple(name for names in get_embedding_names_by_table(configs_of(collection)) for name in names)
+
+
+@static
+def _table_names(collection: nn.Module) -> tuple[str, ...]:
+    return tuple(config.name for config in configs_of(collection))
+
+
+@static
+def _can_fuse(collection: nn.Module) -> bool:
+    return all(
+        (runs_as(module, nn.EmbeddingBag) or runs_as(module, nn.Embedding))
+        and not (module.max_norm or module.sparse or module.scale_grad_by_freq)
+        for _, module in _members(collection)
+    )
+
+
+def _pooled(collection: Any, features: Any) -> KeyedTensor:
+    storage = [collection.embedding_bags[name].weight for name in _table_names(collection)]
+    return pooled(features, storage, _layout(collection), _names(collection), collection.is_weighted(), torch.float32)
+
+
+def _sequences(collection: Any, features: Any) -> dict[str, JaggedTensor]:
+    storage, layout = [collection.embeddings[name].weight for name in _table_names(collection)], _layout(collection)
+    return sequences(features, storage, layout, _names(collection), collection.need_indices(), torch.float32)
+
+
+def _steps_its_optimizer(fused: nn.Module) -> bool:
+    """A fused collection updates its tables in FBGEMM's backward, which our lookup would skip."""
+    return fused.training and torch.is_grad_enabled() and not is_exporting()
+
+
+@substitutes(FusedEmbeddingBagCollection, "forward")
+def fused_bags(self: Any, features: Any) -> KeyedTensor:
+    return eagerly(_stock_fused_bags, self, features) if _steps_its_optimizer(self) else _pooled(self, features)
+
+
+@substitutes(EmbeddingBagCollection, "forward")
+def bags(self: Any, features: Any) -> KeyedTensor:
+    return _pooled(self, features) if _can_fuse(self) else _stock_bags(self, features)
+
+
+@substitutes(FusedEmbeddingCollection, "forward")
+def fused_sequences(self: Any, features: Any) -> dict[str, JaggedTensor]:
+    return eagerly(_stock_fused_sequences, self, features) if _steps_its_optimizer(self) else _sequences(self, features)
+
+
+@substitutes(EmbeddingCollection, "forward")
+def plain_sequences(self: Any, features: Any) -> dict[str, JaggedTensor]:
+    if _can_fuse(self):
+        return _sequences(self, features)
+    return _stock_sequences(self, expand_vbe(as_kjt(features)) if expands_sequences() else features)

@@ -1,0 +1,118 @@
+"""Modules that change a batch before its lookup: position weights and managed collision."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchrec import JaggedTensor
+from torchrec.modules import feature_processor_, fp_embedding_modules, mc_modules
+
+from recexport.batch.jagged import Bags, bags_of, flat_lengths, keyed
+from recexport.capture.modules.containers import permute, split, to_dict
+from recexport.capture.substitution import eagerly, is_exporting, static, stock, substitutes
+from recexport.ops.errors import ExportError
+from recexport.ops.segments import ids_per_key, positions_in_runs
+from recexport.ops.tables.layout import Feature, Layout, float_table
+
+ops = torch.ops.recexport
+_stock_collision = stock(mc_modules.ManagedCollisionCollection.forward)
+
+
+@static
+def _position_layout(key: str, positions: int, dtype: torch.dtype) -> str:
+    table = float_table(f"position weights of {key}", 0, positions, 1, dtype, None)
+    return Layout((key,), (table,), (Feature(0, 0),)).dumps()
+
+
+def _weights_by_position(key: str, weights: Tensor, jagged: JaggedTensor) -> Tensor:
+    """As a lookup, so that a bag longer than the weights is refused as a bad id is."""
+    positions = positions_in_runs(flat_lengths(jagged), jagged.values().shape[0])
+    layout = _position_layout(key, int(weights.shape[0]), weights.dtype)
+    return ops.row_lookup([weights[:, None]], layout, positions)[:, 0].to(weights.dtype)
+
+
+def _reweighted(kjt: Any, weights: list[Tensor]) -> Any:
+    bags = bags_of(kjt)
+    # The keys' weights are as many as the ids. This says so without a sum of symbols to prove.
+    joined = torch.cat(weights).index_select(0, torch.arange(bags.values.shape[0], device=bags.values.device))
+    return keyed(kjt.keys(), Bags(bags.values, joined, *bags[2:]))
+
+
+def _ones(jagged: JaggedTensor) -> Tensor:
+    return torch.ones_like(jagged.values(), dtype=torch.float32)
+
+
+@substitutes(feature_processor_.PositionWeightedModule, "forward")
+def position_weighted(self: Any, features: JaggedTensor) -> JaggedTensor:
+    weights = _weights_by_position("a feature", self.position_weight, features)
+    return JaggedTensor(features.values(), weights, flat_lengths(features))
+
+
+@substitutes(feature_processor_.PositionWeightedModuleCollection, "forward")
+def position_weighted_collection(self: Any, features: Any) -> Any:
+    known = self.position_weights
+    weights = [
+        _weights_by_position(key, known[key], jagged) if key in known else _ones(jagged)
+        for key, jagged in to_dict(features).items()
+    ]
+    return _reweighted(features, weights)
+
+
+@substitutes(fp_embedding_modules, "apply_feature_processors_to_kjt")
+def apply_processors(features: Any, feature_processors: Any) -> Any:
+    weights = [
+        feature_processors[key](jagged).weights() if key in feature_processors else _ones(jagged)
+        for key, jagged in to_dict(features).items()
+    ]
+    return _reweighted(features, weights)
+
+
+def _only(kjt: Any, keys: list[str]) -> Any:
+    return permute(kjt, [kjt.keys().index(key) for key in keys])
+
+
+@substitutes(fp_embedding_modules.FeatureProcessedEmbeddingBagCollection, "forward")
+def processed_bags(self: Any, features: Any) -> Any:
+    processors = self._feature_processors
+    if isinstance(processors, feature_processor_.FeatureProcessorsCollection):
+        return self._embedding_bag_collection(processors(features))
+    kjt = _only(features, sorted(self._feature_names))
+    parts = [processors[key](jagged) for key, jagged in to_dict(kjt).items()]
+    values, weights = torch.cat([part.values() for part in parts]), torch.cat([part.weights() for part in parts])
+    bags = Bags(values, weights, torch.cat([part.lengths() for part in parts]), *bags_of(kjt)[3:])
+    return self._embedding_bag_collection(keyed(kjt.keys(), bags))
+
+
+@substitutes(mc_modules.ManagedCollisionCollection, "forward")
+def managed_collision(self: Any, features: Any, mutate_miss_lengths: bool = True) -> Any:
+    if not is_exporting() and any(module.training for module in self._managed_collision_modules.values()):
+        # Older TorchRec has no such argument.
+        return eagerly(_stock_collision, self, features, *([] if mutate_miss_lengths else [False]))
+    kjt, values, lengths = _only(features, self._feature_names), [], []
+    for table, part in zip(self._table_to_features, split(kjt, self._table_feature_splits)):
+        module, own = self._managed_collision_modules[table], bags_of(part)
+        if module.training:
+            raise ExportError(
+                f"the managed collision module of table {table!r} is in training mode, where each call changes it",
+                hint="call model.eval() first",
+            )
+        # TorchRec passes each key's id count in the place of weights.
+        given = JaggedTensor(own.values, ids_per_key(own.lengths, own.strides), own.lengths.reshape(-1))
+        remapped = module({table: given}, mutate_miss_lengths=mutate_miss_lengths)[table]
+        values.append(remapped.values())
+        lengths.append(remapped.lengths())
+    bags = bags_of(kjt)
+    return keyed(kjt.keys(), Bags(torch.cat(values), bags.weights, torch.cat(lengths), *bags[3:]))
+
+
+@substitutes(mc_modules, "_mch_remap")
+def sorted_remap(
+    features: dict[str, JaggedTensor], mch_sorted_raw_ids: Tensor, mch_remapped_ids_mapping: Tensor, zch_index: int
+) -> dict[str, JaggedTensor]:
+    remapped = {}
+    for name, feature in features.items():
+        ids = feature.values()
+        slot = torch.searchsorted(mch_sorted_raw_ids[:-1], ids.long())
+        rows = torch.where(mch_sorted_raw_ids[slot] == ids, mch_remapped_ids_mapping[slot], zch_index)
+        remapped[name] = JaggedTensor(rows.to(ids.dtype), feature.weights_or_none(), flat_lengths(feature))
+    return remapped

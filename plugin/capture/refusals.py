@@ -1,0 +1,55 @@
+"""Models that trace, but whose program would be wrong."""
+
+import itertools
+from typing import Any
+
+from torch import nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+
+from recexport.ir.graph import Graph, weight_name
+from recexport.ir.source import locate_node, refuse_operators
+from recexport.ops.errors import ExportError
+
+_LOAD_HINT = "load real weights first, for example with load_state_dict(..., assign=True)"
+
+
+def refuse_meta_weights(model: Any) -> None:
+    for path, module in model.named_modules() if isinstance(model, nn.Module) else ():
+        for name, tensor in itertools.chain(
+            module.named_parameters(recurse=False), module.named_buffers(recurse=False)
+        ):
+            if tensor.device.type == "meta" and tensor.numel():
+                where = f"{type(module).__name__} ({path or 'the model'})"
+                full = f"{path}.{name}".lstrip(".")
+                raise ExportError(f"{full} is on the meta device, and has no values", where=where, hint=_LOAD_HINT)
+
+
+def refuse_randomness(program: ExportedProgram) -> None:
+    for node in program.graph.nodes:
+        if "dropout" in getattr(node.target, "__name__", "") and node.args[1] and node.args[2]:
+            raise ExportError(
+                "dropout is in training mode, so each call would score differently",
+                where=locate_node(node),
+                hint="call model.eval() first",
+            )
+
+
+def refuse_mutation(program: ExportedProgram) -> None:
+    nodes = {node.name: node for node in program.graph.nodes}
+    for spec in program.graph_signature.output_specs:
+        if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION, OutputKind.TOKEN):
+            raise ExportError(
+                f"each call would change the model's {str(spec.target).removeprefix('model.')}, as in training mode",
+                where=locate_node(nodes[spec.arg.name]),
+                hint="call model.eval() first, or move the update out of forward",
+            )
+
+
+def refuse_unlowered(graph: Graph) -> None:
+    refuse_operators(graph, lambda namespace: namespace == "fbgemm", "is not among those that recexport lowers")
+    for node in graph.placeholders:
+        name = weight_name(node)
+        if name is not None and graph.weights[name].device.type == "meta":
+            where = locate_node(next(iter(node.users)))
+            raise ExportError("a weight is on the meta device, and has no values", where=where, hint=_LOAD_HINT)

@@ -1,0 +1,1 @@
+"""The files that recexport writes and reads."""

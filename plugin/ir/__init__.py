@@ -1,0 +1,1 @@
+"""The graph that every route shares, and the analyses and tools that work on it."""

@@ -1,0 +1,33 @@
+"""Which nodes depend on the weights alone, so that they can be computed once."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves
+
+from recexport.ir.graph import CHECKS, Graph, value, weight_name
+from recexport.ops import fused
+
+# A constant stays one when a pass fuses it.
+_FUNCTIONS = (operator.getitem, fused.linear, fused.sum_product, fused.dot_pairs)
+
+
+def is_static(result: Any) -> bool:
+    leaves = tree_leaves(result)
+    return all(isinstance(leaf, Tensor) and all(isinstance(size, int) for size in leaf.shape) for leaf in leaves)
+
+
+def is_random(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def constants(graph: Graph) -> set[fx.Node]:
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        is_operator = isinstance(node.target, torch._ops.OpOverload) or node.target in _FUNCTIONS
+        pure = is_operator and node.target not in CHECKS and not is_random(node) and is_static(value(node))
+        if weight_name(node) is not None or (pure and found.issuperset(node.all_input_nodes)):
+            found.add(node)
+    return found

@@ -1,0 +1,183 @@
+"""A graph as text that is short enough to review by eye, and the same in every run and on every supported torch."""
+
+import inspect
+import operator
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from recexport.internals import expression_of
+from recexport.ir.graph import is_call, value
+from recexport.ops import fused
+from recexport.ops.lookup import LOOKUPS
+from recexport.ops.tables.layout import Layout, parse
+
+aten = torch.ops.aten
+# Each torch states what it knows about sizes in its own way.
+_INCIDENTAL = (
+    aten._assert_scalar.default,
+    aten._assert_tensor_metadata.default,
+    aten.sym_constrain_range.default,
+    aten.sym_constrain_range_for_size.default,
+)
+_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int)
+_READ_A_VALUE = (aten.item.default, aten._local_scalar_dense.default)
+_PLACEMENT = ("device", "layout", "pin_memory")
+_TO_THE_END = 2**63 - 1
+_MOST_LISTED = 4
+# Where torch 2.14 holds a constant, earlier ones compute it with these. See `ops/literals.py`.
+_SPELL_A_CONSTANT = ("full", "zeros", "arange", "mul", "add", "cat", "_to_copy")
+_MOST_NUMBERS = 8
+
+
+def _is_size(node: fx.Node) -> bool:
+    """Whether `node` is arithmetic on sizes, which is spelled where it is used. Reading a tensor's value is not."""
+    return node.op == "call_function" and isinstance(value(node), _NUMBERS) and not is_call(node, *_READ_A_VALUE)
+
+
+def _incidental_nodes(graph: fx.Graph) -> set[fx.Node]:
+    found: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        if is_call(node, *_READ_A_VALUE):
+            continue  # sizes are spelled with the symbol that it introduces
+        if is_call(node, *_INCIDENTAL) or (found.issuperset(node.users) and (node.users or _is_size(node))):
+            found.add(node)
+    return found
+
+
+def _operator_name(target: Any) -> str:
+    namespace, name = getattr(target, "namespace", "aten"), target.__name__.partition(".")[0]
+    return name if namespace == "aten" else f"{namespace}.{name}"
+
+
+def _parameters(node: fx.Node) -> dict[Any, Any]:
+    """Each parameter of the operator that `node` calls, with its default or `...`."""
+    if getattr(node.target, "__module__", None) == fused.__name__:
+        return dict.fromkeys(inspect.signature(node.target).parameters, ...)  # type: ignore[arg-type]
+    if (schema := getattr(node.target, "_schema", None)) is None:
+        return dict.fromkeys([*range(len(node.args)), *node.kwargs], ...)
+    return {each.name: each.default_value if each.has_default_value() else ... for each in schema.arguments}
+
+
+def _summary(layout: Layout) -> str:
+    """Which keys read which tables and how, with the features that are alike side by side."""
+    alike: dict[str, list[str]] = {}
+    for feature in layout.features:
+        table = layout.tables[feature.table]
+        how = "" if feature.pooling == "none" else f"{feature.pooling} of "
+        how += f"{table.format}[{table.rows}, {table.dim}]"
+        how += f" in {len(table.shards)} shards" * (len(table.shards) > 1) + " pruned" * bool(table.pruning)
+        alike.setdefault(how, []).append(layout.keys[feature.key])
+    parts = [f"{' '.join(keys)}: {how}" for how, keys in alike.items()]
+    return f"<{'; '.join(parts + ['skips bad ids'] * layout.skip_bad_ids)}>"
+
+
+def _literal(tensor: Tensor) -> str:
+    numbers = [f"{n:g}" if isinstance(n, float) else str(n) for n in tensor.flatten()[:_MOST_NUMBERS].tolist()]
+    return f"({', '.join(numbers + ['...'] * (tensor.numel() > _MOST_NUMBERS))})"
+
+
+class _Printer:
+    """Names nodes and symbolic sizes in the order in which they appear."""
+
+    def __init__(self, names: Mapping[fx.Node, str], weights: Mapping[str, Tensor]) -> None:
+        self._names = dict(names)
+        self._constants = {node: weights[name] for node, name in names.items() if re.fullmatch(r"constant_\d+", name)}
+        self._taken: Counter[str] = Counter()
+        self._symbols: dict[sympy.Symbol, sympy.Symbol] = {}
+
+    def lines(self, module: fx.GraphModule) -> Iterator[str]:
+        incidental = _incidental_nodes(module.graph)
+        for node in module.graph.nodes:
+            if node.op == "placeholder":
+                if node not in self._names:
+                    yield f"input {self._named(node, node.name)}: {self._type(value(node))}"
+            elif node.op == "output":
+                yield f"return {', '.join(map(self._argument, node.args[0]))}"
+            elif node.op == "get_attr":
+                yield f"def {self._named(node, 'body')}:"
+                yield from (f"  {line}" for line in self.lines(operator.attrgetter(node.target)(module)))
+            elif self._is_constant(node):
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda at: self._constants[at].cpu())
+                placed = {name: given for name, given in kwargs.items() if name not in _PLACEMENT}
+                self._constants[node] = node.target(*args, **placed)
+            elif node not in incidental and not _is_size(node) and node.target is not operator.getitem:
+                yield self._call(node)
+
+    def _is_constant(self, node: fx.Node) -> bool:
+        return _operator_name(node.target) in _SPELL_A_CONSTANT and self._constants.keys() >= set(node.all_input_nodes)
+
+    def _named(self, node: fx.Node, stem: str) -> str:
+        self._taken[stem] += 1
+        self._names[node] = stem if self._taken[stem] == 1 else f"{stem}#{self._taken[stem]}"
+        return self._names[node]
+
+    def _call(self, node: fx.Node) -> str:
+        name = _operator_name(node.target)
+        call = f"{name}({', '.join(self._arguments(node))})"
+        if value(node) is None:
+            return call
+        return f"{self._named(node, name.rpartition('.')[2].strip('_'))}: {self._type(value(node))} = {call}"
+
+    def _arguments(self, node: fx.Node) -> Iterator[str]:
+        """Those that differ from their defaults, by position up to the first that does not."""
+        parameters = _parameters(node)
+        given, by_position = dict(zip(parameters, node.args)) | node.kwargs, True
+        is_lookup = is_call(node, *LOOKUPS, fused.padded_lookup, fused.single_lookup)
+        for name, default in parameters.items():
+            argument: Any = given.get(name, default)
+            is_absent = argument is None and default is ... and is_lookup
+            if argument == default or is_absent or (name in _PLACEMENT and name in node.kwargs):
+                by_position = False
+            elif is_lookup and name == "layout":
+                yield _summary(parse(argument))
+            elif is_lookup and name == "storage" and len(argument) > _MOST_LISTED:
+                yield f"[{len(argument)} tensors]"
+            else:
+                yield f"{name}=" * (name in node.kwargs or not by_position) + self._argument(argument)
+
+    def _argument(self, argument: Any) -> str:
+        if isinstance(argument, list | tuple):
+            return f"[{', '.join(map(self._argument, argument))}]"
+        if not isinstance(argument, fx.Node):
+            return "end" if argument == _TO_THE_END else repr(argument).removeprefix("torch.")
+        if argument in self._constants:
+            return self._type(self._constants[argument]) + _literal(self._constants[argument])
+        if argument.target is operator.getitem:
+            return f"{self._argument(argument.args[0])}[{argument.args[1]}]"
+        return self._size(value(argument)) if _is_size(argument) else self._names[argument]
+
+    def _type(self, result: Any) -> str:
+        if isinstance(result, Tensor):
+            dtype = str(result.dtype).removeprefix("torch.").replace("float", "f").replace("uint", "u")
+            return f"{dtype.replace('int', 'i')}[{', '.join(map(self._size, result.shape))}]"
+        if isinstance(result, list | tuple):
+            return f"({', '.join(map(self._type, result))})"
+        return self._size(result)
+
+    def _size(self, size: Any) -> str:
+        """s0, s1 and so on are sizes of inputs. u0, u1 and so on depend on the data."""
+        expression = expression_of(size)
+        if not isinstance(expression, sympy.Basic):
+            return str(expression)
+        for symbol in sympy.preorder_traversal(expression):
+            if symbol.is_Symbol and symbol not in self._symbols:
+                kind = "u" if symbol.name.lstrip("z").startswith("u") else "s"
+                count = sum(known.name[0] == kind for known in self._symbols.values())
+                self._symbols[symbol] = sympy.Symbol(f"{kind}{count}", **symbol.assumptions0)
+        return str(expression.xreplace(self._symbols))
+
+
+def graph_text(module: fx.GraphModule, names: Mapping[fx.Node, str], weights: Mapping[str, Tensor]) -> str:
+    """One line for each input and each call. `names` has the weight of each placeholder that is not an input."""
+    return "\n".join(_Printer(names, weights).lines(module))
+
+
+def operator_counts(targets: Sequence[object]) -> str:
+    counts = Counter(getattr(target, "__name__", str(target)).partition(".")[0] for target in targets)
+    return ", ".join(f"{name} x{count}" if count > 1 else name for name, count in counts.most_common())

@@ -1,0 +1,52 @@
+"""Which of the user's lines a node comes from."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+import recexport
+from recexport import decomps, ops
+from recexport.ir.graph import Graph
+from recexport.ops.errors import ExportError
+
+
+def _folders(*packages: Any) -> tuple[str, ...]:
+    return tuple(f"{Path(package.__file__).parent}{os.sep}" for package in packages)
+
+
+_MACHINERY = (*_folders(torch, sympy, recexport, ops, decomps), contextlib.__file__, "<")
+LIBRARIES = (f"{os.sep}torchrec{os.sep}", f"{os.sep}fbgemm_gpu{os.sep}")
+
+
+def is_machinery(file: str) -> bool:
+    return file.startswith(_MACHINERY) and not file.startswith(("<stdin", "<string", "<ipython"))
+
+
+def locate_node(node: fx.Node) -> str | None:
+    """The user's module and line that made a node."""
+    lines = re.findall(r'File "(.*)", line (\d+), in \S+\n\s*(.*)', node.meta.get("stack_trace") or "")
+    theirs = [line for line in lines if not is_machinery(line[0])]
+    own = [line for line in theirs if not any(part in line[0] for part in LIBRARIES)] or theirs
+    stack = [(path, kind) for path, kind in (node.meta.get("nn_module_stack") or {}).values() if path]
+    module = stack and f"{stack[-1][1].rpartition('.')[2]} ({stack[-1][0].partition('.')[2] or 'the model'})"
+    return ", ".join(part for part in (module, own and "{}:{}: {}".format(*own[-1])) if part) or None  # type: ignore[misc]
+
+
+def refuse_operators(graph: Graph, is_refused: Callable[[str], bool], why: str) -> None:
+    for module in graph.module.modules():
+        for node in module.graph.nodes:  # type: ignore[union-attr]
+            # An operator that writes to its arguments is wrapped in one that does not.
+            for target in (node.target, *node.args[:2]):
+                if isinstance(target, torch._ops.OpOverload) and is_refused(target.namespace):
+                    raise ExportError(
+                        f"the operator {target.name()} {why}",
+                        where=locate_node(node),
+                        hint="write it with torch's operators, or with those in docs/operators.md",
+                    )

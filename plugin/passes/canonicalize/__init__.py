@@ -1,0 +1,1 @@
+"""The canonicalize stage: many spellings of a computation to one."""

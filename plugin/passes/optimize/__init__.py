@@ -1,0 +1,1 @@
+"""The optimize stage: algebra that saves work on every route."""

@@ -1,0 +1,1 @@
+"""Passes over embedding tables and their lookups."""

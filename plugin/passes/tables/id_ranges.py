@@ -1,0 +1,45 @@
+"""What the lookups of a graph say about its inputs: each key's range of ids, and the keys that nothing reads."""
+
+from typing import Any
+
+import torch
+
+from recexport.batch.schema import Schema
+from recexport.ir.graph import ASSERTIONS, CHECKS, Graph, is_call
+from recexport.ops.lookup import LOOKUPS
+from recexport.ops.tables.layout import parse
+from recexport.passes.canonicalize.drop_repeated_checks import batch_of
+
+aten = torch.ops.aten
+
+
+def record_id_ranges(graph: Graph, schema: Schema) -> None:
+    """Only ids that reach a table as they came have a range. One that is hashed or remapped first has none."""
+    for index, (port, node) in enumerate(zip(schema.inputs, graph.inputs)):
+        lookups = [user for user in node.users if is_call(user, *LOOKUPS) and user.args[2] is node]
+        own = [other for other in graph.inputs[index + 1 : index + 5] if any(other in batch_of(at) for at in lookups)]
+        read = set()
+        for lookup in lookups:
+            layout, lengths = parse(lookup.args[1]), batch_of(lookup)[1]  # type: ignore[arg-type]
+            keys = port.keys or [port.name]
+            if len(layout.keys) != len(keys) or (len(keys) > 1 and lengths not in own):
+                continue
+            for feature in layout.features:
+                key, limit = keys[feature.key], layout.tables[feature.table].id_limit
+                port.id_limits[key] = min(limit, port.id_limits.get(key, limit))
+                read.add(key)
+        if read and port.keys and all(_reads_by_key(user, port.keys, read) for at in (node, *own) for user in at.users):
+            weights = [graph.inputs[index + 1]] if schema.inputs[index + 1].role == "weights" else []
+            if all(_reads_by_key(user, port.keys, read) for at in weights for user in at.users):
+                port.unread_keys = [key for key in port.keys if key not in read]
+
+
+def _reads_by_key(user: Any, keys: list[str], read: set[str]) -> bool:
+    """Whether `user` of a jagged input looks at no key but those in `read`."""
+    if is_call(user, *LOOKUPS):
+        return list(parse(user.args[1]).keys) == keys  # type: ignore[arg-type]
+    if is_call(user, aten.sym_size.int):
+        return user.args[1] == 1 or all(is_call(at, *ASSERTIONS) for compare in user.users for at in compare.users)
+    if is_call(user, aten.select.int):
+        return user.args[1] == 0 and isinstance(user.args[2], int) and keys[user.args[2]] in read
+    return is_call(user, *CHECKS) and all(_reads_by_key(at, keys, read) for at in user.users)

@@ -1,0 +1,58 @@
+"""torch ships a kernel that pools int8 rows as it decodes them. It wants each row's scale and bias at the row's end."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from recexport.ir.graph import Graph, weight_name
+from recexport.ops.tables.layout import Shard, Table, parse
+from recexport.ops.tables.rows import TORCH_INT8, TORCH_INT8_TAIL, first_row_of
+
+
+def _can_repack(graph: Graph, storage: list[Any], table: Table) -> bool:
+    stacked = table.format == "int8" and all(shard.scales is not None for shard in table.shards)
+    return stacked and all(graph.weights[storage[shard.storage].meta["weight"]].is_cpu for shard in table.shards)
+
+
+def _repacked(shard: Shard) -> Shard:
+    pitch = shard.dim + TORCH_INT8_TAIL
+    return dataclasses.replace(shard, offset=first_row_of(shard) * pitch, pitch=pitch, scales=None)
+
+
+def repack_int8(graph: Graph) -> int:
+    """Repacked stacked int8 tables for torch's quantized pooling kernel."""
+    lookups: list[Any] = [node for node in graph.lookups() if all(map(weight_name, node.args[0]))]  # type: ignore[arg-type]
+    pooled = [lookup for lookup in lookups if lookup.target is torch.ops.recexport.pooled_lookup.default]
+
+    # A matrix is repacked only if each of its readers can then use the kernel, so that none is held twice.
+    scales_of: dict[Any, Any] = {}
+    spared: set[Any] = set()
+    for lookup in lookups:
+        storage, layout = lookup.args[0], parse(lookup.args[1])
+        for feature in layout.features:
+            table = layout.tables[feature.table]
+            plain = len(table.shards) == 1 and not table.pruning and table.padding_id is None
+            summed = lookup in pooled and feature.pooling != "max" and not layout.skip_bad_ids
+            if plain and summed and _can_repack(graph, storage, table):
+                scales_of[storage[table.shards[0].storage]] = storage[table.shards[0].scales]
+            else:
+                spared.update(storage[shard.storage] for shard in table.shards)
+
+    matrices = {}
+    for codes, scales in scales_of.items():
+        if codes not in spared:
+            tails = graph.weights[scales.meta["weight"]].float().view(torch.uint8)
+            rows = torch.cat([graph.weights[codes.meta["weight"]], tails], 1)
+            matrices[codes] = graph.add_weight(f"{weight_name(codes)}_rows", rows)
+    for lookup in lookups:
+        storage, layout = lookup.args[0], parse(lookup.args[1])
+        tables = tuple(
+            dataclasses.replace(table, format=TORCH_INT8, shards=(_repacked(table.shards[0]),))
+            if storage[table.shards[0].storage] in matrices
+            else table
+            for table in layout.tables
+        )
+        moved = [matrices.get(node, node) for node in storage]
+        lookup.args = (moved, dataclasses.replace(layout, tables=tables).dumps(), *lookup.args[2:])
+    return len(matrices)

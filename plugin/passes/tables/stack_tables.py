@@ -1,0 +1,99 @@
+"""Tables of one kind go into one matrix, so that plain operators can look all of them up at once."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recexport.ir.graph import Graph, weight_name
+from recexport.ops.tables.layout import FLOAT_FORMATS, INTEGER_BITS, SCALE_BIAS_BYTES, Shard, Table, parse
+from recexport.ops.tables.rows import shard_matrix
+
+
+def stored_parts(storage: list[Tensor], table: Table, shard: Shard) -> list[Tensor]:
+    """A shard without its row padding, in types that need no reinterpreting: values or codes, then scales."""
+    matrix = shard_matrix(storage, shard)
+    if table.format in FLOAT_FORMATS:
+        dtype = FLOAT_FORMATS[table.format]
+        return [matrix if matrix.dtype == dtype else _as(matrix[:, : shard.dim * dtype.itemsize], dtype)]
+    if table.format == "fp8":
+        return [matrix[:, : shard.dim]]
+    codes = matrix[:, SCALE_BIAS_BYTES : SCALE_BIAS_BYTES + shard.dim * INTEGER_BITS[table.format] // 8]
+    return [codes, _as(matrix[:, :SCALE_BIAS_BYTES], torch.float16)]
+
+
+def _as(columns: Tensor, dtype: torch.dtype) -> Tensor:
+    aligned = not (columns.stride(0) % dtype.itemsize or columns.storage_offset() % dtype.itemsize)
+    return (columns if aligned else columns.clone(memory_format=torch.contiguous_format)).view(dtype)
+
+
+class _Stacks:
+    """Matrices under construction, one for each kind of row and device."""
+
+    def __init__(self) -> None:
+        self.parts: list[list[Tensor]] = []
+        self.names: list[str] = []
+        self._places: dict[Any, int] = {}
+        self._rows: dict[int, int] = {}
+
+    def add(self, table: Table, shard: Shard, parts: list[Tensor]) -> Shard:
+        kind = (table.format, shard.dim, parts[0].device)
+        if kind not in self._places:
+            self._places[kind] = len(self.parts)
+            self.parts += [[] for _ in parts]
+            self.names += [f"{table.format}x{shard.dim}{suffix}" for suffix in ("", "_scales")[: len(parts)]]
+        place, pitch = self._places[kind], parts[0].shape[1]
+        first = self._rows.get(place, 0)
+        self._rows[place] = first + shard.rows
+        for stack, part in zip(self.parts[place:], parts):
+            stack.append(part)
+        scales = place + 1 if len(parts) > 1 else None
+        return dataclasses.replace(shard, storage=place, offset=first * pitch, pitch=pitch, scales=scales)
+
+    def add_map(self, mapping: Tensor) -> int:
+        self.parts.append([mapping])
+        self.names.append(f"pruning_{len(self.names)}")
+        return len(self.parts) - 1
+
+
+def _joined(shards: list[Shard]) -> tuple[Shard, ...]:
+    """Row shards that now follow one another in a matrix are one shard."""
+    joined = shards[:1]
+    for shard in shards[1:]:
+        last = joined[-1]
+        follows = (shard.storage, shard.offset) == (last.storage, last.offset + last.rows * last.pitch)
+        if follows and (shard.first_column, shard.first_row) == (last.first_column, last.first_row + last.rows):
+            joined[-1] = dataclasses.replace(last, rows=last.rows + shard.rows)
+        else:
+            joined.append(shard)
+    return tuple(joined)
+
+
+def stack_tables(graph: Graph) -> int:
+    """Stacked the tables of each format and width into one matrix."""
+    lookups: list[Any] = [node for node in graph.lookups() if all(map(weight_name, node.args[0]))]  # type: ignore[arg-type]
+    stacks, layouts = _Stacks(), []
+    stacked: dict[Any, dict[str, Any]] = {}
+    for lookup in lookups:
+        names: list[Any] = [weight_name(node) for node in lookup.args[0]]
+        storage, layout, tables = [graph.weights[name] for name in names], parse(lookup.args[1]), []
+        for table in layout.tables:
+            # A table that several lookups read is stacked once.
+            identity = tuple((names[shard.storage], shard.offset, shard.rows) for shard in table.shards)
+            if identity not in stacked:
+                shards = sorted(table.shards, key=lambda shard: (shard.first_column, shard.first_row))
+                moved = [stacks.add(table, shard, stored_parts(storage, table, shard)) for shard in shards]
+                pruning = table.pruning
+                if pruning is not None:
+                    mapping = storage[pruning.storage][pruning.offset : pruning.offset + pruning.ids]
+                    pruning = dataclasses.replace(pruning, storage=stacks.add_map(mapping), offset=0)
+                stacked[identity] = {"shards": _joined(moved), "pruning": pruning}
+            tables.append(dataclasses.replace(table, **stacked[identity]))
+        layouts.append(dataclasses.replace(layout, tables=tuple(tables)))
+
+    matrices = [parts[0].contiguous() if len(parts) == 1 else torch.cat(parts) for parts in stacks.parts]
+    nodes = [graph.add_weight(f"stacked_{name}", matrix) for name, matrix in zip(stacks.names, matrices)]
+    for lookup, layout in zip(lookups, layouts):
+        lookup.args = (nodes, layout.dumps(), *lookup.args[2:])
+    return len(lookups)

@@ -1,0 +1,1 @@
+"""Programs: calling, updating, explaining and loading them."""

@@ -1,0 +1,59 @@
+"""When a call fails, whether the batch is at fault, and how to say so. Only a failed call pays for this."""
+
+import re
+
+import torch
+from torch import Tensor
+
+from recexport.batch.schema import Schema
+from recexport.ir.graph import Graph
+from recexport.ops.checks import BAD_BATCH, check_jagged, first_true
+from recexport.ops.errors import InputError
+from recexport.ops.lookup import bad_id
+from recexport.ops.segments import ids_per_key
+
+# What torch says of an index out of range, and of a size that breaks what the trace took from the model's shapes.
+_ABOUT_THE_BATCH = re.compile(
+    r"Runtime assertion failed|out of (range|bounds)|Expected .* to be .* but received|Class values must be"
+)
+
+
+def _check_against_schema(schema: Schema, flat: list[Tensor]) -> None:
+    """The plain checks, for a graph whose own have become assertions that know no names or values."""
+    for index, port in enumerate(schema.inputs):
+        fields = {"values": flat[index]}
+        for other, tensor in zip(schema.inputs[index + 1 :], flat[index + 1 :]):
+            if port.role != "values" or other.role in ("tensor", "values"):
+                break
+            fields[other.role] = tensor
+        keys, runs = port.keys or [port.name], [flat[index].flatten()]
+        if port.role == "values":
+            lengths, strides = fields["lengths"] if port.keys else fields["lengths"][None], fields.get("strides")
+            check_jagged(keys, flat[index], lengths, strides, fields.get("inverse"))
+            runs = flat[index].split(ids_per_key(lengths, strides).tolist())
+        for key, ids in zip(keys, runs):
+            limit = port.id_limits.get(key) if schema.on_bad_id == "raise" else None
+            if limit is not None and (at := first_true((ids < 0) | (ids.long() >= limit))) is not None:
+                raise bad_id(key, "its table", limit, at, int(ids[at]))
+
+
+def blame(graph: Graph, schema: Schema, flat: list[Tensor], error: Exception) -> InputError | None:
+    """The error to raise for a batch that made a program raise `error`, or None if the batch is not to blame."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return None
+    device = next((weight.device for weight in graph.weights.values()), None)
+    try:
+        flat = [tensor.to(device) for tensor in flat]
+        if not any(graph.lookups()):
+            _check_against_schema(schema, flat)
+        with torch.no_grad():
+            graph.bound()(*flat)
+    except InputError as precise:
+        return precise
+    except Exception as plain:
+        said = str(plain).strip().partition("\n")[0]
+        if BAD_BATCH in said:
+            return InputError(said.partition(BAD_BATCH)[2])
+        if _ABOUT_THE_BATCH.search(said):
+            return InputError(f"the batch does not fit the model's shapes or indices: {said}")
+    return None

@@ -1,0 +1,92 @@
+"""An exported model, and every way out of it."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from recexport.backends.base import Settings
+from recexport.batch.schema import Schema
+from recexport.files import archive
+from recexport.files.atomic import PathLike
+from recexport.ir.graph import Graph
+from recexport.passes.pipeline import to_portable
+from recexport.runtime.explain import explain
+from recexport.runtime.runnable import Run, Runnable
+
+if TYPE_CHECKING:
+    from recexport.runtime.compiled import CompiledProgram
+
+
+class Program(Runnable):
+    """A model as one graph. It is called like the model, and shares the model's weights. `export` makes one."""
+
+    def __init__(self, graph: Graph, schema: Schema, *, is_portable: bool = False) -> None:
+        super().__init__(graph, schema)
+        self._is_portable = is_portable
+
+    def _bind(self, weights: dict[str, Tensor]) -> Run:
+        return torch.no_grad()(self._graph.bound(weights))
+
+    @property
+    def exported_program(self) -> ExportedProgram:
+        """The graph with plain, named tensors in and out. `flatten` gives its inputs."""
+        return self._lent_graph().to_exported()
+
+    def portable(self) -> "Program":
+        """The same program in operators that ship with torch. Quantized tables stay quantized."""
+        return self if self._is_portable else Program(to_portable(self._lent_graph()), self._schema, is_portable=True)
+
+    def compile(
+        self,
+        *,
+        device: torch.device | str | None = None,
+        dense: str = "auto",
+        precision: str = "fp32",
+        max_batch: int | None = None,
+        max_length: int | None = None,
+        validate: bool = True,
+    ) -> "CompiledProgram":
+        """The tuned path for this machine. `dense` is "auto", "native", "inductor" or "tensorrt".
+
+        On a GPU, `validate=False` drops the input checks, and with them the one host sync. A CPU always checks.
+        """
+        from recexport.runtime.compiled import CompiledProgram
+
+        named = None if device is None else str(torch.device(device))
+        settings = Settings(named, dense, precision, max_batch, max_length, self._is_portable, validate)
+        return CompiledProgram(self._lent_graph(), self._schema, settings)
+
+    def save(self, path: PathLike) -> None:
+        """Write a standard .pt2, atomically. A portable program's opens with `torch.export.load` and torch alone."""
+        with self._writer:
+            archive.write(path, archive.Archive(self._graph, self._schema, {"portable": self._is_portable}))
+
+    def split(self) -> tuple[ExportedProgram, ExportedProgram]:
+        """The sparse and the dense half: `dense.module()(*sparse.module()(*flat))` gives the flat outputs."""
+        from recexport.backends.split.cut import halves
+
+        return halves(self._lent_graph(), self._schema)
+
+    def tensorrt_plans(self, *, max_batch: int, max_length: int | None = None, precision: str = "fp32") -> list[bytes]:
+        """The dense part's serialized TensorRT plans. The RTX flavour builds them without a GPU."""
+        from recexport.backends.tensorrt.plans import build_plans
+
+        return build_plans(self._graph, self._schema, Settings(None, "tensorrt", precision, max_batch, max_length))
+
+    def save_torchscript(self, path: PathLike) -> None:
+        """Write a file that `torch.jit.load` runs with torch alone."""
+        from recexport.backends.torchscript import save_torchscript
+
+        save_torchscript(self.portable()._graph, self._schema, path)
+
+    def save_onnx(self, path: PathLike) -> None:
+        """Write a file that ONNX Runtime runs with nothing else installed."""
+        from recexport.backends.onnx.save import save_onnx
+
+        save_onnx(self.portable()._graph, self._schema, path)
+
+    def explain(self) -> str:
+        """A report on the inputs, the tables and the graph. A compiled program's says what runs where."""
+        return explain(self._graph, self._schema)

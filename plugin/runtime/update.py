@@ -1,0 +1,109 @@
+"""What an update of weights or rows has to write. Everything is checked here, before anything changes."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from recexport.ir.constants import constants
+from recexport.ir.graph import Graph, is_call, weight_name
+from recexport.ops.checks import first_true
+from recexport.ops.errors import InputError
+from recexport.ops.lookup import LOOKUPS
+from recexport.ops.tables.encode import encode
+from recexport.ops.tables.layout import INTEGER_BITS, Shard, Table, parse
+from recexport.ops.tables.rows import shard_matrix
+
+_ROWS_AT_ONCE = 1 << 16  # bounds the memory that quantizing a whole table takes
+
+
+class Write(NamedTuple):
+    """Stored rows for one shard in the weight `name`."""
+
+    name: str
+    shard: Shard
+    rows: Tensor
+    content: Tensor
+
+    def apply(self, weight: Tensor) -> None:
+        matrix = shard_matrix([weight], Shard(0, self.shard.rows, self.shard.dim, self.shard.pitch, self.shard.offset))
+        matrix[self.rows, : self.content.shape[1]] = self.content
+
+
+def _unknown(kind: str, name: str, known: Any) -> InputError:
+    close = difflib.get_close_matches(name, list(known), n=5, cutoff=0)
+    return InputError(f"the program has no {kind} {name!r}" + (f"; the nearest are {close}" if close else ""))
+
+
+def replacements(graph: Graph, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies of `weights`, in the types and on the devices of those that they replace."""
+    for name, new in weights.items():
+        if name not in graph.weights:
+            raise _unknown("weight", name, graph.weights)
+        old = graph.weights[name]
+        same_kind = new.dtype == old.dtype or (new.is_floating_point() and old.is_floating_point())
+        if new.shape != old.shape or not same_kind or new.is_meta:
+            raise InputError(f"weight {name!r} is {old.dtype}{list(old.shape)}, not {new.dtype}{list(new.shape)}")
+    return {
+        name: new.detach().to(graph.weights[name], copy=True, memory_format=torch.contiguous_format)
+        for name, new in weights.items()
+    }
+
+
+def _table(graph: Graph, name: str) -> tuple[Table, list[Any]]:
+    """The table of this name, and the names of its lookup's storage."""
+    found: dict[str, dict[Any, tuple[Table, list[Any]]]] = {}
+    lookup: Any
+    for lookup in graph.lookups():
+        storage = [weight_name(node) for node in lookup.args[0]]
+        for table in parse(lookup.args[1]).tables:
+            places = tuple((storage[shard.storage], shard.offset) for shard in table.shards)
+            if all(weight for weight, _ in places):
+                found.setdefault(table.name, {})[places] = table, storage
+    if not found:
+        raise InputError("the program has no tables by name, as a portable one has not: replace its weights instead")
+    if name not in found:
+        raise _unknown("table", name, found)
+    if len(found[name]) > 1:
+        raise InputError(f"{len(found[name])} tables are named {name!r}: replace their weights instead")
+    return next(iter(found[name].values()))
+
+
+def _check_rows(table: Table, rows: Tensor, values: Tensor) -> None:
+    what = f"table {table.name!r}"
+    if rows.dim() != 1 or rows.dtype not in (torch.int32, torch.int64):
+        raise InputError(f"{what}: the row numbers must be a vector of int32 or int64")
+    if values.shape != (rows.shape[0], table.dim) or not values.is_floating_point():
+        raise InputError(
+            f"{what} takes floats of shape {[rows.shape[0], table.dim]}, not {values.dtype}{list(values.shape)}"
+        )
+    if (at := first_true((rows < 0) | (rows >= table.rows))) is not None:
+        raise InputError(f"{what}: row {int(rows[at])} at position {at} is outside its {table.rows} rows")
+    if rows.unique().shape != rows.shape:
+        raise InputError(f"{what}: a row is given twice")
+    # A quantized row's scale and bias are fp16.
+    if table.format in INTEGER_BITS and values.numel() and not -32000 < values.min() <= values.max() < 32000:
+        raise InputError(f"{what}: the values are too large, or not numbers, for {table.format} rows")
+
+
+def row_writes(graph: Graph, name: str, rows: Tensor | None, values: Tensor) -> Iterator[Write]:
+    """For these `rows` of a table, or for all of it."""
+    table, storage = _table(graph, name)
+    rows = torch.arange(table.rows) if rows is None else torch.as_tensor(rows)
+    _check_rows(table, rows, values)
+    for shard in table.shards:
+        weight = graph.weights[storage[shard.storage]]
+        for some, floats in zip(rows.split(_ROWS_AT_ONCE), values.detach().split(_ROWS_AT_ONCE)):
+            local = some.to(floats.device).long() - shard.first_row
+            inside = (local >= 0) & (local < shard.rows)
+            content = encode(table, floats[inside, shard.first_column : shard.first_column + shard.dim], weight.dtype)
+            yield Write(storage[shard.storage], shard, local[inside].to(weight.device), content.to(weight.device))
+
+
+def only_looked_up(graph: Graph, name: str) -> bool:
+    """Whether nothing but lookups reads this weight, so that no back end holds anything computed from it."""
+    (node,) = (node for node in graph.placeholders if weight_name(node) == name)
+    folded = constants(graph)  # such as a lookup of positions
+    return all(is_call(user, *LOOKUPS) and user not in folded for user in node.users)

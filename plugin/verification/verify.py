@@ -1,0 +1,172 @@
+"""`verify`: compare a program with its model on the batches that tracing tends to get wrong."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recexport.backends.base import Settings
+from recexport.batch.tree import Leaf
+from recexport.capture.eager import corrected, left_as_found
+from recexport.capture.example import Example
+from recexport.verification.comparison import TOLERANCES, Mismatch, Output, opened, paired, usual_scales
+from recexport.verification.synthetic import Generator, Impossible
+
+
+@dataclass
+class Batch:
+    """What happened on one batch. `program(*batch.args, **batch.kwargs)` runs it again."""
+
+    name: str
+    status: str  # "matches", "differs" or "skipped"
+    error: float | None = None  # the largest absolute one, where the results could be compared
+    reason: str = ""
+    args: tuple[Any, ...] = field(default=(), repr=False)
+    kwargs: dict[str, Any] = field(default_factory=dict, repr=False)
+
+
+@dataclass(repr=False)
+class Report:
+    """False if the program differs from the model, or if no batch but the example could be compared."""
+
+    batches: list[Batch]
+    tolerance: float
+    notes: list[str]  # how the batches were narrowed to suit the model
+
+    @property
+    def largest_error(self) -> float:
+        return max((batch.error for batch in self.batches if batch.error is not None), default=0.0)
+
+    @property
+    def first_difference(self) -> Batch | None:
+        return next((batch for batch in self.batches if batch.status == "differs"), None)
+
+    def _count(self, status: str) -> int:
+        return sum(batch.status == status for batch in self.batches)
+
+    def __bool__(self) -> bool:
+        return self.first_difference is None and self._count("matches") > 1
+
+    def __repr__(self) -> str:
+        compared, skipped = len(self.batches) - self._count("skipped"), self._count("skipped")
+        if first := self.first_difference:
+            verdict = f"The program differs on {self._count('differs')} of {compared} batches, first on {first.name!r}"
+        elif self:
+            verdict = f"The program matches on {compared} batches" + f" ({skipped} skipped)" * bool(skipped)
+        else:
+            verdict = "Nothing is known: no batch but the example could be compared"
+        width = max(len(batch.name) for batch in self.batches)
+        lines = [f"{verdict}. Largest error {self.largest_error:.2g}; relative tolerance {self.tolerance:g}."]
+        for batch in self.batches:
+            error = "" if batch.error is None else f"{batch.error:.2g}"
+            lines.append(f"  {batch.name:{width}}  {batch.status}  {error:8} {batch.reason}".rstrip())
+        return "\n".join([*lines, *self.notes])
+
+
+def _said(error: Exception) -> str:
+    """TorchScript puts its message last, after a traceback."""
+    lines = str(error).strip().splitlines() or [""]
+    return (lines[-1] if "TorchScript" in lines[0] else f"{type(error).__name__}: {lines[0]}")[:200]
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:8])) + f" and {len(names) - 8} more" * (len(names) > 8)
+
+
+def _notes(generator: Generator) -> Iterator[str]:
+    restricted: dict[str, list[str]] = {}
+    for feature in generator.features:
+        if restriction := feature.restriction():
+            restricted.setdefault(restriction, []).append(feature.name)
+    for restriction, names in restricted.items():
+        yield f"{_some(names)} had only {restriction}, as in the example: the model refuses others."
+    if names := generator.without_range():
+        yield f"{_some(names)} had only the example's ids: their range is unknown."
+
+
+class _Trial:
+    """The model and the program, called on the same batches."""
+
+    def __init__(self, program: Callable[..., Any], model: Callable[..., Any], example: Example) -> None:
+        self._program, self._model, self._example = program, model, example
+        self.batches: list[Batch] = []
+        self.outputs: list[list[Output]] = []
+
+    def _result(self, function: Callable[..., Any], tensors: list[Tensor]) -> list[Leaf]:
+        args, kwargs = self._example.arguments(tensors)
+        return opened(function(*args, **kwargs))
+
+    def refusal(self, tensors: list[Tensor]) -> Exception | None:
+        try:
+            self._result(self._model, tensors)
+        except Exception as error:
+            return error
+        return None
+
+    def record(self, batch: Batch, outputs: Sequence[Output] = ()) -> None:
+        self.batches.append(batch)
+        self.outputs.append(list(outputs))
+
+    def run(self, name: str, tensors: list[Tensor]) -> None:
+        arguments = self._example.arguments(tensors)
+        try:
+            want = self._result(self._model, tensors)
+        except Exception as error:
+            return self.record(Batch(name, "skipped", None, f"the model raises {_said(error)}", *arguments))
+        try:
+            outputs = paired(self._result(self._program, tensors), want)
+        except Exception as error:
+            reason = str(error) if isinstance(error, Mismatch) else f"the program raises {_said(error)}"
+            return self.record(Batch(name, "differs", None, reason, *arguments))
+        largest = max((output.largest_error() for output in outputs), default=0.0)
+        self.record(Batch(name, "matches", largest, "", *arguments), outputs)
+
+    def judge(self, tolerance: float | None, precision: str) -> float:
+        """Mark the batches whose errors are too large. Returns the widest tolerance that an output had."""
+        scales, widest = usual_scales(self.outputs), TOLERANCES[precision] if tolerance is None else tolerance
+        for batch, outputs in zip(self.batches, self.outputs):
+            for output in outputs:
+                allowed = output.tolerance(precision) if tolerance is None else tolerance
+                widest = max(widest, allowed)
+                if not batch.reason and (difference := output.difference(allowed, scales[output.name])):
+                    batch.status, batch.reason = "differs", difference
+        return widest
+
+
+def verify(
+    program: Callable[..., Any],
+    model: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any] | None = None,
+    *,
+    tolerance: float | None = None,
+) -> Report:
+    """Compare `program` with `model` on the example `args`, and on edge batches made from it. Neither is changed.
+
+    program: a Program, a compiled or a loaded one, or anything else that is called like the model.
+    tolerance: an element may be off by this share of its own size plus its output's usual size. By default it
+        suits the precision with which the program was compiled.
+    """
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple of the model's arguments, not a {type(args).__name__}")
+    if tolerance is not None and not tolerance >= 0:
+        raise ValueError(f"tolerance must be at least 0, not {tolerance}")
+    schema, settings = getattr(program, "_schema", None), getattr(program, "_settings", Settings())
+    example = Example(model, tuple(args), kwargs or {}, schema)
+    trial = _Trial(program, corrected(model, example.ports, schema is not None and schema.expand_sequences), example)
+
+    with torch.no_grad(), left_as_found(model):
+        if error := trial.refusal(example.tensors):
+            raise ValueError(f"the model does not run on the example: {_said(error)}") from error
+        bounds = schema.sizes if schema else {}
+        generator = Generator(example.ports, bounds, example.tensors, settings.max_batch, settings.max_length)
+        generator.fit(lambda tensors: trial.refusal(tensors) is None)
+        trial.run("the example", example.tensors)
+        for recipe in generator.edges():
+            try:
+                trial.run(recipe.name, generator.draw(recipe))
+            except Impossible as why:
+                trial.record(Batch(recipe.name, "skipped", reason=str(why)))
+    return Report(trial.batches, trial.judge(tolerance, settings.precision), list(_notes(generator)))
