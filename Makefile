@@ -38,7 +38,7 @@ sanitize: setup
 	RECEXPORT_CXXFLAGS="-march=native -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all" \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	CXX=g++ ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-	$(BIN)/python -m pytest --capture=sys tests/test_properties.py tests/test_kernels.py
+	$(BIN)/python -m pytest --capture=sys tests/passes/test_properties.py tests/backends/native/test_kernels.py
 
 # mypy does not follow the mapping of folders to packages, so it reads a copy that is laid out as installed.
 lint: setup

@@ -1,4 +1,4 @@
-"""The private parts of Inductor that we rely on. tests/test_aoti.py fails when one moves."""
+"""The private parts of Inductor that we rely on. tests/backends/aoti/test_aoti.py fails when one moves."""
 
 import contextlib
 import re

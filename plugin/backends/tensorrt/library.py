@@ -1,4 +1,4 @@
-"""All that we use of Torch-TensorRT, most of it private. tests/test_tensorrt.py fails when a part moves.
+"""All that we use of Torch-TensorRT, most of it private. Its tests fail when a part moves.
 
 Its own `compile` loads each plan that it builds, and so needs a GPU. These are the same steps, up to the plan.
 """

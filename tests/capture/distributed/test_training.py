@@ -3,13 +3,13 @@
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from batches import KEYS, WIDTH, Requests
 from models import DIM, MIXED, MODELS, Apply, Case, bag_collection, dlrm, pooled, quantized, table_configs
+from paths import SUPPORT
 from torch import nn
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 from torchrec import EmbeddingBagCollection, PoolingType
@@ -244,7 +244,7 @@ def test_memory_holds_the_result_and_about_one_float_table(tmp_path):
         print(growth(400_000, sys.argv[1] + "/large"))
     """
     command = [sys.executable, "-c", textwrap.dedent(script), tmp_path]
-    run = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
+    run = subprocess.run(command, cwd=SUPPORT, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     table, result = 400_000 * 64 * 4, 4 * 400_000 * (4 + 32)
     assert result < int(run.stdout) < result + 1.3 * table

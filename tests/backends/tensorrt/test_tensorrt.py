@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +14,7 @@ import torch.nn.functional as F
 from batches import Requests, assert_same
 from cut_models import CUT_ONCE, exported, through
 from models import MODELS, Apply
+from paths import ROOT
 from torch import nn
 
 import recexport
@@ -254,7 +254,7 @@ def test_the_stand_ins_are_undone_after_an_error():
 
 @pytest.mark.slow
 def test_the_sample_prints_the_cut_and_writes_a_plan(tmp_path):
-    sample = Path(__file__).parents[1] / "samples" / "tensorrt_plan.py"
+    sample = ROOT / "samples" / "tensorrt_plan.py"
     done = subprocess.run([sys.executable, sample], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "pooled_lookup" in done.stdout and "bmm" in done.stdout
     assert (tmp_path / "dlrm.plan").read_bytes()[1:4] == PLAN_MAGIC

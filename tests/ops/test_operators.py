@@ -106,4 +106,4 @@ def test_table_and_registries_cover_the_same_operators():
 
 
 def test_coverage_page_is_current():
-    assert PAGE.read_text() == page(), "run `python tests/operator_table.py`"
+    assert PAGE.read_text() == page(), "run `python tests/support/operator_table.py`"

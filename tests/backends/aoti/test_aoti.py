@@ -7,7 +7,6 @@ import subprocess
 import sys
 import textwrap
 import zipfile
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +14,7 @@ import torch
 from artifacts import ODD_KEYS, assert_agrees, assert_refuses_bad_requests, open_package
 from batches import ROWS, WIDTH, Requests, assert_same
 from models import Apply, Case
+from paths import ROOT
 from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
@@ -22,7 +22,7 @@ import recexport
 from recexport.backends.aoti import executable as aoti
 
 pytestmark = pytest.mark.slow
-SAMPLE = Path(__file__).parents[1] / "samples" / "cpp"
+SAMPLE = ROOT / "samples" / "cpp"
 
 
 def forward(self, dense, kjt):

@@ -13,16 +13,17 @@ import torch
 from batches import assert_same
 from models import MODELS
 from natively import natively
+from paths import SUPPORT
 
 import recexport
 from recexport.backends.native import executable
 
-TESTS = Path(__file__).parent
-
 
 def run_python(code, *arguments, **environment):
     command = [sys.executable, "-c", code, *map(str, arguments)]
-    done = subprocess.run(command, env=os.environ | environment, cwd=TESTS, capture_output=True, text=True, timeout=900)
+    done = subprocess.run(
+        command, env=os.environ | environment, cwd=SUPPORT, capture_output=True, text=True, timeout=900
+    )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
     return done.stdout + done.stderr
 

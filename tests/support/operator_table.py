@@ -6,15 +6,15 @@ It drives test_operators.py. Run this file to write docs/operators.md from it.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import operator_references as references
 import operator_samples as samples
 import torch
 from operator_samples import GROUPING, KEYS, Draw, ints, longs
+from paths import ROOT
 
 CPU = torch.device("cpu")
-PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+PAGE = ROOT / "docs" / "operators.md"
 
 
 @dataclass(frozen=True)
@@ -246,7 +246,7 @@ CASES = [case for cases in TABLE.values() for case in cases]
 INTRODUCTION = """\
 # Operators
 
-<!-- Written by `python tests/operator_table.py`. Edit that file, not this one. -->
+<!-- Written by `python tests/support/operator_table.py`. Edit that file, not this one. -->
 
 These are the operators that recexport defines or lowers. Each has a fake, which gives a tracer its result's shape,
 type and device, and a decomposition into operators that ship with torch. `recexport.export` decomposes FBGEMM's, and
@@ -254,7 +254,7 @@ type and device, and a decomposition into operators that ship with torch. `recex
 If you call `run_decompositions(recexport.decompositions())` yourself, do it inside `recexport.enabled()`: outside,
 torch uses FBGEMM's fakes and assumes that no size is 0 or 1.
 
-For each row, `tests/test_operators.py` compares the fake with the real result, and the decomposition with the oracle.
+For each row, a test compares the fake with the real result, and the decomposition with the oracle.
 It then exports the operator once, and runs that at other sizes, down to one sample and no ids. A tolerance of 0 means
 equal bits; the others are both relative and absolute.
 """

@@ -41,7 +41,7 @@ def test_a_failed_import_has_its_cause_and_cure(installed, monkeypatch, versions
 
     installed(torch="2.14.1", **versions)
     with monkeypatch.context() as patch, pytest.raises(ImportError, match=cause) as caught:
-        patch.setattr(fbgemm.importlib, "import_module", fail)
+        patch.setattr(loading.importlib, "import_module", fail)
         loading.require_fbgemm()
     _, cure = str(caught.value).splitlines()
     assert cure.endswith('pip install "fbgemm-gpu-cpu==1.9.*"')

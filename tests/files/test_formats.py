@@ -1,11 +1,10 @@
 """A file that any release saved opens in this one. Never write the files in tests/formats again."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from batches import assert_same, kjt_of
 from models import each_way
+from paths import ROOT
 
 import recexport
 from recexport.files.archive import FORMAT_VERSION
@@ -23,5 +22,5 @@ SCORES = {1: [[-1.97222, 0.1845], [-0.70934, 0.38404], [-0.66446, 0.34203]]}
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_each_format_version_opens(version):
-    for program in each_way(recexport.load(Path(__file__).parent / "formats" / f"version_{version}.pt2")):
+    for program in each_way(recexport.load(ROOT / "tests" / "formats" / f"version_{version}.pt2")):
         assert_same(program(*REQUEST), {"score": torch.tensor(SCORES[version])})

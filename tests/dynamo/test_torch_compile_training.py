@@ -4,12 +4,12 @@ import copy
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from batches import KEYS, ROWS, Requests, assert_same
 from models import DIM, Apply, TargetAttention, bag_collection, dlrm, pooled, randomized, table_configs
+from paths import SUPPORT
 from torch import nn
 from torchrec.modules import mc_modules
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
@@ -95,7 +95,7 @@ def test_modules_that_change_themselves_still_do(make):
 
 
 def test_two_ranks_match_the_unsharded_model(tmp_path):
-    command = [sys.executable, Path(__file__).with_name("compiled_rank.py"), tmp_path / "rendezvous"]
+    command = [sys.executable, SUPPORT / "compiled_rank.py", tmp_path / "rendezvous"]
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
     ranks = [
         subprocess.Popen([*command, str(rank)], env=os.environ | loopback, stdout=subprocess.PIPE, text=True)
