@@ -6,7 +6,8 @@ from typing import Any
 from torch.export import ExportedProgram
 
 import recexport
-from recexport.ir.graph import Graph, weight_name
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import weight_name
 from recexport.ir.printing import graph_text
 from recexport.runtime.runnable import Runnable
 

@@ -12,7 +12,8 @@ from torch import fx, nn
 
 from recexport.batch.schema import SCHEMA_FILE, Schema, identifiers
 from recexport.files.atomic import PathLike, replacing
-from recexport.ir.graph import Graph, value, weight_name
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import value, weight_name
 from recexport.ir.size_rules import size_rules
 from recexport.ops.checks import BAD_BATCH
 from recexport.ops.errors import ExportError

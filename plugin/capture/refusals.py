@@ -7,7 +7,8 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
-from recexport.ir.graph import Graph, weight_name
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import weight_name
 from recexport.ir.source import locate_node, refuse_operators
 from recexport.ops.errors import ExportError
 

@@ -21,7 +21,8 @@ from recexport.capture.sizes import Sizes
 from recexport.capture.substitution import Options, patched
 from recexport.decomps import decompositions
 from recexport.internals import expression_of, is_fake, on_each_guard, partial_graphs_unprinted, sizes_may_be_0
-from recexport.ir.graph import Graph, value
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import value
 from recexport.ops.errors import ExportError, InputError
 
 

@@ -14,7 +14,7 @@ from recexport.dynamo.aot import apart_from_the_call
 from recexport.dynamo.lifting import Lifted, schema_of
 from recexport.dynamo.weights import FollowedWeights
 from recexport.internals import sizes_of_0_and_1_dynamic
-from recexport.ir.graph import value
+from recexport.ir.nodes import value
 from recexport.passes.pipeline import AFTER_CAPTURE, run_passes
 from recexport.runtime.blame import blame
 

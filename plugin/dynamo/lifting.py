@@ -13,9 +13,9 @@ from recexport.batch.tree import Tree
 from recexport.capture.sizes import Symbols
 from recexport.dynamo.symbols import name_batch_sizes
 from recexport.internals import expression_of
-from recexport.ir.graph import Graph, is_call, value, weight_name
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import is_call, is_view, value, weight_name
 from recexport.ops.lookup import LOOKUPS
-from recexport.passes.canonicalize.simplify import is_view
 
 aten = torch.ops.aten
 _CHECK = torch.ops.recexport.checked_lengths.default  # of (values, lengths, strides, inverse, keys)

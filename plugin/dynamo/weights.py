@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recexport.ir.graph import Graph, is_call, weight_name
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import is_call, weight_name
 from recexport.ops.lookup import LOOKUPS
 from recexport.runtime.runnable import Run
 

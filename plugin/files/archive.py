@@ -18,7 +18,8 @@ from recexport.batch.schema import SCHEMA_FILE, Schema
 from recexport.files.atomic import PathLike, replacing
 from recexport.files.vetting import vet_graph
 from recexport.internals import deserialize_program, saved_tensors, tensor_metadata
-from recexport.ir.graph import Graph, value, weight_name
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import value, weight_name
 from recexport.ops.errors import ExportError
 
 FORMAT_VERSION = 1

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
 
-from recexport.ir.graph import CHECKS, Graph, value, weight_name
+from recexport.ir.graph import CHECKS, Graph
+from recexport.ir.nodes import value, weight_name
 from recexport.ops import fused
 
 # A constant stays one when a pass fuses it.

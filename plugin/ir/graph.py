@@ -2,10 +2,9 @@
 
 import copy
 import itertools
-import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -16,34 +15,13 @@ from torch.utils import _pytree as pytree
 
 from recexport.batch.schema import identifiers
 from recexport.internals import fake_mode_of, sizes_of_0_and_1_dynamic, without_guards
+from recexport.ir.nodes import Target, is_call, value, weight_name
 from recexport.ops.lookup import LOOKUPS
 
 aten = torch.ops.aten
 ASSERTIONS = (aten._assert_async.msg, aten._assert_scalar.default, aten.sym_constrain_range_for_size.default)
 # These run for the batches that they refuse, even when nothing uses their result.
 CHECKS = (*ASSERTIONS, torch.ops.recexport.checked_lengths.default)
-
-
-def value(node: Any) -> Any:
-    """The fake tensor or symbolic number that a node computes. Anything else stands for itself."""
-    return node.meta.get("val") if isinstance(node, fx.Node) else node
-
-
-def weight_name(node: Any) -> str | None:
-    return node.meta.get("weight") if isinstance(node, fx.Node) and node.op == "placeholder" else None
-
-
-def is_call(node: Any, *targets: Any) -> bool:
-    return isinstance(node, fx.Node) and node.op == "call_function" and node.target in targets
-
-
-def argument(node: Any, index: int, name: str, default: Any = None) -> Any:
-    return node.args[index] if len(node.args) > index else node.kwargs.get(name, default)
-
-
-def retarget(node: fx.Node, target: Any, *args: Any) -> None:
-    """Compute the same value by another call."""
-    node.target, node.args, node.kwargs = target, args, {}
 
 
 @dataclass
@@ -70,7 +48,11 @@ class Graph:
     def output(self) -> fx.Node:
         return self.module.graph.output_node()
 
-    def calls(self, *targets: Any) -> Iterator[fx.Node]:
+    @property
+    def results(self) -> list[fx.Node]:
+        return list(cast(Sequence[fx.Node], self.output.args[0]))
+
+    def calls(self, *targets: Target) -> Iterator[fx.Node]:
         """The calls of these operators, but for those that are erased while the caller iterates."""
         return (node for node in self.nodes if is_call(node, *targets) and not node._erased)
 
@@ -219,8 +201,3 @@ class Graph:
 def _argument(node: Any) -> Any:
     kind = signatures.SymIntArgument if isinstance(value(node), torch.SymInt) else signatures.TensorArgument
     return kind(node.name)
-
-
-def outputs_of(node: fx.Node) -> dict[int, fx.Node]:
-    """The nodes that pick each result of an operator with several."""
-    return {user.args[1]: user for user in node.users if user.target is operator.getitem}  # type: ignore[misc]

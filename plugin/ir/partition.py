@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, fx
 
 from recexport.internals import expression_of
-from recexport.ir.graph import Graph, is_call, value, weight_name
-from recexport.passes.canonicalize.simplify import shape_of
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import is_call, is_number, shape_of, value, weight_name
 
 aten = torch.ops.aten
 Run = Callable[..., Sequence[Tensor]]
@@ -35,14 +35,6 @@ class Piece:
     @property
     def is_inside(self) -> bool:
         return self.level % 2 == 1
-
-
-def is_number(node: fx.Node) -> bool:
-    return isinstance(value(node), int | float | torch.SymInt | torch.SymFloat | torch.SymBool)
-
-
-def results_of(graph: Graph) -> list[fx.Node]:
-    return list(graph.output.args[0])  # type: ignore[arg-type]
 
 
 class Division:
@@ -152,7 +144,7 @@ class Division:
     def pieces(self) -> list[Piece]:
         """One for each level that has work to do, in order."""
         pieces: list[Piece] = []
-        wanted = dict.fromkeys(results_of(self._graph))
+        wanted = dict.fromkeys(self._graph.results)
         for level in reversed(range(self.last + 1)):
             gives = [node for node in wanted if self._home(node) == level]
             piece = self.piece(level, gives)
@@ -169,7 +161,7 @@ def chained(graph: Graph, pieces: Sequence[Piece], runs: Sequence[Run]) -> Run:
     """The function of the whole graph, from a function for each of its pieces."""
     slots = {node: at for at, node in enumerate([*graph.inputs, *(node for piece in pieces for node in piece.gives)])}
     steps = [(run, [slots[node] for node in piece.takes]) for piece, run in zip(pieces, runs, strict=True)]
-    results = [slots[node] for node in results_of(graph)]
+    results = [slots[node] for node in graph.results]
 
     def run_all(*inputs: Tensor) -> Sequence[Tensor]:
         held = list(inputs)

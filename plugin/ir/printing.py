@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from recexport.internals import expression_of
-from recexport.ir.graph import is_call, value
+from recexport.ir.nodes import is_call, value
 from recexport.ops import fused
 from recexport.ops.lookup import LOOKUPS
 from recexport.ops.tables.layout import Layout, parse

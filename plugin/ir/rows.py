@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, fx
 
 from recexport.ir.constants import constants, is_random, is_static
-from recexport.ir.graph import Graph, argument, is_call, value
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import RESHAPES, argument, is_call, rank_of, shape_of, value
 from recexport.ops import fused
-from recexport.passes.canonicalize.simplify import RESHAPES, shape_of
 
 aten, ops = torch.ops.aten, torch.ops.recexport
 
@@ -68,16 +68,12 @@ def is_pointwise(node: Any) -> bool:
     return (tagged and not is_random(node)) or node.target in _ALSO_POINTWISE
 
 
-def rank_of(node: Any) -> int:
-    return value(node).dim()
-
-
 def reduced_dims(node: Any) -> list[int]:
     """Of a reduction or a `sum_product`."""
     if node.target is fused.sum_product:
         dims, rank = node.args[2], max(map(rank_of, node.args[:2]))
     else:
-        dims, rank = argument(node, 1, "dim"), rank_of(node.args[0])
+        dims, rank = argument(node, "dim"), rank_of(node.args[0])
     return sorted(dim % rank for dim in dims or range(rank))
 
 
@@ -153,7 +149,7 @@ class Rowwise:
         if target is fused.sum_product:
             return self._reduced(node, self._common(node.args[:2], max(map(rank_of, node.args[:2]))), node.args[3])
         if target is aten.cat.default:
-            return self._apart(self._common(node.args[0], rank), [argument(node, 1, "dim", 0) % rank])
+            return self._apart(self._common(node.args[0], rank), [argument(node, "dim") % rank])
         if target in (*MATMULS, aten.scaled_dot_product_attention.default):
             has_vector = any(rank_of(operand) < 2 for operand in node.all_input_nodes)
             return None if has_vector else self._apart(self._common(node.all_input_nodes, rank), [rank - 2, rank - 1])
@@ -172,14 +168,14 @@ class Rowwise:
         if target in (aten.permute.default, aten.transpose.int):
             return axis._replace(dim=permutation(node).index(axis.dim))
         if target is aten.slice.Tensor:
-            return self._apart(axis, [argument(node, 1, "dim", 0) % rank])
+            return self._apart(axis, [argument(node, "dim") % rank])
         if target is aten.select.int:
             dim = node.args[1] % rank
             return self._apart(axis, [dim]) and axis._replace(dim=axis.dim - (dim < axis.dim))
         if target in (*SOFTMAXES, aten.index_select.default):
             return self._apart(axis, [node.args[1] % rank])
         if target in REDUCTIONS:
-            return self._reduced(node, axis, argument(node, 2, "keepdim", False))
+            return self._reduced(node, axis, argument(node, "keepdim"))
         if target is aten.layer_norm.default:
             return self._apart(axis, range(rank - len(node.args[1]), rank))
         if target is aten.index.Tensor:

@@ -4,7 +4,8 @@ import dataclasses
 from typing import Any
 
 from recexport.batch.schema import identifiers
-from recexport.ir.graph import Graph, weight_name
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import weight_name
 from recexport.ops.tables.layout import UNNAMED, parse
 
 

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from recexport.ir.graph import Graph, value
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import value
 
 aten = torch.ops.aten
 NARROW_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from recexport.ir.constants import constants
-from recexport.ir.graph import Graph, is_call, weight_name
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import is_call, weight_name
 from recexport.ops.checks import first_true
 from recexport.ops.errors import InputError
 from recexport.ops.lookup import LOOKUPS

@@ -20,7 +20,8 @@ from recexport.backends.aoti.source import input_checks
 from recexport.backends.base import Settings
 from recexport.batch.schema import SCHEMA_FILE, Schema
 from recexport.files import archive
-from recexport.ir.graph import Graph, value, weight_name
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import value, weight_name
 from recexport.ops.errors import ExportError
 from recexport.passes.narrow_matmuls import NARROW_TYPES, narrow_matmuls
 

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, fx
 
 from recexport.backends.native.emitter import Buffer, View, view_of
-from recexport.ir.graph import value
+from recexport.ir.nodes import shape_of, value
 from recexport.ir.rows import Axis, sample_shape
 from recexport.ops.checks import MAX_ELEMENTS
 from recexport.ops.native.library import Plan
-from recexport.passes.canonicalize.simplify import shape_of
 
 ABSENT = (-1, 0)
 

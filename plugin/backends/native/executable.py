@@ -14,7 +14,8 @@ from recexport.backends.native.partition import Partition
 from recexport.backends.native.region import Builder, Region
 from recexport.backends.native.residual import Residual
 from recexport.backends.native.sequences import sequence_kernel
-from recexport.ir.graph import Graph, is_call, weight_name
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import is_call, weight_name
 from recexport.ir.printing import operator_counts
 from recexport.ops import fused
 from recexport.ops.native.build import BuildError, fingerprint

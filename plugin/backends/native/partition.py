@@ -7,7 +7,8 @@ from torch import fx
 
 from recexport.backends.native.region import Region
 from recexport.backends.native.support import operands_read, why_not
-from recexport.ir.graph import Graph, is_call
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import is_call
 from recexport.ir.rows import MATMULS, SOURCES, Rowwise
 from recexport.ops import fused
 

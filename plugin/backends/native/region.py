@@ -9,11 +9,9 @@ from torch import Tensor, fx
 
 from recexport.backends.native.arguments import Arguments
 from recexport.backends.native.emitter import Emitter, View
-from recexport.ir.graph import is_call, value
+from recexport.ir.nodes import RESHAPES, cat_dim, is_call, shape_of, value
 from recexport.ir.rows import Rowwise, sample_shape
 from recexport.ops.native.library import Plan
-from recexport.passes.canonicalize.merge_slices import cat_dim
-from recexport.passes.canonicalize.simplify import RESHAPES, shape_of
 
 aten = torch.ops.aten
 Lowering = Callable[["Builder", Any], View]

@@ -11,7 +11,8 @@ from recexport.backends.native.partition import Partition
 from recexport.backends.native.region import Region
 from recexport.backends.native.sequences import batch_nodes
 from recexport.backends.native.support import why_not_lookup
-from recexport.ir.graph import ASSERTIONS, Graph, is_call, value
+from recexport.ir.graph import ASSERTIONS, Graph
+from recexport.ir.nodes import is_call, value
 from recexport.ops import fused
 from recexport.ops.tables.layout import parse
 

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from recexport.backends.native.arguments import Arguments, Refused
 from recexport.backends.native.emitter import Emitter, unmerged
 from recexport.backends.native.tables import column_blocks, id_limits
-from recexport.ir.graph import outputs_of
+from recexport.ir.nodes import outputs_of
 from recexport.ir.rows import Axis
 from recexport.ops.native.library import Plan
 from recexport.ops.segments import ids_per_key

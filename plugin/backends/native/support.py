@@ -14,11 +14,10 @@ from recexport.backends.native.lower import (
 from recexport.backends.native.lower.pointwise import LOGIC, POWERS
 from recexport.backends.native.region import LOWERINGS
 from recexport.backends.native.tables import INDEX_TYPES, why_not_native
-from recexport.ir.graph import argument, is_call, value
+from recexport.ir.nodes import RESHAPES, argument, is_call, shape_of, value
 from recexport.ir.rows import SOURCES, Rowwise, is_pointwise
 from recexport.ops import fused
 from recexport.ops.tables.layout import parse
-from recexport.passes.canonicalize.simplify import RESHAPES, shape_of
 
 aten = torch.ops.aten
 _MOST_DIMENSIONS = 7
@@ -86,7 +85,7 @@ def _why_not_options(node: Any, rows: Rowwise) -> str | None:
     if is_call(node, aten.pow.Tensor_Scalar) and node.args[1] not in POWERS:
         return f"its exponent is {node.args[1]}"
     if is_call(node, aten.scaled_dot_product_attention.default) and (
-        argument(node, 4, "dropout_p") or node.kwargs.get("enable_gqa")
+        argument(node, "dropout_p") or node.kwargs.get("enable_gqa")
     ):
         return "it has dropout or grouped queries"
     if is_call(node, aten.index.Tensor, aten.index_select.default, fused.dot_pairs):

@@ -8,7 +8,8 @@ from torch import Tensor, fx
 
 from recexport.backends.onnx.operators import REWRITES
 from recexport.backends.onnx.pooling import DOMAIN, Pooling
-from recexport.ir.graph import Graph, is_call, outputs_of, value, weight_name
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import is_call, outputs_of, value, weight_name
 from recexport.ops.checks import BAD_BATCH
 from recexport.ops.errors import ExportError
 from recexport.ops.tables.rows import TORCH_INT8_TAIL

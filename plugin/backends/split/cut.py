@@ -13,11 +13,11 @@ from recexport.backends.split.indices import GATHERS, check_index, indices_of
 from recexport.backends.split.retrace import retraced
 from recexport.backends.split.sizes import Sizes, reads_a_size
 from recexport.batch.schema import Schema
-from recexport.ir.graph import ASSERTIONS, Graph, is_call, weight_name
-from recexport.ir.partition import Division, Need, Piece, is_number, results_of
+from recexport.ir.graph import ASSERTIONS, Graph
+from recexport.ir.nodes import is_call, is_number, is_view, weight_name
+from recexport.ir.partition import Division, Need, Piece
 from recexport.ir.source import locate_node
 from recexport.ops.errors import ExportError
-from recexport.passes.canonicalize.simplify import is_view
 from recexport.passes.narrow_matmuls import is_matmul
 
 aten = torch.ops.aten
@@ -124,7 +124,7 @@ def halves(graph: Graph, schema: Schema) -> tuple[ExportedProgram, ExportedProgr
     division = cut.division(for_engines=False)
     if late := [node for node in cut.graph.nodes if division.levels[node] == 2]:
         raise _uncuttable(late[0], "belongs to the sparse side, and needs a result of the dense side")
-    dense = division.piece(1, results_of(cut.graph))
+    dense = division.piece(1, cut.graph.results)
     if node := next(filter(reads_a_size, dense.graph.nodes), None):
         raise _uncuttable(node, "reads a number from a tensor, and the dense side needs that number")
     sparse = division.piece(0, dense.takes, cut.graph.inputs)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from recexport.ir.graph import Graph, is_call, value
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import is_call, value
 from recexport.ops.checks import BAD_BATCH
 
 aten = torch.ops.aten

@@ -9,8 +9,8 @@ from torch.export import Dim
 
 from recexport.backends.split.sizes import Sizes, evaluated, symbols_of
 from recexport.internals import sizes_of_0_and_1_dynamic
-from recexport.ir.graph import Graph, value, weight_name
-from recexport.passes.canonicalize.simplify import shape_of
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import shape_of, value, weight_name
 
 aten = torch.ops.aten
 _WHOLE = (0, 2**63 - 1)

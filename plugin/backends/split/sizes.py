@@ -9,9 +9,8 @@ from torch.utils import _pytree as pytree
 
 from recexport.batch.schema import Schema, Size
 from recexport.internals import expression_of
-from recexport.ir.graph import Graph, value
-from recexport.ir.partition import is_number
-from recexport.passes.canonicalize.simplify import is_view, shape_of
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import is_number, is_view, shape_of, value
 
 BATCH, LENGTH = "max_batch", "max_length"  # each kind goes by the setting that bounds it
 

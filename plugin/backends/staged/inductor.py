@@ -11,7 +11,7 @@ from recexport.backends.base import Settings
 from recexport.backends.devices import on_device, weights_on
 from recexport.decomps import decompositions
 from recexport.ir.graph import Graph
-from recexport.ir.partition import Run, results_of
+from recexport.ir.partition import Run
 from recexport.passes.canonicalize.simplify import simplify
 from recexport.passes.narrow_matmuls import NARROW_TYPES, narrow_matmuls
 from recexport.passes.pipeline import run_passes
@@ -49,7 +49,7 @@ def checks_to_verdict(graph: Graph, keep: bool) -> list[str]:
             messages.append(str(check.args[1]))
         graph.module.graph.erase_node(check)
     if verdicts:
-        end.args = ((*results_of(graph), graph.call(end, aten.cat.default, verdicts)),)
+        end.args = ((*graph.results, graph.call(end, aten.cat.default, verdicts)),)
     graph.prune()
     return messages
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from recexport.backends.base import Settings
 from recexport.backends.split.sizes import BATCH, Sizes, evaluated, symbols_in
+from recexport.ir.nodes import shape_of
 from recexport.ir.partition import Piece
 from recexport.ops.errors import ExportError, InputError
-from recexport.passes.canonicalize.simplify import shape_of
 
 DEFAULT_MAX_BATCH = 4096
 

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from recexport.backends.devices import INSTALL, NO_PACKAGE, has_tensorrt
 from recexport.backends.tensorrt.standins import gpu_questions_answered
-from recexport.ir.graph import value
+from recexport.ir.nodes import value
 from recexport.ops.errors import ExportError
 
 _TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int8, torch.bool)

@@ -11,8 +11,9 @@ from recexport.backends.split.indices import indices_of, replace_index, size_alo
 from recexport.backends.tensorrt.decompositions import corrected
 from recexport.backends.tensorrt.library import Library
 from recexport.internals import sizes_of_0_and_1_dynamic
-from recexport.ir.graph import Graph, weight_name
-from recexport.ir.partition import Division, Need, Piece, is_number
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import is_number, weight_name
+from recexport.ir.partition import Division, Need, Piece
 from recexport.ir.printing import operator_counts
 from recexport.passes.narrow_matmuls import NARROW_TYPES, is_matmul, narrow_matmuls
 

@@ -12,7 +12,8 @@ from recexport.backends.tensorrt.bounds import Bound, bounds_of, extremes
 from recexport.backends.tensorrt.library import Library, opened
 from recexport.backends.tensorrt.lowering import decomposed, partitioned
 from recexport.batch.schema import Schema
-from recexport.ir.graph import Graph, value
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import value
 from recexport.ops.errors import ExportError
 
 

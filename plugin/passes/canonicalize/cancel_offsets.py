@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from recexport.ir.graph import Graph, argument, is_call, value
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import argument, is_call, value
 
 aten = torch.ops.aten
 _INDEX_TYPES = (torch.int32, torch.int64)
@@ -33,7 +34,7 @@ def _asserts_zero_start(node: Any) -> bool:
         node = node.args[0]
         if not is_call(node, target) or (target is aten.eq.Scalar and node.args[1] != 0):
             return False
-    is_first = argument(node, 2, "start") in (0, None) and argument(node, 3, "end") == 1
+    is_first = argument(node, "start") in (0, None) and argument(node, "end") == 1
     return is_first and _lengths_behind(node.args[0]) is not None
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import fx
 
 from recexport.ir.constants import constants
-from recexport.ir.graph import Graph, argument, is_call, retarget, value
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import argument, is_call, retarget, shape_of, value
 from recexport.ops import fused
-from recexport.passes.canonicalize.simplify import shape_of
 
 aten = torch.ops.aten
 
@@ -19,26 +19,26 @@ def _piece(node: Any) -> bool:
     whole, index = node.args
     source = whole.args[0]
     if is_call(whole, aten.split_with_sizes.default, aten.split.Tensor):
-        dim, sizes = argument(whole, 2, "dim", 0), whole.args[1]
+        dim, sizes = argument(whole, "dim"), whole.args[1]
         sizes = sizes if isinstance(sizes, list | tuple) else [sizes] * (index + 1)
         if not all(isinstance(size, int) for size in sizes):
             return False
         retarget(node, aten.slice.Tensor, source, dim, sum(sizes[:index]), sum(sizes[: index + 1]))
     elif is_call(whole, aten.unbind.int):
-        retarget(node, aten.select.int, source, argument(whole, 1, "dim", 0), index)
+        retarget(node, aten.select.int, source, argument(whole, "dim"), index)
     elif is_call(whole, aten.native_layer_norm.default) and index == 0:
         retarget(node, aten.layer_norm.default, *whole.args)
     elif is_call(whole, aten._scaled_dot_product_flash_attention_for_cpu.default) and index == 0:
         options = (
             whole.kwargs.get("attn_mask"),
-            argument(whole, 3, "dropout_p", 0.0),
-            argument(whole, 4, "is_causal", False),
+            argument(whole, "dropout_p"),
+            argument(whole, "is_causal"),
         )
         retarget(node, aten.scaled_dot_product_attention.default, *whole.args[:3], *options)
         node.kwargs = {"scale": whole.kwargs.get("scale")}
     elif is_call(whole, aten.max.dim, aten.min.dim) and index == 0:
         target = aten.amax.default if whole.target is aten.max.dim else aten.amin.default
-        retarget(node, target, source, [whole.args[1]], argument(whole, 2, "keepdim", False))
+        retarget(node, target, source, [whole.args[1]], argument(whole, "keepdim"))
     else:
         return False
     return True
@@ -66,7 +66,7 @@ def _batch_norm(graph: Graph, node: Any) -> None:
 
 def _linear(graph: Graph, node: Any, fixed: set[fx.Node]) -> bool:
     if node.target is aten.linear.default:
-        (x, weight), addend = node.args[:2], argument(node, 2, "bias")
+        (x, weight), addend = node.args[:2], argument(node, "bias")
     else:
         (x, weight), addend = node.args[-2:], node.args[0] if node.target is aten.addmm.default else None
     if weight not in fixed or x in fixed or value(weight).dim() != 2 or value(x).dim() < 2:
@@ -97,14 +97,14 @@ def _respelled(graph: Graph, node: Any, fixed: set[fx.Node]) -> bool:
     elif node.target is aten.prelu.default and value(node).dim() >= 2:
         retarget(node, aten._prelu_kernel.default, args[0], _by_channel(graph, node, args[1]))
     elif node.target is aten.stack.default:
-        dim = argument(node, 1, "dim", 0) % value(node).dim()
+        dim = argument(node, "dim") % value(node).dim()
         retarget(node, aten.cat.default, [graph.call(node, aten.unsqueeze.default, part, dim) for part in args[0]], dim)
     elif is_call(node, aten.concat.default, aten.concatenate.default):
-        retarget(node, aten.cat.default, args[0], argument(node, 1, "dim", 0))
+        retarget(node, aten.cat.default, args[0], argument(node, "dim"))
     elif (
         node.target is aten.linalg_vector_norm.default
         and _is_fp32(args[0])
-        and argument(node, 1, "ord", 2) == 2
+        and argument(node, "ord") == 2
         and len(args) > 2
         and args[2]
     ):
@@ -114,7 +114,7 @@ def _respelled(graph: Graph, node: Any, fixed: set[fx.Node]) -> bool:
             aten.sum.dim_IntList,
             squares,
             args[2],
-            argument(node, 3, "keepdim", False),
+            argument(node, "keepdim"),
             dtype=node.kwargs.get("dtype"),
         )
         retarget(node, aten.sqrt.default, total)

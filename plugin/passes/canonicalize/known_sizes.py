@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, fx
 
 from recexport.internals import expression_of
-from recexport.ir.graph import Graph, is_call, value
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import is_call, value
 from recexport.ir.rows import Rowwise
 from recexport.ops import fused
 

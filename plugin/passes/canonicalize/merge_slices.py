@@ -5,22 +5,18 @@ from typing import Any
 
 import torch
 
-from recexport.ir.graph import Graph, argument, is_call, value
-from recexport.passes.canonicalize.simplify import shape_of
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import argument, cat_dim, is_call, shape_of
 
 aten = torch.ops.aten
 
 
-def cat_dim(node: Any) -> int:
-    return argument(node, 1, "dim", 0) % value(node).dim()
-
-
 def as_range(node: Any, dim: int) -> tuple[Any, int, int] | None:
     """(source, start, stop), if `node` is a fixed range of another tensor along `dim`."""
-    if is_call(node, aten.slice.Tensor) and argument(node, 4, "step", 1) == 1:
-        source, along, start = node.args[0], argument(node, 1, "dim", 0), argument(node, 2, "start") or 0
+    if is_call(node, aten.slice.Tensor) and argument(node, "step") == 1:
+        source, along, start = node.args[0], argument(node, "dim"), argument(node, "start") or 0
     elif is_call(node, operator.getitem) and is_call(node.args[0], aten.split_with_sizes.default):
-        (source, sizes), along = node.args[0].args[:2], argument(node.args[0], 2, "dim", 0)
+        (source, sizes), along = node.args[0].args[:2], argument(node.args[0], "dim")
         start = sum(sizes[: node.args[1]]) if all(isinstance(size, int) for size in sizes) else None
     else:
         return None

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from recexport.ir.graph import Graph, is_call, retarget, value
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import cat_dim, is_call, retarget, shape_of, value
 from recexport.ops import fused
-from recexport.passes.canonicalize.merge_slices import as_range, cat_dim
-from recexport.passes.canonicalize.simplify import shape_of
+from recexport.passes.canonicalize.merge_slices import as_range
 
 aten = torch.ops.aten
 

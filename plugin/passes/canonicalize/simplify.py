@@ -7,17 +7,10 @@ import torch
 from torch import Tensor, fx
 
 from recexport.internals import expression_of
-from recexport.ir.graph import Graph, argument, is_call, value
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import RESHAPES, argument, is_call, is_view, shape_of, value
 
 aten = torch.ops.aten
-RESHAPES = (
-    aten.view.default,
-    aten._unsafe_view.default,
-    aten.reshape.default,
-    aten.unsqueeze.default,
-    aten.squeeze.dim,
-    aten.squeeze.dims,
-)
 _COPIES = (
     aten.alias.default,
     aten.detach.default,
@@ -26,11 +19,6 @@ _COPIES = (
     aten._to_copy.default,
     aten.expand.default,
 )
-
-
-def shape_of(node: Any) -> tuple[Any, ...]:
-    """Sizes as ints and expressions, which compare without making the trace assume anything."""
-    return tuple(expression_of(size) for size in value(node).shape)
 
 
 def _interchangeable(node: fx.Node, other: Any) -> bool:
@@ -48,7 +36,7 @@ def _source(node: fx.Node) -> Any:
         parts: Any = node.args[0]
         return parts[0] if len(parts) == 1 and _interchangeable(node, parts[0]) else None
     if is_call(node, aten.slice.Tensor):
-        start, end, step = argument(node, 2, "start"), argument(node, 3, "end"), argument(node, 4, "step", 1)
+        start, end, step = argument(node, "start"), argument(node, "end"), argument(node, "step")
         return node.args[0] if start in (0, None) and end in (sys.maxsize, None) and step == 1 else None
     if is_call(node, aten.permute.default):
         return node.args[0] if node.args[1] == list(range(value(node).dim())) else None
@@ -76,10 +64,6 @@ def simplify(graph: Graph) -> int:
         node.replace_all_uses_with(source)
         count += 1
     return count
-
-
-def is_view(node: fx.Node) -> bool:
-    return getattr(node.target, "is_view", False)
 
 
 def _reaches_output(node: fx.Node) -> bool:

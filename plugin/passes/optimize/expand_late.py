@@ -6,10 +6,10 @@ import torch
 from torch import fx
 
 from recexport.ir.constants import is_static
-from recexport.ir.graph import Graph, is_call, retarget, value
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import RESHAPES, is_call, retarget, value
 from recexport.ir.rows import MATMULS, SOURCES, Rowwise, sample_shape
 from recexport.ops import fused
-from recexport.passes.canonicalize.simplify import RESHAPES
 
 aten = torch.ops.aten
 _COSTLY = (fused.linear, fused.dot_pairs, fused.sum_product, aten.sum.dim_IntList, aten.mean.dim, *MATMULS)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from recexport.ir.graph import Graph, retarget, value
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import retarget, value
 from recexport.ops import fused
 from recexport.ops.tables.layout import parse
 

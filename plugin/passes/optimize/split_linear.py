@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from recexport.ir.graph import Graph, is_call, retarget, value
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import cat_dim, is_call, retarget, shape_of, value
 from recexport.ir.rows import Rowwise
 from recexport.ops import fused
-from recexport.passes.canonicalize.merge_slices import cat_dim
-from recexport.passes.canonicalize.simplify import shape_of
 from recexport.passes.optimize.expand_late import repeated
 
 aten = torch.ops.aten

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from recexport.batch.schema import Schema
-from recexport.ir.graph import ASSERTIONS, CHECKS, Graph, is_call
+from recexport.ir.graph import ASSERTIONS, CHECKS, Graph
+from recexport.ir.nodes import is_call
 from recexport.ops.lookup import LOOKUPS
 from recexport.ops.tables.layout import parse
 from recexport.passes.canonicalize.drop_repeated_checks import batch_of

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from recexport.ir.graph import Graph, weight_name
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import weight_name
 from recexport.ops.tables.layout import Shard, Table, parse
 from recexport.ops.tables.rows import TORCH_INT8, TORCH_INT8_TAIL, first_row_of
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recexport.ir.graph import Graph, weight_name
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import weight_name
 from recexport.ops.tables.layout import FLOAT_FORMATS, INTEGER_BITS, SCALE_BIAS_BYTES, Shard, Table, parse
 from recexport.ops.tables.rows import shard_matrix
 

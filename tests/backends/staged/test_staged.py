@@ -13,7 +13,7 @@ from recexport.backends.split.cut import Cut
 from recexport.backends.staged import executable as staged
 from recexport.backends.staged.inductor import InductorStage, checks_to_verdict, lowered
 from recexport.internals import fake_mode_of
-from recexport.ir.graph import value
+from recexport.ir.nodes import value
 from recexport.passes.pipeline import run_passes
 from recexport.passes.tables.stack_tables import stack_tables
 

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from recexport.ir.constants import constants
-from recexport.ir.graph import Graph, is_call, retarget, value
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import is_call, retarget, value
 from recexport.ir.rows import MATMULS, permutation
 from recexport.ops import fused
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from recexport.ir.graph import Graph, is_call, retarget, value
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import is_call, retarget, shape_of, value
 from recexport.ops import fused
-from recexport.passes.canonicalize.simplify import shape_of
 
 aten = torch.ops.aten
 

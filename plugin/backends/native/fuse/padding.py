@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from recexport.ir.graph import Graph, argument, is_call, outputs_of, retarget
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import RESHAPES, argument, is_call, outputs_of, retarget, shape_of
 from recexport.ops import fused
 from recexport.ops.tables.layout import parse
-from recexport.passes.canonicalize.simplify import RESHAPES, shape_of
 
 aten, ops = torch.ops.aten, torch.ops.recexport
 CHECK = ops.checked_lengths.default
@@ -40,7 +40,7 @@ def _taken(node: Any) -> tuple[Any, Any] | None:
     joined, _, index = node.args
     if not is_call(joined, aten.cat.default) or not is_call(index, aten.clamp.default):
         return None
-    values, least, most = joined.args[0][0], argument(index, 1, "min"), argument(index, 2, "max")
+    values, least, most = joined.args[0][0], argument(index, "min"), argument(index, "max")
     fits = least == 0 and is_call(most, aten.sym_size.int) and most.args == (values, 0)
     return (values, index.args[0]) if fits else None
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from recexport.ir.graph import Graph, is_call, value
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import RESHAPES, is_call, shape_of, value
 from recexport.ir.rows import is_pointwise, permutation
 from recexport.ops import fused
-from recexport.passes.canonicalize.simplify import RESHAPES, shape_of
 
 aten = torch.ops.aten
 # Whether each comparison is true of padding, and which of its operands holds the positions.

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from recexport.ir.graph import Graph, argument, is_call, retarget, value
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import argument, is_call, retarget, value
 from recexport.ir.rows import reduced_dims
 from recexport.ops import fused
 
@@ -19,6 +20,6 @@ def sum_products(graph: Graph) -> int:
         if not is_call(product, aten.mul.Tensor) or len(product.users) != 1 or not value(product).dim():
             continue
         if all(getattr(value(factor), "dtype", None) == value(node).dtype for factor in product.args):
-            retarget(node, fused.sum_product, *product.args, reduced_dims(node), argument(node, 2, "keepdim", False))
+            retarget(node, fused.sum_product, *product.args, reduced_dims(node), argument(node, "keepdim"))
             count += 1
     return count

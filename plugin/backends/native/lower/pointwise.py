@@ -7,7 +7,7 @@ import torch
 
 from recexport.backends.native.emitter import View
 from recexport.backends.native.region import LOWERINGS, Builder, lowers
-from recexport.ir.graph import argument, value
+from recexport.ir.nodes import argument, value
 from recexport.ir.rows import FILLS
 
 aten = torch.ops.aten
@@ -95,7 +95,7 @@ def convert(builder: Builder, node: Any) -> View:
 @lowers(*FILLS)
 def fill(builder: Builder, node: Any) -> View:
     builder.view(node.args[0])  # it may be the only input that has the number of samples
-    number = argument(node, 1, "fill_value", float(node.target is aten.ones_like.default))
+    number = 1.0 if node.target is aten.ones_like.default else argument(node, "fill_value") or 0.0
     return builder.emit.constant(torch.tensor(number, dtype=value(node).dtype, device="cpu")).expand(
         builder.shape(node)
     )

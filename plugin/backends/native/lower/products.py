@@ -9,7 +9,7 @@ from recexport.backends.native.emitter import Emitter, View, merged, unmerged
 from recexport.backends.native.lower.reductions import softmax
 from recexport.backends.native.packing import pack
 from recexport.backends.native.region import Builder, lowers
-from recexport.ir.graph import argument, value
+from recexport.ir.nodes import argument, value
 from recexport.ir.rows import MATMULS
 from recexport.ops import fused
 
@@ -71,11 +71,11 @@ def dot_pairs(builder: Builder, node: Any) -> View:
 
 @lowers(aten.scaled_dot_product_attention.default)
 def attention(builder: Builder, node: Any) -> View:
-    emit, mask, scale = builder.emit, argument(node, 3, "attn_mask"), node.kwargs.get("scale")
+    emit, mask, scale = builder.emit, argument(node, "attn_mask"), node.kwargs.get("scale")
     queries, keys, values = map(builder.view, node.args[:3])
     scores = matmul(emit, queries, keys.seen(lambda meta: meta.transpose(-1, -2)))
     scale = queries.shape[-1] ** -0.5 if scale is None else scale
-    if argument(node, 5, "is_causal", False):
+    if argument(node, "is_causal"):
         bias = emit.constant(torch.full(scores.shape[-2:], -math.inf, device="cpu").triu(1))
     elif mask is not None and value(mask).dtype == torch.bool:
         bias = emit.map("where", builder.view(mask), 0.0, -math.inf)

@@ -8,7 +8,7 @@ import torch
 
 from recexport.backends.native.emitter import Emitter, View, bits_of, merged
 from recexport.backends.native.region import Builder, lowers
-from recexport.ir.graph import argument
+from recexport.ir.nodes import argument
 from recexport.ir.rows import REDUCTIONS, SOFTMAXES, reduced_dims
 from recexport.ops import fused
 
@@ -63,9 +63,7 @@ def layer_norm(builder: Builder, node: Any) -> View:
     emit, x = builder.emit, builder.view(node.args[0])
     dims = range(len(x.shape) - len(node.args[1]), len(x.shape))
     centred = emit.map("sub", x, reduce(emit, "mean", x, None, dims))
-    spread = emit.map(
-        "sqrt", emit.map("add", reduce(emit, "mean", centred, centred, dims), argument(node, 4, "eps", 1e-5))
-    )
-    weight, bias = argument(node, 2, "weight") or 1.0, argument(node, 3, "bias") or 0.0
+    spread = emit.map("sqrt", emit.map("add", reduce(emit, "mean", centred, centred, dims), argument(node, "eps")))
+    weight, bias = argument(node, "weight") or 1.0, argument(node, "bias") or 0.0
     scaled = emit.map("mul", centred, emit.map("div", 1.0, spread))
     return emit.map("muladd", scaled, builder.view(weight), builder.view(bias), out=builder.out(node))

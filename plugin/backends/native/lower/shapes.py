@@ -7,7 +7,7 @@ import torch
 
 from recexport.backends.native.emitter import View, unmerged
 from recexport.backends.native.region import Builder, lowers
-from recexport.passes.canonicalize.simplify import RESHAPES
+from recexport.ir.nodes import RESHAPES
 
 aten = torch.ops.aten
 

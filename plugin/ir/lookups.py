@@ -1,0 +1,35 @@
+"""The arguments of a lookup node, by name."""
+
+from typing import NamedTuple
+
+from torch import fx
+
+from recexport.ir.nodes import arguments
+from recexport.ops.tables.layout import Layout, parse
+
+
+class Batch(NamedTuple):
+    """The tensors of a jagged batch. Plain ids have no lengths, and only a variable batch has the last two."""
+
+    ids: fx.Node
+    lengths: fx.Node | None = None
+    strides: fx.Node | None = None
+    inverse: fx.Node | None = None
+
+    @staticmethod
+    def of(node: fx.Node) -> "Batch":
+        """The batch that a lookup reads, or that `checked_lengths` checks."""
+        given = arguments(node)
+        return Batch(given.get("ids") or given["values"], *map(given.get, Batch._fields[1:]))
+
+
+class Lookup(NamedTuple):
+    storage: list[fx.Node]
+    layout: Layout
+    batch: Batch
+    weights: fx.Node | None  # one for each id
+
+    @staticmethod
+    def of(node: fx.Node) -> "Lookup":
+        given = arguments(node)
+        return Lookup(list(given["storage"]), parse(given["layout"]), Batch.of(node), given.get("weights"))
