@@ -1,21 +1,24 @@
 """The private parts of torch.export and its shape machinery that we rely on. tests/test_internals.py watches them."""
 
 import contextlib
+import copy
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableSet, Sequence
 from typing import Any
 from unittest import mock
 
 import sympy
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram
 from torch.fx import _pytree as fx_pytree
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental import symbolic_shapes
+from torch.fx.immutable_collections import immutable_list
 from torch.utils import _pytree as pytree
+from torch.utils._mode_utils import no_dispatch
 
 
 def sizes_of_0_and_1_dynamic() -> contextlib.AbstractContextManager[None]:
@@ -119,6 +122,58 @@ def hint_of(size: Any) -> Any:
 
 def fake_mode_of(values: Any) -> Any:
     return next(value.fake_mode for value in pytree.tree_leaves(values) if isinstance(value, FakeTensor))
+
+
+def _forked_shapes(shapes: symbolic_shapes.ShapeEnv) -> symbolic_shapes.ShapeEnv:
+    """The same symbols and facts, in containers of its own."""
+    fork = copy.copy(shapes)
+    for name, held in vars(shapes).items():
+        if isinstance(held, dict | list | MutableSet):
+            vars(fork)[name] = own = held.copy()  # type: ignore[union-attr]
+            if isinstance(own, dict):
+                dict.update(own, {key: list(entry) for key, entry in own.items() if isinstance(entry, list)})
+    fork.fake_tensor_cache.clear()
+    fork.pending_fresh_unbacked_symbols.clear()
+    return fork
+
+
+class FakeCopier:
+    """Copies fake tensors and symbolic numbers into a new fake mode, which starts out knowing what `mode` knows.
+
+    Tracing writes guards, replacements and new symbols into a fake mode, and memos onto its tensors.
+    """
+
+    def __init__(self, mode: FakeTensorMode) -> None:
+        self._shapes = mode.shape_env and _forked_shapes(mode.shape_env)
+        self._mode = FakeTensorMode(
+            allow_fallback_kernels=mode.allow_fallback_kernels,
+            allow_non_fake_inputs=mode.allow_non_fake_inputs,
+            shape_env=self._shapes,
+            static_shapes=mode.static_shapes,
+            export=mode.fake_tensor_converter.export,
+        )
+        self._mode.allow_scalar_outputs = mode.allow_scalar_outputs
+        self._numbers: dict[tuple[type, sympy.Basic], Any] = {}
+        self._storages: dict[tuple[int, torch.dtype], Tensor] = {}
+
+    def __call__(self, found: Any) -> Any:
+        if isinstance(found, torch.SymInt | torch.SymFloat | torch.SymBool):
+            if (key := (type(found), found.node._expr)) not in self._numbers:
+                self._numbers[key] = type(found)(found.node.with_shape_env(self._shapes))
+            return self._numbers[key]
+        if isinstance(found, FakeTensor) and found.layout == torch.strided:
+            return self._tensor(found)
+        return type(found)(map(self, found)) if type(found) in (tuple, list, immutable_list) else found
+
+    def _tensor(self, fake: FakeTensor) -> FakeTensor:
+        storage, device = fake.untyped_storage(), fake.device
+        sizes, strides, offset = self((tuple(fake.shape), fake.stride(), fake.storage_offset()))
+        with no_dispatch(), self._shapes.suppress_guards() if self._shapes else contextlib.nullcontext():
+            if (key := (storage._cdata, fake.dtype)) not in self._storages:
+                elements = self(storage.nbytes()) // fake.dtype.itemsize
+                self._storages[key] = torch.empty(elements, dtype=fake.dtype, device="meta")
+            meta = self._storages[key].as_strided(sizes, strides, offset).detach().requires_grad_(fake.requires_grad)
+        return FakeTensor(self._mode, meta, device, constant=fake.constant)
 
 
 def is_fake(tensor: Any) -> bool:

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings, con
 from torch.utils import _pytree as pytree
 
 from recexport.batch.schema import identifiers
-from recexport.internals import fake_mode_of, sizes_of_0_and_1_dynamic, without_guards
+from recexport.internals import FakeCopier, fake_mode_of, is_fake, sizes_of_0_and_1_dynamic, without_guards
 from recexport.ir.nodes import Target, is_call, value, weight_name
 from recexport.ops.lookup import LOOKUPS
 
@@ -65,10 +65,13 @@ class Graph:
         return {name for nodes in storage for name in map(weight_name, nodes) if name is not None}
 
     def copy(self) -> "Graph":
-        """With nodes of its own, and the same weight tensors."""
-        nodes = fx.Graph()
-        nodes.output(nodes.graph_copy(self.module.graph, {}))
-        return Graph(fx.GraphModule(self.module, nodes), dict(self.weights), dict(self.ranges))
+        """With the same weight tensors, and nodes and a fake mode of its own: tracing it leaves this graph as it is.
+
+        Symbols keep their names, so the two graphs' sizes compare as expressions. Their fake values do not mix.
+        """
+        fake = next(filter(is_fake, map(value, self.nodes)), None)
+        module = _copied(self.module, None if fake is None else FakeCopier(fake.fake_mode))
+        return Graph(module, dict(self.weights), dict(self.ranges))
 
     def insert(self, before: fx.Node, target: Any, args: Any, kwargs: Any, result: Any) -> fx.Node:
         """Insert a call whose fake result is known."""
@@ -142,7 +145,7 @@ class Graph:
     @staticmethod
     def from_exported(program: ExportedProgram) -> "Graph":
         """`program` must be functional. What it would write into its inputs is dropped."""
-        graph = Graph(program.graph_module, {}, dict(program.range_constraints)).copy()
+        graph = Graph(_copied(program.graph_module), {}, dict(program.range_constraints))
         held = {**program.state_dict, **program.constants}
         spare_names = (f"constant_{number}" for number in itertools.count())
         for node, spec in zip(graph.placeholders, program.graph_signature.input_specs):
@@ -195,7 +198,22 @@ class Graph:
             node.name = name
             if node.op == "placeholder":
                 node.target = name
-        self.module = self.copy().module  # a new graph knows the names as taken
+        self.module = _copied(self.module)  # a new graph knows the names as taken
+
+
+def _copied(module: fx.GraphModule, copy_fake: FakeCopier | None = None) -> fx.GraphModule:
+    """With new nodes, also in the branches of torch.cond."""
+    nodes = fx.Graph()
+    nodes.output(nodes.graph_copy(module.graph, {}))
+    for node in nodes.nodes:
+        if copy_fake and "val" in node.meta:
+            node.meta["val"] = copy_fake(node.meta["val"])
+            node.meta.pop("tensor_meta", None)  # it repeats the old sizes
+    copied = fx.GraphModule(module, nodes)
+    for name, branch in list(copied.named_children()):
+        if isinstance(branch, fx.GraphModule):
+            setattr(copied, name, _copied(branch, copy_fake))
+    return copied
 
 
 def _argument(node: Any) -> Any:
