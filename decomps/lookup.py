@@ -14,8 +14,9 @@ from recexport.decomps.registry import decomposes
 from recexport.ops import lookup  # noqa: F401
 from recexport.ops.checks import require
 from recexport.ops.segments import constant, ids_per_key, offsets_of, segment_positions, take
+from recexport.ops.tables.formats import TORCH_INT8
 from recexport.ops.tables.layout import Feature, Layout, Table, parse
-from recexport.ops.tables.rows import TORCH_INT8, first_row_of, good_ids, pool, pool_int8, pool_rows, read_rows
+from recexport.ops.tables.rows import first_row_of, good_ids, pool, pool_int8, pool_rows, read_rows
 from recexport.ops.vbe import bags_of_samples
 
 
@@ -90,7 +91,7 @@ def _pool(storage: list[Tensor], table: Table, pooling: str, ids: Tensor, bags: 
     weights, good = (None if tensor is None else tensor.to(matrix.device) for tensor in (weights, good))
     if table.padding_id is not None:
         good = ids != table.padding_id if good is None else good & (ids != table.padding_id)
-    kernel = pool_int8 if table.format == TORCH_INT8 else pool if matrix.dtype == torch.float32 else None
+    kernel = pool_int8 if table.format == TORCH_INT8.name else pool if matrix.dtype == torch.float32 else None
     if kernel and good is None and pooling != "max" and _whole_storage(storage, table):
         pooled = kernel(matrix, ids, offsets, weights)
         return (pooled / offsets.diff().clamp(min=1)[:, None] if pooling == "mean" else pooled).to(home)

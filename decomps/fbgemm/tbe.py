@@ -14,25 +14,19 @@ from recexport.decomps.fbgemm.checks import checked_offsets, feature_of_each, le
 from recexport.decomps.jagged import partition
 from recexport.decomps.registry import decomposes
 from recexport.ops.checks import require
-from recexport.ops.fbgemm.fakes import FLOAT_OUTPUTS, FORMATS, LOOKUP, POOLINGS, integer_output, unsupported
+from recexport.ops.fbgemm.fakes import LOOKUP, POOLINGS, integer_output, unsupported
 from recexport.ops.segments import constant
-from recexport.ops.tables.layout import INTEGER_BITS, SCALE_BIAS_BYTES, Table
-from recexport.ops.tables.rows import decode
+from recexport.ops.tables.formats import BY_FBGEMM_CODE, FORMATS, Float, Format
 
-_BITS = {"fp32": 32, "fp16": 16, "bf16": 16, "fp8": 8, **INTEGER_BITS}
-_CODES = {format: code for code, format in FORMATS.items()}
 _PRUNED = -1
 _MANAGED, _MANAGED_CACHING = 1, 2
 _FATAL, _WARNING, _IGNORE = 0, 1, 2
 
 
-def _header_bytes(format: str) -> int:
-    return SCALE_BIAS_BYTES if format in INTEGER_BITS else 0
-
-
 def _pitches(formats: Tensor, dims: Tensor, alignment: int) -> Tensor:
-    bits = read(constant([_BITS[format] for format in FORMATS.values()], dims), formats)
-    header = read(constant([_header_bytes(format) for format in FORMATS.values()], dims), formats)
+    known = [BY_FBGEMM_CODE.get(code) for code in range(max(BY_FBGEMM_CODE) + 1)]
+    bits = read(constant([format.bits if format else 0 for format in known], dims), formats)
+    header = read(constant([format.scale_bias_bytes if format else 0 for format in known], dims), formats)
     return (((dims * bits + 7) // 8 + header + alignment - 1) // alignment * alignment).clamp(min=1)
 
 
@@ -43,13 +37,13 @@ def _room(starts: Tensor, managed: Tensor, sizes: tuple[Any, Any]) -> Tensor:
     return torch.where(later, starts, ends[:, None]).amin(1) - starts
 
 
-def _decoded(data: Tensor, formats: Tensor, tables: list[Table]) -> Tensor:
+def _decoded(data: Tensor, formats: Tensor, widths: dict[Format, int]) -> Tensor:
     """[ids, widest dim]. Beyond its own table's width, a row holds anything."""
-    widest = max(table.dim for table in tables)
+    widest = max(widths.values())
     rows = data.new_zeros(data.shape[0], widest, dtype=torch.float32)
-    for table in tables:
-        values = torch.nn.functional.pad(decode(table, table.dim, data), (0, widest - table.dim))
-        rows = torch.where((formats == _CODES[table.format])[:, None], values, rows)
+    for format, dim in widths.items():
+        values = torch.nn.functional.pad(format.decode(data, dim), (0, widest - dim))
+        rows = torch.where((formats == format.fbgemm_code)[:, None], values, rows)
     return rows
 
 
@@ -90,11 +84,12 @@ def lookup(
     exponent_bits: int | None = -1,
     exponent_bias: int | None = -1,
 ) -> Tensor:
-    if FORMATS[output] not in FLOAT_OUTPUTS:
-        raise integer_output(FORMATS[output])
-    widths = {"int2": int2_dim, "int4": int4_dim, "int8": int8_dim, "fp8": fp8_dim, "fp16": fp16_dim, "fp32": fp32_dim}
-    fp8: dict[str, Any] = {"exponent_bits": exponent_bits, "exponent_bias": exponent_bias} if fp8_dim else {}
-    tables = [Table("", 0, dim, format, (), **fp8) for format, dim in widths.items() if dim]
+    if not isinstance(output_format := BY_FBGEMM_CODE[output], Float):
+        raise integer_output(output_format)
+    dims = {"int2": int2_dim, "int4": int4_dim, "int8": int8_dim, "fp8": fp8_dim, "fp16": fp16_dim, "fp32": fp32_dim}
+    widths = {
+        FORMATS[name].with_exponent(exponent_bits or 0, exponent_bias or 0): dim for name, dim in dims.items() if dim
+    }
     alignment = row_alignment or (1 if ids.device.type == "cpu" else 16)
 
     formats, managed = formats.long(), (placements == _MANAGED) | (placements == _MANAGED_CACHING)
@@ -104,20 +99,20 @@ def lookup(
     present = (ids >= 0) & (ids < read(limits, feature))
     require(present | (ids == _PRUNED), "an id is outside its table")
 
-    row_bytes = max(_header_bytes(table.format) + table.dim * _BITS[table.format] // 8 for table in tables)
+    row_bytes = max(format.row_bytes(dim) for format, dim in widths.items())
     first = read(starts, feature) + torch.where(present, ids, 0) * read(pitches, feature)
     index = first[:, None] + torch.arange(row_bytes, device=ids.device)
     data = read(storage, index)
     if managed_storage.shape[0]:
         data = torch.where(read(managed, feature)[:, None], read(managed_storage, index), data)
-    rows = torch.where(present[:, None], _decoded(data, read(formats, feature), tables), 0.0)
+    rows = torch.where(present[:, None], _decoded(data, read(formats, feature), widths), 0.0)
 
     if POOLINGS[pooling] != "none":
         # FBGEMM takes weights that are statically empty for none.
         if weights is not None and not statically_known_true(weights.shape[0] == 0):
             rows = rows * weights[:, None]
         rows = _pooled(rows, offsets, POOLINGS[pooling] == "mean", dim_offsets, total_dim)
-    return rows.to(FLOAT_OUTPUTS[FORMATS[output]])
+    return rows.to(output_format.dtype)
 
 
 @decomposes("fbgemm.bounds_check_indices")

@@ -9,17 +9,14 @@ from torch import Tensor
 
 from recexport.ops.errors import ExportError
 from recexport.ops.segments import with_rows
-from recexport.ops.tables.layout import SCALE_BIAS_BYTES
+from recexport.ops.tables.formats import BY_FBGEMM_CODE, INT8, Float, Format
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 FAKES: dict[str, Callable[..., Any]] = {}
 
 LOOKUP = "int_nbit_split_embedding_codegen_lookup_function"
-# FBGEMM's codes for number formats and for pooling.
-FORMATS = {0: "fp32", 1: "fp16", 2: "int8", 3: "int4", 4: "int2", 5: "bf16", 6: "fp8"}
-FLOAT_OUTPUTS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-POOLINGS = {0: "sum", 1: "mean", 2: "none"}
+POOLINGS = {0: "sum", 1: "mean", 2: "none"}  # by FBGEMM's code
 
 
 def fakes(*names: str) -> Callable[[Function], Function]:
@@ -298,8 +295,8 @@ def _bucketized(*args: Any) -> tuple[Tensor | None, ...]:
     return _bucketized_with_mapping(*args[:7])[:5]
 
 
-def integer_output(format: str) -> ExportError:
-    return unsupported(LOOKUP, f"output_dtype={format.upper()}", "Ask for FP32, FP16 or BF16.")
+def integer_output(format: Format) -> ExportError:
+    return unsupported(LOOKUP, f"output_dtype={format.name.upper()}", "Ask for FP32, FP16 or BF16.")
 
 
 @fakes(LOOKUP)
@@ -327,13 +324,13 @@ def _embeddings(
     fp8_dim: int | None = 0,
     *_: Any,
 ) -> Tensor:
-    features, format = starts.shape[0], FORMATS[output]
-    if format in ("int4", "int2"):  # the result would be of a quantized type, which no fake tensor has
+    features, format = starts.shape[0], BY_FBGEMM_CODE[output]
+    if format.bits < 8:  # the result would be of a quantized type, which no fake tensor has
         raise integer_output(format)
     if POOLINGS[pooling] == "none":
         rows, columns = ids.shape[0], max(int2_dim, int4_dim, int8_dim, fp16_dim, fp32_dim, fp8_dim or 0)
-        columns = columns + (SCALE_BIAS_BYTES if format == "int8" else 0)
+        columns = columns + format.scale_bias_bytes
     else:
         # A pooled int8 row has its scale and bias in fp32.
-        rows, columns = (offsets.shape[0] - 1) // features, total_dim + (8 * features if format == "int8" else 0)
-    return ids.new_empty(rows, columns, dtype=FLOAT_OUTPUTS.get(format, torch.uint8))
+        rows, columns = (offsets.shape[0] - 1) // features, total_dim + (8 * features if format is INT8 else 0)
+    return ids.new_empty(rows, columns, dtype=format.dtype if isinstance(format, Float) else torch.uint8)

@@ -12,10 +12,8 @@ from typing import Any
 
 import torch
 
-FLOAT_FORMATS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "fp64": torch.float64}
-# An integer row is an fp16 scale, an fp16 bias, and then unsigned codes, low bits first.
-INTEGER_BITS = {"int8": 8, "int4": 4, "int2": 2}
-SCALE_BIAS_BYTES = 4
+from recexport.ops.tables.formats import BY_DTYPE, FORMATS, Format
+
 UNNAMED = "(unnamed)"  # a plain embedding's table and key, until a pass names them
 
 
@@ -48,12 +46,16 @@ class Table:
     name: str
     rows: int
     dim: int
-    format: str  # a key of FLOAT_FORMATS or INTEGER_BITS, or "fp8"
+    format: str  # a key of FORMATS
     shards: tuple[Shard, ...]
     pruning: Pruning | None = None
     padding_id: int | None = None  # left out of its bag, and gets no gradient
     exponent_bits: int = 4  # of fp8
     exponent_bias: int = 7
+
+    @property
+    def row_format(self) -> Format:
+        return FORMATS[self.format].with_exponent(self.exponent_bits, self.exponent_bias)
 
     @property
     def id_limit(self) -> int:
@@ -82,8 +84,9 @@ class Layout:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the result: narrower tables are widened as they are read."""
-        return torch.float64 if any(table.format == "fp64" for table in self.tables) else torch.float32
+        """The type of the result. Narrower tables are widened as they are read."""
+        is_wide = any(FORMATS[table.format].decoded_dtype == torch.float64 for table in self.tables)
+        return torch.float64 if is_wide else torch.float32
 
     def only(self, features: list[int]) -> "Layout":
         """The same lookup for some of its features."""
@@ -121,5 +124,4 @@ def parse(text: str) -> Layout:
 
 def float_table(name: str, storage: int, rows: int, dim: int, dtype: torch.dtype, padding_id: int | None) -> Table:
     """A table that is a whole [rows, dim] tensor."""
-    (format,) = (format for format, candidate in FLOAT_FORMATS.items() if candidate == dtype)
-    return Table(name, rows, dim, format, (Shard(storage, rows, dim, pitch=dim),), padding_id=padding_id)
+    return Table(name, rows, dim, BY_DTYPE[dtype].name, (Shard(storage, rows, dim, pitch=dim),), padding_id=padding_id)

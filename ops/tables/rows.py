@@ -5,11 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from recexport.ops.segments import constant
-from recexport.ops.tables.layout import FLOAT_FORMATS, INTEGER_BITS, SCALE_BIAS_BYTES, Pruning, Shard, Table
-
-# A format that only `pool_int8` reads: a byte for each value, and then an fp32 scale and bias.
-TORCH_INT8, TORCH_INT8_TAIL = "torch_int8", 8
+from recexport.ops.tables.layout import Pruning, Shard, Table
 
 
 def shard_matrix(storage: Sequence[Tensor], shard: Shard) -> Tensor:
@@ -20,47 +16,11 @@ def shard_matrix(storage: Sequence[Tensor], shard: Shard) -> Tensor:
     return whole.reshape(-1).narrow(0, shard.offset, shard.rows * shard.pitch).view(shard.rows, shard.pitch)
 
 
-def fp8_values(exponent_bits: int, exponent_bias: int) -> list[float]:
-    """What each byte stands for in FBGEMM's FP8, which has subnormals and neither infinity nor NaN."""
-    steps = 2 ** (7 - exponent_bits)
-    magnitudes = [
-        (mantissa / steps + (exponent > 0)) * 2.0 ** (max(exponent, 1) - exponent_bias)
-        for exponent in range(2**exponent_bits)
-        for mantissa in range(steps)
-    ]
-    return magnitudes + [-magnitude for magnitude in magnitudes]
-
-
-def reinterpret(rows: Tensor, dtype: torch.dtype, columns: int) -> Tensor:
-    """The first `columns` values of type `dtype` in each row of bytes."""
-    return rows[:, : columns * dtype.itemsize].clone(memory_format=torch.contiguous_format).view(dtype)
-
-
-def decode(table: Table, dim: int, rows: Tensor, scale_bias: Tensor | None = None) -> Tensor:
-    if table.format in FLOAT_FORMATS:
-        dtype = FLOAT_FORMATS[table.format]
-        values = reinterpret(rows, dtype, dim) if rows.dtype == torch.uint8 else rows
-        return values.to(torch.promote_types(dtype, torch.float32))
-    if table.format == "fp8":
-        meanings = constant(fp8_values(table.exponent_bits, table.exponent_bias), rows, torch.float32)
-        return meanings[rows[:, :dim].long()]
-    if scale_bias is None:
-        scale_bias, rows = reinterpret(rows, torch.float16, 2), rows[:, SCALE_BIAS_BYTES:]
-    bits = INTEGER_BITS[table.format]
-    codes = rows[:, : dim * bits // 8].float()
-    if bits < 8:
-        # In floats, where every back end has the arithmetic, and it is exact.
-        shifted = (codes[:, :, None] * constant([2.0**-at for at in range(0, 8, bits)], rows, torch.float32)).floor()
-        codes = (shifted - (shifted * 2.0**-bits).floor() * 2.0**bits).flatten(1)
-    scale_bias = scale_bias.float()
-    return codes * scale_bias[:, :1] + scale_bias[:, 1:]
-
-
 def read_shard(storage: Sequence[Tensor], table: Table, shard: Shard, rows: Tensor) -> Tensor:
     matrix = shard_matrix(storage, shard)
     rows = rows.to(matrix.device)
     scale_bias = None if shard.scales is None else storage[shard.scales].index_select(0, rows + first_row_of(shard))
-    return decode(table, shard.dim, matrix.index_select(0, rows), scale_bias)
+    return table.row_format.decode(matrix.index_select(0, rows), shard.dim, scale_bias)
 
 
 def first_row_of(shard: Shard) -> int:

@@ -13,8 +13,7 @@ from recexport.ir.nodes import is_call, weight_name
 from recexport.ops.checks import first_true
 from recexport.ops.errors import InputError
 from recexport.ops.lookup import LOOKUPS
-from recexport.ops.tables.encode import encode
-from recexport.ops.tables.layout import INTEGER_BITS, Shard, Table, parse
+from recexport.ops.tables.layout import Shard, Table, parse
 from recexport.ops.tables.rows import shard_matrix
 
 _ROWS_AT_ONCE = 1 << 16  # bounds the memory that quantizing a whole table takes
@@ -84,8 +83,7 @@ def _check_rows(table: Table, rows: Tensor, values: Tensor) -> None:
         raise InputError(f"{what}: row {int(rows[at])} at position {at} is outside its {table.rows} rows")
     if rows.unique().shape != rows.shape:
         raise InputError(f"{what}: a row is given twice")
-    # A quantized row's scale and bias are fp16.
-    if table.format in INTEGER_BITS and values.numel() and not -32000 < values.min() <= values.max() < 32000:
+    if not table.row_format.can_encode(values):
         raise InputError(f"{what}: the values are too large, or not numbers, for {table.format} rows")
 
 
@@ -99,7 +97,8 @@ def row_writes(graph: Graph, name: str, rows: Tensor | None, values: Tensor) -> 
         for some, floats in zip(rows.split(_ROWS_AT_ONCE), values.detach().split(_ROWS_AT_ONCE)):
             local = some.to(floats.device).long() - shard.first_row
             inside = (local >= 0) & (local < shard.rows)
-            content = encode(table, floats[inside, shard.first_column : shard.first_column + shard.dim], weight.dtype)
+            columns = floats[inside, shard.first_column : shard.first_column + shard.dim]
+            content = table.row_format.encode(columns).view(weight.dtype)
             yield Write(storage[shard.storage], shard, local[inside].to(weight.device), content.to(weight.device))
 
 

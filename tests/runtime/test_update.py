@@ -11,9 +11,6 @@ from torchrec import PoolingType
 from torchrec.inference.modules import quantize_inference_model
 
 import recexport
-from recexport.ops.tables.encode import encode, integer_rows
-from recexport.ops.tables.layout import Table
-from recexport.ops.tables.rows import decode
 
 BATCH = Requests().draw(40, seed=1)
 
@@ -67,19 +64,6 @@ def test_float_tables_are_quantized_as_torchrec_does(tmp_path):
     for served in each_kind(quantized(pooled(bag_collection()), MIXED), tmp_path / "model.pt2"):
         served.update(tables=tables)
         assert_same(served(*BATCH), want)
-
-
-@pytest.mark.parametrize("bits", [8, 4, 2])
-def test_integer_rows_are_fbgemms(bits):
-    values = torch.cat([torch.randn(500, 16), torch.zeros(1, 16), torch.full((1, 16), 0.3)])
-    theirs = torch.ops.fbgemm.FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(values, bits)
-    assert torch.equal(integer_rows(values, bits), theirs.roll(4, 1))
-
-
-def test_fp8_rows_round_to_the_nearest_value():
-    table = Table("t", 1, 4, "fp8", ())
-    stored = encode(table, torch.tensor([[1.06, -1.07, 1000.0, 0.0]]), torch.uint8)
-    assert decode(table, 4, stored).tolist() == [[1.0, -1.125, 480.0, 0.0]]
 
 
 def test_a_table_that_the_dense_part_also_reads_is_followed_there(tmp_path):

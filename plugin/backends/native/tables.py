@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from recexport.backends.native.emitter import Emitter
-from recexport.ops.tables.layout import FLOAT_FORMATS, INTEGER_BITS, SCALE_BIAS_BYTES, Feature, Layout, Shard, Table
-from recexport.ops.tables.rows import fp8_values, shard_matrix
+from recexport.ops.tables.layout import Feature, Layout, Shard, Table
+from recexport.ops.tables.rows import shard_matrix
 
 INDEX_TYPES = (torch.int32, torch.int64)
 
@@ -16,6 +16,8 @@ INDEX_TYPES = (torch.int32, torch.int64)
 def why_not_native(layout: Layout) -> str | None:
     if layout.dtype != torch.float32:
         return "its tables are float64"
+    if unknown := [table.format for table in layout.tables if not table.row_format.has_native_decoder]:
+        return f"the kernels do not decode {unknown[0]} rows"
     if any(feature.pooling == "max" for feature in layout.features):
         return "it pools by maximum"
     if any(not table.rows or not table.dim for table in layout.tables):
@@ -23,16 +25,10 @@ def why_not_native(layout: Layout) -> str | None:
     return None
 
 
-def _row_bytes(table: Table, dim: int) -> int:
-    if table.format in INTEGER_BITS:
-        return SCALE_BIAS_BYTES + dim * INTEGER_BITS[table.format] // 8
-    return dim * (FLOAT_FORMATS[table.format].itemsize if table.format in FLOAT_FORMATS else 1)
-
-
 def _shard(emitter: Emitter, storage: Sequence[Tensor], table: Table, shard: Shard) -> tuple[int, ...]:
     matrix = shard_matrix(storage, shard).contiguous()
     pitch = shard.pitch * matrix.element_size()
-    if pitch < _row_bytes(table, shard.dim) or shard.scales is not None:
+    if pitch < table.row_format.row_bytes(shard.dim) or shard.scales is not None:
         raise ValueError(f"the storage of table {table.name!r} does not fit its layout")
     return emitter.address(matrix), shard.first_row, shard.rows, pitch
 
@@ -45,8 +41,8 @@ def column_blocks(
     if table.pruning:
         mapping = storage[table.pruning.storage].narrow(0, table.pruning.offset, table.pruning.ids).contiguous()
         mapping = mapping if mapping.dtype in INDEX_TYPES else mapping.long()
-    if table.format == "fp8":
-        meanings = torch.tensor(fp8_values(table.exponent_bits, table.exponent_bias), dtype=torch.float32, device="cpu")
+    if codebook := table.row_format.codebook():
+        meanings = torch.tensor(codebook, dtype=torch.float32, device="cpu")
     absent = table.padding_id if table.padding_id is not None and feature.pooling != "none" else -1
     blocks = []
     for first in sorted({shard.first_column for shard in table.shards}):
@@ -54,7 +50,7 @@ def column_blocks(
         dim = shards[0].dim
         blocks.append(
             (
-                (feature.key, column + first, dim, _row_bytes(table, dim), table.format),
+                (feature.key, column + first, dim, table.row_format.row_bytes(dim), table.format),
                 (table.id_limit, table.rows, absent, layout.skip_bad_ids, feature.pooling == "mean"),
                 (emitter.address(mapping), 0 if mapping is None else mapping.element_size(), emitter.address(meanings)),
                 [_shard(emitter, storage, table, shard) for shard in shards],

@@ -12,7 +12,7 @@ from recexport.ir.graph import Graph
 from recexport.ir.nodes import is_call, outputs_of, value, weight_name
 from recexport.ops.checks import BAD_BATCH
 from recexport.ops.errors import ExportError
-from recexport.ops.tables.rows import TORCH_INT8_TAIL
+from recexport.ops.tables.formats import TORCH_INT8
 
 aten = torch.ops.aten
 _ASSERTIONS = (aten._assert_async.msg, aten._assert_scalar.default)
@@ -68,7 +68,7 @@ def _mark_int8_pooling(graph: Graph) -> None:
         if (name := weight_name(args[0])) is None or len(args) != 9 or args[5] or not args[8]:
             continue
         if name not in parts:
-            split = graph.weights[name].tensor_split([-TORCH_INT8_TAIL], 1)
+            split = graph.weights[name].tensor_split([-TORCH_INT8.scale_bias_bytes], 1)
             codes, tails = (torch.nn.functional.pad(part, (0, 0, 0, 1)) for part in split)
             scales = tails.view(torch.float32).flatten()
             scales = scales.half() if torch.equal(scales.half().float(), scales) else scales

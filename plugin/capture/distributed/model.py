@@ -15,20 +15,12 @@ from recexport.capture.distributed.pieces import Stored, quantized, whole
 from recexport.capture.modules.lookups import runs_as
 from recexport.capture.modules.tbe_tables import TBE
 from recexport.ops.errors import ExportError
-from recexport.ops.tables.layout import INTEGER_BITS
+from recexport.ops.tables.formats import BY_QUANTIZE_DTYPE, Format
 
 Quantize = torch.dtype | Mapping[str, torch.dtype] | None
 
 COLLECTIONS = (EmbeddingBagCollection, EmbeddingCollection, FusedEmbeddingBagCollection, FusedEmbeddingCollection)
-# As TorchRec's own quantization spells them.
-_INTEGER_FORMATS = {
-    torch.int8: "int8",
-    torch.qint8: "int8",
-    torch.quint8: "int8",
-    torch.quint4x2: "int4",
-    torch.quint2x4: "int2",
-}
-_PRECISIONS = (torch.float32, torch.float16, *_INTEGER_FORMATS)
+_PRECISIONS = (torch.float32, torch.float16, *BY_QUANTIZE_DTYPE)
 
 
 def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -71,15 +63,15 @@ def _check_quantizable(collection: nn.Module, name: str, dtype: torch.dtype) -> 
     if dtype not in _PRECISIONS:
         raise ValueError(f"a table's precision must be one of {', '.join(map(str, _PRECISIONS))}, not {dtype!r}")
     # Integer rows put the whole collection on our lookup, which knows nothing of what was done to its modules.
-    for other in members_of(collection) if dtype in _INTEGER_FORMATS else [name]:
+    for other in members_of(collection) if dtype in BY_QUANTIZE_DTYPE else [name]:
         if not _is_plain(members_of(collection)[other]):
             raise ExportError(
                 f"table {name!r} cannot be quantized, because {other!r} is not a plain nn.EmbeddingBag or nn.Embedding",
                 hint="give `quantize` a dict that leaves this collection's tables out",
             )
-    if dtype in _INTEGER_FORMATS and member.embedding_dim * INTEGER_BITS[_INTEGER_FORMATS[dtype]] % 8:
+    if (format := BY_QUANTIZE_DTYPE.get(dtype)) and member.embedding_dim * format.bits % 8:
         raise ExportError(
-            f"table {name!r} has {member.embedding_dim} columns, not whole bytes of {_INTEGER_FORMATS[dtype]}",
+            f"table {name!r} has {member.embedding_dim} columns, not whole bytes of {format.name}",
             hint="give it torch.int8",
         )
 
@@ -128,18 +120,18 @@ def filled(model: nn.Module, weights: Mapping[Tensor, Stored], quantize: Quantiz
         return nn.Parameter(values, requires_grad=False) if isinstance(tensor, nn.Parameter) else values
 
     @functools.cache
-    def read_integers(tensor: Tensor, format: str) -> Tensor:
-        return quantized(weights[tensor], INTEGER_BITS[format])
+    def read_integers(tensor: Tensor, format: Format) -> Tensor:
+        return quantized(weights[tensor], format)
 
     changes: list[tuple[dict[str, Any], str, Any]] = []
     chosen = {members_of(collection)[name]: dtype for (collection, name), dtype in precisions.items()}
-    formats = {table: _INTEGER_FORMATS[dtype] for table, dtype in precisions.items() if dtype in _INTEGER_FORMATS}
+    formats = {table: BY_QUANTIZE_DTYPE[dtype] for table, dtype in precisions.items() if dtype in BY_QUANTIZE_DTYPE}
     for (collection, name), format in formats.items():
         member = members_of(collection)[name]
-        table = QuantizedTable(name, read_integers(member.weight, format), member.embedding_dim, format)
+        table = QuantizedTable(name, read_integers(member.weight, format), member.embedding_dim, format.name)
         changes.append((members_of(collection)._modules, name, table))
     for _, owner, registry, key in _places(model):
-        if chosen.get(owner) not in _INTEGER_FORMATS:
+        if chosen.get(owner) not in BY_QUANTIZE_DTYPE:
             changes.append((registry, key, read(registry[key], chosen.get(owner, registry[key].dtype))))
 
     with contextlib.ExitStack() as undo:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from recexport.ops.tables.layout import SCALE_BIAS_BYTES
+from recexport.ops.tables.formats import Format
 
 # The most values that are sent, or quantized, at once.
 BLOCK = 1 << 22
@@ -64,21 +64,17 @@ def _bands(table: Stored) -> Iterator[tuple[int, Stored]]:
     yield first, Stored((end - first, table.shape[1]), band)
 
 
-def _quantize_into(result: Tensor, band: Stored, bits: int) -> None:
+def _quantize_into(result: Tensor, band: Stored, format: Format) -> None:
     rows = band.pieces[0].read() if len(band.pieces) == 1 else whole(band, torch.float32)
     step = rows_per_block(band.shape[1])
     for source, target in zip(rows.split(step), result.split(step)):
-        floats = source.to("cpu", torch.float32).contiguous()
-        packed = torch.ops.fbgemm.FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(floats, bits)
-        # FBGEMM's quantizer ends a row with its scale and bias, and its lookup wants them first.
-        target[:, :SCALE_BIAS_BYTES] = packed[:, -SCALE_BIAS_BYTES:]
-        target[:, SCALE_BIAS_BYTES:] = packed[:, :-SCALE_BIAS_BYTES]
+        target.copy_(format.encode(source.cpu()))
 
 
-def quantized(table: Stored, bits: int) -> Tensor:
-    """The table's integer rows, [rows, pitch], with the values that TorchRec's own quantization gives."""
+def quantized(table: Stored, format: Format) -> Tensor:
+    """The table's stored rows in `format`, as a matrix of bytes."""
     rows, dim = table.shape
-    result = torch.empty(rows, SCALE_BIAS_BYTES + dim * bits // 8, dtype=torch.uint8, device="cpu")
+    result = torch.empty(rows, format.row_bytes(dim), dtype=torch.uint8, device="cpu")
     for first, band in _bands(table):
-        _quantize_into(result[first : first + band.shape[0]], band, bits)
+        _quantize_into(result[first : first + band.shape[0]], band, format)
     return result

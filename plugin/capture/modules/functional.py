@@ -11,7 +11,8 @@ import recexport.ops.lookup  # noqa: F401
 from recexport.batch.jagged import lengths_between
 from recexport.capture.substitution import is_exporting, skips_bad_ids, static, stock, substitutes
 from recexport.ops.errors import ExportError
-from recexport.ops.tables.layout import FLOAT_FORMATS, UNNAMED, Feature, Layout, float_table
+from recexport.ops.tables.formats import BY_DTYPE
+from recexport.ops.tables.layout import UNNAMED, Feature, Layout, float_table
 
 ops = torch.ops.recexport
 _embedding, _embedding_bag = stock(functional.embedding), stock(functional.embedding_bag)
@@ -31,7 +32,7 @@ def _layout_of(weight: Tensor, padding_id: int | None, pooling: str, max_norm: f
             "an embedding with max_norm rewrites its table on each call",
             hint="renormalise the table once, and set max_norm to None",
         )
-    if max_norm is not None or weight.dim() != 2 or weight.dtype not in FLOAT_FORMATS.values():
+    if max_norm is not None or weight.dim() != 2 or weight.dtype not in BY_DTYPE:
         return None
     if not all(isinstance(size, Tensor) or has_static_value(size) for size in weight.shape):
         return None

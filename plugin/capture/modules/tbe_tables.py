@@ -15,7 +15,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from recexport.capture.substitution import patched, static
 from recexport.ops.errors import ExportError
-from recexport.ops.tables.layout import SCALE_BIAS_BYTES, Pruning, Shard, Table
+from recexport.ops.tables.formats import INT8
+from recexport.ops.tables.layout import Pruning, Shard, Table
 
 TBE = IntNBitTableBatchedEmbeddingBagsCodegen
 _STORAGE_AT = {
@@ -92,7 +93,7 @@ def _check_servable(tbe: Any) -> None:
         raise ExportError(f"table {name!r} is in a {type(tbe).__name__}, whose rows are not in a tensor")
     if not tbe.weight_initialized:
         raise ExportError(f"table {name!r} has no weights yet", hint="call initialize_weights(), and load them")
-    if tbe.scale_bias_size_in_bytes != SCALE_BIAS_BYTES or tbe.reverse_qparam:
+    if tbe.scale_bias_size_in_bytes != INT8.scale_bias_bytes or tbe.reverse_qparam:
         raise ExportError(
             f"table {name!r} does not start its rows with an fp16 scale and bias",
             hint="build the TBE with the default scale_bias_size_in_bytes and reverse_qparam",
@@ -107,7 +108,7 @@ def tables_of(tbes: Iterable[Any]) -> list[Table]:
         names, sizes = _storage_names(tbe), _maps(tbe).sizes
         for index, (name, rows, dim, kind, _) in enumerate(tbe.embedding_specs):
             storage = first + names.index(_STORAGE_AT.get(tbe.weights_physical_placements[index], "weights_uvm"))
-            pitch = rounded_row_size_in_bytes(dim, kind, tbe.row_alignment, SCALE_BIAS_BYTES)
+            pitch = rounded_row_size_in_bytes(dim, kind, tbe.row_alignment, INT8.scale_bias_bytes)
             shard = Shard(storage, rows, dim, pitch, offset=int(tbe.weights_physical_offsets[index]))
             pruning = Pruning(first + len(names) - 1, sum(sizes[:index]), sizes[index]) if sizes[index] else None
             fp8 = (tbe.fp8_exponent_bits, tbe.fp8_exponent_bias) if kind.value == "fp8" else ()

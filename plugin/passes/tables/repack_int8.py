@@ -7,17 +7,18 @@ import torch
 
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import weight_name
+from recexport.ops.tables.formats import INT8, TORCH_INT8
 from recexport.ops.tables.layout import Shard, Table, parse
-from recexport.ops.tables.rows import TORCH_INT8, TORCH_INT8_TAIL, first_row_of
+from recexport.ops.tables.rows import first_row_of
 
 
 def _can_repack(graph: Graph, storage: list[Any], table: Table) -> bool:
-    stacked = table.format == "int8" and all(shard.scales is not None for shard in table.shards)
+    stacked = table.format == INT8.name and all(shard.scales is not None for shard in table.shards)
     return stacked and all(graph.weights[storage[shard.storage].meta["weight"]].is_cpu for shard in table.shards)
 
 
 def _repacked(shard: Shard) -> Shard:
-    pitch = shard.dim + TORCH_INT8_TAIL
+    pitch = TORCH_INT8.row_bytes(shard.dim)
     return dataclasses.replace(shard, offset=first_row_of(shard) * pitch, pitch=pitch, scales=None)
 
 
@@ -43,13 +44,12 @@ def repack_int8(graph: Graph) -> int:
     matrices = {}
     for codes, scales in scales_of.items():
         if codes not in spared:
-            tails = graph.weights[scales.meta["weight"]].float().view(torch.uint8)
-            rows = torch.cat([graph.weights[codes.meta["weight"]], tails], 1)
+            rows = TORCH_INT8.join(graph.weights[codes.meta["weight"]], graph.weights[scales.meta["weight"]])
             matrices[codes] = graph.add_weight(f"{weight_name(codes)}_rows", rows)
     for lookup in lookups:
         storage, layout = lookup.args[0], parse(lookup.args[1])
         tables = tuple(
-            dataclasses.replace(table, format=TORCH_INT8, shards=(_repacked(table.shards[0]),))
+            dataclasses.replace(table, format=TORCH_INT8.name, shards=(_repacked(table.shards[0]),))
             if storage[table.shards[0].storage] in matrices
             else table
             for table in layout.tables

@@ -8,25 +8,8 @@ from torch import Tensor
 
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import weight_name
-from recexport.ops.tables.layout import FLOAT_FORMATS, INTEGER_BITS, SCALE_BIAS_BYTES, Shard, Table, parse
+from recexport.ops.tables.layout import Shard, Table, parse
 from recexport.ops.tables.rows import shard_matrix
-
-
-def stored_parts(storage: list[Tensor], table: Table, shard: Shard) -> list[Tensor]:
-    """A shard without its row padding, in types that need no reinterpreting: values or codes, then scales."""
-    matrix = shard_matrix(storage, shard)
-    if table.format in FLOAT_FORMATS:
-        dtype = FLOAT_FORMATS[table.format]
-        return [matrix if matrix.dtype == dtype else _as(matrix[:, : shard.dim * dtype.itemsize], dtype)]
-    if table.format == "fp8":
-        return [matrix[:, : shard.dim]]
-    codes = matrix[:, SCALE_BIAS_BYTES : SCALE_BIAS_BYTES + shard.dim * INTEGER_BITS[table.format] // 8]
-    return [codes, _as(matrix[:, :SCALE_BIAS_BYTES], torch.float16)]
-
-
-def _as(columns: Tensor, dtype: torch.dtype) -> Tensor:
-    aligned = not (columns.stride(0) % dtype.itemsize or columns.storage_offset() % dtype.itemsize)
-    return (columns if aligned else columns.clone(memory_format=torch.contiguous_format)).view(dtype)
 
 
 class _Stacks:
@@ -84,7 +67,10 @@ def stack_tables(graph: Graph) -> int:
             identity = tuple((names[shard.storage], shard.offset, shard.rows) for shard in table.shards)
             if identity not in stacked:
                 shards = sorted(table.shards, key=lambda shard: (shard.first_column, shard.first_row))
-                moved = [stacks.add(table, shard, stored_parts(storage, table, shard)) for shard in shards]
+                moved = [
+                    stacks.add(table, shard, table.row_format.parts(shard_matrix(storage, shard), shard.dim))
+                    for shard in shards
+                ]
                 pruning = table.pruning
                 if pruning is not None:
                     mapping = storage[pruning.storage][pruning.offset : pruning.offset + pruning.ids]
