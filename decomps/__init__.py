@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from recexport.decomps import jagged, lookup  # noqa: F401
+from recexport.decomps import jagged, lookup, samples  # noqa: F401
 from recexport.decomps.registry import TABLE
 
 FBGEMM_MODULES = (
@@ -25,7 +25,7 @@ FBGEMM_MODULES = (
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """A table for `ExportedProgram.run_decompositions` that leaves only operators that ship with torch."""
     # No graph holds FBGEMM's operators unless it is loaded, and a saved program must lower without it.
-    if sys.modules.get("gpu"):
+    if sys.modules.get("fbgemm_gpu"):
         for name in FBGEMM_MODULES:
             importlib.import_module(f"recexport.decomps.fbgemm.{name}")
     return dict(TABLE)

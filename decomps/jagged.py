@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from recexport.decomps.fbgemm.checks import checked_offsets, starts_and_ends
 from recexport.decomps.registry import decomposes
 from recexport.ops.checks import MAX_ELEMENTS, require
-from recexport.ops.padding import pad_runs
+from recexport.ops.padding import pad_between, pad_runs
 from recexport.ops.segments import offsets_of, segment_positions, take
 from recexport.ops.vbe import bags_of_samples
 
@@ -84,6 +85,11 @@ def to_padded(values: Tensor, lengths: Tensor, width: Any, padding: float) -> Te
     if width is None:
         width = limited_size(lengths.max(), lengths.shape[0] * math.prod(values.shape[1:]))
     return pad_runs(values, lengths, width, padding)
+
+
+@decomposes("recexport.pad_by_offsets")
+def pad_by_offsets(values: Tensor, offsets: Tensor, width: Any, padding: float) -> Tensor:
+    return pad_between(values, *starts_and_ends(checked_offsets(offsets, values.shape[0])), width, padding)
 
 
 @decomposes("recexport.pad_vbe")

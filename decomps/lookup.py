@@ -36,7 +36,7 @@ def _named(features: Sequence[Feature]) -> str:
     return f"key {features[0].key}" if len(features) == 1 else f"one of {len(features)} keys"
 
 
-def _rows(storage: list[Tensor], layout: Layout, feature: Feature, ids: Tensor) -> Tensor:
+def feature_rows(storage: list[Tensor], layout: Layout, feature: Feature, ids: Tensor) -> Tensor:
     table = layout.tables[feature.table]
     ids, good = _checked_ids(storage, layout, table, ids, table.id_limit, _named([feature]))
     rows = read_rows(storage, table, ids).to(layout.dtype)
@@ -46,7 +46,7 @@ def _rows(storage: list[Tensor], layout: Layout, feature: Feature, ids: Tensor) 
 @decomposes("recexport.row_lookup")
 def row_lookup(storage: list[Tensor], layout: str, ids: Tensor) -> Tensor:
     parsed = parse(layout)
-    return _rows(storage, parsed, parsed.features[0], ids.flatten()).view(*ids.shape, parsed.dims[0])
+    return feature_rows(storage, parsed, parsed.features[0], ids.flatten()).view(*ids.shape, parsed.dims[0])
 
 
 @decomposes("recexport.sequence_lookup")
@@ -59,7 +59,7 @@ def sequence_lookup(
     starts = offsets_of(counts)
     keys = dict.fromkeys(feature.key for feature in parsed.features)
     ids_of = {key: run_at(ids, starts[key], counts[key]) for key in keys}
-    return [_rows(storage, parsed, feature, ids_of[feature.key]) for feature in parsed.features]
+    return [feature_rows(storage, parsed, feature, ids_of[feature.key]) for feature in parsed.features]
 
 
 def _whole_storage(storage: list[Tensor], table: Table) -> Table | None:
@@ -104,7 +104,7 @@ def _repeated(numbers: Tensor, counts: Tensor, total: Any) -> Tensor:
     return counts.new_zeros(total + 1).scatter_add(0, offsets_of(counts)[:-1], changes).cumsum(0).narrow(0, 0, total)
 
 
-def _for_each_id(numbers: list[int], counts: Tensor, ids: Tensor) -> Tensor | int:
+def for_each_id(numbers: list[int], counts: Tensor, ids: Tensor) -> Tensor | int:
     """The number of each id's key."""
     return numbers[0] if len(set(numbers)) == 1 else _repeated(constant(numbers, ids), counts, ids.shape[0])
 
@@ -132,11 +132,11 @@ def _pool_group(
     own = {feature.key: layout.tables[feature.table] for feature in features}
     bases = {key: first_row_of(own[key].shards[0]) if _whole_storage(storage, own[key]) else 0 for key in keys}
     if len(places) > len(keys):
-        ids = ids * _for_each_id([int(key in own) for key in places], counts, ids)
-    limit = _for_each_id([own.get(key, own[keys[0]]).id_limit for key in places], counts, ids)
+        ids = ids * for_each_id([int(key in own) for key in places], counts, ids)
+    limit = for_each_id([own.get(key, own[keys[0]]).id_limit for key in places], counts, ids)
     ids, good = _checked_ids(storage, layout, table, ids, limit, _named(features))
     if any(bases.values()):
-        ids = ids + _for_each_id([bases.get(key, bases[keys[0]]) for key in places], counts, ids)
+        ids = ids + for_each_id([bases.get(key, bases[keys[0]]) for key in places], counts, ids)
     pooled = _pool(storage, table, features[0].pooling, ids, lengths.flatten(), weights, good)
 
     if strides is None:

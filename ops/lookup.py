@@ -14,7 +14,8 @@ from torch import Tensor
 from recexport.ops.checks import check_jagged, check_size, first_true, rows_per_key
 from recexport.ops.errors import InputError
 from recexport.ops.gradients import register_lookup_gradient
-from recexport.ops.segments import ids_per_key, offsets_of
+from recexport.ops.padding import to_padded
+from recexport.ops.segments import ids_per_key, offsets_of, segment_index
 from recexport.ops.tables.layout import Feature, Layout, parse
 from recexport.ops.tables.rows import good_ids, pool_rows, read_rows
 
@@ -122,6 +123,78 @@ def _(storage: list[Tensor], layout: str, ids: Tensor) -> Tensor:
     return ids.new_empty(*ids.shape, parsed.dims[0], dtype=parsed.dtype)
 
 
+def _rows_by_sample(
+    storage: list[Tensor],
+    layout: str,
+    ids: Tensor,
+    lengths: Tensor,
+    strides: Tensor | None,
+    inverse: Tensor | None,
+    feature: int,
+) -> tuple[Tensor, Tensor]:
+    """One feature's rows in the order of the samples, and how many each sample has."""
+    parsed = parse(layout)
+    check_jagged(parsed.keys, ids, lengths, strides, inverse)
+    key, rows = parsed.features[feature].key, _sequences(storage, layout, ids, lengths, strides)[feature]
+    own = lengths.flatten().split(rows_per_key(lengths, strides))[key]
+    return (rows, own) if inverse is None else (rows[segment_index(rows, own, inverse[key])], own[inverse[key]])
+
+
+@torch.library.custom_op("recexport::padded_lookup", mutates_args=())
+def padded_lookup(
+    storage: list[Tensor],
+    layout: str,
+    ids: Tensor,
+    lengths: Tensor,
+    strides: Tensor | None,
+    inverse: Tensor | None,
+    feature: int,
+    width: int,
+    padding: float,
+) -> Tensor:
+    """[batch, width, dim]: one feature of a sequence lookup, padded. The ids of all its features are checked."""
+    return to_padded(*_rows_by_sample(storage, layout, ids, lengths, strides, inverse, feature), width, padding)
+
+
+@torch.library.custom_op("recexport::single_lookup", mutates_args=())
+def single_lookup(
+    storage: list[Tensor],
+    layout: str,
+    ids: Tensor,
+    lengths: Tensor,
+    strides: Tensor | None,
+    inverse: Tensor | None,
+    feature: int,
+) -> Tensor:
+    """[batch, dim]: one feature of a sequence lookup, which the model takes to have as many ids as samples.
+
+    In a variable batch each sample must have exactly one, so that a row does not depend on the other samples.
+    """
+    rows, own = _rows_by_sample(storage, layout, ids, lengths, strides, inverse, feature)
+    if rows.shape[0] != own.shape[0]:
+        raise InputError(f"the model takes one id for each of {own.shape[0]} samples, but there are {rows.shape[0]}")
+    if inverse is not None and (at := first_true(own != 1)) is not None:
+        raise InputError(f"the model takes one id for each sample, but sample {at} has {int(own[at])}")
+    return rows.clone()
+
+
+@padded_lookup.register_fake
+@single_lookup.register_fake
+def _(
+    storage: list[Tensor],
+    layout: str,
+    ids: Tensor,
+    lengths: Tensor,
+    strides: Tensor | None,
+    inverse: Tensor | None,
+    feature: int,
+    width: int | None = None,
+    padding: float = 0.0,
+) -> Tensor:
+    parsed, batch = parse(layout), (lengths if inverse is None else inverse).shape[1]
+    return ids.new_empty(batch, *([] if width is None else [width]), parsed.dims[feature], dtype=parsed.dtype)
+
+
 register_lookup_gradient(pooled_lookup, _pooled)
 register_lookup_gradient(sequence_lookup, _sequences)
 register_lookup_gradient(row_lookup, _rows)
@@ -131,4 +204,6 @@ LOOKUPS = (
     torch.ops.recexport.pooled_lookup.default,
     torch.ops.recexport.sequence_lookup.default,
     torch.ops.recexport.row_lookup.default,
+    torch.ops.recexport.padded_lookup.default,
+    torch.ops.recexport.single_lookup.default,
 )

@@ -6,17 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recexport.ops.checks import check_partition, check_size
-from recexport.ops.segments import offsets_of, positions_in_runs, run_of_each, take
+from recexport.ops.checks import check_partition, check_size, first_true
+from recexport.ops.errors import InputError
+from recexport.ops.segments import positions_in_runs, run_of_each, take
+
+
+def pad_between(values: Tensor, starts: Tensor, ends: Tensor, width: Any, padding: float) -> Tensor:
+    """Each `values[start:end]` as a row of `width` entries: cut short, or filled up with `padding`."""
+    steps = starts[:, None] + torch.arange(width, device=values.device)
+    index = torch.where(steps < ends[:, None], steps, values.shape[0])
+    filler = values.new_full((1, *values.shape[1:]), padding if values.is_floating_point() else int(padding))
+    picked = torch.cat([values, filler]).index_select(0, index.flatten().clamp(0, values.shape[0]))
+    return picked.view(starts.shape[0], width, *values.shape[1:])
 
 
 def pad_runs(values: Tensor, lengths: Tensor, width: Any, padding: float) -> Tensor:
-    """Each run of `values` as a row of `width` entries: cut short, or filled up with `padding`."""
-    steps = torch.arange(width, device=values.device)
-    index = torch.where(steps < lengths[:, None], offsets_of(lengths)[:-1, None] + steps, values.shape[0])
-    filler = values.new_full((1, *values.shape[1:]), padding if values.is_floating_point() else int(padding))
-    picked = torch.cat([values, filler]).index_select(0, index.flatten().clamp(0, values.shape[0]))
-    return picked.view(lengths.shape[0], width, *values.shape[1:])
+    """`pad_between`, for consecutive runs of these lengths."""
+    ends = lengths.cumsum(0, dtype=torch.int64)
+    return pad_between(values, ends - lengths, ends, width, padding)
 
 
 @torch.library.custom_op("recexport::to_padded", mutates_args=())
@@ -48,3 +55,29 @@ def _unpad(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 to_padded.register_autograd(_unpad, setup_context=_remember)
+
+
+@torch.library.custom_op("recexport::pad_by_offsets", mutates_args=())
+def pad_by_offsets(values: Tensor, offsets: Tensor, width: int, padding: float) -> Tensor:
+    """`to_padded` as FBGEMM has it: the runs lie between `offsets`, and need not cover all of `values`."""
+    if (
+        at := first_true((offsets < 0) | (offsets > values.shape[0]) | (offsets.diff(prepend=offsets[:1]) < 0))
+    ) is not None:
+        raise InputError(f"offset {int(offsets[at])} at position {at} falls, or is outside [0, {values.shape[0]}]")
+    check_size((offsets.shape[0] - 1) * width * math.prod(values.shape[1:]), "the padded sequences")
+    return pad_between(values, offsets[:-1], offsets[1:], width, padding)
+
+
+@pad_by_offsets.register_fake
+def _(values: Tensor, offsets: Tensor, width: int, padding: float) -> Tensor:
+    return values.new_empty(offsets.shape[0] - 1, width, *values.shape[1:])
+
+
+def _unpad_by_offsets(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (offsets,), rows = ctx.saved_tensors, torch.arange(ctx.count, device=grad.device)
+    places = pad_by_offsets(rows, offsets, grad.shape[1], -1).flatten() + 1  # padding goes to a spare first row
+    summed = grad.new_zeros(ctx.count + 1, *grad.shape[2:]).index_add(0, places, grad.flatten(0, 1))
+    return summed.narrow(0, 1, ctx.count), None, None, None
+
+
+pad_by_offsets.register_autograd(_unpad_by_offsets, setup_context=_remember)

@@ -9,7 +9,7 @@ from torch import Tensor
 from recexport.ops.checks import check_inverse, check_jagged, check_partition, check_size, first_true
 from recexport.ops.errors import InputError
 from recexport.ops.padding import pad_runs
-from recexport.ops.segments import offsets_of, segment_positions, take
+from recexport.ops.segments import constant, offsets_of, segment_positions, take
 
 
 def bags_of_samples(strides: Tensor, inverse: Tensor) -> Tensor:
@@ -55,3 +55,43 @@ def expand_vbe(values: Tensor, lengths: Tensor, strides: Tensor, inverse: Tensor
 def _(values: Tensor, lengths: Tensor, strides: Tensor, inverse: Tensor) -> tuple[Tensor, Tensor]:
     total = torch.library.get_ctx().new_dynamic_size()
     return lengths.new_empty(total, dtype=torch.int64), lengths.new_empty(inverse.shape)
+
+
+@torch.library.custom_op("recexport::key_lengths", mutates_args=())
+def key_lengths(ids: Tensor, lengths: Tensor, strides: Tensor | None, inverse: Tensor | None, key: int) -> Tensor:
+    """[batch]: each sample's length of one key. The batch may be an ordinary one."""
+    check_jagged(_numbered(lengths if strides is None else strides), ids, lengths, strides, inverse)
+    if strides is None or inverse is None:
+        return lengths[key].clone(memory_format=torch.contiguous_format)
+    return lengths[bags_of_samples(strides, inverse)[key]]
+
+
+@key_lengths.register_fake
+def _(ids: Tensor, lengths: Tensor, strides: Tensor | None, inverse: Tensor | None, key: int) -> Tensor:
+    return lengths.new_empty((lengths if inverse is None else inverse).shape[1])
+
+
+def group_samples(inverse: Tensor, keys: list[int]) -> tuple[Tensor, Tensor]:
+    """`distinct_samples` in ATen. A sample joins the first with its row of `keys[0]`, if the other keys agree too."""
+    count, rows = inverse.shape[1], inverse.index_select(0, constant(keys, inverse))
+    samples, bucket = torch.arange(count, device=inverse.device), rows[0].long().clamp(0, count - 1)
+    first = torch.full_like(samples, count).scatter_reduce(0, bucket, samples, "amin").index_select(0, bucket)
+    first = torch.where((rows.index_select(1, first) == rows).all(0), first, samples)
+    is_first = first == samples
+    chosen = is_first.nonzero().view(-1)
+    torch._check(chosen.shape[0] >= 1)
+    return inverse.index_select(1, chosen), (is_first.cumsum(0) - 1).index_select(0, first)
+
+
+@torch.library.custom_op("recexport::distinct_samples", mutates_args=())
+def distinct_samples(inverse: Tensor, keys: list[int]) -> tuple[Tensor, Tensor]:
+    """Groups samples that have the same rows for `keys`: the inverse indices of one from each group, and each sample's
+    group. Equal samples may still be in two groups, which costs only time.
+    """
+    return group_samples(inverse, keys)
+
+
+@distinct_samples.register_fake
+def _(inverse: Tensor, keys: list[int]) -> tuple[Tensor, Tensor]:
+    groups = torch.library.get_ctx().new_dynamic_size(min=1)
+    return inverse.new_empty(inverse.shape[0], groups), inverse.new_empty(inverse.shape[1], dtype=torch.int64)

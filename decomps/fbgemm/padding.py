@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recexport.decomps.fbgemm.checks import checked_offsets, checked_sizes, locate, starts_and_ends
+from recexport.decomps.fbgemm.checks import checked_offsets, locate, starts_and_ends
 from recexport.decomps.jagged import limited_size
 from recexport.decomps.registry import decomposes
-from recexport.ops.padding import pad_runs
-from recexport.ops.segments import take
+from recexport.ops.segments import offsets_of, take
 
 
 def _children(offsets: Sequence[Tensor], total: Any) -> list[Any]:
@@ -21,6 +20,8 @@ def _children(offsets: Sequence[Tensor], total: Any) -> list[Any]:
 
 @decomposes("fbgemm.jagged_to_padded_dense", "fbgemm.jagged_to_padded_dense_forward")
 def padded(values: Tensor, offsets: Sequence[Tensor], widths: Sequence[Any], padding: float = 0.0) -> Tensor:
+    if len(offsets) == 1 and float(padding) == padding:
+        return torch.ops.recexport.pad_by_offsets(values, offsets[0], widths[0], float(padding))
     index = None
     for level, width, count in zip(offsets, widths, _children(offsets, values.shape[0])):
         starts, ends = starts_and_ends(checked_offsets(level, count))
@@ -41,7 +42,7 @@ def padded_once(values: Tensor, offsets: Tensor, width: Any, padding: float = 0)
 
 @decomposes("fbgemm.pack_segments")
 def pack_segments(values: Tensor, lengths: Tensor, width: Any) -> Tensor:
-    return pad_runs(values, checked_sizes(lengths, values.shape[0]), width, 0)
+    return padded(values, [offsets_of(lengths)], [width])
 
 
 @decomposes("fbgemm.dense_to_jagged_forward")

@@ -128,7 +128,7 @@ class _Printer:
         """Those that differ from their defaults, by position up to the first that does not."""
         parameters = _parameters(node)
         given, by_position = dict(zip(parameters, node.args)) | node.kwargs, True
-        is_lookup = is_call(node, *LOOKUPS, fused.padded_lookup, fused.single_lookup)
+        is_lookup = is_call(node, *LOOKUPS)
         for name, default in parameters.items():
             argument: Any = given.get(name, default)
             is_absent = argument is None and default is ... and is_lookup

@@ -31,9 +31,9 @@ class Axis(NamedTuple):
 SOURCES = (
     ops.pooled_lookup.default,
     ops.row_lookup.default,
-    fused.padded_lookup,
-    fused.single_lookup,
-    fused.key_lengths,
+    torch.ops.recexport.padded_lookup.default,
+    torch.ops.recexport.single_lookup.default,
+    torch.ops.recexport.key_lengths.default,
     fused.expand_rows,
 )
 FILLS = (aten.zeros_like.default, aten.ones_like.default, aten.full_like.default)

@@ -90,7 +90,7 @@ def test_strict_export_with_backed_id_counts(case):
 def test_our_operator_is_registered_properly(case):
     (operator,) = case.operators
     args = case.sample(Draw(*EXAMPLE))
-    if not case.no_decomposition:
+    if case.has_gradient and not case.no_decomposition:
         args = tree_map_only(torch.Tensor, lambda tensor: tensor.requires_grad_(tensor.is_floating_point()), args)
     torch.library.opcheck(operator, args)
 

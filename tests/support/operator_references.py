@@ -80,6 +80,39 @@ def row_lookup(storage, layout, ids):
     return _matrix(storage, layout.tables[layout.features[0].table])[ids]
 
 
+def pad_by_offsets(values, offsets, width, padding):
+    return to_padded(values[offsets[0] : offsets[-1]], offsets.diff(), width, padding)
+
+
+def _bags_by_sample(ids, lengths, strides, inverse, key):
+    own = _bags_by_key(ids, lengths, strides)[key]
+    return own if inverse is None else [own[row] for row in inverse[key]]
+
+
+def key_lengths(ids, lengths, strides, inverse, key):
+    return torch.tensor(list(map(len, _bags_by_sample(ids, lengths, strides, inverse, key))), dtype=lengths.dtype)
+
+
+def distinct_samples(inverse, keys):
+    columns = inverse[keys].t().tolist()
+    groups = list(dict.fromkeys(map(tuple, columns)))
+    return inverse[:, [columns.index(list(group)) for group in groups]], torch.tensor(
+        [groups.index(tuple(own)) for own in columns]
+    )
+
+
+def single_lookup(storage, layout, ids, lengths, strides, inverse, feature):
+    layout = parse(layout)
+    bags = _bags_by_sample(ids, lengths, strides, inverse, layout.features[feature].key)
+    return _matrix(storage, layout.tables[layout.features[feature].table])[torch.cat(bags)]
+
+
+def padded_lookup(storage, layout, *rest):
+    *batch, feature, width, padding = rest
+    lengths = key_lengths(*batch, parse(layout).features[feature].key)
+    return to_padded(single_lookup(storage, layout, *batch, feature), lengths, width, padding)
+
+
 def lookup_backward(kernel, grads, storage, layout, batch, wanted):
     ids, lengths, weights, strides, inverse = batch
     first, second, weights = leaves = [tensor.clone().requires_grad_() for tensor in (*storage[:2], weights)]

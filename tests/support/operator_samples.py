@@ -193,6 +193,17 @@ def pooled_lookup(draw, poolings, *, weighted=False, variable=False):
     return *tables(draw, poolings), draw.ids(), lengths, draw.rows() if weighted else None, strides, inverse
 
 
+def padded_lookup(draw, variable):
+    batch = draw.variable_batch() if variable else (draw.keyed_lengths(), None, None)
+    return *tables(draw, ["none"] * 4), draw.ids(), *batch, 0 if variable else 3, 3, -1.5
+
+
+def single_lookup(draw, variable):
+    lengths, strides, inverse = draw.variable_batch() if variable else (draw.keyed_lengths(), None, None)
+    lengths.view(-1)[-(int(strides[2]) if variable else draw.batch) :] = 1
+    return *tables(draw, ["none"] * 4), draw.below(ROWS, int(lengths.sum())), lengths, strides, inverse, 0
+
+
 def lookup_backward(draw):
     storage, layout, *batch = pooled_lookup(draw, ["sum", "mean", "sum", "sum"], weighted=True)
     wanted = [True, True, False, False, False, True, False, False]

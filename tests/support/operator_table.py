@@ -29,6 +29,7 @@ class Case:
     no_decomposition: str = ""
     tolerance: float = 0.0
     namespace: str = "fbgemm"
+    has_gradient: bool = True  # not so of what only the passes write
 
     @property
     def operators(self):
@@ -82,6 +83,21 @@ TABLE = {
             tolerance=1e-6,
         ),
         ours("row_lookup", lambda d: (*samples.tables(d, ["none"]), d.below(samples.ROWS, d.count, 2))),
+        ours("pad_by_offsets", lambda d: (d.rows(2), d.offsets(3)[1:-1], 3, -1.5)),
+        ours("key_lengths", lambda d: (d.ids(), d.keyed_lengths(), None, None, 1)),
+        ours("key_lengths", lambda d: (d.ids(), *d.variable_batch(), 2), "variable batch"),
+        ours("distinct_samples", lambda d: (d.variable_batch()[2], [2, 1])),
+        *(
+            ours(
+                name,
+                partial(sample, variable=variable),
+                "variable batch" * variable,
+                tolerance=1e-6,
+                has_gradient=False,
+            )
+            for name, sample in (("padded_lookup", samples.padded_lookup), ("single_lookup", samples.single_lookup))
+            for variable in (False, True)
+        ),
         ours(
             "lookup_backward",
             samples.lookup_backward,

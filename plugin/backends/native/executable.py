@@ -17,7 +17,6 @@ from recexport.backends.native.sequences import sequence_kernel
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import is_call, weight_name
 from recexport.ir.printing import operator_counts
-from recexport.ops import fused
 from recexport.ops.native.build import BuildError, fingerprint
 from recexport.ops.native.library import Library, load_library
 from recexport.ops.native.pages import use_huge_pages
@@ -80,9 +79,9 @@ class NativeExecutable:
             return Builder(thing, self._partition.rows, constants, emit).build()
         if thing in constants:
             return constants[thing]
-        if is_call(thing, fused.distinct_samples):
+        if is_call(thing, torch.ops.recexport.distinct_samples.default):
             return lambda inverse, keys: (
-                library.distinct_samples(inverse, keys) or fused.distinct_samples(inverse, keys)
+                library.distinct_samples(inverse, keys) or torch.ops.recexport.distinct_samples(inverse, keys)
             )
         return sequence_kernel(thing, constants, emit)
 

@@ -13,7 +13,6 @@ from recexport.backends.native.sequences import batch_nodes
 from recexport.backends.native.support import why_not_lookup
 from recexport.ir.graph import ASSERTIONS, Graph
 from recexport.ir.nodes import is_call, value
-from recexport.ops import fused
 from recexport.ops.tables.layout import parse
 
 aten = torch.ops.aten
@@ -86,7 +85,7 @@ class Residual:
             self._code.output(tuple(copies))
         elif self._is_native_sequence(node):
             self._new[node] = self._call(node, batch_nodes(node))
-        elif is_call(node, fused.distinct_samples):
+        elif is_call(node, torch.ops.recexport.distinct_samples.default):
             self._new[node] = self._call(node, node.args)
         elif is_call(node, aten.sym_size.int):
             self._new[node] = self._code.call_method("size", (self._read(node.args[0]), node.args[1]))

@@ -111,7 +111,7 @@ def why_not(node: Any, rows: Rowwise) -> str | None:
     if node.target is fused.expand_rows:
         is_exact = value(node).dtype not in INDEX_TYPES or node.args[0] in rows.axes
         return None if is_exact else "it repeats integers"
-    if node.target is fused.key_lengths:
+    if node.target is torch.ops.recexport.key_lengths.default:
         return (
             None
             if all(value(each).dtype in INDEX_TYPES for each in tensors)

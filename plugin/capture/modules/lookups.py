@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
-import recexport.ops.lookup  # noqa: F401
+import recexport.ops.lookup
+import recexport.ops.vbe  # noqa: F401
 from recexport.batch.conform import INTEGERS
 from recexport.batch.jagged import Bags, bags_of
 from recexport.capture.modules.containers import lengths_by_key, select_keys, split_ids
@@ -126,7 +127,7 @@ def sequences(
         own_lengths, own_ids = lengths[key], None if ids is None else ids[key][0]
         if bags.inverse is not None and expands_sequences():
             index = ops.segment_index(rows, own_lengths, bags.inverse[key])
-            rows, own_lengths = rows.index_select(0, index), take(own_lengths, bags.inverse[key])
+            rows, own_lengths = rows.index_select(0, index), ops.key_lengths(bags.values, *bags[2:], key)
             own_ids = None if own_ids is None else own_ids.index_select(0, index)
         result[name] = JaggedTensor(rows.to(dtype), own_ids, own_lengths)
     return result

@@ -10,7 +10,6 @@ from recexport.internals import expression_of
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import is_call, value
 from recexport.ir.rows import Rowwise
-from recexport.ops import fused
 
 aten = torch.ops.aten
 
@@ -37,11 +36,15 @@ def known_sizes(graph: Graph) -> int:
     certain = {*graph.placeholders, *graph.calls(torch.ops.recexport.checked_lengths.default)}
     for node in graph.nodes:
         indexes_batch = is_call(
-            node, torch.ops.recexport.pooled_lookup.default, fused.padded_lookup, fused.single_lookup, fused.key_lengths
+            node,
+            torch.ops.recexport.pooled_lookup.default,
+            torch.ops.recexport.padded_lookup.default,
+            torch.ops.recexport.single_lookup.default,
+            torch.ops.recexport.key_lengths.default,
         )
         operands = [other for other in node.all_input_nodes if other not in rows.constants]
         if node in rows.axes and indexes_batch:
-            sized_by = node.args[1 if node.target is fused.key_lengths else 3]
+            sized_by = node.args[1 if node.target is torch.ops.recexport.key_lengths.default else 3]
             if sized_by in certain:
                 certain.add(node)
         elif (node in rows.axes or is_call(node, aten.sym_size.int, operator.mul)) and certain.issuperset(operands):

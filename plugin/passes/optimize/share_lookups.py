@@ -23,7 +23,7 @@ class _Group:
         self.graph, self.keys, self.count = graph, set(keys), graph.new_size()
         first, like = next(node for node in graph.nodes if node.op != "placeholder"), value(inverse)
         fakes = graph.fake(like, (like.shape[0], self.count)), graph.fake(like.long(), like.shape[1:])
-        found = graph.insert(first, fused.distinct_samples, (inverse, keys), {}, fakes)
+        found = graph.insert(first, torch.ops.recexport.distinct_samples.default, (inverse, keys), {}, fakes)
         self.inverse, self.index = (graph.insert(first, operator.getitem, (found, at), {}, fakes[at]) for at in (0, 1))
 
     def once(self, before: fx.Node, args: Any, inverse: fx.Node, shape: Any) -> tuple[fx.Node, fx.Node]:
@@ -58,7 +58,11 @@ def _split_pooled(graph: Graph, node: Any, inverse: fx.Node, groups: list[_Group
 def _share(graph: Graph, node: Any, inverse: fx.Node, groups: list[_Group]) -> bool:
     if node.target is POOLED:
         return _split_pooled(graph, node, inverse, groups)
-    key = node.args[4] if node.target is fused.key_lengths else parse(node.args[1]).features[node.args[6]].key
+    key = (
+        node.args[4]
+        if node.target is torch.ops.recexport.key_lengths.default
+        else parse(node.args[1]).features[node.args[6]].key
+    )
     for group in groups:
         if key in group.keys:
             retarget(node, fused.expand_rows, *group.once(node, node.args, inverse, value(node).shape[1:]))
@@ -73,7 +77,13 @@ def share_lookups(graph: Graph, shared_rows: dict[str, list[list[int]]]) -> int:
         readers = [
             user
             for user in inverse.users
-            if user.target in (POOLED, fused.padded_lookup, fused.single_lookup, fused.key_lengths)
+            if user.target
+            in (
+                POOLED,
+                torch.ops.recexport.padded_lookup.default,
+                torch.ops.recexport.single_lookup.default,
+                torch.ops.recexport.key_lengths.default,
+            )
         ]
         largest = sorted(shared_rows.get(inverse.name, ()), key=len, reverse=True)[:MOST_GROUPS]
         if readers and largest:

@@ -7,7 +7,6 @@ import torch
 
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import RESHAPES, argument, is_call, outputs_of, retarget, shape_of
-from recexport.ops import fused
 from recexport.ops.tables.layout import parse
 
 aten, ops = torch.ops.aten, torch.ops.recexport
@@ -50,11 +49,11 @@ def _read_lengths_by_key(graph: Graph, ids: Any, lengths: Any, strides: Any, inv
         if not ids < node:
             continue  # the model hashes or remaps the ids only after it has read these lengths
         if strides is None and (row := _row(node)) and _unchecked(row[0]) is lengths:
-            retarget(node, fused.key_lengths, ids, lengths, None, None, row[1])
+            retarget(node, torch.ops.recexport.key_lengths.default, ids, lengths, None, None, row[1])
         taken = _taken(node)
         row = taken and _row(taken[1])
         if taken and row and row[0] is inverse and _variable_rows(taken[0]) == (lengths, strides, row[1]):
-            retarget(node, fused.key_lengths, ids, lengths, strides, inverse, row[1])
+            retarget(node, torch.ops.recexport.key_lengths.default, ids, lengths, strides, inverse, row[1])
 
 
 def _expansions(rows: Any, lengths: Any, strides: Any, key: int) -> list[tuple[Any, Any]]:
@@ -85,11 +84,17 @@ def _fuse(graph: Graph, lookup: Any) -> int:
         user: Any
         for user in [user for user in rows.users if is_call(user, ops.to_padded.default)]:
             _, own, width, padding = user.args
-            if isinstance(width, int) and is_call(own, fused.key_lengths) and own.args == (*batch, key):
-                retarget(user, fused.padded_lookup, storage, layout, *batch, feature, width, padding)
+            if (
+                isinstance(width, int)
+                and is_call(own, torch.ops.recexport.key_lengths.default)
+                and own.args == (*batch, key)
+            ):
+                retarget(
+                    user, torch.ops.recexport.padded_lookup.default, storage, layout, *batch, feature, width, padding
+                )
                 count += 1
         if shape_of(rows)[0] == shape_of(lengths if inverse is None else inverse)[1]:
-            retarget(rows, fused.single_lookup, storage, layout, *batch, feature)
+            retarget(rows, torch.ops.recexport.single_lookup.default, storage, layout, *batch, feature)
             count += 1
     return count
 
@@ -99,8 +104,15 @@ def fuse_padding(graph: Graph) -> int:
     count = sum(_fuse(graph, lookup) for lookup in graph.calls(ops.sequence_lookup.default))
     graph.prune()
     for check in graph.calls(CHECK):
-        readers = graph.calls(fused.key_lengths, fused.padded_lookup, fused.single_lookup)
-        batches = [node.args[:4] if node.target is fused.key_lengths else node.args[2:6] for node in readers]
+        readers = graph.calls(
+            torch.ops.recexport.key_lengths.default,
+            torch.ops.recexport.padded_lookup.default,
+            torch.ops.recexport.single_lookup.default,
+        )
+        batches = [
+            node.args[:4] if node.target is torch.ops.recexport.key_lengths.default else node.args[2:6]
+            for node in readers
+        ]
         if not check.users and check.args[:4] in batches:
             graph.module.graph.erase_node(check)
     return count

@@ -32,9 +32,13 @@ def pooled(builder: Builder, node: Any) -> View:
     return out
 
 
-@lowers(fused.padded_lookup, fused.single_lookup)
+@lowers(torch.ops.recexport.padded_lookup.default, torch.ops.recexport.single_lookup.default)
 def padded(builder: Builder, node: Any) -> View:
-    layout, out, is_single = parse(node.args[1]), builder.out(node), node.target is fused.single_lookup
+    layout, out, is_single = (
+        parse(node.args[1]),
+        builder.out(node),
+        node.target is torch.ops.recexport.single_lookup.default,
+    )
     width, padding = (1, 0.0) if is_single else node.args[7:]
     batch = builder.arguments.batch(*node.args[2:6], id_limits(layout))  # type: ignore[call-arg, arg-type]
     tables = column_blocks(builder.emit, _storage(builder, node), layout, layout.features[node.args[6]])
@@ -57,7 +61,7 @@ def rows(builder: Builder, node: Any) -> View:
     return out
 
 
-@lowers(fused.key_lengths)
+@lowers(torch.ops.recexport.key_lengths.default)
 def lengths(builder: Builder, node: Any) -> View:
     ids, lengths, strides, inverse, key = node.args
     out = builder.out(node)
