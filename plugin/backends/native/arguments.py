@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from recexport.backends.native.emitter import Buffer, View, view_of
+from recexport.backends.native import steps
+from recexport.backends.native.views import Buffer, View, view_of
+from recexport.ir.lookups import Batch
 from recexport.ir.nodes import shape_of, value
 from recexport.ir.rows import Axis, sample_shape
 from recexport.ops.checks import MAX_ELEMENTS
 from recexport.ops.native.library import Plan
-
-ABSENT = (-1, 0)
 
 
 class Refused(Exception):
@@ -22,7 +22,7 @@ class Refused(Exception):
 
 
 def _by_sample(tensor: Tensor, rows: int, shape: list[int], dim: int, inner: int) -> Tensor:
-    """A value whose samples lie along `dim`, with them in front."""
+    """Move a tensor's samples from dimension `dim` to the front."""
     return tensor.reshape(*shape[:dim], shape[dim] // inner, rows, inner, *shape[dim + 1 :]).movedim(dim + 1, 0)
 
 
@@ -42,14 +42,15 @@ class Arguments:
         self._checks: dict[str, None] = {}
         self._lines: list[str] = []
         self._results: list[str] = []
-        self._batches: dict[tuple[Any, ...], tuple[int, tuple[Any, ...], dict[int, int]]] = {}
+        self._batches: dict[Batch, steps.Batch] = {}
+        self._id_limits: dict[Batch, dict[int, int]] = {}
 
     def _slot(self, *expressions: str) -> int:
         self._slots += expressions
         return len(self._slots) - len(expressions)
 
-    def _address(self, node: fx.Node, shape: Sequence[Any], form: str = "{}") -> int:
-        """`shape` has numbers and Python expressions, and `form` turns the tensor into what the kernels read."""
+    def _address(self, node: fx.Node, shape: Sequence[object], form: str = "{}") -> int:
+        """Pass a tensor by address, checked against `shape` (numbers or code) and converted by the code `form`."""
         name, held = self._names[node], f"a{len(self._slots)}"
         sizes = "".join(f"{size}, " for size in shape)
         self._checks[f"{name}.dtype is {value(node).dtype} and {name}.is_cpu and {name}.shape == ({sizes})"] = None
@@ -74,10 +75,12 @@ class Arguments:
         sizes = [f"rows * {size}" if dim == axis.dim else size for dim, size in enumerate(shape)]
         return view_of(Buffer("a", math.prod(shape), self._address(node, sizes, form)), shape)
 
-    def _integers(self, node: fx.Node | None, shape: Sequence[Any]) -> tuple[int, int]:
-        return ABSENT if node is None else (self._address(node, shape), value(node).element_size())
+    def _integers(self, node: fx.Node | None, shape: Sequence[object]) -> steps.Integers:
+        if node is None:
+            return steps.Integers()
+        return steps.Integers(argument=self._address(node, shape), bytes=value(node).element_size())
 
-    def integers_by_sample(self, node: fx.Node) -> tuple[int, int]:
+    def integers_by_sample(self, node: fx.Node) -> steps.Integers:
         self._count_rows(self._first_size(node))
         return self._integers(node, ["rows", *shape_of(node)[1:]])
 
@@ -90,32 +93,36 @@ class Arguments:
     def weights_of(self, node: fx.Node | None, ids: fx.Node) -> int:
         return -1 if node is None else self._address(node, [self._first_size(ids)], "{}.float()")
 
-    def batch(
-        self, ids: Any, lengths: Any, strides: Any, inverse: Any, limits: dict[int, int], by_sample: bool = True
-    ) -> int:
+    def batch(self, batch: Batch, limits: dict[int, int], by_sample: bool = True) -> int:
         """The number of a jagged batch among the plan's. All ids of the keys in `limits` are checked."""
-        if (ids, lengths, strides, inverse) not in self._batches:
-            keys = shape_of(lengths if strides is None else strides)[0]
-            samples = "0" if strides is not None and inverse is None else f"{self._names[inverse or lengths]}.shape[1]"
-            if by_sample:
-                self._count_rows(samples)
-                samples = "rows"
-            tensors = (
-                self._integers(ids, [self._first_size(ids)]),
-                self._integers(lengths, [keys, samples] if strides is None else [self._first_size(lengths)]),
-                self._integers(strides, [keys]),
-                self._integers(inverse, [keys, samples]),
-            )
-            sizes = self._slot(self._first_size(ids), f"{self._names[lengths]}.numel()", samples)
-            self._batches[ids, lengths, strides, inverse] = (len(self._batches), (keys, *tensors, sizes), {})
-        number, _, known = self._batches[ids, lengths, strides, inverse]
+        if batch not in self._batches:
+            self._batches[batch], self._id_limits[batch] = self._new_batch(batch, by_sample), {}
+        known = self._id_limits[batch]
         known.update({key: min(limit, known.get(key, limit)) for key, limit in limits.items()})
-        return number
+        return list(self._batches).index(batch)
 
-    def batches(self) -> list[tuple[Any, ...]]:
+    def _new_batch(self, batch: Batch, by_sample: bool) -> steps.Batch:
+        ids, lengths, strides, inverse = batch
+        assert lengths is not None
+        keys = int(shape_of(strides or lengths)[0])
+        samples = "0" if strides is not None and inverse is None else f"{self._names[inverse or lengths]}.shape[1]"
+        if by_sample:
+            self._count_rows(samples)
+            samples = "rows"
+        return steps.Batch(
+            keys=keys,
+            ids=self._integers(ids, [self._first_size(ids)]),
+            lengths=self._integers(lengths, [keys, samples] if strides is None else [self._first_size(lengths)]),
+            strides=self._integers(strides, [keys]),
+            inverse=self._integers(inverse, [keys, samples]),
+            sizes=self._slot(self._first_size(ids), f"{self._names[lengths]}.numel()", samples),
+            limits=[],
+        )
+
+    def batches(self) -> list[steps.Batch]:
         return [
-            (*batch, [limits.get(key, 0) for key in range(batch[0])] if limits else [])
-            for _, batch, limits in self._batches.values()
+            batch._replace(limits=[limits.get(key, 0) for key in range(batch.keys)]) if limits else batch
+            for batch, limits in zip(self._batches.values(), self._id_limits.values())
         ]
 
     def result(self, shape: list[int], dtype: torch.dtype, axis: Axis) -> View:

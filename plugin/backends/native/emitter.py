@@ -1,99 +1,21 @@
-"""Writing a plan: buffers, views of them, and steps. ops/native/runtime/plan.h reads the result."""
+"""Writing a plan: its steps, its constants and its scratch memory. ops/native/runtime/plan.h reads the result."""
 
 import math
-import struct
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+import re
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from recexport.backends.native import steps
+from recexport.backends.native.views import Buffer, Operand, View, merged, view_of
 from recexport.ops.native.library import Library
 
 _FLOATS_PER_LINE = 16
 
 
-@dataclass(eq=False)
-class Buffer:
-    space: str  # "s"cratch, "a"rgument or "c"onstant
-    pitch: int  # floats from one sample to the next, or 0 where all samples see the same
-    place: int = 0  # a scratch offset, an argument's number, or an address
-
-
-@dataclass(frozen=True)
-class View:
-    """One sample's part of a buffer. A meta tensor holds its shape and strides, so that torch does the algebra."""
-
-    buffer: Buffer
-    meta: Tensor
-
-    @property
-    def shape(self) -> list[int]:
-        return list(self.meta.shape)
-
-    def seen(self, how: Callable[[Tensor], Tensor]) -> "View":
-        return View(self.buffer, how(self.meta))
-
-    def expand(self, shape: Sequence[int]) -> "View":
-        return self.seen(lambda meta: meta.expand(shape))
-
-    def viewed(self, shape: Sequence[int]) -> "View | None":
-        try:
-            return self.seen(lambda meta: meta.view(shape))
-        except (RuntimeError, ValueError):
-            return None
-
-    def is_dense_along(self, dim: int) -> bool:
-        return self.meta.shape[dim] == 1 or self.meta.stride(dim) == 1
-
-    def is_same(self, other: "View") -> bool:
-        def places(view: View) -> Any:
-            steps = [(size, stride) for size, stride in zip(view.shape, view.meta.stride()) if size > 1]
-            return view.buffer, view.meta.storage_offset(), steps
-
-        return places(self) == places(other)
-
-
-def view_of(buffer: Buffer, shape: Sequence[int]) -> View:
-    return View(buffer, torch.empty(shape, dtype=torch.float32, device="meta"))
-
-
-@dataclass(frozen=True)
-class Operand:
-    """A view as a step walks it. The first stride goes from sample to sample."""
-
-    view: View | None
-    strides: Sequence[int]
-
-
-def unmerged(view: View | None, rank: int | None = None) -> Operand:
-    """With a stride for each of the first `rank` dimensions."""
-    if view is None:
-        return Operand(None, [0] * (1 + (rank or 0)))
-    return Operand(view, [view.buffer.pitch, *view.meta.stride()[:rank]])
-
-
-def merged(shape: Sequence[int], *views: View | None) -> list[Any]:
-    """The loops over `shape`, the leading dimensions of `views`, with neighbours joined where all views allow."""
-    each = [unmerged(view, len(shape)).strides for view in views]
-    loops = [(1, [strides[0] for strides in each])]
-    for dim, size in enumerate(shape, 1):
-        steps = [strides[dim] for strides in each]
-        if size > 1 and all(outer == size * inner for outer, inner in zip(loops[-1][1], steps)):
-            loops[-1] = (loops[-1][0] * size, steps)
-        elif size > 1:
-            loops.append((size, steps))
-    operands = [Operand(view, [steps[index] for _, steps in loops]) for index, view in enumerate(views)]
-    return [[size for size, _ in loops], *operands]
-
-
-def bits_of(number: float) -> int:
-    return struct.unpack("I", torch.tensor(number, dtype=torch.float32, device="cpu").numpy().tobytes())[0]
-
-
-def words(item: Any) -> Iterator[str]:
-    """A list is written with its length, a tuple without."""
+def _words(item: object) -> Iterator[str]:
+    """Serialize part of a plan. A list is written with its length, a record without."""
     if isinstance(item, Operand):
         buffer, offset = (item.view.buffer, item.view.meta.storage_offset()) if item.view else (Buffer("n", 0), 0)
         item = (buffer.space, buffer.place, offset, buffer.pitch, list(item.strides))
@@ -101,12 +23,19 @@ def words(item: Any) -> Iterator[str]:
         item = (len(item), *item)
     if isinstance(item, tuple):
         for part in item:
-            yield from words(part)
+            yield from _words(part)
+    elif isinstance(item, str):
+        yield item
     else:
-        yield item if isinstance(item, str) else str(int(item))
+        assert isinstance(item, int | steps.Real), item
+        yield str(int(item))
 
 
-def _scratch_buffers(item: Any) -> Iterator[Buffer]:
+def _name_of(step: steps.Step) -> str:
+    return re.sub(r"\B([A-Z])", r"_\1", type(step).__name__).lower()
+
+
+def _scratch_buffers(item: object) -> Iterator[Buffer]:
     if isinstance(item, Operand) and item.view and item.view.buffer.space == "s":
         yield item.view.buffer
     elif isinstance(item, list | tuple):
@@ -117,10 +46,15 @@ def _scratch_buffers(item: Any) -> Iterator[Buffer]:
 class Emitter:
     def __init__(self, library: Library, precision: str) -> None:
         self.library, self.precision = library, precision
-        self.steps: list[tuple[Any, ...]] = []
+        self.steps: list[steps.Step] = []
         self.held: list[Tensor] = []
         self.work = 0  # multiply-adds for each sample
         self.weight_bytes = 0  # that a tile reads whatever its size
+
+    def add(self, step: steps.Step, work: int = 0) -> None:
+        """Append a step, which costs about `work` multiply-adds for each sample."""
+        self.steps.append(step)
+        self.work += work
 
     def address(self, tensor: Tensor | None) -> int:
         if tensor is None:
@@ -139,13 +73,12 @@ class Emitter:
     def map(self, function: str, *operands: View | float, out: View | None = None) -> View:
         views = [operand if isinstance(operand, View) else self.constant(operand) for operand in operands]
         out = out or self.scratch(torch.broadcast_shapes(*(view.shape for view in views)))
-        shape, *walked = merged(out.shape, *(view.expand(out.shape) for view in views), out)
-        self.steps.append(("map", function, shape, walked))
-        self.work += 4 * math.prod(out.shape)
+        shape, walked = merged(out.shape, *(view.expand(out.shape) for view in views), out)
+        self.add(steps.Map(function=function, shape=shape, views=walked), work=4 * math.prod(out.shape))
         return out
 
     def reshape(self, view: View, shape: Sequence[int]) -> View:
-        return view.viewed(shape) or self.map("copy", view).seen(lambda meta: meta.view(shape))
+        return view.viewed(shape) or self.map("copy", view).transformed(lambda meta: meta.view(shape))
 
     def dense_along_last(self, view: View) -> View:
         return view if view.is_dense_along(-1) else self.map("copy", view)
@@ -172,10 +105,18 @@ class Emitter:
                     top = max(top, end(buffer))
         return top
 
-    def text(self, batches: list[tuple[Any, ...]]) -> str:
+    def text(self, batches: list[steps.Batch]) -> str:
         scratch = self.place_scratch()
         # A tile's values should fit half of a core's L2 cache, but large weights want many rows for each reading.
         most_rows = min(max(512 * 1024 // (4 * scratch + 1), 48 if self.weight_bytes > 256 * 1024 else 1), 192)
         most_rows = max(1, min(most_rows, 16 * 1024 * 1024 // (4 * scratch + 1)))
         least_rows = 4 if self.weight_bytes * 2 > self.work else 1
-        return " ".join(words((scratch, self.work, most_rows, least_rows, batches, self.steps)))
+        plan = steps.Plan(
+            scratch_per_row=scratch,
+            work_per_row=self.work,
+            most_rows=most_rows,
+            least_rows=least_rows,
+            batches=batches,
+            steps=[(_name_of(step), step) for step in self.steps],
+        )
+        return " ".join(_words(plan))

@@ -6,15 +6,14 @@ import torch
 from torch import fx
 
 from recexport.backends.native.region import Region
+from recexport.backends.native.registry import LOWERINGS
 from recexport.backends.native.support import operands_read, why_not
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import is_call
-from recexport.ir.rows import MATMULS, SOURCES, Rowwise
-from recexport.ops import fused
+from recexport.ir.rows import SOURCES, Rowwise
 
 aten = torch.ops.aten
-_WORTH_A_CALL = (*SOURCES, *MATMULS, fused.linear, fused.dot_pairs, aten.scaled_dot_product_attention.default)
-_OR_THIS_MANY_NODES = 4
+_LIGHT_NODES_WORTH_A_CALL = 4
 _READ_BY_STRIDES = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
 
 
@@ -78,7 +77,7 @@ class Partition:
         )
         costly = [node for node in members if not getattr(node.target, "is_view", False)]
         return counts_rows and (
-            len(costly) >= _OR_THIS_MANY_NODES or any(is_call(node, *_WORTH_A_CALL) for node in members)
+            len(costly) >= _LIGHT_NODES_WORTH_A_CALL or any(LOWERINGS[node.target].is_heavy for node in members)
         )
 
     def _region(self, members: list[fx.Node]) -> Region:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from recexport.backends.native.lower.lookups import why_not_lookup
 from recexport.backends.native.partition import Partition
 from recexport.backends.native.region import Region
 from recexport.backends.native.sequences import batch_nodes
-from recexport.backends.native.support import why_not_lookup
 from recexport.ir.graph import ASSERTIONS, Graph
 from recexport.ir.nodes import is_call, value
 from recexport.ops.tables.layout import parse

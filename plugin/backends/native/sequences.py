@@ -1,35 +1,38 @@
 """A sequence lookup whose rows stay jagged, as one native call for all the features that are used."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from recexport.backends.native import steps
 from recexport.backends.native.arguments import Arguments, Refused
-from recexport.backends.native.emitter import Emitter, unmerged
+from recexport.backends.native.emitter import Emitter
 from recexport.backends.native.tables import column_blocks, id_limits
+from recexport.backends.native.views import unmerged
+from recexport.ir.lookups import Batch, Lookup
 from recexport.ir.nodes import outputs_of
 from recexport.ir.rows import Axis
 from recexport.ops.native.library import Plan
 from recexport.ops.segments import ids_per_key
-from recexport.ops.tables.layout import parse
 
 
-def batch_nodes(lookup: Any) -> list[fx.Node]:
-    return [node for node in lookup.args[2:] if node is not None]
+def batch_nodes(lookup: fx.Node) -> list[fx.Node]:
+    return [node for node in Batch.of(lookup) if node is not None]
 
 
-def sequence_kernel(lookup: Any, constants: dict[fx.Node, Any], emit: Emitter) -> Callable[..., dict[int, Tensor]]:
+def sequence_kernel(
+    lookup: fx.Node, constants: dict[fx.Node, Tensor], emit: Emitter
+) -> Callable[..., dict[int, Tensor]]:
     """A function of `batch_nodes`, which gives each used feature's rows by its number."""
-    layout, storage = parse(lookup.args[1]), [constants[node] for node in lookup.args[0]]
+    given = Lookup.of(lookup)
+    layout, storage = given.layout, [constants[node] for node in given.storage]
     used, arguments = sorted(outputs_of(lookup)), Arguments(batch_nodes(lookup))
     keys = [layout.features[index].key for index in used]
-    ids, lengths, strides = lookup.args[2:]
-    batch = arguments.batch(ids, lengths, strides, None, id_limits(layout), by_sample=False)
+    batch = arguments.batch(given.batch, id_limits(layout), by_sample=False)
     tables = [block for index in used for block in column_blocks(emit, storage, layout, layout.features[index])]
     out = arguments.result([1, layout.dims[0]], torch.float32, Axis(None, 0))
-    emit.steps.append(("sequences", batch, tables, unmerged(out, 0)))
+    emit.add(steps.Sequences(batch=batch, tables=tables, out=unmerged(out, 0)))
     native = arguments.function(Plan(emit.library, emit.text(arguments.batches()), emit.held))
 
     def look_up(ids: Tensor, lengths: Tensor, *strides: Tensor) -> dict[int, Tensor]:

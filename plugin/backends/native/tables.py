@@ -1,11 +1,11 @@
 """A layout's tables as ops/native/kernels/table.h reads them: by address, where they are."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from recexport.backends.native import steps
 from recexport.backends.native.emitter import Emitter
 from recexport.ops.tables.layout import Feature, Layout, Shard, Table
 from recexport.ops.tables.rows import shard_matrix
@@ -25,17 +25,17 @@ def why_not_native(layout: Layout) -> str | None:
     return None
 
 
-def _shard(emitter: Emitter, storage: Sequence[Tensor], table: Table, shard: Shard) -> tuple[int, ...]:
+def _shard(emitter: Emitter, storage: Sequence[Tensor], table: Table, shard: Shard) -> steps.Shard:
     matrix = shard_matrix(storage, shard).contiguous()
     pitch = shard.pitch * matrix.element_size()
     if pitch < table.row_format.row_bytes(shard.dim) or shard.scales is not None:
         raise ValueError(f"the storage of table {table.name!r} does not fit its layout")
-    return emitter.address(matrix), shard.first_row, shard.rows, pitch
+    return steps.Shard(data=emitter.address(matrix), first_row=shard.first_row, rows=shard.rows, pitch=pitch)
 
 
 def column_blocks(
     emitter: Emitter, storage: Sequence[Tensor], layout: Layout, feature: Feature, column: int = 0
-) -> list[tuple[Any, ...]]:
+) -> list[steps.Table]:
     """One entry for each block of columns that the feature's table is sharded into, from `column` of the result on."""
     table, mapping, meanings = layout.tables[feature.table], None, None
     if table.pruning:
@@ -49,11 +49,21 @@ def column_blocks(
         shards = [shard for shard in table.shards if shard.first_column == first and shard.rows]
         dim = shards[0].dim
         blocks.append(
-            (
-                (feature.key, column + first, dim, table.row_format.row_bytes(dim), table.format),
-                (table.id_limit, table.rows, absent, layout.skip_bad_ids, feature.pooling == "mean"),
-                (emitter.address(mapping), 0 if mapping is None else mapping.element_size(), emitter.address(meanings)),
-                [_shard(emitter, storage, table, shard) for shard in shards],
+            steps.Table(
+                key=feature.key,
+                column=column + first,
+                dim=dim,
+                row_bytes=table.row_format.row_bytes(dim),
+                format=table.format,
+                limit=table.id_limit,
+                rows=table.rows,
+                absent_id=absent,
+                skips_bad_ids=layout.skip_bad_ids,
+                mean=feature.pooling == "mean",
+                pruning=emitter.address(mapping),
+                pruning_bytes=0 if mapping is None else mapping.element_size(),
+                fp8=emitter.address(meanings),
+                shards=[_shard(emitter, storage, table, shard) for shard in shards],
             )
         )
     return blocks

@@ -48,6 +48,24 @@ def test_pointwise_functions_on_special_values():
     )
 
 
+def test_values_are_cast_to_the_type_of_the_tensor_that_they_fill():
+    def filled(self, x):
+        hidden, low = self.layer(x), x < -0.5
+        flags, counts = x > 0, (x > 0).sum(1, keepdim=True)
+        results = [
+            *(flags.masked_fill(low, filler) for filler in (-1e9, 0.25, 1e-60, 2, False, self.filler)),
+            *(counts.masked_fill(counts < 2, filler) for filler in (1.5, -2.7, True)),
+            torch.full_like(flags, 3),
+            torch.full_like(counts, 2.5),
+            torch.where(low, counts, 1.5),
+            counts.clamp(0.5, 1.5),
+        ]
+        return [hidden * result for result in results]
+
+    model = Function(filled, layer=nn.Linear(4, 4), filler=torch.tensor(0.25))
+    assert_all_native(model, lambda batch: (torch.randn(batch, 4),))
+
+
 def through_a_layer(function):
     return lambda self, x: function(self, self.layer(x))
 

@@ -1,36 +1,63 @@
 """Linear layers, matrix products and attention."""
 
 import math
-from typing import Any
 
 import torch
+from torch import fx
 
-from recexport.backends.native.emitter import Emitter, View, merged, unmerged
+from recexport.backends.native import steps
+from recexport.backends.native.emitter import Emitter
+from recexport.backends.native.lower.dtypes import why_not_float
 from recexport.backends.native.lower.reductions import softmax
+from recexport.backends.native.lower.shapes import why_not_indexing
 from recexport.backends.native.packing import pack
-from recexport.backends.native.region import Builder, lowers
-from recexport.ir.nodes import argument, value
-from recexport.ir.rows import MATMULS
+from recexport.backends.native.region import Builder
+from recexport.backends.native.registry import lowers
+from recexport.backends.native.views import View, merged, unmerged
+from recexport.ir.nodes import argument, arguments, dtype_of, operand
+from recexport.ir.rows import MATMULS, Rowwise
 from recexport.ops import fused
 
 aten = torch.ops.aten
 
 
-@lowers(fused.linear)
-def linear(builder: Builder, node: Any) -> View:
-    x, weight, bias, addend, relu, live = node.args
+def _why_not_linear(node: fx.Node, rows: Rowwise) -> str | None:
+    x = operand(node)
+    if rows.axis(x) is None or (argument(node, "live") and not rows.is_plain(x)):
+        return "its input has no samples of its own"
+    return why_not_float(node, rows)
+
+
+@lowers(fused.linear, why_not=_why_not_linear, is_heavy=True)
+def linear(builder: Builder, node: fx.Node) -> View:
+    bias, addend, live = (argument(node, name) for name in ("bias", "addend", "live"))
     emit, out = builder.emit, builder.out(node)
-    source = emit.dense_along_last(builder.view(x))
+    source = emit.dense_along_last(builder.view(operand(node)))
     addend = addend and emit.dense_along_last(builder.view(addend).expand(out.shape))
-    weights = builder.constants[weight]
+    weights = builder.constants[operand(node, "weight")]
     packed = pack(weights, bias and builder.constants[bias], emit.library, emit.precision)
     if live is None:
-        loops = (*merged(out.shape[:-1], source, addend, out), unmerged(None))
+        shape, walked = merged(out.shape[:-1], source, addend, out)
     else:
-        by_position = [unmerged(view and view.seen(lambda meta: meta[0]), 1) for view in (source, addend, out)]
-        loops = ([1, out.shape[1]], *by_position, unmerged(builder.view(live), 0))
-    emit.steps.append(("linear", packed.kind, *reversed(weights.shape), *map(emit.address, packed[1:]), relu, loops))
-    emit.work += math.prod(out.shape[:-1]) * packed.weights.numel()
+        shape = [1, out.shape[1]]
+        walked = [unmerged(view and view.transformed(lambda meta: meta[0]), 1) for view in (source, addend, out)]
+    walked_source, walked_addend, walked_out = walked
+    step = steps.Linear(
+        kind=packed.kind,
+        inputs=weights.shape[1],
+        outputs=weights.shape[0],
+        weights=emit.address(packed.weights),
+        bias=emit.address(packed.bias),
+        weight_scales=emit.address(packed.scales),
+        weight_sums=emit.address(packed.sums),
+        rectifies=argument(node, "relu"),
+        shape=shape,
+        source=walked_source,
+        addend=walked_addend,
+        out=walked_out,
+        live=unmerged(live and builder.view(live), 0),
+    )
+    emit.add(step, work=math.prod(out.shape[:-1]) * packed.weights.numel())
     emit.weight_bytes += packed.weights.nbytes
     return out
 
@@ -41,43 +68,70 @@ def matmul(emit: Emitter, left: View, right: View, out: View | None = None) -> V
     out = out or emit.scratch([*stack, rows, columns])
     left = emit.dense_along_last(left).expand([*stack, rows, depth])
     right = (right if right.is_dense_along(-2) else emit.dense_along_last(right)).expand([*stack, depth, columns])
-    column_stride = 1 if right.is_dense_along(-1) else right.meta.stride(-1)
-    strides = (left.meta.stride(-2), right.meta.stride(-2), column_stride, out.meta.stride(-2))
-    emit.steps.append(("matmul", rows, depth, columns, strides, *merged(stack, left, right, out)))
-    emit.work += math.prod(out.shape) * depth
-    return out
-
-
-@lowers(*MATMULS)
-def product(builder: Builder, node: Any) -> View:
-    return matmul(builder.emit, builder.view(node.args[0]), builder.view(node.args[1]), builder.out(node))
-
-
-@lowers(fused.dot_pairs)
-def dot_pairs(builder: Builder, node: Any) -> View:
-    emit, out = builder.emit, builder.out(node)
-    source = emit.dense_along_last(builder.view(node.args[0]))
-    matrices, count, depth = source.shape  # a sample has several where the model folds candidates into the batch
-    pairs = torch.broadcast_tensors(
-        *(torch.arange(count, device="cpu")[builder.constants[index]] for index in node.args[1:])
+    shape, (walked_left, walked_right, walked_out) = merged(stack, left, right, out)
+    step = steps.Matmul(
+        rows=rows,
+        depth=depth,
+        columns=columns,
+        left_stride=left.meta.stride(-2),
+        right_stride=right.meta.stride(-2),
+        right_column_stride=1 if right.is_dense_along(-1) else right.meta.stride(-1),
+        out_stride=out.meta.stride(-2),
+        shape=shape,
+        left=walked_left,
+        right=walked_right,
+        out=walked_out,
     )
-    sides = [side.tolist() for side in pairs]
-    for vectors, row in zip(source.meta, out.meta):
-        operands = unmerged(View(source.buffer, vectors), 1), unmerged(View(out.buffer, row), 0)
-        emit.steps.append(("dot_pairs", count, depth, *sides, *operands))
-    emit.work += matrices * count * count * depth
+    emit.add(step, work=math.prod(out.shape) * depth)
     return out
 
 
-@lowers(aten.scaled_dot_product_attention.default)
-def attention(builder: Builder, node: Any) -> View:
-    emit, mask, scale = builder.emit, argument(node, "attn_mask"), node.kwargs.get("scale")
-    queries, keys, values = map(builder.view, node.args[:3])
-    scores = matmul(emit, queries, keys.seen(lambda meta: meta.transpose(-1, -2)))
+@lowers(*MATMULS, why_not=why_not_float, is_heavy=True)
+def product(builder: Builder, node: fx.Node) -> View:
+    left, right = (builder.view(operand(node, name)) for name in arguments(node))
+    return matmul(builder.emit, left, right, builder.out(node))
+
+
+def _why_not_pairs(node: fx.Node, rows: Rowwise) -> str | None:
+    return why_not_indexing(node, rows) or why_not_float(node, rows)
+
+
+@lowers(fused.dot_pairs, why_not=_why_not_pairs, is_heavy=True)
+def dot_pairs(builder: Builder, node: fx.Node) -> View:
+    emit, out = builder.emit, builder.out(node)
+    source = emit.dense_along_last(builder.view(operand(node)))
+    _, count, depth = source.shape  # a sample has several matrices if candidates are folded into the batch
+    every = torch.arange(count, device="cpu")
+    chosen = [every[builder.constants[operand(node, side)]] for side in ("firsts", "seconds")]
+    firsts, seconds = (side.tolist() for side in torch.broadcast_tensors(*chosen))
+    for vectors, row in zip(source.meta, out.meta):
+        step = steps.DotPairs(
+            vectors=count,
+            depth=depth,
+            firsts=firsts,
+            seconds=seconds,
+            source=unmerged(View(source.buffer, vectors), 1),
+            out=unmerged(View(out.buffer, row), 0),
+        )
+        emit.add(step, work=count * count * depth)
+    return out
+
+
+def _why_not_attention(node: fx.Node, rows: Rowwise) -> str | None:
+    if argument(node, "dropout_p") or argument(node, "enable_gqa"):
+        return "it has dropout or grouped queries"
+    return why_not_float(node, rows)
+
+
+@lowers(aten.scaled_dot_product_attention.default, why_not=_why_not_attention, is_heavy=True)
+def attention(builder: Builder, node: fx.Node) -> View:
+    emit, mask, scale = builder.emit, argument(node, "attn_mask"), argument(node, "scale")
+    queries, keys, values = (builder.view(operand(node, name)) for name in ("query", "key", "value"))
+    scores = matmul(emit, queries, keys.transformed(lambda meta: meta.transpose(-1, -2)))
     scale = queries.shape[-1] ** -0.5 if scale is None else scale
     if argument(node, "is_causal"):
         bias = emit.constant(torch.full(scores.shape[-2:], -math.inf, device="cpu").triu(1))
-    elif mask is not None and value(mask).dtype == torch.bool:
+    elif mask is not None and dtype_of(mask) == torch.bool:
         bias = emit.map("where", builder.view(mask), 0.0, -math.inf)
     else:
         bias = builder.view(0.0 if mask is None else mask)

@@ -2,14 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from torch import fx
 
-from recexport.backends.native.emitter import Emitter, View, bits_of, merged
-from recexport.backends.native.region import Builder, lowers
-from recexport.ir.nodes import argument
-from recexport.ir.rows import REDUCTIONS, SOFTMAXES, reduced_dims
+from recexport.backends.native import steps
+from recexport.backends.native.emitter import Emitter
+from recexport.backends.native.lower.dtypes import operand_types, why_not_float, why_not_readable
+from recexport.backends.native.region import Builder
+from recexport.backends.native.registry import lowers
+from recexport.backends.native.tables import INDEX_TYPES
+from recexport.backends.native.views import View, merged
+from recexport.ir.nodes import Target, argument, dtype_of, operand
+from recexport.ir.rows import SOFTMAXES, Rowwise, reduced_dims
 from recexport.ops import fused
 
 aten = torch.ops.aten
@@ -22,46 +27,68 @@ def reduce(emit: Emitter, kind: str, a: View, b: View | None, dims: Sequence[int
     others = [dim for dim in range(len(shape)) if dim not in dims]
     kept, length = [shape[dim] for dim in others], math.prod(shape[dim] for dim in dims)
     a, b = (
-        emit.reshape(view.expand(shape).seen(lambda meta: meta.permute(*others, *dims)), [*kept, length])
+        emit.reshape(view.expand(shape).transformed(lambda meta: meta.permute(*others, *dims)), [*kept, length])
         for view in (a, b)
     )
     out = out or emit.scratch([1 if dim in dims else size for dim, size in enumerate(shape)])
-    how = ("sum", bits_of(1 / length)) if kind == "mean" else (kind, bits_of(1.0))
-    loops = merged(kept, a, b, out.seen(lambda meta: meta.view(kept)))
-    emit.steps.append(("reduce", how, length, a.meta.stride(-1), b.meta.stride(-1), *loops))
-    emit.work += 2 * math.prod(shape)
+    loops, (walked_a, walked_b, walked_out) = merged(kept, a, b, out.transformed(lambda meta: meta.view(kept)))
+    step = steps.Reduce(
+        kind="sum" if kind == "mean" else kind,
+        factor=steps.Real(1 / length if kind == "mean" else 1.0),
+        length=length,
+        a_stride=a.meta.stride(-1),
+        b_stride=b.meta.stride(-1),
+        shape=loops,
+        a=walked_a,
+        b=walked_b,
+        out=walked_out,
+    )
+    emit.add(step, work=2 * math.prod(shape))
     return out
 
 
-@lowers(*REDUCTIONS)
-def reduction(builder: Builder, node: Any) -> View:
-    kind = node.target.overloadpacket.__name__
-    return reduce(builder.emit, kind, builder.view(node.args[0]), None, reduced_dims(node), builder.out(node))
+def _why_not_reduction(node: fx.Node, rows: Rowwise) -> str | None:
+    is_count = operand_types(node) == {torch.bool} and dtype_of(node) in INDEX_TYPES
+    return why_not_readable(node, rows) if is_count else why_not_float(node, rows)
 
 
-@lowers(fused.sum_product)
-def sum_product(builder: Builder, node: Any) -> View:
-    a, b = map(builder.view, node.args[:2])
+def _reduction(target: Target, kind: str) -> None:
+    @lowers(target, why_not=_why_not_reduction)
+    def lower(builder: Builder, node: fx.Node) -> View:
+        return reduce(builder.emit, kind, builder.view(operand(node)), None, reduced_dims(node), builder.out(node))
+
+
+_reduction(aten.sum.dim_IntList, "sum")
+_reduction(aten.mean.dim, "mean")
+_reduction(aten.amax.default, "amax")
+_reduction(aten.amin.default, "amin")
+
+
+@lowers(fused.sum_product, why_not=_why_not_reduction)
+def sum_product(builder: Builder, node: fx.Node) -> View:
+    a, b = builder.view(argument(node, "a")), builder.view(argument(node, "b"))
     return reduce(builder.emit, "sum", a, b, reduced_dims(node), builder.out(node))
 
 
 def softmax(emit: Emitter, scores: View, dim: int, is_safe: bool) -> View:
-    source = emit.dense_along_last(scores.seen(lambda meta: meta.movedim(dim, -1)))
+    source = emit.dense_along_last(scores.transformed(lambda meta: meta.movedim(dim, -1)))
     out = emit.scratch(source.shape)
-    emit.steps.append(("softmax", is_safe, source.shape[-1], *merged(source.shape[:-1], source, out)))
-    emit.work += 32 * math.prod(source.shape)
-    return out.seen(lambda meta: meta.movedim(-1, dim))
+    shape, (walked_source, walked_out) = merged(source.shape[:-1], source, out)
+    step = steps.Softmax(is_safe=is_safe, length=source.shape[-1], shape=shape, source=walked_source, out=walked_out)
+    emit.add(step, work=32 * math.prod(source.shape))
+    return out.transformed(lambda meta: meta.movedim(-1, dim))
 
 
-@lowers(*SOFTMAXES)
-def normalised(builder: Builder, node: Any) -> View:
-    return softmax(builder.emit, builder.view(node.args[0]), node.args[1], node.target is aten._safe_softmax.default)
+@lowers(*SOFTMAXES, why_not=why_not_float)
+def normalised(builder: Builder, node: fx.Node) -> View:
+    is_safe = node.target is aten._safe_softmax.default
+    return softmax(builder.emit, builder.view(operand(node)), argument(node, "dim"), is_safe)
 
 
-@lowers(aten.layer_norm.default)
-def layer_norm(builder: Builder, node: Any) -> View:
-    emit, x = builder.emit, builder.view(node.args[0])
-    dims = range(len(x.shape) - len(node.args[1]), len(x.shape))
+@lowers(aten.layer_norm.default, why_not=why_not_float)
+def layer_norm(builder: Builder, node: fx.Node) -> View:
+    emit, x = builder.emit, builder.view(operand(node))
+    dims = range(len(x.shape) - len(argument(node, "normalized_shape")), len(x.shape))
     centred = emit.map("sub", x, reduce(emit, "mean", x, None, dims))
     spread = emit.map("sqrt", emit.map("add", reduce(emit, "mean", centred, centred, dims), argument(node, "eps")))
     weight, bias = argument(node, "weight") or 1.0, argument(node, "bias") or 0.0
