@@ -42,6 +42,7 @@ def _decoded(data: Tensor, formats: Tensor, widths: dict[Format, int]) -> Tensor
     widest = max(widths.values())
     rows = data.new_zeros(data.shape[0], widest, dtype=torch.float32)
     for format, dim in widths.items():
+        assert format.fbgemm_code is not None
         values = torch.nn.functional.pad(format.decode(data, dim), (0, widest - dim))
         rows = torch.where((formats == format.fbgemm_code)[:, None], values, rows)
     return rows
