@@ -1,96 +1,129 @@
-"""Dividing a graph into pieces that run in turn, on two sides: levels 0, 2, ... outside, and 1, 3, ... inside."""
+"""The partitioner: which nodes a back end runs, and in which stage.
+
+Stages run in turn. The even ones (0, 2, ...) are the fallback's, and the odd ones are delegated to the back end.
+
+| User | Delegated | Fallback |
+| --- | --- | --- |
+| The native engine | Its regions | torch |
+| `split` and staged programs | The dense side | The sparse side |
+| TensorRT, within a dense stage | Engines | torch |
+"""
 
 import enum
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from recexport.internals import expression_of
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import is_call, is_number, shape_of, value, weight_name
+from recexport.ir.nodes import is_call, is_number, operand, shape_of, value, weight_name
 
 aten = torch.ops.aten
 Run = Callable[..., Sequence[Tensor]]
 
 
-class Need(enum.Enum):
-    """Where a node must run. One without a need runs inside if it can, and as late as it can."""
+class Assignment(enum.Enum):
+    """Where a node must run. A node without one is delegated if it can be, and runs as late as it can."""
 
-    OUTSIDE = enum.auto()
-    INSIDE = enum.auto()
-    EARLY = enum.auto()  # on either side, as soon as its operands exist
+    FALLBACK = enum.auto()
+    DELEGATE = enum.auto()
+    EARLIEST = enum.auto()  # on either side, as soon as its operands exist
 
 
 @dataclass
-class Piece:
-    level: int
+class Subgraph:
+    """One stage as a graph of its own."""
+
+    number: int  # of its stage
     graph: Graph
-    takes: list[fx.Node]  # the nodes of the whole graph that its inputs stand for
-    gives: list[fx.Node]
+    inputs: list[fx.Node]  # the nodes of the whole graph that its inputs stand for
+    outputs: list[fx.Node]
 
     @property
-    def is_inside(self) -> bool:
-        return self.level % 2 == 1
+    def is_delegated(self) -> bool:
+        return self.number % 2 == 1
 
 
-class Division:
-    """The fewest levels that meet every need. Only tensors cross: a piece computes its own sizes and constants."""
+class Partition:
+    """Puts each node in a stage, with as few stages as the assignments allow.
 
-    def __init__(self, graph: Graph, needs: dict[fx.Node, Need]) -> None:
-        self._graph, self._needs = graph, needs
-        self._repeatable: set[fx.Node] = set()
-        for node in graph.nodes[:-1]:
-            if node.op == "placeholder":
-                repeatable = weight_name(node) is not None
-            else:
-                repeatable = is_number(node) or (node not in needs and self._repeatable >= {*node.all_input_nodes})
-            if repeatable:
-                self._repeatable.add(node)
+    `must_separate(operand, user)` keeps a delegated node out of its operand's stage. Saved files hold compiled stages
+    by number and pass their tensors by position, so a given graph's stages, inputs and outputs must keep their order.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        assignments: dict[fx.Node, Assignment],
+        must_separate: Callable[[fx.Node, fx.Node], bool] = lambda operand, user: False,
+    ) -> None:
+        self._graph, self._assignments, self._must_separate = graph, assignments, must_separate
+        self._recomputable = self._sizes_and_constants()
         earliest = self._earliest()
-        self.last = max(earliest.values()) | 1
-        self.levels = self._latest(earliest)
+        self._last = max(earliest.values()) | 1
+        self.stages = self._latest(earliest)
         self._join_before_crossing()
 
+    def _sizes_and_constants(self) -> set[fx.Node]:
+        """The nodes that each subgraph computes for itself, so that only tensors cross between stages."""
+        found: set[fx.Node] = set()
+        for node in self._graph.nodes[:-1]:
+            if node.op == "placeholder":
+                is_recomputable = weight_name(node) is not None
+            else:
+                is_free = node not in self._assignments
+                is_recomputable = is_number(node) or (is_free and found.issuperset(node.all_input_nodes))
+            if is_recomputable:
+                found.add(node)
+        return found
+
+    def _gap(self, operand: fx.Node, user: fx.Node) -> int:
+        return int(self._assignments.get(user) is Assignment.DELEGATE and self._must_separate(operand, user))
+
     def _earliest(self) -> dict[fx.Node, int]:
-        levels: dict[fx.Node, int] = {}
+        stages: dict[fx.Node, int] = {}
         for node in self._graph.nodes:
-            level, need = max(map(levels.__getitem__, node.all_input_nodes), default=0), self._needs.get(node)
-            levels[node] = level + level % 2 if need is Need.OUTSIDE else level | (need is Need.INSIDE)
-        return levels
+            stage = max((stages[each] + self._gap(each, node) for each in node.all_input_nodes), default=0)
+            if self._assignments.get(node) is Assignment.FALLBACK:
+                stage += stage % 2
+            elif self._assignments.get(node) is Assignment.DELEGATE:
+                stage |= 1
+            stages[node] = stage
+        return stages
 
     def _latest(self, earliest: dict[fx.Node, int]) -> dict[fx.Node, int]:
-        levels = {self._graph.output: self.last}
+        """Move each node that may move to the stage of its first user, so that its value need not cross."""
+        stages = {self._graph.output: self._last}
         for node in reversed(self._graph.nodes[:-1]):
-            level = min(map(levels.__getitem__, node.users), default=earliest[node])
-            if self._needs.get(node) in (Need.OUTSIDE, Need.EARLY):
-                level = earliest[node]
-            levels[node] = level - 1 if level % 2 == 0 and level > earliest[node] else level
+            stage = min((stages[user] - self._gap(node, user) for user in node.users), default=earliest[node])
+            if self._assignments.get(node) in (Assignment.FALLBACK, Assignment.EARLIEST):
+                stage = earliest[node]
+            stages[node] = stage - 1 if stage % 2 == 0 and stage > earliest[node] else stage
         for node in self._graph.calls(operator.getitem):
-            levels[node] = levels[node.all_input_nodes[0]]
-        return levels
+            stages[node] = stages[operand(node)]
+        return stages
 
     def _join_before_crossing(self) -> None:
         """Tensors that cross only to be concatenated cross as one."""
         for node in self._graph.calls(aten.cat.default):
             parts = node.all_input_nodes
-            levels = {self.levels[part] for part in parts}
+            stages = {self.stages[part] for part in parts}
             readers = {user for part in parts for user in part.users if not is_call(user, aten.sym_size.int)}
             made_for_it = readers == {node} and all(map(self._is_computed, parts))
-            if node not in self._needs and made_for_it and len(parts) > 1 and len(levels) == 1:
-                self.levels[node] = levels.pop()
+            if node not in self._assignments and made_for_it and len(parts) > 1 and len(stages) == 1:
+                self.stages[node] = stages.pop()
 
     def _is_computed(self, node: fx.Node) -> bool:
-        return node.op == "call_function" and node not in self._repeatable
+        return node.op == "call_function" and node not in self._recomputable
 
-    def piece(self, level: int, gives: list[fx.Node], takes: Iterable[fx.Node] = ()) -> Piece:
-        """The nodes of one level. It takes `takes`, and whatever else it needs from earlier levels."""
-        own = {node for node in self._graph.nodes if self._is_computed(node) and self.levels[node] == level}
-        taken, measured = set(takes), {}
-        wanted = [*gives, *(operand for node in own for operand in node.all_input_nodes)]
+    def subgraph(self, stage: int, outputs: list[fx.Node], inputs: Iterable[fx.Node] = ()) -> Subgraph:
+        """Extract one stage. It takes `inputs`, and whatever else it needs from earlier stages."""
+        own = {node for node in self._graph.nodes if self._is_computed(node) and self.stages[node] == stage}
+        taken, measured = set(inputs), {}
+        wanted = [*outputs, *(each for node in own for each in node.all_input_nodes)]
         sizes: list[fx.Node] = []
         while wanted or sizes:
             # Sizes come last, when it is known which tensors cross anyway.
@@ -98,31 +131,36 @@ class Division:
             is_size, node = not wanted, (wanted or sizes).pop()
             if node in own or node in taken or node in measured:
                 continue
-            if node not in self._repeatable:
+            if node not in self._recomputable:
                 taken.add(node)
-            elif not is_size and self._was_read_earlier(node, level, own):
+            elif not is_size and self._was_read_earlier(node, stage, own):
                 sizes.append(node)
-            elif is_size and node.args[0] not in taken and (place := self._place_of(node, taken)):
+            elif is_size and operand(node) not in taken and (place := self._dimension_with(node, taken)):
                 measured[node] = place
             else:
                 own.add(node)
                 wanted += node.all_input_nodes
-        inputs = [node for node in self._graph.nodes if node in taken]
-        return Piece(level, self._copied(own, inputs, measured, gives), inputs, gives)
+        ordered = [node for node in self._graph.nodes if node in taken]
+        return Subgraph(stage, self._copied(own, ordered, measured, outputs), ordered, outputs)
 
-    def _was_read_earlier(self, node: fx.Node, level: int, own: set[fx.Node]) -> bool:
-        """Whether this size comes from an earlier level, which has checked what the trace says that it equals."""
+    def _was_read_earlier(self, node: fx.Node, stage: int, own: set[fx.Node]) -> bool:
+        """Whether this size comes from an earlier stage, which has checked what the trace says that it equals."""
         if is_call(node, aten.sym_size.int):
-            return node.args[0] not in own and node.args[0] not in self._repeatable
-        return isinstance(value(node), torch.SymInt) and node in self._needs and self.levels[node] < level
+            return operand(node) not in own and operand(node) not in self._recomputable
+        return isinstance(value(node), torch.SymInt) and node in self._assignments and self.stages[node] < stage
 
-    def _place_of(self, size: fx.Node, tensors: set[fx.Node]) -> tuple[fx.Node, int] | None:
+    def _dimension_with(self, size: fx.Node, tensors: set[fx.Node]) -> tuple[fx.Node, int] | None:
+        """A tensor and one of its dimensions from which this size can be read."""
         wanted = expression_of(value(size))
         shapes = ((node, shape_of(node)) for node in self._graph.nodes if node in tensors)
         return next(((node, shape.index(wanted)) for node, shape in shapes if wanted in shape), None)
 
     def _copied(
-        self, own: set[fx.Node], inputs: list[fx.Node], measured: dict[fx.Node, Any], gives: list[fx.Node]
+        self,
+        own: set[fx.Node],
+        inputs: list[fx.Node],
+        measured: dict[fx.Node, tuple[fx.Node, int]],
+        outputs: list[fx.Node],
     ) -> Graph:
         nodes, copies, weights = fx.Graph(), {}, {}
         for node in self._graph.placeholders:
@@ -138,35 +176,38 @@ class Division:
                 copies[node].meta["val"] = value(node)
             elif node in own and node not in copies:
                 copies[node] = nodes.node_copy(node, copies.__getitem__)
-        nodes.output(tuple(copies[node] for node in gives))
+        nodes.output(tuple(copies[node] for node in outputs))
         return Graph(fx.GraphModule(self._graph.module, nodes), weights, dict(self._graph.ranges))
 
-    def pieces(self) -> list[Piece]:
-        """One for each level that has work to do, in order."""
-        pieces: list[Piece] = []
+    def subgraphs(self) -> list[Subgraph]:
+        """Extract each stage that has work to do, in order."""
+        subgraphs: list[Subgraph] = []
         wanted = dict.fromkeys(self._graph.results)
-        for level in reversed(range(self.last + 1)):
-            gives = [node for node in wanted if self._home(node) == level]
-            piece = self.piece(level, gives)
-            if gives or any(node.op == "call_function" for node in piece.graph.nodes):
-                pieces.insert(0, piece)
-                wanted |= dict.fromkeys(piece.takes)
-        return pieces
+        for stage in reversed(range(self._last + 1)):
+            outputs = [node for node in wanted if self._producing_stage(node) == stage]
+            subgraph = self.subgraph(stage, outputs)
+            if outputs or any(node.op == "call_function" for node in subgraph.graph.nodes):
+                subgraphs.insert(0, subgraph)
+                wanted |= dict.fromkeys(subgraph.inputs)
+        return subgraphs
 
-    def _home(self, node: fx.Node) -> int | None:
-        return self.last if node in self._repeatable else self.levels[node] if self._is_computed(node) else None
+    def _producing_stage(self, node: fx.Node) -> int | None:
+        return self._last if node in self._recomputable else self.stages[node] if self._is_computed(node) else None
 
 
-def chained(graph: Graph, pieces: Sequence[Piece], runs: Sequence[Run]) -> Run:
-    """The function of the whole graph, from a function for each of its pieces."""
-    slots = {node: at for at, node in enumerate([*graph.inputs, *(node for piece in pieces for node in piece.gives)])}
-    steps = [(run, [slots[node] for node in piece.takes]) for piece, run in zip(pieces, runs, strict=True)]
+def chained(graph: Graph, subgraphs: Sequence[Subgraph], runs: Sequence[Run]) -> Run:
+    """Compose a function for each subgraph into the function of the whole graph."""
+    slots = {
+        node: at
+        for at, node in enumerate([*graph.inputs, *(node for subgraph in subgraphs for node in subgraph.outputs)])
+    }
+    steps = [(run, [slots[node] for node in subgraph.inputs]) for subgraph, run in zip(subgraphs, runs, strict=True)]
     results = [slots[node] for node in graph.results]
 
     def run_all(*inputs: Tensor) -> Sequence[Tensor]:
         held = list(inputs)
-        for run, takes in steps:
-            held += run(*[held[slot] for slot in takes])
+        for run, reads in steps:
+            held += run(*[held[slot] for slot in reads])
         return [held[slot] for slot in results]
 
     return run_all

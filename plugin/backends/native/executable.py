@@ -10,9 +10,9 @@ from torch import Tensor, fx
 
 from recexport.backends.native.arguments import Refused
 from recexport.backends.native.emitter import Emitter
-from recexport.backends.native.partition import Partition
 from recexport.backends.native.region import Builder, Region
 from recexport.backends.native.residual import Residual
+from recexport.backends.native.schedule import Schedule
 from recexport.backends.native.sequences import sequence_kernel
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import is_call, weight_name
@@ -58,7 +58,7 @@ class NativeExecutable:
         self._fused = graph.copy()
         self._fused.prune()
         self._report = run_passes(self._fused, before_native(shared_rows or {}))
-        self._partition = Partition(self._fused)
+        self._partition = Schedule(self._fused)
         self._residual = Residual(self._fused, self._partition)
 
     def _fold(self, weights: dict[str, Tensor]) -> dict[fx.Node, Any]:

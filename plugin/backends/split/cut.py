@@ -15,7 +15,7 @@ from recexport.backends.split.sizes import Sizes, reads_a_size
 from recexport.batch.schema import Schema
 from recexport.ir.graph import ASSERTIONS, Graph
 from recexport.ir.nodes import is_call, is_number, is_view, weight_name
-from recexport.ir.partition import Division, Need, Piece
+from recexport.ir.partition import Assignment, Partition, Subgraph
 from recexport.ir.source import locate_node
 from recexport.ops.errors import ExportError
 from recexport.passes.narrow_matmuls import is_matmul
@@ -61,7 +61,7 @@ def _checked_indices(graph: Graph) -> Graph:
 
 
 class Cut:
-    """Sparse stages are the outside of a `Division`, and dense ones its inside."""
+    """Assigns a graph's nodes to sides for the partitioner: dense stages are delegated, and sparse ones are not."""
 
     def __init__(self, graph: Graph, schema: Schema) -> None:
         self.graph = _checked_indices(graph)
@@ -80,34 +80,36 @@ class Cut:
         is_gather = is_call(node, *GATHERS) and _weight_under(node.args[0]) is not None
         return is_gather and any(index in self._varying for _, index in indices_of(node))
 
-    def _need(self, node: fx.Node, for_engines: bool) -> Need | None:
+    def _assignment(self, node: fx.Node, for_engines: bool) -> Assignment | None:
         # An engine needs a bound on each size, and drops assertions. An ExportedProgram can do with either.
-        unfit = Need.OUTSIDE if for_engines else Need.EARLY
+        unfit = Assignment.FALLBACK if for_engines else Assignment.EARLIEST
         has_lookups = any(operand.op == "get_attr" and operand in self._lookups for operand in node.all_input_nodes)
         if node in self._lookups or has_lookups or reads_a_size(node):
-            return Need.OUTSIDE
+            return Assignment.FALLBACK
         if is_number(node):
             return None
         if is_matmul(node) and not (for_engines and self.sizes.is_ragged(node)):
-            return Need.INSIDE
+            return Assignment.DELEGATE
         if self.sizes.is_ragged(node) or is_call(node, aten._assert_async.msg):
             return unfit
-        return Need.EARLY if is_call(node, *ASSERTIONS) or _is_or_was(node, "fbgemm") else None
+        return Assignment.EARLIEST if is_call(node, *ASSERTIONS) or _is_or_was(node, "fbgemm") else None
 
-    def division(self, *, for_engines: bool) -> Division:
-        needs = {node: self._need(node, for_engines) for node in self.graph.nodes if node.op == "call_function"}
-        return Division(self.graph, {node: need for node, need in needs.items() if need is not None})
+    def partition(self, *, for_engines: bool) -> Partition:
+        assignments = {
+            node: self._assignment(node, for_engines) for node in self.graph.nodes if node.op == "call_function"
+        }
+        return Partition(self.graph, {node: given for node, given in assignments.items() if given})
 
-    def stages(self) -> list[Piece]:
+    def stages(self) -> list[Subgraph]:
         """Sparse and dense stages, in the order in which they run."""
         return [
-            dataclasses.replace(piece, graph=retraced(piece.graph, self.sizes)) if piece.level else piece
-            for piece in self.division(for_engines=True).pieces()
+            dataclasses.replace(subgraph, graph=retraced(subgraph.graph, self.sizes)) if subgraph.number else subgraph
+            for subgraph in self.partition(for_engines=True).subgraphs()
         ]
 
-    def ragged_matmuls(self, stage: Piece) -> list[str]:
+    def ragged_matmuls(self, stage: Subgraph) -> list[str]:
         """A line of `explain` for each product that a sparse stage holds."""
-        nodes = () if stage.is_inside else filter(is_matmul, stage.graph.nodes)
+        nodes = () if stage.is_delegated else filter(is_matmul, stage.graph.nodes)
         return [f"{node.name} is on the sparse side, since its size depends on the ids" for node in nodes]
 
 
@@ -121,11 +123,11 @@ def _uncuttable(node: fx.Node, why: str) -> ExportError:
 
 def halves(graph: Graph, schema: Schema) -> tuple[ExportedProgram, ExportedProgram]:
     cut = Cut(graph, schema)
-    division = cut.division(for_engines=False)
-    if late := [node for node in cut.graph.nodes if division.levels[node] == 2]:
+    partition = cut.partition(for_engines=False)
+    if late := [node for node in cut.graph.nodes if partition.stages[node] == 2]:
         raise _uncuttable(late[0], "belongs to the sparse side, and needs a result of the dense side")
-    dense = division.piece(1, cut.graph.results)
+    dense = partition.subgraph(1, cut.graph.results)
     if node := next(filter(reads_a_size, dense.graph.nodes), None):
         raise _uncuttable(node, "reads a number from a tensor, and the dense side needs that number")
-    sparse = division.piece(0, dense.takes, cut.graph.inputs)
+    sparse = partition.subgraph(0, dense.inputs, cut.graph.inputs)
     return sparse.graph.to_exported(), retraced(dense.graph, cut.sizes, nonempty=True).to_exported()

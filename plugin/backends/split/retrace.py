@@ -1,4 +1,4 @@
-"""A piece as a graph of its own, in which a size that an earlier piece read from the data is one of its inputs'."""
+"""Tracing a subgraph again, so that a size that an earlier stage read from the data is a size of its inputs."""
 
 from typing import Any
 

@@ -14,7 +14,7 @@ from recexport.backends.staged.inductor import InductorStage
 from recexport.backends.tensorrt.bounds import Unbounded, bounds_of
 from recexport.batch.schema import Schema
 from recexport.ir.graph import Graph
-from recexport.ir.partition import Piece, Run, chained
+from recexport.ir.partition import Run, Subgraph, chained
 from recexport.ops.errors import ExportError
 
 
@@ -41,7 +41,7 @@ class StagedExecutable:
 
     def _avoid_unbounded_engines(self) -> None:
         try:
-            for stage in filter(lambda stage: stage.is_inside, self._stages):
+            for stage in filter(lambda stage: stage.is_delegated, self._stages):
                 bounds_of(stage, self._cut.sizes, self._settings)
         except Unbounded:
             note = "The dense side is Inductor's, since a padded length varies and TensorRT needs max_length for that."
@@ -49,17 +49,17 @@ class StagedExecutable:
                 self._placement, backend="inductor", notes=(*self._placement.notes, note)
             )
 
-    def _where(self, stage: Piece) -> tuple[str, torch.device]:
-        if stage.is_inside:
+    def _where(self, stage: Subgraph) -> tuple[str, torch.device]:
+        if stage.is_delegated:
             return self._placement.backend, self._placement.dense
         return "native" if self._placement.sparse == CPU else "inductor", self._placement.sparse
 
-    def _folder(self, stage: Piece) -> str:
+    def _folder(self, stage: Subgraph) -> str:
         """Of a stage's records. A machine that places the stage otherwise finds none, and compiles it again."""
         backend, device = self._where(stage)
-        return f"stage{stage.level}_{backend}_{device.type}/"
+        return f"stage{stage.number}_{backend}_{device.type}/"
 
-    def _compile(self, stage: Piece, saved: dict[str, bytes]) -> Executable:
+    def _compile(self, stage: Subgraph, saved: dict[str, bytes]) -> Executable:
         (backend, device), folder = self._where(stage), self._folder(stage)
         own = {name.removeprefix(folder): record for name, record in saved.items() if name.startswith(folder)} or None
         if backend == "native":
@@ -97,8 +97,8 @@ class StagedExecutable:
     def explain(self) -> list[str]:
         lines = list(self._placement.notes)
         for number, (stage, executable) in enumerate(zip(self._stages, self._executables), 1):
-            side, (backend, device) = "dense" if stage.is_inside else "sparse", self._where(stage)
-            takes, gives = (", ".join(node.name for node in nodes) for nodes in (stage.takes, stage.gives))
-            lines.append(f"Stage {number}, {side}, {backend} on {device}: ({takes}) -> ({gives})")
+            side, (backend, device) = "dense" if stage.is_delegated else "sparse", self._where(stage)
+            inputs, outputs = (", ".join(node.name for node in nodes) for nodes in (stage.inputs, stage.outputs))
+            lines.append(f"Stage {number}, {side}, {backend} on {device}: ({inputs}) -> ({outputs})")
             lines += [f"  {line}" for line in (*self._cut.ragged_matmuls(stage), *executable.explain())]
         return lines

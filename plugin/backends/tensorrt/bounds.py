@@ -9,7 +9,7 @@ from torch import Tensor
 from recexport.backends.base import Settings
 from recexport.backends.split.sizes import BATCH, Sizes, evaluated, symbols_in
 from recexport.ir.nodes import shape_of
-from recexport.ir.partition import Piece
+from recexport.ir.partition import Subgraph
 from recexport.ops.errors import ExportError, InputError
 
 DEFAULT_MAX_BATCH = 4096
@@ -44,9 +44,9 @@ def _most(symbol: Any, sizes: Sizes, settings: Settings) -> int:
     )
 
 
-def bounds_of(stage: Piece, sizes: Sizes, settings: Settings) -> list[Bound]:
+def bounds_of(stage: Subgraph, sizes: Sizes, settings: Settings) -> list[Bound]:
     bounds = []
-    for index, (whole, own) in enumerate(zip(stage.takes, stage.graph.inputs)):
+    for index, (whole, own) in enumerate(zip(stage.inputs, stage.graph.inputs)):
         for dim, (size, own_size) in enumerate(zip(shape_of(whole), shape_of(own))):
             if symbols := sorted(symbols_in(size), key=str):
                 most = {symbol: _most(symbol, sizes, settings) for symbol in symbols}

@@ -1,4 +1,4 @@
-"""From a dense stage to the pieces that become engines, and those that stay in torch. All of it runs on the CPU."""
+"""From a dense stage to the subgraphs that become engines, and those that stay in torch. All of it runs on the CPU."""
 
 import operator
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from recexport.backends.tensorrt.library import Library
 from recexport.internals import sizes_of_0_and_1_dynamic
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import is_number, weight_name
-from recexport.ir.partition import Division, Need, Piece
+from recexport.ir.partition import Assignment, Partition, Subgraph
 from recexport.ir.printing import operator_counts
 from recexport.passes.narrow_matmuls import NARROW_TYPES, is_matmul, narrow_matmuls
 
@@ -21,29 +21,31 @@ aten = torch.ops.aten
 
 
 @dataclass
-class Partition:
+class LoweredStage:
+    """A dense stage, partitioned into engines and what torch runs between them."""
+
     graph: Graph
-    pieces: list[Piece]
+    subgraphs: list[Subgraph]
     objections: dict[str, str]  # why a node runs in torch, by its name
 
     @property
-    def engines(self) -> list[Piece]:
-        return list(filter(is_engine, self.pieces))
+    def engines(self) -> list[Subgraph]:
+        return list(filter(is_engine, self.subgraphs))
 
     def in_torch(self) -> list[str]:
         """Which operators no engine runs, and why."""
         groups: dict[str, list[object]] = {}
-        for piece in self.pieces:
-            usual = "it needs no input" if piece.is_inside else "it adjoins an operator that runs in torch"
-            for node in [] if is_engine(piece) else piece.graph.nodes:
+        for subgraph in self.subgraphs:
+            usual = "it needs no input" if subgraph.is_delegated else "it adjoins an operator that runs in torch"
+            for node in [] if is_engine(subgraph) else subgraph.graph.nodes:
                 if node.op == "call_function" and not is_number(node) and node.target is not operator.getitem:
                     groups.setdefault(self.objections.get(node.name, usual), []).append(node.target)
         return [f"In torch: {operator_counts(targets)}, since {why}" for why, targets in groups.items()]
 
 
-def is_engine(piece: Piece) -> bool:
-    """A network needs an input."""
-    return piece.is_inside and bool(piece.takes) and not piece.graph.weights
+def is_engine(subgraph: Subgraph) -> bool:
+    """Whether TensorRT runs this subgraph. A network needs an input, and holds no table."""
+    return subgraph.is_delegated and bool(subgraph.inputs) and not subgraph.graph.weights
 
 
 def _wrap_negative_indices(graph: Graph) -> None:
@@ -56,7 +58,7 @@ def _wrap_negative_indices(graph: Graph) -> None:
 
 
 def decomposed(library: Library, graph: Graph, precision: str) -> Graph:
-    """The steps that do not depend on the weights' values."""
+    """Lower a stage as far as is possible without the weights' values."""
     program = library.before_decomposing(on_device(graph, CPU).to_exported())
     with sizes_of_0_and_1_dynamic():
         graph = Graph.from_exported(program.run_decompositions(corrected(library.decompositions())))
@@ -87,7 +89,7 @@ def _objections(library: Library, graph: Graph) -> dict[fx.Node, str]:
     found: dict[fx.Node, str] = {}
     tables = set(filter(weight_name, graph.placeholders))
     for node in (node for node in graph.nodes if node.op == "call_function"):
-        # A piece computes its own numbers, so one that TensorRT cannot compute keeps its users out too.
+        # A subgraph computes its own numbers, so one that TensorRT cannot compute keeps its users out too.
         inherited = (found[operand] for operand in node.all_input_nodes if operand in found and is_number(operand))
         if not tables.isdisjoint(node.all_input_nodes):
             found[node] = "it reads a table, and tables stay out of engines"
@@ -98,11 +100,13 @@ def _objections(library: Library, graph: Graph) -> dict[fx.Node, str]:
     return found
 
 
-def partitioned(library: Library, graph: Graph, weights: dict[str, Tensor], tables: set[str]) -> Partition:
-    """`graph` comes from `decomposed`."""
+def partitioned(library: Library, graph: Graph, weights: dict[str, Tensor], tables: set[str]) -> LoweredStage:
+    """Finish lowering a graph from `decomposed` with these weights, and partition it."""
     graph = _with_constants(graph, weights, tables)
     graph.module = library.after_decomposing(graph.module)
     objections = _objections(library, graph)
-    needs = {node: Need.INSIDE for node in graph.nodes if is_matmul(node)}
-    needs |= {node: Need.OUTSIDE for node in objections if not is_number(node)}
-    return Partition(graph, Division(graph, needs).pieces(), {node.name: why for node, why in objections.items()})
+    assignments = {node: Assignment.DELEGATE for node in graph.nodes if is_matmul(node)}
+    assignments |= {node: Assignment.FALLBACK for node in objections if not is_number(node)}
+    return LoweredStage(
+        graph, Partition(graph, assignments).subgraphs(), {node.name: why for node, why in objections.items()}
+    )

@@ -41,10 +41,10 @@ def build_plans(graph: Graph, schema: Schema, settings: Settings) -> list[bytes]
         raise ExportError("TensorRT plans are built in fp32, tf32, fp16 or bf16, and not in int8")
     cut, plans = Cut(graph, schema), []
     with opened(settings.precision) as library:
-        for stage in filter(lambda stage: stage.is_inside, cut.stages()):
+        for stage in filter(lambda stage: stage.is_delegated, cut.stages()):
             bounds = bounds_of(stage, cut.sizes, settings)
             partition = partitioned(library, decomposed(library, stage.graph, settings.precision), {}, cut.tables)
             for line in partition.in_torch():
                 warnings.warn(f"the plans leave out part of the dense side: {line}", stacklevel=3)
-            plans += [build_plan(library, piece.graph, bounds) for piece in partition.engines]
+            plans += [build_plan(library, subgraph.graph, bounds) for subgraph in partition.engines]
     return plans

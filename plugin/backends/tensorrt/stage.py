@@ -13,7 +13,7 @@ from recexport.backends.tensorrt.library import Library, opened
 from recexport.backends.tensorrt.lowering import decomposed, is_engine, partitioned
 from recexport.backends.tensorrt.plans import build_plan, fingerprint
 from recexport.ir.graph import Graph
-from recexport.ir.partition import Piece, Run, chained
+from recexport.ir.partition import Run, Subgraph, chained
 from recexport.ir.printing import operator_counts
 
 
@@ -37,32 +37,32 @@ class TensorRTStage:
         with opened(precision, device) as library:
             self._decomposed = decomposed(library, graph, precision)
 
-    def _load(self, library: Library, piece: Piece, key: str) -> tuple[bytes, Engine]:
+    def _load(self, library: Library, subgraph: Subgraph, key: str) -> tuple[bytes, Engine]:
         if key in self._engines:
             return self._plans[key], self._engines[key]
         if self._plans and not self._engines and key not in self._plans:
             warnings.warn(f"rebuilding a TensorRT engine: the saved one is not for {library.version}", stacklevel=2)
-        plan = self._plans.get(key) or build_plan(library, piece.graph, self._bounds)
-        return plan, Engine(library.load(plan, piece.graph.module), self._device)
+        plan = self._plans.get(key) or build_plan(library, subgraph.graph, self._bounds)
+        return plan, Engine(library.load(plan, subgraph.graph.module), self._device)
 
     def bind(self, weights: dict[str, Tensor]) -> Run:
         plans, engines = {}, {}
         runs: list[Run] = []
         with opened(self._precision, self._device) as library:
             partition = partitioned(library, self._decomposed, weights, self._tables)
-            for piece in partition.pieces:
-                if is_engine(piece):
-                    key = f"{fingerprint(library, piece.graph, self._bounds)}.plan"
-                    plans[key], engines[key] = self._load(library, piece, key)
+            for subgraph in partition.subgraphs:
+                if is_engine(subgraph):
+                    key = f"{fingerprint(library, subgraph.graph, self._bounds)}.plan"
+                    plans[key], engines[key] = self._load(library, subgraph, key)
                     runs.append(engines[key])
                 else:
-                    runs.append(on_device(piece.graph, self._device).bound())
+                    runs.append(on_device(subgraph.graph, self._device).bound())
         self._plans, self._engines = plans, engines
-        calls = ([n.target for n in piece.graph.nodes if n.op == "call_function"] for piece in partition.engines)
+        calls = ([n.target for n in subgraph.graph.nodes if n.op == "call_function"] for subgraph in partition.engines)
         self._report = [f"Engine in {self._precision}: {operator_counts(each)}" for each in calls]
         self._report += partition.in_torch()
 
-        bounds, run = self._bounds, chained(partition.graph, partition.pieces, runs)
+        bounds, run = self._bounds, chained(partition.graph, partition.subgraphs, runs)
         in_torch = self._in_torch(weights) if self._may_be_empty else run
         return lambda *inputs: (run if fits_an_engine(bounds, inputs) else in_torch)(*inputs)
 

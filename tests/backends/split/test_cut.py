@@ -166,7 +166,7 @@ def test_a_model_that_cannot_be_cut_once_still_runs_in_stages(name, culprit, sid
         program.split()
     cut = Cut(program._graph, program._schema)
     stages = cut.stages()
-    assert "".join("sd"[stage.is_inside] for stage in stages) == sides
+    assert "".join("sd"[stage.is_delegated] for stage in stages) == sides
     case.check(through(program, chained(cut.graph, stages, [stage.graph.bound() for stage in stages])), model)
 
 
@@ -180,5 +180,5 @@ def test_a_number_read_from_the_data_stays_out_of_the_dense_half():
         program.split()
     cut = Cut(program._graph, program._schema)
     stages = cut.stages()
-    assert [stage.is_inside for stage in stages] == [False, True, False]
+    assert [stage.is_delegated for stage in stages] == [False, True, False]
     case.check(through(program, chained(cut.graph, stages, [stage.graph.bound() for stage in stages])), model)

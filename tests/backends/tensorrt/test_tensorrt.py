@@ -234,11 +234,13 @@ def test_the_runtime_module_takes_the_names_that_the_plan_has(monkeypatch):
 
         populate, built = TRTInterpreter._populate_trt_builder_config, []
         monkeypatch.setattr(TRTInterpreter, "_populate_trt_builder_config", lambda it: built.append(it) or populate(it))
-        (piece,) = partitioned(library, decomposed(library, cut.stages()[1].graph, "fp32"), {}, cut.tables).engines
-        shapes = [([1, *node.meta["val"].shape[1:]], [8, *node.meta["val"].shape[1:]]) for node in piece.graph.inputs]
-        plan = library.build(piece.graph.module, shapes)
+        (subgraph,) = partitioned(library, decomposed(library, cut.stages()[1].graph, "fp32"), {}, cut.tables).engines
+        shapes = [
+            ([1, *node.meta["val"].shape[1:]], [8, *node.meta["val"].shape[1:]]) for node in subgraph.graph.inputs
+        ]
+        plan = library.build(subgraph.graph.module, shapes)
         library.settings.lazy_engine_init = True
-        module = library.load(plan, piece.graph.module)
+        module = library.load(plan, subgraph.graph.module)
     network = built[0].ctx.net
     assert module.input_binding_names == [network.get_input(at).name for at in range(network.num_inputs)]
     assert module.output_binding_names == [network.get_output(at).name for at in range(network.num_outputs)]
