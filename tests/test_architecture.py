@@ -1,8 +1,9 @@
-"""Imports go one way. This reads the source, so an import inside a function counts too."""
+"""The layout, and which parts may import which. This reads the source, so an import inside a function counts too."""
 
 import ast
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,14 @@ LAYERS = [
     {"cli", "__main__"},
 ]
 LAYER_OF = {part: number for number, layer in enumerate(LAYERS) for part in layer}
+# What all back ends may use. Anything else in backends/ is a back end, and private to itself.
+SHARED = {"base", "registry", "devices", "choice", "split"}
+# But the staged executable is chosen directly, and each route to a file is a method of a program.
+ENTRIES = {
+    ("recexport.backends.choice", "staged"),
+    *(("recexport.runtime.program", route) for route in ("onnx", "torchscript", "tensorrt")),
+}
+FRONT_DOOR = {"__init__", "__main__", "exporting", "testing", "training", "internals"}
 
 
 def _modules():
@@ -49,17 +58,23 @@ def imported(module, source):
             yield from ((".".join(filter(None, [*base, node.module, at.name])), node.lineno) for at in node.names)
 
 
+def back_end_of(name):
+    parts = name.split(".")
+    return parts[2] if parts[:2] == ["recexport", "backends"] and parts[2:] and parts[2] not in SHARED else None
+
+
 def faults(module, source):
     part = module.split(".")[1]
     for name, line in imported(module, source):
         top, other, *_ = *name.split("."), None
         if top == "torchrec" and part not in ("batch", "capture"):
             yield f"{module}:{line} imports TorchRec, which only batch and capture know"
-        home = recexport._MODULES.get(other, other or "").partition(".")[
-            0
-        ]  # a public name counts as where it is written
-        if top == "recexport" and LAYER_OF.get(home, 0) > LAYER_OF[part]:
+        # A public name counts as the module that defines it.
+        defined_in = recexport._MODULES.get(other, other or "").partition(".")[0]
+        if top == "recexport" and LAYER_OF.get(defined_in, 0) > LAYER_OF[part]:
             yield f"{module}:{line} imports {name}, which is above it"
+        elif back_end_of(name) not in (None, back_end_of(module)) and (module, back_end_of(name)) not in ENTRIES:
+            yield f"{module}:{line} imports {name}, and back ends meet only through their base class"
 
 
 def test_every_part_has_a_layer():
@@ -77,14 +92,39 @@ def test_imports_go_one_way():
         ("recexport.ops.tables.rows", "from recexport.decomps import decompositions"),
         ("recexport.decomps.lookup", "from recexport import ir"),
         ("recexport.ir.graph", "def lazily():\n    import recexport.passes.canonicalize.simplify"),
-        ("recexport.passes.canonicalize.simplify", "from ..backends import choice"),
+        ("recexport.passes.canonicalize.simplify", "from ...backends import choice"),
         ("recexport.backends.choice", "from recexport import Program"),
         ("recexport.runtime.program", "from recexport.capture.trace import capture"),
+        ("recexport.backends.staged.executable", "from recexport.backends.native.executable import NativeExecutable"),
+        ("recexport.backends.aoti.stage", "from ..tensorrt import bounds"),
+        ("recexport.backends.split.cut", "from recexport.backends import torchscript"),
+        ("recexport.runtime.compiled", "import recexport.backends.native.executable"),
         ("recexport.dynamo.backend", "from torchrec import KeyedJaggedTensor"),
     ],
 )
 def test_a_wrong_import_is_noticed(module, source):
     assert len(list(faults(module, source))) == 1
+
+
+def test_the_top_of_the_package_holds_only_the_front_door():
+    assert {path.stem for path in (ROOT / "plugin").glob("*.py")} == FRONT_DOOR
+
+
+def test_no_folder_holds_a_family_of_prefixed_files():
+    """`lower_a.py` and `lower_b.py`, or either with `lower.py`, belong in a folder `lower`."""
+    tests = (ROOT / "tests").rglob("*.py")
+    prefixes = Counter(
+        (str(path.parent.relative_to(ROOT)), path.stem.removeprefix("test_").strip("_").partition("_")[0])
+        for path in (*MODULES.values(), *tests)
+    )
+    assert [family for family, count in prefixes.items() if count > 1] == []
+
+
+def test_each_folder_of_tests_mirrors_one_of_the_source():
+    folders = {path.parent.relative_to(ROOT / "tests") for path in (ROOT / "tests").rglob("test_*.py")}
+    assert [
+        folder for folder in folders if not (ROOT / "plugin" / folder).is_dir() and not (ROOT / folder).is_dir()
+    ] == []
 
 
 @pytest.mark.slow

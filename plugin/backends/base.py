@@ -1,18 +1,26 @@
-"""What `compile` was asked for, and what a back end gives in return."""
+"""The interface of a back end: what it is asked to compile, and the class that it implements."""
 
-from collections.abc import Callable, Sequence
+import abc
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar
 
-from torch import Tensor
+import torch
+from torch import Tensor, fx
 
-DENSE_BACKENDS = ("auto", "native", "inductor", "tensorrt")
+from recexport.backends.registry import BACKENDS
+from recexport.backends.split.sizes import Sizes
+from recexport.batch.schema import Schema
+from recexport.files.archive import Pieces
+from recexport.ir.graph import Graph
+from recexport.ir.partition import Run
+
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """A compiled file holds these: add fields with defaults, and rename none."""
+    """The arguments of `compile`. A compiled file holds them: add fields with defaults, and rename none."""
 
     device: str | None = None  # None: where the weights are
     dense: str = "auto"
@@ -23,7 +31,10 @@ class Settings:
     validate: bool = True  # on a GPU, whether to wait for the verdict of the input checks
 
     def __post_init__(self) -> None:
-        for name, given, known in (("dense", self.dense, DENSE_BACKENDS), ("precision", self.precision, PRECISIONS)):
+        for name, given, known in (
+            ("dense", self.dense, ("auto", *BACKENDS)),
+            ("precision", self.precision, PRECISIONS),
+        ):
             if given not in known:
                 raise ValueError(f"{name} must be one of {', '.join(known)}, not {given!r}")
         for name, bound in (("max_batch", self.max_batch), ("max_length", self.max_length)):
@@ -31,17 +42,71 @@ class Settings:
                 raise ValueError(f"{name} must be at least 1, not {bound}")
 
 
-class Executable(Protocol):
-    """A compiled graph, apart from its weights."""
+@dataclass(frozen=True)
+class Stage:
+    """Where a graph belongs in the program that it was cut from."""
 
-    def bind(self, weights: dict[str, Tensor]) -> Callable[..., Sequence[Tensor]]:
+    device: torch.device
+    inputs: list[fx.Node]  # the nodes of the whole graph that its inputs stand for
+    sizes: Sizes  # of the whole graph
+    tables: set[str]  # the weights that lookups read
+
+
+@dataclass(frozen=True)
+class Job:
+    """A graph to compile. A back end must leave it as it is."""
+
+    graph: Graph
+    schema: Schema  # of the whole program
+    settings: Settings
+    saved: dict[str, bytes] | None = None  # the `records` of the same compilation, when it comes from a file
+    stage: Stage | None = None  # None for a whole program
+
+
+class Executable(abc.ABC):
+    """A graph that a back end has compiled, apart from its weights. A back end is a subclass, named in `registry.py`.
+
+    Unless it takes the whole program, it is given the dense stages only, which hold no lookups.
+    """
+
+    device_types: ClassVar[tuple[str, ...]] = ("cpu", "cuda")  # the first is the default
+    hint_without_gpu: ClassVar[str] = "use device='cpu'"
+    reads_tables_in_place: ClassVar[bool] = False  # whether a row that is overwritten takes effect with no new `bind`
+
+    @classmethod
+    def missing_packages(cls) -> dict[str, str]:
+        """What it needs that is not installed, each with how to install it."""
+        return {}
+
+    @classmethod
+    def takes_whole_program(cls, settings: Settings, devices: Sequence[torch.device]) -> bool:
+        """Whether it compiles a program on these devices uncut, with its lookups and its checks."""
+        return False
+
+    @classmethod
+    def why_not(cls, job: Job) -> str | None:
+        """The reason for `dense="auto"` to give a stage to another back end, or None."""
+        return None
+
+    @classmethod
+    @abc.abstractmethod
+    def compile(cls, job: Job) -> "Executable": ...
+
+    @abc.abstractmethod
+    def bind(self, weights: dict[str, Tensor]) -> Run:
         """The function from flat inputs to flat outputs. Threads may share it, and earlier ones stay as they were.
 
-        It reads tables in place. On a bad batch it raises InputError, or any RuntimeError: `blame` words that one.
+        On a bad batch it raises InputError, or any RuntimeError, for which `blame` then finds the message.
         """
 
     def records(self) -> dict[str, bytes]:
         """What a file should hold so that loading it need not compile again."""
+        return {}
+
+    def package(self, weights: dict[str, Tensor], schema: Schema) -> dict[str, Pieces]:
+        """The files of an AOTInductor package that torch loads alone, if the program can be one."""
+        return {}
 
     def explain(self) -> list[str]:
         """What was fused, what runs where, and why."""
+        return []

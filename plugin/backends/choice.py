@@ -1,24 +1,20 @@
-"""Which back end compiles a graph."""
+"""Choosing a back end, and whether it compiles the whole program or its stages."""
 
 import torch
 
-from recexport.backends.base import Executable, Settings
+from recexport.backends.base import Executable, Job, Settings
+from recexport.backends.registry import backend_named
+from recexport.backends.staged.executable import StagedExecutable
 from recexport.batch.schema import Schema
 from recexport.ir.graph import Graph
 
 
 def build(graph: Graph, schema: Schema, settings: Settings, saved: dict[str, bytes] | None = None) -> Executable:
-    """`graph` is left as it is. `saved` holds the records of the same compilation, when it comes from a file."""
+    """Compile `graph`, which is left as it is. `saved` holds the records of the same compilation, from a file."""
     devices = [torch.device(settings.device)] if settings.device else [w.device for w in graph.weights.values()]
-    on_cpu = all(device.type == "cpu" for device in devices)
-    if settings.portable and settings.dense in ("auto", "inductor"):
-        from recexport.backends.aoti.executable import AotiExecutable
-
-        return AotiExecutable(graph, settings, saved)
-    if on_cpu and settings.dense in ("auto", "native"):
-        from recexport.backends.native.executable import NativeExecutable
-
-        return NativeExecutable(graph, schema.shared_rows, settings.precision, saved)
-    from recexport.backends.staged.executable import StagedExecutable
-
-    return StagedExecutable(graph, schema, settings, saved)
+    usual = "inductor" if settings.portable else "native"
+    backend, job = (
+        backend_named(usual if settings.dense == "auto" else settings.dense),
+        Job(graph, schema, settings, saved),
+    )
+    return (backend if backend.takes_whole_program(settings, devices) else StagedExecutable).compile(job)

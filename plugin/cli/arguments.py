@@ -4,6 +4,8 @@ import argparse
 from collections.abc import Callable
 from typing import NoReturn
 
+from recexport.backends.registry import BACKENDS
+
 FORMATS = {
     "program": "the graph and its weights, for recexport.load",
     "compiled": "the same, tuned for this machine",
@@ -53,7 +55,7 @@ def _export(command: argparse.ArgumentParser) -> None:
     command.add_argument("--on-bad-id", choices=("raise", "skip"), default="raise", help="for an id outside its table")
     tuning = command.add_argument_group("for the formats compiled, aoti and tensorrt")
     tuning.add_argument("--precision", help="fp32 (the default), tf32, fp16, bf16 or int8")
-    tuning.add_argument("--dense", help="the back end: auto (the default), native, inductor or tensorrt")
+    tuning.add_argument("--dense", help=f"the back end: auto (the default), {', '.join(BACKENDS)}")
     tuning.add_argument("--device", help="by default, where the weights are")
     tuning.add_argument("--max-batch", type=_above_zero(int), metavar="N", help="the largest batch")
     tuning.add_argument("--max-length", type=_above_zero(int), metavar="N", help="the longest padded sequence")

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from recexport.backends.base import Settings
 from recexport.backends.choice import build
+from recexport.backends.registry import backend_named
 from recexport.dynamo.aot import apart_from_the_call
 from recexport.dynamo.lifting import Lifted, schema_of
 from recexport.dynamo.weights import FollowedWeights
@@ -44,8 +45,10 @@ class Inference:
         results: Any = graph.output.args[0]
         # Between two graph breaks there may be next to nothing.
         bind = build(graph, schema, self._settings).bind if graph.inputs and results else graph.bound
-        on_cpu = self._settings.dense != "tensorrt" and all(weight.is_cpu for weight in graph.weights.values())
-        self._homes = None if on_cpu else [value(result).device for result in results]
+        dense = self._settings.dense
+        needs_gpu = dense != "auto" and "cpu" not in backend_named(dense).device_types
+        on_cpu = not needs_gpu and all(weight.is_cpu for weight in graph.weights.values())
+        self._result_devices = None if on_cpu else [value(result).device for result in results]
         weights = FollowedWeights(graph, bind, self._lifted.places_of_weights(graph), on_cpu)
         weights.binding(arguments)
         return weights
@@ -65,6 +68,6 @@ class Inference:
             if (refusal := blame(binding.graph, self._schema, flat, error)) is None:
                 raise
             raise refusal from None
-        if self._homes is not None:
-            results = [result.to(home) for result, home in zip(results, self._homes)]
+        if self._result_devices is not None:
+            results = [result.to(device) for result, device in zip(results, self._result_devices)]
         return self._lifted.outputs(arguments, results)

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from recexport.backends.base import Settings
 from recexport.backends.choice import build
-from recexport.backends.native.executable import NativeExecutable
 from recexport.batch.schema import Schema
 from recexport.files import archive
 from recexport.files.archive import Archive
@@ -28,14 +27,14 @@ class CompiledProgram(Runnable):
         return self._executable.bind(weights)
 
     def _runs_on_its_tables(self) -> bool:
-        return isinstance(self._executable, NativeExecutable)
+        return self._executable.reads_tables_in_place
 
     def save(self, path: PathLike) -> None:
         """Write the compiled code, atomically, with the graph from which another machine can rebuild it."""
         manifest = {"portable": self._settings.portable, "compiled": dataclasses.asdict(self._settings)}
         with self._writer:
             saved = Archive(self._graph, self._schema, manifest, self._executable.records())
-            if self._settings.portable and hasattr(self._executable, "package"):
+            if self._settings.portable:
                 saved.package = self._executable.package(self._graph.weights, self._schema)
             archive.write(path, saved)
 

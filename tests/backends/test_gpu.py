@@ -9,7 +9,7 @@ from batches import Requests, assert_same
 from cut_models import CASES, exported
 
 import recexport
-from recexport.backends import devices
+from recexport.backends.staged import placement
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 BOUNDS = {"max_batch": 150, "max_length": 19}
@@ -59,7 +59,7 @@ def test_a_model_that_was_exported_on_the_gpu(dense):
 
 @each_backend
 def test_tables_on_the_cpu(dense, monkeypatch):
-    monkeypatch.setattr(devices, "_SHARE_FOR_TABLES", 0)
+    monkeypatch.setattr(placement, "_SHARE_FOR_TABLES", 0)
     case, model, program = exported("routed")
     compiled = program.compile(device="cuda", dense=dense, **BOUNDS)
     assert "sparse, native on cpu" in compiled.explain()

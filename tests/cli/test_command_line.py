@@ -13,7 +13,8 @@ import torch
 from models import MODELS
 
 import recexport
-from recexport.backends.base import DENSE_BACKENDS, PRECISIONS
+from recexport.backends.base import PRECISIONS
+from recexport.backends.registry import BACKENDS
 from recexport.cli.main import main
 
 SOURCE = """
@@ -179,7 +180,7 @@ def test_verbose_raises(command):
 
 
 def test_the_help_names_every_choice_of_compile(command):
-    assert all(choice in command("export --help") for choice in (*PRECISIONS, *DENSE_BACKENDS))
+    assert all(choice in command("export --help") for choice in (*PRECISIONS, "auto", *BACKENDS))
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from torch.export.passes import move_to_device_pass
 
 from recexport.backends.aoti.internals import compile_library, open_package
 from recexport.backends.aoti.source import input_checks
-from recexport.backends.base import Settings
+from recexport.backends.base import Executable, Job, Settings
 from recexport.batch.schema import SCHEMA_FILE, Schema
 from recexport.files import archive
 from recexport.ir.graph import Graph
@@ -118,8 +118,12 @@ def _compile(graph: Graph, device: torch.device) -> dict[str, bytes]:
     return records | {_BUILD: json.dumps({**_machine(device), "constants": entries}).encode()}
 
 
-class AotiExecutable:
+class AotiExecutable(Executable):
     """Unless `settings.portable`, the caller has given `graph` its precision."""
+
+    @classmethod
+    def compile(cls, job: Job) -> Executable:
+        return cls(job.graph, job.settings, job.saved)
 
     def __init__(self, graph: Graph, settings: Settings, saved: dict[str, bytes] | None = None) -> None:
         graph = _on_device(graph, settings.device)

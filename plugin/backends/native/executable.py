@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from recexport.backends.base import Executable, Job, Settings
+from recexport.backends.devices import CPU, on_device
 from recexport.backends.native.arguments import Refused
 from recexport.backends.native.emitter import Emitter
 from recexport.backends.native.region import Builder, Region
@@ -43,7 +45,20 @@ def _library(saved: dict[str, bytes] | None) -> Library | BuildError:
         return error
 
 
-class NativeExecutable:
+class NativeExecutable(Executable):
+    device_types = ("cpu",)
+    reads_tables_in_place = True
+
+    @classmethod
+    def takes_whole_program(cls, settings: Settings, devices: Sequence[torch.device]) -> bool:
+        return all(device.type == "cpu" for device in devices)
+
+    @classmethod
+    def compile(cls, job: Job) -> Executable:
+        if job.stage is not None:  # the sparse side of another back end's program
+            return cls(on_device(job.graph, CPU), saved=job.saved)
+        return cls(job.graph, job.schema.shared_rows, job.settings.precision, job.saved)
+
     def __init__(
         self,
         graph: Graph,

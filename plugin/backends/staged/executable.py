@@ -1,21 +1,24 @@
-"""A program as sparse and dense stages, each on its own device and back end."""
+"""Compiling a program's stages with their back ends, and running them in turn."""
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from recexport.backends.base import Executable, Settings
-from recexport.backends.devices import CPU, on_device, place
-from recexport.backends.native.executable import NativeExecutable
+from recexport.backends.base import Executable, Job, Stage
+from recexport.backends.devices import CPU, weights_on
+from recexport.backends.registry import backend_named
 from recexport.backends.split.cut import Cut
-from recexport.backends.staged.inductor import InductorStage
-from recexport.backends.tensorrt.bounds import Unbounded, bounds_of
-from recexport.batch.schema import Schema
-from recexport.ir.graph import Graph
+from recexport.backends.staged.placement import place
 from recexport.ir.partition import Run, Subgraph, chained
 from recexport.ops.errors import ExportError
+
+
+class _Where(NamedTuple):
+    backend: str
+    device: torch.device
 
 
 def _sent(tensor: Tensor, device: torch.device) -> Tensor:
@@ -28,62 +31,53 @@ def _arriving_on(device: torch.device, run: Run) -> Run:
     return lambda *inputs: run(*[_sent(tensor, device) for tensor in inputs])
 
 
-class StagedExecutable:
-    def __init__(self, graph: Graph, schema: Schema, settings: Settings, saved: dict[str, bytes] | None = None) -> None:
-        self._cut, self._settings = Cut(graph, schema), settings
-        self._placement = place(graph, self._cut.tables, settings)
-        if settings.precision == "int8":
+class StagedExecutable(Executable):
+    @classmethod
+    def compile(cls, job: Job) -> Executable:
+        return cls(job)
+
+    def __init__(self, job: Job) -> None:
+        self._cut = Cut(job.graph, job.schema)
+        self._placement = place(job.graph, self._cut.tables, job.settings)
+        if job.settings.precision == "int8":
             raise ExportError("precision='int8' is for dense='native', on the CPU", hint="use 'fp16' or 'bf16' here")
         self._stages = self._cut.stages()
-        if self._placement.backend == "tensorrt" and settings.dense == "auto":
-            self._avoid_unbounded_engines()
-        self._executables = [self._compile(stage, saved or {}) for stage in self._stages]
+        if job.settings.dense == "auto":
+            backend = backend_named(self._placement.backend)
+            reasons = (backend.why_not(self._job(stage, job)) for stage in self._stages if stage.is_delegated)
+            if reason := next(filter(None, reasons), None):
+                self._placement = self._placement.falling_back(reason)
+        self._executables = [
+            backend_named(self._where(stage).backend).compile(self._job(stage, job)) for stage in self._stages
+        ]
 
-    def _avoid_unbounded_engines(self) -> None:
-        try:
-            for stage in filter(lambda stage: stage.is_delegated, self._stages):
-                bounds_of(stage, self._cut.sizes, self._settings)
-        except Unbounded:
-            note = "The dense side is Inductor's, since a padded length varies and TensorRT needs max_length for that."
-            self._placement = dataclasses.replace(
-                self._placement, backend="inductor", notes=(*self._placement.notes, note)
-            )
-
-    def _where(self, stage: Subgraph) -> tuple[str, torch.device]:
+    def _where(self, stage: Subgraph) -> _Where:
         if stage.is_delegated:
-            return self._placement.backend, self._placement.dense
-        return "native" if self._placement.sparse == CPU else "inductor", self._placement.sparse
+            return _Where(self._placement.backend, self._placement.dense)
+        return _Where(self._placement.sparse_backend, self._placement.sparse)
 
     def _folder(self, stage: Subgraph) -> str:
-        """Of a stage's records. A machine that places the stage otherwise finds none, and compiles it again."""
+        """The prefix of a stage's records. A machine that places the stage otherwise finds none, and compiles it."""
         backend, device = self._where(stage)
         return f"stage{stage.number}_{backend}_{device.type}/"
 
-    def _compile(self, stage: Subgraph, saved: dict[str, bytes]) -> Executable:
-        (backend, device), folder = self._where(stage), self._folder(stage)
-        own = {name.removeprefix(folder): record for name, record in saved.items() if name.startswith(folder)} or None
-        if backend == "native":
-            return NativeExecutable(on_device(stage.graph, CPU), saved=own)
-        if backend == "inductor":
-            return InductorStage(stage.graph, device, self._settings, own)
-        from recexport.backends.tensorrt.stage import TensorRTStage
-
-        bounds = bounds_of(stage, self._cut.sizes, self._settings)
-        return TensorRTStage(stage.graph, self._cut.tables, bounds, self._settings.precision, device, own)
+    def _job(self, stage: Subgraph, whole: Job) -> Job:
+        folder, saved = self._folder(stage), whole.saved or {}
+        own = {name.removeprefix(folder): record for name, record in saved.items() if name.startswith(folder)}
+        context = Stage(self._where(stage).device, stage.inputs, self._cut.sizes, self._cut.tables)
+        return dataclasses.replace(whole, graph=stage.graph, saved=own or None, stage=context)
 
     def bind(self, weights: dict[str, Tensor]) -> Run:
         runs = []
         for stage, executable in zip(self._stages, self._executables):
-            backend, device = self._where(stage)
-            own = {
-                name: weights[name].to(CPU) if backend == "native" else weights[name] for name in stage.graph.weights
-            }
-            runs.append(_arriving_on(device, executable.bind(own)))
-        run, home = chained(self._cut.graph, self._stages, runs), self._placement.dense
+            device, own = self._where(stage).device, {name: weights[name] for name in stage.graph.weights}
+            # A back end on a GPU moves its weights itself, after it has stacked or folded them.
+            runs.append(_arriving_on(device, executable.bind(weights_on(own, CPU) if device == CPU else own)))
+        run, result_device = chained(self._cut.graph, self._stages, runs), self._placement.dense
 
         @torch.no_grad()
         def call(*inputs: Tensor) -> Sequence[Tensor]:
-            return [result.to(home) for result in run(*inputs)]
+            return [result.to(result_device) for result in run(*inputs)]
 
         return call
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from recexport.backends.base import Settings
 from recexport.backends.split.sizes import BATCH, Sizes, evaluated, symbols_in
+from recexport.ir.graph import Graph
 from recexport.ir.nodes import shape_of
-from recexport.ir.partition import Subgraph
 from recexport.ops.errors import ExportError, InputError
 
 DEFAULT_MAX_BATCH = 4096
@@ -44,9 +44,10 @@ def _most(symbol: Any, sizes: Sizes, settings: Settings) -> int:
     )
 
 
-def bounds_of(stage: Subgraph, sizes: Sizes, settings: Settings) -> list[Bound]:
+def bounds_of(stage: Graph, sources: Sequence[fx.Node], sizes: Sizes, settings: Settings) -> list[Bound]:
+    """A bound for each varying dimension of a stage's inputs, which stand for `sources` in the whole graph."""
     bounds = []
-    for index, (whole, own) in enumerate(zip(stage.inputs, stage.graph.inputs)):
+    for index, (whole, own) in enumerate(zip(sources, stage.inputs)):
         for dim, (size, own_size) in enumerate(zip(shape_of(whole), shape_of(own))):
             if symbols := sorted(symbols_in(size), key=str):
                 most = {symbol: _most(symbol, sizes, settings) for symbol in symbols}

@@ -5,6 +5,7 @@ Its own `compile` loads each plan that it builds, and so needs a GPU. These are 
 
 import contextlib
 import functools
+import importlib.util
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,6 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from recexport.backends.devices import INSTALL, NO_PACKAGE, has_tensorrt
 from recexport.backends.tensorrt.standins import gpu_questions_answered
 from recexport.ir.nodes import value
 from recexport.ops.errors import ExportError
@@ -24,10 +24,20 @@ _TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32
 _in_use = threading.RLock()  # its registry of converters holds the settings of the current compilation
 
 
+def has_tensorrt() -> bool:
+    """Both flavours install a package of this name."""
+    return importlib.util.find_spec("torch_tensorrt") is not None
+
+
+def missing_packages() -> dict[str, str]:
+    how = "pip install 'recexport[tensorrt]', or install torch-tensorrt from NVIDIA's index"
+    return {} if has_tensorrt() else {"Torch-TensorRT is not installed": how}
+
+
 @contextlib.contextmanager
 def opened(precision: str, device: torch.device | None = None) -> Iterator["Library"]:
-    if not has_tensorrt():
-        raise ExportError(NO_PACKAGE, hint=INSTALL)
+    for what, how in missing_packages().items():
+        raise ExportError(what, hint=how)
     with _in_use, contextlib.ExitStack() as scope:
         scope.enter_context(gpu_questions_answered())
         scope.enter_context(_quiet())

@@ -42,7 +42,7 @@ def build_plans(graph: Graph, schema: Schema, settings: Settings) -> list[bytes]
     cut, plans = Cut(graph, schema), []
     with opened(settings.precision) as library:
         for stage in filter(lambda stage: stage.is_delegated, cut.stages()):
-            bounds = bounds_of(stage, cut.sizes, settings)
+            bounds = bounds_of(stage.graph, stage.inputs, cut.sizes, settings)
             partition = partitioned(library, decomposed(library, stage.graph, settings.precision), {}, cut.tables)
             for line in partition.in_torch():
                 warnings.warn(f"the plans leave out part of the dense side: {line}", stacklevel=3)

@@ -1,15 +1,14 @@
 """One dense stage as TensorRT engines, with torch between them for what TensorRT lacks."""
 
 import warnings
-from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
+from recexport.backends.base import Executable, Job, Settings, Stage
 from recexport.backends.devices import on_device, weights_on
-from recexport.backends.tensorrt.bounds import Bound, fits_an_engine
+from recexport.backends.tensorrt.bounds import Unbounded, bounds_of, fits_an_engine
 from recexport.backends.tensorrt.engine import Engine
-from recexport.backends.tensorrt.library import Library, opened
+from recexport.backends.tensorrt.library import Library, missing_packages, opened
 from recexport.backends.tensorrt.lowering import decomposed, is_engine, partitioned
 from recexport.backends.tensorrt.plans import build_plan, fingerprint
 from recexport.ir.graph import Graph
@@ -17,25 +16,38 @@ from recexport.ir.partition import Run, Subgraph, chained
 from recexport.ir.printing import operator_counts
 
 
-class TensorRTStage:
+class TensorRTStage(Executable):
     """A plan holds its weights, so `bind` builds each engine whose weights have changed, and keeps the others."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        tables: set[str],
-        bounds: Sequence[Bound],
-        precision: str,
-        device: torch.device,
-        saved: dict[str, bytes] | None = None,
-    ) -> None:
-        self._graph, self._tables, self._bounds = graph, tables, bounds
-        self._precision, self._device = precision, device
+    device_types = ("cuda",)
+    hint_without_gpu = "tensorrt_plans() builds plans without one"
+
+    @classmethod
+    def missing_packages(cls) -> dict[str, str]:
+        return missing_packages()
+
+    @classmethod
+    def why_not(cls, job: Job) -> str | None:
+        assert job.stage is not None
+        try:
+            bounds_of(job.graph, job.stage.inputs, job.stage.sizes, job.settings)
+        except Unbounded:
+            return "a padded length varies and TensorRT needs max_length for that"
+        return None
+
+    @classmethod
+    def compile(cls, job: Job) -> Executable:
+        assert job.stage is not None
+        return cls(job.graph, job.stage, job.settings, job.saved)
+
+    def __init__(self, graph: Graph, stage: Stage, settings: Settings, saved: dict[str, bytes] | None) -> None:
+        self._graph, self._tables, self._device = graph, stage.tables, stage.device
+        self._bounds, self._precision = bounds_of(graph, stage.inputs, stage.sizes, settings), settings.precision
         self._plans = dict(saved or {})  # by fingerprint, as are the engines
         self._engines: dict[str, Engine] = {}
         self._report: list[str] = []
-        with opened(precision, device) as library:
-            self._decomposed = decomposed(library, graph, precision)
+        with opened(self._precision, self._device) as library:
+            self._decomposed = decomposed(library, graph, self._precision)
 
     def _load(self, library: Library, subgraph: Subgraph, key: str) -> tuple[bytes, Engine]:
         if key in self._engines:

@@ -7,11 +7,14 @@ from cut_models import exported, through
 
 import recexport
 from recexport.backends import devices
-from recexport.backends.base import Settings
-from recexport.backends.devices import CPU, Placement, place
+from recexport.backends.aoti.stage import InductorStage, checks_to_verdict, lowered
+from recexport.backends.base import Executable, Settings
+from recexport.backends.devices import CPU
+from recexport.backends.registry import BACKENDS
 from recexport.backends.split.cut import Cut
 from recexport.backends.staged import executable as staged
-from recexport.backends.staged.inductor import InductorStage, checks_to_verdict, lowered
+from recexport.backends.staged.placement import Placement, place
+from recexport.backends.tensorrt import library
 from recexport.internals import fake_mode_of
 from recexport.ir.nodes import value
 from recexport.passes.pipeline import run_passes
@@ -24,7 +27,7 @@ CUDA = torch.device("cuda", 0)
 @pytest.fixture
 def machine(monkeypatch):
     def describe(gpus=1, tensorrt=True, free=2**30):
-        monkeypatch.setattr(devices, "has_tensorrt", lambda: tensorrt)
+        monkeypatch.setattr(library, "has_tensorrt", lambda: tensorrt)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
         monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, free))
@@ -140,12 +143,31 @@ def test_the_sparse_stage_of_a_gpu_compiled_for_the_cpu():
         run(flat[0] + 10**6, *flat[1:])
 
 
-def test_auto_leaves_an_unbounded_length_to_inductor(monkeypatch):
-    class Uncompiled:
-        def __init__(self, graph, *_):
-            self.bind, self.explain = graph.bound, list
+class InTorch(Executable):
+    """The least that a back end is."""
 
+    def __init__(self, job):
+        self._graph = job.graph
+
+    @classmethod
+    def compile(cls, job):
+        return cls(job)
+
+    def bind(self, weights):
+        return self._graph.bound(weights)
+
+
+def test_a_back_end_is_one_class_and_one_line(monkeypatch, tmp_path):
+    monkeypatch.setitem(BACKENDS, "torch", f"{__name__}:InTorch")
+    case, model, program = exported("routed")
+    program.compile(dense="torch").save(tmp_path / "model.pt2")
+    loaded = recexport.load(tmp_path / "model.pt2")
+    assert "Stage 4, dense, torch on cpu" in loaded.explain()
+    case.check(loaded, model)
+
+
+def test_auto_leaves_an_unbounded_length_to_inductor(monkeypatch):
     monkeypatch.setattr(staged, "place", lambda *_: Placement(CPU, CPU, "tensorrt"))
-    monkeypatch.setattr(staged, "InductorStage", Uncompiled)
+    monkeypatch.setitem(BACKENDS, "inductor", f"{__name__}:InTorch")
     report = exported("longest")[2].compile(device="cuda").explain()
     assert "TensorRT needs max_length" in report and "dense, inductor" in report

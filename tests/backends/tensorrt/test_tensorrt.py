@@ -18,9 +18,10 @@ from paths import ROOT
 from torch import nn
 
 import recexport
-from recexport.backends.devices import CPU, Placement
+from recexport.backends.devices import CPU
 from recexport.backends.split.cut import Cut
 from recexport.backends.staged import executable as staged
+from recexport.backends.staged.placement import Placement
 from recexport.backends.tensorrt import decompositions, stage
 from recexport.backends.tensorrt.library import Library, opened
 from recexport.backends.tensorrt.lowering import decomposed, partitioned

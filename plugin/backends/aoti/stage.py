@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from recexport.backends.aoti.executable import AotiExecutable
-from recexport.backends.base import Settings
+from recexport.backends.base import Executable, Job, Settings
 from recexport.backends.devices import on_device, weights_on
 from recexport.decomps import decompositions
 from recexport.ir.graph import Graph
+from recexport.ir.nodes import argument, operand
 from recexport.ir.partition import Run
 from recexport.passes.canonicalize.simplify import simplify
 from recexport.passes.narrow_matmuls import NARROW_TYPES, narrow_matmuls
@@ -44,9 +45,9 @@ def checks_to_verdict(graph: Graph, keep: bool) -> list[str]:
     verdicts, messages, end = [], [], graph.output
     for check in graph.calls(aten._assert_async.msg):
         if keep:
-            holds = graph.call(end, aten._to_copy.default, check.args[0], dtype=torch.bool)
+            holds = graph.call(end, aten._to_copy.default, operand(check), dtype=torch.bool)
             verdicts.append(graph.call(end, aten.reshape.default, holds, [1]))
-            messages.append(str(check.args[1]))
+            messages.append(argument(check, "assert_msg"))
         graph.module.graph.erase_node(check)
     if verdicts:
         end.args = ((*graph.results, graph.call(end, aten.cat.default, verdicts)),)
@@ -54,7 +55,17 @@ def checks_to_verdict(graph: Graph, keep: bool) -> list[str]:
     return messages
 
 
-class InductorStage:
+class InductorStage(Executable):
+    @classmethod
+    def takes_whole_program(cls, settings: Settings, devices: Sequence[torch.device]) -> bool:
+        return settings.portable
+
+    @classmethod
+    def compile(cls, job: Job) -> Executable:
+        if job.stage is None:
+            return AotiExecutable.compile(job)
+        return cls(job.graph, job.stage.device, job.settings, job.saved)
+
     def __init__(
         self, graph: Graph, device: torch.device, settings: Settings, saved: dict[str, bytes] | None = None
     ) -> None:
