@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from recexport.batch.vbe import expand_vbe, pad_vbe
-    from recexport.capture.modules.tbe import TBEWithLengths
+    from recexport.capture.modules.tbe.forward import TBEWithLengths
     from recexport.capture.stock import dynamic_shapes, enabled
     from recexport.decomps import decompositions
     from recexport.exporting import export
@@ -34,7 +34,7 @@ _MODULES = {
     "ExportError": "ops.errors",
     "InputError": "ops.errors",
     "Program": "runtime.program",
-    "TBEWithLengths": "capture.modules.tbe",
+    "TBEWithLengths": "capture.modules.tbe.forward",
     "decompositions": "decomps",
     "dynamic_shapes": "capture.stock",
     "enabled": "capture.stock",
@@ -44,7 +44,7 @@ _MODULES = {
     "pad_vbe": "batch.vbe",
     "verify": "verification.verify",
 }
-_NEED_FBGEMM = ("batch.vbe", "capture.stock", "capture.modules.tbe", "exporting")
+_NEED_FBGEMM = ("batch.vbe", "capture.stock", "capture.modules.tbe.forward", "exporting")
 
 
 def __getattr__(name: str) -> Any:

@@ -15,9 +15,9 @@ from recexport.capture.modules import (
     functional,  # noqa: F401
     processors,  # noqa: F401
     sharded,  # noqa: F401
-    tbe,  # noqa: F401
 )
-from recexport.capture.modules.tbe_tables import TBE, ready_for_export
+from recexport.capture.modules.tbe import forward  # noqa: F401
+from recexport.capture.modules.tbe.tables import TBE, ready_for_export
 from recexport.capture.substitution import Options, substituted
 from recexport.internals import sizes_of_0_and_1_dynamic
 from recexport.ops.fbgemm.scope import corrected_fakes

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 import recexport
-from recexport.batch.reader import Reader
 from recexport.batch.schema import SCHEMA_FILE, Schema
 from recexport.batch.tree import rebuild
 from recexport.cli.console import CommandError
+from recexport.runtime.requests import Reader
 from recexport.runtime.runnable import Runnable
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from recexport.batch.reader import spelled
 from recexport.batch.schema import Port, Schema
 from recexport.ir.graph import Graph
 from recexport.ir.printing import operator_counts
 from recexport.ops.tables.layout import Table, parse
+from recexport.runtime.requests import spelled
 
 _MOST_NAMES = 8
 

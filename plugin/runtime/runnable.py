@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recexport.batch.reader import Reader
 from recexport.batch.schema import Schema
 from recexport.batch.tree import rebuild
 from recexport.ir.graph import Graph
 from recexport.runtime.blame import blame
+from recexport.runtime.requests import Reader
 from recexport.runtime.update import only_looked_up, replacements, row_writes
 
 Run = Callable[..., Sequence[Tensor]]

@@ -1,12 +1,12 @@
 """FBGEMM's operators beyond valid samples: the scope of the fakes, devices, refusals and bad batches."""
 
-import operator_samples as samples
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from operator_harness import EXAMPLE, Calls, assert_same, foreign_operators, lowered, outcome, tracing
-from operator_samples import Draw, ints, longs
-from operator_table import CASES, Case
+from operators import samples
+from operators.harness import EXAMPLE, Calls, assert_same, foreign_operators, lowered, outcome, tracing
+from operators.samples import Draw, ints, longs
+from operators.table import CASES, Case
 from torch._subclasses import FakeTensorMode
 from torch.export import Dim
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from operator_harness import EXAMPLE, SIZES, Calls, assert_same, expected, foreign_operators, outcome, tracing
-from operator_samples import Draw
-from operator_table import CASES, PAGE, page
+from operators.harness import EXAMPLE, SIZES, Calls, assert_same, expected, foreign_operators, outcome, tracing
+from operators.samples import Draw
+from operators.table import CASES, PAGE, page
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -106,4 +106,4 @@ def test_table_and_registries_cover_the_same_operators():
 
 
 def test_coverage_page_is_current():
-    assert PAGE.read_text() == page(), "run `python tests/support/operator_table.py`"
+    assert PAGE.read_text() == page(), "run `cd tests/support && python -m operators.table`"

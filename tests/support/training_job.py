@@ -1,4 +1,4 @@
-"""A job of two gloo ranks. It exports and checkpoints, and test_training_ranks.py judges what it wrote."""
+"""A job of two gloo ranks. It exports and checkpoints, and test_ranks.py judges what it wrote."""
 
 import os
 import sys

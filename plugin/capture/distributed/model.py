@@ -13,7 +13,7 @@ from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 from recexport.capture.distributed.collections import QuantizedTable, members_of, trained_kind
 from recexport.capture.distributed.pieces import Stored, quantized, whole
 from recexport.capture.modules.lookups import runs_as
-from recexport.capture.modules.tbe_tables import TBE
+from recexport.capture.modules.tbe.tables import TBE
 from recexport.ops.errors import ExportError
 from recexport.ops.tables.formats import BY_QUANTIZE_DTYPE, Format
 

@@ -10,8 +10,8 @@ from torchrec.distributed.quant_embeddingbag import ShardedQuantEmbeddingBagColl
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 
 from recexport.capture.modules.lookups import collection_layout, pooled, pooling_of, sequences
-from recexport.capture.modules.tbe import output_dtype
-from recexport.capture.modules.tbe_tables import storage_of, tables_of
+from recexport.capture.modules.tbe.forward import output_dtype
+from recexport.capture.modules.tbe.tables import storage_of, tables_of
 from recexport.capture.substitution import static, substitutes
 from recexport.ops.errors import ExportError
 from recexport.ops.tables.layout import Shard, Table

@@ -1,4 +1,4 @@
-"""`recexport.training.export` in one process. test_training_ranks.py has the sharded models."""
+"""`recexport.training.export` in one process. test_ranks.py has the sharded models."""
 
 import subprocess
 import sys

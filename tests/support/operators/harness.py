@@ -3,10 +3,10 @@
 import contextlib
 
 import torch
-from operator_samples import Draw
 from torch.fx.experimental import _config as shapes_config
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from operators.samples import Draw
 from recexport.decomps import decompositions
 from recexport.ops.fbgemm.scope import corrected_fakes
 

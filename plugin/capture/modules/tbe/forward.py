@@ -12,7 +12,7 @@ from torchrec.quant import embedding_modules as quantized
 from recexport.batch.jagged import lengths_between
 from recexport.batch.vbe import expand_vbe
 from recexport.capture.modules.lookups import collection_layout, pooled, pooling_of, runs_as, sequences
-from recexport.capture.modules.tbe_tables import TBE, storage_of, tables_of
+from recexport.capture.modules.tbe.tables import TBE, storage_of, tables_of
 from recexport.capture.substitution import expands_sequences, static, stock, substitutes
 from recexport.ops.errors import ExportError
 

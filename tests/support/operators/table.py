@@ -1,17 +1,17 @@
 """Every operator that recexport defines or lowers, with samples and tolerances.
 
-It drives test_operators.py. Run this file to write docs/operators.md from it.
+It drives test_operators.py. Run it as a module to write docs/operators.md from it.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-import operator_references as references
-import operator_samples as samples
 import torch
-from operator_samples import GROUPING, KEYS, Draw, ints, longs
 from paths import ROOT
+
+from operators import references, samples
+from operators.samples import GROUPING, KEYS, Draw, ints, longs
 
 CPU = torch.device("cpu")
 PAGE = ROOT / "docs" / "operators.md"
@@ -262,7 +262,7 @@ CASES = [case for cases in TABLE.values() for case in cases]
 INTRODUCTION = """\
 # Operators
 
-<!-- Written by `python tests/support/operator_table.py`. Edit that file, not this one. -->
+<!-- Written by `cd tests/support && python -m operators.table`. Edit that file, not this one. -->
 
 These are the operators that recexport defines or lowers. Each has a fake, which gives a tracer its result's shape,
 type and device, and a decomposition into operators that ship with torch. `recexport.export` decomposes FBGEMM's, and
