@@ -215,3 +215,34 @@ def tensor_metadata(tensor: Tensor) -> dict[str, Any]:
     meta = serialize.serialize_tensor_meta(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
     meta.device = serialize.Device(type=tensor.device.type, index=tensor.device.index)
     return json.loads(serialize._to_json_bytes(meta))
+
+
+def stock_decomposition(target: Any) -> Callable[..., Any] | None:
+    """torch's own definition of an operator in simpler ones."""
+    from torch._decomp import decomposition_table
+
+    if not isinstance(target, torch._ops.OpOverload):
+        return None
+    return target.decompose if target._can_decompose() else decomposition_table.get(target)
+
+
+def traced_call(
+    function: Callable[..., Any], fakes: Sequence[Any], like: Any
+) -> tuple[torch.fx.GraphModule, list[sympy.Basic]]:
+    """A functional graph of `function` on dense tensors like `fakes`, and what the trace assumed about sizes.
+
+    The fake mode is that of `fakes` or `like`.
+    """
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    mode = fake_mode_of([fakes, like])
+    guards = mode.shape_env.guards
+    before = len(guards)
+    with mode, enable_python_dispatcher(), sizes_of_0_and_1_dynamic(), torch.no_grad():
+        dense = [fake.new_empty(fake.shape) if is_fake(fake) else fake for fake in fakes]
+        module = make_fx(function)(*dense)
+        if any(isinstance(n.target, torch._ops.OpOverload) and n.target._schema.is_mutable for n in module.graph.nodes):
+            module = make_fx(dispatch_functionalize(function, FunctionalTensorMode()))(*dense)
+    return module, [guard.expr for guard in guards[before:]]

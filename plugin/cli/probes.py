@@ -114,11 +114,11 @@ def _report_it() -> str:
 
 
 def _install_onnx() -> str:
-    return "pip install --upgrade onnx onnxscript onnxruntime"
+    return "pip install --upgrade onnx onnx-ir onnxruntime"
 
 
 def _onnx() -> Finding:
-    names = ("onnx", "onnxscript", "onnxruntime")
+    names = ("onnx", "onnx_ir", "onnxruntime")
     if missing := [name for name in names if importlib.util.find_spec(name) is None]:
         return Finding("absent", f"only save_onnx needs {', '.join(missing)}", _install_onnx())
     return Finding("ok", ", ".join(f"{name} {importlib.import_module(name).__version__}" for name in names))

@@ -1,57 +1,67 @@
-"""Assertions in ONNX, which has none: a Gather whose index is out of range unless the condition holds."""
+"""What a file checks beyond the graph's own assertions: the sizes of its inputs, and the signs of indices."""
 
-from collections.abc import Sequence
-from typing import Any
+import torch
+from torch import fx
 
-import onnx_ir as ir
-
+from recexport.backends.onnx.builder import Builder, Value
 from recexport.batch.schema import Schema
+from recexport.ir.nodes import argument, dtype_of, is_tensor, operand, parts_of
 from recexport.ir.size_rules import size_rules
 
+aten = torch.ops.aten
 _COMPARISONS = {"==": "Equal", ">=": "GreaterOrEqual", "<=": "LessOrEqual"}
+# torch refuses a negative index in these, and ONNX would count it from the end.
+_INDEXED = {
+    aten.embedding: "indices",
+    **dict.fromkeys([aten.index_select, aten.gather, aten.index_add, aten.index_copy, aten.index_reduce], "index"),
+    **dict.fromkeys([aten.scatter, aten.scatter_add, aten.scatter_reduce], "index"),
+}
+_POSITIONS = {aten.nonzero, aten.argmax, aten.argmin, aten.argsort, aten.bucketize, aten.searchsorted}
+_MOVES = {
+    *(aten.view, aten.reshape, aten._unsafe_view, aten.flatten, aten.squeeze, aten.unsqueeze, aten.expand, aten.clone),
+    *(aten.permute, aten.transpose, aten.t, aten.slice, aten.narrow, aten.select, aten.index_select, aten.gather),
+}
 
 
-def _call(graph: ir.Graph, operator: str, *inputs: ir.Value, name: str | None = None, **attributes: Any) -> ir.Value:
-    graph.append(node := ir.node(operator, inputs, attributes, name=name))
-    return node.outputs[0]
-
-
-def _size_conditions(graph: ir.Graph, schema: Schema) -> list[tuple[ir.Value, str]]:
+def check_sizes(op: Builder, schema: Schema, inputs: list[Value]) -> None:
     """A runtime checks the sizes that are numbers, and not that those of one name agree."""
-    inputs, conditions = {port.name: given for port, given in zip(schema.inputs, graph.inputs, strict=True)}, []
+    named = {port.name: given for port, given in zip(schema.inputs, inputs, strict=True)}
     for rule in size_rules(schema):
         if len(rule.terms) == 1 and rule.relation == "==":
             continue
-        terms = [
-            _call(graph, "Mul", _call(graph, "Shape", inputs[name], start=dim, end=dim + 1), _number(graph, factor))
-            for factor, name, dim in rule.terms
-        ]
-        total = _call(graph, "Squeeze", terms[0] if len(terms) == 1 else _call(graph, "Add", *terms))
-        conditions.append(
-            (_call(graph, _COMPARISONS[rule.relation], total, _number(graph, rule.number)), rule.otherwise)
-        )
-    return conditions
+        sizes = [(factor, op.Shape(named[name], start=dim, end=dim + 1)) for factor, name, dim in rule.terms]
+        (factor, size), *others = sizes
+        limit: Value | int = rule.number
+        for its_factor, other in others:
+            limit = other if (limit, its_factor) == (0, -1) else limit - other * its_factor
+        holds = op.call(_COMPARISONS[rule.relation], size if factor == 1 else size * factor, limit)
+        op.check(holds.shaped([1]), rule.otherwise)
 
 
-def _number(graph: ir.Graph, number: int) -> ir.Value:
-    return _call(graph, "Constant", value_int=number)
+def _is_never_negative(node: object, depth: int = 12) -> bool:
+    if not is_tensor(node):
+        return isinstance(node, int) and node >= 0
+    if dtype_of(node) in (torch.bool, torch.uint8):
+        return True
+    kind = getattr(node.target, "overloadpacket", None)
+    if kind in _POSITIONS or node.target is aten.arange.default:
+        return True
+    if kind in _MOVES or (kind is aten._to_copy and dtype_of(node) == torch.int64):
+        sources = [operand(node)]
+    elif kind in (aten.clamp, aten.clamp_min):
+        high = argument(node, "max")
+        is_size = isinstance(high, fx.Node) and high.target is aten.sym_size.int
+        sources = [argument(node, "min"), 0 if high is None or is_size else high]
+    elif kind is aten.remainder:
+        sources = [argument(node, "other")]
+    elif kind is aten.cat:
+        sources = parts_of(node)
+    else:
+        return False
+    return depth > 0 and all(_is_never_negative(source, depth - 1) for source in sources)
 
 
-def enforce(graph: ir.Graph, schema: Schema, messages: Sequence[str]) -> None:
-    """Make the run fail unless the last outputs, one for each message, are true. The other outputs depend on that.
-
-    The node that fails has the message for its name, which ONNX Runtime quotes.
-    """
-    results, flags = list(graph.outputs[: len(schema.outputs)]), graph.outputs[len(schema.outputs) :]
-    holds: dict[str, ir.Value] = {}
-    for condition, message in [*zip(flags, messages, strict=True), *_size_conditions(graph, schema)]:
-        holds[message] = _call(graph, "And", holds[message], condition) if message in holds else condition
-    zero, only_zero = _number(graph, 0), _call(graph, "Constant", value_ints=[0])
-    for message, condition in holds.items():
-        index = _call(graph, "Cast", _call(graph, "Not", condition), to=ir.DataType.INT64)
-        zero = _call(graph, "Add", zero, _call(graph, "Gather", only_zero, index, name=message))
-    graph.outputs.clear()
-    for result in results:
-        shape = _call(graph, "Add", _call(graph, "Shape", result), zero)
-        graph.outputs.append(checked := _call(graph, "Reshape", result, shape, allowzero=1))
-        checked.type = result.type
+def unchecked_index(node: fx.Node) -> fx.Node | None:
+    """The index of this call, if it must not be negative and might be."""
+    name = _INDEXED.get(getattr(node.target, "overloadpacket", None))
+    return None if name is None or _is_never_negative(operand(node, name)) else operand(node, name)

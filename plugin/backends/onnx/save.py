@@ -1,51 +1,26 @@
 """From the portable graph to an ONNX file."""
 
-import itertools
-import logging
-import warnings
-from unittest import mock
-
-import torch
-
-from recexport.batch.schema import SCHEMA_FILE, Port, Schema, Size, identifiers
+from recexport.batch.schema import SCHEMA_FILE, Port, Schema, Size
 from recexport.files.atomic import PathLike
 from recexport.ir.graph import Graph
+from recexport.ir.nodes import dtype_of, shape_of, weight_name
 from recexport.ops.errors import ExportError
 
 try:
+    import onnx
     import onnx_ir as ir
+    import onnxruntime
     from onnx_ir.passes import common as passes
 
-    from recexport.backends.onnx.checks import enforce
-    from recexport.backends.onnx.files import write_model
-    from recexport.backends.onnx.lowering import lower
-    from recexport.backends.onnx.operators import TRANSLATIONS
-    from recexport.backends.onnx.pooling import DOMAIN, OPSET
+    from recexport.backends.onnx.builder import Builder
+    from recexport.backends.onnx.checks import check_sizes
+    from recexport.backends.onnx.files import Weight, without_weights, write_model
+    from recexport.backends.onnx.tables import mark_pooling, pieces_of
+    from recexport.backends.onnx.translator import translate
 except ModuleNotFoundError as missing:
     raise ExportError(f"saving as ONNX needs {missing.name}", hint='pip install "recexport[onnx]"') from missing
 
-
-def _translate(graph: Graph) -> ir.Model:
-    quiet = mock.patch.object(logging.getLogger("torch.onnx._internal.exporter._registration"), "disabled", True)
-    try:
-        with warnings.catch_warnings(), quiet:  # of torchvision's absence
-            warnings.simplefilter("ignore", FutureWarning)
-            # Its optimizer folds tables into wider ones, and takes minutes. A runtime has its own.
-            program = torch.onnx.export(
-                graph.to_exported(),
-                opset_version=OPSET,
-                custom_translation_table=TRANSLATIONS,
-                optimize=False,
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        hint = "write it with other operators, or use save_torchscript or portable().compile()"
-        raise ExportError(f"ONNX cannot express this graph: {str(cause).splitlines()[0]}", hint=hint) from error
-    assert program is not None
-    return program.model
+_IR_VERSION = 8  # the oldest that has our opset
 
 
 def _axis(size: int | Size | None, port: Port, dim: int) -> int | str:
@@ -54,37 +29,65 @@ def _axis(size: int | Size | None, port: Port, dim: int) -> int | str:
     return f"{port.name}_size_{dim}" if size is None else size
 
 
-def _name_everything(graph: ir.Graph, schema: Schema) -> None:
-    """Inputs and outputs as the schema has them. Nothing else keeps a shape, a source line or a name that may clash."""
-    for number, node in enumerate(graph.all_nodes()):
-        node.metadata_props.clear()
-        if not (node.op_type == "Gather" and " " in (node.name or "")):  # a check
+def _built(graph: Graph, schema: Schema) -> ir.Model:
+    op = Builder()
+    given = {node: op.input(dtype_of(node), shape_of(node)) for node in graph.inputs}
+    check_sizes(op, schema, list(given.values()))
+    for node in graph.placeholders:
+        if (name := weight_name(node)) is not None:
+            given[node] = op.weight(pieces_of(graph, node), name)
+    main = op.finish(translate(op, graph.module, [given[node] for node in graph.placeholders]))
+    for port, tensor in zip([*schema.inputs, *schema.outputs], [*main.inputs, *main.outputs], strict=True):
+        tensor.name, tensor.shape = port.name, ir.Shape([_axis(size, port, dim) for dim, size in enumerate(port.shape)])
+    return assembled(op, {SCHEMA_FILE: schema.dumps()})
+
+
+def assembled(op: Builder, metadata: dict[str, str]) -> ir.Model:
+    """The finished graph as a model, without functions or unused nodes, and with a name of its own for everything."""
+    model = ir.Model(
+        op.graph,
+        ir_version=_IR_VERSION,
+        producer_name="recexport",
+        functions=list(op.functions.values()),
+        metadata_props=metadata,
+    )
+    if model.functions:
+        passes.InlinePass()(model)
+    passes.RemoveUnusedNodesPass()(model)
+    for domain in set(model.opset_imports) - {""}:
+        del model.opset_imports[domain]
+    for graph in model.graphs():
+        for name in [name for name, held in graph.initializers.items() if not held.uses()]:
+            del graph.initializers[name]
+    for number, node in enumerate(model.graph.all_nodes()):
+        if " " not in (node.name or ""):  # a check has its message
             node.name = f"{node.op_type}_{number}"
         for position, result in enumerate(node.outputs):
-            result.name, result.shape = f"_{number}_{position}", None
-    ports, weights = [*schema.inputs, *schema.outputs], list(graph.initializers.values())
-    graph.initializers.clear()
-    names = identifiers([[weight.name] for weight in weights], [port.name for port in ports])
-    for weight, name in zip(weights, names):
-        weight.name = name
-        graph.register_initializer(weight)
-    for port, tensor in zip(ports, itertools.chain(graph.inputs, graph.outputs), strict=True):
-        tensor.name, tensor.shape = port.name, ir.Shape([_axis(size, port, dim) for dim, size in enumerate(port.shape)])
-        tensor.metadata_props.clear()
-    graph.metadata_props.clear()
+            if result.name and not (result.is_graph_output() and node.graph is model.graph):
+                result.name = f"/{number}.{position}"
+                result.type = result.type if result.is_graph_output() else None
+    return model
+
+
+def _try_loading(model: onnx.ModelProto, weights: dict[str, Weight]) -> None:
+    """With inputs in place of the large weights, so that none is copied."""
+    trial = onnx.ModelProto()
+    trial.CopyFrom(model)
+    for name, weight in weights.items():
+        trial.graph.input.append(onnx.helper.make_tensor_value_info(name, weight.dtype, weight.shape.numpy()))
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    try:
+        onnxruntime.InferenceSession(trial.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    except Exception as error:
+        hint = "use save_torchscript or portable().compile()"
+        raise ExportError(f"ONNX Runtime could not load this graph: {error}", hint=hint) from error
 
 
 def save_onnx(graph: Graph, schema: Schema, path: PathLike) -> None:
     """`graph` must be portable."""
-    graph, messages, poolings = lower(graph)
-    model = _translate(graph)
-    for function in itertools.chain.from_iterable(pooling.functions() for pooling in poolings):
-        defined = ir.serde.deserialize_function(function)
-        model.functions[defined.identifier()] = defined
-    enforce(model.graph, schema, messages)
-    for rewrite in (passes.InlinePass(), passes.RemoveUnusedNodesPass(), passes.RemoveUnusedOpsetsPass()):
-        rewrite(model)
-    model.opset_imports.pop(DOMAIN, None)
-    _name_everything(model.graph, schema)
-    model.metadata_props[SCHEMA_FILE] = schema.dumps()
-    write_model(model, path)
+    graph = graph.copy()
+    mark_pooling(graph)
+    model, weights = without_weights(_built(graph, schema))
+    _try_loading(model, weights)
+    write_model(model, weights, path)

@@ -19,7 +19,7 @@ import recexport
 
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
-pytest.importorskip("onnxscript")
+pytest.importorskip("onnx_ir")
 
 
 def saved(case, folder):
@@ -96,10 +96,10 @@ def test_large_tables_stay_quantized_in_a_file_of_their_own(tmp_path, monkeypatc
     assert 3 * 2000 * 64 < second.stat().st_size < 3 * 2000 * 72
     assert_agrees(run, program, model, case)
 
-    def full_disk(self, content):
+    def full_disk(*content):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr("pathlib.Path.write_bytes", full_disk)
+    monkeypatch.setattr("recexport.backends.onnx.files._write_inline", full_disk)
     with pytest.raises(OSError, match="No space"):
         program.save_onnx(tmp_path / "model.onnx")
     assert set(tmp_path.iterdir()) == {tmp_path / "model.onnx", second}
