@@ -112,7 +112,7 @@ class _Translator:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
             if (result := decomposition(*args, **kwargs)) is NotImplemented:
                 raise Unsupported(missing)
-            return result
+            return tuple(result) if isinstance(result, tuple) else result  # not a named one
 
         try:
             module, assumed = traced_call(call, [value(source) for source in sources], value(node))

@@ -11,7 +11,16 @@ from recexport.backends.onnx.operators.registry import translates
 aten, prims = torch.ops.aten, torch.ops.prims
 
 
-@translates(aten.clone, aten.alias, aten.detach, aten.contiguous, aten.lift_fresh, aten.lift_fresh_copy, aten.positive)
+@translates(
+    aten.clone,
+    aten.alias,
+    aten.detach,
+    aten.detach_,
+    aten.contiguous,
+    aten.lift_fresh,
+    aten.lift_fresh_copy,
+    aten.positive,
+)
 @translates(
     aten.alias_copy, aten.detach_copy, aten.resolve_conj, aten.resolve_neg, aten._to_copy, aten.to, aten.type_as
 )

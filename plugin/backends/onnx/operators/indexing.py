@@ -74,6 +74,14 @@ def _(op: Builder, x: Value) -> Value:
     return op.Transpose(found if x.rank else op.Slice(found, [0], [0]))
 
 
+@translates(aten.nonzero_static.default)
+def _(op: Builder, x: Value, *, size: Size, fill_value: int) -> Value:
+    found = op.Slice(_nonzero(op, x), [0, 0], [x.rank, size])
+    return op.Transpose(
+        op.Concat(found, op.full([x.rank, size - op.Shape(found, start=1)], fill_value, torch.int64), axis=1)
+    )
+
+
 @translates(aten.masked_select)
 def _(op: Builder, x: Value, mask: Value) -> Value:
     x, mask = op.expand(x, op.Shape(mask)), op.expand(mask, op.Shape(x))

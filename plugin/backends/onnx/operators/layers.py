@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from recexport.backends.onnx.builder import Builder, Operand, Size, Unsupported, Value
 from recexport.backends.onnx.operators.arithmetic import scaled
 from recexport.backends.onnx.operators.reductions import extreme
-from recexport.backends.onnx.operators.registry import translates
-from recexport.backends.onnx.operators.shapes import transpose
+from recexport.backends.onnx.operators.registry import decomposes, translates
+from recexport.backends.onnx.operators.shapes import product, transpose
 
 aten = torch.ops.aten
 
@@ -43,6 +44,25 @@ def _(op: Builder, bias: Value, x: Value, y: Value, *, beta: Operand, alpha: Ope
     return found if beta == 0 else found + scaled(bias.wide(), beta)
 
 
+@decomposes(aten.addbmm.default)
+def _(bias: Tensor, x: Tensor, y: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    found = torch.bmm(x, y).sum(0, dtype=x.dtype) * alpha
+    return found if beta == 0 else found + bias * beta
+
+
+@decomposes(aten.bilinear.default)
+def _(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    halfway = torch.nn.functional.linear(y, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
+    found = (halfway * x[..., None, :]).sum(-1, dtype=x.dtype)
+    return found if bias is None else found + bias
+
+
+@decomposes(aten.cdist.default, aten._cdist_forward.default)
+def _(x: Tensor, y: Tensor, p: float = 2, compute_mode: int | None = None) -> Tensor:
+    differences = x[..., :, None, :] - y[..., None, :, :]
+    return torch.linalg.vector_norm(differences, p, -1) if x.shape[-1] != 0 else differences.sum(-1)
+
+
 @translates(aten.native_layer_norm)
 def _layer_norm(
     op: Builder, x: Value, sizes: Sequence[Size], weight: Value | None, bias: Value | None, eps: float
@@ -58,6 +78,17 @@ def _layer_norm(
 def _(op: Builder, x: Value, sizes: Sequence[Size], weight: Value, bias: Value, eps: float, cudnn: bool) -> Value:
     found = _layer_norm(op, x, sizes, weight, bias, eps)
     return found if found is NotImplemented else found[0]
+
+
+@translates(aten.group_norm)
+def _(op: Builder, x: Value, groups: int, weight: Value | None, bias: Value | None, eps: float, cudnn: bool) -> Value:
+    batch, channels, *rest = sizes = op.sizes(x)
+    grouped = op.reshape(x.wide(), [batch, groups, op.vector([product([channels, *rest])]) / groups])
+    deviations = grouped - op.ReduceMean(grouped, [2])
+    found = op.reshape(deviations / op.Sqrt(op.ReduceMean(deviations * deviations, [2]) + eps), sizes)
+    each = [channels, *[1] * len(rest)]
+    found = found if weight is None else found * op.reshape(weight.to(found.dtype), each)
+    return found if bias is None else found + op.reshape(bias.to(found.dtype), each)
 
 
 @translates(aten._native_batch_norm_legit_no_training)
@@ -162,6 +193,8 @@ def _(
     count = weight.rank - 2
     window = {"strides": _each(stride, count), "pads": _each(padding, count) * 2, "dilations": _each(dilation, count)}
     if transposed:
+        if any(extra >= step for extra, step in zip(_each(output_padding, count), window["strides"])):
+            raise Unsupported("its output_padding is not less than its stride")
         window["output_padding"] = _each(output_padding, count)
     name = "ConvTranspose" if transposed else "Conv"
     return op.call(name, x.wide(), weight.wide(), bias and bias.wide(), group=groups, **window)
@@ -206,6 +239,8 @@ def _avg_pool(
     count_include_pad: bool,
     divisor: int | None = None,
 ) -> Value:
+    if not x.dtype.is_floating_point:
+        raise Unsupported("it is given integers")
     found = x.wide()
     settings = (_each(each, count) for each in (kernel, stride or kernel, padding))
     divisors: Operand = 1

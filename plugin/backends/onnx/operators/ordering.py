@@ -84,10 +84,10 @@ def _count_before(op: Builder, ordered: Value, sought: Value, right: bool) -> Va
     def is_before(element: Value, x: Value) -> Value:
         return ~(element > x if right else element >= x)
 
-    if isinstance(size, int) and size <= _FEW and not ordered.dtype.is_floating_point | (axis > 0):
+    if isinstance(size, int) and size <= _FEW and not axis:
         before = is_before(op.Unsqueeze(ordered, [1]), sought)
         return op.ReduceSum(before.to(torch.int32), [0], keepdims=0).to(torch.int64)
-    # A binary search, unrolled. It probes where torch's does, so that it agrees even on elements out of order.
+    # A binary search, unrolled.
     low, high = op.full(op.Shape(sought), 0, torch.int64), op.expand(op.vector([size]), op.Shape(sought))
     ordered = op.Pad(ordered, [0, 1], None, [axis])
     for _ in range((size if isinstance(size, int) else LONGEST).bit_length()):

@@ -208,7 +208,13 @@ def _(op: Builder, x: Value, order: Scalar, dims: Dims, keepdim: bool) -> Value:
 
 
 def _softmax(name: str, op: Builder, x: Value, dim: int, half_to_float: bool = False) -> Value:
-    return like_result(op, op.call(name, at_least_1d(x).to(op.dtype).wide(), axis=x.axis(dim)))
+    x, axis = at_least_1d(x).to(op.dtype).wide(), x.axis(dim)
+    if x.dtype == torch.float32:
+        return like_result(op, op.call(name, x, axis=axis))
+    # ONNX Runtime's float64 kernels lose NaN, and put a floor under a logarithm.
+    shifted = x - op.ReduceMax(x, [axis])
+    sums = op.ReduceSum(op.Exp(shifted), [axis])
+    return like_result(op, op.Exp(shifted) / sums if name == "Softmax" else shifted - op.Log(sums))
 
 
 translates(aten.softmax.int, aten._softmax)(functools.partial(_softmax, "Softmax"))
