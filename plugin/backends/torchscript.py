@@ -129,8 +129,7 @@ def _input_checks(schema: Schema) -> Iterator[str]:
         yield from _refusal(holds, f"{BAD_BATCH}{name} must be {port.dtype}, of {rank} dimensions")
         yield f"{name} = {name}.contiguous()"
     for rule in size_rules(schema):
-        total = " + ".join(f"{factor} * {name}.size({dim})" for factor, name, dim in rule.terms)
-        yield from _refusal(f"{total} {rule.relation} {rule.number}", rule.otherwise)
+        yield from _refusal(rule.code(lambda size: f"{size.input}.size({size.dim})"), rule.otherwise)
 
 
 def save_torchscript(graph: Graph, schema: Schema, path: PathLike) -> None:

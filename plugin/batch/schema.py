@@ -24,6 +24,13 @@ class Size:
     scale: int = 1
     offset: int = 0
 
+    def at(self, number: int) -> int:
+        """The size when `name` is this number."""
+        return self.scale * number + self.offset
+
+    def __str__(self) -> str:
+        return f"{self.scale}*" * (self.scale != 1) + self.name + f"{self.offset:+}" * (self.offset != 0)
+
 
 @dataclass
 class Port:

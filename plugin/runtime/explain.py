@@ -6,7 +6,6 @@ from recexport.batch.schema import Port, Schema
 from recexport.ir.graph import Graph
 from recexport.ir.printing import operator_counts
 from recexport.ops.tables.layout import Table, parse
-from recexport.runtime.requests import spelled
 
 _MOST_NAMES = 8
 
@@ -17,7 +16,7 @@ def _some(names: Sequence[str]) -> str:
 
 
 def describe_port(port: Port) -> str:
-    line = f"{port.name}: {port.dtype}[{', '.join(map(spelled, port.shape))}]"
+    line = f"{port.name}: {port.dtype}[{', '.join('?' if size is None else str(size) for size in port.shape)}]"
     if port.role != "values" and not port.id_limits:
         return line
     keys = port.keys or list(port.id_limits)

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from recexport.batch.conform import check_start, conformed_ids, conformed_jagged, conformed_kjt, converted, wrong_type
 from recexport.batch.jagged import fields_of
-from recexport.batch.schema import Port, Schema, Size
+from recexport.batch.schema import Port, Schema
 from recexport.batch.tree import Tree, one_level, plain
+from recexport.ir.size_rules import size_rules
 from recexport.ops.errors import InputError
 
 Read = Callable[[Any, list[Tensor]], None]
@@ -155,43 +156,26 @@ def _container(tree: Tree, reads: list[Read], where: str) -> Read:
 
 
 def _size_check(schema: Schema) -> Callable[[list[Tensor]], None]:
-    fixed: list[tuple[int, int, int]] = []
-    varying: dict[str, list[tuple[int, int, Size]]] = {}
+    """Compile the ranks and the size rules into one function, which raises for the first that is broken."""
+    index_of, rules = {port.name: index for index, port in enumerate(schema.inputs)}, list(size_rules(schema))
+
+    def refusal(flat: list[Tensor], name: str, why: str) -> InputError:
+        return InputError(f"{name} has shape {list(flat[index_of[name]].shape)}, but {why}")
+
+    def wrong_rank(flat: list[Tensor], index: int) -> InputError:
+        return refusal(flat, schema.inputs[index].name, f"must have {len(schema.inputs[index].shape)} dimensions")
+
+    def broken(flat: list[Tensor], index: int) -> InputError:
+        name, dim = rules[index].subject
+        why = rules[index].complaint(lambda size: flat[index_of[size.input]].shape[size.dim])
+        return refusal(flat, name, f"its dimension {dim} {why}")
+
+    lines = ["def check(flat):", "pass"]
     for index, port in enumerate(schema.inputs):
-        for dim, size in enumerate(port.shape):
-            if isinstance(size, Size):
-                varying.setdefault(size.name, []).append((index, dim, size))
-            elif size is not None:
-                fixed.append((index, dim, size))
-    ranks = [len(port.shape) for port in schema.inputs]
-    named: list[Any] = [(places[0], places[1:], *schema.sizes[name]) for name, places in varying.items()]
-
-    def refuse(shapes: list[torch.Size], index: int, why: str) -> InputError:
-        port = schema.inputs[index]
-        return InputError(f"{port.name} has shape {list(shapes[index])}, but {why}")
-
-    def check(flat: list[Tensor]) -> None:
-        shapes = [tensor.shape for tensor in flat]
-        for index, rank in enumerate(ranks):
-            if len(shapes[index]) != rank:
-                raise refuse(shapes, index, f"must have {rank} dimensions")
-        for index, dim, expected in fixed:
-            if shapes[index][dim] != expected:
-                raise refuse(shapes, index, f"its dimension {dim} must be {expected}")
-        for (first, first_dim, size), others, least, most in named:
-            number, rest = divmod(shapes[first][first_dim] - size.offset, size.scale)
-            if rest or number < least or (most is not None and number > most):
-                bounds = f"at least {least}" if most is None else f"from {least} to {most}"
-                raise refuse(shapes, first, f"its dimension {first_dim} is {spelled(size)}, with {size.name} {bounds}")
-            for index, dim, other in others:
-                if shapes[index][dim] != other.scale * number + other.offset:
-                    why = f"must be {other.scale * number + other.offset} to fit {schema.inputs[first].name}"
-                    raise refuse(shapes, index, f"its dimension {dim} ({spelled(other)}) {why}")
-
-    return check
-
-
-def spelled(size: int | Size | None) -> str:
-    if not isinstance(size, Size):
-        return "?" if size is None else str(size)
-    return f"{size.scale}*" * (size.scale != 1) + size.name + f"{size.offset:+}" * (size.offset != 0)
+        lines.append(f"if len(s{index} := flat[{index}].shape) != {len(port.shape)}: raise wrong_rank(flat, {index})")
+    for index, rule in enumerate(rules):
+        holds = rule.code(lambda size: f"s{index_of[size.input]}[{size.dim}]")
+        lines.append(f"if not {holds}: raise broken(flat, {index})")
+    scope: dict[str, Any] = {"wrong_rank": wrong_rank, "broken": broken}
+    exec("\n    ".join(lines), scope)  # `code` writes only integers, so nothing of a file's text is in it
+    return scope.pop("check")

@@ -52,7 +52,7 @@ def plain_example(schema: Schema, batch: int, length: int = 1, device: torch.dev
     for roles in jagged_inputs(schema.inputs):
         values, samples = schema.inputs[roles["values"]], schema.inputs[roles.get("inverse", roles["lengths"])]
         size = samples.shape[-1]
-        rows = size.scale * numbers[size.name] + size.offset if isinstance(size, Size) else size or batch
+        rows = size.at(numbers[size.name]) if isinstance(size, Size) else size or batch
         shared = {key for group in schema.shared_rows.get(samples.name, ()) for key in group}
         strides = torch.tensor([1 if key in shared else rows for key in range(len(values.keys) or 1)])
         lengths = torch.full((int(strides.sum()),), length)
@@ -64,7 +64,7 @@ def plain_example(schema: Schema, batch: int, length: int = 1, device: torch.dev
                 numbers[size.name] = len(lengths) * length
 
     def filled(port: Port) -> Tensor:
-        shape = [s.scale * numbers[s.name] + s.offset if isinstance(s, Size) else s or 0 for s in port.shape]
+        shape = [s.at(numbers[s.name]) if isinstance(s, Size) else s or 0 for s in port.shape]
         return torch.zeros(shape) if _is_integer(port) else torch.ones(shape)
 
     return [
@@ -310,7 +310,7 @@ class Generator:
 
     def _plain(self, port: Port, example: Tensor, numbers: dict[str, int], seed: int) -> Tensor:
         shape = [
-            size.scale * numbers[size.name] + size.offset if isinstance(size, Size) else own
+            size.at(numbers[size.name]) if isinstance(size, Size) else own
             for size, own in zip(port.shape, example.shape)
         ]
         if port.id_limits:

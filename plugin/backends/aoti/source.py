@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor
 
 from recexport.internals import expression_of
+from recexport.ir.size_rules import traced_size_rules
 from recexport.ops.errors import ExportError
 
 _PRELUDE = """
@@ -61,7 +61,7 @@ def _replace_once(pattern: str, replacement: Any, source: str) -> str:
 
 def input_checks(inputs: dict[str, Tensor], ranges: dict[Any, Any]) -> list[str]:
     """C++ that refuses tensors unlike these fake ones. Inductor's code would read them out of bounds."""
-    lines, sizes = [], []
+    lines = []
     for index, (name, fake) in enumerate(inputs.items()):
         dtype = str(fake.dtype).removeprefix("torch.")
         kind = f"aoti_torch_dtype_{dtype}(), aoti_torch_device_type_{fake.device.type}(), {fake.dim()}"
@@ -69,25 +69,12 @@ def input_checks(inputs: dict[str, Tensor], ranges: dict[Any, Any]) -> list[str]
         lines.append(
             f'[[maybe_unused]] auto sizes_{index} = recexport::accept(inputs[{index}], {kind}, "{otherwise}");'
         )
-        sizes += [(name, dim, f"sizes_{index}[{dim}]", expression_of(size)) for dim, size in enumerate(fake.shape)]
-
-    known: set[sympy.Symbol] = set()
-    for name, dim, actual, size in sorted(sizes, key=lambda entry: not isinstance(entry[3], sympy.Symbol)):
-        size, conditions = sympy.sympify(size), []
-        if not size.is_polynomial() or len(new := size.free_symbols - known) > 1:
-            continue
-        for symbol in new:
-            offset, scale = size.subs(symbol, 0), size.diff(symbol)
-            if not (offset.is_Integer and scale.is_Integer):
-                break
-            known.add(symbol)
-            lines.append(f"const int64_t {symbol} = ({actual} - ({offset})) / {scale};")
-            if (bounds := ranges.get(symbol)) is not None:
-                limits = ((">=", bounds.lower), ("<=", bounds.upper))
-                conditions += [f"{symbol} {side} {limit}" for side, limit in limits if isinstance(limit, sympy.Integer)]
-        else:
-            holds = " && ".join([f"{actual} == {sympy.ccode(size)}", *conditions])
-            lines.append(f'recexport::expect({holds}, "bad batch: dimension {dim} of {name} has the wrong size");')
+    index_of = {name: index for index, name in enumerate(inputs)}
+    for rule in traced_size_rules(
+        {name: list(map(expression_of, fake.shape)) for name, fake in inputs.items()}, ranges
+    ):
+        holds = rule.code(lambda size: f"sizes_{index_of[size.input]}[{size.dim}]")
+        lines.append(f'recexport::expect({holds}, "{rule.otherwise}");')
     return lines
 
 

@@ -1,12 +1,15 @@
 """What a file checks beyond the graph's own assertions: the sizes of its inputs, and the signs of indices."""
 
+import functools
+import operator
+
 import torch
 from torch import fx
 
 from recexport.backends.onnx.builder import Builder, Value
 from recexport.batch.schema import Schema
 from recexport.ir.nodes import argument, dtype_of, is_tensor, operand, parts_of
-from recexport.ir.size_rules import size_rules
+from recexport.ir.size_rules import Term, size_rules
 
 aten = torch.ops.aten
 _COMPARISONS = {"==": "Equal", ">=": "GreaterOrEqual", "<=": "LessOrEqual"}
@@ -26,16 +29,20 @@ _MOVES = {
 def check_sizes(op: Builder, schema: Schema, inputs: list[Value]) -> None:
     """A runtime checks the sizes that are numbers, and not that those of one name agree."""
     named = {port.name: given for port, given in zip(schema.inputs, inputs, strict=True)}
+
+    def value_of(term: Term) -> Value:
+        sizes = (op.Shape(named[name], start=dim, end=dim + 1) for name, dim in term.dimensions)
+        product = functools.reduce(operator.mul, sizes)
+        return product if abs(term.factor) == 1 else product * abs(term.factor)
+
     for rule in size_rules(schema):
-        if len(rule.terms) == 1 and rule.relation == "==":
+        if rule.is_fixed_size:
             continue
-        sizes = [(factor, op.Shape(named[name], start=dim, end=dim + 1)) for factor, name, dim in rule.terms]
-        (factor, size), *others = sizes
-        limit: Value | int = rule.number
-        for its_factor, other in others:
-            limit = other if (limit, its_factor) == (0, -1) else limit - other * its_factor
-        holds = op.call(_COMPARISONS[rule.relation], size if factor == 1 else size * factor, limit)
-        op.check(holds.shaped([1]), rule.otherwise)
+        total = value_of(rule.terms[0])
+        for term in rule.terms[1:]:
+            total = total + value_of(term) if term.factor > 0 else total - value_of(term)
+        total = total if rule.modulus is None else op.Mod(total, rule.modulus)
+        op.check(op.call(_COMPARISONS[rule.relation], total, rule.number).shaped([1]), rule.otherwise)
 
 
 def _is_never_negative(node: object, depth: int = 12) -> bool:

@@ -25,7 +25,7 @@ _IR_VERSION = 8  # the oldest that has our opset
 
 def _axis(size: int | Size | None, port: Port, dim: int) -> int | str:
     if isinstance(size, Size):
-        return (f"{size.scale}*" if size.scale != 1 else "") + size.name + (f"{size.offset:+}" if size.offset else "")
+        return str(size)
     return f"{port.name}_size_{dim}" if size is None else size
 
 
