@@ -2,11 +2,9 @@
 
 import importlib
 import sys
-from collections.abc import Callable
-from typing import Any
 
 from recexport.decomps import jagged, lookup, samples  # noqa: F401
-from recexport.decomps.registry import TABLE
+from recexport.decomps.registry import TABLE, Decompositions
 
 FBGEMM_MODULES = (
     "arithmetic",
@@ -22,7 +20,7 @@ FBGEMM_MODULES = (
 )
 
 
-def decompositions() -> dict[Any, Callable[..., Any]]:
+def decompositions() -> Decompositions:
     """A table for `ExportedProgram.run_decompositions` that leaves only operators that ship with torch."""
     # No graph holds FBGEMM's operators unless it is loaded, and a saved program must lower without it.
     if sys.modules.get("fbgemm_gpu"):

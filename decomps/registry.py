@@ -4,10 +4,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch._ops import OpOverload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-TABLE: dict[Any, Callable[..., Any]] = {}
+Decompositions = dict[OpOverload, Callable[..., Any]]
+
+TABLE: Decompositions = {}
 
 
 def decomposes(*names: str) -> Callable[[Function], Function]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from recexport.ops.tables.layout import parse
 
-_KERNELS: dict[str, Callable[..., Any]] = {}
+_KERNELS: dict[str, Callable[..., Tensor | list[Tensor]]] = {}
 
 
 @torch.library.custom_op("recexport::lookup_backward", mutates_args=())
@@ -32,20 +32,22 @@ def lookup_backward(
 
 
 @lookup_backward.register_fake
-def _(kernel: str, grads: Any, storage: list[Tensor], layout: str, batch: Any, wanted: list[bool]) -> list[Tensor]:
+def _(
+    kernel: str, grads: list[Tensor], storage: list[Tensor], layout: str, batch: list[Tensor], wanted: list[bool]
+) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor in itertools.compress([*storage, *batch], wanted)]
 
 
-def register_lookup_gradient(operator: Any, kernel: Callable[..., Any]) -> None:
+def register_lookup_gradient(operator: torch.library.CustomOpDef, kernel: Callable[..., Tensor | list[Tensor]]) -> None:
     _KERNELS[kernel.__name__] = kernel
 
-    def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
         storage, ctx.layout, *batch = inputs
         ctx.tables = len(storage)
         ctx.save_for_backward(*storage, *batch)
         ctx.set_materialize_grads(False)
 
-    def backward(ctx: Any, grads: Any) -> tuple[Any, ...]:
+    def backward(ctx: Any, grads: Any) -> tuple[object, ...]:
         saved, tables, layout = list(ctx.saved_tensors), ctx.tables, parse(ctx.layout)
         # As in eager, a table whose sequences nothing used has no gradient, so an optimizer leaves it alone.
         grads = grads if isinstance(grads, list) else [grads]

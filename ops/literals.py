@@ -1,7 +1,6 @@
 """Tensors of given numbers that survive tracing, also inside a decomposition."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ def _would_be_lost() -> bool:
     return getattr(tracer, "decomp_layers", 0) > 0
 
 
-def _progressions(numbers: list[Any]) -> Iterator[Tensor]:
+def _progressions(numbers: list[float]) -> Iterator[Tensor]:
     """`numbers` in pieces of equal steps, so that a long regular list takes few nodes."""
     dtype, start = torch.float64 if isinstance(numbers[0], float) else torch.int64, 0
     while start < len(numbers):
@@ -29,7 +28,7 @@ def _progressions(numbers: list[Any]) -> Iterator[Tensor]:
         start += count
 
 
-def literal(numbers: Sequence[Any], dtype: torch.dtype) -> Tensor:
+def literal(numbers: Sequence[float], dtype: torch.dtype) -> Tensor:
     """A flat CPU tensor of `numbers`."""
     if _LOSES_CONSTANTS and not torch.compiler.is_dynamo_compiling() and _would_be_lost():
         return torch.cat(list(_progressions(list(numbers)))).to(dtype) if numbers else torch.zeros(0, dtype=dtype)

@@ -6,7 +6,6 @@ batch flat, with each key's row count in `strides`. Each operator checks its own
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -81,7 +80,15 @@ pooled_lookup = torch.library.custom_op("recexport::pooled_lookup", _pooled, mut
 
 
 @pooled_lookup.register_fake
-def _(storage: Any, layout: str, ids: Tensor, lengths: Tensor, weights: Any, strides: Any, inverse: Any) -> Tensor:
+def _(
+    storage: list[Tensor],
+    layout: str,
+    ids: Tensor,
+    lengths: Tensor,
+    weights: Tensor | None,
+    strides: Tensor | None,
+    inverse: Tensor | None,
+) -> Tensor:
     parsed = parse(layout)
     return ids.new_empty((lengths if inverse is None else inverse).shape[-1], sum(parsed.dims), dtype=parsed.dtype)
 

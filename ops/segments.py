@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from recexport.ops.errors import InputError
 from recexport.ops.literals import literal
 
 
-def constant(numbers: Sequence[Any], like: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
+def constant(numbers: Sequence[float], like: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
     # Made on the CPU first: a literal on a fake CUDA device needs a driver.
     return literal(numbers, dtype).to(like.device)
 
@@ -30,14 +29,14 @@ def ids_per_key(lengths: Tensor, strides: Tensor | None) -> Tensor:
     return offsets_of(lengths).index_select(0, bounds).diff()
 
 
-def run_of_each(lengths: Tensor, total: Any) -> Tensor:
+def run_of_each(lengths: Tensor, total: int) -> Tensor:
     """For each of `total` elements, the run that holds it. It stays in range whatever the lengths are."""
     ends = lengths.cumsum(0, dtype=torch.int64)[:-1].clamp(0, total)
     steps = ends.new_zeros(total + 1).scatter_add(0, ends, torch.ones_like(ends))
     return steps.cumsum(0).narrow(0, 0, total)
 
 
-def positions_in_runs(lengths: Tensor, total: Any) -> Tensor:
+def positions_in_runs(lengths: Tensor, total: int) -> Tensor:
     starts = offsets_of(lengths).index_select(0, run_of_each(lengths, total))
     return torch.arange(total, device=lengths.device) - starts
 
@@ -51,14 +50,14 @@ def take(values: Tensor, index: Tensor) -> Tensor:
     return picked.view(*index.shape, *values.shape[1:])
 
 
-def segment_positions(lengths: Tensor, indices: Tensor, total: Any) -> Tensor:
+def segment_positions(lengths: Tensor, indices: Tensor, total: int) -> Tensor:
     """The positions of the `total` elements of the segments `indices`, in that order."""
     chosen = take(lengths, indices)
     shift = take(offsets_of(lengths), indices) - offsets_of(chosen)[:-1]
     return torch.arange(total, device=lengths.device) + take(shift, run_of_each(chosen, total))
 
 
-def with_rows(like: Tensor, rows: Any) -> Tensor:
+def with_rows(like: Tensor, rows: int | torch.SymInt) -> Tensor:
     return like.new_empty(rows, *like.shape[1:])
 
 

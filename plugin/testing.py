@@ -28,8 +28,8 @@ def snapshot(program: Runnable | ExportedProgram | Graph) -> str:
 
 
 def assert_matches(
-    program: Callable[..., Any],
-    model: Callable[..., Any],
+    program: Callable[..., object],
+    model: Callable[..., object],
     args: tuple[Any, ...],
     kwargs: dict[str, Any] | None = None,
     *,

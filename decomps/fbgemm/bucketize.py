@@ -52,7 +52,7 @@ def bucketize_with_mapping(
     buckets: int,
     weights: Tensor | None = None,
     strides: Tensor | None = None,
-    max_stride: Any = -1,
+    max_stride: int = -1,
     boundaries: list[Tensor] | None = None,
     mapping: bool = False,
     keep_ids: bool = False,

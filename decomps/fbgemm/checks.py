@@ -3,8 +3,6 @@
 Unlike our own operators, FBGEMM's let runs cover only a part of their values.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -24,7 +22,7 @@ def lengths_between(offsets: Tensor) -> Tensor:
     return ends - starts
 
 
-def checked_offsets(offsets: Tensor, total: Any) -> Tensor:
+def checked_offsets(offsets: Tensor, total: int) -> Tensor:
     """`offsets` as int64, asserted to rise within `total` things. If they do not, the runs are all empty."""
     offsets = offsets.long()
     valid = ((offsets >= 0) & (offsets <= total)).all() & (lengths_between(offsets) >= 0).all()
@@ -32,7 +30,7 @@ def checked_offsets(offsets: Tensor, total: Any) -> Tensor:
     return torch.where(valid, offsets, 0)
 
 
-def checked_sizes(lengths: Tensor, total: Any) -> Tensor:
+def checked_sizes(lengths: Tensor, total: int) -> Tensor:
     """`lengths` as int64, asserted to fit in `total` things. If they do not, the runs are all empty."""
     lengths = lengths.long()
     valid = ((lengths >= 0) & (lengths <= total)).all() & (lengths.sum() <= total)
@@ -40,7 +38,7 @@ def checked_sizes(lengths: Tensor, total: Any) -> Tensor:
     return torch.where(valid, lengths, 0)
 
 
-def checked_index(index: Tensor, count: Any) -> Tensor:
+def checked_index(index: Tensor, count: int) -> Tensor:
     index = index.long()
     inside = (index >= 0) & (index < count)
     require(inside, "an index is out of range")
@@ -55,7 +53,7 @@ def read(table: Tensor, index: Tensor) -> Tensor:
     return rows.view(*index.shape, *table.shape[1:])
 
 
-def locate(offsets: Tensor, total: Any) -> tuple[Tensor, Tensor]:
+def locate(offsets: Tensor, total: int) -> tuple[Tensor, Tensor]:
     """For each of `total` elements, its run and its position there. Outside all runs, the run is one past the last."""
     offsets = checked_offsets(offsets, total)
     begun = offsets.new_zeros(total + 1).scatter_add(0, offsets, torch.ones_like(offsets)).cumsum(0).narrow(0, 0, total)
@@ -63,7 +61,7 @@ def locate(offsets: Tensor, total: Any) -> tuple[Tensor, Tensor]:
     return run, torch.arange(total, device=offsets.device) - offsets.index_select(0, run)
 
 
-def feature_of_each(offsets: Tensor, features: Any, total: Any) -> Tensor:
+def feature_of_each(offsets: Tensor, features: int, total: int) -> Tensor:
     """For each of `total` ids, its feature, where `offsets` has the same number of bags for each feature."""
     bags = offsets.shape[0] - 1
     firsts = torch.arange(features + 1, device=offsets.device) * (bags // features)

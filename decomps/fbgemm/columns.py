@@ -1,7 +1,5 @@
 """FBGEMM's operators that reorder the columns of pooled embeddings."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -27,7 +25,9 @@ def permute_pooled(pooled: Tensor, offsets: Tensor, permute: Tensor, new_offsets
 
 
 @decomposes("fbgemm.kt_regroup_arguments")
-def regroup_arguments(like: Tensor, keys: list[list[str]], lengths: list[list[int]], groups: list[list[str]]) -> Any:
+def regroup_arguments(
+    like: Tensor, keys: list[list[str]], lengths: list[list[int]], groups: list[list[str]]
+) -> tuple[Tensor | list[int], ...]:
     """Each move is: input, output, first column in each, width, and a link to the next move of the same key."""
     spans, count = key_spans(keys, lengths), sum(map(len, groups))
     moves: list[list[int]] = []
@@ -50,7 +50,7 @@ def regroup_arguments(like: Tensor, keys: list[list[str]], lengths: list[list[in
 
 @decomposes("fbgemm.permute_multi_embedding", "fbgemm.permute_multi_embedding_function")
 def permute_multi_embedding(
-    pooled: list[Tensor], moves: Tensor, in_widths: Tensor, out_widths: Tensor, widths: list[Any], reverse: bool = False
+    pooled: list[Tensor], moves: Tensor, in_widths: Tensor, out_widths: Tensor, widths: list[int], reverse: bool = False
 ) -> list[Tensor]:
     if reverse:
         raise unsupported("permute_multi_embedding_function", "reverse=True", "That is the operator's backward.")

@@ -1,7 +1,6 @@
 """FBGEMM's operators that bring tensors from several devices to one."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from recexport.ops.fbgemm.fakes import gathering_device, indexed
 
 
 @decomposes("fbgemm.merge_pooled_embeddings")
-def merge_pooled_embeddings(pooled: list[Tensor], other_size: Any, target: torch.device, dim: int = 1) -> Tensor:
+def merge_pooled_embeddings(pooled: list[Tensor], other_size: int, target: torch.device, dim: int = 1) -> Tensor:
     return torch.cat([tensor.to(indexed(target)) for tensor in pooled], dim)
 
 

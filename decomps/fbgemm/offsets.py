@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,20 +29,20 @@ def exclusive_cumsum(lengths: Tensor) -> Tensor:
 
 
 @decomposes("fbgemm.offsets_range")
-def offsets_range(starts: Tensor, size: Any) -> Tensor:
+def offsets_range(starts: Tensor, size: int) -> Tensor:
     end = starts.new_zeros(1, dtype=torch.int64) + size
     return locate(torch.cat([starts.long(), end]), size)[1].to(starts.dtype)
 
 
 @decomposes("fbgemm.lengths_range")
-def lengths_range(lengths: Tensor, shape: Sequence[Any] | None = None) -> Tensor:
+def lengths_range(lengths: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     valid = checked_sizes(lengths, MAX_ELEMENTS)
     size = limited_size(valid.sum()) if shape is None else math.prod(shape)
     return locate(offsets_of(valid), size)[1].to(lengths.dtype)
 
 
 @decomposes("fbgemm.segment_sum_csr")
-def segment_sum_csr(batch_size: Any, offsets: Tensor, values: Tensor) -> Tensor:
+def segment_sum_csr(batch_size: int, offsets: Tensor, values: Tensor) -> Tensor:
     # Differences of one cumulative sum would lose a small segment of floats behind a large one.
     run, _ = locate(offsets.long() * batch_size, values.shape[0])
     return values.new_zeros(offsets.shape[0]).scatter_add(0, run, values).narrow(0, 0, offsets.shape[0] - 1)
@@ -58,7 +57,7 @@ def invert_permute(permute: Tensor) -> Tensor:
 
 
 @decomposes("fbgemm.expand_into_jagged_permute")
-def expand_into_jagged_permute(permute: Tensor, input_offsets: Tensor, output_offsets: Tensor, size: Any) -> Tensor:
+def expand_into_jagged_permute(permute: Tensor, input_offsets: Tensor, output_offsets: Tensor, size: int) -> Tensor:
     run, position = locate(output_offsets, size)
     starts = take(input_offsets, checked_index(permute, input_offsets.shape[0] - 1))
     return (take(starts, run) + position).to(input_offsets.dtype)

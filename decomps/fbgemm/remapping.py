@@ -1,7 +1,5 @@
 """FBGEMM's maps from ids to rows: zero-collision hashing, and pruning by array or by hash table."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -16,7 +14,7 @@ _EMPTY = -1
 _INT32_MAX = 2**31 - 1
 
 
-def _probes(first: Tensor, size: Tensor, count: Any) -> Tensor:
+def _probes(first: Tensor, size: Tensor, count: int) -> Tensor:
     """[ids, count]: the slots that linear probing visits, all at once since a graph has no loops."""
     return (first[:, None] + torch.arange(count, device=first.device)) % size[:, None]
 
@@ -69,13 +67,13 @@ def zero_collision_hash(
     identity = wide if ids.dtype == identities.dtype else wide.sign() * (wide.abs() % _INT32_MAX)
     held = read(identities, _probes(first, sizes, max_probe) + starts[:, None])[:, :, 0]
     steps = _steps_to(held == identity[:, None])
-    missing: Any = -1
+    missing: Tensor | int = -1
     if not disable_fallback:
         missing = starts + (sizes + unsigned.divide(hashed, reserved)[1] if reserved else first)
     return torch.where(steps < max_probe, starts + (first + steps) % sizes, missing), None
 
 
-def _span_of_each(bounds: Tensor, total: Any, table: Tensor) -> tuple[Tensor, Tensor]:
+def _span_of_each(bounds: Tensor, total: int, table: Tensor) -> tuple[Tensor, Tensor]:
     """Where the map of each id's table starts, and its size. An empty map stands for a table that is not pruned."""
     bounds = checked_offsets(bounds, total)
     return read(bounds, table), read(lengths_between(bounds), table)

@@ -1,7 +1,6 @@
 """FBGEMM's operators that pick or reorder runs of a jagged tensor, or rows of a dense one."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +12,9 @@ from recexport.ops.checks import require
 from recexport.ops.segments import segment_positions, take
 
 
-def _select(lengths: Tensor, runs: Tensor, values: Tensor, weights: Tensor | None, total: Any) -> tuple[Tensor, Any]:
+def _select(
+    lengths: Tensor, runs: Tensor, values: Tensor, weights: Tensor | None, total: int | None
+) -> tuple[Tensor, Tensor | None]:
     """The values and weights of `runs`. Both `lengths` and `runs` must be checked already."""
     needed = take(lengths, runs).sum()
     if total is None:
@@ -26,7 +27,7 @@ def _select(lengths: Tensor, runs: Tensor, values: Tensor, weights: Tensor | Non
 
 @decomposes("fbgemm.permute_1D_sparse_data")
 def permute_1d(
-    permute: Tensor, lengths: Tensor, values: Tensor, weights: Tensor | None = None, total: Any = None
+    permute: Tensor, lengths: Tensor, values: Tensor, weights: Tensor | None = None, total: int | None = None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     valid, runs = checked_sizes(lengths, values.shape[0]), checked_index(permute, lengths.shape[0])
     return take(valid, runs).to(lengths.dtype), *_select(valid, runs, values, weights, total)
@@ -34,7 +35,7 @@ def permute_1d(
 
 @decomposes("fbgemm.permute_2D_sparse_data")
 def permute_2d(
-    permute: Tensor, lengths: Tensor, values: Tensor, weights: Tensor | None = None, total: Any = None
+    permute: Tensor, lengths: Tensor, values: Tensor, weights: Tensor | None = None, total: int | None = None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     valid, keys = checked_sizes(lengths, values.shape[0]), checked_index(permute, lengths.shape[0])
     return read(valid, keys).to(lengths.dtype), *_select(valid.sum(1), keys, values, weights, total)
@@ -42,7 +43,12 @@ def permute_2d(
 
 @decomposes("fbgemm.permute_2D_sparse_data_input1D")
 def permute_2d_flat(
-    permute: Tensor, lengths: Tensor, values: Tensor, stride: Any, weights: Tensor | None = None, total: Any = None
+    permute: Tensor,
+    lengths: Tensor,
+    values: Tensor,
+    stride: int,
+    weights: Tensor | None = None,
+    total: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     bags = permute.long()[:, None] * stride + torch.arange(stride, device=permute.device)
     return permute_1d(bags.flatten(), lengths, values, weights, total)
@@ -54,9 +60,9 @@ def keyed_jagged_index_select_dim1(
     lengths: Tensor,
     offsets: Tensor,
     indices: Tensor,
-    batch: Any,
+    batch: int,
     weights: Tensor | None = None,
-    total: Any = None,
+    total: int | None = None,
 ) -> list[Tensor]:
     firsts = torch.arange(lengths.shape[0] // batch, device=lengths.device) * batch
     bags = firsts[:, None] + checked_index(indices, batch)
@@ -92,7 +98,7 @@ def group_index_select_dim0(inputs: list[Tensor], indices: list[Tensor]) -> list
 
 @decomposes("fbgemm.batch_index_select_dim0")
 def batch_index_select_dim0(
-    inputs: Tensor, indices: Tensor, counts: list[Any], rows: list[Any], columns: list[Any], interleave: bool = False
+    inputs: Tensor, indices: Tensor, counts: list[int], rows: list[int], columns: list[int], interleave: bool = False
 ) -> Tensor:
     torch._check(inputs.shape[0] == sum(height * width for height, width in zip(rows, columns)))
     torch._check(indices.shape[0] == sum(counts))

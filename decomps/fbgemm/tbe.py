@@ -4,8 +4,6 @@ The lookup is told each feature's format and width only in tensors. So every id'
 the tables have, and the right result is picked. `recexport::pooled_lookup` knows its layout, and is much faster.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -30,7 +28,7 @@ def _pitches(formats: Tensor, dims: Tensor, alignment: int) -> Tensor:
     return (((dims * bits + 7) // 8 + header + alignment - 1) // alignment * alignment).clamp(min=1)
 
 
-def _room(starts: Tensor, managed: Tensor, sizes: tuple[Any, Any]) -> Tensor:
+def _room(starts: Tensor, managed: Tensor, sizes: tuple[int, int]) -> Tensor:
     """The bytes from each table's start to the next one's. The operator is told no row counts."""
     ends = torch.where(managed, sizes[1], torch.zeros_like(starts) + sizes[0])
     later = (starts > starts[:, None]) & (managed == managed[:, None])
@@ -48,7 +46,7 @@ def _decoded(data: Tensor, formats: Tensor, widths: dict[Format, int]) -> Tensor
     return rows
 
 
-def _pooled(rows: Tensor, offsets: Tensor, mean: bool, dim_offsets: Tensor, total_dim: Any) -> Tensor:
+def _pooled(rows: Tensor, offsets: Tensor, mean: bool, dim_offsets: Tensor, total_dim: int) -> Tensor:
     features, widest = dim_offsets.shape[0] - 1, rows.shape[1]
     bag = locate(offsets, rows.shape[0])[0]
     sums = rows.new_zeros(offsets.shape[0], widest).scatter_add(0, bag[:, None].expand(-1, widest), rows)
@@ -67,7 +65,7 @@ def lookup(
     starts: Tensor,
     formats: Tensor,
     dim_offsets: Tensor,
-    total_dim: Any,
+    total_dim: int,
     int2_dim: int,
     int4_dim: int,
     int8_dim: int,
@@ -125,7 +123,7 @@ def bounds_check_indices(
     warnings: Tensor,
     weights: Tensor | None = None,
     first_bags: Tensor | None = None,
-    *_: Any,
+    *_: object,
 ) -> None:
     """Bad ids become row 0, as in FBGEMM. Bad offsets, which it would bend into some other batch, are refused."""
     if mode not in (_FATAL, _WARNING, _IGNORE):

@@ -1,7 +1,5 @@
 """Unsigned 64-bit arithmetic, and the MurmurHash3 functions, on int64 tensors. Sums and products wrap."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -21,7 +19,7 @@ def shift_right(x: Tensor, bits: int) -> Tensor:
     return torch.bitwise_right_shift(x, bits) & (2 ** (64 - bits) - 1)
 
 
-def divide(x: Tensor, divisor: Any) -> tuple[Tensor, Tensor]:
+def divide(x: Tensor, divisor: Tensor | int) -> tuple[Tensor, Tensor]:
     """Quotient and remainder, for a divisor in [1, 2**62]. Halving first clears the sign bit."""
     half = shift_right(x, 1)
     rest = half % divisor * 2 + (x & 1)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -35,8 +35,8 @@ def _like(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.shape)
 
 
-def _given_or_new(size: Any) -> Any:
-    return torch.library.get_ctx().new_dynamic_size() if size is None else size
+def _given_or_new(size: int | None) -> int:
+    return cast(int, torch.library.get_ctx().new_dynamic_size()) if size is None else size
 
 
 @fakes(
@@ -54,7 +54,7 @@ def _given_or_new(size: Any) -> Any:
     "pruned_array_lookup_from_row_idx",
     "pruned_hashmap_lookup",
 )
-def _like_first(first: Tensor, *_: Any) -> Tensor:
+def _like_first(first: Tensor, *_: object) -> Tensor:
     return _like(first)
 
 
@@ -64,35 +64,44 @@ def _complete_cumsum(lengths: Tensor) -> Tensor:
 
 
 @fakes("offsets_range")
-def _offsets_range(offsets: Tensor, size: Any) -> Tensor:
+def _offsets_range(offsets: Tensor, size: int) -> Tensor:
     return offsets.new_empty(size)
 
 
 @fakes("lengths_range")
-def _lengths_range(lengths: Tensor, shape: Sequence[Any] | None = None) -> Tensor:
+def _lengths_range(lengths: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     return lengths.new_empty(_given_or_new(None if shape is None else math.prod(shape)))
 
 
 @fakes("segment_sum_csr")
-def _segment_sum(batch_size: Any, offsets: Tensor, values: Tensor) -> Tensor:
+def _segment_sum(batch_size: int, offsets: Tensor, values: Tensor) -> Tensor:
     return values.new_empty(offsets.shape[0] - 1)
 
 
 @fakes("expand_into_jagged_permute")
-def _expand_permute(permute: Tensor, input_offsets: Tensor, output_offsets: Tensor, size: Any) -> Tensor:
+def _expand_permute(permute: Tensor, input_offsets: Tensor, output_offsets: Tensor, size: int) -> Tensor:
     return input_offsets.new_empty(size)
 
 
 @fakes("permute_1D_sparse_data", "permute_2D_sparse_data")
-def _permute(permute: Tensor, lengths: Tensor, values: Tensor, weights: Any = None, total: Any = None) -> Any:
+def _permute(
+    permute: Tensor, lengths: Tensor, values: Tensor, weights: Tensor | None = None, total: int | None = None
+) -> tuple[Tensor, Tensor, Tensor | None]:
     total = _given_or_new(total)
     permuted_weights = None if weights is None else with_rows(weights, total)
     return with_rows(lengths, permute.shape[0]), with_rows(values, total), permuted_weights
 
 
 @fakes("permute_2D_sparse_data_input1D")
-def _permute_flat(permute: Tensor, lengths: Tensor, values: Tensor, stride: Any, *rest: Any) -> Any:
-    return lengths.new_empty(permute.shape[0] * stride), *_permute(permute, lengths, values, *rest)[1:]
+def _permute_flat(
+    permute: Tensor,
+    lengths: Tensor,
+    values: Tensor,
+    stride: int,
+    weights: Tensor | None = None,
+    total: int | None = None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    return lengths.new_empty(permute.shape[0] * stride), *_permute(permute, lengths, values, weights, total)[1:]
 
 
 @fakes("keyed_jagged_index_select_dim1")
@@ -101,9 +110,9 @@ def _select_samples(
     lengths: Tensor,
     offsets: Tensor,
     indices: Tensor,
-    batch: Any,
-    weights: Any = None,
-    total: Any = None,
+    batch: int,
+    weights: Tensor | None = None,
+    total: int | None = None,
 ) -> list[Tensor]:
     total = _given_or_new(total)
     selected = [with_rows(values, total), lengths.new_empty(lengths.shape[0] // batch * indices.shape[0])]
@@ -111,7 +120,9 @@ def _select_samples(
 
 
 @fakes("jagged_index_select_2d_forward_v2")
-def _select_runs(values: Tensor, indices: Tensor, input_ends: Tensor, output_ends: Tensor, rows: Any = None) -> Tensor:
+def _select_runs(
+    values: Tensor, indices: Tensor, input_ends: Tensor, output_ends: Tensor, rows: int | None = None
+) -> Tensor:
     return with_rows(values, _given_or_new(rows))
 
 
@@ -121,27 +132,29 @@ def _group_select(inputs: list[Tensor], indices: list[Tensor]) -> list[Tensor]:
 
 
 @fakes("batch_index_select_dim0")
-def _batch_select(inputs: Tensor, indices: Tensor, counts: list[Any], rows: Any, columns: list[Any], *_: Any) -> Tensor:
+def _batch_select(
+    inputs: Tensor, indices: Tensor, counts: list[int], rows: list[int], columns: list[int], *_: object
+) -> Tensor:
     return inputs.new_empty(sum(count * width for count, width in zip(counts, columns)))
 
 
 @fakes("jagged_to_padded_dense", "jagged_to_padded_dense_forward")
-def _padded(values: Tensor, offsets: list[Tensor], widths: list[Any], *_: Any) -> Tensor:
+def _padded(values: Tensor, offsets: list[Tensor], widths: list[int], *_: object) -> Tensor:
     return values.new_empty(offsets[0].shape[0] - 1, *widths, *values.shape[1:])
 
 
 @fakes("jagged_1d_to_dense", "jagged_2d_to_dense")
-def _padded_once(values: Tensor, offsets: Tensor, width: Any, *_: Any) -> Tensor:
+def _padded_once(values: Tensor, offsets: Tensor, width: int, *_: object) -> Tensor:
     return _padded(values, [offsets], [width])
 
 
 @fakes("pack_segments")
-def _packed(values: Tensor, lengths: Tensor, width: Any) -> Tensor:
+def _packed(values: Tensor, lengths: Tensor, width: int) -> Tensor:
     return values.new_empty(lengths.shape[0], width, *values.shape[1:])
 
 
 @fakes("dense_to_jagged_forward")
-def _unpadded(dense: Tensor, offsets: list[Tensor], total: Any = None) -> Tensor:
+def _unpadded(dense: Tensor, offsets: list[Tensor], total: int | None = None) -> Tensor:
     return dense.new_empty(_given_or_new(total), dense.shape[-1])
 
 
@@ -155,7 +168,7 @@ def _dense_sum(values: Tensor, offsets: list[Tensor], dense: Tensor) -> Tensor:
     "jagged_dense_dense_elementwise_add_jagged_output",
     "jagged_dense_elementwise_mul",
 )
-def _jagged_result(values: Tensor, offsets: list[Tensor], *_: Any) -> tuple[Tensor, list[Tensor]]:
+def _jagged_result(values: Tensor, offsets: list[Tensor], *_: object) -> tuple[Tensor, list[Tensor]]:
     return _like(values), [_like(level) for level in offsets]
 
 
@@ -204,18 +217,24 @@ def group_widths(keys: list[list[str]], lengths: list[list[int]], groups: list[l
 
 
 @fakes("kt_regroup_arguments")
-def _regroup_arguments(like: Tensor, keys: list[list[str]], lengths: list[list[int]], groups: list[list[str]]) -> Any:
+def _regroup_arguments(
+    like: Tensor, keys: list[list[str]], lengths: list[list[int]], groups: list[list[str]]
+) -> tuple[Tensor | list[int], ...]:
     shapes = (sum(map(len, groups)), 6), (len(keys),), (len(groups),)
     return *(like.new_empty(shape, dtype=torch.int32) for shape in shapes), group_widths(keys, lengths, groups)
 
 
 @fakes("permute_multi_embedding", "permute_multi_embedding_function")
-def _regrouped(pooled: list[Tensor], moves: Any, in_widths: Any, out_widths: Any, widths: list[Any], *_: Any) -> Any:
+def _regrouped(
+    pooled: list[Tensor], moves: object, in_widths: object, out_widths: object, widths: list[int], *_: object
+) -> list[Tensor]:
     return [pooled[0].new_empty(pooled[0].shape[0], width) for width in widths]
 
 
 @fakes("regroup_keyed_tensor")
-def _regrouped_by_key(pooled: list[Tensor], keys: Any, lengths: Any, groups: Any) -> list[Tensor]:
+def _regrouped_by_key(
+    pooled: list[Tensor], keys: list[list[str]], lengths: list[list[int]], groups: list[list[str]]
+) -> list[Tensor]:
     return _regrouped(pooled, None, None, None, group_widths(keys, lengths, groups))
 
 
@@ -232,7 +251,7 @@ def gathering_device(tensors: list[Tensor], target: torch.device) -> torch.devic
 
 
 @fakes("merge_pooled_embeddings")
-def _merged(pooled: list[Tensor], other_size: Any, target: torch.device, dim: int = 1) -> Tensor:
+def _merged(pooled: list[Tensor], other_size: int, target: torch.device, dim: int = 1) -> Tensor:
     shape = list(pooled[0].shape)
     shape[dim] = sum(tensor.shape[dim] for tensor in pooled)
     return pooled[0].new_empty(shape, device=indexed(target))
@@ -256,7 +275,7 @@ def _slots(
     circular: bool = False,
     hours: int = -1,
     readonly: bool = False,
-    *_: Any,
+    *_: object,
 ) -> tuple[Tensor, None]:
     if not readonly:
         # Its schema hides that it writes, so a graph would be free to drop or reorder the call.
@@ -277,13 +296,13 @@ def _bucketized_with_mapping(
     positions: bool,
     sequence: bool,
     block_sizes: Tensor,
-    buckets: Any,
+    buckets: int,
     weights: Tensor | None = None,
-    strides: Any = None,
-    max_stride: Any = -1,
-    boundaries: Any = None,
+    strides: Tensor | None = None,
+    max_stride: int = -1,
+    boundaries: list[Tensor] | None = None,
     mapping: bool = False,
-    *_: Any,
+    *_: object,
 ) -> tuple[Tensor | None, ...]:
     optional = (_like(ids) if wanted else None for wanted in (positions, sequence, mapping))
     new_weights = None if weights is None else _like(weights)
@@ -307,7 +326,7 @@ def _embeddings(
     starts: Tensor,
     formats: Tensor,
     dim_offsets: Tensor,
-    total_dim: Any,
+    total_dim: int,
     int2_dim: int,
     int4_dim: int,
     int8_dim: int,
@@ -318,11 +337,11 @@ def _embeddings(
     pooling: int,
     weights: Tensor | None,
     output: int = 1,
-    cache: Any = None,
-    cache_locations: Any = None,
-    row_alignment: Any = None,
+    cache: Tensor | None = None,
+    cache_locations: Tensor | None = None,
+    row_alignment: int | None = None,
     fp8_dim: int | None = 0,
-    *_: Any,
+    *_: object,
 ) -> Tensor:
     features, format = starts.shape[0], BY_FBGEMM_CODE[output]
     if format.bits < 8:  # the result would be of a quantized type, which no fake tensor has

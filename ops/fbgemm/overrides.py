@@ -12,6 +12,7 @@ import torch
 from torch._C import DispatchKey
 from torch._library.simple_registry import singleton
 from torch._library.utils import Kernel
+from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.experimental import proxy_tensor
@@ -21,7 +22,7 @@ _AUTOGRAD_KEYS = (DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA)
 
 
 @contextlib.contextmanager
-def fake_replaced(operator: Any, fake: Callable[..., Any]) -> Iterator[None]:
+def fake_replaced(operator: OpOverload, fake: Callable[..., object]) -> Iterator[None]:
     kernels, kernel = singleton.find(operator.name()).fake_impl.kernels, Kernel(fake, fake.__module__)
     kernels.append(kernel)
     try:
@@ -31,7 +32,7 @@ def fake_replaced(operator: Any, fake: Callable[..., Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _traced_as(operator: Any, key: DispatchKey, kernel: Callable[..., Any]) -> Iterator[None]:
+def _traced_as(operator: OpOverload, key: DispatchKey, kernel: Callable[..., object]) -> Iterator[None]:
     """Only tracers turn on the Python dispatcher, which is what reads these kernels."""
     before = dict(operator.py_kernels)
     operator.py_kernels[key] = kernel
@@ -45,14 +46,14 @@ def _traced_as(operator: Any, key: DispatchKey, kernel: Callable[..., Any]) -> I
 
 
 @contextlib.contextmanager
-def kept_whole(operator: Any) -> Iterator[None]:
+def kept_whole(operator: OpOverload) -> Iterator[None]:
     """Trace past an autograd kernel in C++, which would fix sizes or call other operators, unless it is needed."""
 
-    def kernel_for(key: DispatchKey) -> Callable[..., Any]:
+    def kernel_for(key: DispatchKey) -> Callable[..., object]:
         # Asked for a key that it has no kernel of its own for, the dispatcher runs the fallback and not the alias.
         own = next((each for each in (key, DispatchKey.Autograd) if operator.has_kernel_for_dispatch_key(each)), key)
 
-        def kernel(*args: Any) -> Any:
+        def kernel(*args: object) -> object:
             needs_grad = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in tree_leaves(args))
             if needs_grad and not torch.compiler.is_exporting():
                 return operator._op_dk(own, *args)
@@ -69,16 +70,16 @@ def kept_whole(operator: Any) -> Iterator[None]:
 
 
 class _WithoutHint:
-    def __init__(self, call: Callable[..., Any], name: str, position: int) -> None:
+    def __init__(self, call: Callable[..., object], name: str, position: int) -> None:
         self.call, self.name, self.position = call, name, position
 
     def __hash__(self) -> int:
         return hash(self.call)  # an operator's own hash is this one's, and it is a key of many tables
 
-    def __getattr__(self, attribute: str) -> Any:
+    def __getattr__(self, attribute: str) -> object:
         return getattr(self.call, attribute)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         rows = args[self.position] if len(args) > self.position else kwargs.get(self.name)
         if not isinstance(rows, torch.SymInt):
             return self.call(*args, **kwargs)
@@ -89,7 +90,7 @@ class _WithoutHint:
 
 
 @contextlib.contextmanager
-def symbolic_hint_dropped(operator: Any, name: str) -> Iterator[None]:
+def symbolic_hint_dropped(operator: OpOverload, name: str) -> Iterator[None]:
     """Omit the last argument, a row count, where it is symbolic: its schema says `int`, which would fix the size."""
     position = [argument.name for argument in operator._schema.arguments].index(name)
     calls = {owner: owner._op for owner in (operator, operator.overloadpacket)}
@@ -102,16 +103,22 @@ def symbolic_hint_dropped(operator: Any, name: str) -> Iterator[None]:
             owner._op = call
 
 
-def _decompositions_in_force() -> Any:
+def _decompositions_in_force() -> dict[OpOverload, Callable[..., object]]:
     mode = proxy_tensor.get_proxy_mode()
     return getattr(mode, "decomposition_table", None) or getattr(proxy_tensor, "CURRENT_DECOMPOSITION_TABLE", {})
 
 
 @contextlib.contextmanager
-def decomposed_early(operator: Any) -> Iterator[None]:
+def decomposed_early(operator: OpOverload) -> Iterator[None]:
     """Let a table of decompositions reach an operator that mutates, which functionalization would wrap first."""
 
-    def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def rule(
+        mode: FunctionalTensorMode,
+        func: OpOverload,
+        types: tuple[type, ...],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
         if (decomposition := _decompositions_in_force().get(func)) is None:
             return mode.__torch_dispatch__(func, types, args, kwargs)
         with mode:
@@ -129,7 +136,7 @@ def data_traced() -> Iterator[None]:
     """Trace `tensor.data` as `detach()`. Export in torch 2.11 loses track of it, and takes it for a fake constant."""
     stock: Any = torch.Tensor.data
 
-    def data(tensor: FakeTensor) -> Any:
+    def data(tensor: FakeTensor) -> torch.Tensor:
         return stock.__get__(tensor) if proxy_tensor.get_proxy_mode() is None else tensor.detach()
 
     FakeTensor.data = property(data, stock.__set__)  # type: ignore[assignment]

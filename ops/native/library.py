@@ -73,7 +73,7 @@ def load_library(saved_code: bytes | None = None) -> Library:
 class Plan:
     """A plan that the kernels have read. `held` are the tensors whose addresses its text has."""
 
-    def __init__(self, library: Library, text: str, held: Sequence[Any]) -> None:
+    def __init__(self, library: Library, text: str, held: Sequence[object]) -> None:
         self.handle = library.functions.recexport_create(text.encode())
         if not self.handle:
             raise RuntimeError(f"the kernels cannot read this plan: {text[:500]}")

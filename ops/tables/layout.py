@@ -102,7 +102,7 @@ class Layout:
         return json.dumps(self, default=_fields_that_differ, separators=(",", ":"))
 
 
-def _fields_that_differ(part: Any) -> dict[str, Any]:
+def _fields_that_differ(part: Any) -> dict[str, object]:
     fields = dataclasses.fields(part)
     return {field.name: getattr(part, field.name) for field in fields if getattr(part, field.name) != field.default}
 

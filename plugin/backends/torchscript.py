@@ -5,15 +5,15 @@ import json
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import fx, nn
+from torch._ops import OpOverload
 
 from recexport.batch.schema import SCHEMA_FILE, Schema, identifiers
 from recexport.files.atomic import PathLike, replacing
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import value, weight_name
+from recexport.ir.nodes import Target, value, weight_name
 from recexport.ir.size_rules import size_rules
 from recexport.ops.checks import BAD_BATCH
 from recexport.ops.errors import ExportError
@@ -21,7 +21,7 @@ from recexport.ops.errors import ExportError
 aten = torch.ops.aten
 
 # fmt: off
-_FORMS: dict[Any, str] = {
+_FORMS: dict[Target | str, str] = {
     operator.add: "{} + {}", operator.sub: "{} - {}", operator.mul: "{} * {}", operator.truediv: "{} / {}",
     operator.floordiv: "{} // {}", operator.mod: "{} % {}", operator.pow: "{} ** {}",
     operator.lshift: "{} << {}", operator.rshift: "{} >> {}", operator.and_: "{} & {}", operator.or_: "{} | {}",
@@ -53,7 +53,7 @@ class _Writer:
         self.names: dict[fx.Node, str] = {}
         self._numbers = itertools.count()
 
-    def literal(self, given: Any, kind: str = "") -> str:
+    def literal(self, given: object, kind: str = "") -> str:
         """`kind` is the type of the parameter, from which a list gets its own."""
         if isinstance(given, fx.Node):
             return self.names[given]
@@ -71,7 +71,8 @@ class _Writer:
         return json.dumps(given) if isinstance(given, str) else repr(given)
 
     def _operator(self, node: fx.Node) -> str:
-        target: Any = node.target
+        target = node.target
+        assert isinstance(target, OpOverload)
         parameters = target._schema.arguments
         kinds = {parameter.name: str(parameter.type) for parameter in parameters}
         given = [*zip(kinds, node.args), *node.kwargs.items()]
@@ -97,7 +98,7 @@ class _Writer:
         kind = _NUMBER_TYPES.get(type(value(node)), type(value(node)).__name__)
         return f"{kind}({text})" if kind in _NUMBER_TYPES.values() else text
 
-    def _branch(self, module: fx.GraphModule, operands: Sequence[Any], result: str) -> Iterator[str]:
+    def _branch(self, module: fx.GraphModule, operands: Sequence[object], result: str) -> Iterator[str]:
         placeholders = module.graph.find_nodes(op="placeholder")
         self.names.update(zip(placeholders, map(self.literal, operands)))
         yield from (f"    {line}" for line in self.statements(module, f"{result} = "))
@@ -105,11 +106,12 @@ class _Writer:
     def statements(self, module: fx.GraphModule, ending: str) -> Iterator[str]:
         for node in module.graph.nodes:
             if node.op == "output":
-                yield f"{ending}({''.join(self.literal(result) + ', ' for result in node.args[0])})"
+                yield f"{ending}({''.join(self.literal(result) + ', ' for result in Graph(module, {}).results)})"
             elif node.op != "call_function" or node.target in _NO_EFFECT:
                 continue
             elif node.target in (aten._assert_async.msg, aten._assert_scalar.default):
-                yield from _refusal(f"bool({self.literal(node.args[0])})", node.args[1])
+                holds, message = node.args
+                yield from _refusal(f"bool({self.literal(holds)})", message)
             else:
                 self.names[node] = name = f"_v{next(self._numbers)}"
                 if node.target is torch.ops.higher_order.cond:

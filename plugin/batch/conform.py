@@ -1,7 +1,7 @@
 """Bringing a batch into the example's form: its key order, integer types, and lengths rather than offsets."""
 
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -12,10 +12,13 @@ from recexport.ops.checks import check_bags, first_true
 from recexport.ops.errors import InputError
 from recexport.ops.segments import ids_per_key, offsets_of, segment_positions
 
+if TYPE_CHECKING:
+    from torchrec import JaggedTensor, KeyedJaggedTensor
+
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
-def wrong_type(where: str, expected: str, value: Any) -> InputError:
+def wrong_type(where: str, expected: str, value: object) -> InputError:
     return InputError(f"{where} must be {expected}, as at export; this {type(value).__name__} is not")
 
 
@@ -84,7 +87,7 @@ def _in_port_types(bags: Bags, ports: dict[str, Port], where: str, skip: bool, c
     return [tensor.contiguous() for tensor in (ids, *rest)]
 
 
-def conformed_jagged(jagged: Any, ports: dict[str, Port], where: str, skip: bool) -> list[Tensor]:
+def conformed_jagged(jagged: "JaggedTensor", ports: dict[str, Port], where: str, skip: bool) -> list[Tensor]:
     if not hasattr(jagged, "to_padded_dense"):
         raise wrong_type(where, "a JaggedTensor", jagged)
     lengths = _lengths(jagged.lengths_or_none(), jagged.offsets_or_none(), where)
@@ -105,7 +108,9 @@ def _places(found: list[str], keys: list[str], unread: list[str], what: str) -> 
     return [place.get(key, len(found)) for key in keys]
 
 
-def conformed_kjt(kjt: Any, keys: list[str], ports: dict[str, Port], where: str, skip: bool) -> list[Tensor]:
+def conformed_kjt(
+    kjt: "KeyedJaggedTensor", keys: list[str], ports: dict[str, Port], where: str, skip: bool
+) -> list[Tensor]:
     found, values, weights, lengths, offsets, strides, inverse = fields_of(kjt)
     for role, field in (("values", values), ("weights", weights), ("lengths", lengths), ("offsets", offsets)):
         if field is not None and not (isinstance(field, Tensor) and field.dim()):

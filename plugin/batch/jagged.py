@@ -3,13 +3,16 @@
 Everything traces. Nothing reads or fills a cache, so a trace does not depend on what the caller computed before.
 """
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from recexport.ops.checks import require
 from recexport.ops.segments import constant, take
+
+if TYPE_CHECKING:
+    from torchrec import JaggedTensor, KeyedJaggedTensor
 
 
 class Bags(NamedTuple):
@@ -22,10 +25,21 @@ class Bags(NamedTuple):
     inverse: Tensor | None = None
 
 
-def fields_of(kjt: Any) -> tuple[Any, ...]:
-    """Keys, values, weights, lengths, offsets, [keys, ranks] strides and (keys, inverse indices), as stored."""
+class Fields(NamedTuple):
+    """A KeyedJaggedTensor's fields, as it stores them."""
+
+    keys: list[str]
+    values: Tensor
+    weights: Tensor | None
+    lengths: Tensor | None
+    offsets: Tensor | None
+    strides: Tensor | None  # [keys, ranks]
+    inverse: tuple[list[str], Tensor] | None  # the inverse indices, after their own keys
+
+
+def fields_of(kjt: "KeyedJaggedTensor") -> Fields:
     strides, inverse = kjt._stride_per_key_per_rank, kjt._inverse_indices
-    return kjt._keys, kjt._values, kjt._weights, kjt._lengths, kjt._offsets, strides, inverse
+    return Fields(kjt._keys, kjt._values, kjt._weights, kjt._lengths, kjt._offsets, strides, inverse)
 
 
 def lengths_between(offsets: Tensor) -> Tensor:
@@ -33,12 +47,11 @@ def lengths_between(offsets: Tensor) -> Tensor:
     return offsets.diff()
 
 
-def flat_lengths(jagged: Any) -> Tensor:
-    """Of a JaggedTensor or a KeyedJaggedTensor."""
+def flat_lengths(jagged: "JaggedTensor | KeyedJaggedTensor") -> Tensor:
     return lengths_between(jagged._offsets) if jagged._lengths is None else jagged._lengths
 
 
-def is_variable(kjt: Any) -> bool:
+def is_variable(kjt: "KeyedJaggedTensor") -> bool:
     return kjt._stride_per_key_per_rank is not None or kjt._inverse_indices is not None
 
 
@@ -50,7 +63,7 @@ def _in_key_order(keys: list[str], inverse_keys: list[str], inverse: Tensor) -> 
     return take(inverse, constant(rows, inverse))
 
 
-def bags_of(kjt: Any) -> Bags:
+def bags_of(kjt: "KeyedJaggedTensor") -> Bags:
     keys, values, weights, _, _, strides, inverse = fields_of(kjt)
     lengths = flat_lengths(kjt)
     if not is_variable(kjt):
@@ -59,10 +72,12 @@ def bags_of(kjt: Any) -> Bags:
         strides = torch.ones_like(lengths).reshape(len(keys), -1).sum(1)
     else:
         strides = strides.reshape(len(keys)) if strides.shape[1] == 1 else strides.sum(1)
-    return Bags(values, weights, lengths.reshape(-1), strides, inverse and _in_key_order(keys, *inverse))
+    return Bags(
+        values, weights, lengths.reshape(-1), strides, None if inverse is None else _in_key_order(keys, *inverse)
+    )
 
 
-def keyed(keys: list[str], bags: Bags) -> Any:
+def keyed(keys: list[str], bags: Bags) -> "KeyedJaggedTensor":
     from torchrec import KeyedJaggedTensor
 
     return KeyedJaggedTensor(

@@ -62,7 +62,7 @@ class Schema:
     shared_rows: dict[str, list[list[int]]] = field(default_factory=dict)  # see `sharing.py`
 
     def dumps(self) -> str:
-        def encode(part: Any) -> Any:
+        def encode(part: object) -> dict[str, object]:
             return part.to_json() if isinstance(part, Tree) else vars(part)
 
         return json.dumps(self, default=encode)
@@ -86,7 +86,7 @@ class Schema:
 _RESERVED = {*keyword.kwlist, *dir(builtins), "self", "torch", "inf", "nan", "math", "operator", "device", "pytree"}
 
 
-def identifiers(paths: Iterable[Iterable[Any]], taken: Iterable[str] = ()) -> list[str]:
+def identifiers(paths: Iterable[Iterable[object]], taken: Iterable[str] = ()) -> list[str]:
     """A distinct name for each path, safe in Python, C++ and ONNX whatever the path holds."""
     used, names = set(taken), []
     for path in paths:

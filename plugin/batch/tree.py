@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ from torch.utils import _pytree as pytree
 
 from recexport.batch.jagged import Bags, bags_of, flat_lengths, keyed
 from recexport.ops.errors import ExportError
+
+Path = tuple[Hashable, ...]  # the keys, field names and positions that lead to a value
 
 
 @dataclass
@@ -25,7 +27,7 @@ class Tree:
     detail: Any = None
     origin: Any = field(default=None, compare=False)  # the class or pytree spec, which no file can hold
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         children = [child.to_json() for child in self.children]
         return {"kind": self.kind, "names": self.names, "children": children, "detail": self.detail}
 
@@ -36,27 +38,29 @@ class Tree:
 
 
 class Leaf(NamedTuple):
-    path: tuple[Any, ...]
+    path: Path
     tensor: Tensor
     role: str = "tensor"  # or the field of a jagged container
     keys: tuple[str, ...] = ()
 
 
-def plain(constant: Any) -> Any:
+def plain(constant: object) -> object:
     """A constant argument as JSON holds it."""
     return str(constant) if isinstance(constant, enum.Enum | torch.dtype | torch.device) else constant
 
 
-def one_level(value: Any) -> tuple[list[Any], Any]:
+def one_level(value: object) -> tuple[list[object], pytree.TreeSpec]:
     """The children of a registered pytree node, and its spec."""
     return pytree.tree_flatten(value, is_leaf=lambda node: node is not value)
 
 
-def describe(value: Any, leaves: list[Leaf], path: tuple[Any, ...] = ()) -> Tree:
+def describe(value: Any, leaves: list[Leaf], path: Path = ()) -> Tree:
     """The tree of `value`. Its tensors are appended to `leaves`."""
     from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
-    def container(kind: str, names: Any, children: Any, detail: Any = None, origin: Any = None) -> Tree:
+    def container(
+        kind: str, names: Iterable[Hashable], children: Iterable[object], detail: object = None, origin: object = None
+    ) -> Tree:
         trees = [describe(child, leaves, (*path, name)) for name, child in zip(names, children)]
         return Tree(kind, list(names), trees, detail, origin)
 
@@ -105,12 +109,12 @@ def _name_of(kind: type) -> list[str]:
     return [kind.__module__, kind.__qualname__]
 
 
-def _class_of(tree: Tree) -> Any:
+def _class_of(tree: Tree) -> type | None:
     """The class of a dataclass or namedtuple. A file names it, but never makes us import or call anything."""
     if tree.origin is not None:
         return tree.origin
     module, name = tree.detail
-    found: Any = sys.modules.get(module)
+    found: object = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, "__dict__", {}).get(part)
     if not isinstance(found, type):
@@ -148,7 +152,7 @@ def rebuild(tree: Tree, tensors: Iterator[Tensor]) -> Any:
     return instance
 
 
-def _rebuild_torchrec(tree: Tree, tensors: Iterator[Tensor]) -> Any:
+def _rebuild_torchrec(tree: Tree, tensors: Iterator[Tensor]) -> object:
     from torchrec import JaggedTensor, KeyedTensor
 
     if tree.kind == "keyed_tensor":

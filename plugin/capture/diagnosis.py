@@ -7,8 +7,8 @@ import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
 
+import sympy
 import torch
 from torch import nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -37,12 +37,12 @@ def locate(frames: Iterable[tuple[FrameType, int]], paths: dict[nn.Module, str])
 class Assumption:
     """Something about sizes that the trace took for granted."""
 
-    claim: Any
+    claim: sympy.Basic
     where: str | None
     by_user: bool  # the model's own Python asked, not an operator choosing between two equal ways
 
 
-def assumption_here(claim: Any, paths: dict[nn.Module, str]) -> Assumption:
+def assumption_here(claim: sympy.Basic, paths: dict[nn.Module, str]) -> Assumption:
     frames = list(traceback.walk_stack(sys._getframe(1)))
     asking = (frame for frame, _ in frames if frame.f_code.co_name in ("__bool__", "__int__", "__index__", "__float__"))
     asker = next((frame.f_back for frame in asking if frame.f_code.co_filename == torch.__file__), None)

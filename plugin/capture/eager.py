@@ -35,16 +35,18 @@ _POOLED = (
 _SEQUENCES = (EmbeddingCollectionInterface, ManagedCollisionEmbeddingCollection, ShardedQuantEmbeddingCollection)
 
 
-def _is_variable(features: Any) -> bool:
+def _is_variable(features: object) -> bool:
     return isinstance(features, KeyedJaggedTensor) and features.variable_stride_per_key()
 
 
-def _on_expanded(forward: Callable[..., Any], features: Any, *args: Any, **kwargs: Any) -> Any:
+def _on_expanded(
+    forward: Callable[..., object], features: KeyedJaggedTensor, *args: object, **kwargs: object
+) -> object:
     expands = _is_variable(features) and features.inverse_indices_or_none() is not None
     return forward(expand_vbe(features) if expands else features, *args, **kwargs)
 
 
-def _on_padded(forward: Callable[..., Any], features: Any, *args: Any, **kwargs: Any) -> Any:
+def _on_padded(forward: Callable[..., Any], features: KeyedJaggedTensor, *args: object, **kwargs: object) -> object:
     """A sequence lookup of each key's own rows. Empty bags after them add no embedding, and are cut off again."""
     if not _is_variable(features):
         return forward(features, *args, **kwargs)
@@ -60,7 +62,7 @@ def _on_padded(forward: Callable[..., Any], features: Any, *args: Any, **kwargs:
     return result
 
 
-def _correction(module: nn.Module, expand_sequences: bool) -> Callable[..., Any] | None:
+def _correction(module: nn.Module, expand_sequences: bool) -> Callable[..., object] | None:
     """Only the two plain float collections read a variable batch as it is meant."""
     if isinstance(module, _POOLED) and not isinstance(module, EmbeddingBagCollection):
         return _on_expanded
@@ -69,24 +71,24 @@ def _correction(module: nn.Module, expand_sequences: bool) -> Callable[..., Any]
     return _on_padded if isinstance(module, _SEQUENCES) and not isinstance(module, EmbeddingCollection) else None
 
 
-def _modules(model: Any) -> list[nn.Module]:
+def _modules(model: object) -> list[nn.Module]:
     return list(model.modules()) if isinstance(model, nn.Module) else []
 
 
-def _set_forward(module: nn.Module, forward: Callable[..., Any] | None) -> None:
+def _set_forward(module: nn.Module, forward: Callable[..., object] | None) -> None:
     """On this instance alone. None leaves it its class's."""
     vars(module).pop("forward", None)
     if forward is not None:
         vars(module)["forward"] = forward
 
 
-def corrected(model: Callable[..., Any], inputs: Sequence[Port], expand_sequences: bool) -> Callable[..., Any]:
+def corrected(model: Callable[..., object], inputs: Sequence[Port], expand_sequences: bool) -> Callable[..., object]:
     """`model`, with each collection reading a variable batch as the program should. It changes only during a call."""
     if not any(port.role == "strides" for port in inputs):
         return model
     corrections = {module: found for module in _modules(model) if (found := _correction(module, expand_sequences))}
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         with contextlib.ExitStack() as undo:
             for module, correction in corrections.items():
                 undo.callback(_set_forward, module, vars(module).get("forward"))
@@ -114,7 +116,7 @@ def _running_state(module: nn.Module) -> list[Tensor]:
 
 
 @contextlib.contextmanager
-def left_as_found(model: Any) -> Iterator[None]:
+def left_as_found(model: object) -> Iterator[None]:
     """TorchRec's modules remember their first call, so what they set on themselves meanwhile is undone."""
     with contextlib.ExitStack() as undo:
         for module in _modules(model):

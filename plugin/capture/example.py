@@ -1,7 +1,6 @@
 """An example call as the pattern for made-up ones."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 from torch import Tensor
 
@@ -14,14 +13,16 @@ from recexport.capture.trace import Call
 class Example:
     """Made-up calls have its keys in its order, which quantized modules depend on, whatever the program's are."""
 
-    def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], schema: Schema | None) -> None:
+    def __init__(
+        self, model: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object], schema: Schema | None
+    ) -> None:
         call = Call(model, args, kwargs)
         self._tree, self._by_position, self._leaves = call.tree, len(args), call.leaves
         self.tensors = [leaf.tensor for leaf in call.leaves]
         known = {(port.name, port.role, len(port.shape)): port for port in schema.inputs} if schema else {}
         self.ports = []
         # A wrapper of the model may not have its parameters' names, by which the schema knows its inputs.
-        renamed = dict(zip(call.positional[: len(args)], schema.positional if schema else ()))
+        renamed: dict[Hashable, str] = dict(zip(call.positional[: len(args)], schema.positional if schema else ()))
         names = identifiers((renamed.get(leaf.path[0], leaf.path[0]), *leaf.path[1:]) for leaf in call.leaves)
         for name, leaf in zip(names, call.leaves):
             port = known.get((name, leaf.role, leaf.tensor.dim()))
@@ -40,7 +41,7 @@ class Example:
             shape[0] = Size(f"size_{shape[0]}")
         return shape
 
-    def arguments(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def arguments(self, tensors: Sequence[Tensor]) -> tuple[tuple[object, ...], dict[str, object]]:
         """Around copies of `tensors`, since a model may write to its inputs."""
         given = list(rebuild(self._tree, (tensor.clone() for tensor in tensors)).items())
         return tuple(argument for _, argument in given[: self._by_position]), dict(given[self._by_position :])

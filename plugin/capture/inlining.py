@@ -22,6 +22,11 @@ from recexport.capture.substitution import STATIC, SUBSTITUTIONS, is_capturing, 
 from recexport.internals import hint_of
 from recexport.ops.errors import ExportError, InputError
 
+Variable = variables.VariableTracker
+Args = list[Variable]
+Kwargs = dict[str, Variable]
+Proceed = Callable[..., Variable]  # the method that a hook stands in for
+
 _REPLACEMENTS = {id(entry.stock): entry for entry in SUBSTITUTIONS}
 _TENSOR_METHODS = {entry.name: entry.replacement for entry in SUBSTITUTIONS if entry.owner is Tensor}
 
@@ -30,12 +35,12 @@ class _Refusal(BaseException):
     """Carries one of our errors past Dynamo, which would report an Exception as its own fault or as a graph break."""
 
 
-def _inline(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
+def _inline(tx: Any, function: Any, args: Args, kwargs: Kwargs) -> Variable:
     source = AttrSource(tx.import_source(function.__module__), function.__name__)
     return variables.UserFunctionVariable(function, source=source).call_function(tx, list(args), kwargs)
 
 
-def _known_value(variable: Any) -> Any:
+def _known_value(variable: Variable) -> Any:
     """What a variable holds now, with the guards that keep it so."""
     variable = variable.realize()
     if isinstance(variable, variables.TensorVariable):
@@ -49,8 +54,8 @@ def _known_value(variable: Any) -> Any:
     return variable.as_python_constant()
 
 
-def _guard_ones(tensor: Any, args: Any, kwargs: Any) -> None:
-    """`squeeze` never takes a symbolic size for 1. Once a guard has settled that, the result is eager's."""
+def _guard_ones(tensor: variables.TensorVariable, args: Args, kwargs: Kwargs) -> None:
+    """`squeeze` never takes a symbolic size for 1. Once a guard has decided that, the result is eager's."""
     shape = tensor.as_proxy().node.meta["example_value"].shape
     dims = tree_leaves([_known_value(given) for given in (*args, *kwargs.values())]) or range(len(shape))
     for dim in dims:
@@ -63,9 +68,11 @@ class Inliner:
 
     def __init__(self) -> None:
         self.met_torchrec = False
-        self._bags: dict[Any, Any] = {}
+        self._bags: dict[object, Variable] = {}
 
-    def function(self, proceed: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    def function(
+        self, proceed: Proceed, function: variables.UserFunctionVariable, tx: Any, args: Args, kwargs: Kwargs
+    ) -> Variable:
         if function.fn in STATIC:
             try:
                 result = function.fn(*map(_known_value, args))
@@ -82,13 +89,13 @@ class Inliner:
             return _inline(tx, entry.replacement, [*function.self_args(), *args], kwargs)
         return proceed(function, tx, args, kwargs)
 
-    def _checked_once(self, tx: Any, kjt: Any) -> Any:
+    def _checked_once(self, tx: Any, kjt: Variable) -> Variable:
         key = (tx.output.current_tracer, kjt.source)
         if key not in self._bags:
             self._bags[key] = _inline(tx, checked_bags, [kjt], {})
         return self._bags[key]
 
-    def call(self, proceed: Any, tx: Any, callee: Any, args: Any, kwargs: Any) -> Any:
+    def call(self, proceed: Proceed, tx: Any, callee: Variable, args: Args, kwargs: Kwargs) -> Variable:
         """Of torch's functions, which Dynamo would put in the graph whole, and of our errors."""
         found = callee.realize()
         if isinstance(found, variables.TorchInGraphFunctionVariable) and id(found.value) in _REPLACEMENTS:
@@ -105,7 +112,9 @@ class Inliner:
             raise _Refusal(found.value(*map(_known_value, args), **keywords))
         return proceed(tx, callee, args, kwargs)
 
-    def tensor_method(self, proceed: Any, tensor: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+    def tensor_method(
+        self, proceed: Proceed, tensor: variables.TensorVariable, tx: Any, name: str, args: Args, kwargs: Kwargs
+    ) -> Variable:
         if name in _TENSOR_METHODS:
             return _inline(tx, _TENSOR_METHODS[name], [tensor, *args], kwargs)
         if name == "squeeze" and not is_exporting():

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from typing import Any
 
 import torch
 from torchrec import KeyedJaggedTensor
@@ -25,12 +24,12 @@ def _refuse(why: str, *numbers: int) -> None:
     raise InputError(why.format(*numbers))
 
 
-def _check_shapes(kjt: Any) -> None:
+def _check_shapes(kjt: KeyedJaggedTensor) -> None:
     """These become guards, so they cost a good batch nothing."""
     keys, values, weights, lengths, offsets, strides, inverse = fields_of(kjt)
     bounds = offsets if lengths is None else lengths
     if bounds is None or (bounds.dtype not in INTEGERS and bounds.numel() > 0):
-        _refuse("the batch needs lengths or offsets of an integer type")
+        return _refuse("the batch needs lengths or offsets of an integer type")
     if weights is not None and weights.shape[0] != values.shape[0]:
         _refuse("the batch has {} weights for {} ids", weights.shape[0], values.shape[0])
     rows = bounds.numel() - 1 if lengths is None else bounds.numel()
@@ -42,7 +41,7 @@ def _check_shapes(kjt: Any) -> None:
         _refuse("the inverse indices of the batch must have one row for each of their {} keys", len(inverse[0]))
 
 
-def checked_bags(kjt: Any) -> Bags:
+def checked_bags(kjt: KeyedJaggedTensor) -> Bags:
     """`bags_of`, with lengths that are known to describe the values."""
     if not kjt.keys():
         return _unchecked_bags(kjt)
@@ -52,7 +51,7 @@ def checked_bags(kjt: Any) -> Bags:
     return Bags(values, weights, lengths, strides, inverse)
 
 
-def holds_batch_of_one(value: Any, depth: int = 4) -> bool:
+def holds_batch_of_one(value: object, depth: int = 4) -> bool:
     """Whether there is a KeyedJaggedTensor of one sample in `value`, or in the containers that it holds."""
     if isinstance(value, KeyedJaggedTensor):
         keys, _, _, lengths, offsets, _, inverse = fields_of(value)

@@ -1,21 +1,20 @@
 """Models that trace, but whose program would be wrong."""
 
 import itertools
-from typing import Any
 
 from torch import nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import weight_name
+from recexport.ir.nodes import argument, weight_name
 from recexport.ir.source import locate_node, refuse_operators
 from recexport.ops.errors import ExportError
 
 _LOAD_HINT = "load real weights first, for example with load_state_dict(..., assign=True)"
 
 
-def refuse_meta_weights(model: Any) -> None:
+def refuse_meta_weights(model: object) -> None:
     for path, module in model.named_modules() if isinstance(model, nn.Module) else ():
         for name, tensor in itertools.chain(
             module.named_parameters(recurse=False), module.named_buffers(recurse=False)
@@ -28,7 +27,8 @@ def refuse_meta_weights(model: Any) -> None:
 
 def refuse_randomness(program: ExportedProgram) -> None:
     for node in program.graph.nodes:
-        if "dropout" in getattr(node.target, "__name__", "") and node.args[1] and node.args[2]:
+        is_dropout = "dropout" in getattr(node.target, "__name__", "") and callable(node.target)
+        if is_dropout and argument(node, "p") and argument(node, "train"):
             raise ExportError(
                 "dropout is in training mode, so each call would score differently",
                 where=locate_node(node),

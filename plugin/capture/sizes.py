@@ -7,11 +7,13 @@ import sympy
 import torch
 from torch import Tensor
 from torch.export import Dim
+from torch.utils._sympy.value_ranges import ValueRanges
 
 from recexport.batch.schema import Size
-from recexport.batch.tree import Leaf
+from recexport.batch.tree import Leaf, Path
 from recexport.capture.diagnosis import Assumption
 from recexport.internals import expression_of, hint_of
+from recexport.ir.nodes import Shape
 from recexport.ops.errors import ExportError
 
 _HINT = (
@@ -26,7 +28,7 @@ def batch_dim(leaf: Leaf) -> int | None:
     return 0 if leaf.tensor.dim() and (leaf.role == "tensor" or (leaf.role == "lengths" and not leaf.keys)) else None
 
 
-def _override(shapes: Any, path: tuple[Any, ...]) -> Any:
+def _override(shapes: Any, path: Path) -> Any:
     for step in path:
         if isinstance(shapes, dict):
             shapes = shapes.get(step)
@@ -40,7 +42,7 @@ def _override(shapes: Any, path: tuple[Any, ...]) -> Any:
 class Sizes:
     """By default the first dimension of each tensor varies, and so do a jagged container's batch and id count."""
 
-    def __init__(self, leaves: list[Leaf], overrides: dict[str, Any], broadcast: bool = False) -> None:
+    def __init__(self, leaves: list[Leaf], overrides: dict[str, object], broadcast: bool = False) -> None:
         """With `broadcast`, a jagged batch of one beside larger ones stays one: a user, with many candidates."""
         self.leaves = leaves
         found = [
@@ -52,7 +54,7 @@ class Sizes:
         self._given = [_override(overrides, leaf.path) if leaf.role == "tensor" else None for leaf in leaves]
         self.dims = [self._inferred(leaf) if given is None else given for leaf, given in zip(leaves, self._given)]
 
-    def _inferred(self, leaf: Leaf) -> dict[int, Any]:
+    def _inferred(self, leaf: Leaf) -> dict[int, object]:
         if leaf.role == "strides" or not leaf.tensor.dim():
             return {}
         if (dim := batch_dim(leaf)) is not None and leaf.tensor.shape[dim] == 1 and 1 not in self._batches:
@@ -66,7 +68,7 @@ class Sizes:
         """Tensors to trace with, whose values are never read. Enlarged, they hide a meagre example's 0s and 1s."""
         factor = 2 if 1 in self._batches else 1
 
-        def size(leaf: Leaf, given: Any, dims: dict[int, Any], dim: int) -> int:
+        def size(leaf: Leaf, given: object, dims: dict[int, object], dim: int) -> int:
             own = leaf.tensor.shape[dim]
             if not enlarged or dim not in dims or (given is not None and not self._is_batch(leaf, dim)):
                 return own
@@ -82,7 +84,7 @@ class Sizes:
             if (dim := batch_dim(leaf)) is not None and self._is_batch(leaf, dim):
                 torch._check(tensor.shape[dim] >= 1)
 
-    def tie_batches(self, traced: Iterable[Tensor], symbols: list[list[Any]], made: list[Assumption]) -> None:
+    def tie_batches(self, traced: Iterable[Tensor], symbols: list[Shape], made: list[Assumption]) -> None:
         """gather and scatter only bound one batch size by another. Two that are equal in the example are one."""
         batches = {
             shape[dim]: tensor.shape[dim]
@@ -94,7 +96,7 @@ class Sizes:
             if len(sides) == 2 and hint_of(sides[0]) == hint_of(sides[1]):
                 torch._check(sides[0] == sides[1])
 
-    def judge(self, names: list[str], symbols: list[list[Any]], traced: list[Tensor], made: list[Assumption]) -> None:
+    def judge(self, names: list[str], symbols: list[Shape], traced: list[Tensor], made: list[Assumption]) -> None:
         """Refuse a trace that holds for some sizes only. `symbols` are the sizes as they were when it began."""
         labels = {
             symbol: sympy.Symbol(f"{name}.size({dim})")
@@ -123,7 +125,7 @@ class Sizes:
                     hint=f"{_HINT}, or with a Dim that has these bounds",
                 )
 
-    def describe(self, names: list[str], traced: list[Tensor], ranges: dict[Any, Any]) -> "Symbols":
+    def describe(self, names: list[str], traced: list[Tensor], ranges: dict[sympy.Expr, ValueRanges]) -> "Symbols":
         symbols = Symbols()
         for leaf, name, tensor, given in zip(self.leaves, names, traced, self._given):
             for dim, size in enumerate(tensor.shape):
@@ -134,7 +136,7 @@ class Sizes:
         return symbols
 
 
-def _can_fail(assumption: Assumption, final: dict[Any, Any]) -> bool:
+def _can_fail(assumption: Assumption, final: dict[int | sympy.Expr, int | sympy.Expr]) -> bool:
     claim = assumption.claim.xreplace(final)
     free = sorted(getattr(claim, "free_symbols", ()), key=str)
     if assumption.by_user:
@@ -158,10 +160,10 @@ class Symbols:
     """Readable names for the symbolic sizes, and their bounds."""
 
     def __init__(self) -> None:
-        self._names: dict[Any, str] = {}
+        self._names: dict[sympy.Symbol, str] = {}
         self.bounds: dict[str, list[int | None]] = {}
 
-    def add(self, symbol: Any, name: str, least: int, bounds: Any) -> None:
+    def add(self, symbol: sympy.Symbol, name: str, least: int, bounds: ValueRanges | None) -> None:
         name = self._names.setdefault(symbol, name if name not in self.bounds else f"{name}_{len(self.bounds)}")
         low, high = self.bounds.get(name, [0, None])
         if bounds is not None:
@@ -172,7 +174,7 @@ class Symbols:
     def shape(self, tensor: Tensor) -> list[int | Size | None]:
         return [self._size(expression_of(size)) for size in tensor.shape]
 
-    def _size(self, expression: Any) -> int | Size | None:
+    def _size(self, expression: int | sympy.Expr) -> int | Size | None:
         if isinstance(expression, int):
             return expression
         offset, term = expression.as_coeff_Add()

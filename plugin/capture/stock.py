@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,18 +21,19 @@ from recexport.internals import around_export, pytree_node_replaced
 
 # TorchRec's own order, so that a program exported from an ordinary batch also runs outside `enabled`.
 _FIELDS = ("_values", "_weights", "_lengths", "_offsets", "_stride_per_key_per_rank", "_inverse_indices")
+_Context = list[str] | dict[str, list[str]]  # the keys, and those of any inverse indices
 
 
-def _flatten(kjt: KeyedJaggedTensor) -> tuple[list[Any], Any]:
+def _flatten(kjt: KeyedJaggedTensor) -> tuple[list[Tensor | None], _Context]:
     """Unlike TorchRec's, it ignores filled caches, and keeps the keys of the inverse indices."""
     keys, values, weights, lengths, _, strides, inverse = fields_of(kjt)
     if lengths is None:
         lengths = bags_of(kjt).lengths.reshape(-1)
     context = keys if inverse is None else {"keys": keys, "inverse_keys": inverse[0]}
-    return [values, weights, lengths, None, strides, inverse and inverse[1]], context
+    return [values, weights, lengths, None, strides, None if inverse is None else inverse[1]], context
 
 
-def _unflatten(fields: Any, context: Any) -> KeyedJaggedTensor:
+def _unflatten(fields: Sequence[object], context: _Context) -> KeyedJaggedTensor:
     values, weights, lengths, _, strides, inverse = fields
     kjt = KeyedJaggedTensor(context if isinstance(context, list) else context["keys"], values, weights)
     # Set afterwards, since a pytree may hold things other than tensors.
@@ -51,13 +52,13 @@ def _exporting(model: nn.Module) -> Iterator[None]:
 def _traces_with_plain_buffers() -> Iterator[None]:
     trace_module = torch.jit.trace_module
 
-    def unwrapping(mod: Any, *args: Any, **kwargs: Any) -> Any:
+    def unwrapping(mod: nn.Module, *args: Any, **kwargs: Any) -> Any:
         with plain_buffers(mod) if is_capturing() and isinstance(mod, nn.Module) else contextlib.nullcontext():
             return trace_module(mod, *args, **kwargs)
 
-    home = sys.modules[inspect.unwrap(trace_module).__module__]  # where torch.jit.trace looks it up
+    owner = sys.modules[inspect.unwrap(trace_module).__module__]  # where torch.jit.trace looks it up
     wrapper = functools.wraps(trace_module)(unwrapping)
-    with patched(home, "trace_module", wrapper), patched(torch.jit, "trace_module", wrapper):
+    with patched(owner, "trace_module", wrapper), patched(torch.jit, "trace_module", wrapper):
         yield
 
 
@@ -73,10 +74,10 @@ def enabled(*, expand_sequences: bool = False, on_bad_id: str = "raise") -> Iter
         yield
 
 
-def _dims(value: Any) -> Any:
+def _dims(value: object) -> object:
     if isinstance(value, KeyedJaggedTensor):
         values, weights, lengths, _, strides, inverse = _flatten(value)[0]
-        fixed: Any = None if strides is None else {}
+        fixed: dict[int, object] | None = None if strides is None else {}
         return [_dims(values), _dims(weights), _dims(lengths), None, fixed, None if inverse is None else {1: Dim.AUTO}]
     if isinstance(value, Tensor):
         return {0: Dim.AUTO} if value.dim() else {}

@@ -15,19 +15,19 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Substitution:
-    owner: Any  # a class or a module
+    owner: type | types.ModuleType
     name: str
-    stock: Callable[..., Any]
+    stock: Callable[..., object]
     code: types.CodeType | None  # of `stock`, unless that is native
-    replacement: Callable[..., Any]
+    replacement: Callable[..., object]
     in_export: bool  # or only under torch.compile
 
 
 SUBSTITUTIONS: list[Substitution] = []
-STATIC: set[Callable[..., Any]] = set()
+STATIC: set[Callable[..., object]] = set()
 
 
-def substitutes(owner: Any, name: str, *, in_export: bool = True) -> Callable[[Function], Function]:
+def substitutes(owner: type | types.ModuleType, name: str, *, in_export: bool = True) -> Callable[[Function], Function]:
     def register(replacement: Function) -> Function:
         found = getattr(owner, name)
         SUBSTITUTIONS.append(Substitution(owner, name, found, getattr(found, "__code__", None), replacement, in_export))
@@ -36,7 +36,7 @@ def substitutes(owner: Any, name: str, *, in_export: bool = True) -> Callable[[F
     return register
 
 
-def stock(function: Any) -> Callable[..., Any]:
+def stock(function: Callable[..., Any]) -> Callable[..., Any]:
     """A copy of a Python function that no substitution touches, for its replacement to fall back on."""
     code = function.__code__.replace()  # Dynamo knows a frame by its code object
     copy = types.FunctionType(
@@ -106,7 +106,7 @@ def is_capturing() -> bool:
 
 
 @contextlib.contextmanager
-def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+def patched(owner: object, name: str, value: object) -> Iterator[None]:
     own, before = name in getattr(owner, "__dict__", ()), inspect.getattr_static(owner, name)
     if isinstance(owner, types.FunctionType):
         own, before = True, getattr(owner, name)
@@ -117,7 +117,7 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, before) if own else delattr(owner, name)
 
 
-def _trampoline(*args: Any, _target: Any, **kwargs: Any) -> Any:
+def _trampoline(*args: object, _target: Callable[..., object], **kwargs: object) -> object:
     return _target(*args, **kwargs)
 
 
@@ -125,7 +125,7 @@ def _install(entry: Substitution, undo: contextlib.ExitStack) -> None:
     is_python = isinstance(entry.stock, types.FunctionType)
     original, replacement = stock(entry.stock) if is_python else entry.stock, entry.replacement
 
-    def in_this_thread(*args: Any, **kwargs: Any) -> Any:
+    def in_this_thread(*args: object, **kwargs: object) -> object:
         """Other threads may be serving or training meanwhile, and get the stock function."""
         return replacement(*args, **kwargs) if is_capturing() else original(*args, **kwargs)
 

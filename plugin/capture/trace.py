@@ -5,7 +5,7 @@ import inspect
 import json
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,14 +22,14 @@ from recexport.capture.substitution import Options, patched
 from recexport.decomps import decompositions
 from recexport.internals import expression_of, is_fake, on_each_guard, partial_graphs_unprinted, sizes_may_be_0
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import value
+from recexport.ir.nodes import Shape, value
 from recexport.ops.errors import ExportError, InputError
 
 
 class Call:
     """An example call: its tree, its tensors, and how to make it again with others."""
 
-    def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, model: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         parameters = inspect.signature(getattr(model, "forward", model)).parameters.values()
         named = [
             entry.name for entry in parameters if entry.kind in (entry.POSITIONAL_ONLY, entry.POSITIONAL_OR_KEYWORD)
@@ -53,7 +53,7 @@ class Call:
         """Where the tensors of the jagged container that holds `leaf` are."""
         return {other.role: index for index, other in enumerate(self.leaves) if other.path[:-1] == leaf.path[:-1]}
 
-    def arguments(self, tensors: list[Tensor]) -> tuple[list[Any], dict[str, Any]]:
+    def arguments(self, tensors: list[Tensor]) -> tuple[list[object], dict[str, object]]:
         for index, leaf in enumerate(self.leaves):
             if leaf.role == "lengths":
                 own = {role: tensors[at] for role, at in self.fields(leaf).items()}
@@ -72,17 +72,17 @@ class Call:
 class _Trace:
     """One attempt, and what it learns on the way."""
 
-    def __init__(self, model: Any, call: Call, sizes: Sizes) -> None:
+    def __init__(self, model: Callable[..., object], call: Call, sizes: Sizes) -> None:
         self.model, self.call, self.sizes = model, call, sizes
         self.paths = {module: path for path, module in model.named_modules()} if isinstance(model, nn.Module) else {}
         self.assumptions: list[Assumption] = []
         self.results: list[Leaf] = []
         self.result = Tree("constant")
-        self.symbols: list[list[Any]] = []
+        self.symbols: list[Shape] = []
         self.traced: list[Tensor] = []
 
     def call_model(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        self.traced, self.symbols = list(tensors), [list(map(expression_of, tensor.shape)) for tensor in tensors]
+        self.traced, self.symbols = list(tensors), [tuple(map(expression_of, tensor.shape)) for tensor in tensors]
         self.sizes.assume_nonempty(tensors)
         with on_each_guard(tensors[0], lambda claim: self.assumptions.append(assumption_here(claim, self.paths))):
             args, kwargs = self.call.arguments(list(tensors))
@@ -99,7 +99,7 @@ class _Trace:
                 return call_model(tensors)
 
         flat = Flat()
-        flat.model = self.model
+        flat.model = self.model  # type: ignore[assignment]
         with borrowed(flat), explained(self.paths), _quiet(), sizes_may_be_0():
             example = self.sizes.stand_ins(enlarged)
             program = torch.export.export(flat, example, dynamic_shapes=(tuple(self.sizes.dims),), strict=False)
@@ -134,7 +134,7 @@ def _dtype_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def _first_trace(model: Any, call: Call, overrides: dict[str, Any]) -> tuple[Graph, _Trace]:
+def _first_trace(model: Callable[..., object], call: Call, overrides: dict[str, object]) -> tuple[Graph, _Trace]:
     varying, broadcast = Sizes(call.leaves, overrides), Sizes(call.leaves, overrides, broadcast=True)
     attempts = [(varying, True)]
     # Enlarging keeps proportions between sizes, but not such relations as offsets being one longer.
@@ -150,7 +150,11 @@ def _first_trace(model: Any, call: Call, overrides: dict[str, Any]) -> tuple[Gra
 
 
 def capture(
-    model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options, dynamic_shapes: Any
+    model: Callable[..., object],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    options: Options,
+    dynamic_shapes: Any,
 ) -> tuple[Graph, Schema]:
     try:
         call = Call(model, args, kwargs)
@@ -178,7 +182,7 @@ def capture(
             for name, leaf, tensor in zip(names, leaves, tensors)
         ]
 
-    results = [value(node) for node in graph.output.args[0]]  # type: ignore[union-attr]
+    results = [value(node) for node in graph.results]
     result_names = identifiers((("output", *leaf.path) for leaf in trace.results), call.names)
     return graph, Schema(
         inputs=ports(call.names, call.leaves, traced),

@@ -2,7 +2,6 @@
 
 import zipfile
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +20,7 @@ class Foreign:
     def __init__(self, run: Callable[..., Sequence[Tensor] | Tensor], schema: Schema) -> None:
         self._run, self._schema, self._read = run, schema, Reader(schema)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         results = self._run(*self._read(args, kwargs))
         return rebuild(self._schema.result, iter([results] if isinstance(results, Tensor) else results))
 

@@ -28,7 +28,7 @@ _BATCHES = (1, 32, 512)
 _REQUESTS, _WARM_UP, _FEWEST_CALLS = 16, 3, 10
 
 
-def _latencies(function: Callable[..., Any], requests: Sequence[Request], seconds: float) -> list[float]:
+def _latencies(function: Callable[..., object], requests: Sequence[Request], seconds: float) -> list[float]:
     """In microseconds, sorted. Each call gets new containers, as in a server: TorchRec's keep what they computed."""
     wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
     found: list[float] = []

@@ -4,8 +4,8 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from recexport.ops.errors import ExportError, InputError
 
@@ -16,7 +16,7 @@ class CommandError(Exception):
 
 class Outcome(NamedTuple):
     text: str
-    data: dict[str, Any]  # the same, for --json
+    data: Mapping[str, object]  # the same, for --json
     ok: bool = True
 
 

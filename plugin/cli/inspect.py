@@ -3,19 +3,18 @@
 import argparse
 import json
 import os
-from typing import Any
 
 from recexport.batch.schema import Schema
 from recexport.cli.artifacts import kind_of, open_artifact
 from recexport.cli.console import CommandError, Outcome, step
 from recexport.files import archive
 from recexport.ir.graph import Graph
-from recexport.ops.tables.layout import parse
+from recexport.ir.lookups import Lookup
 from recexport.runtime.explain import describe_port, explain
 from recexport.testing import snapshot
 
 
-def _ports(schema: Schema) -> dict[str, Any]:
+def _ports(schema: Schema) -> dict[str, object]:
     found = json.loads(schema.dumps())
     return {name: found[name] for name in ("inputs", "outputs", "sizes", "on_bad_id", "expand_sequences")}
 
@@ -27,8 +26,8 @@ def _listed(schema: Schema) -> str:
     )
 
 
-def _contents(graph: Graph) -> dict[str, Any]:
-    layouts = [parse(lookup.args[1]) for lookup in graph.lookups()]  # type: ignore[arg-type]
+def _contents(graph: Graph) -> dict[str, object]:
+    layouts = [Lookup.of(node).layout for node in graph.lookups()]
     tables = dict.fromkeys(table for layout in layouts for table in layout.tables)
     return {
         "tables": [{name: getattr(table, name) for name in ("name", "rows", "dim", "format")} for table in tables],
@@ -39,7 +38,7 @@ def _contents(graph: Graph) -> dict[str, Any]:
     }
 
 
-def _pt2(options: argparse.Namespace) -> tuple[str, str, dict[str, Any]]:
+def _pt2(options: argparse.Namespace) -> tuple[str, str, dict[str, object]]:
     """Without --load, none of the file's code runs."""
     found = archive.read(options.file)
     settings, portable = found.manifest.get("compiled"), found.manifest["portable"]

@@ -1,7 +1,7 @@
 """From Dynamo's graph to ATen. The private parts of AOTAutograd and Inductor are used here."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,20 +30,22 @@ def needs_gradients(module: fx.GraphModule) -> bool:
     )
 
 
-def _of_fbgemm() -> dict[Any, Callable[..., Any]]:
+def _of_fbgemm() -> dict[torch._ops.OperatorBase, Callable[..., object]]:
     return {operator: function for operator, function in decompositions().items() if operator.namespace == "fbgemm"}
 
 
 def for_inference(
-    module: fx.GraphModule, inputs: list[Any], compiler: Callable[[fx.GraphModule, set[int]], Callable[..., Any]]
-) -> Callable[..., Any]:
+    module: fx.GraphModule,
+    inputs: Sequence[object],
+    compiler: Callable[[fx.GraphModule, set[int]], Callable[..., object]],
+) -> Callable[..., object]:
     """`compiler` gets a functional graph, and the places of the parameters and buffers that the graph only reads."""
 
-    def compile_functional(functional: fx.GraphModule, _: list[Any]) -> Callable[..., Any]:
+    def compile_functional(functional: fx.GraphModule, _: list[object]) -> Callable[..., object]:
         facts: Any = TracingContext.get().fw_metadata
         run = compiler(functional, set(facts.static_input_indices) - set(facts.mutated_inp_runtime_indices))
 
-        def boxed(arguments: list[Any]) -> Any:
+        def boxed(arguments: list[object]) -> object:
             return run(arguments)
 
         boxed._boxed_call = True  # type: ignore[attr-defined]
@@ -63,14 +65,14 @@ def apart_from_the_call() -> Iterator[None]:
         yield
 
 
-def _is_true_now(claim: Any) -> bool:
+def _is_true_now(claim: torch.SymBool) -> bool:
     """AOTAutograd asks whether a saved tensor has the strides that it was traced with, and fixes them to the example's
     if not. Obliviously the answer is always no."""
     with shape_config.patch(backed_size_oblivious=False):  # type: ignore[attr-defined]
         return guard_or_true(claim)
 
 
-def for_training(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+def for_training(module: fx.GraphModule, inputs: list[Tensor | int | torch.SymInt | None]) -> Callable[..., object]:
     """Inductor compiles the forward and the backward around our operators, which bring their own gradients."""
     from torch._inductor.compile_fx import compile_fx
 
@@ -83,7 +85,7 @@ def for_training(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any
     ):
         compiled: Any = compile_fx(module, inputs)
 
-    def run(*arguments: Any) -> Any:
+    def run(*arguments: object) -> object:
         try:
             return compiled(*arguments)
         except RuntimeError as error:

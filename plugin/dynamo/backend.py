@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 
 from recexport.ops.fbgemm.loading import require_fbgemm
 
@@ -16,7 +17,9 @@ from recexport.dynamo.inference import Inference  # noqa: E402
 from recexport.dynamo.options import parse_options  # noqa: E402
 
 
-def backend(module: fx.GraphModule, inputs: list[Any], **keywords: Any) -> Callable[..., Any]:
+def backend(
+    module: fx.GraphModule, inputs: list[Tensor | int | torch.SymInt | None], **keywords: Any
+) -> Callable[..., object]:
     """Compile one of Dynamo's graphs: as `Program.compile` would, or with Inductor where it needs gradients."""
     _, settings = parse_options(**keywords)
     if aot.needs_gradients(module):

@@ -40,7 +40,8 @@ _frames_with_torchrec: weakref.WeakSet[CodeType] = weakref.WeakSet()
 @functools.cache
 def _forwarding(entry: Substitution) -> CodeType:
     """Code that can run in the stock function's frame, with its arguments and closure, and calls the replacement."""
-    code: Any = entry.code
+    code = entry.code
+    assert code is not None
     names = iter(code.co_varnames)
     positional = [next(names) for _ in range(code.co_argcount)]
     keywords = [next(names) for _ in range(code.co_kwonlyargcount)]
@@ -59,12 +60,16 @@ def enclosing({", ".join(code.co_freevars)}):
     return scope["enclosing"](*code.co_freevars).__code__
 
 
-def _settings(code: CodeType) -> dict[str, Any]:
-    settings = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True, "specialize_float": True}
+def _settings(code: CodeType) -> dict[str, int]:
+    settings: dict[str, int] = {
+        "capture_scalar_outputs": True,
+        "capture_dynamic_output_shape_ops": True,
+        "specialize_float": True,
+    }
     if code not in _frames_with_torchrec:
         return settings
     # Past the limit Dynamo would run stock TorchRec, which checks no batch, and misreads some.
-    limits: dict[str, Any] = {"fail_on_recompile_limit_hit": not config.suppress_errors}
+    limits: dict[str, int] = {"fail_on_recompile_limit_hit": not config.suppress_errors}
     if config.recompile_limit == _DYNAMOS_LIMIT:
         # The accumulated limit counts refused batches too.
         limits |= {"recompile_limit": MOST_GRAPHS, "accumulated_recompile_limit": sys.maxsize}
@@ -72,7 +77,7 @@ def _settings(code: CodeType) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _compiling(code: CodeType, arguments: dict[str, Any], keywords: dict[str, Any]) -> Iterator[None]:
+def _compiling(code: CodeType, arguments: dict[str, object], keywords: dict[str, Any]) -> Iterator[None]:
     options, _ = parse_options(**keywords)
     with (
         using(options),
@@ -99,18 +104,19 @@ def _unwrapped(compiler: Any) -> Any:
     return compiler
 
 
-def scope_frames_of(backend: Callable[..., Any]) -> None:
+def scope_frames_of(backend: Callable[..., object]) -> None:
     """From now on, compile in our scope the frames that are bound for `backend`."""
     compile_frame: Any = convert_frame._compile
 
     @functools.wraps(compile_frame)
     def scoped(code: CodeType, *args: Any, **kwargs: Any) -> Any:
-        frame, compiler, rest = args[:4], args[4], args[5:]
+        its_globals, its_locals, builtins, closure, compiler, *rest = args
+        frame = its_globals, its_locals, builtins, closure
         splitter = getattr(_unwrapped(compiler), "__self__", None)
         whole = splitter.backend_compile_fn if isinstance(splitter, DDPOptimizer) else compiler
         if getattr(_unwrapped(whole), "compiler_fn", _unwrapped(whole)) is not backend:
             return compile_frame(code, *args, **kwargs)
-        with _compiling(code, frame[1], getattr(_unwrapped(whole), "kwargs", {})):
+        with _compiling(code, its_locals, getattr(_unwrapped(whole), "kwargs", {})):
             traced = _forwarding(_STOCK_FRAMES[id(code)]) if id(code) in _STOCK_FRAMES else code
             # DistributedDataParallel splits a graph to overlap the reduction of gradients, when there are any.
             return compile_frame(traced, *frame, compiler if torch.is_grad_enabled() else whole, *rest, **kwargs)

@@ -20,7 +20,7 @@ from recexport.passes.pipeline import AFTER_CAPTURE, run_passes
 from recexport.runtime.blame import blame
 
 
-def _check_device(settings: Settings, arguments: Sequence[Any]) -> None:
+def _check_device(settings: Settings, arguments: Sequence[object]) -> None:
     """The Python around a graph expects its results where the model would have put them."""
     found = {argument.device for argument in arguments if isinstance(argument, Tensor)}
     wanted = torch.device(settings.device) if settings.device else None
@@ -42,7 +42,7 @@ class Inference:
         schema = schema_of(graph, self._lifted.inputs(arguments))
         self._schema = dataclasses.replace(schema, inputs=[])  # for `blame`: the graph holds every check
         run_passes(graph, AFTER_CAPTURE)
-        results: Any = graph.output.args[0]
+        results = graph.results
         # Between two graph breaks there may be next to nothing.
         bind = build(graph, schema, self._settings).bind if graph.inputs and results else graph.bound
         dense = self._settings.dense
@@ -58,7 +58,7 @@ class Inference:
             self._weights = self._weights or self._build(arguments)
             return self._weights
 
-    def __call__(self, arguments: list[Any]) -> Sequence[Any]:
+    def __call__(self, arguments: list[Any]) -> Sequence[object]:
         arguments = self._lifted.extended(arguments)
         weights, flat = self._weights or self._built(arguments), self._lifted.inputs(arguments)
         binding = weights.binding(arguments)

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx
 
@@ -14,18 +15,19 @@ from recexport.capture.sizes import Symbols
 from recexport.dynamo.symbols import name_batch_sizes
 from recexport.internals import expression_of
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import is_call, is_view, value, weight_name
+from recexport.ir.lookups import Batch
+from recexport.ir.nodes import argument, is_call, is_tensor, is_view, operand, parts_of, value, weight_name
 from recexport.ops.lookup import LOOKUPS
 
 aten = torch.ops.aten
-_CHECK = torch.ops.recexport.checked_lengths.default  # of (values, lengths, strides, inverse, keys)
+_CHECK = torch.ops.recexport.checked_lengths.default
 _SMALL = 2**16  # elements
 _GATHERS = (aten.embedding.default, aten.embedding_bag.padding_idx, aten.index.Tensor, aten.index_select.default)
 
 
 def _is_weight(node: fx.Node, is_state: bool) -> bool:
     """Following a weight costs each call a comparison, so a large one that is never packed stays an input."""
-    if any(is_call(user, *LOOKUPS) and node in user.args[0] for user in node.users):  # type: ignore[operator]
+    if any(is_call(user, *LOOKUPS) and node in argument(user, "storage") for user in node.users):
         return True
     found = value(node)
     is_fixed = isinstance(found, Tensor) and all(isinstance(expression_of(size), int) for size in found.shape)
@@ -35,16 +37,16 @@ def _is_weight(node: fx.Node, is_state: bool) -> bool:
     return is_packed or found.numel() <= _SMALL
 
 
-def _stays_in_torch(result: Any) -> bool:
+def _stays_in_torch(result: fx.node.Argument) -> bool:
     """An executable returns tensors only, and may copy a view of an argument, which AOTAutograd expects to alias it."""
-    if not isinstance(value(result), Tensor):
+    if not is_tensor(result):
         return True
-    while is_view(result) or (is_call(result, operator.getitem) and is_view(result.args[0])):
-        result = result.args[0]
+    while is_view(result) or (is_call(result, operator.getitem) and is_view(operand(result))):
+        result = operand(result)
     return result.op == "placeholder"
 
 
-def _computing(module: fx.GraphModule, results: list[Any]) -> fx.GraphModule:
+def _computing(module: fx.GraphModule, results: Sequence[fx.node.Argument]) -> fx.GraphModule:
     """A copy with these results, and no node but the placeholders that they do not need."""
     nodes = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
@@ -54,11 +56,11 @@ def _computing(module: fx.GraphModule, results: list[Any]) -> fx.GraphModule:
     return fx.GraphModule(module, nodes)
 
 
-def _is_reordered_input(node: Any) -> bool:
+def _is_reordered_input(node: fx.Node) -> bool:
     """Whether `node` is an argument's inverse indices, put in the order of the keys by `take`."""
-    if not is_call(node, aten.view.default) or not is_call(picked := node.args[0], aten.index_select.default):
+    if not is_call(node, aten.view.default) or not is_call(picked := operand(node), aten.index_select.default):
         return False
-    return is_call(padded := picked.args[0], aten.cat.default) and padded.args[0][0].op == "placeholder"
+    return is_call(padded := operand(picked), aten.cat.default) and parts_of(padded)[0].op == "placeholder"
 
 
 class Lifted:
@@ -74,14 +76,14 @@ class Lifted:
                 node.meta["weight"] = node.name
                 for size in value(node).shape:
                     int(size)  # Dynamo guards a table's size, even if it is neither a parameter nor a buffer
-        results = list(module.graph.output_node().args[0])  # type: ignore[arg-type]
+        results = Graph(module, {}).results
         self._in_torch = [_stays_in_torch(result) for result in results]
         aside = [result for result, in_torch in zip(results, self._in_torch) if in_torch]
         self._aside = _computing(module, aside).forward if aside else None
         self._input_places: list[int] = []
         # The passes share rows by inverse indices that are an input, as they are after `export`.
-        inverses = dict.fromkeys(check.args[3] for check in Graph(module, {}).calls(_CHECK))
-        reordered: list[Any] = [inverse for inverse in inverses if _is_reordered_input(inverse)]
+        inverses = dict.fromkeys(Batch.of(check).inverse for check in Graph(module, {}).calls(_CHECK))
+        reordered = [inverse for inverse in inverses if inverse and _is_reordered_input(inverse)]
         self._before = _computing(module, reordered).forward if reordered else None
         for place, inverse in enumerate(reordered, len(placeholders)):
             with module.graph.inserting_after(placeholders[-1]):
@@ -96,7 +98,7 @@ class Lifted:
     def graph(self, arguments: list[Any]) -> Graph:
         graph = Graph(self._module, {}).copy()
         name_batch_sizes(value(check).shape[-1] for check in graph.calls(_CHECK))
-        results: Any = graph.output.args[0]
+        results = graph.results
         graph.output.args = (tuple(result for result, in_torch in zip(results, self._in_torch) if not in_torch),)
         for node in reversed(graph.placeholders):
             if (name := weight_name(node)) is not None:
@@ -123,7 +125,7 @@ class Lifted:
     def inputs(self, arguments: list[Any]) -> list[Any]:
         return [arguments[place] for place in self._input_places]
 
-    def outputs(self, arguments: list[Any], results: Sequence[Tensor]) -> Sequence[Any]:
+    def outputs(self, arguments: list[Any], results: Sequence[Tensor]) -> Sequence[object]:
         if self._aside is None:
             return results
         own, aside = iter(results), iter(self._aside(*arguments[: self._given]))
@@ -132,15 +134,15 @@ class Lifted:
 
 def _roles(graph: Graph) -> dict[fx.Node, str]:
     """Of the inputs that are inverse indices, or whose size counts ids or bags and not samples."""
-    checks: list[Any] = [check.args for check in graph.calls(_CHECK)]
-    ragged = [node for values, lengths, strides, *_ in checks for node in ([values, lengths] if strides else [values])]
+    batches = [Batch.of(check) for check in graph.calls(_CHECK)]
+    ragged = [batch.ids for batch in batches] + [batch.lengths for batch in batches if batch.lengths and batch.strides]
     counts = {symbol for node in ragged for symbol in _symbols(value(node).shape[0])}
     inputs = [node for node in graph.inputs if isinstance(value(node), Tensor) and value(node).dim()]
     roles = {node: "values" for node in inputs if counts & _symbols(value(node).shape[0])}
-    return roles | {args[3]: "inverse" for args in checks if args[3] in inputs}
+    return roles | {batch.inverse: "inverse" for batch in batches if batch.inverse and batch.inverse in inputs}
 
 
-def _symbols(size: Any) -> set[Any]:
+def _symbols(size: int | torch.SymInt) -> set[sympy.Symbol]:
     return getattr(expression_of(size), "free_symbols", set())
 
 
@@ -152,12 +154,12 @@ def schema_of(graph: Graph, inputs: list[Any]) -> Schema:
             for symbol in _symbols(size):
                 symbols.add(symbol, f"{node.name}_size{dim or ''}", 0, None)
 
-    def port(name: str, node: Any) -> Port:
+    def port(name: str, node: fx.Node) -> Port:
         if not isinstance(found := value(node), Tensor):
             return Port(name, "int64", [])
         return Port(name, str(found.dtype).removeprefix("torch."), symbols.shape(found), roles.get(node, "tensor"))
 
-    results: Any = graph.output.args[0]
+    results = graph.results
     outputs = list(map(port, identifiers([["output"]] * len(results), names), results))
     given = zip(graph.inputs, inputs)
     shared = {node.name: keys_sharing_rows(tensor) for node, tensor in given if roles.get(node) == "inverse"}

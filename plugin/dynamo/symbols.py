@@ -12,7 +12,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dynamo.source import ConstantSource, TensorProperty, TensorPropertySource
+from torch._dynamo.source import ConstantSource, Source, TensorProperty, TensorPropertySource
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._sympy.functions import FloorDiv
@@ -23,7 +23,7 @@ from recexport.internals import expression_of, hint_of, sizes_may_be_0, sizes_of
 _JAGGED_FIELD = r".*\._(values|weights|lengths|offsets|inverse_indices\[1\])(\._base)?$"
 
 
-def _counts_samples_or_ids(source: Any, size: int, batch_is_one: bool) -> bool:
+def _counts_samples_or_ids(source: Source, size: int, batch_is_one: bool) -> bool:
     if not isinstance(source, TensorPropertySource) or source.prop is not TensorProperty.SIZE:
         return False
     if field := re.match(_JAGGED_FIELD, source.base.name):
@@ -36,7 +36,9 @@ def batch_sizes_symbolic(batch_is_one: bool) -> Iterator[None]:
     """`batch_is_one` says that a tensor of one row holds one sample, and not a row for all samples."""
     create = symbolic_shapes.ShapeEnv.create_symbol
 
-    def create_symbol(shapes: Any, val: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
+    def create_symbol(
+        shapes: symbolic_shapes.ShapeEnv, val: int, source: Source, *args: Any, **kwargs: Any
+    ) -> sympy.Expr:
         if is_capturing() and not is_exporting() and kwargs.get("do_not_specialize_zero_one"):
             if _counts_samples_or_ids(source, val, batch_is_one):
                 with sizes_may_be_0():
@@ -55,14 +57,14 @@ def batch_sizes_symbolic(batch_is_one: bool) -> Iterator[None]:
         yield
 
 
-def _replace(shapes: Any, symbol: sympy.Symbol, by: Any) -> None:
+def _replace(shapes: symbolic_shapes.ShapeEnv, symbol: sympy.Symbol, by: sympy.Expr) -> None:
     shapes.replacements[symbol] = by
     if hasattr(shapes, "_replacements_version_counter"):
         shapes._replacements_version_counter += 1
     shapes._update_version_counter()
 
 
-def name_batch_sizes(batches: Iterable[Any]) -> None:
+def name_batch_sizes(batches: Iterable[int | torch.SymInt]) -> None:
     """Once Dynamo has its guards, make each batch size one symbol, as it is after `export`.
 
     It was traced as `len(lengths) // keys`, and only a guard says that the dense features have as many rows.

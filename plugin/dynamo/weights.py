@@ -8,12 +8,13 @@ import ctypes
 import dataclasses
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from recexport.ir.graph import Graph
+from recexport.ir.lookups import Lookup
 from recexport.ir.nodes import is_call, weight_name
 from recexport.ops.lookup import LOOKUPS
 from recexport.runtime.runnable import Run
@@ -23,6 +24,11 @@ Bind = Callable[[dict[str, Tensor]], Run]
 # Many times as fast as torch.equal, and a NaN equals itself.
 _memcmp = ctypes.PyDLL(None).memcmp
 _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+
+
+def _is_only_storage(node: fx.Node, call: fx.Node) -> bool:
+    lookup = Lookup.of(call)
+    return node not in (*lookup.batch, lookup.weights)
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
@@ -53,6 +59,12 @@ class Binding:
         )
 
 
+class _Cached(NamedTuple):
+    marks: list[int]  # the weights' addresses, and the versions of those that are too large to compare
+    binding: Binding
+    watchers: list[weakref.ref[Tensor]]  # which drop this entry when a weight dies
+
+
 class FollowedWeights:
     """Models of one class may share a graph, so there is a binding for each set of weights that is still alive."""
 
@@ -67,23 +79,23 @@ class FollowedWeights:
             name
             for node in graph.placeholders
             if (name := weight_name(node)) is not None
-            and all(is_call(user, *LOOKUPS) and node not in user.args[1:] for user in node.users)
+            and all(is_call(user, *LOOKUPS) and _is_only_storage(node, user) for user in node.users)
         }
         self._versioned = [] if reads_in_place else [places[name] for name in self._tables if name in places]
-        self._bindings: dict[tuple[int, ...], tuple[list[int], Binding, list[Any]]] = {}
+        self._bindings: dict[tuple[int, ...], _Cached] = {}
 
     def binding(self, arguments: list[Any]) -> Binding:
         weights = [arguments[place] for place in self._places.values()]
         identity, marks = tuple(map(id, weights)), list(map(Tensor.data_ptr, weights))
         marks += [arguments[place]._version for place in self._versioned if not arguments[place].is_inference()]
         known = self._bindings.get(identity)
-        if known is not None and known[0] == marks and known[1].is_current():
-            return known[1]
+        if known is not None and known.marks == marks and known.binding.is_current():
+            return known.binding
         named = {name: weight.detach() for name, weight in zip(self._places, weights)}
         binding, bindings = (
             Binding(self._graph, self._bind, named | self._constants, self._tables),
             self._bindings,
         )
         watchers = [weakref.ref(weight, lambda _: bindings.pop(identity, None)) for weight in weights]
-        bindings[identity] = marks, binding, watchers
+        bindings[identity] = _Cached(marks, binding, watchers)
         return binding

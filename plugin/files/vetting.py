@@ -4,6 +4,7 @@ import ast
 import functools
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -93,7 +94,7 @@ def _is_plain_tree(text: str) -> bool:
     return is_plain(json.loads(text)[1])
 
 
-_RULES: dict[str, Any] = {
+_RULES: dict[str, Callable[..., bool]] = {
     "expr_str": _is_size_expression,
     "target": _is_operator,
     "as_operator": _is_operator,
@@ -111,7 +112,7 @@ _RULES: dict[str, Any] = {
 _KEYED_BY_NAME = ("tensor_values", "sym_int_values", "sym_bool_values", "sym_float_values")
 
 
-def _vet(part: Any, keyed_by_name: bool = False) -> None:
+def _vet(part: object, keyed_by_name: bool = False) -> None:
     if isinstance(part, list):
         for entry in part:
             _vet(entry)

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import sympy
 import torch
@@ -17,8 +17,8 @@ from recexport.ir.graph import Graph
 from recexport.ops.errors import ExportError
 
 
-def _folders(*packages: Any) -> tuple[str, ...]:
-    return tuple(f"{Path(package.__file__).parent}{os.sep}" for package in packages)
+def _folders(*packages: ModuleType) -> tuple[str, ...]:
+    return tuple(f"{Path(str(package.__file__)).parent}{os.sep}" for package in packages)
 
 
 _MACHINERY = (*_folders(torch, sympy, recexport, ops, decomps), contextlib.__file__, "<")

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from recexport.batch.schema import Port, Schema
 from recexport.ir.graph import Graph
+from recexport.ir.lookups import Lookup
 from recexport.ir.printing import operator_counts
-from recexport.ops.tables.layout import Table, parse
+from recexport.ops.tables.layout import Table
 
 _MOST_NAMES = 8
 
@@ -34,7 +35,7 @@ def _table(table: Table, readers: list[str]) -> Iterator[str]:
 
 def _lookups(graph: Graph) -> Iterator[str]:
     for node in graph.lookups():
-        layout = parse(node.args[1])  # type: ignore[arg-type]
+        layout = Lookup.of(node).layout
         yield f"{node.name}: {len(layout.features)} features of {len(layout.tables)} tables, fused in one node"
         readers: dict[int, list[str]] = {}
         for feature in layout.features:

@@ -3,7 +3,7 @@
 It checks structure, types and sizes. What the tensors hold is checked inside the graph.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ class Reader:
         self._all_positional = schema.positional[: len(self._names)] == self._names
         self._check_sizes = _size_check(schema)
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    def __call__(self, args: tuple[object, ...], kwargs: dict[str, object]) -> list[Tensor]:
         if kwargs or len(args) != len(self._reads) or not self._all_positional:
             args = self._bind(args, kwargs)
         flat: list[Tensor] = []
@@ -36,7 +36,7 @@ class Reader:
         self._check_sizes(flat)
         return flat
 
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    def _bind(self, args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[object, ...]:
         given = dict(zip(self._schema.positional, args)) | kwargs
         if len(given) != len(args) + len(kwargs) or given.keys() != set(self._names):
             got = [*self._schema.positional[: len(args)], *["?"] * (len(args) - len(self._schema.positional)), *kwargs]
@@ -63,7 +63,7 @@ class Reader:
 def _tensor(port: Port, where: str, skip: bool) -> Read:
     dtype = port.torch_dtype
 
-    def read(value: Any, flat: list[Tensor]) -> None:
+    def read(value: object, flat: list[Tensor]) -> None:
         if not isinstance(value, Tensor):
             raise wrong_type(where, "a tensor", value)
         if value.dtype is not dtype:
@@ -73,8 +73,8 @@ def _tensor(port: Port, where: str, skip: bool) -> Read:
     return read
 
 
-def _constant(expected: Any, where: str) -> Read:
-    def read(value: Any, flat: list[Tensor]) -> None:
+def _constant(expected: object, where: str) -> Read:
+    def read(value: object, flat: list[Tensor]) -> None:
         if isinstance(value, Tensor) or plain(value) != expected:
             raise InputError(f"{where} was {expected!r} at export, which fixed it, and is now {value!r}")
 
@@ -103,7 +103,7 @@ def _keyed_jagged(keys: list[str], ports: dict[str, Port], where: str, skip: boo
     count, dtypes = len(keys), [port.torch_dtype for port in ports.values()]
     weighted, variable = "weights" in ports, "strides" in ports
 
-    def as_is(kjt: Any) -> list[Tensor] | None:
+    def as_is(kjt: object) -> list[Tensor] | None:
         found, values, weights, lengths, offsets, strides, inverse = fields_of(kjt)
         if found != keys or lengths is None or (weights is not None) != weighted or lengths.dim() != 1:
             return None
@@ -118,7 +118,7 @@ def _keyed_jagged(keys: list[str], ports: dict[str, Port], where: str, skip: boo
             return None
         return [*tensors, lengths, strides.view(count), inverse[1]]
 
-    def read(value: Any, flat: list[Tensor]) -> None:
+    def read(value: object, flat: list[Tensor]) -> None:
         try:
             tensors = as_is(value)
             types = [tensor.dtype for tensor in tensors or ()]
@@ -133,7 +133,7 @@ def _keyed_jagged(keys: list[str], ports: dict[str, Port], where: str, skip: boo
 
 
 def _container(tree: Tree, reads: list[Read], where: str) -> Read:
-    def children(value: Any) -> Any:
+    def children(value: object) -> Sequence[object] | None:
         if tree.kind == "pytree":
             return one_level(value)[0]
         if isinstance(value, dict):
@@ -142,7 +142,7 @@ def _container(tree: Tree, reads: list[Read], where: str) -> Read:
             return [getattr(value, name) for name in tree.names]
         return value if isinstance(value, tuple | list) else None
 
-    def read(value: Any, flat: list[Tensor]) -> None:
+    def read(value: object, flat: list[Tensor]) -> None:
         try:
             found = children(value)
         except (KeyError, AttributeError, TypeError):

@@ -45,11 +45,11 @@ class Runnable:
             self._private.clear()
             return self._graph
 
-    def flatten(self, /, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    def flatten(self, /, *args: object, **kwargs: object) -> tuple[Tensor, ...]:
         """The input tensors for one call's arguments. Every artifact of a program takes these, in this order."""
         return tuple(self._read(args, kwargs))
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         flat, in_flight = self._read(args, kwargs), self._calls_in_flight
         in_flight.append(None)
         while self._writing:
@@ -88,7 +88,9 @@ class Runnable:
         with self._writer, torch.no_grad(), torch.inference_mode(False):
             old = self._graph
             fresh = replacements(old, weights or {})
-            changes: list[Any] = [(name, None, values) for name, values in (tables or {}).items()]
+            changes: list[tuple[str, Tensor | None, Tensor]] = [
+                (name, None, values) for name, values in (tables or {}).items()
+            ]
             changes += [(name, *given) for name, given in (rows or {}).items()]
             writes = [write for change in changes for write in row_writes(old, *change)]
             for name in {write.name for write in writes} - fresh.keys():

@@ -1,19 +1,20 @@
 """What an update of weights or rows has to write. Everything is checked here, before anything changes."""
 
 import difflib
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from recexport.ir.constants import constants
 from recexport.ir.graph import Graph
+from recexport.ir.lookups import Lookup
 from recexport.ir.nodes import is_call, weight_name
 from recexport.ops.checks import first_true
 from recexport.ops.errors import InputError
 from recexport.ops.lookup import LOOKUPS
-from recexport.ops.tables.layout import Shard, Table, parse
+from recexport.ops.tables.layout import Shard, Table
 from recexport.ops.tables.rows import shard_matrix
 
 _ROWS_AT_ONCE = 1 << 16  # bounds the memory that quantizing a whole table takes
@@ -32,7 +33,7 @@ class Write(NamedTuple):
         matrix[self.rows, : self.content.shape[1]] = self.content
 
 
-def _unknown(kind: str, name: str, known: Any) -> InputError:
+def _unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     close = difflib.get_close_matches(name, list(known), n=5, cutoff=0)
     return InputError(f"the program has no {kind} {name!r}" + (f"; the nearest are {close}" if close else ""))
 
@@ -52,13 +53,12 @@ def replacements(graph: Graph, weights: Mapping[str, Tensor]) -> dict[str, Tenso
     }
 
 
-def _table(graph: Graph, name: str) -> tuple[Table, list[Any]]:
+def _table(graph: Graph, name: str) -> tuple[Table, list[str]]:
     """The table of this name, and the names of its lookup's storage."""
-    found: dict[str, dict[Any, tuple[Table, list[Any]]]] = {}
-    lookup: Any
-    for lookup in graph.lookups():
-        storage = [weight_name(node) for node in lookup.args[0]]
-        for table in parse(lookup.args[1]).tables:
+    found: dict[str, dict[Hashable, tuple[Table, list[str]]]] = {}
+    for lookup in map(Lookup.of, graph.lookups()):
+        storage = [weight_name(node) or "" for node in lookup.storage]  # "" for one that is computed
+        for table in lookup.layout.tables:
             places = tuple((storage[shard.storage], shard.offset) for shard in table.shards)
             if all(weight for weight, _ in places):
                 found.setdefault(table.name, {})[places] = table, storage

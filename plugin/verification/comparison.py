@@ -4,12 +4,11 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from recexport.batch.tree import Leaf, Tree, describe
+from recexport.batch.tree import Leaf, Path, Tree, describe
 
 TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2, "int8": 1e-1}
 _NARROW = {torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -66,19 +65,19 @@ def usual_scales(batches: Sequence[Sequence[Output]]) -> dict[str, float]:
     return {name: statistics.median(found) for name, found in scales.items()}
 
 
-def _constants(tree: Tree, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def _constants(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, object]]:
     if tree.kind == "constant" and tree.detail is not None:
         yield path, tree.detail
     for name, child in zip(tree.names, tree.children):
         yield from _constants(child, (*path, name))
 
 
-def opened(result: Any) -> list[Leaf]:
+def opened(result: object) -> list[Leaf]:
     """A copy of a result's tensors and numbers, which no later call can overwrite."""
     leaves: list[Leaf] = []
     for path, constant in _constants(describe(result, leaves)):
         is_text = isinstance(constant, str)
-        leaves.append(Leaf(path, torch.tensor(0 if is_text else constant), keys=(constant,) if is_text else ()))
+        leaves.append(Leaf(path, torch.tensor(0 if is_text else constant), keys=(str(constant),) if is_text else ()))
     # TorchRec drops a batch's inverse indices wherever it rearranges one.
     return [leaf._replace(tensor=leaf.tensor.detach().cpu().clone()) for leaf in leaves if leaf.role != "inverse"]
 

@@ -89,12 +89,12 @@ def _notes(generator: Generator) -> Iterator[str]:
 class _Trial:
     """The model and the program, called on the same batches."""
 
-    def __init__(self, program: Callable[..., Any], model: Callable[..., Any], example: Example) -> None:
+    def __init__(self, program: Callable[..., object], model: Callable[..., object], example: Example) -> None:
         self._program, self._model, self._example = program, model, example
         self.batches: list[Batch] = []
         self.outputs: list[list[Output]] = []
 
-    def _result(self, function: Callable[..., Any], tensors: list[Tensor]) -> list[Leaf]:
+    def _result(self, function: Callable[..., object], tensors: list[Tensor]) -> list[Leaf]:
         args, kwargs = self._example.arguments(tensors)
         return opened(function(*args, **kwargs))
 
@@ -136,8 +136,8 @@ class _Trial:
 
 
 def verify(
-    program: Callable[..., Any],
-    model: Callable[..., Any],
+    program: Callable[..., object],
+    model: Callable[..., object],
     args: tuple[Any, ...],
     kwargs: dict[str, Any] | None = None,
     *,

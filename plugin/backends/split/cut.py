@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
+from torch.fx.traceback import NodeSource
 from torch.utils import _pytree as pytree
 
 from recexport.backends.split.indices import GATHERS, check_index, indices_of
@@ -14,7 +15,7 @@ from recexport.backends.split.retrace import retraced
 from recexport.backends.split.sizes import Sizes, reads_a_size
 from recexport.batch.schema import Schema
 from recexport.ir.graph import ASSERTIONS, Graph
-from recexport.ir.nodes import is_call, is_number, is_view, weight_name
+from recexport.ir.nodes import is_call, is_number, is_view, operand, weight_name
 from recexport.ir.partition import Assignment, Partition, Subgraph
 from recexport.ir.source import locate_node
 from recexport.ops.errors import ExportError
@@ -23,7 +24,7 @@ from recexport.passes.narrow_matmuls import is_matmul
 aten = torch.ops.aten
 
 
-def _came_from(sources: Iterable[Any], namespace: str) -> bool:
+def _came_from(sources: Iterable[NodeSource], namespace: str) -> bool:
     return any(source.target.startswith(namespace) or _came_from(source.from_node, namespace) for source in sources)
 
 
@@ -42,9 +43,9 @@ def _descendants(graph: Graph, roots: Iterable[fx.Node]) -> set[fx.Node]:
     return found
 
 
-def _weight_under(node: Any) -> str | None:
+def _weight_under(node: object) -> str | None:
     while isinstance(node, fx.Node) and is_view(node):
-        node = node.args[0]
+        node = operand(node)
     return weight_name(node)
 
 
@@ -77,13 +78,13 @@ class Cut:
             return any(_is_or_was(inner, "recexport") for branch in branches for inner in branch.graph.nodes)
         if _is_or_was(node, "recexport") or "embedding" in getattr(node.target, "__name__", ""):
             return True
-        is_gather = is_call(node, *GATHERS) and _weight_under(node.args[0]) is not None
+        is_gather = is_call(node, *GATHERS) and _weight_under(operand(node)) is not None
         return is_gather and any(index in self._varying for _, index in indices_of(node))
 
     def _assignment(self, node: fx.Node, for_engines: bool) -> Assignment | None:
         # An engine needs a bound on each size, and drops assertions. An ExportedProgram can do with either.
         unfit = Assignment.FALLBACK if for_engines else Assignment.EARLIEST
-        has_lookups = any(operand.op == "get_attr" and operand in self._lookups for operand in node.all_input_nodes)
+        has_lookups = any(each.op == "get_attr" and each in self._lookups for each in node.all_input_nodes)
         if node in self._lookups or has_lookups or reads_a_size(node):
             return Assignment.FALLBACK
         if is_number(node):

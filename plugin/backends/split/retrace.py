@@ -1,7 +1,5 @@
 """Tracing a subgraph again, so that a size that an earlier stage read from the data is a size of its inputs."""
 
-from typing import Any
-
 import sympy
 import torch
 from torch import Tensor, fx, nn
@@ -10,10 +8,10 @@ from torch.export import Dim
 from recexport.backends.split.sizes import Sizes, evaluated, symbols_of
 from recexport.internals import sizes_of_0_and_1_dynamic
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import shape_of, value, weight_name
+from recexport.ir.nodes import argument, shape_of, value, weight_name
 
 aten = torch.ops.aten
-_WHOLE = (0, 2**63 - 1)
+_WHOLE = (0, 2**63 - 1, 1)
 
 
 def retraced(graph: Graph, sizes: Sizes, *, nonempty: bool = False) -> Graph:
@@ -23,7 +21,11 @@ def retraced(graph: Graph, sizes: Sizes, *, nonempty: bool = False) -> Graph:
     for node in graph.calls(aten.view.default, aten._unsafe_view.default):
         node.target = aten.reshape.default
     for node in graph.calls(aten.slice.Tensor):
-        if node.args[2:] == _WHOLE:  # each would be a layer of an engine
+        if (
+            argument(node, "start"),
+            argument(node, "end"),
+            argument(node, "step"),
+        ) == _WHOLE:  # each would be a layer of an engine
             node.replace_all_uses_with(node.all_input_nodes[0])
     graph.prune()
 
@@ -42,8 +44,8 @@ def retraced(graph: Graph, sizes: Sizes, *, nonempty: bool = False) -> Graph:
     ]
 
     class Stage(nn.Module):
-        def forward(self, *tensors: Tensor) -> Any:
-            first: dict[Any, Any] = {}
+        def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+            first: dict[sympy.Expr, int] = {}
             for tensor, shape, dims in zip(tensors, shapes, varying):
                 for dim, low in dims.items():
                     torch._check(tensor.shape[dim] >= low)

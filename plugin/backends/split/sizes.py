@@ -1,7 +1,5 @@
 """Which sizes the dense side can take: the batch and padded lengths, but no count of ids."""
 
-from typing import Any
-
 import sympy
 import torch
 from torch import Tensor, fx
@@ -15,7 +13,7 @@ from recexport.ir.nodes import is_number, is_view, shape_of, value
 BATCH, LENGTH = "max_batch", "max_length"  # each kind goes by the setting that bounds it
 
 
-def symbols_in(size: Any) -> set[sympy.Symbol]:
+def symbols_in(size: int | torch.SymInt | sympy.Expr) -> set[sympy.Symbol]:
     return getattr(expression_of(size), "free_symbols", set())
 
 
@@ -76,9 +74,9 @@ class Sizes:
         return self._ranges.get(symbol, (0, None))
 
 
-def _finite(bound: Any) -> int | None:
+def _finite(bound: sympy.Basic) -> int | None:
     return int(bound) if isinstance(bound, sympy.Integer) and bound < 2**31 else None
 
 
-def evaluated(size: Any, numbers: dict[sympy.Symbol, int]) -> int:
+def evaluated(size: int | torch.SymInt | sympy.Expr, numbers: dict[sympy.Symbol, int]) -> int:
     return int(sympy.sympify(expression_of(size)).subs(numbers))

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
+import sympy
+import torch
 from torch import Tensor, fx
 
 from recexport.backends.base import Settings
@@ -25,14 +26,14 @@ class Bound:
 
     input: int
     dim: int
-    size: Any  # as the stage's graph spells it
+    size: sympy.Expr  # as the stage's graph spells it
     least: int
     most: int
     limit: str  # the settings that `most` comes from, as the user would write them
     what: str
 
 
-def _most(symbol: Any, sizes: Sizes, settings: Settings) -> int:
+def _most(symbol: sympy.Symbol, sizes: Sizes, settings: Settings) -> int:
     kind, (_, declared) = sizes.kinds[symbol], sizes.range_of(symbol)
     if given := [bound for bound in (getattr(settings, kind), declared) if bound is not None]:
         return min(given)
@@ -69,7 +70,7 @@ def fits_an_engine(bounds: Sequence[Bound], inputs: Sequence[Tensor]) -> bool:
     return fits
 
 
-def extremes(bounds: Sequence[Bound], shape: Sequence[Any]) -> tuple[list[int], list[int]]:
+def extremes(bounds: Sequence[Bound], shape: Sequence[int | torch.SymInt]) -> tuple[list[int], list[int]]:
     """The least and the most of a shape that is computed from the stage's inputs."""
     known = [bound for bound in bounds if getattr(bound.size, "is_Symbol", False)]
     least = {bound.size: max(bound.least, 1) for bound in known}

@@ -1,11 +1,11 @@
 """Where Torch-TensorRT's own lowering would change a result, ours."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from recexport.decomps.registry import Decompositions
 
 aten = torch.ops.aten
 # Its decompositions of these unroll a dimension that may vary, and truncate a mean. They run in torch.
@@ -44,8 +44,8 @@ def log_softmax(logits: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return shifted - shifted.exp().sum(dim, keepdim=True).log()
 
 
-def corrected(table: dict[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
-    ours: dict[Any, Any] = {
+def corrected(table: Decompositions) -> Decompositions:
+    ours: Decompositions = {
         aten.scaled_dot_product_attention.default: attention,
         aten._log_softmax.default: log_softmax,
     }

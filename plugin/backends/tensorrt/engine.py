@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ class Engine:
     on another stream out of the workspace until then.
     """
 
-    def __init__(self, run: Callable[..., Any], device: torch.device) -> None:
+    def __init__(self, run: Callable[..., Tensor | Sequence[Tensor]], device: torch.device) -> None:
         self._run, self._device, self._lock = run, device, threading.Lock()
         self._cuda = torch.get_device_module(device)
         self._finished = self._cuda.Event()

@@ -9,14 +9,16 @@ import importlib.util
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from types import ModuleType
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from recexport.backends.tensorrt.standins import gpu_questions_answered
+from recexport.decomps.registry import Decompositions
+from recexport.ir.graph import Graph
 from recexport.ir.nodes import value
 from recexport.ops.errors import ExportError
 
@@ -59,7 +61,7 @@ def _quiet() -> Iterator[None]:
 
 
 @functools.cache
-def _import() -> Any:
+def _import() -> ModuleType:
     try:
         import torch_tensorrt
     except Exception as error:
@@ -99,7 +101,7 @@ class Library:
     def _is_rtx(self) -> bool:
         return bool(self._package.ENABLED_FEATURES.tensorrt_rtx)
 
-    def decompositions(self) -> dict[Any, Callable[..., Any]]:
+    def decompositions(self) -> Decompositions:
         from torch_tensorrt.dynamo.lowering import get_decompositions
 
         return dict(get_decompositions(False))
@@ -137,10 +139,10 @@ class Library:
             raise ExportError("this flavour of TensorRT builds on a CUDA GPU, and there is none", hint=hint)
 
         class Interpreter(TRTInterpreter):
-            def output(self, target: Any, args: Any, kwargs: Any) -> Any:
+            def output(self, target: str, args: tuple[Sequence[object]], kwargs: dict[str, object]) -> object:
                 # A converter with nothing to do returns its operand, which may be an input or another output.
-                net = self.ctx.net
-                results = [net.add_identity(x).get_output(0) if hasattr(x, "is_network_input") else x for x in args[0]]
+                net, (given,) = self.ctx.net, args
+                results = [net.add_identity(x).get_output(0) if hasattr(x, "is_network_input") else x for x in given]
                 return super().output(target, (results,), kwargs)
 
         inputs = [
@@ -160,10 +162,10 @@ class Library:
             raise ExportError("TensorRT failed to build the dense part", hint=hint)
         return bytes(plan)
 
-    def load(self, plan: bytes, module: fx.GraphModule) -> Callable[..., Any]:
+    def load(self, plan: bytes, module: fx.GraphModule) -> Callable[..., Tensor | Sequence[Tensor]]:
         """The plan of `module` on the GPU. It returns a lone result bare, and is not safe for threads."""
         from torch_tensorrt.dynamo.runtime import TorchTensorRTModule
 
         inputs = [node.target for node in module.graph.find_nodes(op="placeholder")]
-        outputs = [f"output{index}" for index in range(len(module.graph.output_node().args[0]))]  # type: ignore[arg-type]
+        outputs = [f"output{index}" for index in range(len(Graph(module, {}).results))]
         return TorchTensorRTModule(plan, inputs, outputs, name="recexport", settings=self.settings)

@@ -10,7 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.checkpoint import FileSystemReader, LoadPlan, ReadItem, TensorStorageMetadata
+from torch.distributed.checkpoint import (
+    ChunkStorageMetadata,
+    FileSystemReader,
+    LoadPlan,
+    ReadItem,
+    TensorStorageMetadata,
+)
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import LoadItemType
 from torchrec.models.dlrm import InteractionArch
@@ -34,7 +40,7 @@ class _Receiver:
     def resolve_tensor(self, item: ReadItem) -> "_Receiver":
         return self
 
-    def commit_tensor(self, item: ReadItem, destination: Any) -> None:
+    def commit_tensor(self, item: ReadItem, destination: object) -> None:
         """`copy_` has done all."""
 
     def detach(self) -> "_Receiver":
@@ -68,7 +74,7 @@ class _Folder:
         pieces = [Piece(at, tuple(one.sizes), functools.partial(self._read, key, one)) for at, one in chunks.items()]
         return Stored(tuple(entry.size), pieces)
 
-    def _read(self, key: str, chunk: Any) -> Tensor:
+    def _read(self, key: str, chunk: ChunkStorageMetadata) -> Tensor:
         index, origin = MetadataIndex(key, chunk.offsets), torch.Size([0] * len(chunk.sizes))
         plan = LoadPlan([ReadItem(LoadItemType.TENSOR, index, origin, index, origin, chunk.sizes)])
         receiver: Any = _Receiver(torch.Size(chunk.sizes))

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchrec import EmbeddingBagCollection, EmbeddingCollection, JaggedTensor, KeyedTensor
+from torchrec import EmbeddingBagCollection, EmbeddingCollection, JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 
-from recexport.capture.modules.float_collections import configs_of
+from recexport.capture.modules.float_collections import Collection, configs_of
 from recexport.capture.modules.lookups import collection_layout, pooled, pooling_of, sequences
 from recexport.ops.errors import ExportError
 from recexport.ops.tables.layout import Shard, Table, float_table
@@ -37,23 +37,23 @@ class QuantizedTable(nn.Module):
     def weight(self) -> Tensor:
         raise self._misused()
 
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, *args: object, **kwargs: object) -> Tensor:
         raise self._misused()
 
 
-def members_of(collection: Any) -> Any:
-    """The `nn.ModuleDict` of its tables."""
+def members_of(collection: Collection) -> Any:
+    """The `nn.ModuleDict` of a collection's tables."""
     return collection.embedding_bags if hasattr(collection, "embedding_bags") else collection.embeddings
 
 
-def _table(name: str, index: int, member: Any) -> tuple[Tensor, Table]:
+def _table(name: str, index: int, member: QuantizedTable | nn.Embedding | nn.EmbeddingBag) -> tuple[Tensor, Table]:
     rows, dim = member.num_embeddings, member.embedding_dim
     if isinstance(member, QuantizedTable):
         return member.rows, Table(name, rows, dim, member.format, (Shard(index, rows, dim, member.rows.shape[1]),))
     return member.weight, float_table(name, index, rows, dim, member.weight.dtype, member.padding_idx)
 
 
-def _lookup(collection: Any) -> tuple[list[Tensor], str, list[str]]:
+def _lookup(collection: Collection) -> tuple[list[Tensor], str, list[str]]:
     """The storage, the layout, and the names of the results."""
     configs, members = configs_of(collection), members_of(collection)
     storage, tables = zip(*(_table(config.name, index, members[config.name]) for index, config in enumerate(configs)))
@@ -69,14 +69,14 @@ def _lookup(collection: Any) -> tuple[list[Tensor], str, list[str]]:
 class TrainedBags(EmbeddingBagCollection):
     result_order: list[str] | None = None
 
-    def forward(self, features: Any) -> KeyedTensor:
+    def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         return pooled(features, *_lookup(self), self.is_weighted(), torch.float32)
 
 
 class TrainedSequences(EmbeddingCollection):
     result_order: list[str] | None = None
 
-    def forward(self, features: Any) -> dict[str, JaggedTensor]:
+    def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         return sequences(features, *_lookup(self), self.need_indices(), torch.float32)
 
 

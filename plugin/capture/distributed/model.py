@@ -12,6 +12,7 @@ from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 
 from recexport.capture.distributed.collections import QuantizedTable, members_of, trained_kind
 from recexport.capture.distributed.pieces import Stored, quantized, whole
+from recexport.capture.modules.float_collections import Collection
 from recexport.capture.modules.lookups import runs_as
 from recexport.capture.modules.tbe.tables import TBE
 from recexport.ops.errors import ExportError
@@ -53,7 +54,7 @@ def held_tensors(model: nn.Module) -> dict[Tensor, str]:
     return {registry[key]: name for name, _, registry, key in _places(model)}
 
 
-def _is_plain(member: Any) -> bool:
+def _is_plain(member: nn.Module) -> bool:
     is_stock = runs_as(member, nn.EmbeddingBag) or runs_as(member, nn.Embedding)
     return is_stock and "weight" in member._parameters and not member.max_norm and member.padding_idx is None
 
@@ -76,7 +77,7 @@ def _check_quantizable(collection: nn.Module, name: str, dtype: torch.dtype) -> 
         )
 
 
-def _precisions(model: nn.Module, quantize: Quantize) -> dict[tuple[Any, str], torch.dtype]:
+def _precisions(model: nn.Module, quantize: Quantize) -> dict[tuple[Collection, str], torch.dtype]:
     """The precision of each table that is given one, by its collection and its name."""
     tables = [(part, name) for _, part in walk(model) if isinstance(part, COLLECTIONS) for name in members_of(part)]
     known = [name for _, name in tables]
@@ -123,7 +124,7 @@ def filled(model: nn.Module, weights: Mapping[Tensor, Stored], quantize: Quantiz
     def read_integers(tensor: Tensor, format: Format) -> Tensor:
         return quantized(weights[tensor], format)
 
-    changes: list[tuple[dict[str, Any], str, Any]] = []
+    changes: list[tuple[dict[str, Any], str, Tensor | nn.Module]] = []
     chosen = {members_of(collection)[name]: dtype for (collection, name), dtype in precisions.items()}
     formats = {table: BY_QUANTIZE_DTYPE[dtype] for table, dtype in precisions.items() if dtype in BY_QUANTIZE_DTYPE}
     for (collection, name), format in formats.items():

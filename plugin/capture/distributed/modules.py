@@ -31,7 +31,7 @@ _HOOKS = (
 )
 
 
-def process_group_of(model: Any) -> Any:
+def process_group_of(model: object) -> torch.distributed.ProcessGroup | None:
     """The group that trains `model`. None for any other model, such as one from `shard_quant_model`."""
     modules = [module for _, module in walk(model)] if isinstance(model, nn.Module) else []
     sharded = [module for module in modules if isinstance(module, ShardedModule)]
@@ -42,7 +42,7 @@ def process_group_of(model: Any) -> Any:
     return None
 
 
-def local_shards(weight: Any) -> dict[tuple[int, ...], Tensor]:
+def local_shards(weight: Tensor) -> dict[tuple[int, ...], Tensor]:
     """This rank's parts of a table in a sharded module's state, by their offsets."""
     if isinstance(weight, ShardedTensor):
         return {tuple(shard.metadata.shard_offsets): shard.tensor for shard in weight.local_shards()}
@@ -52,7 +52,7 @@ def local_shards(weight: Any) -> dict[tuple[int, ...], Tensor]:
     return {(0, 0): weight}  # a data-parallel table
 
 
-def _plain_collection(sharded: Any, where: str, tables: dict[Tensor, Any]) -> nn.Module:
+def _plain_collection(sharded: ShardedModule, where: str, tables: dict[Tensor, Tensor]) -> nn.Module:
     for name, plan in sharded.module_sharding_plan.items():
         if plan.compute_kernel not in _KERNELS_WITH_TENSORS:
             raise ExportError(
@@ -74,7 +74,7 @@ def _plain_collection(sharded: Any, where: str, tables: dict[Tensor, Any]) -> nn
     return plain
 
 
-def _plain(sharded: Any, where: str, tables: dict[Tensor, Any]) -> nn.Module:
+def _plain(sharded: ShardedModule, where: str, tables: dict[Tensor, Tensor]) -> nn.Module:
     if type(sharded) in (ShardedEmbeddingBagCollection, ShardedFusedEmbeddingBagCollection, ShardedEmbeddingCollection):
         plain = _plain_collection(sharded, where, tables)
     elif type(sharded) is ShardedFeatureProcessedEmbeddingBagCollection:
@@ -92,15 +92,15 @@ def _plain(sharded: Any, where: str, tables: dict[Tensor, Any]) -> nn.Module:
 
 
 @contextlib.contextmanager
-def unsharded(model: nn.Module) -> Iterator[tuple[nn.Module, dict[Tensor, Any]]]:
+def unsharded(model: nn.Module) -> Iterator[tuple[nn.Module, dict[Tensor, Tensor]]]:
     """The model without its wrappers, and with plain collections on the meta device in place of the sharded ones.
 
     Also the sharded weight that each of their tables stands for.
     """
-    tables: dict[Tensor, Any] = {}
+    tables: dict[Tensor, Tensor] = {}
     made: dict[nn.Module, nn.Module] = {}
 
-    def convert(module: Any, path: str) -> nn.Module:
+    def convert(module: nn.Module, path: str) -> nn.Module:
         where = f"{type(module).__name__} ({path or 'the model'})"
         if isinstance(module, DistributedModelParallel):
             return convert(module._dmp_wrapped_module, path)

@@ -1,20 +1,20 @@
 """Whether a model reads a collection's results by position. A plan reorders them, and no checkpoint says how."""
 
 import warnings
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torchrec import KeyedTensor
 
-from recexport.batch.tree import Leaf, describe, rebuild
+from recexport.batch.tree import Leaf, Path, describe, rebuild
 from recexport.capture.distributed.model import COLLECTIONS, walk
 from recexport.capture.scope import borrowed
 from recexport.capture.substitution import Options, substituted
 
 
-def _rotated(collection: nn.Module, args: Any, result: Any) -> Any:
+def _rotated(collection: nn.Module, args: object, result: object) -> object:
     """The same results by key, each in another place."""
     if not isinstance(result, KeyedTensor | dict):
         return result
@@ -23,7 +23,7 @@ def _rotated(collection: nn.Module, args: Any, result: Any) -> Any:
     return dict(zip(keys, parts)) if isinstance(result, dict) else KeyedTensor.from_tensor_list(keys, parts)
 
 
-def _results(model: nn.Module, args: Any, kwargs: Any) -> dict[Any, Tensor]:
+def _results(model: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> dict[Path, Tensor]:
     given: list[Leaf] = []
     tree = describe((tuple(args), kwargs), given)
     args, kwargs = rebuild(tree, (leaf.tensor.clone() for leaf in given))  # the model may write to them
@@ -34,7 +34,9 @@ def _results(model: nn.Module, args: Any, kwargs: Any) -> dict[Any, Tensor]:
     return {leaf.path: leaf.tensor for leaf in results}
 
 
-def warn_if_order_matters(model: nn.Module, args: Any, kwargs: Any, options: Options) -> None:
+def warn_if_order_matters(
+    model: nn.Module, args: Sequence[object], kwargs: dict[str, object], options: Options
+) -> None:
     """Runs the example as it is, and again with each collection's results moved."""
     with substituted(options):
         try:

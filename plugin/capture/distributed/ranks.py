@@ -32,7 +32,7 @@ class _End(NamedTuple):
 
 
 class _Exchange:
-    def __init__(self, group: Any, tables: list[Any]) -> None:
+    def __init__(self, group: dist.ProcessGroup | None, tables: list[Tensor]) -> None:
         self._group, self.rank = group, dist.get_rank(group)
         self._shards = [local_shards(table) for table in tables]
         self._device = torch.device("cuda" if dist.get_backend(group) == "nccl" else "cpu")
@@ -67,7 +67,7 @@ class _Exchange:
             raise ExportError(f"the export failed on rank 0: {message.error}")
 
     def stored(self, table: int, shape: tuple[int, ...]) -> Stored:
-        owners: dict[tuple[int, ...], tuple[int, Any]] = {}
+        owners: dict[tuple[int, ...], tuple[int, tuple[int, int]]] = {}
         for rank, sizes in enumerate(self._sizes_by_rank):
             # Of a shard's replicas, the lowest rank's is read.
             owners = {at: (rank, size) for at, size in sizes[table].items()} | owners

@@ -1,7 +1,7 @@
 """KeyedJaggedTensor, JaggedTensor and KeyedTensor, without lengths that become Python integers."""
 
 import itertools
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ ops = torch.ops.recexport
 _construct = stock(KeyedJaggedTensor.__init__)
 
 
-def _strides_tensor(strides: list[list[Any]]) -> Tensor:
+def _strides_tensor(strides: list[list[int | Tensor]]) -> Tensor:
     if not any(isinstance(stride, Tensor) for ranks in strides for stride in ranks):
         return torch.tensor(strides, dtype=torch.int32)
     # Under torch.jit.trace a size is a tensor, which torch.tensor would read once and for all.
@@ -31,16 +31,16 @@ def _strides_tensor(strides: list[list[Any]]) -> Tensor:
 
 @substitutes(KeyedJaggedTensor, "__init__")
 def construct(
-    self: Any,
+    self: KeyedJaggedTensor,
     keys: list[str],
     values: Tensor,
     weights: Tensor | None = None,
     lengths: Tensor | None = None,
     offsets: Tensor | None = None,
     stride: int | None = None,
-    stride_per_key_per_rank: Any = None,
-    *caches: Any,
-    **rest: Any,
+    stride_per_key_per_rank: Tensor | list[list[int | Tensor]] | None = None,
+    *caches: object,
+    **rest: object,
 ) -> None:
     # TorchRec makes this list a tensor in a way that fixes each symbolic size.
     if isinstance(stride_per_key_per_rank, list):
@@ -50,28 +50,28 @@ def construct(
 
 @substitutes(JaggedTensor, "lengths")
 @substitutes(KeyedJaggedTensor, "lengths")
-def lengths(self: Any) -> Tensor:
+def lengths(self: JaggedTensor | KeyedJaggedTensor) -> Tensor:
     return flat_lengths(self)
 
 
 @substitutes(JaggedTensor, "offsets")
 @substitutes(KeyedJaggedTensor, "offsets")
-def offsets(self: Any) -> Tensor:
+def offsets(self: JaggedTensor | KeyedJaggedTensor) -> Tensor:
     found = self.lengths_or_none()
     return self.offsets_or_none() if found is None else offsets_of(found.reshape(-1)).to(found.dtype)
 
 
 @substitutes(KeyedJaggedTensor, "sync")
-def sync(self: Any) -> Any:
+def sync(self: KeyedJaggedTensor) -> KeyedJaggedTensor:
     return self
 
 
 @substitutes(KeyedJaggedTensor, "flatten_lengths")
-def flatten_lengths(self: Any) -> Any:
+def flatten_lengths(self: KeyedJaggedTensor) -> KeyedJaggedTensor:
     return keyed(self.keys(), bags_of(self))
 
 
-def _sizes(counts: Tensor) -> list[Any]:
+def _sizes(counts: Tensor) -> list[int]:
     """For a model that asks for Python numbers itself. They are symbols, read on each call."""
     sizes = counts.tolist()
     for size in sizes:
@@ -80,7 +80,7 @@ def _sizes(counts: Tensor) -> list[Any]:
 
 
 @substitutes(KeyedJaggedTensor, "stride")
-def stride(self: Any) -> Any:
+def stride(self: KeyedJaggedTensor) -> int:
     bags = bags_of(self)
     if bags.strides is None:
         return bags.lengths.shape[1]
@@ -88,25 +88,25 @@ def stride(self: Any) -> Any:
 
 
 @substitutes(KeyedJaggedTensor, "stride_per_key")
-def stride_per_key(self: Any) -> list[Any]:
+def stride_per_key(self: KeyedJaggedTensor) -> list[int]:
     bags = bags_of(self)
     return [bags.lengths.shape[1]] * len(self.keys()) if bags.strides is None else _sizes(bags.strides)
 
 
 @substitutes(KeyedJaggedTensor, "stride_per_key_per_rank")
-def stride_per_key_per_rank(self: Any) -> list[list[Any]]:
-    strides = fields_of(self)[5]
+def stride_per_key_per_rank(self: KeyedJaggedTensor) -> list[list[int]]:
+    strides = fields_of(self).strides
     return [] if strides is None else [_sizes(ranks) for ranks in strides]
 
 
 @substitutes(KeyedJaggedTensor, "length_per_key")
-def length_per_key(self: Any) -> list[Any]:
+def length_per_key(self: KeyedJaggedTensor) -> list[int]:
     bags = bags_of(self)
     return _sizes(ids_per_key(bags.lengths, bags.strides))
 
 
 @substitutes(KeyedJaggedTensor, "offset_per_key")
-def offset_per_key(self: Any) -> list[Any]:
+def offset_per_key(self: KeyedJaggedTensor) -> list[int]:
     bags = bags_of(self)
     return [0, *_sizes(ids_per_key(bags.lengths, bags.strides).cumsum(0))]
 
@@ -123,7 +123,7 @@ def select_keys(bags: Bags, keys: list[int]) -> Bags:
 
 
 @substitutes(KeyedJaggedTensor, "permute")
-def permute(self: Any, indices: list[int], indices_tensor: Tensor | None = None) -> Any:
+def permute(self: KeyedJaggedTensor, indices: list[int], indices_tensor: Tensor | None = None) -> KeyedJaggedTensor:
     keys = self.keys()
     names = [keys[index] for index in indices]
     if list(indices) == list(range(len(keys))):
@@ -132,7 +132,7 @@ def permute(self: Any, indices: list[int], indices_tensor: Tensor | None = None)
 
 
 @substitutes(KeyedJaggedTensor, "__getitem__")
-def get_item(self: Any, key: str) -> JaggedTensor:
+def get_item(self: KeyedJaggedTensor, key: str) -> JaggedTensor:
     bags, index = bags_of(self), {name: index for index, name in enumerate(self.keys())}[key]
     one = select_keys(bags, [index])
     return JaggedTensor(one.values, one.weights, bags.lengths[index] if bags.strides is None else one.lengths)
@@ -154,7 +154,7 @@ def lengths_by_key(bags: Bags) -> list[Tensor]:
 
 
 @substitutes(KeyedJaggedTensor, "to_dict")
-def to_dict(self: Any, compute_offsets: bool = True) -> dict[str, JaggedTensor]:
+def to_dict(self: KeyedJaggedTensor, compute_offsets: bool = True) -> dict[str, JaggedTensor]:
     if not self.keys():
         return {}
     bags = bags_of(self)
@@ -163,12 +163,12 @@ def to_dict(self: Any, compute_offsets: bool = True) -> dict[str, JaggedTensor]:
 
 
 @substitutes(ComputeKJTToJTDict, "forward")
-def compute_dict(self: Any, keyed_jagged_tensor: Any) -> dict[str, JaggedTensor]:
+def compute_dict(self: ComputeKJTToJTDict, keyed_jagged_tensor: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
     return to_dict(keyed_jagged_tensor)
 
 
 @substitutes(KeyedJaggedTensor, "split")
-def split(self: Any, segments: list[int]) -> list[Any]:
+def split(self: KeyedJaggedTensor, segments: list[int]) -> list[KeyedJaggedTensor]:
     keys, bags = self.keys(), bags_of(self)
     if list(segments) == [len(keys)]:
         return [self]
@@ -188,7 +188,7 @@ def split(self: Any, segments: list[int]) -> list[Any]:
     ]
 
 
-def _joined(tensors: list[Any], what: str) -> Any:
+def _joined(tensors: Sequence[Tensor | None], what: str) -> Tensor | None:
     present = [tensor for tensor in tensors if tensor is not None]
     if present and len(present) != len(tensors):
         raise ValueError(f"cannot join jagged tensors with {what} and without")
@@ -196,14 +196,20 @@ def _joined(tensors: list[Any], what: str) -> Any:
 
 
 @substitutes(KeyedJaggedTensor, "concat")
-def concat(kjt_list: list[Any]) -> Any:
+def concat(kjt_list: list[KeyedJaggedTensor]) -> KeyedJaggedTensor:
     parts = [bags_of(kjt) for kjt in kjt_list if kjt.keys()] or [bags_of(kjt_list[0])]
-    joined = [_joined([part[index] for part in parts], role) for index, role in enumerate(Bags._fields)]
-    return keyed([key for kjt in kjt_list for key in kjt.keys()], Bags(*joined))
+    joined = Bags(
+        values=torch.cat([part.values for part in parts]),
+        weights=_joined([part.weights for part in parts], "weights"),
+        lengths=torch.cat([part.lengths for part in parts]),
+        strides=_joined([part.strides for part in parts], "strides"),
+        inverse=_joined([part.inverse for part in parts], "inverse"),
+    )
+    return keyed([key for kjt in kjt_list for key in kjt.keys()], joined)
 
 
 @substitutes(KeyedJaggedTensor, "from_jt_dict")
-def from_jt_dict(jt_dict: dict[str, JaggedTensor], force_variable_stride: bool = False) -> Any:
+def from_jt_dict(jt_dict: dict[str, JaggedTensor], force_variable_stride: bool = False) -> KeyedJaggedTensor:
     parts = list(jt_dict.values())
     rows = [flat_lengths(part) for part in parts]
     same = [own.shape[0] == rows[0].shape[0] for own in rows]
@@ -216,13 +222,13 @@ def from_jt_dict(jt_dict: dict[str, JaggedTensor], force_variable_stride: bool =
 
 
 @substitutes(sharded_embedding, "pad_vbe_kjt_lengths")
-def pad_vbe_kjt_lengths(features: Any) -> Any:
+def pad_vbe_kjt_lengths(features: KeyedJaggedTensor) -> KeyedJaggedTensor:
     bags = bags_of(features)
     rows = bags.lengths if bags.strides is None else ops.pad_vbe(bags.lengths, bags.strides, None)
     return keyed(features.keys(), Bags(bags.values, None, rows))
 
 
-def _padded(values: Tensor, rows: Tensor, width: Any, padding: float) -> Tensor:
+def _padded(values: Tensor, rows: Tensor, width: int | Tensor | None, padding: float) -> Tensor:
     if not isinstance(width, Tensor):
         return ops.to_padded(values, rows, width, float(padding))
     # Under torch.jit.trace a size is a tensor, which an operator's integer argument would fix.
@@ -231,12 +237,14 @@ def _padded(values: Tensor, rows: Tensor, width: Any, padding: float) -> Tensor:
 
 
 @substitutes(JaggedTensor, "to_padded_dense")
-def to_padded_dense(self: Any, desired_length: int | None = None, padding_value: float = 0.0) -> Tensor:
+def to_padded_dense(self: JaggedTensor, desired_length: int | None = None, padding_value: float = 0.0) -> Tensor:
     return _padded(self.values(), flat_lengths(self), desired_length, padding_value)
 
 
 @substitutes(JaggedTensor, "to_padded_dense_weights")
-def to_padded_dense_weights(self: Any, desired_length: int | None = None, padding_value: float = 0.0) -> Tensor | None:
+def to_padded_dense_weights(
+    self: JaggedTensor, desired_length: int | None = None, padding_value: float = 0.0
+) -> Tensor | None:
     weights = self.weights_or_none()
     return None if weights is None else _padded(weights, flat_lengths(self), desired_length, padding_value)
 
@@ -248,7 +256,7 @@ def regroup(keyed_tensors: list[KeyedTensor], groups: list[list[str]]) -> list[T
 
 
 @substitutes(KTRegroupAsDict, "forward")
-def regroup_as_dict(self: Any, keyed_tensors: list[KeyedTensor]) -> dict[str, Tensor]:
+def regroup_as_dict(self: KTRegroupAsDict, keyed_tensors: list[KeyedTensor]) -> dict[str, Tensor]:
     groups = regroup(keyed_tensors, self._groups)
     if self._emb_dtype is not None:
         groups = [group.to(data_type_to_dtype(self._emb_dtype)) for group in groups]

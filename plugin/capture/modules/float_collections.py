@@ -1,10 +1,11 @@
 """TorchRec's collections of float tables, plain and fused."""
 
-from typing import Any
+from typing import TypeAlias
 
 import torch
 from torch import nn
-from torchrec import EmbeddingBagCollection, EmbeddingCollection, JaggedTensor, KeyedTensor
+from torchrec import EmbeddingBagCollection, EmbeddingCollection, JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection, FusedEmbeddingCollection
 
@@ -13,17 +14,21 @@ from recexport.capture.modules.lookups import as_kjt, collection_layout, pooled,
 from recexport.capture.substitution import eagerly, expands_sequences, is_exporting, static, stock, substitutes
 from recexport.ops.tables.layout import float_table
 
+Collection: TypeAlias = (
+    EmbeddingBagCollection | EmbeddingCollection | FusedEmbeddingBagCollection | FusedEmbeddingCollection
+)
+
 _stock_bags, _stock_sequences = stock(EmbeddingBagCollection.forward), stock(EmbeddingCollection.forward)
 _stock_fused_bags = stock(FusedEmbeddingBagCollection.forward)
 _stock_fused_sequences = stock(FusedEmbeddingCollection.forward)
 
 
-def configs_of(collection: Any) -> list[Any]:
+def configs_of(collection: Collection) -> list[BaseEmbeddingConfig]:
     is_pooled = hasattr(collection, "embedding_bag_configs")
     return collection.embedding_bag_configs() if is_pooled else collection.embedding_configs()
 
 
-def _members(collection: Any) -> list[tuple[Any, Any]]:
+def _members(collection: Collection) -> list[tuple[BaseEmbeddingConfig, nn.Embedding | nn.EmbeddingBag]]:
     """Each table's configuration and module."""
     modules = collection.embedding_bags if hasattr(collection, "embedding_bags") else collection.embeddings
     return [(config, modules[config.name]) for config in configs_of(collection)]
@@ -60,12 +65,12 @@ def _can_fuse(collection: nn.Module) -> bool:
     )
 
 
-def _pooled(collection: Any, features: Any) -> KeyedTensor:
+def _pooled(collection: Collection, features: KeyedJaggedTensor) -> KeyedTensor:
     storage = [collection.embedding_bags[name].weight for name in _table_names(collection)]
     return pooled(features, storage, _layout(collection), _names(collection), collection.is_weighted(), torch.float32)
 
 
-def _sequences(collection: Any, features: Any) -> dict[str, JaggedTensor]:
+def _sequences(collection: Collection, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
     storage, layout = [collection.embeddings[name].weight for name in _table_names(collection)], _layout(collection)
     return sequences(features, storage, layout, _names(collection), collection.need_indices(), torch.float32)
 
@@ -76,22 +81,22 @@ def _steps_its_optimizer(fused: nn.Module) -> bool:
 
 
 @substitutes(FusedEmbeddingBagCollection, "forward")
-def fused_bags(self: Any, features: Any) -> KeyedTensor:
+def fused_bags(self: FusedEmbeddingBagCollection, features: KeyedJaggedTensor) -> KeyedTensor:
     return eagerly(_stock_fused_bags, self, features) if _steps_its_optimizer(self) else _pooled(self, features)
 
 
 @substitutes(EmbeddingBagCollection, "forward")
-def bags(self: Any, features: Any) -> KeyedTensor:
+def bags(self: EmbeddingBagCollection, features: KeyedJaggedTensor) -> KeyedTensor:
     return _pooled(self, features) if _can_fuse(self) else _stock_bags(self, features)
 
 
 @substitutes(FusedEmbeddingCollection, "forward")
-def fused_sequences(self: Any, features: Any) -> dict[str, JaggedTensor]:
+def fused_sequences(self: FusedEmbeddingCollection, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
     return eagerly(_stock_fused_sequences, self, features) if _steps_its_optimizer(self) else _sequences(self, features)
 
 
 @substitutes(EmbeddingCollection, "forward")
-def plain_sequences(self: Any, features: Any) -> dict[str, JaggedTensor]:
+def plain_sequences(self: EmbeddingCollection, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
     if _can_fuse(self):
         return _sequences(self, features)
     return _stock_sequences(self, expand_vbe(as_kjt(features)) if expands_sequences() else features)

@@ -1,11 +1,11 @@
 """A collection's forward as one lookup, whatever holds its tables."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 import recexport.ops.lookup
@@ -23,7 +23,7 @@ from recexport.ops.tables.layout import Feature, Layout, Table, parse
 ops = torch.ops.recexport
 
 
-def pooling_of(config: Any) -> str:
+def pooling_of(config: BaseEmbeddingConfig) -> str:
     return config.pooling.value.lower() if hasattr(config, "pooling") else "none"
 
 
@@ -64,13 +64,13 @@ def _id_limits(layout: str) -> tuple[int, ...]:
 
 
 @static
-def runs_as(module: nn.Module, kind: Any) -> bool:
+def runs_as(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether calling `module` does just what `kind.forward` does, so that a fused form skips nothing."""
     hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
     return not hooked and "forward" not in vars(module) and type(module).forward is kind.forward
 
 
-def as_kjt(features: Any) -> Any:
+def as_kjt(features: object) -> KeyedJaggedTensor:
     return features if isinstance(features, KeyedJaggedTensor) else maybe_td_to_kjt(features, None)
 
 
@@ -80,18 +80,23 @@ def _refuse_ids(ids: Tensor, *keys: str) -> None:
     raise InputError(f"the ids of {', '.join(map(repr, keys[:8]))} must be integers, not {ids.dtype}{first}")
 
 
-def _bags_of_ids(kjt: Any) -> Bags:
+def _bags_of_ids(kjt: KeyedJaggedTensor) -> Bags:
     bags = bags_of(kjt)
     if bags.values.dtype in (torch.int64, torch.int32):
         return bags
     # torch.tensor([]) is a float tensor.
     if bags.values.dtype not in INTEGERS and bags.values.shape[0] > 0:
         _refuse_ids(bags.values, *kjt.keys())
-    return Bags(bags.values.long(), *bags[1:])
+    return Bags(bags.values.long(), bags.weights, bags.lengths, bags.strides, bags.inverse)
 
 
 def pooled(
-    features: Any, storage: list[Tensor], layout: str, names: Iterable[str], weighted: bool, dtype: torch.dtype
+    features: KeyedJaggedTensor,
+    storage: list[Tensor],
+    layout: str,
+    names: Iterable[str],
+    weighted: bool,
+    dtype: torch.dtype,
 ) -> KeyedTensor:
     kjt = as_kjt(features)
     values, weights, lengths, strides, inverse = _bags_of_ids(kjt)
@@ -109,11 +114,18 @@ def _without_bad_ids(bags: Bags, limits: tuple[int, ...]) -> Bags:
     key_of_id = run_of_each(ids_per_key(bags.lengths, bags.strides), bags.values.shape[0])
     good = (bags.values >= 0) & (bags.values < constant(limits, key_of_id).index_select(0, key_of_id))
     lengths = take(offsets_of(good.long()), offsets_of(bags.lengths.reshape(-1))).diff()
-    return Bags(bags.values[good], None, lengths.to(bags.lengths.dtype).view_as(bags.lengths), *bags[3:])
+    return Bags(
+        bags.values[good], None, lengths.to(bags.lengths.dtype).view_as(bags.lengths), bags.strides, bags.inverse
+    )
 
 
 def sequences(
-    features: Any, storage: list[Tensor], layout: str, names: Iterable[str], need_indices: bool, dtype: torch.dtype
+    features: KeyedJaggedTensor,
+    storage: list[Tensor],
+    layout: str,
+    names: Iterable[str],
+    need_indices: bool,
+    dtype: torch.dtype,
 ) -> dict[str, JaggedTensor]:
     kjt = as_kjt(features)
     bags, bound = _bags_of_ids(kjt), _over_keys(layout, *kjt.keys())
@@ -121,13 +133,20 @@ def sequences(
         # A sequence gets shorter by its bad ids, and one key may have different ones in two tables.
         bags, bound = _without_bad_ids(select_keys(bags, list(_keys_read(bound))), _id_limits(bound)), layout
     found, lengths = ops.sequence_lookup(storage, bound, bags.values, bags.lengths, bags.strides), lengths_by_key(bags)
-    ids = split_ids(Bags(bags.values, None, bags.lengths), ids_per_key(*bags[2:4])) if need_indices else None
+    ids = (
+        split_ids(Bags(bags.values, None, bags.lengths), ids_per_key(bags.lengths, bags.strides))
+        if need_indices
+        else None
+    )
     result = {}
     for name, key, rows in zip(names, _keys_read(bound), found):
         own_lengths, own_ids = lengths[key], None if ids is None else ids[key][0]
         if bags.inverse is not None and expands_sequences():
             index = ops.segment_index(rows, own_lengths, bags.inverse[key])
-            rows, own_lengths = rows.index_select(0, index), ops.key_lengths(bags.values, *bags[2:], key)
+            rows, own_lengths = (
+                rows.index_select(0, index),
+                ops.key_lengths(bags.values, bags.lengths, bags.strides, bags.inverse, key),
+            )
             own_ids = None if own_ids is None else own_ids.index_select(0, index)
         result[name] = JaggedTensor(rows.to(dtype), own_ids, own_lengths)
     return result

@@ -1,10 +1,10 @@
 """Modules that change a batch before its lookup: position weights and managed collision."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import torch
-from torch import Tensor
-from torchrec import JaggedTensor
+from torch import Tensor, nn
+from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.modules import feature_processor_, fp_embedding_modules, mc_modules
 
 from recexport.batch.jagged import Bags, bags_of, flat_lengths, keyed
@@ -31,11 +31,11 @@ def _weights_by_position(key: str, weights: Tensor, jagged: JaggedTensor) -> Ten
     return ops.row_lookup([weights[:, None]], layout, positions)[:, 0].to(weights.dtype)
 
 
-def _reweighted(kjt: Any, weights: list[Tensor]) -> Any:
+def _reweighted(kjt: KeyedJaggedTensor, weights: list[Tensor]) -> KeyedJaggedTensor:
     bags = bags_of(kjt)
     # The keys' weights are as many as the ids. This says so without a sum of symbols to prove.
     joined = torch.cat(weights).index_select(0, torch.arange(bags.values.shape[0], device=bags.values.device))
-    return keyed(kjt.keys(), Bags(bags.values, joined, *bags[2:]))
+    return keyed(kjt.keys(), Bags(bags.values, joined, bags.lengths, bags.strides, bags.inverse))
 
 
 def _ones(jagged: JaggedTensor) -> Tensor:
@@ -43,13 +43,15 @@ def _ones(jagged: JaggedTensor) -> Tensor:
 
 
 @substitutes(feature_processor_.PositionWeightedModule, "forward")
-def position_weighted(self: Any, features: JaggedTensor) -> JaggedTensor:
+def position_weighted(self: feature_processor_.PositionWeightedModule, features: JaggedTensor) -> JaggedTensor:
     weights = _weights_by_position("a feature", self.position_weight, features)
     return JaggedTensor(features.values(), weights, flat_lengths(features))
 
 
 @substitutes(feature_processor_.PositionWeightedModuleCollection, "forward")
-def position_weighted_collection(self: Any, features: Any) -> Any:
+def position_weighted_collection(
+    self: feature_processor_.PositionWeightedModuleCollection, features: KeyedJaggedTensor
+) -> KeyedJaggedTensor:
     known = self.position_weights
     weights = [
         _weights_by_position(key, known[key], jagged) if key in known else _ones(jagged)
@@ -59,7 +61,7 @@ def position_weighted_collection(self: Any, features: Any) -> Any:
 
 
 @substitutes(fp_embedding_modules, "apply_feature_processors_to_kjt")
-def apply_processors(features: Any, feature_processors: Any) -> Any:
+def apply_processors(features: KeyedJaggedTensor, feature_processors: Mapping[str, nn.Module]) -> KeyedJaggedTensor:
     weights = [
         feature_processors[key](jagged).weights() if key in feature_processors else _ones(jagged)
         for key, jagged in to_dict(features).items()
@@ -67,24 +69,29 @@ def apply_processors(features: Any, feature_processors: Any) -> Any:
     return _reweighted(features, weights)
 
 
-def _only(kjt: Any, keys: list[str]) -> Any:
+def _only(kjt: KeyedJaggedTensor, keys: list[str]) -> KeyedJaggedTensor:
     return permute(kjt, [kjt.keys().index(key) for key in keys])
 
 
 @substitutes(fp_embedding_modules.FeatureProcessedEmbeddingBagCollection, "forward")
-def processed_bags(self: Any, features: Any) -> Any:
+def processed_bags(
+    self: fp_embedding_modules.FeatureProcessedEmbeddingBagCollection, features: KeyedJaggedTensor
+) -> KeyedTensor:
     processors = self._feature_processors
     if isinstance(processors, feature_processor_.FeatureProcessorsCollection):
         return self._embedding_bag_collection(processors(features))
     kjt = _only(features, sorted(self._feature_names))
     parts = [processors[key](jagged) for key, jagged in to_dict(kjt).items()]
     values, weights = torch.cat([part.values() for part in parts]), torch.cat([part.weights() for part in parts])
-    bags = Bags(values, weights, torch.cat([part.lengths() for part in parts]), *bags_of(kjt)[3:])
+    given = bags_of(kjt)
+    bags = Bags(values, weights, torch.cat([part.lengths() for part in parts]), given.strides, given.inverse)
     return self._embedding_bag_collection(keyed(kjt.keys(), bags))
 
 
 @substitutes(mc_modules.ManagedCollisionCollection, "forward")
-def managed_collision(self: Any, features: Any, mutate_miss_lengths: bool = True) -> Any:
+def managed_collision(
+    self: mc_modules.ManagedCollisionCollection, features: KeyedJaggedTensor, mutate_miss_lengths: bool = True
+) -> KeyedJaggedTensor:
     if not is_exporting() and any(module.training for module in self._managed_collision_modules.values()):
         # Older TorchRec has no such argument.
         return eagerly(_stock_collision, self, features, *([] if mutate_miss_lengths else [False]))
@@ -102,7 +109,7 @@ def managed_collision(self: Any, features: Any, mutate_miss_lengths: bool = True
         values.append(remapped.values())
         lengths.append(remapped.lengths())
     bags = bags_of(kjt)
-    return keyed(kjt.keys(), Bags(torch.cat(values), bags.weights, torch.cat(lengths), *bags[3:]))
+    return keyed(kjt.keys(), Bags(torch.cat(values), bags.weights, torch.cat(lengths), bags.strides, bags.inverse))
 
 
 @substitutes(mc_modules, "_mch_remap")

@@ -2,11 +2,14 @@
 
 import dataclasses
 import itertools
-from typing import Any
+from typing import TypeAlias
 
-from torchrec import JaggedTensor, KeyedTensor
+from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from torchrec.distributed.embedding_types import ShardedEmbeddingTable
 from torchrec.distributed.quant_embedding import ShardedQuantEmbeddingCollection
 from torchrec.distributed.quant_embeddingbag import ShardedQuantEmbeddingBagCollection
+from torchrec.distributed.types import ParameterSharding
+from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 
 from recexport.capture.modules.lookups import collection_layout, pooled, pooling_of, sequences
@@ -16,15 +19,16 @@ from recexport.capture.substitution import static, substitutes
 from recexport.ops.errors import ExportError
 from recexport.ops.tables.layout import Shard, Table
 
+Sharded: TypeAlias = ShardedQuantEmbeddingBagCollection | ShardedQuantEmbeddingCollection
 SERVABLE_KERNELS = ("quant", "quant_uvm", "quant_uvm_caching")
 
 
-def _configs(module: Any) -> list[Any]:
+def _configs(module: Sharded) -> list[BaseEmbeddingConfig]:
     is_pooled = isinstance(module, ShardedQuantEmbeddingBagCollection)
     return module.embedding_bag_configs() if is_pooled else module._embedding_configs
 
 
-def _features(module: Any) -> dict[str, tuple[str, int]]:
+def _features(module: Sharded) -> dict[str, tuple[str, int]]:
     """Each output's key and table, in the order in which TorchRec's sharded module returns them."""
     configs = _configs(module)
     found = {
@@ -36,7 +40,9 @@ def _features(module: Any) -> dict[str, tuple[str, int]]:
     return {name: found[name] for sharding in shardings for name in sharding.embedding_names()}
 
 
-def _joined(config: Any, plan: Any, parts: list[tuple[Table, Any]]) -> Table:
+def _joined(
+    config: BaseEmbeddingConfig, plan: ParameterSharding, parts: list[tuple[Table, ShardedEmbeddingTable]]
+) -> Table:
     """One table from the TBE's table for each of its shards, and the plan's metadata for that shard."""
     widths = {placed.local_metadata.shard_offsets[1]: part.dim for part, placed in parts}
     columns = dict(zip(sorted(widths), itertools.accumulate((widths[start] for start in sorted(widths)), initial=0)))
@@ -57,7 +63,7 @@ def _joined(config: Any, plan: Any, parts: list[tuple[Table, Any]]) -> Table:
 
 
 @static
-def _layout(module: Any) -> str:
+def _layout(module: Sharded) -> str:
     placed = [table for group in module.tbes_configs().values() for table in group.embedding_tables]
     planned = module._sharding_type_device_group_to_sharding_infos.values()
     plans = {info.embedding_config.name: info.param_sharding for infos in planned for info in infos}
@@ -67,7 +73,7 @@ def _layout(module: Any) -> str:
                 f"table {name!r} has the compute kernel {plan.compute_kernel!r}, which cannot be served",
                 hint=f"plan it on one of {', '.join(SERVABLE_KERNELS)}",
             )
-    parts: dict[str, list[tuple[Table, Any]]] = {}
+    parts: dict[str, list[tuple[Table, ShardedEmbeddingTable]]] = {}
     for part, place in zip(tables_of(module.tbes_configs()), placed):
         parts.setdefault(place.name, []).append((part, place))
     configs = _configs(module)
@@ -81,12 +87,12 @@ def _layout(module: Any) -> str:
 
 
 @static
-def _names(module: Any) -> tuple[str, ...]:
+def _names(module: Sharded) -> tuple[str, ...]:
     return tuple(_features(module))
 
 
 @substitutes(ShardedQuantEmbeddingBagCollection, "forward")
-def bags(self: Any, features: Any) -> KeyedTensor:
+def bags(self: ShardedQuantEmbeddingBagCollection, features: KeyedJaggedTensor) -> KeyedTensor:
     layout, tbes = _layout(self), list(self.tbes_configs())
     if hasattr(self, "feature_processors_per_rank"):
         features = self.feature_processors_per_rank[0](features)  # each rank has a copy of the same one
@@ -94,6 +100,6 @@ def bags(self: Any, features: Any) -> KeyedTensor:
 
 
 @substitutes(ShardedQuantEmbeddingCollection, "forward")
-def sharded_sequences(self: Any, features: Any) -> dict[str, JaggedTensor]:
+def sharded_sequences(self: ShardedQuantEmbeddingCollection, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
     layout, tbes = _layout(self), list(self.tbes_configs())
     return sequences(features, storage_of(tbes), layout, _names(self), self._need_indices, output_dtype(tbes[0]))

@@ -1,12 +1,12 @@
 """FBGEMM's table-batched embedding (TBE) forward, and the quantized collections that are built on it."""
 
-from typing import Any
+from typing import TypeAlias
 
 import torch
 from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
 from torch import Tensor
-from torchrec import JaggedTensor, KeyedTensor
+from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.quant import embedding_modules as quantized
 
 from recexport.batch.jagged import lengths_between
@@ -16,6 +16,7 @@ from recexport.capture.modules.tbe.tables import TBE, storage_of, tables_of
 from recexport.capture.substitution import expands_sequences, static, stock, substitutes
 from recexport.ops.errors import ExportError
 
+Quantized: TypeAlias = quantized.EmbeddingBagCollection | quantized.EmbeddingCollection
 ops = torch.ops.recexport
 _stock_bags = stock(quantized.EmbeddingBagCollection.forward)
 _stock_sequences = stock(quantized.EmbeddingCollection.forward)
@@ -30,7 +31,7 @@ class TBEWithLengths(TBE):
 
 
 @static
-def output_dtype(tbe: Any) -> torch.dtype:
+def output_dtype(tbe: TBE) -> torch.dtype:
     kind = SparseType.from_int(tbe.output_dtype)
     if kind not in (SparseType.FP32, SparseType.FP16, SparseType.BF16):
         raise ExportError(
@@ -41,19 +42,19 @@ def output_dtype(tbe: Any) -> torch.dtype:
 
 
 @static
-def _tbe_layout(tbe: Any) -> str:
+def _tbe_layout(tbe: TBE) -> str:
     tables, pooling = tables_of([tbe]), PoolingMode(tbe.pooling_mode).name.lower()
     return collection_layout(tables, [(tables[table].name, table, pooling) for table in tbe.feature_table_map])
 
 
 @static
-def _is_pooled(tbe: Any) -> bool:
+def _is_pooled(tbe: TBE) -> bool:
     return PoolingMode(tbe.pooling_mode) != PoolingMode.NONE
 
 
 @substitutes(TBE, "forward")
 @substitutes(TBE, "_forward_impl")
-def forward_impl(self: Any, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
+def forward_impl(self: TBE, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
     layout, storage = _tbe_layout(self), storage_of([self])
     lengths = lengths_between(offsets).reshape(len(self.feature_table_map), -1)
     if _is_pooled(self):
@@ -66,7 +67,7 @@ def forward_impl(self: Any, indices: Tensor, offsets: Tensor, per_sample_weights
 
 
 @static
-def _collection_layout(collection: Any) -> str:
+def _collection_layout(collection: Quantized) -> str:
     configs = [config for group in collection._key_to_tables.values() for config in group]
     features = [
         (name, index, pooling_of(config)) for index, config in enumerate(configs) for name in config.feature_names
@@ -75,17 +76,17 @@ def _collection_layout(collection: Any) -> str:
 
 
 @static
-def _can_fuse(collection: Any) -> bool:
+def _can_fuse(collection: Quantized) -> bool:
     return all(runs_as(tbe, TBE) and type(tbe)._forward_impl is TBE._forward_impl for tbe in collection._emb_modules)
 
 
 @static
-def _sequence_names(collection: Any) -> tuple[str, ...]:
+def _sequence_names(collection: Quantized) -> tuple[str, ...]:
     return tuple(name for names in collection._embedding_names_by_batched_tables.values() for name in names)
 
 
 @substitutes(quantized.EmbeddingBagCollection, "forward")
-def bags(self: Any, features: Any) -> KeyedTensor:
+def bags(self: quantized.EmbeddingBagCollection, features: KeyedJaggedTensor) -> KeyedTensor:
     if not _can_fuse(self):
         return _stock_bags(self, expand_vbe(features))
     layout, tbes = _collection_layout(self), self._emb_modules
@@ -93,7 +94,7 @@ def bags(self: Any, features: Any) -> KeyedTensor:
 
 
 @substitutes(quantized.EmbeddingCollection, "forward")
-def quantized_sequences(self: Any, features: Any) -> dict[str, JaggedTensor]:
+def quantized_sequences(self: quantized.EmbeddingCollection, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
     if not _can_fuse(self):
         if features.variable_stride_per_key() and not expands_sequences():
             raise ExportError(

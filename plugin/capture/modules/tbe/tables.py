@@ -2,14 +2,12 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
-from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
-    IntNBitTableBatchedEmbeddingBagsCodegen,
-    rounded_row_size_in_bytes,
-)
+from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen as TBE
+from fbgemm_gpu.split_table_batched_embeddings_ops_inference import rounded_row_size_in_bytes
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -18,7 +16,6 @@ from recexport.ops.errors import ExportError
 from recexport.ops.tables.formats import INT8
 from recexport.ops.tables.layout import Pruning, Shard, Table
 
-TBE = IntNBitTableBatchedEmbeddingBagsCodegen
 _STORAGE_AT = {
     EmbeddingLocation.HOST.value: "weights_host",
     EmbeddingLocation.DEVICE.value: "weights_dev",
@@ -37,7 +34,7 @@ class _Maps(NamedTuple):
 _read_before_tracing: dict[nn.Module, _Maps] = {}
 
 
-def _maps(tbe: Any) -> _Maps:
+def _maps(tbe: TBE) -> _Maps:
     if tbe in _read_before_tracing:
         return _read_before_tracing[tbe]
     on_cpu, table = tbe.index_remapping_hash_table_cpu, tbe.index_remapping_hash_table
@@ -70,24 +67,24 @@ def ready_for_export(tbe: nn.Module) -> Iterator[None]:
 
 
 @static
-def _map_from_hash(tbe: Any) -> Any:
-    return _maps(tbe).from_hash
+def _map_from_hash(tbe: TBE) -> Tensor:
+    return cast(Tensor, _maps(tbe).from_hash)
 
 
 @static
-def _storage_names(tbe: Any) -> tuple[str, ...]:
+def _storage_names(tbe: TBE) -> tuple[str, ...]:
     names = dict.fromkeys(_STORAGE_AT.get(place, "weights_uvm") for place in tbe.weights_physical_placements)
     sizes, from_hash = _maps(tbe)
     return (*names, "index_remappings_array" if from_hash is None else "hash") if any(sizes) else (*names,)
 
 
-def storage_of(tbes: Iterable[Any]) -> list[Tensor]:
+def storage_of(tbes: Iterable[TBE]) -> list[Tensor]:
     return [
         _map_from_hash(tbe) if name == "hash" else getattr(tbe, name) for tbe in tbes for name in _storage_names(tbe)
     ]
 
 
-def _check_servable(tbe: Any) -> None:
+def _check_servable(tbe: TBE) -> None:
     name = tbe.embedding_specs[0][0]
     if not isinstance(tbe, TBE) or hasattr(tbe, "kv_embedding_cache"):
         raise ExportError(f"table {name!r} is in a {type(tbe).__name__}, whose rows are not in a tensor")
@@ -100,7 +97,7 @@ def _check_servable(tbe: Any) -> None:
         )
 
 
-def tables_of(tbes: Iterable[Any]) -> list[Table]:
+def tables_of(tbes: Iterable[TBE]) -> list[Table]:
     """The tables of all these TBEs, in order, over `storage_of(tbes)`."""
     tables, first = [], 0
     for tbe in tbes:
