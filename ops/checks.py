@@ -29,7 +29,7 @@ def check_size(elements: int, what: str) -> None:
 
 
 def check_partition(sizes: Tensor, total: int, what: str, whole: str) -> None:
-    """`sizes` must cut `total` things into consecutive runs."""
+    """Raise unless `sizes` cut `total` elements into consecutive runs."""
     # Bounding each size first keeps the sum from wrapping.
     if (at := first_true((sizes < 0) | (sizes > total))) is not None:
         raise InputError(f"{what} {int(sizes.flatten()[at])} at position {at} is outside [0, {total}]")

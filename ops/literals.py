@@ -9,7 +9,7 @@ _LOSES_CONSTANTS = torch.__version__ < "2.14"
 
 
 def _would_be_lost() -> bool:
-    """Before torch 2.14, `run_decompositions` forgets the constant tensors that a decomposition makes."""
+    """Whether this is inside a decomposition, whose constant tensors torch forgets before 2.14."""
     tracer = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
     return getattr(tracer, "decomp_layers", 0) > 0
 

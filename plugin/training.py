@@ -9,10 +9,10 @@ from torch import nn
 
 from recexport import export as export_plain  # first, since it says what to do if FBGEMM cannot load
 from recexport.capture.distributed.checkpoint import in_checkpoint
+from recexport.capture.distributed.chunks import StoredWeight
 from recexport.capture.distributed.model import filled, held_tensors
 from recexport.capture.distributed.modules import process_group_of
 from recexport.capture.distributed.order import warn_if_order_matters
-from recexport.capture.distributed.pieces import Stored
 from recexport.capture.distributed.ranks import on_first_rank
 from recexport.capture.substitution import Options
 from recexport.runtime.program import Program
@@ -56,7 +56,7 @@ def export(
             raise ValueError("a checkpoint goes with the unsharded model, which may be on the meta device")
         return on_first_rank(model, quantize, program_of)
     if checkpoint is None:
-        with filled(model, {tensor: Stored.of(tensor) for tensor in held_tensors(model)}, quantize):
+        with filled(model, {tensor: StoredWeight.of(tensor) for tensor in held_tensors(model)}, quantize):
             return program_of(model)
     with filled(model, in_checkpoint(model, checkpoint, prefix), quantize):
         program = program_of(model)

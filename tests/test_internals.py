@@ -32,7 +32,7 @@ def test_a_size_of_1_stays_symbolic():
     assert sizes[0][0] and sizes[0][1].is_Symbol
 
 
-def test_a_question_about_an_empty_tensor_is_a_guard_that_we_hear_of():
+def test_a_question_about_an_empty_tensor_is_a_guard_that_is_recorded():
     guards = []
 
     def ask(x):

@@ -246,7 +246,7 @@ def indexed(device: torch.device) -> torch.device:
 
 
 def gathering_device(tensors: list[Tensor], target: torch.device) -> torch.device:
-    """The CPU kernels of `all_to_one_device` and `sum_reduce_to_one` ignore their target."""
+    """The device of the result of `all_to_one_device` or `sum_reduce_to_one`, whose CPU kernels ignore `target`."""
     return torch.device("cpu") if all(tensor.device.type == "cpu" for tensor in tensors) else indexed(target)
 
 

@@ -36,7 +36,7 @@ def cause_of(error: BaseException) -> str:
 
 
 def cure() -> str:
-    """The two builds write the same folder, so both must go first."""
+    """The commands that repair an install. FBGEMM's two builds write the same folder, so both must go first."""
     wanted = FBGEMM_FOR_TORCH.get(installed_release("torch") or "")
     pin = f"=={wanted}.*" if wanted else ""
     return f'pip uninstall -y fbgemm-gpu fbgemm-gpu-cpu && pip install "fbgemm-gpu-cpu{pin}"'

@@ -33,7 +33,7 @@ def fake_replaced(operator: OpOverload, fake: Callable[..., object]) -> Iterator
 
 @contextlib.contextmanager
 def _traced_as(operator: OpOverload, key: DispatchKey, kernel: Callable[..., object]) -> Iterator[None]:
-    """Only tracers turn on the Python dispatcher, which is what reads these kernels."""
+    """Give an operator a kernel for the Python dispatcher, which only tracers turn on."""
     before = dict(operator.py_kernels)
     operator.py_kernels[key] = kernel
     operator._dispatch_cache.clear()

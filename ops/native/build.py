@@ -32,7 +32,7 @@ def _target_flags() -> list[str]:
 
 @functools.cache
 def _cpu() -> str:
-    """What decides which instructions run here."""
+    """A description of this CPU's instruction sets."""
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:
@@ -41,7 +41,7 @@ def _cpu() -> str:
 
 
 def fingerprint() -> str:
-    """Two machines with the same one can run each other's build."""
+    """A hash that is equal on two machines only if they can run each other's build."""
     paths = sorted((path for folder in _FOLDERS for path in folder.iterdir()), key=lambda path: path.name)
     sources = [path.read_bytes() for path in paths if path.suffix in (".h", ".cpp")]
     machine = (platform.system(), platform.machine(), platform.libc_ver(), _cpu(), _FLAGS, _target_flags())

@@ -35,7 +35,7 @@ class Library:
             function.restype, function.argtypes = result, parameters
 
     def distinct_samples(self, inverse: Tensor, keys: Sequence[int]) -> tuple[Tensor, Tensor] | None:
-        """As `fused.distinct_samples`, or None for indices that it does not take."""
+        """The operator `recexport::distinct_samples`, or None for indices that the kernel does not take."""
         if not inverse.is_cpu or inverse.dtype not in (torch.int32, torch.int64) or max(keys) >= inverse.shape[0]:
             return None
         inverse = inverse.contiguous()

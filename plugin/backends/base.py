@@ -28,7 +28,7 @@ class Settings:
     max_batch: int | None = None
     max_length: int | None = None
     portable: bool = False  # the graph holds only torch's operators, and so must the result
-    validate: bool = True  # on a GPU, whether to wait for the verdict of the input checks
+    validate: bool = True  # on a GPU, whether to wait for the results of the input checks
 
     def __post_init__(self) -> None:
         for name, given, known in (

@@ -54,7 +54,7 @@ class _Writer:
         self._numbers = itertools.count()
 
     def literal(self, given: object, kind: str = "") -> str:
-        """`kind` is the type of the parameter, from which a list gets its own."""
+        """Write an argument as source. `kind` is the type of its parameter, which a list may need as an annotation."""
         if isinstance(given, fx.Node):
             return self.names[given]
         if isinstance(given, list | tuple):
@@ -135,7 +135,7 @@ def _input_checks(schema: Schema) -> Iterator[str]:
 
 
 def save_torchscript(graph: Graph, schema: Schema, path: PathLike) -> None:
-    """`graph` must be portable."""
+    """Write a portable graph as a TorchScript file."""
     # TorchScript keeps one type for each class, and a type has one `forward`.
     holder, writer = type("Program", (nn.Module,), {})(), _Writer()
     held = [node for node in graph.placeholders if weight_name(node) is not None]

@@ -27,7 +27,7 @@ def _unfit(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def converted(tensor: Tensor, port: Port, where: str) -> Tensor:
-    """`tensor` in the port's type, where that changes no value's meaning."""
+    """Cast a tensor to the port's type, or raise if that would change a value's meaning."""
     dtype = port.torch_dtype
     if tensor.dtype in INTEGERS and dtype in INTEGERS:
         if (at := first_true(_unfit(tensor, dtype))) is not None:
@@ -38,7 +38,7 @@ def converted(tensor: Tensor, port: Port, where: str) -> Tensor:
 
 
 def conformed_ids(ids: Tensor, port: Port, where: str, skip: bool, counts: Tensor | None = None) -> Tensor:
-    """`converted`, where an id that would wrap is a bad id. `counts` has the number of ids of each key."""
+    """Cast ids to the port's type. One that would wrap is a bad id. `counts` has the number of ids of each key."""
     if ids.dtype not in INTEGERS or port.torch_dtype not in INTEGERS:
         return converted(
             ids, port, f"{where} (the ids of {', '.join(map(repr, port.keys[:8]))})" if port.keys else where
@@ -145,7 +145,7 @@ def conformed_kjt(
 
 
 def _selected(bags: Bags, order: Tensor, spare_rows: int) -> Bags:
-    """The keys at `order`, where the place past the end is a key of empty bags."""
+    """Select the keys at `order`. The index past the last key stands for a key whose bags are all empty."""
     assert bags.strides is not None
     lengths = torch.cat([bags.lengths, bags.lengths.new_zeros(spare_rows)])
     strides = torch.cat([bags.strides, bags.strides.new_full((1,), spare_rows)])

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Bags(NamedTuple):
-    """`lengths` is [keys, batch], or flat with `strides`. The rows of `inverse` are in the order of the keys."""
+    """A jagged batch. `lengths` is [keys, batch], or flat with `strides`. `inverse` has its rows in key order."""
 
     values: Tensor
     weights: Tensor | None

@@ -19,7 +19,7 @@ Path = tuple[Hashable, ...]  # the keys, field names and positions that lead to 
 
 @dataclass
 class Tree:
-    """`names` are a container's keys or fields, or the features of one of TorchRec's."""
+    """A node of a pytree that JSON can hold. `names` are a container's keys or fields, or TorchRec's features."""
 
     kind: str
     names: list[Any] = field(default_factory=list)
@@ -124,7 +124,7 @@ def _class_of(tree: Tree) -> type | None:
 
 
 def rebuild(tree: Tree, tensors: Iterator[Tensor]) -> Any:
-    """The value that `tree` describes, around the next of `tensors`."""
+    """Rebuild the value that `tree` describes, taking its tensors from `tensors` in order."""
     kind = tree.kind
     if kind == "tensor":
         return next(tensors)

@@ -34,20 +34,20 @@ def locate(frames: Iterable[tuple[FrameType, int]], paths: dict[nn.Module, str])
 
 
 @dataclass
-class Assumption:
-    """Something about sizes that the trace took for granted."""
+class Guard:
+    """A condition on sizes that the trace assumed."""
 
-    claim: sympy.Basic
+    condition: sympy.Basic
     where: str | None
     by_user: bool  # the model's own Python asked, not an operator choosing between two equal ways
 
 
-def assumption_here(claim: sympy.Basic, paths: dict[nn.Module, str]) -> Assumption:
+def guard_here(condition: sympy.Basic, paths: dict[nn.Module, str]) -> Guard:
     frames = list(traceback.walk_stack(sys._getframe(1)))
     asking = (frame for frame, _ in frames if frame.f_code.co_name in ("__bool__", "__int__", "__index__", "__float__"))
     asker = next((frame.f_back for frame in asking if frame.f_code.co_filename == torch.__file__), None)
     by_user = asker is not None and not is_machinery(asker.f_code.co_filename)
-    return Assumption(claim, locate(reversed(frames), paths), by_user)
+    return Guard(condition, locate(reversed(frames), paths), by_user)
 
 
 def _first_sentence(error: BaseException) -> str:

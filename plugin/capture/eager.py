@@ -1,4 +1,4 @@
-"""A model as the reference for its program: right on variable batches, and afterwards as it was."""
+"""Running a model as the reference for its program: corrected for variable batches, and with its state restored."""
 
 import contextlib
 import copy
@@ -63,7 +63,7 @@ def _on_padded(forward: Callable[..., Any], features: KeyedJaggedTensor, *args: 
 
 
 def _correction(module: nn.Module, expand_sequences: bool) -> Callable[..., object] | None:
-    """Only the two plain float collections read a variable batch as it is meant."""
+    """The wrapper that makes a module read a variable batch rightly, or None if it does, as plain float ones do."""
     if isinstance(module, _POOLED) and not isinstance(module, EmbeddingBagCollection):
         return _on_expanded
     if isinstance(module, _SEQUENCES) and expand_sequences:
@@ -76,7 +76,7 @@ def _modules(model: object) -> list[nn.Module]:
 
 
 def _set_forward(module: nn.Module, forward: Callable[..., object] | None) -> None:
-    """On this instance alone. None leaves it its class's."""
+    """Set `forward` on this instance alone. None restores its class's."""
     vars(module).pop("forward", None)
     if forward is not None:
         vars(module)["forward"] = forward
@@ -116,8 +116,8 @@ def _running_state(module: nn.Module) -> list[Tensor]:
 
 
 @contextlib.contextmanager
-def left_as_found(model: object) -> Iterator[None]:
-    """TorchRec's modules remember their first call, so what they set on themselves meanwhile is undone."""
+def state_restored(model: object) -> Iterator[None]:
+    """Undo what the model's modules set on themselves meanwhile: TorchRec's remember their first call."""
     with contextlib.ExitStack() as undo:
         for module in _modules(model):
             for held in (vars(module), *vars(module).values()):

@@ -11,7 +11,7 @@ from recexport.capture.trace import Call
 
 
 class Example:
-    """Made-up calls have its keys in its order, which quantized modules depend on, whatever the program's are."""
+    """An example call. Generated calls keep its key order, since quantized modules depend on that."""
 
     def __init__(
         self, model: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object], schema: Schema | None
@@ -42,6 +42,6 @@ class Example:
         return shape
 
     def arguments(self, tensors: Sequence[Tensor]) -> tuple[tuple[object, ...], dict[str, object]]:
-        """Around copies of `tensors`, since a model may write to its inputs."""
+        """The args and kwargs of a call that holds copies of `tensors`, since a model may write to its inputs."""
         given = list(rebuild(self._tree, (tensor.clone() for tensor in tensors)).items())
         return tuple(argument for _, argument in given[: self._by_position]), dict(given[self._by_position :])

@@ -55,7 +55,7 @@ def _known_value(variable: Variable) -> Any:
 
 
 def _guard_ones(tensor: variables.TensorVariable, args: Args, kwargs: Kwargs) -> None:
-    """`squeeze` never takes a symbolic size for 1. Once a guard has decided that, the result is eager's."""
+    """Guard on whether each squeezed size is 1. Without that, `squeeze` never takes a symbolic size for 1."""
     shape = tensor.as_proxy().node.meta["example_value"].shape
     dims = tree_leaves([_known_value(given) for given in (*args, *kwargs.values())]) or range(len(shape))
     for dim in dims:
@@ -96,7 +96,7 @@ class Inliner:
         return self._bags[key]
 
     def call(self, proceed: Proceed, tx: Any, callee: Variable, args: Args, kwargs: Kwargs) -> Variable:
-        """Of torch's functions, which Dynamo would put in the graph whole, and of our errors."""
+        """Intercept calls of torch's functions, which Dynamo would put in the graph whole, and of our errors."""
         found = callee.realize()
         if isinstance(found, variables.TorchInGraphFunctionVariable) and id(found.value) in _REPLACEMENTS:
             return tx.push(_inline(tx, _REPLACEMENTS[id(found.value)].replacement, args, kwargs))
@@ -135,7 +135,7 @@ def _around(owner: type, name: str, hook: Callable[..., Any]) -> contextlib.Abst
 
 @contextlib.contextmanager
 def replacements_inlined() -> Iterator[Inliner]:
-    """For Dynamo's traces in this thread, which must be `using` options."""
+    """Make Dynamo's traces in this thread inline our replacements. The thread must be `using` options."""
     inliner = Inliner()
     with (
         convert_frame.compile_lock,

@@ -25,7 +25,7 @@ def _refuse(why: str, *numbers: int) -> None:
 
 
 def _check_shapes(kjt: KeyedJaggedTensor) -> None:
-    """These become guards, so they cost a good batch nothing."""
+    """Refuse fields whose shapes disagree. The conditions become guards, so they cost a good batch nothing."""
     keys, values, weights, lengths, offsets, strides, inverse = fields_of(kjt)
     bounds = offsets if lengths is None else lengths
     if bounds is None or (bounds.dtype not in INTEGERS and bounds.numel() > 0):

@@ -50,7 +50,7 @@ def plain_buffers(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def borrowed(model: nn.Module) -> Iterator[None]:
+def prepared_for_export(model: nn.Module) -> Iterator[None]:
     """Ready `model` for torch.export, and undo that and whatever its modules set on themselves meanwhile."""
     with contextlib.ExitStack() as undo:
         for module in list(model.modules()):

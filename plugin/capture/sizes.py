@@ -11,7 +11,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from recexport.batch.schema import Size
 from recexport.batch.tree import Leaf, Path
-from recexport.capture.diagnosis import Assumption
+from recexport.capture.diagnosis import Guard
 from recexport.internals import expression_of, hint_of
 from recexport.ir.nodes import Shape
 from recexport.ops.errors import ExportError
@@ -40,7 +40,7 @@ def _override(shapes: Any, path: Path) -> Any:
 
 
 class Sizes:
-    """By default the first dimension of each tensor varies, and so do a jagged container's batch and id count."""
+    """The inputs' dynamic dimensions: by default each tensor's first, and a jagged container's batch and id count."""
 
     def __init__(self, leaves: list[Leaf], overrides: dict[str, object], broadcast: bool = False) -> None:
         """With `broadcast`, a jagged batch of one beside larger ones stays one: a user, with many candidates."""
@@ -64,8 +64,8 @@ class Sizes:
     def _is_batch(self, leaf: Leaf, dim: int) -> bool:
         return dim == batch_dim(leaf) and leaf.tensor.shape[dim] in self._batches
 
-    def stand_ins(self, enlarged: bool) -> tuple[Tensor, ...]:
-        """Tensors to trace with, whose values are never read. Enlarged, they hide a meagre example's 0s and 1s."""
+    def placeholders(self, enlarged: bool) -> tuple[Tensor, ...]:
+        """Empty tensors to trace with. `enlarged` makes each dynamic size at least 2, so that none is specialised."""
         factor = 2 if 1 in self._batches else 1
 
         def size(leaf: Leaf, given: object, dims: dict[int, object], dim: int) -> int:
@@ -84,19 +84,23 @@ class Sizes:
             if (dim := batch_dim(leaf)) is not None and self._is_batch(leaf, dim):
                 torch._check(tensor.shape[dim] >= 1)
 
-    def tie_batches(self, traced: Iterable[Tensor], symbols: list[Shape], made: list[Assumption]) -> None:
-        """gather and scatter only bound one batch size by another. Two that are equal in the example are one."""
+    def tie_batches(self, traced: Iterable[Tensor], symbols: list[Shape], guards: list[Guard]) -> None:
+        """Equate batch sizes that are equal in the example, where gather or scatter only bounded one by the other."""
         batches = {
             shape[dim]: tensor.shape[dim]
             for leaf, tensor, shape in zip(self.leaves, traced, symbols)
             if (dim := batch_dim(leaf)) is not None and self._is_batch(leaf, dim)
         }
-        for claim in [each.claim for each in made if not each.by_user and isinstance(each.claim, sympy.Le | sympy.Ge)]:
-            sides = [batches[side] for side in claim.args if side in batches]
+        for condition in [
+            each.condition for each in guards if not each.by_user and isinstance(each.condition, sympy.Le | sympy.Ge)
+        ]:
+            sides = [batches[side] for side in condition.args if side in batches]
             if len(sides) == 2 and hint_of(sides[0]) == hint_of(sides[1]):
                 torch._check(sides[0] == sides[1])
 
-    def judge(self, names: list[str], symbols: list[Shape], traced: list[Tensor], made: list[Assumption]) -> None:
+    def refuse_specialised(
+        self, names: list[str], symbols: list[Shape], traced: list[Tensor], guards: list[Guard]
+    ) -> None:
         """Refuse a trace that holds for some sizes only. `symbols` are the sizes as they were when it began."""
         labels = {
             symbol: sympy.Symbol(f"{name}.size({dim})")
@@ -114,14 +118,14 @@ class Sizes:
             for dim, symbol in enumerate(shape):
                 must_vary = given is None and (leaf.role != "tensor" or self._is_batch(leaf, dim))
                 if must_vary and isinstance(final.get(symbol), int):
-                    culprits = [a for a in made if isinstance(a.claim, sympy.Eq) and a.claim.rhs.is_Integer]
-                    where = next((a.where for a in culprits if a.claim.subs(final) == sympy.true), None)
+                    culprits = [a for a in guards if isinstance(a.condition, sympy.Eq) and a.condition.rhs.is_Integer]
+                    where = next((a.where for a in culprits if a.condition.subs(final) == sympy.true), None)
                     raise ExportError(f"the model specialises {labels[symbol]} to one number", where=where, hint=_HINT)
-        for assumption in made:
-            if assumption.claim.free_symbols <= final.keys() and _can_fail(assumption, final):
+        for guard in guards:
+            if guard.condition.free_symbols <= final.keys() and _can_fail(guard, final):
                 raise ExportError(
-                    f"the trace holds only while {assumption.claim.xreplace(labels)}, which specialises a size",
-                    where=assumption.where,
+                    f"the trace holds only while {guard.condition.xreplace(labels)}, which specialises a size",
+                    where=guard.where,
                     hint=f"{_HINT}, or with a Dim that has these bounds",
                 )
 
@@ -136,20 +140,20 @@ class Sizes:
         return symbols
 
 
-def _can_fail(assumption: Assumption, final: dict[int | sympy.Expr, int | sympy.Expr]) -> bool:
-    claim = assumption.claim.xreplace(final)
-    free = sorted(getattr(claim, "free_symbols", ()), key=str)
-    if assumption.by_user:
-        return bool(free)  # only a question that the known bounds leave open becomes an assumption
+def _can_fail(guard: Guard, final: dict[int | sympy.Expr, int | sympy.Expr]) -> bool:
+    condition = guard.condition.xreplace(final)
+    free = sorted(getattr(condition, "free_symbols", ()), key=str)
+    if guard.by_user:
+        return bool(free)  # only a question that the known bounds leave open becomes a guard
     # Operators take shortcuts at sizes 0 and 1, which give the same result as their general way.
     trials = [2, 3, 5, 64, 1009, 2**24 + 1]
     for turn in range(len(trials)):
-        for step in (1, -1) if isinstance(claim, sympy.Ne) else (0, 1, -1):
+        for step in (1, -1) if isinstance(condition, sympy.Ne) else (0, 1, -1):
             sizes = {
                 symbol: sympy.Integer(trials[(turn + step * index) % len(trials)]) for index, symbol in enumerate(free)
             }
             try:
-                if free and claim.xreplace(sizes) == sympy.false:
+                if free and condition.xreplace(sizes) == sympy.false:
                     return True
             except ZeroDivisionError:
                 continue

@@ -1,4 +1,4 @@
-"""A model small enough for `recexport doctor` to take down the whole route."""
+"""A tiny model, which `recexport doctor` exports, compiles and runs."""
 
 import torch
 from torch import nn

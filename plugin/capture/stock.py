@@ -1,4 +1,4 @@
-"""For those who call torch.export.export or torch.jit.trace themselves."""
+"""Making TorchRec traceable for users who call torch.export.export or torch.jit.trace themselves."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from torchrec import KeyedJaggedTensor
 
 from recexport.batch.jagged import bags_of, fields_of
 from recexport.capture.inlining import replacements_inlined
-from recexport.capture.scope import borrowed, plain_buffers, tracing
+from recexport.capture.scope import plain_buffers, prepared_for_export, tracing
 from recexport.capture.substitution import Options, is_capturing, patched
 from recexport.internals import around_export, pytree_node_replaced
 
@@ -25,7 +25,7 @@ _Context = list[str] | dict[str, list[str]]  # the keys, and those of any invers
 
 
 def _flatten(kjt: KeyedJaggedTensor) -> tuple[list[Tensor | None], _Context]:
-    """Unlike TorchRec's, it ignores filled caches, and keeps the keys of the inverse indices."""
+    """Flatten as TorchRec does, but ignoring filled caches, and keeping the keys of the inverse indices."""
     keys, values, weights, lengths, _, strides, inverse = fields_of(kjt)
     if lengths is None:
         lengths = bags_of(kjt).lengths.reshape(-1)
@@ -44,7 +44,7 @@ def _unflatten(fields: Sequence[object], context: _Context) -> KeyedJaggedTensor
 
 @contextlib.contextmanager
 def _exporting(model: nn.Module) -> Iterator[None]:
-    with borrowed(model), replacements_inlined():  # a strict export traces with Dynamo
+    with prepared_for_export(model), replacements_inlined():  # a strict export traces with Dynamo
         yield
 
 

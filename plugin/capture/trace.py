@@ -15,8 +15,8 @@ from recexport.batch.schema import Port, Schema, identifiers
 from recexport.batch.sharing import keys_sharing_rows
 from recexport.batch.tree import Leaf, Tree, describe, rebuild
 from recexport.capture import refusals
-from recexport.capture.diagnosis import Assumption, assumption_here, explained
-from recexport.capture.scope import borrowed, tracing
+from recexport.capture.diagnosis import Guard, explained, guard_here
+from recexport.capture.scope import prepared_for_export, tracing
 from recexport.capture.sizes import Sizes
 from recexport.capture.substitution import Options, patched
 from recexport.decomps import decompositions
@@ -70,12 +70,12 @@ class Call:
 
 
 class _Trace:
-    """One attempt, and what it learns on the way."""
+    """One attempt at tracing, with the guards and results that it records."""
 
     def __init__(self, model: Callable[..., object], call: Call, sizes: Sizes) -> None:
         self.model, self.call, self.sizes = model, call, sizes
         self.paths = {module: path for path, module in model.named_modules()} if isinstance(model, nn.Module) else {}
-        self.assumptions: list[Assumption] = []
+        self.guards: list[Guard] = []
         self.results: list[Leaf] = []
         self.result = Tree("constant")
         self.symbols: list[Shape] = []
@@ -84,11 +84,11 @@ class _Trace:
     def call_model(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         self.traced, self.symbols = list(tensors), [tuple(map(expression_of, tensor.shape)) for tensor in tensors]
         self.sizes.assume_nonempty(tensors)
-        with on_each_guard(tensors[0], lambda claim: self.assumptions.append(assumption_here(claim, self.paths))):
+        with on_each_guard(tensors[0], lambda condition: self.guards.append(guard_here(condition, self.paths))):
             args, kwargs = self.call.arguments(list(tensors))
             self.results = []
             self.result = describe(self.model(*args, **kwargs), self.results)
-        self.sizes.tie_batches(tensors, self.symbols, self.assumptions)
+        self.sizes.tie_batches(tensors, self.symbols, self.guards)
         return tuple(leaf.tensor for leaf in self.results)
 
     def run(self, enlarged: bool) -> Graph:
@@ -100,10 +100,10 @@ class _Trace:
 
         flat = Flat()
         flat.model = self.model  # type: ignore[assignment]
-        with borrowed(flat), explained(self.paths), _quiet(), sizes_may_be_0():
-            example = self.sizes.stand_ins(enlarged)
+        with prepared_for_export(flat), explained(self.paths), _quiet(), sizes_may_be_0():
+            example = self.sizes.placeholders(enlarged)
             program = torch.export.export(flat, example, dynamic_shapes=(tuple(self.sizes.dims),), strict=False)
-            self.sizes.judge(self.call.names, self.symbols, self.traced, self.assumptions)
+            self.sizes.refuse_specialised(self.call.names, self.symbols, self.traced, self.guards)
             refusals.refuse_randomness(program)
             table = {op: function for op, function in decompositions().items() if op.namespace == "fbgemm"}
             program = program.run_decompositions(table)
@@ -113,7 +113,7 @@ class _Trace:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """torch.export prints the partial graph on an error, and warns of things that our errors say better."""
+    """Silence torch.export, which prints the partial graph on an error, and warns of what our errors say better."""
     logs = [
         logging.getLogger(name)
         for name in (
@@ -138,7 +138,7 @@ def _first_trace(model: Callable[..., object], call: Call, overrides: dict[str, 
     varying, broadcast = Sizes(call.leaves, overrides), Sizes(call.leaves, overrides, broadcast=True)
     attempts = [(varying, True)]
     # Enlarging keeps proportions between sizes, but not such relations as offsets being one longer.
-    if [tensor.shape for tensor in varying.stand_ins(True)] != [leaf.tensor.shape for leaf in call.leaves]:
+    if [tensor.shape for tensor in varying.placeholders(True)] != [leaf.tensor.shape for leaf in call.leaves]:
         attempts.append((varying, False))
     if broadcast.dims != varying.dims:
         attempts.append((broadcast, True))

@@ -26,7 +26,7 @@ class Foreign:
 
 
 def kind_of(path: str) -> str:
-    """By its contents: "torchscript", "onnx" or "pt2". `load` explains a file that is none of them."""
+    """Tell from a file's contents whether it is "torchscript", "onnx" or "pt2". `load` explains any other."""
     with open(path, "rb") as file:
         if file.read(1) == b"\x08":  # the tag of ONNX's first field
             return "onnx"
@@ -74,6 +74,6 @@ def open_artifact(path: str, threads: int | None = None) -> Runnable | Foreign:
 
 
 def device_of(artifact: Runnable | Foreign) -> torch.device:
-    """Where its inputs belong."""
+    """The device on which an artifact expects its inputs."""
     weights = artifact._graph.weights.values() if isinstance(artifact, Runnable) else ()
     return next((weight.device for weight in weights), torch.device("cpu"))

@@ -29,7 +29,7 @@ _REQUESTS, _WARM_UP, _FEWEST_CALLS = 16, 3, 10
 
 
 def _latencies(function: Callable[..., object], requests: Sequence[Request], seconds: float) -> list[float]:
-    """In microseconds, sorted. Each call gets new containers, as in a server: TorchRec's keep what they computed."""
+    """Sorted latencies in microseconds. Each call gets new containers, as in a server, with no cached fields."""
     wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
     found: list[float] = []
     with torch.no_grad():

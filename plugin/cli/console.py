@@ -21,7 +21,7 @@ class Outcome(NamedTuple):
 
 
 def describe_error(error: BaseException) -> str:
-    """Our own errors in full, since they are short. Of any other, its first line."""
+    """The text to show for an error: ours in full, and the first line of any other."""
     if isinstance(error, CommandError | ExportError | InputError | ImportError):
         return str(error).strip()
     if isinstance(error, OSError) and error.filename:

@@ -39,7 +39,7 @@ def _contents(graph: Graph) -> dict[str, object]:
 
 
 def _pt2(options: argparse.Namespace) -> tuple[str, str, dict[str, object]]:
-    """Without --load, none of the file's code runs."""
+    """Describe a .pt2 file. Without --load, none of its code runs."""
     found = archive.read(options.file)
     settings, portable = found.manifest.get("compiled"), found.manifest["portable"]
     format = ("aoti" if portable else "compiled") if settings else ("portable" if portable else "program")

@@ -15,7 +15,7 @@ from recexport.cli.console import Outcome, describe_error
 
 @contextlib.contextmanager
 def _stdout_reserved() -> Iterator[None]:
-    """The report alone goes to stdout, whatever the user's code or a native library prints."""
+    """Keep stdout for the report, whatever the user's code or a native library prints."""
     sys.stdout.flush()
     kept = os.dup(1)
     os.dup2(2, 1)
@@ -29,7 +29,7 @@ def _stdout_reserved() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _libraries_quiet() -> Iterator[None]:
-    """Their logs and their deprecations of each other. Warnings for the user still show, in one line."""
+    """Hide the libraries' logs and deprecation warnings. Warnings for the user still show, in one line."""
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings():

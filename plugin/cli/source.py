@@ -26,7 +26,7 @@ def _failure(what: str, error: Exception, file: str | None) -> CommandError:
 
 
 def _function(text: str) -> tuple[Any, str | None]:
-    """As `python -m` and `python file.py` would, it looks in the current folder or the file's."""
+    """Import the named function, from the current folder as `python -m` would, or from its file's folder."""
     name, _, attribute = text.rpartition(":")
     if not name or not attribute:
         raise CommandError(f"the source must be module:function or file.py:function, not {text!r}")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def _number(error: float | None) -> float | str | None:
-    """JSON has no infinity."""
+    """A number that JSON can hold, which infinity is not."""
     return error if error is None or math.isfinite(error) else str(error)
 
 
@@ -45,7 +45,7 @@ def against_model(path: str, given: source.Source, tolerance: float | None = Non
 
 
 def _against_graph(path: str, tolerance: float | None) -> Outcome:
-    """This checks the compiler and this machine. It cannot check the export."""
+    """Compare a compiled file with its own graph. This checks the compiler and this machine, but not the export."""
     with step(f"Loading {path}"):
         program = open_artifact(path)
     if isinstance(program, Foreign):

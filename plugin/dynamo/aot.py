@@ -39,7 +39,7 @@ def for_inference(
     inputs: Sequence[object],
     compiler: Callable[[fx.GraphModule, set[int]], Callable[..., object]],
 ) -> Callable[..., object]:
-    """`compiler` gets a functional graph, and the places of the parameters and buffers that the graph only reads."""
+    """Trace to a functional graph. `compiler` gets it, and the positions of its read-only parameters and buffers."""
 
     def compile_functional(functional: fx.GraphModule, _: list[object]) -> Callable[..., object]:
         facts: Any = TracingContext.get().fw_metadata
@@ -59,17 +59,17 @@ def for_inference(
 
 
 @contextlib.contextmanager
-def apart_from_the_call() -> Iterator[None]:
-    """For building during a first call, which AOTAutograd watches with a dispatch mode."""
+def outside_dispatch_modes() -> Iterator[None]:
+    """Leave the dispatch mode with which AOTAutograd watches a first call, so that we can compile during it."""
     with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
         yield
 
 
-def _is_true_now(claim: torch.SymBool) -> bool:
+def _is_true_now(condition: torch.SymBool) -> bool:
     """AOTAutograd asks whether a saved tensor has the strides that it was traced with, and fixes them to the example's
     if not. Obliviously the answer is always no."""
     with shape_config.patch(backed_size_oblivious=False):  # type: ignore[attr-defined]
-        return guard_or_true(claim)
+        return guard_or_true(condition)
 
 
 def for_training(module: fx.GraphModule, inputs: list[Tensor | int | torch.SymInt | None]) -> Callable[..., object]:

@@ -11,9 +11,9 @@ from torch import Tensor, fx
 from recexport.backends.base import Settings
 from recexport.backends.choice import build
 from recexport.backends.registry import backend_named
-from recexport.dynamo.aot import apart_from_the_call
+from recexport.dynamo.aot import outside_dispatch_modes
 from recexport.dynamo.lifting import Lifted, schema_of
-from recexport.dynamo.weights import FollowedWeights
+from recexport.dynamo.weights import WeightTracker
 from recexport.internals import sizes_of_0_and_1_dynamic
 from recexport.ir.nodes import value
 from recexport.passes.pipeline import AFTER_CAPTURE, run_passes
@@ -21,7 +21,7 @@ from recexport.runtime.blame import blame
 
 
 def _check_device(settings: Settings, arguments: Sequence[object]) -> None:
-    """The Python around a graph expects its results where the model would have put them."""
+    """Refuse a `device` other than the arguments': the Python around a graph expects its results there."""
     found = {argument.device for argument in arguments if isinstance(argument, Tensor)}
     wanted = torch.device(settings.device) if settings.device else None
     if wanted and found and not any(wanted in (device, torch.device(device.type)) for device in found):
@@ -29,14 +29,14 @@ def _check_device(settings: Settings, arguments: Sequence[object]) -> None:
 
 
 class Inference:
-    """Called with a list of the functional graph's arguments. It builds on the first call, from real weights."""
+    """A callable for a functional graph. It compiles on the first call, when it has the real weights."""
 
     def __init__(self, module: fx.GraphModule, state: set[int], settings: Settings) -> None:
         self._lifted, self._settings = Lifted(module, state), settings
-        self._weights: FollowedWeights | None = None
+        self._weights: WeightTracker | None = None
         self._building = threading.Lock()
 
-    def _build(self, arguments: list[Any]) -> FollowedWeights:
+    def _build(self, arguments: list[Any]) -> WeightTracker:
         _check_device(self._settings, arguments)
         graph = self._lifted.graph(arguments)
         schema = schema_of(graph, self._lifted.inputs(arguments))
@@ -49,12 +49,12 @@ class Inference:
         needs_gpu = dense != "auto" and "cpu" not in backend_named(dense).device_types
         on_cpu = not needs_gpu and all(weight.is_cpu for weight in graph.weights.values())
         self._result_devices = None if on_cpu else [value(result).device for result in results]
-        weights = FollowedWeights(graph, bind, self._lifted.places_of_weights(graph), on_cpu)
+        weights = WeightTracker(graph, bind, self._lifted.weight_positions(graph), on_cpu)
         weights.binding(arguments)
         return weights
 
-    def _built(self, arguments: list[Any]) -> FollowedWeights:
-        with self._building, apart_from_the_call(), sizes_of_0_and_1_dynamic():
+    def _built(self, arguments: list[Any]) -> WeightTracker:
+        with self._building, outside_dispatch_modes(), sizes_of_0_and_1_dynamic():
             self._weights = self._weights or self._build(arguments)
             return self._weights
 

@@ -1,4 +1,4 @@
-"""AOTAutograd's graph as a `Graph`: weights told from inputs, with tensors in and fresh tensors out."""
+"""AOTAutograd's graph as a `Graph`: weights separated from inputs, with tensors in and fresh tensors out."""
 
 import operator
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ _GATHERS = (aten.embedding.default, aten.embedding_bag.padding_idx, aten.index.T
 
 
 def _is_weight(node: fx.Node, is_state: bool) -> bool:
-    """Following a weight costs each call a comparison, so a large one that is never packed stays an input."""
+    """Whether to bind a placeholder as a weight. Each call compares those, so a large unpacked one stays an input."""
     if any(is_call(user, *LOOKUPS) and node in argument(user, "storage") for user in node.users):
         return True
     found = value(node)
@@ -38,7 +38,7 @@ def _is_weight(node: fx.Node, is_state: bool) -> bool:
 
 
 def _stays_in_torch(result: fx.node.Argument) -> bool:
-    """An executable returns tensors only, and may copy a view of an argument, which AOTAutograd expects to alias it."""
+    """Whether torch must compute a result: it is no tensor, or AOTAutograd expects it to alias an argument."""
     if not is_tensor(result):
         return True
     while is_view(result) or (is_call(result, operator.getitem) and is_view(operand(result))):
@@ -47,7 +47,7 @@ def _stays_in_torch(result: fx.node.Argument) -> bool:
 
 
 def _computing(module: fx.GraphModule, results: Sequence[fx.node.Argument]) -> fx.GraphModule:
-    """A copy with these results, and no node but the placeholders that they do not need."""
+    """A copy of the module that returns `results`. It keeps every placeholder, and drops other dead nodes."""
     nodes = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
     nodes.graph_copy(module.graph, copies)
@@ -78,13 +78,13 @@ class Lifted:
                     int(size)  # Dynamo guards a table's size, even if it is neither a parameter nor a buffer
         results = Graph(module, {}).results
         self._in_torch = [_stays_in_torch(result) for result in results]
-        aside = [result for result, in_torch in zip(results, self._in_torch) if in_torch]
-        self._aside = _computing(module, aside).forward if aside else None
+        others = [result for result, in_torch in zip(results, self._in_torch) if in_torch]
+        self._torch_results = _computing(module, others).forward if others else None
         self._input_places: list[int] = []
         # The passes share rows by inverse indices that are an input, as they are after `export`.
         inverses = dict.fromkeys(Batch.of(check).inverse for check in Graph(module, {}).calls(_CHECK))
         reordered = [inverse for inverse in inverses if inverse and _is_reordered_input(inverse)]
-        self._before = _computing(module, reordered).forward if reordered else None
+        self._extra_inputs = _computing(module, reordered).forward if reordered else None
         for place, inverse in enumerate(reordered, len(placeholders)):
             with module.graph.inserting_after(placeholders[-1]):
                 node = module.graph.placeholder(f"inverse_{place}")
@@ -92,8 +92,8 @@ class Lifted:
             inverse.replace_all_uses_with(node)
 
     def extended(self, arguments: list[Any]) -> list[Any]:
-        """With the inputs that are computed before the graph runs. The other methods take these."""
-        return arguments if self._before is None else [*arguments, *self._before(*arguments)]
+        """Append the inputs that are computed before the graph runs. The other methods take the longer list."""
+        return arguments if self._extra_inputs is None else [*arguments, *self._extra_inputs(*arguments)]
 
     def graph(self, arguments: list[Any]) -> Graph:
         graph = Graph(self._module, {}).copy()
@@ -118,7 +118,7 @@ class Lifted:
         self._input_places = [node.meta["place"] for node in graph.inputs]
         return graph
 
-    def places_of_weights(self, graph: Graph) -> dict[str, int]:
+    def weight_positions(self, graph: Graph) -> dict[str, int]:
         weights = [node for node in graph.placeholders if weight_name(node) is not None and "place" in node.meta]
         return {node.meta["weight"]: node.meta["place"] for node in weights}
 
@@ -126,14 +126,14 @@ class Lifted:
         return [arguments[place] for place in self._input_places]
 
     def outputs(self, arguments: list[Any], results: Sequence[Tensor]) -> Sequence[object]:
-        if self._aside is None:
+        if self._torch_results is None:
             return results
-        own, aside = iter(results), iter(self._aside(*arguments[: self._given]))
-        return [next(aside if in_torch else own) for in_torch in self._in_torch]
+        own, others = iter(results), iter(self._torch_results(*arguments[: self._given]))
+        return [next(others if in_torch else own) for in_torch in self._in_torch]
 
 
 def _roles(graph: Graph) -> dict[fx.Node, str]:
-    """Of the inputs that are inverse indices, or whose size counts ids or bags and not samples."""
+    """The schema's role for the inputs that are inverse indices, or whose size counts ids or bags."""
     batches = [Batch.of(check) for check in graph.calls(_CHECK)]
     ragged = [batch.ids for batch in batches] + [batch.lengths for batch in batches if batch.lengths and batch.strides]
     counts = {symbol for node in ragged for symbol in _symbols(value(node).shape[0])}
@@ -168,7 +168,7 @@ def schema_of(graph: Graph, inputs: list[Any]) -> Schema:
 
 
 def _read_sizes_from_tensors(graph: Graph) -> None:
-    """Dynamo passes each symbolic size as an argument of its own."""
+    """Replace the symbolic sizes that Dynamo passes as arguments with reads of a tensor's size."""
     body = next(node for node in graph.nodes if node.op != "placeholder")
     tensors = [node for node in graph.inputs if isinstance(value(node), Tensor)]
     tensors.sort(key=lambda node: bool(node.users))  # the last holder of a size is the one that is read

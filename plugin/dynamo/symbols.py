@@ -33,7 +33,7 @@ def _counts_samples_or_ids(source: Source, size: int, batch_is_one: bool) -> boo
 
 @contextlib.contextmanager
 def batch_sizes_symbolic(batch_is_one: bool) -> Iterator[None]:
-    """`batch_is_one` says that a tensor of one row holds one sample, and not a row for all samples."""
+    """Keep counts of samples and ids symbolic at 0 and 1. With `batch_is_one`, a lone row counts as a sample."""
     create = symbolic_shapes.ShapeEnv.create_symbol
 
     def create_symbol(
@@ -78,6 +78,6 @@ def name_batch_sizes(batches: Iterable[int | torch.SymInt]) -> None:
             symbol = shapes.create_symbol(hint_of(batch), source, varying, do_not_specialize_zero_one=True)
             _replace(shapes, count, quotient.divisor * symbol - offset)
     for guard in symbolic[0].node.shape_env.guards if symbolic else ():
-        claim = shapes.replace(guard.expr)
-        if isinstance(claim, sympy.Eq) and claim.lhs.is_Symbol and claim.rhs.is_Symbol:
-            _replace(shapes, claim.lhs, claim.rhs)
+        condition = shapes.replace(guard.expr)
+        if isinstance(condition, sympy.Eq) and condition.lhs.is_Symbol and condition.rhs.is_Symbol:
+            _replace(shapes, condition.lhs, condition.rhs)

@@ -1,4 +1,4 @@
-"""Following weights that change between calls.
+"""Noticing weights that change between calls, and binding them again.
 
 An executable reads tables in place, and packs copies of the other weights. A write through `.data` or NumPy leaves no
 trace but in the bytes, so each call compares those with a snapshot.
@@ -65,7 +65,7 @@ class _Cached(NamedTuple):
     watchers: list[weakref.ref[Tensor]]  # which drop this entry when a weight dies
 
 
-class FollowedWeights:
+class WeightTracker:
     """Models of one class may share a graph, so there is a binding for each set of weights that is still alive."""
 
     def __init__(self, graph: Graph, bind: Bind, places: dict[str, int], reads_in_place: bool) -> None:

@@ -45,13 +45,13 @@ class Archive:
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
-    """Of a contiguous CPU tensor, without a copy."""
+    """The bytes of a contiguous CPU tensor, without a copy."""
     flat = tensor.detach().cpu().contiguous()
     return flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy().data
 
 
 def _write_records(path: Path, records: dict[str, Pieces], weights: dict[str, Tensor]) -> None:
-    """Each record's content starts at a multiple of the alignment."""
+    """Write a zip file in which each record's content starts at a multiple of the alignment."""
     with open(path, "wb") as handle, zipfile.ZipFile(handle, "w") as file:
         for name, pieces in records.items():
             entry = zipfile.ZipInfo(_ROOT + name)
@@ -161,7 +161,7 @@ def _read(file: zipfile.ZipFile, memory: mmap.mmap, path: PathLike) -> Archive:
 
 
 def read(path: PathLike) -> Archive:
-    """The weights are private mappings of the file: processes share its pages until one of them writes."""
+    """Open a file. The weights are private mappings of it: processes share its pages until one of them writes."""
     with open(path, "rb") as handle:
         if not b"PK".startswith(handle.read(2)):
             raise ExportError(f"{path} is not a recexport file")

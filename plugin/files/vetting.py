@@ -84,7 +84,7 @@ def _is_weight_name(name: str) -> bool:
 
 
 def _is_plain_tree(text: str) -> bool:
-    """Any other kind of node could name a module to import."""
+    """Whether a pytree spec holds only tuples and empty dicts. Any other node could name a module to import."""
 
     def is_plain(tree: dict[str, Any]) -> bool:
         kind = (tree["type"], tree["context"])

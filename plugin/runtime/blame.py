@@ -19,7 +19,7 @@ _ABOUT_THE_BATCH = re.compile(
 
 
 def _check_against_schema(schema: Schema, flat: list[Tensor]) -> None:
-    """The plain checks, for a graph whose own have become assertions that know no names or values."""
+    """Check a batch against the schema. A portable graph's own assertions cannot name a feature or a value."""
     for index, port in enumerate(schema.inputs):
         fields = {"values": flat[index]}
         for other, tensor in zip(schema.inputs[index + 1 :], flat[index + 1 :]):

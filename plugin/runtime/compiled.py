@@ -26,7 +26,7 @@ class CompiledProgram(Runnable):
     def _bind(self, weights: dict[str, Tensor]) -> Run:
         return self._executable.bind(weights)
 
-    def _runs_on_its_tables(self) -> bool:
+    def _reads_tables_in_place(self) -> bool:
         return self._executable.reads_tables_in_place
 
     def save(self, path: PathLike) -> None:

@@ -19,5 +19,5 @@ def load(path: PathLike) -> Program | CompiledProgram:
     else:
         program = Program(found.graph, found.schema, is_portable=found.manifest["portable"])
     # The mapping is private, so a new row costs a copy of its page alone.
-    program._private = {name for name, weight in found.graph.weights.items() if weight.is_contiguous()}
+    program._owned = {name for name, weight in found.graph.weights.items() if weight.is_contiguous()}
     return program

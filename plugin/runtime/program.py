@@ -1,4 +1,4 @@
-"""An exported model, and every way out of it."""
+"""An exported model, and the methods that compile or save it."""
 
 from typing import TYPE_CHECKING
 
@@ -32,11 +32,11 @@ class Program(Runnable):
     @property
     def exported_program(self) -> ExportedProgram:
         """The graph with plain, named tensors in and out. `flatten` gives its inputs."""
-        return self._lent_graph().to_exported()
+        return self._shared_graph().to_exported()
 
     def portable(self) -> "Program":
         """The same program in operators that ship with torch. Quantized tables stay quantized."""
-        return self if self._is_portable else Program(to_portable(self._lent_graph()), self._schema, is_portable=True)
+        return self if self._is_portable else Program(to_portable(self._shared_graph()), self._schema, is_portable=True)
 
     def compile(
         self,
@@ -56,7 +56,7 @@ class Program(Runnable):
 
         named = None if device is None else str(torch.device(device))
         settings = Settings(named, dense, precision, max_batch, max_length, self._is_portable, validate)
-        return CompiledProgram(self._lent_graph(), self._schema, settings)
+        return CompiledProgram(self._shared_graph(), self._schema, settings)
 
     def save(self, path: PathLike) -> None:
         """Write a standard .pt2, atomically. A portable program's opens with `torch.export.load` and torch alone."""
@@ -67,7 +67,7 @@ class Program(Runnable):
         """The sparse and the dense half: `dense.module()(*sparse.module()(*flat))` gives the flat outputs."""
         from recexport.backends.split.cut import halves
 
-        return halves(self._lent_graph(), self._schema)
+        return halves(self._shared_graph(), self._schema)
 
     def tensorrt_plans(self, *, max_batch: int, max_length: int | None = None, precision: str = "fp32") -> list[bytes]:
         """The dense part's serialized TensorRT plans. The RTX flavour builds them without a GPU."""

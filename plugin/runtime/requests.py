@@ -99,7 +99,7 @@ def _keyed_tensor(tree: Tree, read_values: Read, where: str) -> Read:
 
 
 def _keyed_jagged(keys: list[str], ports: dict[str, Port], where: str, skip: bool) -> Read:
-    """A batch that already is as the example was passes through. Any other takes the general way."""
+    """The reader of a KeyedJaggedTensor. One with the example's keys and types passes through unconverted."""
     count, dtypes = len(keys), [port.torch_dtype for port in ports.values()]
     weighted, variable = "weights" in ports, "strides" in ports
 

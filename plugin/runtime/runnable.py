@@ -29,20 +29,20 @@ class Runnable:
         self._calls_in_flight: list[None] = []
         self._writing = False
         self._writer = threading.RLock()
-        self._private: set[str] = set()  # weights that nobody else sees, and that may be written in place
+        self._owned: set[str] = set()  # weights that nobody else sees, and that may be written in place
 
     def _bind(self, weights: dict[str, Tensor]) -> Run:
         """The function from flat inputs to flat outputs, with these weights."""
         raise NotImplementedError
 
-    def _runs_on_its_tables(self) -> bool:
+    def _reads_tables_in_place(self) -> bool:
         """Whether a row that is written in place takes effect without binding again."""
         return True
 
-    def _lent_graph(self) -> Graph:
-        """The graph, for something that goes on sharing its weights."""
+    def _shared_graph(self) -> Graph:
+        """The graph, for a caller that will share its weights. They are then no longer written in place."""
         with self._writer:
-            self._private.clear()
+            self._owned.clear()
             return self._graph
 
     def flatten(self, /, *args: object, **kwargs: object) -> tuple[Tensor, ...]:
@@ -68,7 +68,7 @@ class Runnable:
 
     def weights(self) -> dict[str, Tensor]:
         """The weights by name, to read. A model's parameters and buffers have the names of its `state_dict`."""
-        return dict(self._lent_graph().weights)
+        return dict(self._shared_graph().weights)
 
     def update(
         self,
@@ -94,23 +94,23 @@ class Runnable:
             changes += [(name, *given) for name, given in (rows or {}).items()]
             writes = [write for change in changes for write in row_writes(old, *change)]
             for name in {write.name for write in writes} - fresh.keys():
-                if not (name in self._private and self._runs_on_its_tables() and only_looked_up(old, name)):
+                if not (name in self._owned and self._reads_tables_in_place() and only_looked_up(old, name)):
                     fresh[name] = old.weights[name].clone(memory_format=torch.contiguous_format)
             for write in writes:
                 if write.name in fresh:
                     write.apply(fresh[write.name])
             graph = Graph(old.module, old.weights | fresh, old.ranges)
             run = self._bind(graph.weights) if fresh else self._run
-            with self._alone():
+            with self._exclusive():
                 for write in writes:
                     if write.name not in fresh:
                         write.apply(graph.weights[write.name])
                 self._graph, self._run = graph, run
-            self._private |= fresh.keys()
+            self._owned |= fresh.keys()
 
     @contextlib.contextmanager
-    def _alone(self) -> Iterator[None]:
-        """For the holder of `_writer`: calls in flight end first, and new ones wait."""
+    def _exclusive(self) -> Iterator[None]:
+        """Wait for the calls in flight, and hold off new ones. The caller must hold `_writer`."""
         self._writing = True
         try:
             while self._calls_in_flight:

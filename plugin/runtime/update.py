@@ -88,7 +88,7 @@ def _check_rows(table: Table, rows: Tensor, values: Tensor) -> None:
 
 
 def row_writes(graph: Graph, name: str, rows: Tensor | None, values: Tensor) -> Iterator[Write]:
-    """For these `rows` of a table, or for all of it."""
+    """Check and encode new values for these `rows` of a table, or for all of it."""
     table, storage = _table(graph, name)
     rows = torch.arange(table.rows) if rows is None else torch.as_tensor(rows)
     _check_rows(table, rows, values)

@@ -58,7 +58,7 @@ class Output:
 
 
 def usual_scales(batches: Sequence[Sequence[Output]]) -> dict[str, float]:
-    """Of each output, over all batches: the one score of a batch of 1 may be near zero by chance."""
+    """Each output's scale over all batches, since the one score of a batch of 1 may be near zero by chance."""
     scales: dict[str, list[float]] = {}
     for output in (output for outputs in batches for output in outputs):
         scales.setdefault(output.name, []).append(output.scale())
@@ -72,7 +72,7 @@ def _constants(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, object]]:
         yield from _constants(child, (*path, name))
 
 
-def opened(result: object) -> list[Leaf]:
+def flattened(result: object) -> list[Leaf]:
     """A copy of a result's tensors and numbers, which no later call can overwrite."""
     leaves: list[Leaf] = []
     for path, constant in _constants(describe(result, leaves)):
@@ -83,7 +83,7 @@ def opened(result: object) -> list[Leaf]:
 
 
 def paired(got: list[Leaf], want: list[Leaf]) -> list[Output]:
-    """By name where both have the same names, and else in order, as for an artifact that returns a flat tuple."""
+    """Pair two results' tensors by name, or in order if the names differ, as when an artifact returns a flat tuple."""
     if len(got) != len(want):
         raise Mismatch(f"the program returns {len(got)} tensors, not {len(want)}")
     by_path = {leaf.path: leaf for leaf in got}

@@ -29,7 +29,7 @@ class Recipe:
 
 
 class Impossible(Exception):
-    """Why these inputs have no batch of a kind."""
+    """Raised, with the reason, when these inputs admit no batch of some kind."""
 
 
 def _is_batch(size: object) -> bool:
@@ -113,7 +113,7 @@ class Generator:
         self._fixed = "the batch size is fixed" if not batches else self._tied
 
     def _tied_integers(self, plain: list[Port]) -> str | None:
-        """Plain tensors such as ids and their offsets describe each other. A wrong guess at how can crash a model."""
+        """Why the batch size cannot vary: integer tensors may describe each other, as ids and offsets do."""
         counts = [self._ports[roles["values"]].shape[0] for roles, _ in self._jagged]
         integers = [port for port in plain if _is_integer(port) and port.shape and port.shape[0] not in counts]
         own = [port.name for port in integers if isinstance(port.shape[0], Size) and not _is_batch(port.shape[0])]
@@ -174,7 +174,7 @@ class Generator:
         return self._draw(recipe)
 
     def batch_size(self, recipe: Recipe) -> int:
-        """The nearest to the recipe's that the inputs allow."""
+        """The batch size nearest to the recipe's that the inputs allow."""
         batch = self._batch if self._fixed or recipe.batch is None else _clipped(recipe.batch, (1, self._max_batch))
         for name in self._batch_names & self._bounds.keys():
             batch = _clipped(batch, self._bounds[name]) if self._numbers[name] == self._batch else batch
@@ -206,7 +206,7 @@ class Generator:
         ]
 
     def _number(self, name: str, batch: int, recipe: Recipe) -> int:
-        """A named size of the plain tensors. Such as a padded length never grows, since the model may bound it."""
+        """Choose a named size of the plain tensors. A padded length never grows, since the model may bound it."""
         own = self._numbers[name]
         if name in self._batch_names:
             return self._scaled(own, batch)
@@ -215,7 +215,7 @@ class Generator:
         return _clipped(self._random.randint(1, max(own, 1)), self._bounds.get(name, (0, None)))
 
     def _scaled(self, rows: int, batch: int) -> int:
-        """Inputs whose batch is a multiple of another's stay so."""
+        """Scale a batch size, so that inputs whose batch is a multiple of another's stay so."""
         return rows if batch == self._batch else batch * max(1, rows // self._batch)
 
     def _bags(self, recipe: Recipe, batch: int) -> tuple[dict[Feature, list[int]], dict[Feature, list[int]]]:
@@ -287,7 +287,7 @@ class Generator:
         return rows[torch.randint(len(rows), (count,), generator=self._torch_random)]
 
     def _in_range(self, limit: int, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
-        """Any ids of a table, with its first and last among them."""
+        """Random ids of a table, with its first and last among them."""
         limit = min(limit, torch.iinfo(dtype).max + 1)
         ids = torch.randint(limit, tuple(shape), generator=self._torch_random)
         if ids.numel() > 2:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from recexport.backends.base import Settings
 from recexport.batch.tree import Leaf
-from recexport.capture.eager import corrected, left_as_found
+from recexport.capture.eager import corrected, state_restored
 from recexport.capture.example import Example
-from recexport.verification.comparison import TOLERANCES, Mismatch, Output, opened, paired, usual_scales
+from recexport.verification.comparison import TOLERANCES, Mismatch, Output, flattened, paired, usual_scales
 from recexport.verification.synthetic import Generator, Impossible
 
 
@@ -29,7 +29,7 @@ class Batch:
 
 @dataclass(repr=False)
 class Report:
-    """False if the program differs from the model, or if no batch but the example could be compared."""
+    """The result of `verify`. It is false if the program differs, or if only the example could be compared."""
 
     batches: list[Batch]
     tolerance: float
@@ -65,8 +65,8 @@ class Report:
         return "\n".join([*lines, *self.notes])
 
 
-def _said(error: Exception) -> str:
-    """TorchScript puts its message last, after a traceback."""
+def _message(error: Exception) -> str:
+    """An error's message in one line. TorchScript puts it last, after a traceback."""
     lines = str(error).strip().splitlines() or [""]
     return (lines[-1] if "TorchScript" in lines[0] else f"{type(error).__name__}: {lines[0]}")[:200]
 
@@ -96,7 +96,7 @@ class _Trial:
 
     def _result(self, function: Callable[..., object], tensors: list[Tensor]) -> list[Leaf]:
         args, kwargs = self._example.arguments(tensors)
-        return opened(function(*args, **kwargs))
+        return flattened(function(*args, **kwargs))
 
     def refusal(self, tensors: list[Tensor]) -> Exception | None:
         try:
@@ -114,11 +114,11 @@ class _Trial:
         try:
             want = self._result(self._model, tensors)
         except Exception as error:
-            return self.record(Batch(name, "skipped", None, f"the model raises {_said(error)}", *arguments))
+            return self.record(Batch(name, "skipped", None, f"the model raises {_message(error)}", *arguments))
         try:
             outputs = paired(self._result(self._program, tensors), want)
         except Exception as error:
-            reason = str(error) if isinstance(error, Mismatch) else f"the program raises {_said(error)}"
+            reason = str(error) if isinstance(error, Mismatch) else f"the program raises {_message(error)}"
             return self.record(Batch(name, "differs", None, reason, *arguments))
         largest = max((output.largest_error() for output in outputs), default=0.0)
         self.record(Batch(name, "matches", largest, "", *arguments), outputs)
@@ -157,9 +157,9 @@ def verify(
     example = Example(model, tuple(args), kwargs or {}, schema)
     trial = _Trial(program, corrected(model, example.ports, schema is not None and schema.expand_sequences), example)
 
-    with torch.no_grad(), left_as_found(model):
+    with torch.no_grad(), state_restored(model):
         if error := trial.refusal(example.tensors):
-            raise ValueError(f"the model does not run on the example: {_said(error)}") from error
+            raise ValueError(f"the model does not run on the example: {_message(error)}") from error
         bounds = schema.sizes if schema else {}
         generator = Generator(example.ports, bounds, example.tensors, settings.max_batch, settings.max_length)
         generator.fit(lambda tensors: trial.refusal(tensors) is None)

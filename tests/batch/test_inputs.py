@@ -226,7 +226,7 @@ def test_skipping_treats_a_bad_id_as_absent(dtype):
         assert_same(program(DENSE, bad), model(DENSE, kjt_of(BAGS, dtype=dtype)))
 
 
-def test_an_id_is_judged_after_the_model_has_hashed_it():
+def test_an_id_is_checked_after_the_model_has_hashed_it():
     def hashed(self, dense, kjt):
         return self.sparse(altered(kjt, values=kjt.values() % (ROWS + 1))).values()
 

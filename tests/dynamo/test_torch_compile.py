@@ -286,7 +286,7 @@ def replace_parameter(module):
 
 
 @pytest.mark.parametrize("kind", [nn.Linear, nn.EmbeddingBag])
-def test_weights_are_followed(kind):
+def test_changed_weights_take_effect(kind):
     model = randomized(dlrm())
     run, module = compiled(model), [module for module in model.modules() if isinstance(module, kind)][-1]
     for change in (
@@ -303,7 +303,7 @@ def test_weights_are_followed(kind):
     assert graphs() == 1
 
 
-def test_quantized_tables_are_followed():
+def test_changed_quantized_tables_take_effect():
     model, other = quantized(dlrm()), quantized(dlrm())
     run = compiled(model)
     run(DENSE, kjt_of(BAGS))

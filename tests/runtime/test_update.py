@@ -66,7 +66,7 @@ def test_float_tables_are_quantized_as_torchrec_does(tmp_path):
         assert_same(served(*BATCH), want)
 
 
-def test_a_table_that_the_dense_part_also_reads_is_followed_there(tmp_path):
+def test_a_table_that_the_dense_part_also_reads_is_updated_there(tmp_path):
     def tied(self, dense, kjt):
         return self.sparse(kjt)["user"] @ self.sparse.embedding_bags["item_table"].weight.t()
 

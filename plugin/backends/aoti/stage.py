@@ -29,7 +29,7 @@ def _stacked(graph: Graph, weights: dict[str, Tensor]) -> Graph:
 
 
 def lowered(graph: Graph, device: torch.device) -> Graph:
-    """In torch's own operators, on `device`. The decompositions see that device, and avoid reading sizes off a GPU."""
+    """Decompose a graph into torch's own operators, on `device`, so that none of them reads a size off a GPU."""
     graph = on_device(graph, device)
     if any(getattr(node.target, "namespace", None) == "recexport" for node in graph.nodes):
         graph = on_device(graph.decomposed(decompositions()), device)
@@ -37,20 +37,20 @@ def lowered(graph: Graph, device: torch.device) -> Graph:
     return graph
 
 
-def checks_to_verdict(graph: Graph, keep: bool) -> list[str]:
+def assertions_to_flags(graph: Graph, keep: bool) -> list[str]:
     """Make the assertions one more result, with an entry for each of the messages that are returned.
 
     A failed assertion on a GPU ends the process's CUDA context. What follows ours is safe without them.
     """
-    verdicts, messages, end = [], [], graph.output
+    flags, messages, end = [], [], graph.output
     for check in graph.calls(aten._assert_async.msg):
         if keep:
             holds = graph.call(end, aten._to_copy.default, operand(check), dtype=torch.bool)
-            verdicts.append(graph.call(end, aten.reshape.default, holds, [1]))
+            flags.append(graph.call(end, aten.reshape.default, holds, [1]))
             messages.append(argument(check, "assert_msg"))
         graph.module.graph.erase_node(check)
-    if verdicts:
-        end.args = ((*graph.results, graph.call(end, aten.cat.default, verdicts)),)
+    if flags:
+        end.args = ((*graph.results, graph.call(end, aten.cat.default, flags)),)
     graph.prune()
     return messages
 
@@ -74,7 +74,7 @@ class InductorStage(Executable):
         ready = lowered(stacked, device)
         if settings.precision in NARROW_TYPES:
             narrow_matmuls(ready, NARROW_TYPES[settings.precision])
-        self._messages = checks_to_verdict(ready, keep=settings.validate or device.type == "cpu")
+        self._messages = assertions_to_flags(ready, keep=settings.validate or device.type == "cpu")
         self._constants = {name: weight for name, weight in ready.weights.items() if name not in stacked.weights}
         self._executable = AotiExecutable(ready, dataclasses.replace(settings, device=str(device)), saved)
 
@@ -85,8 +85,8 @@ class InductorStage(Executable):
             return run
 
         def checked(*inputs: Tensor) -> Sequence[Tensor]:
-            *results, verdict = run(*inputs)
-            if False in (held := verdict.tolist()):  # the one wait for the device
+            *results, passed = run(*inputs)
+            if False in (held := passed.tolist()):  # the one wait for the device
                 raise RuntimeError(messages[held.index(False)])
             return results
 

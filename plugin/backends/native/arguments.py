@@ -33,7 +33,7 @@ def _by_axis(tensor: Tensor, rows: int, shape: list[int], dim: int, inner: int) 
 
 
 class Arguments:
-    """The kernels trust every address and size, so each tensor's type, device and shape is checked on each call."""
+    """Generates the function that calls a plan. It checks every tensor, since the kernels trust addresses and sizes."""
 
     def __init__(self, inputs: Sequence[fx.Node]) -> None:
         self._names = {node: f"t{index}" for index, node in enumerate(inputs)}
@@ -139,7 +139,7 @@ class Arguments:
         return view_of(Buffer("a", size, self._slot(f"{name}.data_ptr()")), shape)
 
     def function(self, plan: Plan) -> Callable[..., tuple[Tensor, ...]]:
-        """A function of the inputs. Where none of them has the number of rows, that comes last."""
+        """Build the Python function. It takes the inputs, and then the number of rows if no input has that."""
         lines = [
             f"def native({', '.join([*self._names.values(), *['rows'] * (self._rows is None)])}):",
             f"rows = {self._rows or 'rows'}",

@@ -18,7 +18,7 @@ class Packed(NamedTuple):
 
 
 def pack(weight: Tensor, bias: Tensor | None, library: Library, precision: str) -> Packed:
-    """Panels of a few vectors of outputs each, as [inputs, outputs] 32-bit words of one, two or four inputs."""
+    """Pack weights into panels a few vectors wide. Each is [inputs, outputs] 32-bit words of 1, 2 or 4 inputs."""
     outputs, inputs = weight.shape
     bias = pad(weight.new_zeros(outputs) if bias is None else bias, (0, -outputs % library.lanes)).clone()
     if outputs <= library.lanes // 4 and inputs >= library.lanes:

@@ -24,7 +24,7 @@ def batch_nodes(lookup: fx.Node) -> list[fx.Node]:
 def sequence_kernel(
     lookup: fx.Node, constants: dict[fx.Node, Tensor], emit: Emitter
 ) -> Callable[..., dict[int, Tensor]]:
-    """A function of `batch_nodes`, which gives each used feature's rows by its number."""
+    """Compile a sequence lookup to a function of its `batch_nodes`, which returns the rows by feature index."""
     given = Lookup.of(lookup)
     layout, storage = given.layout, [constants[node] for node in given.storage]
     used, arguments = sorted(outputs_of(lookup)), Arguments(batch_nodes(lookup))

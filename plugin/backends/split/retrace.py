@@ -15,7 +15,7 @@ _WHOLE = (0, 2**63 - 1, 1)
 
 
 def retraced(graph: Graph, sizes: Sizes, *, nonempty: bool = False) -> Graph:
-    """With `nonempty`, the batch and each padded length are declared to be at least 1, as TensorRT wants."""
+    """Trace a stage on its own. `nonempty` declares the batch and padded lengths at least 1, as TensorRT wants."""
     graph = graph.copy()
     # What is a view of one back end's result needs a copy of another's, whose strides differ.
     for node in graph.calls(aten.view.default, aten._unsafe_view.default):
@@ -52,7 +52,7 @@ def retraced(graph: Graph, sizes: Sizes, *, nonempty: bool = False) -> Graph:
                     torch._check(tensor.shape[dim] == first.setdefault(shape[dim], tensor.shape[dim]))
             return tuple(fx.Interpreter(graph.module).run(*tensors))
 
-    def stand_in(node: fx.Node) -> Tensor:
+    def example_of(node: fx.Node) -> Tensor:
         if (name := weight_name(node)) is not None:
             return graph.weights[name].detach()
         shape = [evaluated(size, example) for size in shape_of(node)]
@@ -60,7 +60,7 @@ def retraced(graph: Graph, sizes: Sizes, *, nonempty: bool = False) -> Graph:
 
     dynamic = tuple({dim: Dim.DYNAMIC(min=low) for dim, low in dims.items()} for dims in varying)
     with sizes_of_0_and_1_dynamic(), torch.no_grad():
-        tensors = tuple(map(stand_in, graph.placeholders))
+        tensors = tuple(map(example_of, graph.placeholders))
         program = torch.export.export(Stage(), tensors, dynamic_shapes=(dynamic,) if tensors else None, strict=False)
     result = Graph.from_exported(program)
     copies = result.inputs

@@ -18,7 +18,7 @@ def symbols_in(size: int | torch.SymInt | sympy.Expr) -> set[sympy.Symbol]:
 
 
 def symbols_of(node: fx.Node) -> set[sympy.Symbol]:
-    """Those in the shapes of a node's tensors, or in its number."""
+    """The symbols in the shapes of a node's tensors, or in its value if that is a number."""
     if is_number(node):
         return symbols_in(value(node))
     tensors = [leaf for leaf in pytree.tree_leaves(value(node)) if isinstance(leaf, Tensor)]
@@ -32,6 +32,8 @@ def reads_a_size(node: fx.Node) -> bool:
 
 
 class Sizes:
+    """Classifies a graph's symbolic sizes as batch sizes, padded lengths or neither, and keeps their ranges."""
+
     def __init__(self, graph: Graph, schema: Schema) -> None:
         self.kinds: dict[sympy.Symbol, str] = {}
         self._ranges: dict[sympy.Symbol, tuple[int, int | None]] = {

@@ -21,14 +21,14 @@ class _Where(NamedTuple):
     device: torch.device
 
 
-def _sent(tensor: Tensor, device: torch.device) -> Tensor:
+def _copied_to(tensor: Tensor, device: torch.device) -> Tensor:
     # CUDA has taken pageable memory by the time a copy returns. The caller may reuse pinned memory too early.
     need_not_wait = device != CPU and tensor.is_cpu and not tensor.is_pinned()
     return tensor.to(device, non_blocking=need_not_wait).contiguous()
 
 
-def _arriving_on(device: torch.device, run: Run) -> Run:
-    return lambda *inputs: run(*[_sent(tensor, device) for tensor in inputs])
+def _with_inputs_on(device: torch.device, run: Run) -> Run:
+    return lambda *inputs: run(*[_copied_to(tensor, device) for tensor in inputs])
 
 
 class StagedExecutable(Executable):
@@ -72,7 +72,7 @@ class StagedExecutable(Executable):
         for stage, executable in zip(self._stages, self._executables):
             device, own = self._where(stage).device, {name: weights[name] for name in stage.graph.weights}
             # A back end on a GPU moves its weights itself, after it has stacked or folded them.
-            runs.append(_arriving_on(device, executable.bind(weights_on(own, CPU) if device == CPU else own)))
+            runs.append(_with_inputs_on(device, executable.bind(weights_on(own, CPU) if device == CPU else own)))
         run, result_device = chained(self._cut.graph, self._stages, runs), self._placement.dense
 
         @torch.no_grad()

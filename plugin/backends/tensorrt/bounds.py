@@ -22,7 +22,7 @@ class Unbounded(ExportError):
 
 @dataclass(frozen=True)
 class Bound:
-    """Of one dimension of one of a dense stage's inputs."""
+    """The range of one dimension of a dense stage's input."""
 
     input: int
     dim: int
@@ -60,7 +60,7 @@ def bounds_of(stage: Graph, sources: Sequence[fx.Node], sizes: Sizes, settings: 
 
 
 def fits_an_engine(bounds: Sequence[Bound], inputs: Sequence[Tensor]) -> bool:
-    """False for a size of 0, which is valid, and which no engine takes. A size over its bound is refused."""
+    """Whether an engine can take these inputs, which it cannot if one is empty. Raises for a size over its bound."""
     fits = True
     for bound in bounds:
         size = inputs[bound.input].shape[bound.dim]

@@ -1,4 +1,4 @@
-"""Where Torch-TensorRT's own lowering would change a result, ours."""
+"""Decompositions that replace those of Torch-TensorRT's that would change a result."""
 
 import math
 
@@ -23,7 +23,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """With the mask in plain arithmetic. As in torch, a row that is masked whole gives zeros, and not NaN."""
+    """Attention with its mask in plain arithmetic. As in torch, a fully masked row gives zeros, and not NaN."""
     if enable_gqa:
         key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
     scores = query @ key.transpose(-2, -1) * (query.shape[-1] ** -0.5 if scale is None else scale)
@@ -38,7 +38,7 @@ def attention(
 
 
 def log_softmax(logits: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    """Its log(softmax(x)) is -inf for an unlikely class."""
+    """A stable log-softmax. Torch-TensorRT's log(softmax(x)) is -inf for an unlikely class."""
     logits = logits.float() if half_to_float else logits
     shifted = logits - logits.amax(dim, keepdim=True)
     return shifted - shifted.exp().sum(dim, keepdim=True).log()

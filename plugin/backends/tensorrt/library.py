@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from recexport.backends.tensorrt.standins import gpu_questions_answered
+from recexport.backends.tensorrt.stubs import cuda_queries_stubbed
 from recexport.decomps.registry import Decompositions
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import value
@@ -41,7 +41,7 @@ def opened(precision: str, device: torch.device | None = None) -> Iterator["Libr
     for what, how in missing_packages().items():
         raise ExportError(what, hint=how)
     with _in_use, contextlib.ExitStack() as scope:
-        scope.enter_context(gpu_questions_answered())
+        scope.enter_context(cuda_queries_stubbed())
         scope.enter_context(_quiet())
         if device is not None and device.type == "cuda":
             scope.enter_context(torch.cuda.device(device))
@@ -50,7 +50,7 @@ def opened(precision: str, device: torch.device | None = None) -> Iterator["Libr
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """It warns of each optional package that it lacks. A level that the user has set stays."""
+    """Hide Torch-TensorRT's warnings about optional packages, unless the user has set its log level."""
     log = logging.getLogger("torch_tensorrt")
     level = log.level
     log.setLevel(level or logging.ERROR)
@@ -71,7 +71,7 @@ def _import() -> ModuleType:
 
 
 class Library:
-    """Use it inside `opened`."""
+    """Torch-TensorRT's lowering, conversion and building, for one precision. Get one from `opened`."""
 
     def __init__(self, precision: str) -> None:
         self._package = _import()
@@ -117,7 +117,7 @@ class Library:
 
         return post_lowering(module, self.settings)
 
-    def objection(self, node: fx.Node) -> str | None:
+    def why_not(self, node: fx.Node) -> str | None:
         """Why no engine can run this call."""
         tensors = pytree.tree_leaves([value(each) for each in (node, *node.all_input_nodes)])
         for dtype in (tensor.dtype for tensor in tensors if isinstance(tensor, torch.Tensor)):
@@ -130,7 +130,7 @@ class Library:
         return "TensorRT would size its result on the device" if found[2].get("requires_output_allocator") else None
 
     def build(self, module: fx.GraphModule, shapes: Sequence[tuple[list[int], list[int]]]) -> bytes:
-        """The plan of a module whose inputs lie between these least and most shapes."""
+        """Build the serialized plan of a module, given the least and the most shape of each input."""
         from torch_tensorrt.dynamo.conversion import TRTInterpreter
         from torch_tensorrt.dynamo.conversion._conversion import infer_module_output_dtypes
 
@@ -163,7 +163,7 @@ class Library:
         return bytes(plan)
 
     def load(self, plan: bytes, module: fx.GraphModule) -> Callable[..., Tensor | Sequence[Tensor]]:
-        """The plan of `module` on the GPU. It returns a lone result bare, and is not safe for threads."""
+        """Load the plan of `module` onto the GPU. The function returns a lone result bare, and is not thread-safe."""
         from torch_tensorrt.dynamo.runtime import TorchTensorRTModule
 
         inputs = [node.target for node in module.graph.find_nodes(op="placeholder")]

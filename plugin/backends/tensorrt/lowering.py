@@ -26,7 +26,7 @@ class LoweredStage:
 
     graph: Graph
     subgraphs: list[Subgraph]
-    objections: dict[str, str]  # why a node runs in torch, by its name
+    reasons: dict[str, str]  # why a node runs in torch, by its name
 
     @property
     def engines(self) -> list[Subgraph]:
@@ -39,7 +39,7 @@ class LoweredStage:
             usual = "it needs no input" if subgraph.is_delegated else "it adjoins an operator that runs in torch"
             for node in [] if is_engine(subgraph) else subgraph.graph.nodes:
                 if node.op == "call_function" and not is_number(node) and node.target is not operator.getitem:
-                    groups.setdefault(self.objections.get(node.name, usual), []).append(node.target)
+                    groups.setdefault(self.reasons.get(node.name, usual), []).append(node.target)
         return [f"In torch: {operator_counts(targets)}, since {why}" for why, targets in groups.items()]
 
 
@@ -49,7 +49,7 @@ def is_engine(subgraph: Subgraph) -> bool:
 
 
 def _wrap_negative_indices(graph: Graph) -> None:
-    """The converter folds several indices into one number, which is wrong for those that count from the end."""
+    """Make indices non-negative: the converter folds several into one number, which is wrong for negative ones."""
     for gather in graph.calls(aten.index.Tensor):
         for dim, index in list(indices_of(gather)):
             wrapped = graph.call(gather, aten.add.Tensor, index, size_along(graph, gather, dim))
@@ -85,7 +85,7 @@ def _with_constants(graph: Graph, weights: dict[str, Tensor], tables: set[str]) 
     return graph
 
 
-def _objections(library: Library, graph: Graph) -> dict[fx.Node, str]:
+def _reasons(library: Library, graph: Graph) -> dict[fx.Node, str]:
     found: dict[fx.Node, str] = {}
     tables = set(filter(weight_name, graph.placeholders))
     for node in (node for node in graph.nodes if node.op == "call_function"):
@@ -95,7 +95,7 @@ def _objections(library: Library, graph: Graph) -> dict[fx.Node, str]:
             found[node] = "it reads a table, and tables stay out of engines"
             if tables.issuperset(node.all_input_nodes):  # transposed, say
                 tables.add(node)
-        elif reason := next(inherited, None) or library.objection(node):
+        elif reason := next(inherited, None) or library.why_not(node):
             found[node] = reason
     return found
 
@@ -104,9 +104,9 @@ def partitioned(library: Library, graph: Graph, weights: dict[str, Tensor], tabl
     """Finish lowering a graph from `decomposed` with these weights, and partition it."""
     graph = _with_constants(graph, weights, tables)
     graph.module = library.after_decomposing(graph.module)
-    objections = _objections(library, graph)
+    reasons = _reasons(library, graph)
     assignments = {node: Assignment.DELEGATE for node in graph.nodes if is_matmul(node)}
-    assignments |= {node: Assignment.FALLBACK for node in objections if not is_number(node)}
+    assignments |= {node: Assignment.FALLBACK for node in reasons if not is_number(node)}
     return LoweredStage(
-        graph, Partition(graph, assignments).subgraphs(), {node.name: why for node, why in objections.items()}
+        graph, Partition(graph, assignments).subgraphs(), {node.name: why for node, why in reasons.items()}
     )

@@ -26,7 +26,7 @@ def build_plan(library: Library, engine: Graph, bounds: Sequence[Bound]) -> byte
 
 
 def fingerprint(library: Library, engine: Graph, bounds: Sequence[Bound]) -> str:
-    """Equal for two engines only if one plan serves both: it covers the network, its weights and the machine."""
+    """A hash of all that a plan depends on: the network, its weights, its shapes and the machine."""
     digest = hashlib.sha256(repr((library.version, library.settings.disable_tf32, _shapes(engine, bounds))).encode())
     digest.update(engine.module.code.encode())
     for node in engine.module.graph.find_nodes(op="get_attr"):

@@ -22,8 +22,8 @@ from torch.distributed.checkpoint.planner import LoadItemType
 from torchrec.models.dlrm import InteractionArch
 from torchrec.modules.mc_modules import ManagedCollisionModule
 
+from recexport.capture.distributed.chunks import Chunk, StoredWeight
 from recexport.capture.distributed.model import held_tensors, walk
-from recexport.capture.distributed.pieces import Piece, Stored
 from recexport.ops.errors import ExportError
 
 _LOAD_IT_FIRST = "load the model with torch.distributed.checkpoint.load, and export it without `checkpoint`"
@@ -41,7 +41,7 @@ class _Receiver:
         return self
 
     def commit_tensor(self, item: ReadItem, destination: object) -> None:
-        """`copy_` has done all."""
+        """Nothing to do: `copy_` has kept the tensor."""
 
     def detach(self) -> "_Receiver":
         return self
@@ -68,11 +68,11 @@ class _Folder:
         entries = metadata.state_dict_metadata.items()
         self.tensors = {key: entry for key, entry in entries if isinstance(entry, TensorStorageMetadata)}
 
-    def stored(self, key: str) -> Stored:
+    def stored(self, key: str) -> StoredWeight:
         entry = self.tensors[key]
-        chunks = {tuple(chunk.offsets): chunk for chunk in entry.chunks if math.prod(chunk.sizes)}
-        pieces = [Piece(at, tuple(one.sizes), functools.partial(self._read, key, one)) for at, one in chunks.items()]
-        return Stored(tuple(entry.size), pieces)
+        entries = {tuple(chunk.offsets): chunk for chunk in entry.chunks if math.prod(chunk.sizes)}
+        chunks = [Chunk(at, tuple(one.sizes), functools.partial(self._read, key, one)) for at, one in entries.items()]
+        return StoredWeight(tuple(entry.size), chunks)
 
     def _read(self, key: str, chunk: ChunkStorageMetadata) -> Tensor:
         index, origin = MetadataIndex(key, chunk.offsets), torch.Size([0] * len(chunk.sizes))
@@ -89,7 +89,7 @@ class _Folder:
 
 
 def _prefix_of(names: Collection[str], keys: Collection[str]) -> str:
-    """What the checkpoint puts before the model's names. Failing a match of all of them, the closest."""
+    """The prefix that the checkpoint puts before the model's names, or the closest one if none fits them all."""
     found: dict[str, int] = {}
     for key in keys:
         for start in (0, *(at + 1 for at, letter in enumerate(key) if letter == ".")):
@@ -108,9 +108,9 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
 
 
-def _refuse_sharded_collisions(model: nn.Module, weights: dict[Tensor, Stored]) -> None:
+def _refuse_sharded_collisions(model: nn.Module, weights: dict[Tensor, StoredWeight]) -> None:
     for path, module in walk(model):
-        if isinstance(module, ManagedCollisionModule) and any(len(weights[own].pieces) > 1 for own in module.buffers()):
+        if isinstance(module, ManagedCollisionModule) and any(len(weights[own].chunks) > 1 for own in module.buffers()):
             raise ExportError(
                 "each rank has saved its own managed collision map, and together they are not the map of one module",
                 where=f"{type(module).__name__} ({path})",
@@ -119,7 +119,7 @@ def _refuse_sharded_collisions(model: nn.Module, weights: dict[Tensor, Stored]) 
 
 
 def _refuse_load_hooks(model: nn.Module) -> None:
-    """We never call `load_state_dict`. The hooks of torch and TorchRec only check, but a user's may compute weights."""
+    """Refuse a model with a user's `load_state_dict` hook, which may compute weights, and which we never run."""
     for path, module in walk(model):
         for hook in (*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values()):
             if getattr(hook, "__module__", "").partition(".")[0] not in ("torch", "torchrec"):
@@ -127,16 +127,16 @@ def _refuse_load_hooks(model: nn.Module) -> None:
                 raise ExportError("a hook of load_state_dict would not run", where=where, hint=_LOAD_IT_FIRST)
 
 
-def _unsaved_constants(model: nn.Module) -> dict[Tensor, Stored]:
-    """TorchRec's DLRM keeps an index out of its state, so one that is built on the meta device has it nowhere."""
+def _unsaved_constants(model: nn.Module) -> dict[Tensor, StoredWeight]:
+    """Recompute the index that TorchRec's DLRM keeps out of its state, which a model on the meta device lacks."""
     return {
-        module.triu_indices: Stored.of(torch.triu_indices(module.F + 1, module.F + 1, offset=1, device="cpu"))
+        module.triu_indices: StoredWeight.of(torch.triu_indices(module.F + 1, module.F + 1, offset=1, device="cpu"))
         for _, module in walk(model)
         if type(module) is InteractionArch and module.triu_indices.is_meta
     }
 
 
-def in_checkpoint(model: nn.Module, path: str | os.PathLike[str], prefix: str | None) -> dict[Tensor, Stored]:
+def in_checkpoint(model: nn.Module, path: str | os.PathLike[str], prefix: str | None) -> dict[Tensor, StoredWeight]:
     """Where the values of each of the model's tensors are. Only the checkpoint's index is read."""
     folder, state, held = _Folder(path), model.state_dict(keep_vars=True), held_tensors(model)
     if extra := [name for name, entry in state.items() if not isinstance(entry, Tensor) or entry not in held]:
@@ -156,6 +156,6 @@ def in_checkpoint(model: nn.Module, path: str | os.PathLike[str], prefix: str | 
     parts = tuple(f"{prefix}{name}." for name, _ in model.named_children())
     if unread := [key for key in folder.tensors if key.startswith(parts) and key.removeprefix(prefix) not in state]:
         warnings.warn(f"the model has no place for the checkpoint's {_some(unread)}", stacklevel=3)
-    weights = {tensor: folder.stored(keys[tensor]) if tensor in keys else Stored.of(tensor) for tensor in held}
+    weights = {tensor: folder.stored(keys[tensor]) if tensor in keys else StoredWeight.of(tensor) for tensor in held}
     _refuse_sharded_collisions(model, weights)
     return weights | _unsaved_constants(model)

@@ -18,7 +18,7 @@ from recexport.ops.tables.layout import Shard, Table, float_table
 
 
 class QuantizedTable(nn.Module):
-    """Stands where a collection had an `nn.EmbeddingBag` or an `nn.Embedding`."""
+    """Quantized rows, in place of a collection's `nn.EmbeddingBag` or `nn.Embedding`."""
 
     rows: Tensor
 
@@ -82,6 +82,6 @@ class TrainedSequences(EmbeddingCollection):
 
 @functools.cache
 def trained_kind(kind: type) -> type:
-    """`kind` over our lookup. A subclass keeps its own `forward`, and reaches ours through `super()`."""
+    """A class like `kind` that uses our lookup. A user's `forward` stays, and reaches ours through `super()`."""
     ours = TrainedBags if issubclass(kind, EmbeddingBagCollection) else TrainedSequences
     return ours if issubclass(ours, kind) else type(kind.__name__, (kind, ours), {})

@@ -24,7 +24,7 @@ class _AwaitedSequences(_Awaited, dict[str, object]):
 
 
 def _awaited(result: object) -> object:
-    """A lazy awaitable waits inside whatever touches it first, where Dynamo would give up on the rest of a frame."""
+    """Wait for a lazy awaitable now. Otherwise it waits where it is first used, and Dynamo gives up on that frame."""
     if isinstance(result, tuple):
         return tuple(map(_awaited, result))
     if not isinstance(result, Awaitable):

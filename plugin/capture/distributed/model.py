@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection, FusedEmbeddingCollection
 
+from recexport.capture.distributed.chunks import StoredWeight, quantized, whole
 from recexport.capture.distributed.collections import QuantizedTable, members_of, trained_kind
-from recexport.capture.distributed.pieces import Stored, quantized, whole
 from recexport.capture.modules.float_collections import Collection
 from recexport.capture.modules.lookups import runs_as
 from recexport.capture.modules.tbe.tables import TBE
@@ -93,7 +93,7 @@ def _precisions(model: nn.Module, quantize: Quantize) -> dict[tuple[Collection, 
     return chosen
 
 
-def _check_source(name: str, tensor: Tensor, stored: Stored) -> None:
+def _check_source(name: str, tensor: Tensor, stored: StoredWeight) -> None:
     if stored.shape != tensor.shape:
         raise ExportError(
             f"{name} has shape {list(tensor.shape)}, but was trained with {list(stored.shape)}",
@@ -109,7 +109,7 @@ def _check_source(name: str, tensor: Tensor, stored: Stored) -> None:
 
 
 @contextlib.contextmanager
-def filled(model: nn.Module, weights: Mapping[Tensor, Stored], quantize: Quantize) -> Iterator[None]:
+def filled(model: nn.Module, weights: Mapping[Tensor, StoredWeight], quantize: Quantize) -> Iterator[None]:
     """Replace each of the model's tensors by a new one from `weights`. All is checked before any is read."""
     precisions = _precisions(model, quantize)
     for tensor, name in held_tensors(model).items():

@@ -10,7 +10,7 @@ from torchrec import KeyedTensor
 
 from recexport.batch.tree import Leaf, Path, describe, rebuild
 from recexport.capture.distributed.model import COLLECTIONS, walk
-from recexport.capture.scope import borrowed
+from recexport.capture.scope import prepared_for_export
 from recexport.capture.substitution import Options, substituted
 
 
@@ -27,7 +27,7 @@ def _results(model: nn.Module, args: Sequence[object], kwargs: dict[str, object]
     given: list[Leaf] = []
     tree = describe((tuple(args), kwargs), given)
     args, kwargs = rebuild(tree, (leaf.tensor.clone() for leaf in given))  # the model may write to them
-    with borrowed(model), torch.no_grad():
+    with prepared_for_export(model), torch.no_grad():
         result = model(*args, **kwargs)
     results: list[Leaf] = []
     describe(pytree.tree_map_only(KeyedTensor, KeyedTensor.to_dict, result), results)

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
+from recexport.capture.distributed.chunks import Chunk, StoredWeight, rows_per_block
 from recexport.capture.distributed.model import Quantize, filled, held_tensors
 from recexport.capture.distributed.modules import local_shards, process_group_of, unsharded
-from recexport.capture.distributed.pieces import Piece, Stored, rows_per_block
 from recexport.ops.errors import ExportError
 
 Result = TypeVar("Result")
@@ -41,7 +41,7 @@ class _Exchange:
         dist.all_gather_object(self._sizes_by_rank, sizes, group)
 
     def announce(self, message: _Request | _End | None = None) -> Any:
-        """What rank 0 says, on every rank."""
+        """Broadcast rank 0's message, and return it on every rank."""
         box = [message]
         dist.broadcast_object_list(box, group=self._group, group_src=0)
         return box[0]
@@ -66,24 +66,24 @@ class _Exchange:
         if message.error is not None:
             raise ExportError(f"the export failed on rank 0: {message.error}")
 
-    def stored(self, table: int, shape: tuple[int, ...]) -> Stored:
+    def stored(self, table: int, shape: tuple[int, ...]) -> StoredWeight:
         owners: dict[tuple[int, ...], tuple[int, tuple[int, int]]] = {}
         for rank, sizes in enumerate(self._sizes_by_rank):
             # Of a shard's replicas, the lowest rank's is read.
             owners = {at: (rank, size) for at, size in sizes[table].items()} | owners
-        pieces, step = [], rows_per_block(shape[1])
+        chunks, step = [], rows_per_block(shape[1])
         for at, (rank, (rows, columns)) in owners.items():
             for first in range(0, rows, step):
                 request, block = (
                     _Request(rank, table, at, slice(first, first + step)),
                     (min(step, rows - first), columns),
                 )
-                pieces.append(Piece((at[0] + first, at[1]), block, functools.partial(self._fetch, request, block)))
-        return Stored(shape, pieces)
+                chunks.append(Chunk((at[0] + first, at[1]), block, functools.partial(self._fetch, request, block)))
+        return StoredWeight(shape, chunks)
 
 
 def on_first_rank(model: nn.Module, quantize: Quantize, use: Callable[[nn.Module], Result]) -> Result | None:
-    """A collective: `use` of the plain model with a copy of all its weights on rank 0, and None on the others."""
+    """A collective. Rank 0 calls `use` on the unsharded model with a copy of all its weights. Others get None."""
     group = process_group_of(model)
     with unsharded(model) as (plain, tables):
         exchange = _Exchange(group, list(tables.values()))
@@ -92,7 +92,7 @@ def on_first_rank(model: nn.Module, quantize: Quantize, use: Callable[[nn.Module
             return None
         try:
             sharded = {tensor: exchange.stored(index, tuple(tensor.shape)) for index, tensor in enumerate(tables)}
-            with filled(plain, {tensor: Stored.of(tensor) for tensor in held_tensors(plain)} | sharded, quantize):
+            with filled(plain, {tensor: StoredWeight.of(tensor) for tensor in held_tensors(plain)} | sharded, quantize):
                 result = use(plain)
         except BaseException as error:
             exchange.announce(_End(str(error) or type(error).__name__))

@@ -72,7 +72,7 @@ def flatten_lengths(self: KeyedJaggedTensor) -> KeyedJaggedTensor:
 
 
 def _sizes(counts: Tensor) -> list[int]:
-    """For a model that asks for Python numbers itself. They are symbols, read on each call."""
+    """Counts as Python numbers, for a model that asks for them. They are symbols, read on each call."""
     sizes = counts.tolist()
     for size in sizes:
         torch._check(size >= 0)

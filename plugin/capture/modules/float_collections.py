@@ -76,7 +76,7 @@ def _sequences(collection: Collection, features: KeyedJaggedTensor) -> dict[str,
 
 
 def _steps_its_optimizer(fused: nn.Module) -> bool:
-    """A fused collection updates its tables in FBGEMM's backward, which our lookup would skip."""
+    """Whether a fused collection would update its tables in FBGEMM's backward, which our lookup would skip."""
     return fused.training and torch.is_grad_enabled() and not is_exporting()
 
 

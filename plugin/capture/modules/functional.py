@@ -26,7 +26,7 @@ def _layout(rows: int, dim: int, dtype: torch.dtype, padding_id: int | None, poo
 
 
 def _layout_of(weight: Tensor, padding_id: int | None, pooling: str, max_norm: float | None) -> str | None:
-    """None for a matrix that is no table, such as one with a row for each sample."""
+    """The layout of a plain embedding, or None if `weight` is no table: it may have a row for each sample, say."""
     if max_norm is not None and is_exporting():
         raise ExportError(
             "an embedding with max_norm rewrites its table on each call",
@@ -103,5 +103,5 @@ def tensor_split(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]
 
 @substitutes(torch.backends.mha, "get_fastpath_enabled")
 def attention_has_fast_path() -> bool:
-    """The fused attention kernels have no decomposition, and their checks read sizes and masks."""
+    """Turn off the fused attention kernels: they have no decomposition, and their checks read sizes and masks."""
     return False

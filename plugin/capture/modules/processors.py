@@ -25,7 +25,7 @@ def _position_layout(key: str, positions: int, dtype: torch.dtype) -> str:
 
 
 def _weights_by_position(key: str, weights: Tensor, jagged: JaggedTensor) -> Tensor:
-    """As a lookup, so that a bag longer than the weights is refused as a bad id is."""
+    """Look up each id's weight by its position, so that a bag longer than the weights is refused as a bad id is."""
     positions = positions_in_runs(flat_lengths(jagged), jagged.values().shape[0])
     layout = _position_layout(key, int(weights.shape[0]), weights.dtype)
     return ops.row_lookup([weights[:, None]], layout, positions)[:, 0].to(weights.dtype)

@@ -7,7 +7,7 @@ from cut_models import exported, through
 
 import recexport
 from recexport.backends import devices
-from recexport.backends.aoti.stage import InductorStage, checks_to_verdict, lowered
+from recexport.backends.aoti.stage import InductorStage, assertions_to_flags, lowered
 from recexport.backends.base import Executable, Settings
 from recexport.backends.devices import CPU
 from recexport.backends.registry import BACKENDS
@@ -90,7 +90,7 @@ def test_a_pooled_lookup_on_a_gpu_never_waits_for_it(name, monkeypatch):
     for module in ("torch.fx.experimental.proxy_tensor", "torch._subclasses.fake_tensor"):
         monkeypatch.setattr(f"{module}.CONSTANT_NUMEL_LIMIT", 0)
     graph = lowered(graph, CUDA)
-    assert checks_to_verdict(graph, keep=True)
+    assert assertions_to_flags(graph, keep=True)
 
     calls = [node for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
     waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -104,7 +104,7 @@ def test_a_pooled_lookup_on_a_gpu_never_waits_for_it(name, monkeypatch):
 def test_a_bad_batch_runs_to_its_end_without_the_assertions(keep):
     program = exported("quantized_dlrm")[2]
     graph = lowered(Cut(program._graph, program._schema).stages()[0].graph, CPU)
-    messages = checks_to_verdict(graph, keep)
+    messages = assertions_to_flags(graph, keep)
     _, ids, lengths = program.flatten(*Requests().draw(4))
     for batch, fault in (((ids, lengths), None), ((ids + 10**6, lengths), "an id"), ((ids, -lengths), "lengths")):
         pooled, *verdict = graph.bound()(*batch)

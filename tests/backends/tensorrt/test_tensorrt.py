@@ -25,7 +25,7 @@ from recexport.backends.staged.placement import Placement
 from recexport.backends.tensorrt import decompositions, stage
 from recexport.backends.tensorrt.library import Library, opened
 from recexport.backends.tensorrt.lowering import decomposed, partitioned
-from recexport.backends.tensorrt.standins import gpu_questions_answered
+from recexport.backends.tensorrt.stubs import cuda_queries_stubbed
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("torch_tensorrt")
@@ -248,9 +248,9 @@ def test_the_runtime_module_takes_the_names_that_the_plan_has(monkeypatch):
     assert module.input_binding_names == list(program.split()[1].graph_signature.user_inputs)
 
 
-def test_the_stand_ins_are_undone_after_an_error():
+def test_the_stubs_are_undone_after_an_error():
     before = torch.cuda.get_device_capability, torch.cuda.current_device
-    with pytest.raises(KeyError), gpu_questions_answered():
+    with pytest.raises(KeyError), cuda_queries_stubbed():
         raise KeyError(torch.cuda.current_device())
     assert (torch.cuda.get_device_capability, torch.cuda.current_device) == before
 

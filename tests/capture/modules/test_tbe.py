@@ -64,7 +64,7 @@ def test_pruned_rows_read_zeros(by_array):
     check_against_reference(tbe, Requests(), maps)
 
 
-def test_an_id_is_judged_before_and_after_its_pruning_map():
+def test_an_id_is_checked_before_and_after_its_pruning_map():
     tbe = random_tbe([(2, 8, SparseType.INT8)], index_remapping=[torch.tensor([1, -1, 7], dtype=torch.int32)])
     for made in each_way(recexport.export(from_offsets(tbe), (torch.zeros(2), kjt_of({"a": [[0], [1]]})))):
         for id in (-1, 2, 3):

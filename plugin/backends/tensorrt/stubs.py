@@ -1,4 +1,4 @@
-"""Answers to the two questions that Torch-TensorRT asks of a GPU as it is imported, lowers and converts."""
+"""Stubs for the two CUDA queries that Torch-TensorRT makes as it is imported, lowers and converts."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,8 +11,8 @@ _CAPABILITY = (8, 6)
 
 
 @contextlib.contextmanager
-def gpu_questions_answered() -> Iterator[None]:
-    """Does nothing where there is a GPU."""
+def cuda_queries_stubbed() -> Iterator[None]:
+    """Stub the queries where there is no GPU."""
     with contextlib.ExitStack() as undo:
         if not torch.cuda.is_available():
             undo.enter_context(mock.patch.object(torch.cuda, "get_device_capability", lambda device=None: _CAPABILITY))
