@@ -176,6 +176,45 @@ class FakeCopier:
         return FakeTensor(self._mode, meta, device, constant=fake.constant)
 
 
+def for_general_sizes(mode: FakeTensorMode) -> contextlib.AbstractContextManager[Any]:
+    """Answer questions about sizes as for any that are at least 2, and make no guard. Any other is a RuntimeError.
+
+    torch's decompositions ask whether a size is 0 or 1 only to take a shortcut.
+    """
+
+    def answer(claim: sympy.Basic, hint: Any = None, *args: Any, fallback_value: Any = None, **kwargs: Any) -> Any:
+        large = {
+            size: sympy.Dummy(integer=True, nonnegative=True) + 2 for size in claim.free_symbols if size.is_integer
+        }
+        if not (found := claim.xreplace(large)).free_symbols:
+            return found
+        if fallback_value is None:
+            raise RuntimeError(f"{claim} depends on the batch")
+        return fallback_value
+
+    return mock.patch.object(mode.shape_env, "evaluate_expr", answer)
+
+
+def below_autograd() -> contextlib.AbstractContextManager[Any]:
+    """A dispatch mode then sees composite operators whole."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[attr-defined]
+
+
+def composite_of(target: torch._ops.OpOverload) -> Callable[..., Any] | None:
+    """The function that eager runs for an operator that is defined by others, and has no CPU kernel of its own."""
+    keys, has = torch._C.DispatchKey, torch._C._dispatch_has_kernel_for_dispatch_key
+    if not torch._C._dispatch_has_kernel(target.name()) or has(target.name(), keys.CPU):
+        return None
+    return target.decompose if has(target.name(), keys.CompositeImplicitAutograd) else None
+
+
+def registered_decomposition(target: torch._ops.OpOverload) -> Callable[..., Any] | None:
+    """The decomposition that torch's compilers use for an operator that has kernels."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(target)
+
+
 def is_fake(tensor: Any) -> bool:
     return isinstance(tensor, FakeTensor)
 

@@ -14,6 +14,7 @@ from recexport.batch.schema import Schema
 from recexport.files.archive import Pieces
 from recexport.ir.graph import Graph
 from recexport.ir.partition import Run
+from recexport.passes.runner import PassStage
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
 
@@ -72,6 +73,7 @@ class Executable(abc.ABC):
     device_types: ClassVar[tuple[str, ...]] = ("cpu", "cuda")  # the first is the default
     hint_without_gpu: ClassVar[str] = "use device='cpu'"
     reads_tables_in_place: ClassVar[bool] = False  # whether a row that is overwritten takes effect with no new `bind`
+    own_passes: ClassVar[Sequence[PassStage]] = ()  # the stages that it runs after those of every route
 
     @classmethod
     def missing_packages(cls) -> dict[str, str]:

@@ -24,11 +24,17 @@ def is_random(node: fx.Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
+def is_constant_call(node: fx.Node, known: set[fx.Node]) -> bool:
+    """Whether `node` is a constant, given the constants before it."""
+    is_operator = isinstance(node.target, torch._ops.OpOverload) or node.target in _FUNCTIONS
+    if not is_operator or not known.issuperset(node.all_input_nodes):
+        return False
+    return node.target not in CHECKS and not is_random(node) and is_static(value(node))
+
+
 def constants(graph: Graph) -> set[fx.Node]:
     found: set[fx.Node] = set()
     for node in graph.nodes:
-        is_operator = isinstance(node.target, torch._ops.OpOverload) or node.target in _FUNCTIONS
-        pure = is_operator and node.target not in CHECKS and not is_random(node) and is_static(value(node))
-        if weight_name(node) is not None or (pure and found.issuperset(node.all_input_nodes)):
+        if weight_name(node) is not None or is_constant_call(node, found):
             found.add(node)
     return found

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as signatures
-from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings, constrain_range
+from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 from torch.utils import _pytree as pytree
 
 from recexport.batch.schema import identifiers
@@ -77,7 +77,9 @@ class Graph:
         """Insert a call whose fake result is known."""
         with self.module.graph.inserting_before(before):
             node = self.module.graph.call_function(target, tuple(args), dict(kwargs))
-        node.meta.update({key: before.meta[key] for key in ("stack_trace", "nn_module_stack") if key in before.meta})
+        node.meta.update(
+            {key: before.meta[key] for key in ("stack_trace", "nn_module_stack", "from_node") if key in before.meta}
+        )
         node.meta["val"] = result
         return node
 
@@ -89,19 +91,12 @@ class Graph:
             node = self.insert(before, target, args, kwargs, target(*fake_args, **fake_kwargs))
             if fresh := compute_unbacked_bindings(shapes, value(node)):
                 node.meta["unbacked_bindings"] = fresh
+                self.ranges |= {symbol: shapes.var_to_range[symbol] for symbol in fresh}
         return node
 
     def fake(self, like: Tensor, shape: Iterable[Any]) -> Tensor:
         with self._fake_mode, self._fake_mode.shape_env.suppress_guards():
             return like.new_empty(tuple(shape))
-
-    def new_size(self) -> torch.SymInt:
-        """A size of at least 1 that depends on the data."""
-        shapes = self._fake_mode.shape_env
-        with shapes.ignore_fresh_unbacked_symbols():
-            size = shapes.create_unbacked_symint()
-        constrain_range(size, min=1)
-        return size
 
     @property
     def _fake_mode(self) -> Any:

@@ -2,10 +2,17 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import fx
 
+import recexport.ops.lookup
+import recexport.ops.vbe  # noqa: F401
 from recexport.ir.nodes import arguments
 from recexport.ops.tables.layout import Layout, parse
+
+ops = torch.ops.recexport
+# These read a jagged batch, and give one entry for each sample.
+BY_SAMPLE = (ops.pooled_lookup.default, ops.padded_lookup.default, ops.single_lookup.default, ops.key_lengths.default)
 
 
 class Batch(NamedTuple):

@@ -50,7 +50,7 @@ def _incidental_nodes(graph: fx.Graph) -> set[fx.Node]:
     return found
 
 
-def _operator_name(target: Any) -> str:
+def operator_name(target: Any) -> str:
     namespace, name = getattr(target, "namespace", "aten"), target.__name__.partition(".")[0]
     return name if namespace == "aten" else f"{namespace}.{name}"
 
@@ -110,7 +110,7 @@ class _Printer:
                 yield self._call(node)
 
     def _is_constant(self, node: fx.Node) -> bool:
-        return _operator_name(node.target) in _SPELL_A_CONSTANT and self._constants.keys() >= set(node.all_input_nodes)
+        return operator_name(node.target) in _SPELL_A_CONSTANT and self._constants.keys() >= set(node.all_input_nodes)
 
     def _named(self, node: fx.Node, stem: str) -> str:
         self._taken[stem] += 1
@@ -118,7 +118,7 @@ class _Printer:
         return self._names[node]
 
     def _call(self, node: fx.Node) -> str:
-        name = _operator_name(node.target)
+        name = operator_name(node.target)
         call = f"{name}({', '.join(self._arguments(node))})"
         if value(node) is None:
             return call

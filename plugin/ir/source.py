@@ -3,13 +3,14 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 
 import sympy
 import torch
 from torch import fx
+from torch.fx.traceback import NodeSource
 
 import recexport
 from recexport import decomps, ops
@@ -50,3 +51,13 @@ def refuse_operators(graph: Graph, is_refused: Callable[[str], bool], why: str) 
                         where=locate_node(node),
                         hint="write it with torch's operators, or with those in docs/operators.md",
                     )
+
+
+def _came_from(sources: Iterable[NodeSource], prefix: str) -> bool:
+    return any(source.target.startswith(prefix) or _came_from(source.from_node, prefix) for source in sources)
+
+
+def is_or_was(node: fx.Node, prefix: str) -> bool:
+    """Whether it calls an operator whose full name starts like this, or is part of the decomposition of one."""
+    sources = node.meta.get("from_node") or ()
+    return node.op == "call_function" and (str(node.target).startswith(prefix) or _came_from(sources, prefix))

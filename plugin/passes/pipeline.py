@@ -1,76 +1,113 @@
-"""The order of the passes. Each rewrites a graph in place, and returns how many places it changed."""
+"""The order of the passes that every route shares. docs/architecture.md says what each stage does."""
 
 import functools
-from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from recexport.backends.native.fuse.dot_triangle import dot_triangle
-from recexport.backends.native.fuse.epilogues import fuse_epilogues
-from recexport.backends.native.fuse.padding import fuse_padding
-from recexport.backends.native.fuse.skip_padding import skip_padding
-from recexport.backends.native.fuse.sum_products import sum_products
 from recexport.decomps import decompositions
 from recexport.ir.graph import Graph
+from recexport.ir.layouts import layouts_kept
 from recexport.ir.source import refuse_operators
+from recexport.passes.canonicalize.arithmetic import arithmetic
 from recexport.passes.canonicalize.cancel_offsets import cancel_offsets
-from recexport.passes.canonicalize.canonical import canonical
+from recexport.passes.canonicalize.decompose import decompose
 from recexport.passes.canonicalize.drop_repeated_checks import drop_repeated_checks
+from recexport.passes.canonicalize.fold_views import fold_views
+from recexport.passes.canonicalize.indexing import indexing
 from recexport.passes.canonicalize.known_sizes import known_sizes
+from recexport.passes.canonicalize.masks import masks
 from recexport.passes.canonicalize.merge_slices import merge_slices
 from recexport.passes.canonicalize.open_cats import open_cats
+from recexport.passes.canonicalize.products import products
 from recexport.passes.canonicalize.simplify import simplify
+from recexport.passes.canonicalize.sink_views import sink_views
+from recexport.passes.canonicalize.version_1 import version_1
+from recexport.passes.for_tracing import merge_calls, unsqueeze_again
 from recexport.passes.name_weights import name_weights
 from recexport.passes.optimize.expand_late import expand_late
-from recexport.passes.optimize.share_lookups import share_lookups
+from recexport.passes.optimize.fold_scales import fold_scales
+from recexport.passes.optimize.fuse_padding import fuse_padding
+from recexport.passes.optimize.share_lookups import SharedRows, share_lookups
 from recexport.passes.optimize.split_linear import split_linear
+from recexport.passes.runner import Pass, PassStage, Runner
 from recexport.passes.tables.repack_int8 import repack_int8
 from recexport.passes.tables.stack_tables import stack_tables
 
-Pass = Callable[[Graph], int]
-
+# These leave the graph that users see, and that files hold, close to the model as it was written.
 AFTER_CAPTURE: Sequence[Pass] = (cancel_offsets, merge_slices, simplify, drop_repeated_checks, name_weights)
-_SHIP_WITH_TORCH = ("aten", "prims", "quantized", "_quantized", "higher_order")
-
-
-def before_native(shared_rows: dict[str, list[list[int]]]) -> Sequence[Pass]:
-    """These write the functions of `ops.fused`, so their graph is for the native back end alone."""
-    return (
-        canonical,
-        simplify,
+CANONICALIZE = PassStage(
+    "canonicalize",
+    (
+        decompose,
+        fold_views,
+        version_1,
+        cancel_offsets,
+        open_cats,
+        merge_slices,
+        arithmetic,
+        masks,
+        products,
+        indexing,
+        sink_views,
+    ),
+)
+OPTIMIZE = PassStage(
+    "optimize",
+    (
         known_sizes,
         fuse_padding,
         known_sizes,
-        functools.partial(share_lookups, shared_rows=shared_rows),
-        open_cats,
-        merge_slices,
-        simplify,
-        dot_triangle,
-        sum_products,
+        drop_repeated_checks,
+        share_lookups,
+        fold_scales,
         split_linear,
-        merge_slices,
-        simplify,
-        skip_padding,
         expand_late,
-        fuse_epilogues,
-    )
+    ),
+)
+_MOST_ROUNDS = 20
+_SHIP_WITH_TORCH = ("aten", "prims", "quantized", "_quantized", "higher_order")
 
 
 def run_passes(graph: Graph, passes: Sequence[Pass]) -> list[str]:
-    """Returns a line of `explain` for each pass that found something, from its docstring."""
-    counts: Counter[Any] = Counter()
+    """Returns a line of `explain()` for each pass that found something."""
+    runner = Runner(graph)
     for rewrite in passes:
-        if count := rewrite(graph):
-            graph.prune()
-            counts[getattr(rewrite, "func", rewrite)] += count
-    return [f"{rewrite.__name__} x{count}: {rewrite.__doc__}" for rewrite, count in counts.items()]
+        runner.run(rewrite)
+    return runner.report()
 
 
-def to_portable(graph: Graph) -> Graph:
-    """A copy that holds only operators that ship with torch."""
-    graph = graph.copy()
-    run_passes(graph, [stack_tables, repack_int8])
+def canonicalize(runner: Runner) -> None:
+    """Go round the stage's passes until none of them has found anything since its last turn."""
+    quiet = 0
+    for rewrite in [*CANONICALIZE.passes] * _MOST_ROUNDS:
+        quiet = 0 if runner.run(rewrite, CANONICALIZE) else quiet + 1
+        if quiet == len(CANONICALIZE.passes):
+            return
+
+
+def optimize(runner: Runner, shared_rows: SharedRows) -> None:
+    """The first two stages. Each optimization sees a canonical graph. Call it inside `layouts_kept`."""
+    canonicalize(runner)
+    for rewrite in OPTIMIZE.passes:
+        given = functools.partial(share_lookups, shared_rows=shared_rows) if rewrite is share_lookups else rewrite
+        if runner.run(given, OPTIMIZE):
+            canonicalize(runner)
+
+
+def optimized(graph: Graph, shared_rows: SharedRows) -> tuple[Graph, list[str]]:
+    """A copy after the first two stages, which can be traced again, and lines for `explain()`."""
+    runner = Runner(graph.copy())
+    runner.graph.prune()
+    with layouts_kept(runner.graph):
+        optimize(runner, shared_rows)
+        unsqueeze_again(runner.graph)
+    return runner.graph, runner.report()
+
+
+def to_portable(graph: Graph, shared_rows: SharedRows) -> tuple[Graph, list[str]]:
+    """An optimized copy that holds only operators that ship with torch, and lines for `explain()`."""
+    graph, report = optimized(graph, shared_rows)
+    report += run_passes(graph, [stack_tables, repack_int8])
     graph = graph.decomposed(decompositions())
     refuse_operators(graph, lambda namespace: namespace not in _SHIP_WITH_TORCH, "does not ship with torch")
-    run_passes(graph, [simplify, name_weights])
-    return graph
+    run_passes(graph, [simplify, merge_calls, name_weights])
+    return graph, report

@@ -45,7 +45,7 @@ def _lookups(graph: Graph) -> Iterator[str]:
             yield from _table(table, readers.get(index, []))
 
 
-def explain(graph: Graph, schema: Schema, compiled: Sequence[str] = ()) -> str:
+def explain(graph: Graph, schema: Schema, compiled: Sequence[str] = (), passes: Sequence[str] = ()) -> str:
     calls = [node.target for node in graph.nodes if node.op == "call_function"]
     weight_bytes = sum(weight.nbytes for weight in graph.weights.values())
     sections = {
@@ -56,6 +56,7 @@ def explain(graph: Graph, schema: Schema, compiled: Sequence[str] = ()) -> str:
         "Outputs": [describe_port(port) for port in schema.outputs],
         "Lookups": list(_lookups(graph)),
         "Graph": [f"{len(calls)} calls: {operator_counts(calls)}", f"{weight_bytes / 1e6:,.2f} MB of weights"],
+        "Passes": list(passes),
         "Execution": list(compiled) or ["Each operator runs in torch, one at a time. compile() is the fast way."],
     }
     return "\n".join(

@@ -1,5 +1,6 @@
 """An exported model, and the methods that compile or save it."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -22,9 +23,9 @@ if TYPE_CHECKING:
 class Program(Runnable):
     """A model as one graph. It is called like the model, and shares the model's weights. `export` makes one."""
 
-    def __init__(self, graph: Graph, schema: Schema, *, is_portable: bool = False) -> None:
+    def __init__(self, graph: Graph, schema: Schema, *, is_portable: bool = False, _report: Sequence[str] = ()) -> None:
         super().__init__(graph, schema)
-        self._is_portable = is_portable
+        self._is_portable, self._report = is_portable, _report
 
     def _bind(self, weights: dict[str, Tensor]) -> Run:
         return torch.no_grad()(self._graph.bound(weights))
@@ -36,7 +37,10 @@ class Program(Runnable):
 
     def portable(self) -> "Program":
         """The same program in operators that ship with torch. Quantized tables stay quantized."""
-        return self if self._is_portable else Program(to_portable(self._shared_graph()), self._schema, is_portable=True)
+        if self._is_portable:
+            return self
+        graph, report = to_portable(self._shared_graph(), self._schema.shared_rows)
+        return Program(graph, self._schema, is_portable=True, _report=report)
 
     def compile(
         self,
@@ -67,13 +71,14 @@ class Program(Runnable):
         """The sparse and the dense half: `dense.module()(*sparse.module()(*flat))` gives the flat outputs."""
         from recexport.backends.split.cut import halves
 
-        return halves(self._shared_graph(), self._schema)
+        return halves(self._shared_graph(), self._schema, is_portable=self._is_portable)
 
     def tensorrt_plans(self, *, max_batch: int, max_length: int | None = None, precision: str = "fp32") -> list[bytes]:
         """The dense part's serialized TensorRT plans. The RTX flavour builds them without a GPU."""
         from recexport.backends.tensorrt.plans import build_plans
 
-        return build_plans(self._graph, self._schema, Settings(None, "tensorrt", precision, max_batch, max_length))
+        settings = Settings(None, "tensorrt", precision, max_batch, max_length, self._is_portable)
+        return build_plans(self._graph, self._schema, settings)
 
     def save_torchscript(self, path: PathLike) -> None:
         """Write a file that `torch.jit.load` runs with torch alone."""
@@ -89,4 +94,4 @@ class Program(Runnable):
 
     def explain(self) -> str:
         """A report on the inputs, the tables and the graph. A compiled program's says what runs where."""
-        return explain(self._graph, self._schema)
+        return explain(self._graph, self._schema, passes=self._report)

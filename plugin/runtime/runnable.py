@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from recexport.backends.registry import BACKENDS, backend_named
 from recexport.batch.schema import Schema
 from recexport.batch.tree import rebuild
 from recexport.ir.graph import Graph
+from recexport.passes.pipeline import CANONICALIZE, OPTIMIZE
+from recexport.passes.runner import PassStage, refuse_unknown_names
 from recexport.runtime.blame import blame
 from recexport.runtime.requests import Reader
 from recexport.runtime.update import only_looked_up, replacements, row_writes
@@ -19,8 +22,15 @@ from recexport.runtime.update import only_looked_up, replacements, row_writes
 Run = Callable[..., Sequence[Tensor]]
 
 
+def _every_stage() -> Iterator[PassStage]:
+    yield from (CANONICALIZE, OPTIMIZE)
+    for name in BACKENDS:
+        yield from backend_named(name).own_passes
+
+
 class Runnable:
     def __init__(self, graph: Graph, schema: Schema) -> None:
+        refuse_unknown_names(_every_stage())
         self._graph, self._schema = graph, schema
         self._read = Reader(schema)
         self._returns_one_tensor = schema.result.kind == "tensor"

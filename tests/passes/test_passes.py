@@ -1,5 +1,7 @@
 """Each pass: the graph before and after it, and the same numbers from both."""
 
+from unittest import mock
+
 import pytest
 import torch
 from batches import Requests, assert_same, kjt_of
@@ -9,7 +11,8 @@ from natively import Function
 from torch import nn
 
 import recexport
-from recexport.passes.pipeline import before_native, run_passes
+from recexport.backends.native.fuse.stage import fuse
+from recexport.passes.runner import Runner
 from recexport.testing import snapshot
 
 TWO = Requests(keys=("user", "item"))
@@ -25,41 +28,47 @@ def calls(graph):
 
 
 def change_by(name, model, example, other=None):
-    """The calls before and after the pass `name`, at its place in the pipeline."""
+    """The calls before and after the first change that the pass `name` makes, at its place in the pipeline."""
     program = recexport.export(randomized(model), example)
-    graph, batch = program._graph.copy(), other or example
-    for rewrite in before_native(program._schema.shared_rows):
-        before, report = calls(graph), run_passes(graph, [rewrite])
-        if getattr(rewrite, "func", rewrite).__name__ == name:
+    graph, batch, changes = program._graph.copy(), other or example, []
+
+    def watched(runner, rewrite, stage, run=Runner.run):
+        before, count = calls(graph), run(runner, rewrite, stage)
+        if count and getattr(rewrite, "func", rewrite).__name__ == name:
             assert_same(graph.bound()(*program.flatten(*batch))[0], model(*batch).detach())
-            assert not report or f"{name} x" in program.compile().explain()
-            return f"{before}\n=>\n{calls(graph)}" if report else "unchanged"
+            changes.append(f"{before}\n=>\n{calls(graph)}")
+        return count
+
+    with mock.patch.object(Runner, "run", watched):
+        fuse(graph, program._schema.shared_rows)
+    assert (f"{name} x" in program.compile().explain()) == bool(changes)
+    return changes[0] if changes else "unchanged"
 
 
-def test_canonical_and_fuse_epilogues():
+def test_products_and_fuse_epilogues():
     model = Function(lambda self, x: (x + x @ self.weight).relu(), weight=torch.randn(3, 3))
     assert_expected_inline(
-        change_by("canonical", model, (torch.randn(5, 3),)),
+        change_by("products", model, (torch.randn(5, 3),)),
         """\
 matmul: f32[s0, 3] = matmul(args_0, weight)
 add: f32[s0, 3] = add(args_0, matmul)
 relu: f32[s0, 3] = relu(add)
 =>
-t: f32[3, 3] = t(weight)
-linear: f32[s0, 3] = linear(args_0, t, None, None, False, None)
+permute: f32[3, 3] = permute(weight, [1, 0])
+linear: f32[s0, 3] = linear(args_0, permute)
 add: f32[s0, 3] = add(args_0, linear)
 relu: f32[s0, 3] = relu(add)""",
     )
     assert_expected_inline(
         change_by("fuse_epilogues", model, (torch.randn(5, 3),)),
         """\
-t: f32[3, 3] = t(weight)
-linear: f32[s0, 3] = linear(args_0, t, None, None, False, None)
+permute: f32[3, 3] = permute(weight, [1, 0])
+linear: f32[s0, 3] = linear(args_0, permute, None, None, False, None)
 add: f32[s0, 3] = add(args_0, linear)
 relu: f32[s0, 3] = relu(add)
 =>
-t: f32[3, 3] = t(weight)
-linear: f32[s0, 3] = linear(args_0, t, None, args_0, True, None)""",
+permute: f32[3, 3] = permute(weight, [1, 0])
+linear: f32[s0, 3] = linear(args_0, permute, None, args_0, True, None)""",
     )
 
 
@@ -84,11 +93,18 @@ def test_dot_triangle():
     assert_expected_inline(
         change_by("dot_triangle", model, (torch.randn(5, 4, 3),)),
         """\
-transpose: f32[s0, 3, 4] = transpose(args_0, 1, 2)
-bmm: f32[s0, 4, 4] = bmm(args_0, transpose)
-index: f32[s0, 6] = index(bmm, [None, i, j])
+permute: f32[s0, 3, 4] = permute(args_0, [0, 2, 1])
+matmul: f32[s0, 4, 4] = matmul(args_0, permute)
+reshape: i64[4, 4] = reshape(i64[16](0, 1, 2, 3, 4, 5, 6, 7, ...), [4, 4])
+index: i64[6] = index(reshape, [i, j])
+reshape#2: f32[s0, 16] = reshape(matmul, [-1, 16])
+index_select: f32[s0, 6] = index_select(reshape#2, 1, index)
 =>
-dot_pairs: f32[s0, 6] = dot_pairs(args_0, i, j)""",
+reshape: i64[4, 4] = reshape(i64[16](0, 1, 2, 3, 4, 5, 6, 7, ...), [4, 4])
+index: i64[6] = index(reshape, [i, j])
+div: i64[6] = div(index, 4, rounding_mode='floor')
+remainder: i64[6] = remainder(index, 4)
+dot_pairs: f32[s0, 6] = dot_pairs(args_0, div, remainder)""",
     )
 
 
@@ -97,8 +113,9 @@ def test_sum_products():
     assert_expected_inline(
         change_by("sum_products", model, (torch.randn(5, 4, 1), torch.randn(5, 4, 3))),
         """\
-mul: f32[s0, 4, 3] = mul(args_0, args_1)
-sum: f32[s0, 3] = sum(mul, [1])
+reshape: f32[s0, 1, 4] = reshape(args_0, [-1, 1, 4])
+matmul: f32[s0, 1, 3] = matmul(reshape, args_1)
+reshape#2: f32[s0, 3] = reshape(matmul, [-1, 3])
 =>
 sum_product: f32[s0, 3] = sum_product(args_0, args_1, [1], False)""",
     )
@@ -116,7 +133,8 @@ sequence_lookup: (f32[u0, 8], f32[u1, 8]) = recexport.sequence_lookup([sparse.em
 select: i64[s2] = select(checked_lengths, 0, 1)
 to_padded: f32[s2, 3, 8] = recexport.to_padded(sequence_lookup[1], select, 3, 0.0)
 =>
-padded_lookup: f32[s2, 3, 8] = padded_lookup([sparse.embeddings.user_table.weight, sparse.embeddings.item_table.weight], <user item: fp32[30, 8]>, kjt_values, kjt_lengths, feature=1, width=3, padding=0.0)""",
+checked_lengths: i64[2, s2] = recexport.checked_lengths(kjt_values, kjt_lengths, None, None, '["user", "item"]')
+padded_lookup: f32[s2, 3, 8] = recexport.padded_lookup([sparse.embeddings.user_table.weight, sparse.embeddings.item_table.weight], <user item: fp32[30, 8]>, kjt_values, kjt_lengths, feature=1, width=3, padding=0.0)""",
     )
 
 
@@ -129,18 +147,20 @@ def test_split_linear_over_a_broadcast():
     assert_expected_inline(
         change_by("split_linear", model, (torch.randn(5, 1, 2), torch.randn(5, 4, 2))),
         """\
-expand: f32[s0, 4, 2] = expand(args_0, [s0, 4, 2])
-sub: f32[s0, 4, 2] = sub(expand, args_1)
+expand: f32[s0, 4, 2] = expand(args_0, [-1, 4, -1])
+sub: f32[s0, 4, 2] = sub(args_0, args_1)
 cat: f32[s0, 4, 6] = cat([expand, args_1, sub], 2)
-linear: f32[s0, 4, 5] = linear(cat, layer.weight, layer.bias, None, False, None)
+linear: f32[s0, 4, 5] = linear(cat, layer.weight, layer.bias)
 =>
+expand: f32[s0, 4, 2] = expand(args_0, [-1, 4, -1])
 slice: f32[5, 2] = slice(layer.weight, 1, 0, 2)
 slice#2: f32[5, 2] = slice(layer.weight, 1, 2, 4)
 slice#3: f32[5, 2] = slice(layer.weight, 1, 4, 6)
 add: f32[5, 2] = add(slice, slice#3)
 sub: f32[5, 2] = sub(slice#2, slice#3)
-linear: f32[s0, 1, 5] = linear(args_0, add, None, None, False, None)
-linear#2: f32[s0, 4, 5] = linear(args_1, sub, layer.bias, linear, False, None)""",
+linear: f32[s0, 4, 5] = linear(expand, add, layer.bias)
+linear#2: f32[s0, 4, 5] = linear(args_1, sub)
+add#2: f32[s0, 4, 5] = add(linear#2, linear)""",
     )
 
 
@@ -157,17 +177,18 @@ def test_skip_padding():
         change_by("skip_padding", *masked(lambda scores, kept: kept)),
         """\
 linear: f32[s0, 4, 1] = linear(args_0, layer.weight, layer.bias, None, False, None)
-unsqueeze: i64[s0, 1] = unsqueeze(args_1, 1)
-ge: bool[s0, 4] = ge(i64[4](0, 1, 2, 3), unsqueeze)
-unsqueeze#2: bool[s0, 4, 1] = unsqueeze(ge, 2)
-masked_fill: f32[s0, 4, 1] = masked_fill(linear, unsqueeze#2, 0)
+reshape: i64[s0, 1] = reshape(args_1, [-1, 1])
+lt: bool[s0, 4] = lt(i64[4](0, 1, 2, 3), reshape)
+reshape#2: bool[s0, 4, 1] = reshape(lt, [-1, 4, 1])
+where: f32[s0, 4, 1] = where(reshape#2, linear, f32[](0))
 =>
-to_copy: f32[s0] = _to_copy(args_1, dtype=float32)
-linear: f32[s0, 4, 1] = linear(args_0, layer.weight, layer.bias, None, False, to_copy)
-unsqueeze: i64[s0, 1] = unsqueeze(args_1, 1)
-ge: bool[s0, 4] = ge(i64[4](0, 1, 2, 3), unsqueeze)
-unsqueeze#2: bool[s0, 4, 1] = unsqueeze(ge, 2)
-masked_fill: f32[s0, 4, 1] = masked_fill(linear, unsqueeze#2, 0)""",
+reshape: i64[s0, 1] = reshape(args_1, [-1, 1])
+lt: bool[s0, 4] = lt(i64[4](0, 1, 2, 3), reshape)
+where: f32[s0, 4] = where(lt, f32[4](1, 2, 3, 4), f32[](0))
+amax: f32[s0] = amax(where, [1])
+linear: f32[s0, 4, 1] = linear(args_0, layer.weight, layer.bias, None, False, amax)
+reshape#2: bool[s0, 4, 1] = reshape(lt, [-1, 4, 1])
+where#2: f32[s0, 4, 1] = where(reshape#2, linear, f32[](0))""",
     )
 
 
@@ -190,58 +211,50 @@ def test_a_users_features_are_computed_once():
         """\
 pooled_lookup: f32[s3, 16] = recexport.pooled_lookup([sparse.embedding_bags.user_table.weight, sparse.embedding_bags.item_table.weight], <user item: sum of fp32[30, 8]>, kjt_values, kjt_lengths, strides=kjt_strides, inverse=kjt_inverse)
 slice: f32[s3, 8] = slice(pooled_lookup, 1, 0, 8)
-linear: f32[s3, 8] = linear(slice, tower.weight, tower.bias, None, False, None)
+linear: f32[s3, 8] = linear(slice, tower.weight, tower.bias)
 tanh: f32[s3, 8] = tanh(linear)
 slice#2: f32[s3, 8] = slice(pooled_lookup, 1, 8, 16)
 cat: f32[s3, 16] = cat([tanh, slice#2], 1)
-linear#2: f32[s3, 1] = linear(cat, head.weight, head.bias, None, False, None)
+linear#2: f32[s3, 1] = linear(cat, head.weight, head.bias)
 =>
-distinct_samples: (i64[2, u0], i64[s3]) = distinct_samples(kjt_inverse, [0])
+distinct_samples: (i64[2, u0], i64[s3]) = recexport.distinct_samples(kjt_inverse, [0])
 pooled_lookup: f32[u0, 8] = recexport.pooled_lookup([sparse.embedding_bags.user_table.weight, sparse.embedding_bags.item_table.weight], <user: sum of fp32[30, 8]>, kjt_values, kjt_lengths, strides=kjt_strides, inverse=distinct_samples[0])
-expand_rows: f32[s3, 8] = expand_rows(pooled_lookup, distinct_samples[1])
-slice: f32[s3, 8] = slice(expand_rows, 1, 0, 8)
+index_select: f32[s3, 8] = index_select(pooled_lookup, 0, distinct_samples[1])
 pooled_lookup#2: f32[s3, 8] = recexport.pooled_lookup([sparse.embedding_bags.user_table.weight, sparse.embedding_bags.item_table.weight], <item: sum of fp32[30, 8]>, kjt_values, kjt_lengths, strides=kjt_strides, inverse=kjt_inverse)
-slice#2: f32[s3, 8] = slice(pooled_lookup#2, 1, 0, 8)
-cat: f32[s3, 16] = cat([slice, slice#2], 1)
-slice#3: f32[s3, 8] = slice(cat, 1, 0, 8)
-linear: f32[s3, 8] = linear(slice#3, tower.weight, tower.bias, None, False, None)
+cat: f32[s3, 16] = cat([index_select, pooled_lookup#2], 1)
+slice: f32[s3, 8] = slice(cat, 1, 0, 8)
+linear: f32[s3, 8] = linear(slice, tower.weight, tower.bias)
 tanh: f32[s3, 8] = tanh(linear)
-slice#4: f32[s3, 8] = slice(cat, 1, 8, 16)
-cat#2: f32[s3, 16] = cat([tanh, slice#4], 1)
-linear#2: f32[s3, 1] = linear(cat#2, head.weight, head.bias, None, False, None)""",
+slice#2: f32[s3, 8] = slice(cat, 1, 8, 16)
+cat#2: f32[s3, 16] = cat([tanh, slice#2], 1)
+linear#2: f32[s3, 1] = linear(cat#2, head.weight, head.bias)""",
     )
     assert_expected_inline(
         change_by("expand_late", model, ONE_USER, MANY_USERS),
         """\
-distinct_samples: (i64[2, u0], i64[s3]) = distinct_samples(kjt_inverse, [0])
+distinct_samples: (i64[2, u0], i64[s3]) = recexport.distinct_samples(kjt_inverse, [0])
 pooled_lookup: f32[u0, 8] = recexport.pooled_lookup([sparse.embedding_bags.user_table.weight, sparse.embedding_bags.item_table.weight], <user: sum of fp32[30, 8]>, kjt_values, kjt_lengths, strides=kjt_strides, inverse=distinct_samples[0])
-expand_rows: f32[s3, 8] = expand_rows(pooled_lookup, distinct_samples[1])
-slice: f32[s3, 8] = slice(expand_rows, 1, 0, 8)
+index_select: f32[s3, 8] = index_select(pooled_lookup, 0, distinct_samples[1])
 pooled_lookup#2: f32[s3, 8] = recexport.pooled_lookup([sparse.embedding_bags.user_table.weight, sparse.embedding_bags.item_table.weight], <item: sum of fp32[30, 8]>, kjt_values, kjt_lengths, strides=kjt_strides, inverse=kjt_inverse)
-slice#2: f32[s3, 8] = slice(pooled_lookup#2, 1, 0, 8)
-slice#3: f32[s3, 8] = slice(slice, 1, 0, 8)
-linear: f32[s3, 8] = linear(slice#3, tower.weight, tower.bias, None, False, None)
+linear: f32[s3, 8] = linear(index_select, tower.weight, tower.bias)
 tanh: f32[s3, 8] = tanh(linear)
-slice#4: f32[s3, 8] = slice(slice#2, 1, 0, 8)
-slice#5: f32[1, 8] = slice(head.weight, 1, 0, 8)
-slice#6: f32[1, 8] = slice(head.weight, 1, 8, 16)
-linear#2: f32[s3, 1] = linear(tanh, slice#5, None, None, False, None)
-linear#3: f32[s3, 1] = linear(slice#4, slice#6, head.bias, linear#2, False, None)
+slice: f32[1, 8] = slice(head.weight, 1, 0, 8)
+slice#2: f32[1, 8] = slice(head.weight, 1, 8, 16)
+linear#2: f32[s3, 1] = linear(tanh, slice, head.bias)
+linear#3: f32[s3, 1] = linear(pooled_lookup#2, slice#2)
+add: f32[s3, 1] = add(linear#3, linear#2)
 =>
-distinct_samples: (i64[2, u0], i64[s3]) = distinct_samples(kjt_inverse, [0])
+distinct_samples: (i64[2, u0], i64[s3]) = recexport.distinct_samples(kjt_inverse, [0])
 pooled_lookup: f32[u0, 8] = recexport.pooled_lookup([sparse.embedding_bags.user_table.weight, sparse.embedding_bags.item_table.weight], <user: sum of fp32[30, 8]>, kjt_values, kjt_lengths, strides=kjt_strides, inverse=distinct_samples[0])
-slice: f32[u0, 8] = slice(pooled_lookup, 1, 0, 8)
 pooled_lookup#2: f32[s3, 8] = recexport.pooled_lookup([sparse.embedding_bags.user_table.weight, sparse.embedding_bags.item_table.weight], <item: sum of fp32[30, 8]>, kjt_values, kjt_lengths, strides=kjt_strides, inverse=kjt_inverse)
-slice#2: f32[s3, 8] = slice(pooled_lookup#2, 1, 0, 8)
-slice#3: f32[u0, 8] = slice(slice, 1, 0, 8)
-linear: f32[u0, 8] = linear(slice#3, tower.weight, tower.bias, None, False, None)
+linear: f32[u0, 8] = linear(pooled_lookup, tower.weight, tower.bias)
 tanh: f32[u0, 8] = tanh(linear)
-slice#4: f32[s3, 8] = slice(slice#2, 1, 0, 8)
-slice#5: f32[1, 8] = slice(head.weight, 1, 0, 8)
-slice#6: f32[1, 8] = slice(head.weight, 1, 8, 16)
-linear#2: f32[u0, 1] = linear(tanh, slice#5, None, None, False, None)
-expand_rows: f32[s3, 1] = expand_rows(linear#2, distinct_samples[1])
-linear#3: f32[s3, 1] = linear(slice#4, slice#6, head.bias, expand_rows, False, None)""",
+slice: f32[1, 8] = slice(head.weight, 1, 0, 8)
+slice#2: f32[1, 8] = slice(head.weight, 1, 8, 16)
+linear#2: f32[u0, 1] = linear(tanh, slice, head.bias)
+index_select: f32[s3, 1] = index_select(linear#2, 0, distinct_samples[1])
+linear#3: f32[s3, 1] = linear(pooled_lookup#2, slice#2)
+add: f32[s3, 1] = add(linear#3, index_select)""",
     )
     assert "open_cats" in recexport.export(model, ONE_USER).compile().explain()
 

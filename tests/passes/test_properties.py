@@ -1,6 +1,7 @@
 """Random tables, graphs and corruptions."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +16,8 @@ from torch import nn
 from torchrec import KeyedJaggedTensor
 
 import recexport
-from recexport.passes.pipeline import before_native, run_passes
+from recexport.backends.native.fuse.stage import fuse
+from recexport.passes.runner import Runner
 
 
 def examples(count):
@@ -122,10 +124,16 @@ def test_each_pass_leaves_a_random_graphs_results_unchanged(steps, variable):
             program._graph.copy(),
             {"rtol": 1e-3, "atol": 1e-4 * float(max(part.abs().max() for part in want))},
         )
-        for rewrite in before_native(program._schema.shared_rows):
-            run_passes(graph, [rewrite])
-            graph.module.graph.lint()
-            assert_same(graph.bound()(*program.flatten(*batch)), want, **tolerance)
+
+        def checked(runner, *args, run=Runner.run):
+            if count := run(runner, *args):
+                graph.module.graph.lint()
+                assert_same(graph.bound()(*program.flatten(*batch)), want, **tolerance)
+            return count
+
+        with mock.patch.object(Runner, "run", checked):
+            fuse(graph, program._schema.shared_rows)
+        assert_same(program.portable()(*batch), want, **tolerance)
         assert_same(natively(program)(*batch), want, **tolerance)
 
 

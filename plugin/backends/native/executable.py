@@ -12,6 +12,7 @@ from recexport.backends.base import Executable, Job, Settings
 from recexport.backends.devices import CPU, on_device
 from recexport.backends.native.arguments import Refused
 from recexport.backends.native.emitter import Emitter
+from recexport.backends.native.fuse.stage import FUSE, fuse
 from recexport.backends.native.region import Builder, Region
 from recexport.backends.native.residual import Residual
 from recexport.backends.native.schedule import Schedule
@@ -22,7 +23,6 @@ from recexport.ir.printing import operator_counts
 from recexport.ops.native.build import BuildError, fingerprint
 from recexport.ops.native.library import Library, load_library
 from recexport.ops.native.pages import use_huge_pages
-from recexport.passes.pipeline import before_native, run_passes
 
 PRECISIONS = ("fp32", "bf16", "int8")
 _CODE, _BUILT_FOR = "native/kernels.so", "native/built_for"
@@ -48,6 +48,7 @@ def _library(saved: dict[str, bytes] | None) -> Library | BuildError:
 class NativeExecutable(Executable):
     device_types = ("cpu",)
     reads_tables_in_place = True
+    own_passes = (FUSE,)
 
     @classmethod
     def takes_whole_program(cls, settings: Settings, devices: Sequence[torch.device]) -> bool:
@@ -72,7 +73,7 @@ class NativeExecutable(Executable):
         self._tables = graph.tables()
         self._fused = graph.copy()
         self._fused.prune()
-        self._report = run_passes(self._fused, before_native(shared_rows or {}))
+        self._report = fuse(self._fused, shared_rows or {})
         self._partition = Schedule(self._fused)
         self._residual = Residual(self._fused, self._partition)
 

@@ -7,31 +7,24 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.fx.traceback import NodeSource
 from torch.utils import _pytree as pytree
 
 from recexport.backends.split.indices import GATHERS, check_index, indices_of
 from recexport.backends.split.retrace import retraced
 from recexport.backends.split.sizes import Sizes, reads_a_size
 from recexport.batch.schema import Schema
+from recexport.decomps import decompositions
 from recexport.ir.graph import ASSERTIONS, Graph
 from recexport.ir.nodes import is_call, is_number, is_view, operand, weight_name
 from recexport.ir.partition import Assignment, Partition, Subgraph
-from recexport.ir.source import locate_node
+from recexport.ir.source import is_or_was, locate_node
 from recexport.ops.errors import ExportError
 from recexport.passes.narrow_matmuls import is_matmul
+from recexport.passes.pipeline import optimized
 
 aten = torch.ops.aten
-
-
-def _came_from(sources: Iterable[NodeSource], namespace: str) -> bool:
-    return any(source.target.startswith(namespace) or _came_from(source.from_node, namespace) for source in sources)
-
-
-def _is_or_was(node: fx.Node, namespace: str) -> bool:
-    """Whether it calls an operator of this namespace, or is part of the decomposition of one."""
-    own = getattr(node.target, "namespace", None) == namespace
-    return own or (node.op == "call_function" and _came_from(node.meta.get("from_node") or (), f"{namespace}."))
+# It may follow a product, and then goes into the dense half as torch's own operators.
+_FBGEMM_PADDING = torch.ops.recexport.pad_by_offsets.default
 
 
 def _descendants(graph: Graph, roots: Iterable[fx.Node]) -> set[fx.Node]:
@@ -54,7 +47,7 @@ def _checked_indices(graph: Graph) -> Graph:
     late = _descendants(graph, filter(is_matmul, graph.nodes))
     from_batch = _descendants(graph, graph.inputs) - late
     for node in graph.calls(*GATHERS):
-        if not _is_or_was(node, "recexport") and not _is_or_was(node, "fbgemm"):
+        if not is_or_was(node, "recexport.") and not is_or_was(node, "fbgemm."):
             for dim, index in list(indices_of(node)):
                 if index in from_batch:
                     check_index(graph, node, dim, index, from_batch)
@@ -64,7 +57,9 @@ def _checked_indices(graph: Graph) -> Graph:
 class Cut:
     """Assigns a graph's nodes to sides for the partitioner: dense stages are delegated, and sparse ones are not."""
 
-    def __init__(self, graph: Graph, schema: Schema) -> None:
+    def __init__(self, graph: Graph, schema: Schema, *, optimize: bool = True) -> None:
+        """A portable graph is optimized already. Doing it again would mix its dissolved lookups with the model."""
+        graph, self.report = optimized(graph, schema.shared_rows) if optimize else (graph, [])
         self.graph = _checked_indices(graph)
         self.sizes = Sizes(self.graph, schema)
         self._varying = _descendants(self.graph, self.graph.inputs)
@@ -75,8 +70,10 @@ class Cut:
     def _is_lookup(self, node: fx.Node) -> bool:
         if node.op == "get_attr":  # a branch of torch.cond, say
             branches: Any = getattr(getattr(self.graph.module, str(node.target), None), "modules", tuple)()
-            return any(_is_or_was(inner, "recexport") for branch in branches for inner in branch.graph.nodes)
-        if _is_or_was(node, "recexport") or "embedding" in getattr(node.target, "__name__", ""):
+            return any(is_or_was(inner, "recexport.") for branch in branches for inner in branch.graph.nodes)
+        if is_or_was(node, str(_FBGEMM_PADDING)):
+            return False
+        if is_or_was(node, "recexport.") or "embedding" in getattr(node.target, "__name__", ""):
             return True
         is_gather = is_call(node, *GATHERS) and _weight_under(operand(node)) is not None
         return is_gather and any(index in self._varying for _, index in indices_of(node))
@@ -91,9 +88,9 @@ class Cut:
             return None
         if is_matmul(node) and not (for_engines and self.sizes.is_ragged(node)):
             return Assignment.DELEGATE
-        if self.sizes.is_ragged(node) or is_call(node, aten._assert_async.msg):
+        if self.sizes.is_ragged(node) or is_call(node, aten._assert_async.msg, _FBGEMM_PADDING):
             return unfit
-        return Assignment.EARLIEST if is_call(node, *ASSERTIONS) or _is_or_was(node, "fbgemm") else None
+        return Assignment.EARLIEST if is_call(node, *ASSERTIONS) or is_or_was(node, "fbgemm.") else None
 
     def partition(self, *, for_engines: bool) -> Partition:
         assignments = {
@@ -122,8 +119,8 @@ def _uncuttable(node: fx.Node, why: str) -> ExportError:
     )
 
 
-def halves(graph: Graph, schema: Schema) -> tuple[ExportedProgram, ExportedProgram]:
-    cut = Cut(graph, schema)
+def halves(graph: Graph, schema: Schema, *, is_portable: bool) -> tuple[ExportedProgram, ExportedProgram]:
+    cut = Cut(graph, schema, optimize=not is_portable)
     partition = cut.partition(for_engines=False)
     if late := [node for node in cut.graph.nodes if partition.stages[node] == 2]:
         raise _uncuttable(late[0], "belongs to the sparse side, and needs a result of the dense side")
@@ -131,4 +128,7 @@ def halves(graph: Graph, schema: Schema) -> tuple[ExportedProgram, ExportedProgr
     if node := next(filter(reads_a_size, dense.graph.nodes), None):
         raise _uncuttable(node, "reads a number from a tensor, and the dense side needs that number")
     sparse = partition.subgraph(0, dense.inputs, cut.graph.inputs)
-    return sparse.graph.to_exported(), retraced(dense.graph, cut.sizes, nonempty=True).to_exported()
+    half = retraced(dense.graph, cut.sizes, nonempty=True)
+    if any(half.calls(_FBGEMM_PADDING)):
+        half = half.decomposed(decompositions())
+    return sparse.graph.to_exported(), half.to_exported()

@@ -41,6 +41,9 @@ class Sizes:
             for symbol, span in graph.ranges.items()
         }
         of_inputs = self._add_inputs(graph, schema)
+        for node in graph.calls(torch.ops.recexport.distinct_samples.default):
+            count = expression_of(value(node)[0].shape[1])  # at most the batch
+            self.kinds[count], self._ranges[count] = BATCH, (1, None)
         for node in graph.nodes:
             shape = shape_of(node) if isinstance(value(node), Tensor) else ()
             if shape and self.kinds.get(shape[0]) == BATCH:

@@ -1,6 +1,7 @@
 """Compiling a program's stages with their back ends, and running them in turn."""
 
 import dataclasses
+import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,13 +13,24 @@ from recexport.backends.devices import CPU, weights_on
 from recexport.backends.registry import backend_named
 from recexport.backends.split.cut import Cut
 from recexport.backends.staged.placement import place
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import weight_name
 from recexport.ir.partition import Run, Subgraph, chained
+from recexport.ir.printing import graph_text
 from recexport.ops.errors import ExportError
+
+_DIGEST = "graph.sha256"
 
 
 class _Where(NamedTuple):
     backend: str
     device: torch.device
+
+
+def _digest(graph: Graph) -> bytes:
+    """Of what the graph computes, whatever the names of its nodes and the values of its weights."""
+    names = {node: f"{at}:{weight_name(node)}" for at, node in enumerate(graph.placeholders)}
+    return hashlib.sha256(graph_text(graph.module, names, {}).encode()).digest()
 
 
 def _copied_to(tensor: Tensor, device: torch.device) -> Tensor:
@@ -37,7 +49,9 @@ class StagedExecutable(Executable):
         return cls(job)
 
     def __init__(self, job: Job) -> None:
-        self._cut = Cut(job.graph, job.schema)
+        # A file of format version 1 has no digests, and its stages were cut from the graph as it was captured.
+        self._is_version_1 = bool(job.saved) and not any(name.endswith(_DIGEST) for name in job.saved or ())
+        self._cut = Cut(job.graph, job.schema, optimize=not (self._is_version_1 or job.settings.portable))
         self._placement = place(job.graph, self._cut.tables, job.settings)
         if job.settings.precision == "int8":
             raise ExportError("precision='int8' is for dense='native', on the CPU", hint="use 'fp16' or 'bf16' here")
@@ -61,9 +75,18 @@ class StagedExecutable(Executable):
         backend, device = self._where(stage)
         return f"stage{stage.number}_{backend}_{device.type}/"
 
+    def _fits(self, stage: Subgraph, digest: bytes | None) -> bool:
+        """Whether a stage's records were compiled from this graph, which another release may write otherwise."""
+        if not self._is_version_1:
+            return digest == _digest(stage.graph)
+        is_decomposed = any(getattr(node.target, "namespace", None) == "recexport" for node in stage.graph.nodes)
+        return not is_decomposed or self._where(stage).device == CPU  # the native engine's records suit any graph
+
     def _job(self, stage: Subgraph, whole: Job) -> Job:
         folder, saved = self._folder(stage), whole.saved or {}
         own = {name.removeprefix(folder): record for name, record in saved.items() if name.startswith(folder)}
+        if not self._fits(stage, own.pop(_DIGEST, None)):
+            own = {}
         context = Stage(self._where(stage).device, stage.inputs, self._cut.sizes, self._cut.tables)
         return dataclasses.replace(whole, graph=stage.graph, saved=own or None, stage=context)
 
@@ -82,14 +105,14 @@ class StagedExecutable(Executable):
         return call
 
     def records(self) -> dict[str, bytes]:
-        return {
-            self._folder(stage) + name: record
-            for stage, executable in zip(self._stages, self._executables)
-            for name, record in executable.records().items()
-        }
+        found = {}
+        for stage, executable in zip(self._stages, self._executables):
+            own = executable.records() | ({} if self._is_version_1 else {_DIGEST: _digest(stage.graph)})
+            found |= {self._folder(stage) + name: record for name, record in own.items()}
+        return found
 
     def explain(self) -> list[str]:
-        lines = list(self._placement.notes)
+        lines = [*self._placement.notes, *self._cut.report]
         for number, (stage, executable) in enumerate(zip(self._stages, self._executables), 1):
             side, (backend, device) = "dense" if stage.is_delegated else "sparse", self._where(stage)
             inputs, outputs = (", ".join(node.name for node in nodes) for nodes in (stage.inputs, stage.outputs))

@@ -39,7 +39,7 @@ def fingerprint(library: Library, engine: Graph, bounds: Sequence[Bound]) -> str
 def build_plans(graph: Graph, schema: Schema, settings: Settings) -> list[bytes]:
     if settings.precision == "int8":
         raise ExportError("TensorRT plans are built in fp32, tf32, fp16 or bf16, and not in int8")
-    cut, plans = Cut(graph, schema), []
+    cut, plans = Cut(graph, schema, optimize=not settings.portable), []
     with opened(settings.precision) as library:
         for stage in filter(lambda stage: stage.is_delegated, cut.stages()):
             bounds = bounds_of(stage.graph, stage.inputs, cut.sizes, settings)

@@ -1,56 +1,70 @@
 """A model that sums lengths into offsets, for a lookup that wants lengths, needs neither step."""
 
-from typing import Any
+import sys
 
 import torch
+from torch import fx
 
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import argument, is_call, value
+from recexport.ir.nodes import dtype_of, is_call, operand, rank_of, shape_of, tensor_of
+from recexport.ir.patterns import Call, match
+from recexport.passes.canonicalize.arithmetic import fill_of
 
 aten = torch.ops.aten
 _INDEX_TYPES = (torch.int32, torch.int64)
+_AFTER_A_FILLER = (
+    Call(aten.pad.default, "sums", [1, 0], "mode", "filler"),
+    Call(aten.constant_pad_nd.default, "sums", [1, 0], "filler"),
+    Call(aten.cat.default, ["filler", "sums"]),
+)
+_DIFFERENCES = (
+    Call(aten.diff.default, "offsets", 1, "dim", None, None),
+    Call(
+        aten.sub.Tensor,
+        Call(aten.slice.Tensor, "offsets", 0, 1, sys.maxsize, 1),
+        Call(aten.slice.Tensor, "offsets", 0, 0, -1, 1),
+        1,
+    ),
+)
+# The assertion of `lengths_between`.
+_STARTS_WITH_0 = Call(aten.all.default, Call(aten.eq.Scalar, Call(aten.slice.Tensor, "offsets", 0, "start", 1), 0))
 
 
-def _uncast(node: Any) -> Any:
-    while is_call(node, aten._to_copy.default) and value(node).dtype in _INDEX_TYPES:
-        node = node.args[0]
+def uncast(node: fx.Node) -> fx.Node:
+    """`node` before it was cast from one index type to another."""
+    while is_call(node, aten._to_copy.default) and {dtype_of(node), dtype_of(operand(node))} <= set(_INDEX_TYPES):
+        node = operand(node)
     return node
 
 
-def _lengths_behind(offsets: Any) -> Any:
+def lengths_behind(offsets: fx.Node) -> fx.Node | None:
     """`lengths`, if `offsets` is their running sum after a 0."""
-    padded = _uncast(offsets)
-    if not is_call(padded, aten.pad.default, aten.constant_pad_nd.default) or list(padded.args[1]) != [1, 0]:
+    found = next(filter(None, (match(pattern, uncast(offsets)) for pattern in _AFTER_A_FILLER)), None)
+    if found is None or found.get("mode", "constant") != "constant" or dtype_of(offsets) not in _INDEX_TYPES:
         return None
-    sums = _uncast(padded.args[0])
-    is_zero_fill = all(extra in (0, None, "constant") for extra in (*padded.args[2:], *padded.kwargs.values()))
-    is_running_sum = is_call(sums, aten.cumsum.default) and value(sums).dim() == 1 and value(sums).dtype in _INDEX_TYPES
-    return sums.args[0] if is_zero_fill and is_running_sum else None
-
-
-def _asserts_zero_start(node: Any) -> bool:
-    """Whether this is the assertion of `lengths_between`, on offsets that start with 0 by construction."""
-    for target in (aten.all.default, aten.eq.Scalar, aten.slice.Tensor):
-        node = node.args[0]
-        if not is_call(node, target) or (target is aten.eq.Scalar and node.args[1] != 0):
-            return False
-    is_first = argument(node, "start") in (0, None) and argument(node, "end") == 1
-    return is_first and _lengths_behind(node.args[0]) is not None
+    filler, sums = found["filler"], uncast(found["sums"])
+    if isinstance(filler, fx.Node):
+        filler = fill_of(uncast(filler)) if shape_of(filler) == (1,) else 1
+        filler = 1 if filler is None else filler
+    is_running_sum = is_call(sums, aten.cumsum.default) and rank_of(sums) == 1 and dtype_of(sums) in _INDEX_TYPES
+    return operand(sums) if is_running_sum and not filler and dtype_of(operand(sums)) in _INDEX_TYPES else None
 
 
 def cancel_offsets(graph: Graph) -> int:
     """Used the lengths themselves in place of the differences of their offsets."""
     count = 0
-    for node in graph.calls(aten.diff.default):
-        lengths = _lengths_behind(node.args[0]) if len(node.args) == 1 and not node.kwargs else None
-        if lengths is not None and (value(lengths).dtype, value(lengths).device) == (
-            value(node).dtype,
-            value(node).device,
-        ):
-            node.replace_all_uses_with(lengths)
-            count += 1
+    for pattern in _DIFFERENCES:
+        for node in graph.calls(*pattern.targets):
+            found = match(pattern, node)
+            lengths = found and lengths_behind(found["offsets"])
+            if lengths and tensor_of(lengths).device == tensor_of(node).device:
+                if dtype_of(lengths) != dtype_of(node):
+                    lengths = graph.call(node, aten._to_copy.default, lengths, dtype=dtype_of(node))
+                node.replace_all_uses_with(lengths)
+                count += 1
     for node in graph.calls(aten._assert_async.msg):
-        if _asserts_zero_start(node):
+        found = match(_STARTS_WITH_0, operand(node))
+        if found and found["start"] in (0, None) and lengths_behind(found["offsets"]):
             graph.module.graph.erase_node(node)
             count += 1
     return count

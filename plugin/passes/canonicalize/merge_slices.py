@@ -1,53 +1,67 @@
 """A model that takes a pooled collection apart by key, and joins it again, needs neither step."""
 
 import operator
-from typing import Any
+from typing import NamedTuple
 
 import torch
+from torch import fx
 
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import argument, cat_dim, is_call, shape_of
+from recexport.ir.layouts import of_unknown_rank
+from recexport.ir.nodes import cat_dim, is_call, operand, parts_of, rank_of, retarget, shape_of
+from recexport.ir.patterns import Call, match
+from recexport.passes.canonicalize.fold_views import fixed_range
 
 aten = torch.ops.aten
+_PART_OF_A_SPLIT = Call(operator.getitem, Call(aten.split_with_sizes.default, "source", "sizes", "dim"), "index")
 
 
-def as_range(node: Any, dim: int) -> tuple[Any, int, int] | None:
-    """(source, start, stop), if `node` is a fixed range of another tensor along `dim`."""
-    if is_call(node, aten.slice.Tensor) and argument(node, "step") == 1:
-        source, along, start = node.args[0], argument(node, "dim"), argument(node, "start") or 0
-    elif is_call(node, operator.getitem) and is_call(node.args[0], aten.split_with_sizes.default):
-        (source, sizes), along = node.args[0].args[:2], argument(node.args[0], "dim")
-        start = sum(sizes[: node.args[1]]) if all(isinstance(size, int) for size in sizes) else None
-    else:
-        return None
-    whole, part = shape_of(source), shape_of(node)
-    if along % len(whole) != dim or not all(isinstance(size, int) for size in (start, whole[dim], part[dim])):
-        return None
-    start = slice(start, None).indices(whole[dim])[0]
-    return source, start, start + part[dim]
+class _Range(NamedTuple):
+    source: fx.Node
+    dim: int
+    start: int
+    stop: int
+
+
+def _as_range(node: fx.Node) -> _Range | None:
+    if is_call(node, aten.slice.Tensor) and (found := fixed_range(node)):
+        return _Range(operand(node), *found)
+    if (split := match(_PART_OF_A_SPLIT, node)) and all(isinstance(size, int) for size in split["sizes"]):
+        sizes = split["sizes"][: split["index"] + 1]
+        return _Range(split["source"], split["dim"] % rank_of(node), sum(sizes[:-1]), sum(sizes))
+    return None
 
 
 def merge_slices(graph: Graph) -> int:
     """Joined neighbouring slices of one tensor that were concatenated again."""
-    count = 0
+    count, unranked = 0, of_unknown_rank(graph)
     for node in graph.calls(aten.cat.default):
-        dim, parts = cat_dim(node), node.args[0]
-        runs: list[tuple[Any, Any]] = []
-        for part in parts:  # type: ignore[union-attr]
-            found, last = as_range(part, dim), runs[-1][1] if runs else None
-            if found and last and last[0] is found[0] and last[2] == found[1]:
-                runs[-1] = (None, (found[0], last[1], found[2]))
+        dim = cat_dim(node)
+        runs: list[fx.Node | _Range] = []
+        last = None
+        for part in parts_of(node):
+            found = None if part in unranked else _as_range(part)
+            if (
+                found
+                and last
+                and (last.source, last.dim, last.stop) == (found.source, dim, found.start)
+                and found.dim == dim
+            ):
+                runs[-1] = last = last._replace(stop=found.stop)
             else:
-                runs.append((part, found))
-        if len(runs) == len(parts):  # type: ignore[arg-type]
-            continue
-        merged = []
-        for part, span in runs:
-            if part is None:
-                source, start, stop = span
-                is_whole = stop - start == shape_of(source)[dim]
-                part = source if is_whole else graph.call(node, aten.slice.Tensor, source, dim, start, stop)
-            merged.append(part)
-        node.args, node.kwargs = (merged, dim), {}
-        count += 1
+                runs.append(part)
+                last = found
+        if len(runs) < len(parts_of(node)):
+            retarget(
+                node,
+                aten.cat.default,
+                [run if isinstance(run, fx.Node) else _sliced(graph, node, run) for run in runs],
+                dim,
+            )
+            count += 1
     return count
+
+
+def _sliced(graph: Graph, before: fx.Node, run: _Range) -> fx.Node:
+    is_whole = run.stop - run.start == shape_of(run.source)[run.dim]
+    return run.source if is_whole else graph.call(before, aten.slice.Tensor, *run)

@@ -1,54 +1,86 @@
-"""A concatenation's parts stay visible: to another concatenation, and to a slice that lies within one part."""
+"""A concatenation's parts stay visible: to another concatenation, to a slice of it, and to a linear layer."""
 
-from typing import Any
+import math
 
 import torch
+from torch import fx
 
-from recexport.ir.graph import Graph
-from recexport.ir.nodes import cat_dim, is_call, retarget, shape_of, value
-from recexport.ops import fused
-from recexport.passes.canonicalize.merge_slices import as_range
+from recexport.ir.builder import Builder
+from recexport.ir.nodes import cat_dim, dtype_of, is_call, operand, parts_of, rank_of, shape_of
+from recexport.ir.patterns import Call, Replacement, Rules
+from recexport.passes.canonicalize.fold_views import fixed_range
 
 aten = torch.ops.aten
+open_cats = Rules("open_cats", "Read the parts of a concatenation where they are.")
+_REPEATS_FOR_A_BROADCAST = 3
 
 
-def _slice_of_part(node: Any) -> bool:
-    joined = node.args[0]
-    if not is_call(joined, aten.cat.default) or (span := as_range(node, dim := cat_dim(joined))) is None:
-        return False
-    _, start, stop = span
-    for part in joined.args[0]:
-        width = shape_of(part)[dim] if len(shape_of(part)) == len(shape_of(joined)) else 0
-        if start >= 0 and stop <= width and value(part).dtype == value(joined).dtype:
-            retarget(node, aten.slice.Tensor, part, dim, start, stop)
-            return True
-        start, stop = start - width, stop - width
-    return False
+def _is_plain(cat: fx.Node) -> bool:
+    return all((dtype_of(part), rank_of(part)) == (dtype_of(cat), rank_of(cat)) for part in parts_of(cat))
 
 
-def _is_repeated(part: Any) -> bool:
-    return is_call(part.args[0] if is_call(part, aten.slice.Tensor) else part, fused.expand_rows)
+@open_cats.rule(Call(aten.cat.default, "parts"))
+def _flatten(build: Builder, node: fx.Node, parts: list[fx.Node]) -> Replacement:
+    """Also with parts of one type, and without the empty ones."""
+    dim, flat = cat_dim(node), []
+    for part in parts:
+        # One that others read as a whole is built anyway.
+        is_nested = is_call(part, aten.cat.default) and cat_dim(part) == dim and len(part.users) == 1
+        if rank_of(part) == rank_of(node) and shape_of(part)[dim] != 0:
+            flat += parts_of(part) if is_nested and _is_plain(part) and part not in build.unranked else [part]
+    return build.cat([build.cast(part, dtype_of(node)) for part in flat], dim) if flat else None
 
 
-def _flatten(node: Any) -> bool:
-    def is_nested(part: Any) -> bool:
-        if (
-            not is_call(part, aten.cat.default)
-            or cat_dim(part) != cat_dim(node)
-            or value(part).dtype != value(node).dtype
-        ):
+@open_cats.rule(Call(aten.cat.default, "parts"))
+def _repeated_part(build: Builder, node: fx.Node, parts: list[fx.Node]) -> Replacement:
+    if len(parts) < _REPEATS_FOR_A_BROADCAST or len(set(parts)) > 1:
+        return None
+    before, after = shape_of(parts[0])[: cat_dim(node)], shape_of(parts[0])[cat_dim(node) :]
+    opened = build.reshape(parts[0], (*before, 1, *after))
+    return build.reshape(build.expand(opened, (*before, len(parts), *after)), shape_of(node))
+
+
+def _along_the_last(build: Builder, cat: fx.Node) -> fx.Node:
+    """The same values, with the dimensions from the joined one onwards as one."""
+    dim = cat_dim(cat)
+    shapes = {part: (*shape_of(part)[:dim], math.prod(shape_of(part)[dim:])) for part in parts_of(cat)}
+    return build.cat([build.reshape(part, shapes[part]) for part in parts_of(cat)], dim)
+
+
+@open_cats.rule(Call(aten.cat.default, "parts"))
+def _stacked_rows(build: Builder, node: fx.Node, parts: list[fx.Node]) -> Replacement:
+    """Stacking vectors is joining them and then one reshape."""
+    dim = cat_dim(node)
+
+    def is_opened(part: fx.Node) -> bool:
+        if not is_call(part, aten.reshape.default) or operand(part) in build.unranked:
             return False
-        # One that others read as a whole is built anyway, and is opened only to show its repeated rows.
-        return len(part.users) == 1 or any(map(_is_repeated, part.args[0]))
+        return shape_of(operand(part))[:-1] == shape_of(node)[:dim]
 
-    if not any(map(is_nested, node.args[0])):
-        return False
-    parts = [inner for part in node.args[0] for inner in (part.args[0] if is_nested(part) else [part])]
-    retarget(node, aten.cat.default, parts, cat_dim(node))
-    return True
+    fits = 0 < dim < rank_of(node) - 1 and _is_plain(node) and all(map(is_opened, parts))
+    return build.reshape(_along_the_last(build, node), shape_of(node)) if fits else None
 
 
-def open_cats(graph: Graph) -> int:
-    """Read the parts of a concatenation where they are."""
-    calls = graph.calls(aten.cat.default, aten.slice.Tensor)
-    return sum(_flatten(node) if node.target is aten.cat.default else _slice_of_part(node) for node in calls)
+@open_cats.rule(Call(aten.reshape.default, Call(aten.cat.default, name="joined", alone=True)))
+def _flattened(build: Builder, node: fx.Node, joined: fx.Node) -> Replacement:
+    dim = cat_dim(joined)
+    fits = 0 < dim < rank_of(joined) - 1 and shape_of(node)[:-1] == shape_of(joined)[:dim]
+    return _along_the_last(build, joined) if fits and _is_plain(joined) else None
+
+
+def _part_that_holds(joined: fx.Node, dim: int, start: int, stop: int) -> tuple[fx.Node, int] | None:
+    """The part that holds this range of a concatenation, and where the range starts in it."""
+    for part in parts_of(joined) if dim == cat_dim(joined) and _is_plain(joined) else ():
+        width = shape_of(part)[dim]
+        if start >= 0 and stop <= width:
+            return part, start
+        start, stop = start - width, stop - width
+    return None
+
+
+@open_cats.rule(Call(aten.slice.Tensor, Call(aten.cat.default, name="joined")))
+def _slice_of_a_part(build: Builder, node: fx.Node, joined: fx.Node) -> Replacement:
+    if (span := fixed_range(node)) is None or (found := _part_that_holds(joined, *span)) is None:
+        return None
+    (dim, start, stop), (part, at) = span, found
+    return build.slice(part, dim, at, at + stop - start)

@@ -1,62 +1,81 @@
 """What depends on repeated rows alone is computed before they are repeated."""
 
-from typing import Any
-
 import torch
 from torch import fx
 
 from recexport.ir.constants import is_static
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import RESHAPES, is_call, retarget, value
-from recexport.ir.rows import MATMULS, SOURCES, Rowwise, sample_shape
-from recexport.ops import fused
+from recexport.ir.nodes import RESHAPES, is_call, operand, retarget, tensor_of, value
+from recexport.ir.patterns import match, note_miss
+from recexport.ir.rows import MATMULS, REDUCTIONS, SOURCES, Rowwise, sample_shape
+from recexport.passes.optimize.share_lookups import EXPANSION
 
 aten = torch.ops.aten
-_COSTLY = (fused.linear, fused.dot_pairs, fused.sum_product, aten.sum.dim_IntList, aten.mean.dim, *MATMULS)
+_COSTLY = (
+    aten.linear.default,
+    aten.layer_norm.default,
+    aten.scaled_dot_product_attention.default,
+    *REDUCTIONS,
+    *MATMULS,
+)
+_TAKE_A_SHAPE = (*RESHAPES, aten.expand.default)
 
 
-def _varying_operands(node: Any) -> list[fx.Node]:
-    """A reshape's or an expansion's sizes follow from its first operand."""
-    operands = node.args[:1] if is_call(node, *RESHAPES, aten.expand.default) else node.all_input_nodes
-    return [operand for operand in operands if not is_static(value(operand))]
+def _varying_operands(node: fx.Node) -> list[fx.Node]:
+    """A reshape's or a broadcast's sizes follow from its first operand."""
+    operands = [operand(node)] if is_call(node, *_TAKE_A_SHAPE) else node.all_input_nodes
+    return [each for each in operands if not is_static(value(each))]
 
 
 def repeated(graph: Graph, rows: Rowwise) -> dict[fx.Node, fx.Node]:
-    """The nodes whose samples repeat as those of an `expand_rows` do, each with that one's index."""
-    found: dict[fx.Node, Any] = {}
+    """The nodes whose samples repeat as those of an expansion do, each with that expansion's index."""
+    found: dict[fx.Node, fx.Node] = {}
     for node in graph.nodes:
-        if is_call(node, fused.expand_rows):
-            found[node] = node.args[1]
-        elif node in rows.axes and node.target not in SOURCES:
-            indices = {found.get(operand) for operand in _varying_operands(node)}
-            if len(indices) == 1 and None not in indices:
-                found[node] = indices.pop()
+        if expansion := match(EXPANSION, node):
+            found[node] = expansion["index"]
+        elif found and node in rows.axes and node.target not in SOURCES:
+            index, *others = {found.get(each) for each in _varying_operands(node)} or {None}
+            if index is not None and not others:
+                found[node] = index
     return found
+
+
+def _note_misses(repeats: dict[fx.Node, fx.Node], rows: Rowwise) -> None:
+    for user in dict.fromkeys(user for node in repeats for user in node.users):
+        is_work = user.op == "call_function" and not is_call(user, aten.sym_size.int)
+        if is_work and user not in rows.axes and all(each in repeats for each in _varying_operands(user)):
+            note_miss(user, "expand_late", "it is not known to treat each sample on its own")
 
 
 def expand_late(graph: Graph) -> int:
     """Moved the expansion of repeated rows past operators that treat each row on its own."""
+    if not any(graph.calls(torch.ops.recexport.distinct_samples.default)):
+        return 0
     rows, count = Rowwise(graph), 0
-    twins: dict[fx.Node, Any] = {}
-    distinct: dict[fx.Node, Any] = {}  # the number of rows before each expansion
+    once: dict[fx.Node, fx.Node] = {}  # the same value for each distinct sample
+    distinct: dict[fx.Node, int] = {}  # for each index, the number of distinct samples
     gains: set[fx.Node] = set()
-    for node, index in repeated(graph, rows).items():
-        if is_call(node, fused.expand_rows):
-            twins[node], distinct[index] = node.args[0], value(node.args[0]).shape[0]
+    _note_misses(repeats := repeated(graph, rows), rows)
+    for node, index in repeats.items():
+        if match(EXPANSION, node):
+            once[node], distinct[index] = operand(node), tensor_of(operand(node)).shape[0]
             continue
         axis, target = rows.axes[node], node.target
         shape = sample_shape(node, axis)
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda operand: twins.get(operand, operand))
-        if is_call(node, *RESHAPES, aten.expand.default):
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: once.get(each, each))
+        if is_call(node, *_TAKE_A_SHAPE):
             target = target if target is aten.expand.default else aten.reshape.default
-            args, kwargs = (args[0], [-1 if dim == axis.dim else size for dim, size in enumerate(shape)]), {}  # type: ignore[index]
+            args, kwargs = (
+                (once[operand(node)], [-1 if dim == axis.dim else size for dim, size in enumerate(shape)]),
+                {},
+            )
         shape[axis.dim] *= distinct[index]
-        twins[node] = graph.insert(node, target, args, kwargs, graph.fake(value(node), shape))
+        once[node] = graph.insert(node, target, args, kwargs, graph.fake(tensor_of(node), shape))
         # Slices and the like stay after the expansion, where they cost nothing and cross as one tensor.
         if is_call(node, *_COSTLY) or gains.intersection(node.all_input_nodes):
             gains.add(node)
             if rows.is_plain(node) and not is_call(node, aten.expand.default):
-                retarget(node, fused.expand_rows, twins[node], index)
+                retarget(node, aten.index_select.default, once[node], 0, index)
                 count += 1
     graph.prune()
     return count

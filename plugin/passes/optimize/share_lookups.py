@@ -2,92 +2,66 @@
 
 import itertools
 import operator
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import fx
 
+from recexport.ir.builder import Builder
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import retarget, value
-from recexport.ops import fused
-from recexport.ops.tables.layout import parse
+from recexport.ir.lookups import BY_SAMPLE, Batch, Lookup
+from recexport.ir.nodes import argument, arguments, is_call
+from recexport.ir.patterns import Call
 
-aten, POOLED = torch.ops.aten, torch.ops.recexport.pooled_lookup.default
-MOST_GROUPS = 4  # each costs a native call of its own
-
-
-class _Group:
-    """Keys that repeat together, and the nodes that find their distinct samples."""
-
-    def __init__(self, graph: Graph, inverse: fx.Node, keys: list[int]) -> None:
-        self.graph, self.keys, self.count = graph, set(keys), graph.new_size()
-        first, like = next(node for node in graph.nodes if node.op != "placeholder"), value(inverse)
-        fakes = graph.fake(like, (like.shape[0], self.count)), graph.fake(like.long(), like.shape[1:])
-        found = graph.insert(first, torch.ops.recexport.distinct_samples.default, (inverse, keys), {}, fakes)
-        self.inverse, self.index = (graph.insert(first, operator.getitem, (found, at), {}, fakes[at]) for at in (0, 1))
-
-    def once(self, before: fx.Node, args: Any, inverse: fx.Node, shape: Any) -> tuple[fx.Node, fx.Node]:
-        """The arguments of `expand_rows` for a call like `before`, of which one sample has this `shape`."""
-        args = [self.inverse if arg is inverse else arg for arg in args]
-        fake = self.graph.fake(value(before), (self.count, *shape))
-        return self.graph.insert(before, before.target, args, {}, fake), self.index
+aten, ops = torch.ops.aten, torch.ops.recexport
+MOST_GROUPS = 4  # each costs a search for its distinct samples
+SharedRows = Mapping[str, Sequence[Sequence[int]]]  # for the inverse indices of each input, its groups of keys
+# What was computed for each distinct sample, for each sample.
+EXPANSION = Call(
+    aten.index_select.default, "rows", 0, Call(operator.getitem, Call(ops.distinct_samples.default), 1, name="index")
+)
 
 
-def _split_pooled(graph: Graph, node: Any, inverse: fx.Node, groups: list[_Group]) -> bool:
-    layout, batch = parse(node.args[1]), value(node).shape[0]
-    dims = layout.dims
-    homes = [next((group for group in groups if feature.key in group.keys), None) for feature in layout.features]
-    if not any(homes):
-        return False
+def _looked_up(build: Builder, node: fx.Node, keys: Sequence[int] | None, **changes: str) -> fx.Node:
+    """The lookup `node` with these changes, and for the distinct samples of `keys` if there are any."""
+    assert callable(node.target)
+    given = arguments(node) | changes
+    if keys is None:
+        return build.call(node.target, *given.values())
+    distinct = build.call(ops.distinct_samples.default, given["inverse"], list(keys))
+    given["inverse"], index = (build.call(operator.getitem, distinct, at) for at in range(2))
+    return build.call(aten.index_select.default, build.call(node.target, *given.values()), 0, index)
+
+
+def _shared(build: Builder, node: fx.Node, groups: Sequence[Sequence[int]]) -> fx.Node | None:
+    def group_of(key: int) -> Sequence[int] | None:
+        return next((group for group in groups if key in group), None)
+
+    if node.target is ops.key_lengths.default:
+        return _looked_up(build, node, group) if (group := group_of(argument(node, "key"))) else None
+    layout = Lookup.of(node).layout
+    own = [group_of(feature.key) for feature in layout.features]
+    if node.target is not ops.pooled_lookup.default:
+        return _looked_up(build, node, group) if (group := own[argument(node, "feature")]) else None
+    if not any(own):
+        return None
     columns = {}
-    for home in dict.fromkeys(homes):
-        members = [index for index, own in enumerate(homes) if own is home]
-        args, width = (
-            (node.args[0], layout.only(members).dumps(), *node.args[2:]),
-            sum(dims[index] for index in members),
-        )
-        target, args = (POOLED, args) if home is None else (fused.expand_rows, home.once(node, args, inverse, [width]))
-        part = graph.insert(node, target, args, {}, graph.fake(value(node), (batch, width)))
-        for index, end in zip(members, itertools.accumulate(dims[index] for index in members)):
-            fake = graph.fake(value(node), (batch, dims[index]))
-            columns[index] = graph.insert(node, aten.slice.Tensor, (part, 1, end - dims[index], end), {}, fake)
-    retarget(node, aten.cat.default, [columns[index] for index in range(len(dims))], 1)
-    return True
+    for group in dict.fromkeys(own):
+        members = [index for index, theirs in enumerate(own) if theirs == group]
+        part = _looked_up(build, node, group, layout=layout.only(members).dumps())
+        bounds = itertools.pairwise(itertools.accumulate((layout.dims[index] for index in members), initial=0))
+        columns |= {index: build.slice(part, 1, *span) for index, span in zip(members, bounds)}
+    return build.cat([columns[index] for index in range(len(own))], 1)
 
 
-def _share(graph: Graph, node: Any, inverse: fx.Node, groups: list[_Group]) -> bool:
-    if node.target is POOLED:
-        return _split_pooled(graph, node, inverse, groups)
-    key = (
-        node.args[4]
-        if node.target is torch.ops.recexport.key_lengths.default
-        else parse(node.args[1]).features[node.args[6]].key
-    )
-    for group in groups:
-        if key in group.keys:
-            retarget(node, fused.expand_rows, *group.once(node, node.args, inverse, value(node).shape[1:]))
-            return True
-    return False
-
-
-def share_lookups(graph: Graph, shared_rows: dict[str, list[list[int]]]) -> int:
+def share_lookups(graph: Graph, shared_rows: SharedRows) -> int:
     """Looked features that repeat across samples, such as a user's, up once for each distinct sample."""
-    count = 0
-    for inverse in graph.inputs:
-        readers = [
-            user
-            for user in inverse.users
-            if user.target
-            in (
-                POOLED,
-                torch.ops.recexport.padded_lookup.default,
-                torch.ops.recexport.single_lookup.default,
-                torch.ops.recexport.key_lengths.default,
-            )
-        ]
-        largest = sorted(shared_rows.get(inverse.name, ()), key=len, reverse=True)[:MOST_GROUPS]
-        if readers and largest:
-            groups = [_Group(graph, inverse, keys) for keys in largest]
-            count += sum(_share(graph, node, inverse, groups) for node in readers)
-    graph.prune()
+    build, count = Builder(graph), 0
+    for node in graph.nodes:
+        if is_call(node, *BY_SAMPLE) and (inverse := Batch.of(node).inverse) in graph.inputs and inverse is not None:
+            largest = sorted(map(tuple, shared_rows.get(inverse.name, ())), key=len, reverse=True)[:MOST_GROUPS]
+            build.visit(node)
+            if (found := _shared(build, node, largest)) is not None:
+                node.replace_all_uses_with(found)
+                count += 1
     return count

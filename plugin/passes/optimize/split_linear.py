@@ -1,90 +1,147 @@
 """A linear layer over a concatenation is a sum of layers over its parts, and some parts need far fewer rows."""
 
-from typing import Any
+import functools
+import itertools
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import fx
 
+from recexport.ir.builder import Builder
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import cat_dim, is_call, retarget, shape_of, value
+from recexport.ir.nodes import Shape, cat_dim, dtype_of, is_call, is_tensor, operand, parts_of, rank_of, shape_of
+from recexport.ir.patterns import Call, Miss, Replacement, Rules, match
+from recexport.ir.printing import operator_name
 from recexport.ir.rows import Rowwise
-from recexport.ops import fused
+from recexport.ir.views import reshaped_part, with_rank
+from recexport.passes.canonicalize.sink_views import is_elementwise
 from recexport.passes.optimize.expand_late import repeated
 
 aten = torch.ops.aten
+_SUM = Call((aten.add.Tensor, aten.sub.Tensor), "a", "b", 1)
 
 
-def _unexpanded(node: Any) -> Any:
-    """`node` before it was broadcast along any dimensions but the last."""
-    while is_call(node, aten.expand.default) and shape_of(node.args[0])[-1:] == shape_of(node)[-1:]:
-        node = node.args[0]
-    return node
+class _Rows(NamedTuple):
+    """How many different rows a part has. Parts that are alike in this share a layer."""
+
+    index: fx.Node | None  # that repeats them
+    shape: Shape | None  # before they are broadcast
 
 
-def _fold_sums(graph: Graph, before: fx.Node, parts: list[list[Any]]) -> list[list[Any]]:
-    """A part that is the sum or difference of two other parts only changes their weights."""
-    for entry in list(parts):
-        part, weight = entry
-        if not is_call(part, aten.add.Tensor, aten.sub.Tensor) or part.kwargs:
-            continue
-        terms = [
-            next((other for other in parts if _unexpanded(other[0]) is _unexpanded(term)), None) for term in part.args
-        ]
-        if all(term and shape_of(term[0]) == shape_of(part) for term in terms):
-            for term, target in zip(terms, (aten.add.Tensor, part.target)):
-                term[1] = graph.call(before, target, term[1], weight)  # type: ignore[index]
-            parts = [other for other in parts if other is not entry]
-    return parts
+class _Parts:
+    """Finds the parts of a layer's input, and which of them repeat their rows."""
+
+    def __init__(self, build: Builder, repeats: Mapping[fx.Node, fx.Node]) -> None:
+        self._build, self._repeats = build, repeats
+        self._alike: dict[fx.Node, _Rows] = {}
+
+    def rows_of(self, part: fx.Node) -> _Rows:
+        if part in self._alike:
+            return self._alike[part]
+        wide = operand(part) if is_call(part, aten.reshape.default) else part
+        is_broadcast = is_call(wide, aten.expand.default) and shape_of(operand(wide))[-1:] == shape_of(part)[-1:]
+        return _Rows(self._repeats.get(part), shape_of(operand(wide))[:-1] if is_broadcast else None)
+
+    def differ(self, parts: list[fx.Node]) -> bool:
+        return len(set(map(self.rows_of, parts))) > 1
+
+    def of(self, x: fx.Node) -> list[fx.Node]:
+        """The parts of `x` along its last dimension. An inner one is opened only if its own parts differ."""
+        if x in self._build.unranked:
+            return [x]
+        if not is_call(x, aten.cat.default):
+            return self._of_elementwise(x) if is_elementwise(x) and len(x.users) == 1 else [x]
+        is_plain = all((dtype_of(part), rank_of(part)) == (dtype_of(x), rank_of(x)) for part in parts_of(x))
+        if not is_plain or cat_dim(x) != rank_of(x) - 1 or not isinstance(shape_of(x)[-1], int):
+            return [x]
+        opened = {part: self.of(part) for part in parts_of(x)}
+        return [inner for part in parts_of(x) for inner in (opened[part] if self.differ(opened[part]) else [part])]
+
+    def _of_elementwise(self, node: fx.Node) -> list[fx.Node]:
+        """An activation or a batch norm of a concatenation is that of each part."""
+        build = self._build
+        varying = [x for x in node.all_input_nodes if x not in build.constants]
+        if len(varying) != 1 or not is_tensor(varying[0]) or shape_of(varying[0]) != shape_of(node):
+            return [node]
+        vectors = [x for x in node.all_input_nodes if x in build.constants and shape_of(x)[-1:] not in ((), (1,))]
+        if any(rank_of(x) > 1 for x in node.all_input_nodes if x in build.constants) or not self.differ(
+            parts := self.of(varying[0])
+        ):
+            return [node]
+        found = []
+        for part, span in zip(parts, _spans(parts)):
+            own = build.call_like(node, {varying[0]: part} | {x: build.slice(x, 0, *span) for x in vectors})
+            self._alike[own] = self.rows_of(part)
+            found.append(own)
+        return found
 
 
-def _joined(graph: Graph, before: fx.Node, parts: list[Any]) -> fx.Node:
-    if len(parts) == 1:
-        return parts[0]
-    shape = (*value(parts[0]).shape[:-1], sum(value(part).shape[-1] for part in parts))
-    return graph.insert(before, aten.cat.default, (parts, len(shape) - 1), {}, graph.fake(value(parts[0]), shape))
+def _spans(parts: list[fx.Node]) -> list[tuple[int, int]]:
+    return list(itertools.pairwise(itertools.accumulate((int(shape_of(part)[-1]) for part in parts), initial=0)))
 
 
-def _split(graph: Graph, node: Any, repeats: dict[fx.Node, fx.Node]) -> bool:
-    joined, weight, bias, addend, relu, live = node.args
-    if not is_call(joined, aten.cat.default) or cat_dim(joined) != value(joined).dim() - 1 or addend is not None:
-        return False
-    given = joined.args[0]
-    if any(value(part).dtype != value(joined).dtype or value(part).dim() != value(joined).dim() for part in given):
-        return False
+def _terms(build: Builder, part: fx.Node) -> tuple[fx.Node, list[fx.Node]] | None:
+    """The sum or difference that `part` is, and its two terms in the shape of `part`."""
+    total = operand(part) if is_call(part, aten.reshape.default) else part
+    if (found := match(_SUM, total)) is None or total in build.unranked:
+        return None
+    terms = []
+    for term in (found["a"], found["b"]):
+        if not is_tensor(term) or (shape := reshaped_part(shape_of(term), shape_of(total), shape_of(part))) is None:
+            return None
+        terms.append(build.expand(build.reshape(term, with_rank(shape, rank_of(part))), shape_of(part)))
+    return total, terms
 
-    def kind(part: Any) -> tuple[Any, ...]:
-        return repeats.get(part), shape_of(_unexpanded(part))[:-1]
 
-    full = (None, shape_of(joined)[:-1])
-    if len(set(map(kind, given))) == 1 and not any(is_call(part, aten.add.Tensor, aten.sub.Tensor) for part in given):
-        return False
-    parts, start = [], 0
-    for part in given:
-        parts.append([part, graph.call(node, aten.slice.Tensor, weight, 1, start, start := start + shape_of(part)[-1])])
-    parts = _fold_sums(graph, node, parts)
-    groups: dict[tuple[Any, ...], list[list[Any]]] = {}
-    for entry in parts:
-        groups.setdefault(kind(entry[0]), []).append(entry)
-    # The last layer has the full shape, and adds the others up.
-    last = full if full in groups else next((own for own in groups if own[1] == full[1]), None)
-    if last is None or (len(groups) == 1 and len(parts) == len(given)):
-        return False
-    groups[last] = groups.pop(last)
-    for own, members in groups.items():
-        x = _joined(graph, node, [_unexpanded(part) for part, _ in members])
-        columns = _joined(graph, node, [columns for _, columns in members])
-        if own == last:
-            retarget(node, fused.linear, x, columns, bias, addend, relu, live)
-        else:
-            fake = graph.fake(value(node), (*value(x).shape[:-1], value(node).shape[-1]))
-            partial = graph.insert(node, fused.linear, (x, columns, None, None, False, None), {}, fake)
-            addend = partial if addend is None else graph.call(node, aten.add.Tensor, addend, partial)
-    return True
+def _columns(build: Builder, parts: list[fx.Node], weight: fx.Node) -> dict[fx.Node, fx.Node]:
+    """The weights of each part. One that comes twice, or is the sum or difference of two others, adds to theirs."""
+    columns: dict[fx.Node, fx.Node] = {}
+    for part, span in zip(parts, _spans(parts)):
+        own = build.slice(weight, 1, *span)
+        columns[part] = build.call(aten.add.Tensor, columns[part], own) if part in columns else own
+    for part in list(columns):
+        total, terms = _terms(build, part) or (part, [])
+        if terms and all(term in columns for term in terms):
+            own = columns.pop(part)
+            for term, target in zip(terms, (aten.add.Tensor, total.target)):
+                assert callable(target)
+                columns[term] = build.call(target, columns[term], own)
+    return columns
+
+
+def _split(
+    repeats: Mapping[fx.Node, fx.Node], build: Builder, node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None
+) -> Replacement:
+    finder = _Parts(build, repeats)
+    if len(parts := finder.of(x)) == 1:
+        if not is_call(x, aten.cat.default) and any(
+            finder.differ(finder.of(each)) for each in x.all_input_nodes if is_tensor(each)
+        ):
+            raise Miss(f"{operator_name(x.target)} comes between the concatenation and the layer")
+        return None
+    if weight not in build.constants or rank_of(weight) != 2:
+        return None
+    # Sums of weights in a narrow type would round more than the layer does.
+    columns = _columns(build, parts, weight) if dtype_of(weight).itemsize >= 4 or finder.differ(parts) else {}
+    groups: dict[_Rows, list[fx.Node]] = {}
+    for part in columns:
+        groups.setdefault(finder.rows_of(part), []).append(part)
+    if not groups or (len(groups) == 1 and len(columns) == len(parts)):
+        return None
+    # The layers with few rows come first, so the bias and the first sums are added to those.
+    total = None
+    for _, members in sorted(groups.items(), key=lambda group: (group[0].shape is None, group[0].index is None)):
+        own = build.cat([columns[part] for part in members], 1)
+        layer = build.call(aten.linear.default, build.cat(members, -1), own, bias if total is None else None)
+        total = layer if total is None else build.call(aten.add.Tensor, layer, total)
+    return total
 
 
 def split_linear(graph: Graph) -> int:
     """Split a linear layer over a concatenation, so that broadcast or repeated parts are multiplied once."""
-    repeats = repeated(graph, Rowwise(graph))
-    count = sum(_split(graph, node, repeats) for node in graph.calls(fused.linear))
-    graph.prune()
-    return count
+    rules = Rules(split_linear.__name__, "")
+    rules.rule(Call(aten.linear.default, "x", "weight", "bias"))(
+        functools.partial(_split, repeated(graph, Rowwise(graph)))
+    )
+    return rules(graph)

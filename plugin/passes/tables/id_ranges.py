@@ -6,10 +6,10 @@ import torch
 
 from recexport.batch.schema import Schema
 from recexport.ir.graph import ASSERTIONS, CHECKS, Graph
+from recexport.ir.lookups import Batch
 from recexport.ir.nodes import is_call
 from recexport.ops.lookup import LOOKUPS
 from recexport.ops.tables.layout import parse
-from recexport.passes.canonicalize.drop_repeated_checks import batch_of
 
 aten = torch.ops.aten
 
@@ -18,10 +18,10 @@ def record_id_ranges(graph: Graph, schema: Schema) -> None:
     """Only ids that reach a table as they came have a range. One that is hashed or remapped first has none."""
     for index, (port, node) in enumerate(zip(schema.inputs, graph.inputs)):
         lookups = [user for user in node.users if is_call(user, *LOOKUPS) and user.args[2] is node]
-        own = [other for other in graph.inputs[index + 1 : index + 5] if any(other in batch_of(at) for at in lookups)]
+        own = [other for other in graph.inputs[index + 1 : index + 5] if any(other in Batch.of(at) for at in lookups)]
         read = set()
         for lookup in lookups:
-            layout, lengths = parse(lookup.args[1]), batch_of(lookup)[1]  # type: ignore[arg-type]
+            layout, lengths = parse(lookup.args[1]), Batch.of(lookup).lengths  # type: ignore[arg-type]
             keys = port.keys or [port.name]
             if len(layout.keys) != len(keys) or (len(keys) > 1 and lengths not in own):
                 continue

@@ -88,15 +88,17 @@ linear: f32[s0, 12] = linear(dense_features, dense_arch.model._mlp.0._linear.wei
 relu: f32[s0, 12] = relu(linear)
 linear#2: f32[s0, 8] = linear(relu, dense_arch.model._mlp.1._linear.weight, dense_arch.model._mlp.1._linear.bias)
 relu#2: f32[s0, 8] = relu(linear#2)
-reshape: f32[s0, 3, 8] = reshape(pooled_lookup, [-1, 3, 8])
-unsqueeze: f32[s0, 1, 8] = unsqueeze(relu#2, 1)
-cat: f32[s0, 4, 8] = cat([unsqueeze, reshape], 1)
-transpose: f32[s0, 8, 4] = transpose(cat, 1, 2)
-bmm: f32[s0, 4, 4] = bmm(cat, transpose)
+cat: f32[s0, 32] = cat([relu#2, pooled_lookup], 1)
+reshape: f32[s0, 4, 8] = reshape(cat, [-1, 4, 8])
+permute: f32[s0, 8, 4] = permute(reshape, [0, 2, 1])
+matmul: f32[s0, 4, 4] = matmul(reshape, permute)
 select: i64[6] = select(inter_arch.triu_indices, 0, 0)
 select#2: i64[6] = select(inter_arch.triu_indices, 0, 1)
-index: f32[s0, 6] = index(bmm, [None, select, select#2])
-cat#2: f32[s0, 14] = cat([relu#2, index], 1)
+reshape#2: i64[4, 4] = reshape(i64[16](0, 1, 2, 3, 4, 5, 6, 7, ...), [4, 4])
+index: i64[6] = index(reshape#2, [select, select#2])
+reshape#3: f32[s0, 16] = reshape(matmul, [-1, 16])
+index_select: f32[s0, 6] = index_select(reshape#3, 1, index)
+cat#2: f32[s0, 14] = cat([relu#2, index_select], 1)
 linear#3: f32[s0, 20] = linear(cat#2, over_arch.model.0._mlp.0._linear.weight, over_arch.model.0._mlp.0._linear.bias)
 relu#3: f32[s0, 20] = relu(linear#3)
 linear#4: f32[s0, 1] = linear(relu#3, over_arch.model.1.weight, over_arch.model.1.bias)
@@ -111,11 +113,9 @@ def test_snapshot_of_the_sparse_side_of_target_attention():
 input dense: f32[s0, 6]
 input kjt_values: i64[s1]
 input kjt_lengths: i64[3, s0]
-checked_lengths: i64[3, s0] = recexport.checked_lengths(kjt_values, kjt_lengths, None, None, '["user", "item", "tags"]')
-sequence_lookup: (f32[u0, 8], f32[u1, 8], f32[u2, 8]) = recexport.sequence_lookup([sparse.embeddings.user_table.weight, sparse.embeddings.item_table.weight, sparse.embeddings.tags_table.weight], <user item tags: fp32[30, 8]>, kjt_values, kjt_lengths)
-select: i64[s0] = select(checked_lengths, 0, 1)
-to_padded: f32[s0, 5, 8] = recexport.to_padded(sequence_lookup[1], select, 5, 0.0)
-return dense, select, to_padded""",
+key_lengths: i64[s0] = recexport.key_lengths(kjt_values, kjt_lengths, None, None, 1)
+padded_lookup: f32[s0, 5, 8] = recexport.padded_lookup([sparse.embeddings.user_table.weight, sparse.embeddings.item_table.weight, sparse.embeddings.tags_table.weight], <user item tags: fp32[30, 8]>, kjt_values, kjt_lengths, feature=1, width=5, padding=0.0)
+return dense, key_lengths, padded_lookup""",
     )
 
 

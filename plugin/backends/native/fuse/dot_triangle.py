@@ -1,35 +1,26 @@
 """A dot interaction keeps one triangle of its Gram matrix, so the rest need not be computed."""
 
-from typing import Any
-
 import torch
+from torch import fx
 
-from recexport.ir.constants import constants
-from recexport.ir.graph import Graph
-from recexport.ir.nodes import is_call, retarget, value
-from recexport.ir.rows import MATMULS, permutation
+from recexport.ir.builder import Builder
+from recexport.ir.nodes import rank_of, shape_of
+from recexport.ir.patterns import Call, Miss, Replacement, Rules
 from recexport.ops import fused
 
 aten = torch.ops.aten
+dot_triangle = Rules("dot_triangle", "Computed only the used pairs of a dot interaction.")
+_GRAM = Call(aten.matmul.default, "x", Call(aten.permute.default, "x", [0, 2, 1]), name="gram")
 
 
-def _vectors_of_gram(node: Any) -> Any:
-    if not is_call(node, *MATMULS) or len(node.users) != 1:
+@dot_triangle.rule(Call(aten.index_select.default, Call(aten.reshape.default, _GRAM, name="flat"), 1, "places"))
+def _pairs(build: Builder, node: fx.Node, x: fx.Node, gram: fx.Node, flat: fx.Node, places: fx.Node) -> Replacement:
+    count = shape_of(x)[1]
+    if not isinstance(count, int) or rank_of(places) != 1 or shape_of(flat) != (shape_of(x)[0], count * count):
         return None
-    left, right = node.args
-    is_transposed = is_call(right, aten.transpose.int, aten.permute.default) and permutation(right) == [0, 2, 1]
-    return left if is_transposed and right.args[0] is left else None
-
-
-def dot_triangle(graph: Graph) -> int:
-    """Computed only the used pairs of a dot interaction."""
-    fixed, count = constants(graph), 0
-    for node in graph.calls(aten.index.Tensor):
-        indices: Any
-        vectors, indices = _vectors_of_gram(node.args[0]), node.args[1]
-        if vectors is None or len(indices) != 3 or indices[0] is not None or not fixed.issuperset(indices[1:]):
-            continue
-        if value(node).dim() == 2 and all(value(index).dtype == torch.int64 for index in indices[1:]):
-            retarget(node, fused.dot_pairs, vectors, *indices[1:])
-            count += 1
-    return count
+    if places not in build.constants:
+        raise Miss("its pairs vary from batch to batch")
+    if len(gram.users) > 1 or len(flat.users) > 1:
+        raise Miss("the whole Gram matrix is used elsewhere")
+    firsts = build.call(aten.div.Tensor_mode, places, count, rounding_mode="floor")
+    return build.call(fused.dot_pairs, x, firsts, build.call(aten.remainder.Scalar, places, count))

@@ -1,35 +1,60 @@
-"""A linear layer adds and rectifies while its result is still in registers."""
-
-from typing import Any
+"""A linear layer, or a product, adds and rectifies while its result is still in registers."""
 
 import torch
+from torch import fx
 
-from recexport.ir.graph import Graph
-from recexport.ir.nodes import is_call, retarget, shape_of, value
+from recexport.ir.builder import Builder
+from recexport.ir.nodes import dtype_of, is_tensor, shape_of
+from recexport.ir.patterns import Call, Replacement, Rules
 from recexport.ops import fused
 
 aten = torch.ops.aten
+fuse_epilogues = Rules("fuse_epilogues", "Fused a ReLU or an addition into the linear layer or the product before it.")
 
 
-def _is_open(layer: Any, user: Any) -> bool:
-    """Whether `user` alone reads a layer that has not rectified, and keeps its shape and type."""
-    if not is_call(layer, fused.linear) or list(layer.users) != [user] or layer.args[4]:
-        return False
-    return shape_of(layer) == shape_of(user) and value(layer).dtype == value(user).dtype
+@fuse_epilogues.rule(
+    Call(aten.relu.default, Call(fused.linear, "x", "weight", "bias", "addend", False, "live", alone=True))
+)
+def _relu(
+    build: Builder,
+    node: fx.Node,
+    x: fx.Node,
+    weight: fx.Node,
+    bias: fx.Node | None,
+    addend: fx.Node | None,
+    live: fx.Node | None,
+) -> Replacement:
+    return build.call(fused.linear, x, weight, bias, addend, True, live)
 
 
-def _fuse(node: Any) -> bool:
-    if node.target is aten.relu.default and _is_open(node.args[0], node):
-        retarget(node, fused.linear, *node.args[0].args[:4], True, node.args[0].args[5])
-        return True
-    if node.target is aten.add.Tensor and not node.kwargs and len(node.all_input_nodes) == 2:
-        for layer, other in (node.args, node.args[::-1]):
-            if _is_open(layer, node) and layer.args[3] is None and isinstance(value(other), torch.Tensor):
-                retarget(node, fused.linear, *layer.args[:3], other, *layer.args[4:])
-                return True
-    return False
+@fuse_epilogues.rule(
+    Call(
+        aten.add.Tensor,
+        Call(fused.linear, "x", "weight", "bias", None, False, "live", name="layer", alone=True),
+        "addend",
+        1,
+    )
+)
+def _addend(
+    build: Builder,
+    node: fx.Node,
+    layer: fx.Node,
+    x: fx.Node,
+    weight: fx.Node,
+    bias: fx.Node | None,
+    live: fx.Node | None,
+    addend: object,
+) -> Replacement:
+    if (
+        not is_tensor(addend)
+        or addend is layer
+        or (shape_of(layer), dtype_of(layer)) != (shape_of(node), dtype_of(node))
+    ):
+        return None
+    return build.call(fused.linear, x, weight, bias, addend, False, live)
 
 
-def fuse_epilogues(graph: Graph) -> int:
-    """Fused a ReLU or an addition into the linear layer before it."""
-    return sum(map(_fuse, graph.calls(aten.relu.default, aten.add.Tensor)))
+@fuse_epilogues.rule(Call(aten.add.Tensor, Call(aten.mul.Tensor, "a", "b", alone=True), "addend", 1))
+def _multiply_add(build: Builder, node: fx.Node, a: object, b: object, addend: object) -> Replacement:
+    tensors = [x for x in (addend, a, b) if is_tensor(x) and dtype_of(x) == torch.float32]
+    return build.call(aten.addcmul.default, *tensors) if len(tensors) == 3 else None

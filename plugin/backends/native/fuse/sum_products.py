@@ -1,25 +1,41 @@
-"""A product that is only summed is never stored."""
-
-from typing import Any
+"""A product that is only summed is never stored. A matrix times a vector is such a sum."""
 
 import torch
+from torch import fx
 
-from recexport.ir.graph import Graph
-from recexport.ir.nodes import argument, is_call, retarget, value
+from recexport.ir.builder import Builder
+from recexport.ir.nodes import dtype_of, is_tensor, rank_of, shape_of
+from recexport.ir.patterns import Call, Replacement, Rules
 from recexport.ir.rows import reduced_dims
+from recexport.ir.views import symbolic_dims
 from recexport.ops import fused
+from recexport.passes.canonicalize.products import MATMUL
 
 aten = torch.ops.aten
+sum_products = Rules("sum_products", "Fused a product into the sum that follows it.")
 
 
-def sum_products(graph: Graph) -> int:
-    """Fused a product into the sum that follows it."""
-    count = 0
-    for node in graph.calls(aten.sum.dim_IntList):
-        product: Any = node.args[0]
-        if not is_call(product, aten.mul.Tensor) or len(product.users) != 1 or not value(product).dim():
-            continue
-        if all(getattr(value(factor), "dtype", None) == value(node).dtype for factor in product.args):
-            retarget(node, fused.sum_product, *product.args, reduced_dims(node), argument(node, "keepdim"))
-            count += 1
-    return count
+@sum_products.rule(
+    Call(aten.sum.dim_IntList, Call(aten.mul.Tensor, "a", "b", name="terms", alone=True), "_", "keepdim")
+)
+def _summed(
+    build: Builder, node: fx.Node, a: object, b: object, terms: fx.Node, _: object, keepdim: bool
+) -> Replacement:
+    if not is_tensor(a) or not is_tensor(b) or not rank_of(terms) or not dtype_of(a) == dtype_of(b) == dtype_of(node):
+        return None
+    return build.call(fused.sum_product, a, b, reduced_dims(node), keepdim)
+
+
+@sum_products.rule(MATMUL)
+def _by_a_vector(build: Builder, node: fx.Node, a: fx.Node, b: fx.Node) -> Replacement:
+    rank, (rows, columns) = rank_of(node), shape_of(node)[-2:]
+    # Without a sample's own small matrices this runs in torch, where the product would be stored.
+    if 1 not in (rows, columns) or rank < 3 or symbolic_dims(shape_of(a)[-2:] + shape_of(b)[-2:]):
+        return None
+    a, b, dim = (build.transpose(a), b, rank - 2) if rows == 1 else (a, build.transpose(b), rank - 1)
+    return build.reshape(build.call(fused.sum_product, a, b, [dim], False), shape_of(node))
+
+
+@sum_products.rule(Call(aten.reshape.default, Call(aten.reshape.default, Call(fused.sum_product, name="total"))))
+def _reshaped_twice(build: Builder, node: fx.Node, total: fx.Node) -> Replacement:
+    return build.reshape(total, shape_of(node))

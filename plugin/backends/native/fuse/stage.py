@@ -1,0 +1,28 @@
+"""The order of the fuse stage. It writes the functions of `ops.fused`, so its graph is for this back end alone."""
+
+from recexport.backends.native.fuse.dot_triangle import dot_triangle
+from recexport.backends.native.fuse.epilogues import fuse_epilogues
+from recexport.backends.native.fuse.kernels import choose_kernels, decompose_for_kernels
+from recexport.backends.native.fuse.skip_padding import skip_padding
+from recexport.backends.native.fuse.sum_products import sum_products
+from recexport.ir.graph import Graph
+from recexport.ir.layouts import layouts_kept
+from recexport.passes.optimize.share_lookups import SharedRows
+from recexport.passes.pipeline import canonicalize, optimize
+from recexport.passes.runner import PassStage, Runner
+
+FUSE = PassStage(
+    "fuse", (decompose_for_kernels, dot_triangle, sum_products, choose_kernels, skip_padding, fuse_epilogues)
+)
+
+
+def fuse(graph: Graph, shared_rows: SharedRows) -> list[str]:
+    """Run all three stages on `graph`. Returns lines for `explain()`."""
+    runner = Runner(graph)
+    with layouts_kept(graph):
+        canonicalize(runner)
+        runner.run(decompose_for_kernels, FUSE)  # early, so that what it writes is optimized like the rest
+        optimize(runner, shared_rows)
+        for rewrite in FUSE.passes[1:]:
+            runner.run(rewrite, FUSE)
+    return runner.report()

@@ -1,0 +1,88 @@
+"""Running passes: counting what they change, keeping their near misses, and the two switches for debugging."""
+
+import itertools
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import weight_name
+from recexport.ir.printing import graph_text, operator_name
+from recexport.ir.source import locate_node
+
+# It rewrites a graph in place, and returns how many places it changed. `explain()` shows its name and docstring.
+Pass = Callable[[Graph], int]
+SKIP, DUMP = "RECEXPORT_SKIP_PASSES", "RECEXPORT_DUMP_PASSES"
+_dumps = itertools.count()
+
+
+class PassStage(NamedTuple):
+    name: str
+    passes: Sequence[Pass]
+
+
+def _defining(rewrite: Pass) -> Pass:
+    return getattr(rewrite, "func", rewrite)  # a partial has no name of its own
+
+
+def _skipped() -> set[str]:
+    return set(os.environ.get(SKIP, "").replace(",", " ").split())
+
+
+def refuse_unknown_names(stages: Iterable[PassStage]) -> None:
+    """A misspelled name would leave its pass on, and mislead whoever is hunting a fault."""
+    if not _skipped():
+        return
+    known = {name for stage in stages for name in (stage.name, *(_defining(each).__name__ for each in stage.passes))}
+    if unknown := _skipped() - known:
+        raise ValueError(
+            f"{SKIP} names {', '.join(sorted(unknown))}, but the stages and passes are {', '.join(sorted(known))}"
+        )
+
+
+class Runner:
+    """Runs passes on one graph, and reports on them."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._counts: Counter[Pass] = Counter()
+        self._misses: dict[str, None] = {}
+        self._off: dict[str, None] = {}
+        self._has_dumped = False
+
+    def run(self, rewrite: Pass, stage: PassStage | None = None) -> int:
+        """Only the passes of a stage can be switched off, and are dumped."""
+        name = _defining(rewrite).__name__
+        if stage and (off := _skipped() & {stage.name, name}):
+            self._off.update(dict.fromkeys(sorted(off)))
+            return 0
+        if stage and not self._has_dumped:
+            self._dump("captured")
+        if count := rewrite(self.graph):
+            self.graph.prune()
+            self._counts[_defining(rewrite)] += count
+            if stage:
+                self._dump(f"{stage.name}-{name}")
+        for node in self.graph.nodes:
+            for missed, reason in node.meta.pop("near_misses", {}).items():
+                place = f" at {where}" if (where := locate_node(node)) else ""
+                self._misses[f"{missed} left {operator_name(node.target)}{place}, since {reason}"] = None
+        return count
+
+    def _dump(self, title: str) -> None:
+        self._has_dumped = True
+        if folder := os.environ.get(DUMP):
+            names = {node: name for node in self.graph.placeholders if (name := weight_name(node))}
+            path = Path(folder).expanduser() / f"{os.getpid()}-{next(_dumps):03}-{title}.txt"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(graph_text(self.graph.module, names, self.graph.weights) + "\n", encoding="utf-8")
+
+    def report(self) -> list[str]:
+        """Lines for `explain()`."""
+        return [
+            *(f"{rewrite.__name__} x{count}: {rewrite.__doc__}" for rewrite, count in self._counts.items()),
+            *(f"Near miss: {miss}" for miss in self._misses),
+            *([f"Switched off by {SKIP}: {', '.join(self._off)}"] if self._off else []),
+        ]
