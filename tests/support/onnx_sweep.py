@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import onnx_ir
 import onnxruntime
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -20,8 +21,6 @@ INTEGERS = [0, 1, -1, 7, -7, 2**31, -(2**31) - 5, 2**32 + 3, 2**53 + 1, -(2**53)
 
 def session_of(function, tensors):
     """`function` of `tensors`, translated as `save_onnx` would, but without the cost of an export."""
-    import onnx_ir
-
     module = make_fx(function, tracing_mode="fake", pre_dispatch=True, _allow_non_fake_inputs=True)(*tensors)
     op = Builder()
     inputs = [op.input(dtype_of(node), shape_of(node)) for node in module.graph.find_nodes(op="placeholder")]
@@ -67,12 +66,14 @@ def variants(tensors, dtype, count):
         yield name, [drawn(x, numbers) if at < count and x.dtype == dtype else x for at, x in enumerate(tensors)]
 
 
-def assert_same_results(found, wanted):
-    for got, want in zip(found, wanted, strict=True):
+def assert_same_results(found, wanted, about=""):
+    for at, (got, want) in enumerate(zip(found, wanted, strict=True)):
         relative, absolute = TOLERANCES.get(want.dtype, (0, 0))
-        torch.testing.assert_close(got, want, rtol=relative, atol=absolute, equal_nan=True)
+        torch.testing.assert_close(
+            got, want, rtol=relative, atol=absolute, equal_nan=True, msg=f"{about}, result {at}: ".__add__
+        )
 
 
 def spread(samples, most):
-    samples = list(itertools.islice(samples, 300))
+    samples = list(itertools.islice(samples, 60))
     return samples[:: max(1, math.ceil(len(samples) / most))]

@@ -79,7 +79,7 @@ def div(op: Builder, x: Operand, y: Operand, *, rounding_mode: str | None = None
     x, y = promoted(op, x, y)
     quotient = x / y
     if rounding_mode != "floor":
-        return _truncated(op, quotient) if rounding_mode and x.dtype.is_floating_point else quotient
+        return _truncated(op, quotient.to(op.dtype).wide()) if rounding_mode and x.dtype.is_floating_point else quotient
     rest = _fmod(op, x, y)
     too_high = _has_other_sign(op, rest, y).to(x.dtype)
     if not x.dtype.is_floating_point:

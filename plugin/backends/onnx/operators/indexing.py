@@ -168,6 +168,7 @@ def _scatter(op: Builder, x: Value, dim: int, index: Value, source: Value, reduc
     x = x if keep else scattered(x, filled(index, identity(reduction, x.dtype)), "none")
     result = scattered(x, source, reduction)
     if reduce == "mean":
+        result = result.to(op.dtype).wide()
         counts = op.Max(scattered(filled(x, int(keep)), filled(index, 1), "add"), 1)
         return result / counts if x.dtype.is_floating_point else (result - op.Mod(result, counts)) / counts
     if reduction in ("max", "min") and x.dtype.is_floating_point:  # which lose a NaN

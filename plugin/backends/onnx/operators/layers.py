@@ -46,8 +46,7 @@ def _(op: Builder, bias: Value, x: Value, y: Value, *, beta: Operand, alpha: Ope
 
 @decomposes(aten.addbmm.default)
 def _(bias: Tensor, x: Tensor, y: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
-    found = torch.bmm(x, y).sum(0, dtype=x.dtype) * alpha
-    return found if beta == 0 else found + bias * beta
+    return torch.addmm(bias, x.transpose(0, 1).flatten(1), y.flatten(0, 1), beta=beta, alpha=alpha)
 
 
 @decomposes(aten.bilinear.default)
@@ -178,7 +177,7 @@ def _each(sizes: Sequence[int], count: int) -> list[int]:
 
 
 @translates(aten.convolution)
-def _(
+def _convolution(
     op: Builder,
     x: Value,
     weight: Value,
@@ -197,7 +196,46 @@ def _(
             raise Unsupported("its output_padding is not less than its stride")
         window["output_padding"] = _each(output_padding, count)
     name = "ConvTranspose" if transposed else "Conv"
-    return op.call(name, x.wide(), weight.wide(), bias and bias.wide(), group=groups, **window)
+    batched = x.wide() if x.rank == weight.rank else op.Unsqueeze(x.wide(), [0])
+    found = op.call(name, batched, weight.wide(), bias and bias.wide(), group=groups, **window)
+    return found if x.rank == weight.rank else op.Squeeze(found, [0])
+
+
+@translates(aten.conv1d, aten.conv2d, aten.conv3d)
+def _(
+    op: Builder,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sequence[int],
+    padding: Sequence[int] | str,
+    dilation: Sequence[int],
+    groups: int,
+) -> Value:
+    if isinstance(padding, str):
+        count = weight.rank - 2
+        spans = [int(size - 1) * gap for size, gap in zip(weight.shape[2:], _each(dilation, count))]
+        spans = spans if padding == "same" else [0] * count
+        if any(span % 2 for span in spans):
+            odd = [0] * count + [span % 2 for span in spans]
+            x = op.Pad(x.wide(), odd, None, list(range(x.rank - count, x.rank))).shaped([None] * x.rank)
+        padding = [span // 2 for span in spans]
+    return _convolution(op, x, weight, bias, stride, padding, dilation, False, [0], groups)
+
+
+@translates(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
+def _(
+    op: Builder,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    output_padding: Sequence[int],
+    groups: int,
+    dilation: Sequence[int],
+) -> Value:
+    return _convolution(op, x, weight, bias, stride, padding, dilation, True, output_padding, groups)
 
 
 def _window_count(op: Builder, size: Size, span: int, stride: int, padding: int, ceil_mode: bool) -> Value:

@@ -1,7 +1,6 @@
 """Operators on runs of elements, as scatters."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch import Tensor
 from recexport.backends.onnx.builder import END, Builder, Size, Value
 from recexport.backends.onnx.operators.registry import decomposes, translates
 from recexport.ops.checks import require
+from recexport.ops.tables.formats import TORCH_INT8
 
 aten = torch.ops.aten
 _BAG_MODES = ("sum", "mean", "max")
@@ -96,6 +96,7 @@ def _pool(rows: Tensor, offsets: Tensor, closed: bool, mode: str, counted: Tenso
 
 
 @decomposes(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+@decomposes(aten.embedding_bag.default, aten.embedding_bag.padding_idx)
 def _(
     weight: Tensor,
     indices: Tensor,
@@ -105,46 +106,42 @@ def _(
     sparse: bool = False,
     per_sample_weights: Tensor | None = None,
     include_last_offset: bool = False,
-    padding_idx: int = -1,
+    padding_idx: int | None = None,
 ) -> tuple[Tensor]:
     """For the bags that `onnx_pool` does not take."""
     rows = weight.index_select(0, indices).to(torch.promote_types(weight.dtype, torch.float32))
     rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
-    counted = None if padding_idx < 0 else indices != padding_idx
+    counted = None if padding_idx is None or padding_idx < 0 else indices != padding_idx
     return (_pool(rows, offsets, include_last_offset, _BAG_MODES[mode], counted),)
 
 
-def _quantized_bags(bits: int) -> Any:
-    """A row is its codes, low bits first, and then its scale and bias: float32 for 8 bits, and otherwise float16."""
-    number_type = torch.float32 if bits == 8 else torch.float16
-
-    def pool(
-        weight: Tensor,
-        indices: Tensor,
-        offsets: Tensor | None = None,
-        scale_grad_by_freq: bool = False,
-        mode: int = 0,
-        pruned_weights: bool = False,
-        per_sample_weights: Tensor | None = None,
-        compressed_indices_mapping: Tensor | None = None,
-        include_last_offset: bool = False,
-    ) -> Tensor:
-        ids, kept = indices.flatten(), None
-        if pruned_weights and compressed_indices_mapping is not None and compressed_indices_mapping.shape != (1,):
-            ids = compressed_indices_mapping.index_select(0, ids)
-            ids, kept = ids.clamp(min=0), ids >= 0
-        stored, width = weight.index_select(0, ids), weight.shape[1] - 2 * number_type.itemsize
-        codes, numbers = stored[:, :width], stored[:, width:].clone().view(number_type).float()
-        if bits < 8:
-            codes = torch.stack([(codes >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], 2).flatten(1)
-        rows = codes * numbers[:, :1] + numbers[:, 1:]
-        rows = rows if per_sample_weights is None else rows * per_sample_weights.reshape(-1, 1)
-        if offsets is None:
-            offsets = torch.arange(indices.shape[0]) * indices.shape[1]
-        return _pool(rows, offsets, include_last_offset, "sum", kept)  # the kernels ignore `mode`
-
-    return pool
+@decomposes(torch.ops.quantized.embedding_bag_byte_unpack.default)
+def _decoded(stored: Tensor) -> Tensor:
+    """A row is its codes, and then its scale and bias as float32."""
+    width = stored.shape[-1] - TORCH_INT8.scale_bias_bytes
+    scale, bias = stored[..., width:].clone().view(torch.float32).split(1, -1)
+    return stored[..., :width] * scale + bias
 
 
-for _name, _bits in {"byte": 8, "4bit": 4, "2bit": 2}.items():
-    decomposes(getattr(torch.ops.quantized, f"embedding_bag_{_name}_rowwise_offsets").default)(_quantized_bags(_bits))
+@decomposes(torch.ops.quantized.embedding_bag_byte_rowwise_offsets.default)
+def _(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor | None = None,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    pruned_weights: bool = False,
+    per_sample_weights: Tensor | None = None,
+    compressed_indices_mapping: Tensor | None = None,
+    include_last_offset: bool = False,
+) -> Tensor:
+    """The kernel adds, whatever the `mode`."""
+    ids, kept = indices.flatten(), None
+    if pruned_weights and compressed_indices_mapping is not None and compressed_indices_mapping.shape != (1,):
+        ids = compressed_indices_mapping.index_select(0, ids)
+        ids, kept = ids.clamp(min=0), ids >= 0
+    rows = _decoded(weight.index_select(0, ids))
+    rows = rows if per_sample_weights is None else rows * per_sample_weights.reshape(-1, 1)
+    if offsets is None:
+        offsets = torch.arange(indices.shape[0]) * indices.shape[1]
+    return _pool(rows, offsets, include_last_offset, "sum", kept)
