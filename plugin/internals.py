@@ -144,7 +144,7 @@ class FakeCopier:
     """
 
     def __init__(self, mode: FakeTensorMode) -> None:
-        self._shapes = mode.shape_env and _forked_shapes(mode.shape_env)
+        self._shapes: Any = mode.shape_env and _forked_shapes(mode.shape_env)
         self._mode = FakeTensorMode(
             allow_fallback_kernels=mode.allow_fallback_kernels,
             allow_non_fake_inputs=mode.allow_non_fake_inputs,

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Sequence
 
 import torch
 from torch import fx
@@ -14,7 +15,7 @@ from recexport.ir.size_rules import Term, size_rules
 aten = torch.ops.aten
 _COMPARISONS = {"==": "Equal", ">=": "GreaterOrEqual", "<=": "LessOrEqual"}
 # torch refuses a negative index in these, and ONNX would count it from the end.
-_INDEXED = {
+_INDEXED: dict[object, str] = {
     aten.embedding: "indices",
     **dict.fromkeys([aten.index_select, aten.gather, aten.index_add, aten.index_copy, aten.index_reduce], "index"),
     **dict.fromkeys([aten.scatter, aten.scatter_add, aten.scatter_reduce], "index"),
@@ -54,7 +55,7 @@ def _is_never_negative(node: object, depth: int = 12) -> bool:
     if kind in _POSITIONS or node.target is aten.arange.default:
         return True
     if kind in _MOVES or (kind is aten._to_copy and dtype_of(node) == torch.int64):
-        sources = [operand(node)]
+        sources: Sequence[object] = [operand(node)]
     elif kind in (aten.clamp, aten.clamp_min):
         high = argument(node, "max")
         is_size = isinstance(high, fx.Node) and high.target is aten.sym_size.int

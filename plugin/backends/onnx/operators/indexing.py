@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 
@@ -103,7 +103,8 @@ def _wrapped(op: Builder, index: Value, size: Size) -> Value:
     return op.Mod(index, op.Max(limit, 1))
 
 
-class _Flattened(NamedTuple):
+@dataclass(frozen=True)
+class _Flattened:
     """Advanced indexing as one index into one dimension."""
 
     x: Value  # with the indexed dimensions side by side
