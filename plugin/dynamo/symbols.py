@@ -81,3 +81,17 @@ def name_batch_sizes(batches: Iterable[int | torch.SymInt]) -> None:
         condition = shapes.replace(guard.expr)
         if isinstance(condition, sympy.Eq) and condition.lhs.is_Symbol and condition.rhs.is_Symbol:
             _replace(shapes, condition.lhs, condition.rhs)
+
+
+def guarded_to_one_value(size: torch.SymInt) -> dict[sympy.Symbol, int]:
+    """The symbols of `size`'s trace that a guard fixes, as when Dynamo takes the dense features' batch for static."""
+    shapes, fixed = size.node.shape_env, {}
+    assert shapes is not None
+    for condition in (shapes.replace(guard.expr) for guard in shapes.guards):
+        if isinstance(condition, sympy.Eq) and len(condition.free_symbols) == 1:
+            (symbol,) = condition.free_symbols
+            offset, term = (condition.lhs - condition.rhs).as_coeff_Add()
+            scale, rest = term.as_coeff_Mul()
+            if rest == symbol and (number := -offset / scale).is_Integer:
+                fixed[symbol] = int(number)
+    return fixed

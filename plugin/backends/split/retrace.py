@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim
 
-from recexport.backends.split.sizes import Sizes, evaluated, symbols_of
+from recexport.backends.split.sizes import Sizes, evaluated, symbols_in, symbols_of
 from recexport.internals import sizes_of_0_and_1_dynamic
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import argument, shape_of, value, weight_name
@@ -37,9 +37,11 @@ def retraced(graph: Graph, sizes: Sizes, *, nonempty: bool = False) -> Graph:
         size = max(low + index, sympy.prime(5 + index))
         example[symbol] = size if high is None else min(size, high)
         least[symbol] = max(low, 1) if nonempty and symbol in sizes.kinds else low
+    # A size with one possible value may meet that number in the graph, so it is traced as the number.
+    fixed = {symbol for symbol in symbols if len(set(sizes.range_of(symbol))) == 1}
     shapes = [shape_of(node) for node in graph.placeholders]
     varying = [
-        {dim: max(evaluated(size, least), 0) for dim, size in enumerate(shape) if not isinstance(size, int)}
+        {dim: max(evaluated(size, least), 0) for dim, size in enumerate(shape) if symbols_in(size) - fixed}
         for shape in shapes
     ]
 

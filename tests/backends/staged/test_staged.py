@@ -166,6 +166,17 @@ def test_a_back_end_is_one_class_and_one_line(monkeypatch, tmp_path):
     case.check(loaded, model)
 
 
+@pytest.mark.parametrize("first", [1, 5])
+def test_stages_compile_when_dynamo_takes_the_batch_size_for_static(first, monkeypatch):
+    monkeypatch.setitem(BACKENDS, "torch", f"{__name__}:InTorch")
+    case, model, _ = exported("dlrm")
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="recexport", options={"dense": "torch"})
+    with torch.no_grad():
+        for batch in map(case.requests.draw, (first, 7, 3)):
+            assert_same(compiled(*batch), model(*batch))
+
+
 def test_auto_leaves_an_unbounded_length_to_inductor(monkeypatch):
     monkeypatch.setattr(staged, "place", lambda *_: Placement(CPU, CPU, "tensorrt"))
     monkeypatch.setitem(BACKENDS, "inductor", f"{__name__}:InTorch")
