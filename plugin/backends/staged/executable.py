@@ -105,7 +105,7 @@ class StagedExecutable(Executable):
         return call
 
     def records(self) -> dict[str, bytes]:
-        found = {}
+        found: dict[str, bytes] = {}
         for stage, executable in zip(self._stages, self._executables):
             own = executable.records() | ({} if self._is_version_1 else {_DIGEST: _digest(stage.graph)})
             found |= {self._folder(stage) + name: record for name, record in own.items()}
