@@ -10,10 +10,10 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import from_torch_dtype
-from torch import Tensor
+from torch import Tensor, fx
 
 from recexport.backends.onnx.files import Weight
-from recexport.ir.nodes import Shape
+from recexport.ir.nodes import Shape, value
 from recexport.ops.checks import BAD_BATCH
 
 OPSET = 18
@@ -38,6 +38,16 @@ def widened(dtype: torch.dtype) -> torch.dtype:
     if dtype.itemsize >= 4:
         return dtype
     return torch.float32 if dtype.is_floating_point else torch.int32
+
+
+def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    alike = wide.is_floating_point == narrow.is_floating_point and wide.is_signed
+    return narrow == torch.bool or (alike and wide.itemsize > narrow.itemsize)
+
+
+def _wraps(old: torch.dtype, new: torch.dtype) -> bool:
+    integers = not (old.is_floating_point or new.is_floating_point or new == torch.bool)
+    return integers and new.itemsize < old.itemsize
 
 
 def _binary(operator: str, reflected: bool = False) -> Callable[["Value", "Value | Scalar"], "Value"]:
@@ -86,8 +96,18 @@ class Value:
     def to(self, dtype: torch.dtype) -> "Value":
         if dtype == self.dtype:
             return self
-        (cast,) = self.op.node("Cast", [self], [dtype], to=from_torch_dtype(dtype))
+        cast = source = self.narrowest()
+        if dtype != source.dtype:
+            if _wraps(source.dtype, dtype) and getattr(source.raw.producer(), "op_type", None) == "Cast":
+                source = self.op.BitwiseAnd(source, -1)  # ONNX Runtime would make one cast of two, which does not wrap
+            (cast,) = self.op.node("Cast", [source], [dtype], to=from_torch_dtype(dtype))
+            if _holds(dtype, source.dtype):
+                self.op.widenings[cast.raw] = source
         return dataclasses.replace(self, raw=cast.raw, dtype=dtype)
+
+    def narrowest(self) -> "Value":
+        """The same numbers, before any cast to a wider type."""
+        return self.op.widenings.get(self.raw, self)
 
     def wide(self) -> "Value":
         return self.to(widened(self.dtype))
@@ -120,15 +140,22 @@ class Builder:
     def __init__(self) -> None:
         self.graph = ir.Graph([], [], nodes=[], name="main", opset_imports={"": OPSET})
         self.functions: dict[Any, ir.Function] = {}  # that nodes call, to be inlined
-        self.result: Any = None  # the fake result of the torch operator that is being translated
+        self.widenings: dict[ir.Value, Value] = {}  # what each lossless cast was given
+        self.source: fx.Node  # the call of a torch operator that is being translated
         self._scope = _Scope(self.graph, ChainMap())
         self._input_sizes: dict[Any, tuple[Value, int]] = {}
+        self._doubles: dict[ir.Value, float] = {}
         self._names = 0
 
     def __getattr__(self, operator: str) -> Callable[..., Value]:
         if not operator[0].isupper():
             raise AttributeError(operator)
         return functools.partial(self.call, operator)
+
+    @property
+    def result(self) -> Any:
+        """The fake result of `source`."""
+        return value(self.source)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -162,6 +189,8 @@ class Builder:
     def constant(self, numbers: Scalar | Sequence[Scalar], dtype: torch.dtype = torch.int64) -> Value:
         if (key := (repr(numbers), dtype)) not in self._scope.constants:
             self._scope.constants[key] = self.weight([_tensor(numbers, dtype)])
+            if dtype == torch.float64 and isinstance(numbers, float):
+                self._doubles[self._scope.constants[key].raw] = numbers
         return self._scope.constants[key]
 
     def tensor(self, operand: Operand, dtype: torch.dtype) -> Value:
@@ -202,8 +231,23 @@ class Builder:
     def call(self, operator: str, *inputs: Any, **attributes: Any) -> Value:
         operands = inputs[1:] if operator == "Where" else inputs
         dtype = next(x.dtype for x in operands if isinstance(x, Value))
+        if dtype == torch.float64 and (exact := self._near_identity(operator, *inputs)) is not None:
+            return exact
         given = [self.constant(x, dtype) if isinstance(x, Scalar) else x for x in inputs]
         return self.node(operator, given, [_RESULT_TYPES.get(operator, dtype)], **attributes)[0]
+
+    def _near_identity(self, operator: str, *inputs: Any) -> Value | None:
+        """ONNX Runtime drops an operation whose constant would change nothing as a float32, such as `+ 1e-300`."""
+        neutral = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}.get(operator)
+        numbers = [self._doubles.get(x.raw) if isinstance(x, Value) else x for x in inputs]
+        if neutral is None or not any(
+            n not in (None, neutral) and _tensor(n, torch.float32) == neutral for n in numbers
+        ):
+            return None
+        x, y = (self.tensor(each, torch.float64) for each in inputs)
+        if not neutral:
+            return self.Sum(x, y if operator == "Add" else -y)
+        return self.call(operator, x * 0.5, y * (2.0 if operator == "Mul" else 0.5))
 
     def node(
         self, operator: str, inputs: Sequence[Any], dtypes: Sequence[torch.dtype], domain: str = "", **attributes: Any

@@ -90,7 +90,7 @@ class _Translator:
         if (index := unchecked_index(node)) is not None:
             op.check((op.ReduceMin(found[index].wide(), keepdims=0) >= 0).shaped(()), "an index is negative")
         if translation := TRANSLATIONS.get(target) or TRANSLATIONS.get(getattr(target, "overloadpacket", None)):
-            op.result = value(node)
+            op.source = node
             try:
                 _signature(translation).bind(op, *args, **kwargs)
             except TypeError:

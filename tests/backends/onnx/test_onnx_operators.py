@@ -107,6 +107,16 @@ FAMILIES = {
         lambda t: (t.x / t.x.shape[0], t.lengths * t.x.shape[0] ** 0.5, t.lengths % (t.ids.shape[0] + 1)),
         lambda t: (torch.cat([t.lengths, t.ids.int(), t.rows[:, 0]]), torch.stack([t.lengths, t.lengths > 0])),
     ],
+    # Each of these is wrong or fails once ONNX Runtime has optimized its plain translation.
+    "optimizer": [
+        lambda t: (
+            (t.x.double().relu() + 1e-300).log(),
+            (t.stamps.abs() * 1.00000001).frac(),
+            t.stamps.abs() / 1.00000001 % 1,
+        ),
+        lambda t: ((t.stamps * 1000).long().int(), t.x.double().relu().clamp(0.1, 0.7), t.x.half().float()),
+        lambda t: (t.x.sign() * 48).softmax(1).log().round(),
+    ],
     "integers": [
         lambda t: (t.big // -7, t.big % -7, t.big.fmod(977), t.big.div(-977, rounding_mode="trunc"), t.big == 2**53),
         lambda t: (t.big * 6364136223846793005 % 1000003, t.big >> 33, t.big << 9, t.big.int(), t.big**3),

@@ -82,7 +82,7 @@ FUNCTIONS: dict[str, Callable[[Builder, Value], Value]] = {
     "sigmoid": _sigmoid,
     "log_sigmoid": _log_sigmoid,
     "silu": lambda op, x: x / (op.Exp(-x) + 1),
-    "relu": lambda op, x: op.Relu(x) if x.dtype.is_floating_point else op.Max(x, 0),
+    "relu": lambda op, x: op.Relu(x) if x.dtype == torch.float32 else op.Max(x, 0),  # its fusions take only float32
 }
 
 

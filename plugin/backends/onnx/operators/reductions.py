@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import torch
+from torch import fx
 
 from recexport.backends.onnx.builder import Builder, Scalar, Value
 from recexport.backends.onnx.operators.indexing import at_least_1d, like_result
@@ -13,6 +14,7 @@ from recexport.backends.onnx.operators.shapes import product
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Dims = int | Sequence[int] | None
+_PRODUCTS = (aten.matmul, aten.bmm, aten.mm, aten.linear, aten.addmm)
 LONGEST = 2**31  # of a dynamic dimension, where the number of steps depends on it
 
 
@@ -45,7 +47,7 @@ def _last_of_scan(
 @translates(aten.sum.default, aten.sum.dim_IntList, prims.sum)
 def total(op: Builder, x: Value, dims: Dims = None, keepdim: bool = False, *, output_dtype: object = None) -> Value:
     terms, axes = x.to(op.dtype).wide(), _axes(x, dims)
-    if terms.dtype.is_floating_point or x.dtype.itemsize < 4:
+    if terms.dtype.is_floating_point or x.narrowest().dtype.itemsize < 4:
         return _reduce(op, "ReduceSum", terms, axes, keepdim)
     # ONNX Runtime adds integers as doubles, but for a running sum.
     return _last_of_scan(op, terms, axes, keepdim, 0, lambda x, axis: op.CumSum(x, op.constant(axis)))
@@ -207,11 +209,18 @@ def _(op: Builder, x: Value, order: Scalar, dims: Dims, keepdim: bool) -> Value:
     return op.Pow(_reduce(op, "ReduceSum", op.Pow(sizes, order), axes, keepdim), 1 / order)
 
 
+def _reaches_logarithm(node: fx.Node, depth: int = 4) -> bool:
+    kinds = {user: getattr(user.target, "overloadpacket", None) for user in node.users}
+    if any(kind in (aten.log, aten.log2, aten.log10, aten.xlogy, aten.logit) for kind in kinds.values()):
+        return True
+    return depth > 0 and any(_reaches_logarithm(user, depth - 1) for user in kinds if kinds[user] not in _PRODUCTS)
+
+
 def _softmax(name: str, op: Builder, x: Value, dim: int, half_to_float: bool = False) -> Value:
     x, axis = at_least_1d(x).to(op.dtype).wide(), x.axis(dim)
-    if x.dtype == torch.float32:
+    if x.dtype == torch.float32 and not _reaches_logarithm(op.source):
         return like_result(op, op.call(name, x, axis=axis))
-    # ONNX Runtime's float64 kernels lose NaN, and put a floor under a logarithm.
+    # ONNX Runtime's kernels give 0 for a probability below 1e-38, and those for float64 lose NaN.
     shifted = x - op.ReduceMax(x, [axis])
     sums = op.ReduceSum(op.Exp(shifted), [axis])
     return like_result(op, op.Exp(shifted) / sums if name == "Softmax" else shifted - op.Log(sums))
