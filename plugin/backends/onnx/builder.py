@@ -247,7 +247,7 @@ class Builder:
         x, y = (self.tensor(each, torch.float64) for each in inputs)
         if not neutral:
             return self.Sum(x, y if operator == "Add" else -y)
-        return self.call(operator, x * 0.5, y * (2.0 if operator == "Mul" else 0.5))
+        return self.call(operator, -x, -y)
 
     def node(
         self, operator: str, inputs: Sequence[Any], dtypes: Sequence[torch.dtype], domain: str = "", **attributes: Any

@@ -82,6 +82,10 @@ def assigned(t):
     return x
 
 
+def picked(table, ids):
+    return table.index_select(0, ids)
+
+
 def int8_bags(t, offsets, **options):
     return quantized.embedding_bag_byte_rowwise_offsets(t.m.int8, t.ids, offsets, **options)
 
@@ -253,3 +257,34 @@ def assert_file_agrees(functions, folder, lengths=(0, 99)):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_spellings_agree_with_eager(family, tmp_path):
     assert_file_agrees(FAMILIES[family], tmp_path, LENGTHS.get(family, (0, 99)))
+
+
+@pytest.mark.parametrize(
+    ("function", "fault", "message"),
+    [
+        (lambda t: t.m.table[t.ids, t.ids], {"ids": 8}, "an index is out of range"),
+        (lambda t: t.x.new_zeros(10, 4).index_add(0, t.ids, t.rows), {"ids": -1}, "an index is negative"),
+        (lambda t: F.one_hot(t.ids, 10), {"ids": 10}, "outside one_hot's range"),
+        (lambda t: torch.segment_reduce(t.rows, "sum", lengths=t.lengths), {"lengths": 0}, "lengths do not add up"),
+        (lambda t: t.x.repeat_interleave(t.lengths, 0), {"lengths": -1}, "Non-zero status code"),
+        (lambda t: torch.cond(t.x.sum() < 1e9, picked, picked, (t.m.table, t.ids)), {"ids": -1}, "negative"),
+    ],
+)
+def test_what_eager_refuses_fails_the_run(function, fault, message, tmp_path):
+    model, given = Spellings([function]).eval(), inputs(5, 7)
+    given["ids"] %= 8
+    program = recexport.export(model, (given,))
+    program.save_onnx(tmp_path / "model.onnx")
+    run, _ = open_onnx(tmp_path / "model.onnx")
+    assert_same_results(run(*program.flatten(given)), model(given))
+    bad = given | {name: torch.full_like(given[name], number) for name, number in fault.items()}
+    with pytest.raises(Exception, match=message):
+        run(*program.flatten(bad))
+
+
+def test_a_graph_that_onnx_runtime_cannot_load_is_not_written(tmp_path, monkeypatch):
+    monkeypatch.setattr("recexport.backends.onnx.builder._FLOAT32_ONLY", set())
+    program = recexport.export(Spellings([lambda t: t.stamps.atan()]).eval(), (inputs(5, 7),))
+    with pytest.raises(recexport.ExportError, match=r"could not load.*Atan"):
+        program.save_onnx(tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())
