@@ -27,3 +27,13 @@ def decompositions() -> Decompositions:
         for name in FBGEMM_MODULES:
             importlib.import_module(f"recexport.decomps.fbgemm.{name}")
     return dict(TABLE)
+
+
+def for_capture() -> Decompositions:
+    """The table that rids a captured graph of FBGEMM's operators. Their padding becomes one of ours."""
+    table = {operator: function for operator, function in decompositions().items() if operator.namespace == "fbgemm"}
+    if not table:
+        return table
+    from recexport.decomps.fbgemm.padding import AS_ONE_OPERATOR
+
+    return {operator: AS_ONE_OPERATOR.get(function, function) for operator, function in table.items()}

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import logging
 import os
 from collections.abc import Callable, Iterator, MutableSet, Sequence
 from typing import Any
@@ -176,6 +177,21 @@ class FakeCopier:
         return FakeTensor(self._mode, meta, device, constant=fake.constant)
 
 
+@contextlib.contextmanager
+def computing_fakes(mode: FakeTensorMode) -> Iterator[None]:
+    """Run operators on `mode`'s tensors as a trace does, but make no guard, and leave errors to the caller."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    assert mode.shape_env is not None
+    log = logging.getLogger(FakeTensorMode.__module__)
+    with mode, enable_python_dispatcher(), sizes_of_0_and_1_dynamic(), mode.shape_env.suppress_guards():
+        was_disabled, log.disabled = log.disabled, True
+        try:
+            yield
+        finally:
+            log.disabled = was_disabled
+
+
 def for_general_sizes(mode: FakeTensorMode) -> contextlib.AbstractContextManager[Any]:
     """Answer questions about sizes as for any that are at least 2, and make no guard. Any other is a RuntimeError.
 
@@ -258,11 +274,9 @@ def tensor_metadata(tensor: Tensor) -> dict[str, Any]:
 
 def stock_decomposition(target: Any) -> Callable[..., Any] | None:
     """torch's own definition of an operator in simpler ones."""
-    from torch._decomp import decomposition_table
-
     if not isinstance(target, torch._ops.OpOverload):
         return None
-    return target.decompose if target._can_decompose() else decomposition_table.get(target)
+    return target.decompose if target._can_decompose() else registered_decomposition(target)
 
 
 def traced_call(

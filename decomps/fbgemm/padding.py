@@ -1,15 +1,16 @@
 """FBGEMM's conversions between jagged and dense tensors. Each level of offsets is one more jagged dimension."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from recexport.decomps.fbgemm.checks import checked_offsets, locate, starts_and_ends
+from recexport.decomps.fbgemm.checks import checked_offsets, checked_sizes, locate, starts_and_ends
 from recexport.decomps.jagged import limited_size
 from recexport.decomps.registry import decomposes
+from recexport.ops.padding import pad_runs
 from recexport.ops.segments import offsets_of, take
 
 
@@ -20,8 +21,6 @@ def _children(offsets: Sequence[Tensor], total: Any) -> list[Any]:
 
 @decomposes("fbgemm.jagged_to_padded_dense", "fbgemm.jagged_to_padded_dense_forward")
 def padded(values: Tensor, offsets: Sequence[Tensor], widths: Sequence[Any], padding: float = 0.0) -> Tensor:
-    if len(offsets) == 1 and float(padding) == padding:
-        return torch.ops.recexport.pad_by_offsets(values, offsets[0], widths[0], float(padding))
     index = None
     for level, width, count in zip(offsets, widths, _children(offsets, values.shape[0])):
         starts, ends = starts_and_ends(checked_offsets(level, count))
@@ -42,7 +41,7 @@ def padded_once(values: Tensor, offsets: Tensor, width: Any, padding: float = 0)
 
 @decomposes("fbgemm.pack_segments")
 def pack_segments(values: Tensor, lengths: Tensor, width: Any) -> Tensor:
-    return padded(values, [offsets_of(lengths)], [width])
+    return pad_runs(values, checked_sizes(lengths, values.shape[0]), width, 0)
 
 
 @decomposes("fbgemm.dense_to_jagged_forward")
@@ -64,3 +63,17 @@ def unpadded(dense: Tensor, offsets: Sequence[Tensor], total: Any = None) -> Ten
 @decomposes("fbgemm.dense_to_jagged")
 def dense_to_jagged(dense: Tensor, offsets: Sequence[Tensor], total: Any = None) -> tuple[Tensor, list[Tensor]]:
     return unpadded(dense, offsets, total), [level.clone() for level in offsets]
+
+
+def _padded_whole(values: Tensor, offsets: Sequence[Tensor], widths: Sequence[Any], padding: float = 0.0) -> Tensor:
+    if len(offsets) > 1 or float(padding) != padding:
+        return padded(values, offsets, widths, padding)
+    return torch.ops.recexport.pad_by_offsets(values, offsets[0], widths[0], float(padding))
+
+
+# For capture, which keeps the padding of one jagged dimension as one operator, so that a pass can fuse it.
+AS_ONE_OPERATOR: dict[object, Callable[..., Tensor]] = {
+    padded: _padded_whole,
+    padded_once: lambda values, offsets, width, padding=0: _padded_whole(values, [offsets], [width], padding),
+    pack_segments: lambda values, lengths, width: _padded_whole(values, [offsets_of(lengths)], [width]),
+}

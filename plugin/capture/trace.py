@@ -19,7 +19,7 @@ from recexport.capture.diagnosis import Guard, explained, guard_here
 from recexport.capture.scope import prepared_for_export, tracing
 from recexport.capture.sizes import Sizes
 from recexport.capture.substitution import Options, patched
-from recexport.decomps import decompositions
+from recexport.decomps import for_capture
 from recexport.internals import expression_of, is_fake, on_each_guard, partial_graphs_unprinted, sizes_may_be_0
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import Shape, value
@@ -105,8 +105,7 @@ class _Trace:
             program = torch.export.export(flat, example, dynamic_shapes=(tuple(self.sizes.dims),), strict=False)
             self.sizes.refuse_specialised(self.call.names, self.symbols, self.traced, self.guards)
             refusals.refuse_randomness(program)
-            table = {op: function for op, function in decompositions().items() if op.namespace == "fbgemm"}
-            program = program.run_decompositions(table)
+            program = program.run_decompositions(for_capture())
             refusals.refuse_mutation(program)
             return Graph.from_exported(program)
 

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from recexport.capture.substitution import patched
-from recexport.decomps import decompositions
+from recexport.decomps import for_capture
 from recexport.ops.checks import BAD_BATCH
 from recexport.ops.errors import InputError
 
@@ -28,10 +28,6 @@ def needs_gradients(module: fx.GraphModule) -> bool:
     return any(isinstance(found, Tensor) and found.grad_fn is not None for found in values) and (
         torch.is_grad_enabled() or any(module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled))
     )
-
-
-def _of_fbgemm() -> dict[torch._ops.OperatorBase, Callable[..., object]]:
-    return {operator: function for operator, function in decompositions().items() if operator.namespace == "fbgemm"}
 
 
 def for_inference(
@@ -52,8 +48,8 @@ def for_inference(
         return boxed
 
     # As after torch.export, `linear` and its like stay whole, which is how the passes know them.
-    table: Any
-    kept, table = exported_program._split_decomp_table_to_cia_and_python_decomp(_of_fbgemm())
+    table: Any = for_capture()
+    kept, table = exported_program._split_decomp_table_to_cia_and_python_decomp(table)
     with exported_program._override_composite_implicit_decomp(kept), torch.no_grad():
         return aot_autograd(fw_compiler=compile_functional, decompositions=table)(module, inputs)
 

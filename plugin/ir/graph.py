@@ -14,7 +14,14 @@ from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 from torch.utils import _pytree as pytree
 
 from recexport.batch.schema import identifiers
-from recexport.internals import FakeCopier, fake_mode_of, is_fake, sizes_of_0_and_1_dynamic, without_guards
+from recexport.internals import (
+    FakeCopier,
+    computing_fakes,
+    fake_mode_of,
+    is_fake,
+    sizes_of_0_and_1_dynamic,
+    without_guards,
+)
 from recexport.ir.nodes import Target, is_call, value, weight_name
 from recexport.ops.lookup import LOOKUPS
 
@@ -87,7 +94,7 @@ class Graph:
         """Insert a call, and compute its fake result."""
         fake_args, fake_kwargs = fx.node.map_arg((args, kwargs), value)
         shapes = self._fake_mode.shape_env
-        with self._fake_mode, sizes_of_0_and_1_dynamic(), shapes.suppress_guards():
+        with computing_fakes(self._fake_mode):
             node = self.insert(before, target, args, kwargs, target(*fake_args, **fake_kwargs))
             if fresh := compute_unbacked_bindings(shapes, value(node)):
                 node.meta["unbacked_bindings"] = fresh

@@ -120,7 +120,7 @@ class Rules:
     only if it has the node's shape, type and device.
     """
 
-    def __init__(self, name: str, summary: str) -> None:
+    def __init__(self, name: str, summary: str = "") -> None:
         self.__name__, self.__doc__ = name, summary
         self._by_target: dict[object, list[_Rule]] = defaultdict(list)
         self._for_any: list[_Rule] = []

@@ -3,13 +3,13 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import sympy
 
 from recexport.ir.nodes import Shape
 
-Size = int | sympy.Expr
+Size: TypeAlias = int | sympy.Expr
 
 
 def quotient(size: Size, divisor: Size) -> Size | None:

@@ -20,7 +20,7 @@ _dumps = itertools.count()
 
 class PassStage(NamedTuple):
     name: str
-    passes: Sequence[Pass]
+    passes: Sequence[Callable[..., int]]  # some take settings after the graph
 
 
 def _defining(rewrite: Pass) -> Pass:

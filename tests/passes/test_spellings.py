@@ -62,6 +62,10 @@ def attention(self, wide, h):
     return self.wide(torch.cat([wide, h, wide - h, wide * h], -1))
 
 
+def convolved(self, wide, h):
+    return F.conv1d(torch.cat([wide, h, wide - h, wide * h], 1), self.wide.weight[..., None], self.wide.bias)
+
+
 def heads(x):
     return x.view(-1, L, 2, D // 2)
 
@@ -75,6 +79,7 @@ FAMILIES = {
         lambda m, q, h, n: attention(m, q[:, None, :].broadcast_to(h.shape).contiguous(), h),
         lambda m, q, h, n: attention(m, q.repeat_interleave(L, 0).reshape(h.shape), h),
         lambda m, q, h, n: attention(m, torch.stack([q] * L, 1), h),
+        lambda m, q, h, n: convolved(m, q[..., None].expand(-1, -1, L), h.mT).mT,
         lambda m, q, h, n: attention(m, q[:, None] * torch.ones_like(h), h),
         lambda m, q, h, n: attention(m, q[:, None] + torch.zeros(L, 1), h),
         lambda m, q, h, n: attention(m, q.expand(L, -1, -1).transpose(0, 1), h),
@@ -125,6 +130,7 @@ FAMILIES = {
         lambda m, q, h, n: (h @ h.mT).reshape(-1, L * L).index_select(1, m.i * L + m.j),
         lambda m, q, h, n: (h @ h.mT).flatten(1).gather(1, (m.i * L + m.j).expand(h.shape[0], -1)),
         lambda m, q, h, n: (h[:, m.i] * h[:, m.j]).sum(-1),
+        lambda m, q, h, n: (h @ h.mT).permute(1, 2, 0)[m.i, m.j].t(),
     ],
     "masked softmax": [
         lambda m, q, h, n: m.score(h).masked_fill(~live(n)[..., None], -1e9).softmax(1),

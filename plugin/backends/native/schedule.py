@@ -3,20 +3,18 @@
 import operator
 
 import sympy
-import torch
 from torch import fx
 
 from recexport.backends.native.region import Region
 from recexport.backends.native.registry import LOWERINGS
 from recexport.backends.native.support import operands_read, why_not
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import is_call, is_view
+from recexport.ir.layouts import read_by_strides
+from recexport.ir.nodes import is_view
 from recexport.ir.partition import Assignment, Partition
 from recexport.ir.rows import SOURCES, Rowwise
 
-aten = torch.ops.aten
 _LIGHT_NODES_WORTH_A_CALL = 4
-_READ_BY_STRIDES = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
 
 
 class Schedule:
@@ -24,10 +22,7 @@ class Schedule:
 
     def __init__(self, graph: Graph) -> None:
         self.reasons: dict[fx.Node, str] = {}
-        self._strided: set[fx.Node] = set()
-        for node in reversed(graph.nodes):
-            if node in self._strided or is_call(node, *_READ_BY_STRIDES):
-                self._strided.update(node.all_input_nodes)
+        self._strided = read_by_strides(graph)
         self.rows = Rowwise(graph, self._accept)
         self._native = dict(self.rows.axes)
         nodes = [node for node in graph.nodes if node not in self.rows.constants and node.op != "placeholder"]

@@ -43,15 +43,24 @@ def _with_inputs_on(device: torch.device, run: Run) -> Run:
     return lambda *inputs: run(*[_copied_to(tensor, device) for tensor in inputs])
 
 
+def _is_version_1(job: Job) -> bool:
+    """A file of format version 1 has no digests, and its stages were cut from the graph as it was captured."""
+    return bool(job.saved) and not any(name.endswith(_DIGEST) for name in job.saved or ())
+
+
+def cut_for(job: Job) -> Cut:
+    # Finding a variable batch's distinct samples waits for a GPU, which is what `validate=False` is there to avoid.
+    schema = job.schema if job.settings.validate else dataclasses.replace(job.schema, shared_rows={})
+    return Cut(job.graph, schema, optimize=not (_is_version_1(job) or job.settings.portable))
+
+
 class StagedExecutable(Executable):
     @classmethod
     def compile(cls, job: Job) -> Executable:
         return cls(job)
 
     def __init__(self, job: Job) -> None:
-        # A file of format version 1 has no digests, and its stages were cut from the graph as it was captured.
-        self._is_version_1 = bool(job.saved) and not any(name.endswith(_DIGEST) for name in job.saved or ())
-        self._cut = Cut(job.graph, job.schema, optimize=not (self._is_version_1 or job.settings.portable))
+        self._cut, self._is_version_1 = cut_for(job), _is_version_1(job)
         self._placement = place(job.graph, self._cut.tables, job.settings)
         if job.settings.precision == "int8":
             raise ExportError("precision='int8' is for dense='native', on the CPU", hint="use 'fp16' or 'bf16' here")

@@ -2,6 +2,7 @@
 
 import torch
 from torch import fx
+from torch.fx.node import Argument
 
 from recexport.ir.builder import Builder
 from recexport.ir.nodes import argument, dtype_of, is_call, is_tensor, rank_of, shape_of
@@ -12,11 +13,11 @@ from recexport.ir.views import symbolic_dims
 aten = torch.ops.aten
 arithmetic = Rules("arithmetic", "Respelled pointwise arithmetic, and dropped what changes nothing.")
 
-_FILLED_WITH = {
+_FILLED_WITH: dict[object, int] = {
     **dict.fromkeys((aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default), 0),
     **dict.fromkeys((aten.ones.default, aten.ones_like.default, aten.new_ones.default), 1),
 }
-_FILLED_WITH_ARGUMENT = {
+_FILLED_WITH_ARGUMENT: dict[object, str] = {
     **dict.fromkeys((aten.full.default, aten.full_like.default, aten.new_full.default), "fill_value"),
     aten.scalar_tensor.default: "s",
     aten.fill.Scalar: "value",
@@ -60,7 +61,7 @@ def _fold_scalars(build: Builder, node: fx.Node) -> Replacement:
 
 
 @arithmetic.rule(Call(tuple(_TENSOR_OVERLOADS), "x", "y"))
-def _tensor_overload(build: Builder, node: fx.Node, x: fx.Node, y: object) -> Replacement:
+def _tensor_overload(build: Builder, node: fx.Node, x: fx.Node, y: Argument) -> Replacement:
     is_plain = argument(node, "alpha") in (None, 1) and isinstance(y, int | float)
     return build.call(_TENSOR_OVERLOADS[node.target], x, y) if is_plain else None
 
@@ -72,7 +73,7 @@ def _identity(build: Builder, node: fx.Node, x: object, y: object) -> Replacemen
 
 
 @arithmetic.rule(Call(aten.add.Tensor, "x", Call(aten.neg.default, "y"), 1))
-def _plus_a_negation(build: Builder, node: fx.Node, x: object, y: fx.Node) -> Replacement:
+def _plus_a_negation(build: Builder, node: fx.Node, x: Argument, y: fx.Node) -> Replacement:
     fits = is_tensor(x) and dtype_of(x) == dtype_of(y) and dtype_of(y).is_floating_point
     return build.call(aten.sub.Tensor, x, y) if fits else None
 

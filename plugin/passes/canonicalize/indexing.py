@@ -6,17 +6,42 @@ import torch
 from torch import fx
 
 from recexport.ir.builder import Builder
-from recexport.ir.nodes import dtype_of, rank_of, shape_of, tensor_of
+from recexport.ir.nodes import Shape, dtype_of, rank_of, shape_of, tensor_of
 from recexport.ir.patterns import Call, Replacement, Rules
+from recexport.ir.rows import permutation
+from recexport.ir.views import symbolic_dims
 
 aten = torch.ops.aten
 indexing = Rules("indexing", "Wrote indexing by fixed indices as one selection.")
 _MOST_PLACES = 1 << 20
 
 
-def _places(build: Builder, x: fx.Node, shape: tuple[int, ...]) -> fx.Node:
+def _places(build: Builder, x: fx.Node, shape: Shape) -> fx.Node:
     """The number of each place in a block of `x`. Indexing it wraps negative indices, and refuses wrong ones."""
     return build.reshape(build.call(aten.arange.default, math.prod(shape), device=tensor_of(x).device), shape)
+
+
+@indexing.rule(Call(aten.index.Tensor, "x", "indices"))
+def _fixed_mask(build: Builder, node: fx.Node, x: fx.Node, indices: list[fx.Node | None]) -> Replacement:
+    """Where a later layer has fixed how many places the mask keeps."""
+    *skipped, mask = indices
+    if (
+        any(skipped)
+        or mask is None
+        or dtype_of(mask) != torch.bool
+        or mask not in build.constants
+        or x in build.constants
+    ):
+        return None
+    dim, size = len(skipped), math.prod(shape_of(mask))
+    if not isinstance(count := shape_of(node)[dim], int):
+        return None
+    places = build.call(aten.nonzero_static.default, build.reshape(mask, [size]), size=count)
+    # A new mask that keeps another number of places must fail, as it would in the model.
+    is_wrong = build.call(aten.ne.Scalar, build.call(aten.sum.default, mask), count)
+    places = build.call(aten.masked_fill.Scalar, build.reshape(places, [count]), is_wrong, size)
+    flat = build.reshape(x, (*shape_of(x)[:dim], size, *shape_of(x)[dim + rank_of(mask) :]))
+    return build.call(aten.index_select.default, flat, dim, places)
 
 
 @indexing.rule(Call(aten.index.Tensor, "x", "indices"))
@@ -36,6 +61,41 @@ def _fixed_indices(build: Builder, node: fx.Node, x: fx.Node, indices: list[fx.N
         build.reshape(places, [math.prod(shape_of(places))]),
     )
     return build.reshape(build.call(aten.index_select.default, flat, len(before), places), shape_of(node))
+
+
+@indexing.rule(
+    Call(
+        aten.index_select.default,
+        Call(aten.reshape.default, Call(aten.permute.default, "x", name="moved"), name="flat"),
+        "dim",
+        "index",
+    )
+)
+def _before_a_permutation(
+    build: Builder, node: fx.Node, x: fx.Node, moved: fx.Node, flat: fx.Node, dim: int, index: fx.Node
+) -> Replacement:
+    """Neighbouring dimensions that were moved, flattened and picked from are picked from where they were."""
+    count, dim, order = rank_of(x) - rank_of(flat) + 1, dim % rank_of(flat), permutation(moved)
+    block, sizes = order[dim : dim + count], shape_of(moved)
+    if (
+        count < 1
+        or x in build.unranked
+        or index not in build.constants
+        or sorted(block) != list(range(min(block), min(block) + count))
+    ):
+        return None
+    first, own = min(block), shape_of(x)
+    if shape_of(flat) != (*sizes[:dim], math.prod(sizes[dim : dim + count]), *sizes[dim + count :]) or symbolic_dims(
+        own[first : first + count]
+    ):
+        return None
+    places = build.permute(_places(build, x, own[first : first + count]), [each - first for each in block])
+    places = build.call(aten.index_select.default, build.reshape(places, [shape_of(flat)[dim]]), 0, index)
+    picked = build.reshape(x, (*own[:first], shape_of(flat)[dim], *own[first + count :]))
+    rest = [each if each < first else each - count + 1 for each in order[:dim] + order[dim + count :]]
+    return build.permute(
+        build.call(aten.index_select.default, picked, first, places), [*rest[:dim], first, *rest[dim:]]
+    )
 
 
 @indexing.rule(Call(aten.gather.default, "x", "dim", Call(aten.expand.default, "index")))

@@ -8,15 +8,16 @@ from torch import fx
 from recexport.internals import expression_of
 from recexport.ir.graph import Graph
 from recexport.ir.lookups import BY_SAMPLE, Batch
-from recexport.ir.nodes import is_call, is_tensor, shape_of, value
+from recexport.ir.nodes import dtype_of, is_call, is_tensor, shape_of, value
 from recexport.ir.patterns import Call, match
 from recexport.ir.rows import Rowwise
 from recexport.ir.views import Size
 
 aten = torch.ops.aten
 _SIZE = Call(aten.sym_size.int)
+_COMPARISONS = (operator.eq, operator.le, operator.ge)
 _ALWAYS_HOLD = (
-    Call(aten._assert_scalar.default, Call((operator.eq, operator.le, operator.ge), "size", "size")),
+    Call(aten._assert_scalar.default, Call(_COMPARISONS, "size", "size")),
     Call(aten._assert_scalar.default, Call(operator.ge, _SIZE, 0)),
     Call(aten.sym_constrain_range_for_size.default, _SIZE, None, None),
 )
@@ -38,6 +39,10 @@ def _of_certain_size(graph: Graph) -> set[fx.Node]:
     for node in graph.nodes:
         if node in rows.axes and is_call(node, *BY_SAMPLE):
             sources = [Batch.of(node).inverse or Batch.of(node).lengths]
+        elif is_call(node, aten.index.Tensor) and any(
+            dtype_of(each) == torch.bool for each in node.all_input_nodes[1:]
+        ):
+            continue
         elif node in rows.axes or is_call(node, aten.sym_size.int, operator.mul):
             sources = [other for other in node.all_input_nodes if other not in rows.constants]
         else:
@@ -45,6 +50,15 @@ def _of_certain_size(graph: Graph) -> set[fx.Node]:
         if certain.issuperset(sources):
             certain.add(node)
     return certain
+
+
+def _is_about_a_fixed_size(assertion: fx.Node, certain: set[fx.Node]) -> bool:
+    """Whether it compares a number with a size that is certain to be fixed, and holds."""
+    found = match(Call(aten._assert_scalar.default, Call(_COMPARISONS, "size", "number", name="claim")), assertion)
+    if not found or found["size"] not in certain or not isinstance(found["number"], int):
+        return False
+    size = expression_of(value(found["size"]))
+    return isinstance(size, int) and found["claim"].target(size, found["number"])
 
 
 def known_sizes(graph: Graph) -> int:
@@ -60,7 +74,7 @@ def known_sizes(graph: Graph) -> int:
             node.replace_all_uses_with(read[size])
             count += node.args != sources[size]
     for node in graph.calls(aten._assert_scalar.default, aten.sym_constrain_range_for_size.default):
-        if any(match(pattern, node) is not None for pattern in _ALWAYS_HOLD):
+        if any(match(pattern, node) is not None for pattern in _ALWAYS_HOLD) or _is_about_a_fixed_size(node, certain):
             graph.module.graph.erase_node(node)
             count += 1
     graph.prune()

@@ -47,7 +47,7 @@ def _derived(node: fx.Node, depth: int) -> TwoValued | None:
     assert callable(node.target)
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), given.__getitem__)
     try:
-        return mask and TwoValued(mask, node.target(*args, **kwargs))
+        return None if mask is None else TwoValued(mask, node.target(*args, **kwargs))
     except RuntimeError:  # a division by zero, say, for a value that no batch need have
         return None
 

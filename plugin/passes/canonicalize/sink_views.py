@@ -79,9 +79,9 @@ def _past_reshapes(build: Builder, node: fx.Node) -> Replacement:
         # Each operand is broadcast, as when positions are compared with lengths.
         shape = squeezed(shape_of(node))
         return _in_shape(build, node, shape) if 0 < len(shape) < rank_of(node) else None
-    shapes = {source and shape_of(source) for source in (_source(build, x, aten.reshape.default) for x in leading)}
-    shape = shapes.pop()
-    return _in_shape(build, node, shape) if shape and not shapes and shape != shape_of(node)[-len(shape) :] else None
+    sources = [_source(build, x, aten.reshape.default) for x in leading]
+    shape, *others = {shape_of(source) if source else () for source in sources}
+    return _in_shape(build, node, shape) if shape and not others and shape != shape_of(node)[-len(shape) :] else None
 
 
 @sink_views.rule(is_elementwise)
@@ -151,3 +151,17 @@ def _reshaped_broadcast(build: Builder, node: fx.Node, x: fx.Node, wide: fx.Node
 def _permuted_broadcast(build: Builder, node: fx.Node, x: fx.Node) -> Replacement:
     fits = rank_of(x) == rank_of(node) and x not in build.unranked
     return build.expand(build.permute(x, permutation(node)), shape_of(node)) if fits else None
+
+
+@sink_views.rule(Call(aten.permute.default, Call(aten.cat.default, "parts", name="joined", alone=True)))
+def _permuted_cat(build: Builder, node: fx.Node, parts: list[fx.Node], joined: fx.Node) -> Replacement:
+    """Channels that are joined first and moved last, as for a convolution, are joined last."""
+    order = permutation(node)
+    if order[-1] != cat_dim(joined) or any(rank_of(part) != rank_of(node) or part in build.unranked for part in parts):
+        return None
+    cancels = any(
+        is_call(part, aten.expand.default)
+        or (is_call(part, aten.permute.default) and permutation(part) == inverse_of(order))
+        for part in parts
+    )
+    return build.cat([build.permute(part, order) for part in parts], -1) if cancels else None

@@ -45,7 +45,7 @@ def _shared(build: Builder, node: fx.Node, groups: Sequence[Sequence[int]]) -> f
         return _looked_up(build, node, group) if (group := own[argument(node, "feature")]) else None
     if not any(own):
         return None
-    columns = {}
+    columns: dict[int, fx.Node] = {}
     for group in dict.fromkeys(own):
         members = [index for index, theirs in enumerate(own) if theirs == group]
         part = _looked_up(build, node, group, layout=layout.only(members).dumps())

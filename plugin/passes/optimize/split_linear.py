@@ -25,7 +25,7 @@ _SUM = Call((aten.add.Tensor, aten.sub.Tensor), "a", "b", 1)
 class _Rows(NamedTuple):
     """How many different rows a part has. Parts that are alike in this share a layer."""
 
-    index: fx.Node | None  # that repeats them
+    repeated_by: fx.Node | None  # an index
     shape: Shape | None  # before they are broadcast
 
 
@@ -131,7 +131,7 @@ def _split(
         return None
     # The layers with few rows come first, so the bias and the first sums are added to those.
     total = None
-    for _, members in sorted(groups.items(), key=lambda group: (group[0].shape is None, group[0].index is None)):
+    for _, members in sorted(groups.items(), key=lambda group: (group[0].shape is None, group[0].repeated_by is None)):
         own = build.cat([columns[part] for part in members], 1)
         layer = build.call(aten.linear.default, build.cat(members, -1), own, bias if total is None else None)
         total = layer if total is None else build.call(aten.add.Tensor, layer, total)
@@ -140,7 +140,7 @@ def _split(
 
 def split_linear(graph: Graph) -> int:
     """Split a linear layer over a concatenation, so that broadcast or repeated parts are multiplied once."""
-    rules = Rules(split_linear.__name__, "")
+    rules = Rules(split_linear.__name__)
     rules.rule(Call(aten.linear.default, "x", "weight", "bias"))(
         functools.partial(_split, repeated(graph, Rowwise(graph)))
     )

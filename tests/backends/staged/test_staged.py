@@ -8,11 +8,12 @@ from cut_models import exported, through
 import recexport
 from recexport.backends import devices
 from recexport.backends.aoti.stage import InductorStage, assertions_to_flags, lowered
-from recexport.backends.base import Executable, Settings
+from recexport.backends.base import Executable, Job, Settings
 from recexport.backends.devices import CPU
 from recexport.backends.registry import BACKENDS
 from recexport.backends.split.cut import Cut
 from recexport.backends.staged import executable as staged
+from recexport.backends.staged.executable import cut_for
 from recexport.backends.staged.placement import Placement, place
 from recexport.backends.tensorrt import library
 from recexport.internals import fake_mode_of
@@ -78,10 +79,13 @@ def test_an_error_says_what_is_missing(has, settings, says, machine):
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="fake CUDA tensors need a CUDA build of torch")
-@pytest.mark.parametrize("name", ["dlrm", "quantized_dlrm", "dcn", "vbe_dlrm"])
-def test_a_pooled_lookup_on_a_gpu_never_waits_for_it(name, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "validate", "reads"),
+    [("dlrm", True, 0), ("quantized_dlrm", True, 0), ("dcn", True, 0), ("vbe_dlrm", False, 0), ("vbe_dlrm", True, 1)],
+)
+def test_a_pooled_lookup_on_a_gpu_waits_only_for_the_number_of_users(name, validate, reads, monkeypatch):
     program = exported(name)[2]
-    graph = Cut(program._graph, program._schema).stages()[0].graph
+    graph = cut_for(Job(program._graph, program._schema, Settings(validate=validate))).stages()[0].graph
     run_passes(graph, [stack_tables])
     with fake_mode_of([value(node) for node in graph.inputs]):
         graph.weights = {key: torch.empty(w.shape, dtype=w.dtype, device=CUDA) for key, w in graph.weights.items()}
@@ -94,8 +98,9 @@ def test_a_pooled_lookup_on_a_gpu_never_waits_for_it(name, monkeypatch):
 
     calls = [node for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
     waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-    assert not [node for node in calls if node.meta.get("unbacked_bindings")]
-    assert not [node for node in calls if waits & set(node.target.tags) and node.target is not aten.index.Tensor]
+    sized = [node for node in calls if node.meta.get("unbacked_bindings")]
+    assert [node.target for node in sized] == [aten.nonzero.default] * reads
+    assert [node for node in calls if waits & set(node.target.tags) and node.target is not aten.index.Tensor] == sized
     assert not list(graph.calls(aten._assert_async.msg))
     assert {value(node).device for node in graph.nodes if torch.is_tensor(value(node))} == {CUDA}
 
