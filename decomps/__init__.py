@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-from recexport.decomps import jagged, lookup, samples  # noqa: F401
+from recexport.decomps import jagged, lookup, pooling, samples  # noqa: F401
 from recexport.decomps.registry import TABLE, Decompositions
 
 FBGEMM_MODULES = (

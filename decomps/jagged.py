@@ -31,15 +31,15 @@ def limited_size(count: Tensor, elements_each: Any = 1) -> Any:
 def partition(sizes: Tensor, total: Any, what: str = "lengths") -> Tensor:
     """`sizes` as int64, asserted to cut `total` things into runs. If they do not, the runs are all empty."""
     sizes = sizes.long()
-    valid = ((sizes >= 0) & (sizes <= total)).all() & (sizes.sum() == total)
+    valid = ((sizes >= 0) & (sizes <= total)).all() & (sizes.flatten().sum() == total)
     require(valid, f"{what} are negative or do not add up")
-    return torch.where(valid, sizes, 0)
+    return sizes * valid
 
 
 def checked_inverse(inverse: Tensor, strides: Tensor) -> Tensor:
     inside = (inverse >= 0) & (inverse < strides[:, None])
     require(inside, "an inverse index is outside its feature's rows")
-    return torch.where(inside, inverse, 0).long()
+    return inverse.long() * inside
 
 
 def checked_batch(

@@ -1,17 +1,20 @@
 """The operators that give one entry for each sample of a jagged batch. The optimize stage writes them."""
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
+from recexport.decomps.bags import Bags, for_each_id, of_keys
 from recexport.decomps.jagged import checked_batch
-from recexport.decomps.lookup import feature_rows, for_each_id
+from recexport.decomps.lookup import feature_rows, read_stacked, stacked_rows, whole_storage
 from recexport.decomps.registry import decomposes
 from recexport.ops.checks import require
 from recexport.ops.padding import pad_between
 from recexport.ops.segments import ids_per_key, offsets_of, take
-from recexport.ops.tables.layout import Layout, parse
+from recexport.ops.tables.layout import Layout, Table, parse
 from recexport.ops.tables.rows import read_rows
-from recexport.ops.vbe import group_samples
+from recexport.ops.vbe import bags_of_samples, group_samples
 
 _NO_LIMIT = 2**62
 
@@ -40,7 +43,7 @@ def _read(storage: list[Tensor], layout: Layout, feature: int, ids: Tensor) -> T
     table = layout.tables[layout.features[feature].table]
     if table.pruning or layout.skip_bad_ids:
         return feature_rows(storage, layout, layout.features[feature], ids)
-    return read_rows(storage, table, ids).to(layout.dtype)
+    return read_stacked(storage, table, ids).to(layout.dtype)
 
 
 @decomposes("recexport.key_lengths")
@@ -90,6 +93,58 @@ def single_lookup(
         places = _of_each_sample(lengths.cumsum(0), strides, inverse, key) - 1
     require(holds, f"the model takes one id of key {key} for each sample")
     return _read(storage, parsed, feature, take(_safe_ids(parsed, ids, counts), places) * holds)
+
+
+def _matrix_of(storage: list[Tensor], layout: Layout, feature: int) -> Table | None:
+    return whole_storage(storage, dataclasses.replace(layout.tables[layout.features[feature].table], padding_id=None))
+
+
+def can_join(storage: list[Tensor], layout: Layout) -> bool:
+    """Whether `joined_lookup` can read the features of this layout."""
+    keys = {each.key for each in layout.features}
+    plain = all(_matrix_of(storage, layout, each) for each in range(len(layout.features)))
+    return plain and len(keys) == len(layout.features) and not layout.skip_bad_ids
+
+
+@decomposes("recexport.joined_lookup")
+def joined_lookup(
+    storage: list[Tensor],
+    layout: str,
+    ids: Tensor,
+    lengths: Tensor,
+    strides: Tensor | None,
+    inverse: Tensor | None,
+    features: list[int],
+    width: int | None,
+    padding: float,
+) -> Tensor:
+    """One gather. The features' tables must share a matrix, and the layout must pass `can_join`."""
+    parsed = parse(layout)
+    _, lengths, _, strides, inverse = batch = Bags.checked(ids, lengths, None, strides, inverse)
+    keys, matrix = [parsed.features[feature].key for feature in features], _matrix_of(storage, parsed, features[0])
+    assert matrix is not None
+    # Positions count from 1, and 0 stands for no id.
+    rows = torch.nn.functional.pad(stacked_rows(parsed, parsed.features, batch), (1, 0))
+    starts = batch.starts()
+    if strides is None or inverse is None:
+        starts, own = of_keys(starts, keys), of_keys(lengths, keys)
+    else:
+        bags = of_keys(bags_of_samples(strides, inverse), keys)
+        starts, own = take(starts, bags), take(lengths, bags)
+    if width is not None:
+        steps = torch.arange(1, width + 1, device=ids.device)
+        present, positions = steps <= own[..., None], starts[..., None] + steps
+    elif inverse is None:
+        present = starts[:, -1:] + own[:, -1:] - starts[:, :1] == lengths.shape[1]
+        positions = starts[:, :1] + torch.arange(1, lengths.shape[1] + 1, device=ids.device)
+    else:
+        present, positions = own == 1, starts + 1
+    if width is None:
+        require(present, f"the model takes one id of each of {len(keys)} keys for each sample")
+    positions = (positions * present).movedim(0, -1).clone(memory_format=torch.contiguous_format)
+    found = read_rows(storage, matrix, rows[positions.flatten()]).to(parsed.dtype)
+    found = found.view(*positions.shape, matrix.dim)
+    return (found if width is None else torch.where((positions > 0)[..., None], found, padding)).flatten(-2)
 
 
 decomposes("recexport.distinct_samples")(group_samples)

@@ -203,6 +203,25 @@ def _(
     return ids.new_empty(batch, *([] if width is None else [width]), parsed.dims[feature], dtype=parsed.dtype)
 
 
+def _joined(
+    storage: list[Tensor],
+    layout: str,
+    ids: Tensor,
+    lengths: Tensor,
+    strides: Tensor | None,
+    inverse: Tensor | None,
+    features: list[int],
+    width: int | None,
+    padding: float,
+) -> Tensor:
+    """`padded_lookup` of several features, side by side. Without a width, `single_lookup` of them."""
+    lookup, options = (single_lookup, ()) if width is None else (padded_lookup, (width, padding))
+    return torch.cat([lookup(storage, layout, ids, lengths, strides, inverse, at, *options) for at in features], -1)
+
+
+joined_lookup = torch.library.custom_op("recexport::joined_lookup", _joined, mutates_args=())
+joined_lookup.register_fake(_joined)
+
 register_lookup_gradient(pooled_lookup, _pooled)
 register_lookup_gradient(sequence_lookup, _sequences)
 register_lookup_gradient(row_lookup, _rows)

@@ -17,6 +17,7 @@ from recexport.ir.nodes import Target, value, weight_name
 from recexport.ir.size_rules import size_rules
 from recexport.ops.checks import BAD_BATCH
 from recexport.ops.errors import ExportError
+from recexport.passes.fold_constants import fold_constants
 
 aten = torch.ops.aten
 
@@ -136,6 +137,7 @@ def _input_checks(schema: Schema) -> Iterator[str]:
 
 def save_torchscript(graph: Graph, schema: Schema, path: PathLike) -> None:
     """Write a portable graph as a TorchScript file."""
+    fold_constants(graph := graph.copy())
     # TorchScript keeps one type for each class, and a type has one `forward`.
     holder, writer = type("Program", (nn.Module,), {})(), _Writer()
     held = [node for node in graph.placeholders if weight_name(node) is not None]

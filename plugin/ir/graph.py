@@ -22,7 +22,7 @@ from recexport.internals import (
     sizes_of_0_and_1_dynamic,
     without_guards,
 )
-from recexport.ir.nodes import Target, is_call, value, weight_name
+from recexport.ir.nodes import Target, argument, is_call, value, weight_name
 from recexport.ops.lookup import LOOKUPS
 
 aten = torch.ops.aten
@@ -68,7 +68,7 @@ class Graph:
 
     def tables(self) -> set[str]:
         """The names of the weights that lookups read."""
-        storage: Any = (lookup.args[0] for lookup in self.lookups())
+        storage = (argument(lookup, "storage") for lookup in self.lookups())
         return {name for nodes in storage for name in map(weight_name, nodes) if name is not None}
 
     def copy(self) -> "Graph":

@@ -7,7 +7,7 @@ from torch import fx
 
 import recexport.ops.lookup
 import recexport.ops.vbe  # noqa: F401
-from recexport.ir.nodes import arguments
+from recexport.ir.nodes import arguments, retarget
 from recexport.ops.tables.layout import Layout, parse
 
 ops = torch.ops.recexport
@@ -40,3 +40,9 @@ class Lookup(NamedTuple):
     def of(node: fx.Node) -> "Lookup":
         given = arguments(node)
         return Lookup(list(given["storage"]), parse(given["layout"]), Batch.of(node), given.get("weights"))
+
+
+def change_tables(lookup: fx.Node, storage: list[fx.Node], layout: Layout) -> None:
+    """Make `lookup` read the same batch from other tables."""
+    assert callable(lookup.target)
+    retarget(lookup, lookup.target, *(arguments(lookup) | {"storage": storage, "layout": layout.dumps()}).values())

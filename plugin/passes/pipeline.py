@@ -1,4 +1,4 @@
-"""The order of the passes that every route shares. docs/architecture.md says what each stage does."""
+"""The order of the passes that every route shares. docs/passes.md says what each stage does."""
 
 import functools
 from collections.abc import Sequence
@@ -27,8 +27,12 @@ from recexport.passes.optimize.expand_late import expand_late
 from recexport.passes.optimize.fold_scales import fold_scales
 from recexport.passes.optimize.fuse_padding import fuse_padding
 from recexport.passes.optimize.share_lookups import SharedRows, share_lookups
+from recexport.passes.optimize.skip_concatenations import skip_concatenations
 from recexport.passes.optimize.split_linear import split_linear
 from recexport.passes.runner import Pass, PassStage, Runner
+from recexport.passes.tables.group_features import group_features
+from recexport.passes.tables.join_features import join_features
+from recexport.passes.tables.merge_lookups import merge_lookups
 from recexport.passes.tables.repack_int8 import repack_int8
 from recexport.passes.tables.stack_tables import stack_tables
 
@@ -63,6 +67,9 @@ OPTIMIZE = PassStage(
         expand_late,
     ),
 )
+# The native engine reads each table and each part of a concatenation where it is, and has no use for these.
+OPTIMIZE_FOR_TORCH = PassStage("optimize", (merge_lookups, group_features, join_features, skip_concatenations))
+STAGES = (CANONICALIZE, OPTIMIZE, OPTIMIZE_FOR_TORCH)
 _MOST_ROUNDS = 20
 _SHIP_WITH_TORCH = ("aten", "prims", "quantized", "_quantized", "higher_order")
 
@@ -93,21 +100,32 @@ def optimize(runner: Runner, shared_rows: SharedRows) -> None:
             canonicalize(runner)
 
 
-def optimized(graph: Graph, shared_rows: SharedRows) -> tuple[Graph, list[str]]:
-    """A copy after the first two stages, which can be traced again, and lines for `explain()`."""
-    runner = Runner(graph.copy())
+def _optimize_for_tracing(runner: Runner, shared_rows: SharedRows) -> None:
     runner.graph.prune()
     with layouts_kept(runner.graph):
         optimize(runner, shared_rows)
+        if runner.run(merge_lookups, OPTIMIZE_FOR_TORCH):
+            canonicalize(runner)
         unsqueeze_again(runner.graph)
+
+
+def optimized(graph: Graph, shared_rows: SharedRows) -> tuple[Graph, list[str]]:
+    """A copy after the first two stages, which can be traced again, and lines for `explain()`."""
+    runner = Runner(graph.copy())
+    _optimize_for_tracing(runner, shared_rows)
     return runner.graph, runner.report()
 
 
 def to_portable(graph: Graph, shared_rows: SharedRows) -> tuple[Graph, list[str]]:
     """An optimized copy that holds only operators that ship with torch, and lines for `explain()`."""
-    graph, report = optimized(graph, shared_rows)
-    report += run_passes(graph, [stack_tables, repack_int8])
-    graph = graph.decomposed(decompositions())
-    refuse_operators(graph, lambda namespace: namespace not in _SHIP_WITH_TORCH, "does not ship with torch")
-    run_passes(graph, [simplify, merge_calls, name_weights])
-    return graph, report
+    runner = Runner(graph.copy())
+    runner.run(stack_tables)
+    _optimize_for_tracing(runner, shared_rows)
+    runner.run(repack_int8)
+    runner.run(group_features, OPTIMIZE_FOR_TORCH)
+    runner.run(join_features, OPTIMIZE_FOR_TORCH)
+    runner.graph = runner.graph.decomposed(decompositions())
+    refuse_operators(runner.graph, lambda namespace: namespace not in _SHIP_WITH_TORCH, "does not ship with torch")
+    run_passes(runner.graph, [simplify, merge_calls, name_weights])
+    runner.run(skip_concatenations, OPTIMIZE_FOR_TORCH)
+    return runner.graph, runner.report()

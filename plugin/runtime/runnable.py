@@ -13,7 +13,7 @@ from recexport.backends.registry import BACKENDS, backend_named
 from recexport.batch.schema import Schema
 from recexport.batch.tree import rebuild
 from recexport.ir.graph import Graph
-from recexport.passes.pipeline import CANONICALIZE, OPTIMIZE
+from recexport.passes.pipeline import STAGES
 from recexport.passes.runner import PassStage, refuse_unknown_names
 from recexport.runtime.blame import blame
 from recexport.runtime.requests import Reader
@@ -23,7 +23,7 @@ Run = Callable[..., Sequence[Tensor]]
 
 
 def _every_stage() -> Iterator[PassStage]:
-    yield from (CANONICALIZE, OPTIMIZE)
+    yield from STAGES
     for name in BACKENDS:
         yield from backend_named(name).own_passes
 

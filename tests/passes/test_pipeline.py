@@ -13,7 +13,7 @@ from torch import nn
 
 import recexport
 from recexport.backends.native.fuse.stage import FUSE
-from recexport.passes.pipeline import CANONICALIZE, OPTIMIZE, optimized
+from recexport.passes.pipeline import CANONICALIZE, OPTIMIZE, OPTIMIZE_FOR_TORCH, optimized
 from recexport.testing import snapshot
 
 LONG = 5
@@ -109,6 +109,15 @@ def test_any_pass_or_stage_can_be_switched_off(monkeypatch):
             fast = natively(program)
             assert f" {name} x" not in fast.explain() and f"RECEXPORT_SKIP_PASSES: {name}" in fast.explain()
             assert_same(fast(*batch), model(*batch).detach())
+
+
+@pytest.mark.parametrize("name", [each.__name__ for each in OPTIMIZE_FOR_TORCH.passes])
+def test_a_pass_of_the_portable_routes_can_be_switched_off(name, monkeypatch):
+    model, batch = attention(), request(9)
+    monkeypatch.setenv("RECEXPORT_SKIP_PASSES", name)
+    portable = recexport.export(model, request(4)).portable()
+    assert f"RECEXPORT_SKIP_PASSES: {name}" in portable.explain()
+    assert_same(portable(*batch), model(*batch).detach())
 
 
 def test_an_unknown_pass_is_an_error(monkeypatch):

@@ -5,7 +5,7 @@ from torch import fx
 from torch.fx.node import Argument
 
 from recexport.ir.builder import Builder
-from recexport.ir.nodes import argument, dtype_of, is_call, is_tensor, rank_of, shape_of
+from recexport.ir.nodes import Target, argument, dtype_of, is_call, is_tensor, rank_of, shape_of
 from recexport.ir.patterns import Call, Replacement, Rules
 from recexport.ir.rows import FILLS, is_pointwise
 from recexport.ir.views import symbolic_dims
@@ -13,27 +13,30 @@ from recexport.ir.views import symbolic_dims
 aten = torch.ops.aten
 arithmetic = Rules("arithmetic", "Respelled pointwise arithmetic, and dropped what changes nothing.")
 
-_FILLED_WITH: dict[object, int] = {
+_FILLED_WITH: dict[Target, int] = {
     **dict.fromkeys((aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default), 0),
     **dict.fromkeys((aten.ones.default, aten.ones_like.default, aten.new_ones.default), 1),
 }
-_FILLED_WITH_ARGUMENT: dict[object, str] = {
+_FILLED_WITH_ARGUMENT: dict[Target, str] = {
     **dict.fromkeys((aten.full.default, aten.full_like.default, aten.new_full.default), "fill_value"),
     aten.scalar_tensor.default: "s",
     aten.fill.Scalar: "value",
 }
-_TENSOR_OVERLOADS = {packet.Scalar: packet.Tensor for packet in (aten.add, aten.sub, aten.mul, aten.div)}
+_TENSOR_OVERLOADS: dict[Target, Target] = {
+    packet.Scalar: packet.Tensor for packet in (aten.add, aten.sub, aten.mul, aten.div)
+}
 
 
 def fill_of(given: object) -> float | None:
     """The number that an argument is, or that fills it. A weight has none, since it can be replaced."""
     if isinstance(given, fx.Node) and is_call(given, *_FILLED_WITH_ARGUMENT):
+        assert callable(given.target)
         number = argument(given, _FILLED_WITH_ARGUMENT[given.target])
         if not isinstance(number, int | float) or dtype_of(given) == torch.bool:
             return None
         return number if dtype_of(given).is_floating_point else int(number)
     if isinstance(given, fx.Node):
-        return _FILLED_WITH.get(given.target)
+        return _FILLED_WITH.get(given.target) if callable(given.target) else None
     return given if isinstance(given, int | float) else None
 
 
@@ -62,6 +65,7 @@ def _fold_scalars(build: Builder, node: fx.Node) -> Replacement:
 
 @arithmetic.rule(Call(tuple(_TENSOR_OVERLOADS), "x", "y"))
 def _tensor_overload(build: Builder, node: fx.Node, x: fx.Node, y: Argument) -> Replacement:
+    assert callable(node.target)
     is_plain = argument(node, "alpha") in (None, 1) and isinstance(y, int | float)
     return build.call(_TENSOR_OVERLOADS[node.target], x, y) if is_plain else None
 

@@ -1,15 +1,13 @@
 """What the lookups of a graph say about its inputs: each key's range of ids, and the keys that nothing reads."""
 
-from typing import Any
-
 import torch
+from torch import fx
 
 from recexport.batch.schema import Schema
 from recexport.ir.graph import ASSERTIONS, CHECKS, Graph
-from recexport.ir.lookups import Batch
-from recexport.ir.nodes import is_call
+from recexport.ir.lookups import Batch, Lookup
+from recexport.ir.nodes import argument, is_call
 from recexport.ops.lookup import LOOKUPS
-from recexport.ops.tables.layout import parse
 
 aten = torch.ops.aten
 
@@ -17,11 +15,11 @@ aten = torch.ops.aten
 def record_id_ranges(graph: Graph, schema: Schema) -> None:
     """Only ids that reach a table as they came have a range. One that is hashed or remapped first has none."""
     for index, (port, node) in enumerate(zip(schema.inputs, graph.inputs)):
-        lookups = [user for user in node.users if is_call(user, *LOOKUPS) and user.args[2] is node]
+        lookups = [user for user in node.users if is_call(user, *LOOKUPS) and Batch.of(user).ids is node]
         own = [other for other in graph.inputs[index + 1 : index + 5] if any(other in Batch.of(at) for at in lookups)]
         read = set()
         for lookup in lookups:
-            layout, lengths = parse(lookup.args[1]), Batch.of(lookup).lengths  # type: ignore[arg-type]
+            layout, lengths = Lookup.of(lookup).layout, Batch.of(lookup).lengths
             keys = port.keys or [port.name]
             if len(layout.keys) != len(keys) or (len(keys) > 1 and lengths not in own):
                 continue
@@ -35,12 +33,14 @@ def record_id_ranges(graph: Graph, schema: Schema) -> None:
                 port.unread_keys = [key for key in port.keys if key not in read]
 
 
-def _reads_by_key(user: Any, keys: list[str], read: set[str]) -> bool:
+def _reads_by_key(user: fx.Node, keys: list[str], read: set[str]) -> bool:
     """Whether `user` of a jagged input looks at no key but those in `read`."""
     if is_call(user, *LOOKUPS):
-        return list(parse(user.args[1]).keys) == keys  # type: ignore[arg-type]
+        return list(Lookup.of(user).layout.keys) == keys
     if is_call(user, aten.sym_size.int):
-        return user.args[1] == 1 or all(is_call(at, *ASSERTIONS) for compare in user.users for at in compare.users)
+        is_only_checked = all(is_call(at, *ASSERTIONS) for compare in user.users for at in compare.users)
+        return argument(user, "dim") == 1 or is_only_checked
     if is_call(user, aten.select.int):
-        return user.args[1] == 0 and isinstance(user.args[2], int) and keys[user.args[2]] in read
+        index = argument(user, "index")
+        return argument(user, "dim") == 0 and isinstance(index, int) and keys[index] in read
     return is_call(user, *CHECKS) and all(_reads_by_key(at, keys, read) for at in user.users)

@@ -1,14 +1,16 @@
 """Tables of one kind go into one matrix, so that plain operators can look all of them up at once."""
 
 import dataclasses
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from recexport.ir.graph import Graph
+from recexport.ir.lookups import Lookup, change_tables
 from recexport.ir.nodes import weight_name
-from recexport.ops.tables.layout import Shard, Table, parse
+from recexport.ops.tables.layout import Shard, Table
 from recexport.ops.tables.rows import shard_matrix
 
 
@@ -18,7 +20,7 @@ class _Stacks:
     def __init__(self) -> None:
         self.parts: list[list[Tensor]] = []
         self.names: list[str] = []
-        self._places: dict[Any, int] = {}
+        self._places: dict[tuple[str, int, torch.device], int] = {}
         self._rows: dict[int, int] = {}
 
     def add(self, table: Table, shard: Shard, parts: list[Tensor]) -> Shard:
@@ -56,12 +58,13 @@ def _joined(shards: list[Shard]) -> tuple[Shard, ...]:
 
 def stack_tables(graph: Graph) -> int:
     """Stacked the tables of each format and width into one matrix."""
-    lookups: list[Any] = [node for node in graph.lookups() if all(map(weight_name, node.args[0]))]  # type: ignore[arg-type]
+    lookups = [node for node in graph.lookups() if all(map(weight_name, Lookup.of(node).storage))]
     stacks, layouts = _Stacks(), []
-    stacked: dict[Any, dict[str, Any]] = {}
+    stacked: dict[Hashable, dict[str, Any]] = {}
     for lookup in lookups:
-        names: list[Any] = [weight_name(node) for node in lookup.args[0]]
-        storage, layout, tables = [graph.weights[name] for name in names], parse(lookup.args[1]), []
+        held, layout = Lookup.of(lookup)[:2]
+        names = [node.meta["weight"] for node in held]
+        storage, tables = [graph.weights[name] for name in names], []
         for table in layout.tables:
             # A table that several lookups read is stacked once.
             identity = tuple((names[shard.storage], shard.offset, shard.rows) for shard in table.shards)
@@ -82,5 +85,5 @@ def stack_tables(graph: Graph) -> int:
     matrices = [parts[0].contiguous() if len(parts) == 1 else torch.cat(parts) for parts in stacks.parts]
     nodes = [graph.add_weight(f"stacked_{name}", matrix) for name, matrix in zip(stacks.names, matrices)]
     for lookup, layout in zip(lookups, layouts):
-        lookup.args = (nodes, layout.dumps(), *lookup.args[2:])
+        change_tables(lookup, nodes, layout)
     return len(lookups)

@@ -113,6 +113,11 @@ def padded_lookup(storage, layout, *rest):
     return to_padded(single_lookup(storage, layout, *batch, feature), lengths, width, padding)
 
 
+def joined_lookup(*given):
+    *lookup, features, width, padding = given
+    return torch.cat([padded_lookup(*lookup, feature, width, padding) for feature in features], -1)
+
+
 def lookup_backward(kernel, grads, storage, layout, batch, wanted):
     ids, lengths, weights, strides, inverse = batch
     first, second, weights = leaves = [tensor.clone().requires_grad_() for tensor in (*storage[:2], weights)]

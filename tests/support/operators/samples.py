@@ -204,6 +204,13 @@ def single_lookup(draw, variable):
     return *tables(draw, ["none"] * 4), draw.below(ROWS, int(lengths.sum())), lengths, strides, inverse, 0
 
 
+def joined_lookup(draw, variable):
+    batch = draw.variable_batch() if variable else (draw.keyed_lengths(), None, None)
+    stacked = (Table(f"t{at}", ROWS, 4, "fp32", (Shard(0, ROWS, 4, pitch=4, offset=at * ROWS * 4),)) for at in range(3))
+    layout = Layout(("a", "b", "c"), tuple(stacked), tuple(Feature(at, 2 - at, "none") for at in range(3)))
+    return [draw.floats(3 * ROWS, 4)], layout.dumps(), draw.ids(), *batch, [2, 0], 3, -1.5
+
+
 def lookup_backward(draw):
     storage, layout, *batch = pooled_lookup(draw, ["sum", "mean", "sum", "sum"], weighted=True)
     wanted = [True, True, False, False, False, True, False, False]

@@ -90,12 +90,12 @@ TABLE = {
         *(
             ours(
                 name,
-                partial(sample, variable=variable),
+                partial(getattr(samples, name), variable=variable),
                 "variable batch" * variable,
                 tolerance=1e-6,
                 has_gradient=False,
             )
-            for name, sample in (("padded_lookup", samples.padded_lookup), ("single_lookup", samples.single_lookup))
+            for name in ("padded_lookup", "single_lookup", "joined_lookup")
             for variable in (False, True)
         ),
         ours(
