@@ -77,6 +77,16 @@ def _skeleton(graph: Graph) -> dict[str, bytes]:
         return {name.partition("/")[2]: file.read(name) for name in file.namelist()}
 
 
+def serialized(graph: Graph) -> bytes:
+    """A graph that has no weights, for a back end's record."""
+    return _skeleton(graph)[_GRAPH]
+
+
+def deserialized(record: bytes) -> Graph:
+    vet_graph(record)
+    return Graph.from_exported(deserialize_program(record, {}))
+
+
 def _embedded(archive: Archive) -> dict[str, tuple[str, int]]:
     """The record and the offset of each weight that a package's library holds, which need not be stored again."""
     places = {}
@@ -145,8 +155,8 @@ def _read(file: zipfile.ZipFile, memory: mmap.mmap, path: PathLike) -> Archive:
         if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
             raise ExportError(f"{path} has weights for {device}, which this machine lacks", hint="export on the CPU")
         weights[name] = _mapped(memory, entries[record], offset, dtype, sizes).to(device)
-    vet_graph(serialized := file.read(entries[_GRAPH]))
-    graph = Graph.from_exported(deserialize_program(serialized, weights))
+    vet_graph(model := file.read(entries[_GRAPH]))
+    graph = Graph.from_exported(deserialize_program(model, weights))
     for node in graph.placeholders:
         if (held := weight_name(node)) and (graph.weights[held].shape, graph.weights[held].dtype) != (
             value(node).shape,

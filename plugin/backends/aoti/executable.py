@@ -16,6 +16,7 @@ from torch import Tensor, fx, nn
 from torch.export.passes import move_to_device_pass
 
 from recexport.backends.aoti.internals import compile_library, open_package
+from recexport.backends.aoti.shims import pack_linears, sum_bags
 from recexport.backends.aoti.source import input_checks
 from recexport.backends.base import Executable, Job, Settings
 from recexport.batch.schema import SCHEMA_FILE, Schema
@@ -23,11 +24,14 @@ from recexport.files import archive
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import value, weight_name
 from recexport.ops.errors import ExportError
+from recexport.passes.fold_constants import Derivation, split_constants
 from recexport.passes.narrow_matmuls import NARROW_TYPES, narrow_matmuls
+from recexport.passes.pipeline import run_passes
 
 aten = torch.ops.aten
 
 _BUILD, _FILES, _EXTRAS = "aoti/build.json", "aoti/files/", "aoti/constants/"
+_DERIVATION = "aoti/derivation.json"
 _INSTRUCTION_SETS = re.compile(r"\b(?:s?sse|avx|amx|fma|f16c|bmi|gfni|vaes|vpclmul|asimd|sve|sme|i8mm|bf16)\w*")
 
 
@@ -97,6 +101,9 @@ def _with_attributes(graph: Graph) -> tuple[fx.GraphModule, dict[str, str]]:
 
 
 def _compile(graph: Graph, device: torch.device) -> dict[str, bytes]:
+    graph = graph.copy()
+    notes = run_passes(graph, [sum_bags, pack_linears])
+    derivation = split_constants(graph)
     module, names = _with_attributes(graph)
     inputs = {node.name: value(node) for node in module.graph.nodes if node.op == "placeholder"}
     files, constants = compile_library(module, list(inputs.values()), input_checks(inputs, graph.ranges))
@@ -115,7 +122,12 @@ def _compile(graph: Graph, device: torch.device) -> dict[str, bytes]:
         )
         if constant.name not in names:  # one of Inductor's own
             records[_EXTRAS + constant.name] = bytes(archive.bytes_of(tensor))
-    return records | {_BUILD: json.dumps({**_machine(device), "constants": entries}).encode()}
+    build = {**_machine(device), "constants": entries, "notes": notes}
+    if derivation.names:
+        # Saved with the code, which then does not depend on what the passes of a later version would do.
+        records[_DERIVATION] = archive.serialized(derivation.graph)
+        build["derivation"] = {"sources": derivation.sources, "names": derivation.names}
+    return records | {_BUILD: json.dumps(build).encode()}
 
 
 class AotiExecutable(Executable):
@@ -135,10 +147,18 @@ class AotiExecutable(Executable):
             warnings.warn(f"rebuilding a program from its graph: it was compiled for {reason}", stacklevel=2)
             saved = None
         self._records = dict(saved) if saved else _compile(graph, self._device)
-        self._constants: list[dict[str, Any]] = json.loads(self._records[_BUILD])["constants"]
+        build = json.loads(self._records[_BUILD])
+        self._constants: list[dict[str, Any]] = build["constants"]
+        self._notes: list[str] = build.get("notes", [])
+        self._derivation = None
+        if "derivation" in build:
+            self._derivation = Derivation(archive.deserialized(self._records[_DERIVATION]), **build["derivation"])
         self._files = {
             name.removeprefix(_FILES): data for name, data in self._records.items() if name.startswith(_FILES)
         }
+
+    def _derived(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self._derivation(weights) if self._derivation else {}
 
     def _constant(self, entry: dict[str, Any], weights: dict[str, Tensor]) -> Tensor:
         dtype = getattr(torch, entry["dtype"])
@@ -153,6 +173,7 @@ class AotiExecutable(Executable):
         return weight.clone() if weight.is_cuda and weight.data_ptr() % 16 else weight
 
     def bind(self, weights: dict[str, Tensor]) -> Callable[..., Sequence[Tensor]]:
+        weights = weights | self._derived(weights)
         constants = {entry["name"]: self._constant(entry, weights) for entry in self._constants}
         with tempfile.TemporaryDirectory() as folder:
             archive.write_package(path := Path(folder, "model.pt2"), self._files)
@@ -182,13 +203,16 @@ class AotiExecutable(Executable):
     def _with_weights(self, library: bytes, weights: dict[str, Tensor]) -> archive.Pieces:
         """The library ends with a magic number, and holds it once more after the size of what is appended."""
         code, magic, pieces = library[:-8], library[-8:], []
+        derived = {name: bytes(archive.bytes_of(weight)) for name, weight in self._derived(weights).items()}
         for entry in self._constants:
             name = entry["weight"]
-            piece = self._records[_EXTRAS + entry["name"]] if name is None else name
-            pieces += [piece, bytes(entry["size"] - (len(piece) if name is None else weights[name].nbytes))]
+            piece = self._records[_EXTRAS + entry["name"]] if name is None else derived.get(name, name)
+            pieces += [piece, bytes(entry["size"] - (len(piece) if isinstance(piece, bytes) else weights[name].nbytes))]
         before, after = code.split(struct.pack("q", 8) + magic)
         size = sum(entry["size"] for entry in self._constants) + 8
         return [before + struct.pack("q", size) + magic + after, *pieces, magic]
 
     def explain(self) -> list[str]:
-        return [f"AOTInductor runs the graph on {self._device}, and reads {len(self._constants)} weights in place"]
+        folded = len(self._derivation.names) if self._derivation else 0
+        weights = f"reads {len(self._constants) - folded} weights in place, and {folded} that are computed from others"
+        return [f"AOTInductor runs the graph on {self._device}, and {weights}", *self._notes]

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
+from recexport.backends.aoti.shims import shims_of
 from recexport.backends.aoti.source import carry_exceptions, edit_wrapper
 from recexport.internals import fake_mode_of, sizes_of_0_and_1_dynamic
 from recexport.ops.errors import ExportError
@@ -67,6 +68,7 @@ def compile_library(
 
     build = AotCodeCompiler.compile
     constants: list[Constant] = []
+    declarations, shims = shims_of(module)
 
     def edited(graph: Any, wrapper: str, kernels: str, *args: Any, **kwargs: Any) -> Any:
         fields = [
@@ -76,7 +78,8 @@ def compile_library(
         constants.extend(
             Constant(fqn, int(size), graph.constants[name]) for name, fqn, size in zip(*fields, strict=True)
         )
-        return build(graph, carry_exceptions(edit_wrapper(wrapper, checks)), carry_exceptions(kernels), *args, **kwargs)
+        wrapper, kernels = carry_exceptions(edit_wrapper(wrapper, checks)), carry_exceptions(kernels) + shims
+        return build(graph, wrapper, kernels, *args, **kwargs)
 
     results: Any = module.graph.output_node().args[0]
     vars(module).update(
@@ -92,6 +95,7 @@ def compile_library(
         torch.no_grad(),
     ):
         options = {**_OPTIONS, **known, "aot_inductor.output_path": folder}
+        options["aot_inductor.custom_ops_to_c_shims"] = declarations
         paths: Any = aot_compile(module, tuple(inputs), options=options)
         files = [Path(path) for path in paths if isinstance(path, str) and path]
         # torch 2.11 finds the metadata by the name of the source, and needs nothing in it.

@@ -1,7 +1,7 @@
 """Edits to the C++ that Inductor generates, which make a bad request an exception and leave the weights optional."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from recexport.internals import expression_of
 from recexport.ir.size_rules import traced_size_rules
 from recexport.ops.errors import ExportError
 
+_LEAST_THREADED_STEPS = 16384
 _PRELUDE = """
 namespace recexport {
 using torch::aot_inductor::RAIIAtenTensorHandle;
@@ -48,6 +49,13 @@ inline const int64_t* accept(RAIIAtenTensorHandle& tensor, int32_t dtype, int32_
 inline bool has_weights() {
     return *reinterpret_cast<const volatile uint64_t*>(_binary_constants_bin_start) > 8;
 }
+
+// glibc gives freed memory back to the system, and each call would fault it in again, until it has seen a large block.
+[[maybe_unused]] const bool keeps_buffers = [] {
+    void* volatile block = std::malloc(31 << 20);
+    std::free(block);
+    return true;
+}();
 } // namespace recexport
 """  # noqa: E501
 
@@ -95,6 +103,28 @@ def _block_after(lines: list[str], start: int) -> tuple[int, int]:
     return opening, next(at for at in range(opening, len(lines)) if lines[at] == closing)
 
 
+def _blocks_of_one_thread(lines: list[str], at: int, end: int) -> Iterator[tuple[int, int]]:
+    """The outermost blocks of an OpenMP region in which no thread waits for another."""
+    while at < end:
+        if found := re.search(r"#pragma omp for.*collapse\((\d+)\)", lines[at]):
+            for _ in range(int(found[1]) - 1):  # nothing may come between these loops
+                at = _block_after(lines, at + 1)[0]
+        elif lines[at].strip() == "{":
+            closing = _block_after(lines, at)[1]
+            if not re.search(r"#pragma omp (for|single|barrier)", "\n".join(lines[at:closing])):
+                yield at, closing
+                at = closing
+        at += 1
+
+
+def _worth_threads(region: list[str]) -> str:
+    """A C++ condition: that the loops of an OpenMP region take enough steps to repay waking the other threads."""
+    nests = re.split(r"#pragma omp (?:for|single)", "\n".join(region))
+    bounds = [re.findall(r"for\(int64_t (x\d+)=.*?; \1<(.*?); \1\+", nest) for nest in nests]
+    steps = [" * ".join(["1.0", *dict(loops).values()]) for loops in bounds]
+    return f"{' + '.join(steps)} >= {_LEAST_THREADED_STEPS}"
+
+
 def carry_exceptions(source: str) -> str:
     """Throw what an OpenMP region throws once the region has ended. An exception that leaves one aborts the process.
 
@@ -104,13 +134,12 @@ def carry_exceptions(source: str) -> str:
     keep = "catch (...) { if (!failed.exchange(true)) failure = std::current_exception(); }"
     for at, line in enumerate(lines):
         if re.match(r"\s*#pragma omp parallel\b(?! for)", line):
+            first, last = _block_after(lines, at)
+            lines[at] += f" if({_worth_threads(lines[first:last])})"
             edits.append((at, "{ std::exception_ptr failure; std::atomic<bool> failed{false};\n%s"))
-            edits.append((_block_after(lines, at)[1], "%s\nif (failure) std::rethrow_exception(failure); }"))
-        elif found := re.match(r"\s*#pragma omp (?:for|single)\b(?:.*collapse\((\d+)\))?", line):
-            opening = at
-            for _ in range(int(found[1] or 1)):
-                opening, closing = _block_after(lines, opening + 1)
-            edits += [(opening, "%s try {"), (closing, f"%s {keep} }}")]
+            edits.append((last, "%s\nif (failure) std::rethrow_exception(failure); }"))
+            for opening, closing in _blocks_of_one_thread(lines, first + 1, last):
+                edits += [(opening, "%s try {"), (closing, f"%s {keep} }}")]
     for at, form in edits:
         lines[at] = form % lines[at]
     return "#include <atomic>\n#include <exception>\n" + "\n".join(lines) if edits else source

@@ -20,6 +20,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
 import recexport
 from recexport.backends.aoti import executable as aoti
+from recexport.backends.aoti.source import carry_exceptions
 
 pytestmark = pytest.mark.slow
 SAMPLE = ROOT / "samples" / "cpp"
@@ -166,3 +167,27 @@ def test_the_cpp_sample(tmp_path, capsys):
     assert scores(output) == pytest.approx(scores(capsys.readouterr().out), rel=1e-4, abs=1e-5)
     assert '"keys": ["user", "item"]' in output
     assert "refused: " in output
+
+
+def test_a_check_between_the_loops_of_a_region_is_carried_out_of_it():
+    region = """
+        #pragma omp parallel
+        {
+            {
+                #pragma omp for collapse(2)
+                for(int64_t x0=0; x0<ks0; x0+=1)
+                {
+                    for(int64_t x1=0; x1<8; x1+=1)
+                    {
+                        inside();
+                    }
+                }
+            }
+            {
+                between();
+            }
+        }
+    """
+    edited = " ".join(carry_exceptions(region).split())
+    assert re.findall(r"try \{ (\w+)", edited) == ["inside", "between"]
+    assert "parallel if(1.0 + 1.0 * ks0 * 8 >=" in edited
