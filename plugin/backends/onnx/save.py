@@ -5,6 +5,7 @@ from recexport.files.atomic import PathLike
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import dtype_of, shape_of, weight_name
 from recexport.ops.errors import ExportError
+from recexport.passes.fold_constants import fold_constants
 
 try:
     import onnx
@@ -15,7 +16,8 @@ try:
     from recexport.backends.onnx.builder import Builder
     from recexport.backends.onnx.checks import check_sizes
     from recexport.backends.onnx.files import Weight, without_weights, write_model
-    from recexport.backends.onnx.tables import mark_pooling, pieces_of
+    from recexport.backends.onnx.pooling.tables import mark_pooling, pieces_of
+    from recexport.backends.onnx.products import fuse_addends
     from recexport.backends.onnx.translator import translate
 except ModuleNotFoundError as missing:
     raise ExportError(f"saving as ONNX needs {missing.name}", hint='pip install "recexport[onnx]"') from missing
@@ -87,6 +89,8 @@ def _try_loading(model: onnx.ModelProto, weights: dict[str, Weight]) -> None:
 def save_onnx(graph: Graph, schema: Schema, path: PathLike) -> None:
     """`graph` must be portable."""
     graph = graph.copy()
+    fold_constants(graph)
+    fuse_addends(graph)
     mark_pooling(graph)
     model, weights = without_weights(_built(graph, schema))
     _try_loading(model, weights)

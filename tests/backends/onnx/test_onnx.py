@@ -52,7 +52,7 @@ def test_whole_models(name, tmp_path):
 
 @pytest.mark.parametrize("name", LOOKUPS)
 def test_lookups_are_right_and_refuse_bad_requests(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("recexport.backends.onnx.pooling.CACHED_ELEMENTS", 8000)
+    monkeypatch.setattr("recexport.backends.onnx.pooling.methods.CACHED_ELEMENTS", 8000)
     case = LOOKUPS[name]
     model, program, run, schema = saved(case, tmp_path)
     assert_agrees(run, program, model, case)

@@ -43,6 +43,8 @@ def identity(reduction: str, dtype: torch.dtype) -> Scalar:
 
 def _take(op: Builder, x: Value, dim: int, index: Value) -> Value:
     # Gather makes a call for each element.
+    if x.rank == 2 and index.rank == 1 and x.axis(dim) == 1:
+        return op.GatherElements(x, op.expand(index, [op.size(x, 0), op.Shape(index)]), axis=1)
     return op.GatherElements(x, index) if x.rank == index.rank == 1 else op.Gather(x, index, axis=x.axis(dim))
 
 
