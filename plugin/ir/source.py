@@ -35,7 +35,8 @@ def locate_node(node: fx.Node) -> str | None:
     lines = re.findall(r'File "(.*)", line (\d+), in \S+\n\s*(.*)', node.meta.get("stack_trace") or "")
     theirs = [line for line in lines if not is_machinery(line[0])]
     own = [line for line in theirs if not any(part in line[0] for part in LIBRARIES)] or theirs
-    stack = [(path, kind) for path, kind in (node.meta.get("nn_module_stack") or {}).values() if path]
+    modules = (node.meta.get("nn_module_stack") or {}).values()
+    stack = [(path, getattr(kind, "__name__", kind)) for path, kind in modules if path]  # Dynamo gives classes
     module = stack and f"{stack[-1][1].rpartition('.')[2]} ({stack[-1][0].partition('.')[2] or 'the model'})"
     return ", ".join(part for part in (module, own and "{}:{}: {}".format(*own[-1])) if part) or None  # type: ignore[misc]
 

@@ -147,7 +147,7 @@ def test_a_route_that_fails_halfway_leaves_no_trace(exported, tmp_path, monkeypa
 
     before = state(exported[0])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("recexport.decomps.jagged.as_size", half_read)
+        patch.setattr("recexport.decomps.bags.as_size", half_read)
         exported[0].portable()
     assert state(exported[0]) == before
     take_routes([portable], *exported, tmp_path)

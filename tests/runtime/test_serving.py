@@ -133,7 +133,8 @@ def test_narrower_vectors(target, bits):
     chosen = (
         "special or awkward or random_tables or 75-products or 75-triangle or 75-reductions or (whole and attention)"
     )
-    run_python(code, "-q", "test_kernels.py", "test_properties.py", "-k", chosen, RECEXPORT_CXXFLAGS=f"-march={target}")
+    files = SUPPORT.parent / "backends/native/test_kernels.py", SUPPORT.parent / "passes/test_properties.py"
+    run_python(code, "-q", *files, "-k", chosen, RECEXPORT_CXXFLAGS=f"-march={target}")
 
 
 def test_huge_pages_are_never_asked_for_under_a_mapped_file(saved):

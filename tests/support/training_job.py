@@ -21,7 +21,7 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 
 import recexport
 import recexport.training
-from recexport.capture.distributed import pieces
+from recexport.capture.distributed import chunks
 from recexport.capture.distributed.modules import local_shards
 
 PLANS = {
@@ -89,7 +89,7 @@ def job(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    pieces.BLOCK = 7 * DIM  # so that a shard is several blocks, and the last is short
+    chunks.BLOCK = 7 * DIM  # so that a shard is several blocks, and the last is short
     example, seen = REQUESTS.example(), {"got_program": []}
 
     def keep(name, program):

@@ -113,9 +113,14 @@ class Library:
 
     def after_decomposing(self, module: fx.GraphModule) -> fx.GraphModule:
         """Folds constants, among other things. It changes `module`."""
+        from torch.fx.passes.shape_prop import _extract_tensor_metadata
         from torch_tensorrt.dynamo.lowering import post_lowering
 
-        return post_lowering(module, self.settings)
+        module = post_lowering(module, self.settings)
+        for node in module.graph.nodes:
+            if isinstance(value(node), torch.Tensor):  # some converters read types from here, and refuse without it
+                node.meta["tensor_meta"] = _extract_tensor_metadata(value(node), include_contiguity=False)
+        return module
 
     def why_not(self, node: fx.Node) -> str | None:
         """Why no engine can run this call."""

@@ -41,7 +41,7 @@ REFUSED = {
 ROUNDED_MIDWAY = {"addbmm", "bilinear"}  # in float16, at other steps than eager's
 ANY_INDEX_AMONG_EQUALS = {"sort", "topk", "kthvalue", "median"}
 # Their inputs must be in order, or the order of a sum with infinities and cancellation decides the result.
-ONLY_AS_GIVEN = {"searchsorted", "bilinear"}
+ONLY_AS_GIVEN = {"searchsorted", "bilinear", "cdist"}
 
 
 @functools.cache
@@ -52,7 +52,8 @@ def operators():
 
 
 @pytest.mark.parametrize("name", OPERATORS)
-def test_samples_agree_with_eager(name):
+def test_samples_agree_with_eager(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # with AVX-512, its gelu of infinity is NaN
     info, compared = operators()[name], 0
     for dtype, count in SAMPLES.items():
         if dtype not in info.supported_dtypes("cpu") or (dtype == torch.float16 and name in ROUNDED_MIDWAY):

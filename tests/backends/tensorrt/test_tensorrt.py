@@ -103,7 +103,7 @@ def test_a_plan_holds_no_table():
     ("name", "engines", "line"),
     [
         ("unconvertible", 2, "In torch: lgamma, since Torch-TensorRT has no converter for it"),
-        ("tied", 1, "matmul, since it reads a table"),
+        ("tied", 1, "linear, since it reads a table"),
         ("projected_before_padding", 1, "linear is on the sparse side, since its size depends on the ids"),
         ("routed", 2, "Stage 4, dense, tensorrt"),
     ],
@@ -146,7 +146,8 @@ def test_fp16_narrows_the_products_alone():
         partition = partitioned(library, decomposed(library, cut.stages()[1].graph, "fp16"), {}, cut.tables)
     calls = [node for node in partition.graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
     types = {(node.target.__name__, node.meta["val"].dtype) for node in calls if torch.is_tensor(node.meta["val"])}
-    assert {name for name, dtype in types if dtype == torch.float16} == {"linear.default", "_to_copy.default"}
+    narrow = {name for name, dtype in types if dtype == torch.float16}
+    assert narrow == {"linear.default", "matmul.default", "_to_copy.default"}
     assert ("_softmax.default", torch.float32) in types
 
 
@@ -207,7 +208,7 @@ def test_new_weights_rebuild_an_engine_only_if_it_holds_them(engines_in_torch):
         weights = {name: weight * 0.5 if part in name else weight for name, weight in weights.items()}
         case.check(through(program, executable.bind(weights)), through(program, program._graph.bound(weights)))
         assert len(engines_in_torch) == plans
-    assert list(executable.records().values())[-1] == engines_in_torch[-1]
+    assert [plan for name, plan in executable.records().items() if name.endswith(".plan")] == engines_in_torch[-1:]
     case.check(through(program, old), model)
 
 
@@ -259,5 +260,5 @@ def test_the_stubs_are_undone_after_an_error():
 def test_the_sample_prints_the_cut_and_writes_a_plan(tmp_path):
     sample = ROOT / "samples" / "tensorrt_plan.py"
     done = subprocess.run([sys.executable, sample], cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert "pooled_lookup" in done.stdout and "bmm" in done.stdout
+    assert "pooled_lookup" in done.stdout and "matmul" in done.stdout
     assert (tmp_path / "dlrm.plan").read_bytes()[1:4] == PLAN_MAGIC

@@ -51,7 +51,7 @@ def expand_vbe(values, lengths, strides, inverse):
 def _matrix(storage, table):
     stored = storage[table.shards[0].storage]
     if table.format == "fp32":
-        return stored
+        return stored[table.shards[0].offset // stored.shape[1] :][: table.rows]
     scale, bias = stored[:, :4].contiguous().view(torch.float16).float().split(1, 1)
     return torch.stack([stored[:, 4:] % 16, stored[:, 4:] // 16], 2).flatten(1) * scale + bias
 
