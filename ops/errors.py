@@ -13,7 +13,11 @@ class ExportError(RuntimeError):
         super().__init__("\n".join(line for line in lines if line))
         self._parts = (what, where, hint)
 
+    @property
+    def _where(self) -> str | None:
+        return self._parts[1]
+
     def located(self, where: str | None) -> "ExportError":
         """This error with a place, unless it has one."""
         what, own, hint = self._parts
-        return ExportError(what, where=own or where, hint=hint)
+        return type(self)(what, where=own or where, hint=hint)

@@ -5,8 +5,8 @@ import copy
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator, MutableSet, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, MutableSet, Sequence
+from typing import Any, NamedTuple
 from unittest import mock
 
 import sympy
@@ -20,6 +20,11 @@ from torch.fx.experimental import symbolic_shapes
 from torch.fx.immutable_collections import immutable_list
 from torch.utils import _pytree as pytree
 from torch.utils._mode_utils import no_dispatch
+from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 
 def sizes_of_0_and_1_dynamic() -> contextlib.AbstractContextManager[None]:
@@ -108,12 +113,119 @@ def on_each_guard(tensor: Tensor, notice: Callable[[Any], None]) -> contextlib.A
     return mock.patch.object(shapes, "_log_guard", logged)
 
 
+def on_unknown_claim(
+    tensor: Tensor, answer: Callable[[sympy.Basic], bool | None]
+) -> contextlib.AbstractContextManager[Any]:
+    """Ask `answer` where the trace of fake `tensor` would stop at a question about data. None lets it stop."""
+    shapes = tensor.fake_mode.shape_env  # type: ignore[attr-defined]
+    evaluate = shapes.evaluate_expr
+
+    def answered(claim: sympy.Basic, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return evaluate(claim, *args, **kwargs)
+        except symbolic_shapes.GuardOnDataDependentSymNode:
+            if (found := answer(claim)) is None:
+                raise
+            return sympy.sympify(found)
+
+    return mock.patch.object(shapes, "evaluate_expr", answered)
+
+
+def check_on_each_call(tensor: Tensor, condition: sympy.Basic) -> None:
+    """`torch._check` of an expression, in the trace of fake `tensor`."""
+    tensor.fake_mode.shape_env.guard_or_defer_runtime_assert(condition, str(condition))  # type: ignore[attr-defined]
+
+
+def at_general_sizes(tensor: Tensor, claim: sympy.Basic) -> bool | None:
+    """What `claim` is wherever its sizes are at least 2, if they are sizes and that decides it."""
+    known = tensor.fake_mode.shape_env.var_to_range  # type: ignore[attr-defined]
+    spans = {size: known[size] for size in claim.free_symbols if size in known}
+    if len(spans) < len(claim.free_symbols) or not all(span.is_int and span.upper >= 2 for span in spans.values()):
+        return None
+    if not all(span.lower >= 0 for span in spans.values()):
+        return None
+    found = claim.xreplace({size: sympy.Dummy(integer=True, nonnegative=True) + 2 for size in spans})
+    return bool(found) if found in (sympy.true, sympy.false) else None
+
+
+def value_range(least: int, most: int | None) -> ValueRanges:
+    return ValueRanges(least, int_oo if most is None else most)
+
+
+def holds_in_ranges(condition: sympy.Basic, ranges: Mapping[sympy.Symbol, tuple[int, int | None]]) -> bool:
+    """Whether interval arithmetic proves `condition`."""
+    spans = {symbol: value_range(*bounds) for symbol, bounds in ranges.items()}
+    return bool(bound_sympy(condition, spans).lower == sympy.true)
+
+
+def computed(expression: sympy.Basic, numbers: dict[sympy.Symbol, Any]) -> Any:
+    """An expression's value for these numbers, which may be symbolic themselves."""
+    return sympy_interp(PythonReferenceAnalysis, numbers, expression)
+
+
+def divisions_in(expression: sympy.Basic) -> list[tuple[sympy.Expr, sympy.Expr]]:
+    """The dividend and the divisor of each quotient and remainder."""
+    return [division.args for division in expression.atoms(FloorDiv, Mod, PythonMod)]
+
+
+def remainder_of(condition: sympy.Basic) -> tuple[sympy.Expr, sympy.Expr] | None:
+    """`a` and `b`, of `a % b == 0`."""
+    if isinstance(condition, sympy.Eq) and isinstance(condition.lhs, Mod | PythonMod) and condition.rhs == 0:
+        return condition.lhs.args
+    return None
+
+
+class DimSpec(NamedTuple):
+    """A `Dim`: `scale * root + offset`, between two bounds."""
+
+    kind: str  # "static", "auto" or "dynamic"
+    least: int | None
+    most: int | None
+    root: str | None = None
+    scale: int = 1
+    offset: int = 0
+
+
+def dim_spec(dim: Any) -> DimSpec | None:
+    from torch.export.dynamic_shapes import Dim, _DerivedDim, _DimHint, _StaticDim
+
+    if isinstance(dim, _DimHint):
+        return DimSpec(dim.type.name.lower(), dim.min, dim.max)
+    if not isinstance(dim, Dim):
+        return None
+    if isinstance(dim, _StaticDim):
+        return DimSpec("static", None, None)
+    least, most = int(dim.min), None if dim.max is int_oo else int(dim.max)
+    if isinstance(dim, _DerivedDim):
+        return DimSpec("dynamic", least, most, dim.root.__name__, dim.fn(1) - dim.fn(0), dim.fn(0))
+    return DimSpec("dynamic", least, most, dim.__name__)
+
+
+def collected_shape(collection: torch.export.ShapesCollection, tensor: Tensor) -> Any:
+    return collection._shapes.get(id(tensor))
+
+
+def additional_calls(inputs: torch.export.AdditionalInputs) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
+    return [(args, kwargs or {}) for args, kwargs in inputs._examples]
+
+
+def fake_kernel(operator: torch._ops.OpOverload, kernel: Callable[..., Any]) -> None:
+    """Give a fake to a composite operator, for the traces that keep it whole. Others still see its parts."""
+    operator.python_key_table[FakeTensorMode] = lambda mode, *args, **kwargs: kernel(*args, **kwargs)
+    operator._dispatch_cache.clear()
+
+
 def expression_of(size: Any) -> Any:
     """A size as a sympy expression in its simplest known form, or as an int."""
     if isinstance(size, torch.SymInt | torch.SymBool | torch.SymFloat):
         expression = size.node.expr
         return int(expression) if expression.is_Integer else expression
     return size
+
+
+def is_from_data(size: int | sympy.Basic) -> bool:
+    """Whether an expression holds a symbol that was read from a tensor's values."""
+    return isinstance(size, sympy.Basic) and bool(symbolic_shapes.free_unbacked_symbols(size))
 
 
 def hint_of(size: Any) -> Any:

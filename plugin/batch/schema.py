@@ -4,8 +4,9 @@ import builtins
 import dataclasses
 import json
 import keyword
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,11 @@ import torch
 from recexport.batch.tree import Tree
 
 SCHEMA_FILE = "recexport.json"
+Polynomial = list[list[Any]]  # a sum of terms, each a whole factor and then the names of the sizes that it multiplies
+
+
+def value_of(polynomial: Polynomial, numbers: Mapping[str, Any]) -> Any:
+    return sum(int(factor) * math.prod(numbers[name] for name in names) for factor, *names in polynomial)
 
 
 @dataclass
@@ -30,6 +36,14 @@ class Size:
 
     def __str__(self) -> str:
         return f"{self.scale}*" * (self.scale != 1) + self.name + f"{self.offset:+}" * (self.offset != 0)
+
+
+@dataclass
+class Condition:
+    """`sum(terms) <relation> 0`, which the named sizes of each call must satisfy."""
+
+    terms: Polynomial
+    relation: str  # "==", "!=" or ">="
 
 
 @dataclass
@@ -60,12 +74,16 @@ class Schema:
     on_bad_id: str = "raise"
     expand_sequences: bool = False
     shared_rows: dict[str, list[list[int]]] = field(default_factory=dict)  # see `sharing.py`
+    derived: dict[str, Polynomial] = field(default_factory=dict)  # the named sizes that others determine
+    conditions: list[Condition] = field(default_factory=list)
+    origins: dict[str, str] = field(default_factory=dict)  # the model's line that restricts a named size
 
     def dumps(self) -> str:
         def encode(part: object) -> dict[str, object]:
             return part.to_json() if isinstance(part, Tree) else vars(part)
 
-        return json.dumps(self, default=encode)
+        unused = [name for name in ("derived", "conditions", "origins") if not getattr(self, name)]
+        return json.dumps({name: part for name, part in vars(self).items() if name not in unused}, default=encode)
 
     @staticmethod
     def loads(text: str | bytes) -> "Schema":
@@ -80,6 +98,7 @@ class Schema:
             outputs=[port(**fields) for fields in raw.outputs],
             arguments=Tree.from_json(raw.arguments),
             result=Tree.from_json(raw.result),
+            conditions=[Condition(**fields) for fields in raw.conditions],
         )
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import sys
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -54,14 +54,16 @@ def one_level(value: object) -> tuple[list[object], pytree.TreeSpec]:
     return pytree.tree_flatten(value, is_leaf=lambda node: node is not value)
 
 
-def describe(value: Any, leaves: list[Leaf], path: Path = ()) -> Tree:
-    """The tree of `value`. Its tensors are appended to `leaves`."""
+def describe(value: Any, leaves: list[Leaf], path: Path = (), *, is_argument: bool = False) -> Tree:
+    """The tree of `value`. Its tensors are appended to `leaves`. An argument may hold any object that is not read."""
     from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
     def container(
         kind: str, names: Iterable[Hashable], children: Iterable[object], detail: object = None, origin: object = None
     ) -> Tree:
-        trees = [describe(child, leaves, (*path, name)) for name, child in zip(names, children)]
+        trees = [
+            describe(child, leaves, (*path, name), is_argument=is_argument) for name, child in zip(names, children)
+        ]
         return Tree(kind, list(names), trees, detail, origin)
 
     def jagged(kind: str, keys: list[str], bags: Bags) -> Tree:
@@ -97,12 +99,18 @@ def describe(value: Any, leaves: list[Leaf], path: Path = ()) -> Tree:
     if isinstance(value, dict):
         return container("dict", value.keys(), value.values())
     children, spec = one_level(value)
-    if spec.is_leaf():
-        raise ExportError(
-            f"{'.'.join(map(str, path)) or 'the result'} is a {kind.__name__}, which a program cannot take or return",
-            hint="use tensors and TorchRec's containers, in tuples, lists, dicts, dataclasses or registered pytrees",
-        )
-    return container("pytree", range(len(children)), children, origin=spec)
+    if not spec.is_leaf():
+        return container("pytree", range(len(children)), children, origin=spec)
+    if is_argument:
+        return Tree("unread", origin=value)
+    raise unusable(path, kind)
+
+
+def unusable(path: Path, kind: type) -> ExportError:
+    return ExportError(
+        f"{'.'.join(map(str, path)) or 'the result'} is a {kind.__name__}, which a program cannot take or return",
+        hint="use tensors and TorchRec's containers, in tuples, lists, dicts, dataclasses or registered pytrees",
+    )
 
 
 def _name_of(kind: type) -> list[str]:
@@ -123,18 +131,19 @@ def _class_of(tree: Tree) -> type | None:
     return found if list(fields or getattr(found, "_fields", [])) == tree.names else None
 
 
-def rebuild(tree: Tree, tensors: Iterator[Tensor]) -> Any:
-    """Rebuild the value that `tree` describes, taking its tensors from `tensors` in order."""
+def rebuild(tree: Tree, tensors: Iterator[Tensor], wrap: Callable[[Tree, Any], Any] | None = None) -> Any:
+    """Rebuild the value that `tree` describes, taking its tensors in order. `wrap` may replace each part inside."""
     kind = tree.kind
     if kind == "tensor":
         return next(tensors)
     if kind == "number":
         return next(tensors).item()
-    if kind == "constant":
+    if kind in ("constant", "unread"):
         return tree.detail if tree.origin is None else tree.origin
     if kind in ("keyed_jagged", "jagged", "keyed_tensor"):
         return _rebuild_torchrec(tree, tensors)
-    children = [rebuild(child, tensors) for child in tree.children]
+    children = [rebuild(child, tensors, wrap) for child in tree.children]
+    children = children if wrap is None else list(map(wrap, tree.children, children))
     if kind == "tuple":
         return tuple(children)
     if kind == "list" or kind == "pytree":

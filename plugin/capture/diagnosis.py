@@ -1,20 +1,35 @@
 """Why a model cannot be captured, in terms of the user's code."""
 
 import contextlib
+import itertools
 import re
-import sys
 import traceback
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 
-import sympy
-import torch
 from torch import nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from recexport.ir.source import LIBRARIES, is_machinery
 from recexport.ops.errors import ExportError
+
+_COMPILE = 'use torch.compile(model, backend="recexport")'
+UNUSUAL_TENSOR_HINT = (
+    "use plain tensors: index_add over the indices and values of a sparse one, and padding with a mask for a nested "
+    f"one; or {_COMPILE}"
+)
+
+
+class ModelRaised(ExportError):
+    """The model, or an operator, raises on tensors of these sizes. Any other ExportError is a limit of ours."""
+
+
+def users_frame(frames: Sequence[FrameType]) -> FrameType | None:
+    """The innermost of the model's frames, which are given from the inside out. A library's is the second choice."""
+    inside = itertools.takewhile(lambda frame: frame.f_code.co_name != "call_model", frames)
+    theirs = [frame for frame in inside if not is_machinery(frame.f_code.co_filename)]
+    own = [frame for frame in theirs if not any(part in frame.f_code.co_filename for part in LIBRARIES)]
+    return next(iter(own or theirs), None)
 
 
 def locate(frames: Iterable[tuple[FrameType, int]], paths: dict[nn.Module, str]) -> str | None:
@@ -33,23 +48,6 @@ def locate(frames: Iterable[tuple[FrameType, int]], paths: dict[nn.Module, str])
     return f"{module or line.name}, {line.filename}:{line.lineno}: {line.line}"
 
 
-@dataclass
-class Guard:
-    """A condition on sizes that the trace assumed."""
-
-    condition: sympy.Basic
-    where: str | None
-    by_user: bool  # the model's own Python asked, not an operator choosing between two equal ways
-
-
-def guard_here(condition: sympy.Basic, paths: dict[nn.Module, str]) -> Guard:
-    frames = list(traceback.walk_stack(sys._getframe(1)))
-    asking = (frame for frame, _ in frames if frame.f_code.co_name in ("__bool__", "__int__", "__index__", "__float__"))
-    asker = next((frame.f_back for frame in asking if frame.f_code.co_filename == torch.__file__), None)
-    by_user = asker is not None and not is_machinery(asker.f_code.co_filename)
-    return Guard(condition, locate(reversed(frames), paths), by_user)
-
-
 def _first_sentence(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [""])[0][:300]
 
@@ -64,12 +62,16 @@ def explained(paths: dict[nn.Module, str]) -> Iterator[None]:
         operator = re.search(r"\b(?!aten)(\w+(?:::|\.)\w+)(?:\.default)?", said.removeprefix("There was no fake impl"))
         if isinstance(error, ExportError):
             raise error.located(where) from None
+        if found := re.search(r"(?i)\b(sparse|nested)(?:_?tensor|_coo|_csr|cpu|meta| tensor| layout)", said):
+            what = f"the model computes with a {found[1].lower()} tensor, which a program cannot hold"
+            raise ExportError(what, where=where, hint=UNUSUAL_TENSOR_HINT) from None
         if isinstance(error, GuardOnDataDependentSymNode) or "data-dependent" in said:
             raise ExportError(
                 "the model's Python code depends on data: it branches on, loops over or converts a tensor's value, "
                 "or a size that comes from one, so a trace would hold for the example alone",
                 where=where,
-                hint="use torch.where, torch.cond or a mask; state a fact about such a size with torch._check",
+                hint="use torch.where, torch.cond or a mask, or state a fact about such a size with torch._check; "
+                f"or {_COMPILE}, which runs such a line in Python",
             ) from None
         if operator and re.search(r"fake impl|Meta kernel|'Meta' backend|data pointer|not allocated", str(error)):
             raise ExportError(
@@ -77,5 +79,12 @@ def explained(paths: dict[nn.Module, str]) -> Iterator[None]:
                 where=where,
                 hint="write it with torch's operators, or give it a fake with torch.library.register_fake",
             ) from None
+        if re.search(r"\.numpy\(\)|data pointer|not allocated|unhashable type: non-nested SymInt", str(error)):
+            raise ExportError(
+                "the model's Python code reads a tensor's values or a size that varies, as NumPy does, "
+                "so a trace would hold for the example alone",
+                where=where,
+                hint=f"compute this with torch's operators, or {_COMPILE}",
+            ) from None
         hint = "check that the model runs on the example as it is"
-        raise ExportError(f"tracing failed with {type(error).__name__}: {said}", where=where, hint=hint) from None
+        raise ModelRaised(f"tracing failed with {type(error).__name__}: {said}", where=where, hint=hint) from None

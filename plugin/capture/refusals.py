@@ -2,13 +2,15 @@
 
 import itertools
 
+import torch
 from torch import nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
+from recexport.capture.diagnosis import UNUSUAL_TENSOR_HINT
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import argument, weight_name
-from recexport.ir.source import locate_node, refuse_operators
+from recexport.ir.nodes import argument, value, weight_name
+from recexport.ir.source import is_machinery, locate_node, refuse_operators
 from recexport.ops.errors import ExportError
 
 _LOAD_HINT = "load real weights first, for example with load_state_dict(..., assign=True)"
@@ -23,6 +25,53 @@ def refuse_meta_weights(model: object) -> None:
                 where = f"{type(module).__name__} ({path or 'the model'})"
                 full = f"{path}.{name}".lstrip(".")
                 raise ExportError(f"{full} is on the meta device, and has no values", where=where, hint=_LOAD_HINT)
+
+
+def _modules_around(model: nn.Module, path: str) -> str:
+    """A module, with the line where the class that holds it is defined."""
+    module, holder = model.get_submodule(path), type(model.get_submodule(path.rpartition(".")[0]))
+    place = f"{getattr(module, 'original_name', type(module).__name__)} ({path or 'the model'})"
+    code = getattr(holder.forward, "__code__", None) if not issubclass(holder, torch.jit.ScriptModule) else None
+    return (
+        place
+        if code is None or is_machinery(code.co_filename)
+        else f"{place}, {code.co_filename}:{code.co_firstlineno}"
+    )
+
+
+def refuse_untraceable_modules(model: object) -> None:
+    for path, module in model.named_modules() if isinstance(model, nn.Module) else ():
+        assert isinstance(model, nn.Module)
+        if isinstance(module, torch.jit.ScriptModule):
+            raise ExportError(
+                "this module is compiled by TorchScript, and has no Python to trace",
+                where=_modules_around(model, path),
+                hint="put the module back as it was before torch.jit.script or torch.jit.trace",
+            )
+        if type(module).__module__.startswith("torch.ao.nn.quantized") and any(map(_is_packed, module.modules())):
+            raise ExportError(
+                "this module was quantized by torch.ao, as quantize_dynamic does, and its packed weights cannot be traced",
+                where=_modules_around(model, path),
+                hint='export the float model, and call compile(precision="int8")',
+            )
+
+
+def _is_packed(module: nn.Module) -> bool:
+    return any(isinstance(held, torch.ScriptObject) for held in vars(module).values())
+
+
+def refuse_unusual_tensors(program: ExportedProgram) -> None:
+    for node in program.graph.nodes:
+        if (
+            isinstance(found := value(node), torch.Tensor)
+            and node.users
+            and (found.is_nested or found.layout != torch.strided)
+        ):
+            raise ExportError(
+                f"the model computes with a {'nested' if found.is_nested else 'sparse'} tensor, which a program cannot hold",
+                where=locate_node(node) or locate_node(next(iter(node.users))),
+                hint=UNUSUAL_TENSOR_HINT,
+            )
 
 
 def refuse_randomness(program: ExportedProgram) -> None:

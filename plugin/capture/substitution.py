@@ -1,6 +1,7 @@
 """The table of functions that are traced in place of TorchRec's, FBGEMM's and torch's own, and its scope."""
 
 import contextlib
+import dataclasses
 import inspect
 import threading
 import types
@@ -24,6 +25,7 @@ class Substitution:
 
 
 SUBSTITUTIONS: list[Substitution] = []
+_ONLY_IN_EXPORT: list[Substitution] = []
 STATIC: set[Callable[..., object]] = set()
 
 
@@ -31,6 +33,16 @@ def substitutes(owner: type | types.ModuleType, name: str, *, in_export: bool = 
     def register(replacement: Function) -> Function:
         found = getattr(owner, name)
         SUBSTITUTIONS.append(Substitution(owner, name, found, getattr(found, "__code__", None), replacement, in_export))
+        return replacement
+
+    return register
+
+
+def substitutes_in_export(owner: type | types.ModuleType, name: str) -> Callable[[Function], Function]:
+    """As `substitutes`, for `recexport.export` alone."""
+
+    def register(replacement: Function) -> Function:
+        _ONLY_IN_EXPORT.append(Substitution(owner, name, getattr(owner, name), None, replacement, True))
         return replacement
 
     return register
@@ -63,6 +75,7 @@ class Options:
     expand_sequences: bool = False
     on_bad_id: str = "raise"
     exporting: bool = True  # otherwise torch.compile traces, which can leave a part of the model to Python
+    views: bool = False  # a batch's features share its memory, as in TorchRec, since the model writes to them
 
     def __post_init__(self) -> None:
         if self.on_bad_id not in ("raise", "skip"):
@@ -98,6 +111,16 @@ def skips_bad_ids() -> bool:
 @static
 def is_exporting() -> bool:
     return _thread.options is not None and _thread.options.exporting
+
+
+@static
+def keeps_views() -> bool:
+    return _thread.options is not None and _thread.options.views
+
+
+def with_views() -> contextlib.AbstractContextManager[None]:
+    assert _thread.options is not None
+    return using(dataclasses.replace(_thread.options, views=True))
 
 
 @static
@@ -155,4 +178,13 @@ def substituted(options: Options) -> Iterator[None]:
             for entry in SUBSTITUTIONS:
                 if entry.in_export:
                     _install(entry, undo)
+        yield
+
+
+@contextlib.contextmanager
+def substituted_in_export() -> Iterator[None]:
+    """Inside `substituted`, call the replacements of `substitutes_in_export` too."""
+    with contextlib.ExitStack() as undo:
+        for entry in _ONLY_IN_EXPORT:
+            _install(entry, undo)
         yield

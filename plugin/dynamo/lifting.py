@@ -7,17 +7,17 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
-from torch.utils._sympy.value_ranges import ValueRanges
 
 from recexport.batch.schema import Port, Schema, identifiers
 from recexport.batch.sharing import keys_sharing_rows
 from recexport.batch.tree import Tree
-from recexport.capture.sizes import Symbols
+from recexport.capture.sizes.names import SizeNames
 from recexport.dynamo.symbols import guarded_to_one_value, name_batch_sizes
 from recexport.internals import expression_of
 from recexport.ir.graph import Graph
 from recexport.ir.lookups import Batch
 from recexport.ir.nodes import argument, is_call, is_tensor, is_view, operand, parts_of, value, weight_name
+from recexport.ir.size_rules import Bounds
 from recexport.ops.lookup import LOOKUPS
 
 aten = torch.ops.aten
@@ -149,13 +149,12 @@ def _symbols(size: int | torch.SymInt) -> set[sympy.Symbol]:
 
 def schema_of(graph: Graph, inputs: list[Any]) -> Schema:
     """The flat inputs and outputs, and which rows `inputs` repeat. Dynamo deals with the structure of a call."""
-    symbols, roles, names = Symbols(), _roles(graph), [node.name for node in graph.inputs]
+    symbols, roles, names = SizeNames(), _roles(graph), [node.name for node in graph.inputs]
     sizes = [(node, *each) for node in graph.inputs for each in enumerate(getattr(value(node), "shape", ()))]
     fixed = next((guarded_to_one_value(size) for _, _, size in sizes if _symbols(size)), {})
     for node, dim, size in sizes:
         for symbol in _symbols(size):
-            bounds = ValueRanges(fixed[symbol], fixed[symbol]) if symbol in fixed else None
-            symbols.add(symbol, f"{node.name}_size{dim or ''}", fixed.get(symbol, 0), bounds)
+            symbols.add(symbol, f"{node.name}_size{dim or ''}", Bounds(fixed.get(symbol, 0), fixed.get(symbol)))
 
     def port(name: str, node: fx.Node) -> Port:
         if not isinstance(found := value(node), Tensor):

@@ -13,6 +13,7 @@ from torch.export import graph_signature as signatures
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 from torch.utils import _pytree as pytree
 
+import recexport.ir.recurrent  # noqa: F401
 from recexport.batch.schema import identifiers
 from recexport.internals import (
     FakeCopier,
@@ -120,6 +121,14 @@ class Graph:
         node.target = node.name
         node.meta.update(weight=name, val=self._fake_mode.from_tensor(tensor, static_shapes=True))
         return node
+
+    def make_weights(self, inputs: dict[fx.Node, tuple[str, Tensor]]) -> None:
+        """Turn these inputs into weights, each with a name and a value."""
+        for node, (name, tensor) in inputs.items():
+            node.meta["weight"], self.weights[name] = name, tensor
+            if node is not (first := self.placeholders[0]):
+                first.prepend(node)
+        self.prune()
 
     def prune(self) -> None:
         """Drop what no result needs. Checks stay, and so do inputs."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from recexport.batch.conform import check_start, conformed_ids, conformed_jagged, conformed_kjt, converted, wrong_type
 from recexport.batch.jagged import fields_of
-from recexport.batch.schema import Port, Schema
+from recexport.batch.schema import Port, Schema, Size
 from recexport.batch.tree import Tree, one_level, plain
 from recexport.ir.size_rules import size_rules
 from recexport.ops.errors import InputError
@@ -49,6 +49,8 @@ class Reader:
             return _tensor(next(ports), where, skip)
         if tree.kind == "constant":
             return _constant(tree.detail, where)
+        if tree.kind == "unread":
+            return lambda value, flat: None
         if tree.kind == "keyed_tensor":
             return _keyed_tensor(tree, _tensor(next(ports), where, skip), where)
         if tree.kind in ("keyed_jagged", "jagged"):
@@ -133,13 +135,18 @@ def _keyed_jagged(keys: list[str], ports: dict[str, Port], where: str, skip: boo
 
 
 def _container(tree: Tree, reads: list[Read], where: str) -> Read:
+    names = tree.names
+    if tree.kind in ("dataclass", "dict"):  # an entry that the model never reads may be left out
+        kept = [at for at, child in enumerate(tree.children) if child.kind != "unread"]
+        names, reads = [names[at] for at in kept], [reads[at] for at in kept]
+
     def children(value: object) -> Sequence[object] | None:
         if tree.kind == "pytree":
             return one_level(value)[0]
         if isinstance(value, dict):
-            return [value[name] for name in tree.names]
+            return [value[name] for name in names]
         if tree.kind in ("dataclass", "dict"):
-            return [getattr(value, name) for name in tree.names]
+            return [getattr(value, name) for name in names]
         return value if isinstance(value, tuple | list) else None
 
     def read(value: object, flat: list[Tensor]) -> None:
@@ -148,7 +155,7 @@ def _container(tree: Tree, reads: list[Read], where: str) -> Read:
         except (KeyError, AttributeError, TypeError):
             found = None
         if found is None or len(found) != len(reads):
-            raise wrong_type(where, f"a {tree.kind} with the entries {tree.names}", value)
+            raise wrong_type(where, f"a {tree.kind} with the entries {names}", value)
         for read_child, child in zip(reads, found):
             read_child(child, flat)
 
@@ -168,7 +175,9 @@ def _size_check(schema: Schema) -> Callable[[list[Tensor]], None]:
     def broken(flat: list[Tensor], index: int) -> InputError:
         name, dim = rules[index].subject
         why = rules[index].complaint(lambda size: flat[index_of[size.input]].shape[size.dim])
-        return refusal(flat, name, f"its dimension {dim} {why}")
+        size = schema.inputs[index_of[name]].shape[dim]
+        origin = schema.origins.get(size.name) if isinstance(size, Size) else None
+        return refusal(flat, name, f"its dimension {dim} {why}" + (f"\n  Where: {origin}" if origin else ""))
 
     lines = ["def check(flat):", "pass"]
     for index, port in enumerate(schema.inputs):

@@ -22,7 +22,8 @@ from recexport.backends.base import Executable, Job, Settings
 from recexport.batch.schema import SCHEMA_FILE, Schema
 from recexport.files import archive
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import value, weight_name
+from recexport.ir.nodes import shape_of, value, weight_name
+from recexport.ir.size_rules import size_rules, traced_size_rules
 from recexport.ops.errors import ExportError
 from recexport.passes.fold_constants import Derivation, split_constants
 from recexport.passes.narrow_matmuls import NARROW_TYPES, narrow_matmuls
@@ -100,13 +101,20 @@ def _with_attributes(graph: Graph) -> tuple[fx.GraphModule, dict[str, str]]:
     return graph.module, names
 
 
-def _compile(graph: Graph, device: torch.device) -> dict[str, bytes]:
+def _compile(graph: Graph, device: torch.device, schema: Schema | None) -> dict[str, bytes]:
+    """A stage has no `schema`."""
     graph = graph.copy()
     notes = run_passes(graph, [sum_bags, pack_linears])
     derivation = split_constants(graph)
     module, names = _with_attributes(graph)
     inputs = {node.name: value(node) for node in module.graph.nodes if node.op == "placeholder"}
-    files, constants = compile_library(module, list(inputs.values()), input_checks(inputs, graph.ranges))
+    if schema is None:
+        checks = input_checks(inputs, traced_size_rules({n.name: shape_of(n) for n in graph.inputs}, graph.ranges))
+    else:
+        checks = input_checks(
+            {port.name: fake for port, fake in zip(schema.inputs, inputs.values())}, size_rules(schema)
+        )
+    files, constants = compile_library(module, list(inputs.values()), checks)
     records, entries = {_FILES + name: content for name, content in files.items()}, []
     for constant in constants:
         tensor = constant.tensor
@@ -135,9 +143,11 @@ class AotiExecutable(Executable):
 
     @classmethod
     def compile(cls, job: Job) -> Executable:
-        return cls(job.graph, job.settings, job.saved)
+        return cls(job.graph, job.settings, job.saved, None if job.stage else job.schema)
 
-    def __init__(self, graph: Graph, settings: Settings, saved: dict[str, bytes] | None = None) -> None:
+    def __init__(
+        self, graph: Graph, settings: Settings, saved: dict[str, bytes] | None = None, schema: Schema | None = None
+    ) -> None:
         graph = _on_device(graph, settings.device)
         graph = _standalone(graph, settings.precision) if settings.portable else graph
         self._input_devices = [value(node).device for node in graph.inputs]
@@ -146,7 +156,7 @@ class AotiExecutable(Executable):
         if saved and (reason := _mismatch(json.loads(saved[_BUILD]), _machine(self._device))):
             warnings.warn(f"rebuilding a program from its graph: it was compiled for {reason}", stacklevel=2)
             saved = None
-        self._records = dict(saved) if saved else _compile(graph, self._device)
+        self._records = dict(saved) if saved else _compile(graph, self._device, schema)
         build = json.loads(self._records[_BUILD])
         self._constants: list[dict[str, Any]] = build["constants"]
         self._notes: list[str] = build.get("notes", [])

@@ -1,14 +1,13 @@
 """Edits to the C++ that Inductor generates, which make a bad request an exception and leave the weights optional."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from recexport.internals import expression_of
-from recexport.ir.size_rules import traced_size_rules
+from recexport.ir.size_rules import SizeRule
 from recexport.ops.errors import ExportError
 
 _LEAST_THREADED_STEPS = 16384
@@ -67,7 +66,7 @@ def _replace_once(pattern: str, replacement: Any, source: str) -> str:
     return edited
 
 
-def input_checks(inputs: dict[str, Tensor], ranges: dict[Any, Any]) -> list[str]:
+def input_checks(inputs: dict[str, Tensor], rules: Iterable[SizeRule]) -> list[str]:
     """C++ that refuses tensors unlike these fake ones. Inductor's code would read them out of bounds."""
     lines = []
     for index, (name, fake) in enumerate(inputs.items()):
@@ -78,9 +77,7 @@ def input_checks(inputs: dict[str, Tensor], ranges: dict[Any, Any]) -> list[str]
             f'[[maybe_unused]] auto sizes_{index} = recexport::accept(inputs[{index}], {kind}, "{otherwise}");'
         )
     index_of = {name: index for index, name in enumerate(inputs)}
-    for rule in traced_size_rules(
-        {name: list(map(expression_of, fake.shape)) for name, fake in inputs.items()}, ranges
-    ):
+    for rule in rules:
         holds = rule.code(lambda size: f"sizes_{index_of[size.input]}[{size.dim}]")
         lines.append(f'recexport::expect({holds}, "{rule.otherwise}");')
     return lines

@@ -13,7 +13,7 @@ from recexport.ir.nodes import argument, dtype_of, is_tensor, operand, parts_of
 from recexport.ir.size_rules import Term, size_rules
 
 aten = torch.ops.aten
-_COMPARISONS = {"==": "Equal", ">=": "GreaterOrEqual", "<=": "LessOrEqual"}
+_COMPARISONS = {"==": "Equal", "!=": "Equal", ">=": "GreaterOrEqual", "<=": "LessOrEqual"}
 # torch refuses a negative index in these, and ONNX would count it from the end.
 _INDEXED: dict[object, str] = {
     aten.embedding: "indices",
@@ -39,11 +39,13 @@ def check_sizes(op: Builder, schema: Schema, inputs: list[Value]) -> None:
     for rule in size_rules(schema):
         if rule.is_fixed_size:
             continue
-        total = value_of(rule.terms[0])
+        total = value_of(rule.terms[0]) if rule.terms[0].factor > 0 else op.Neg(value_of(rule.terms[0]))
         for term in rule.terms[1:]:
             total = total + value_of(term) if term.factor > 0 else total - value_of(term)
-        total = total if rule.modulus is None else op.Mod(total, rule.modulus)
-        op.check(op.call(_COMPARISONS[rule.relation], total, rule.number).shaped([1]), rule.otherwise)
+        if rule.modulus is not None:  # checks run in any order, and a remainder by 0 ends the process
+            total = op.Mod(total, op.Max(value_of(rule.modulus), 1) if rule.modulus.dimensions else rule.modulus.factor)
+        holds = op.call(_COMPARISONS[rule.relation], total, rule.number)
+        op.check((op.Not(holds) if rule.relation == "!=" else holds).shaped([1]), rule.otherwise)
 
 
 def _is_never_negative(node: object, depth: int = 12) -> bool:

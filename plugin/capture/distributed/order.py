@@ -25,7 +25,7 @@ def _rotated(collection: nn.Module, args: object, result: object) -> object:
 
 def _results(model: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> dict[Path, Tensor]:
     given: list[Leaf] = []
-    tree = describe((tuple(args), kwargs), given)
+    tree = describe((tuple(args), kwargs), given, is_argument=True)
     args, kwargs = rebuild(tree, (leaf.tensor.clone() for leaf in given))  # the model may write to them
     with prepared_for_export(model), torch.no_grad():
         result = model(*args, **kwargs)

@@ -14,7 +14,8 @@ from torchrec.sparse.jagged_tensor import ComputeKJTToJTDict
 
 import recexport.ops.vbe  # noqa: F401
 from recexport.batch.jagged import Bags, bags_of, fields_of, flat_lengths, gathered, keyed
-from recexport.capture.substitution import stock, substitutes
+from recexport.capture.substitution import keeps_views, stock, substitutes
+from recexport.ops.checks import require
 from recexport.ops.segments import constant, ids_per_key, offsets_of
 
 ops = torch.ops.recexport
@@ -122,26 +123,51 @@ def select_keys(bags: Bags, keys: list[int]) -> Bags:
     return Bags(values, weights, rows, bags.strides.index_select(0, constant(keys, bags.strides)), inverse)
 
 
+def _copied(bags: Bags) -> Bags:
+    weights = None if bags.weights is None else bags.weights.clone()
+    return Bags(bags.values.clone(), weights, bags.lengths.clone(), bags.strides, bags.inverse)
+
+
 @substitutes(KeyedJaggedTensor, "permute")
 def permute(self: KeyedJaggedTensor, indices: list[int], indices_tensor: Tensor | None = None) -> KeyedJaggedTensor:
     keys = self.keys()
     names = [keys[index] for index in indices]
     if list(indices) == list(range(len(keys))):
-        return keyed(names, bags_of(self))
+        return keyed(names, _copied(bags_of(self)))
     return keyed(names, select_keys(bags_of(self), [index % len(keys) for index in indices]))
 
 
 @substitutes(KeyedJaggedTensor, "__getitem__")
 def get_item(self: KeyedJaggedTensor, key: str) -> JaggedTensor:
     bags, index = bags_of(self), {name: index for index, name in enumerate(self.keys())}[key]
+    if keeps_views():
+        values, weights = split_ids(bags, ids_per_key(bags.lengths, bags.strides))[index]
+        return JaggedTensor(values, weights, lengths_by_key(bags)[index])
     one = select_keys(bags, [index])
     return JaggedTensor(one.values, one.weights, bags.lengths[index] if bags.strides is None else one.lengths)
+
+
+def _views(tensors: Sequence[Tensor], counts: Tensor) -> list[list[Tensor]]:
+    """Each run of `counts`, of each tensor."""
+    require(counts.sum() == tensors[0].shape[0], "the lengths do not add up to the values")
+    runs, bounds = [], offsets_of(counts)
+    for start, count in zip(_sizes(bounds[:-1]), _sizes(counts)):
+        torch._check(start + count <= tensors[0].shape[0])
+        runs.append([tensor.narrow(0, start, count) for tensor in tensors])
+    return runs
+
+
+def split_runs(values: Tensor, counts: Tensor) -> list[Tensor]:
+    """`values.split(counts.tolist())`. The parts are copies, which every pass knows, unless a write must show."""
+    return [run[0] for run in _views([values], counts)] if keeps_views() else ops.split_by_lengths(values, counts)
 
 
 def split_ids(bags: Bags, counts: Tensor) -> list[tuple[Tensor, Tensor | None]]:
     """The values and the weights in runs of `counts`."""
     if bags.weights is None:
-        return [(values, None) for values in ops.split_by_lengths(bags.values, counts)]
+        return [(values, None) for values in split_runs(bags.values, counts)]
+    if keeps_views():
+        return [(run[0], run[1]) for run in _views([bags.values, bags.weights], counts)]
     # Splitting the positions gives a run's values and weights one size.
     positions = torch.arange(bags.values.shape[0], device=bags.values.device)
     return [gathered(bags, index) for index in ops.split_by_lengths(positions, counts)]
@@ -150,7 +176,7 @@ def split_ids(bags: Bags, counts: Tensor) -> list[tuple[Tensor, Tensor | None]]:
 def lengths_by_key(bags: Bags) -> list[Tensor]:
     if bags.strides is None:
         return [bags.lengths[key] for key in range(bags.lengths.shape[0])]
-    return ops.split_by_lengths(bags.lengths, bags.strides)
+    return split_runs(bags.lengths, bags.strides)
 
 
 @substitutes(KeyedJaggedTensor, "to_dict")
@@ -159,7 +185,10 @@ def to_dict(self: KeyedJaggedTensor, compute_offsets: bool = True) -> dict[str, 
         return {}
     bags = bags_of(self)
     runs = zip(self.keys(), split_ids(bags, ids_per_key(bags.lengths, bags.strides)), lengths_by_key(bags))
-    return {key: JaggedTensor(values, weights, rows) for key, (values, weights), rows in runs}
+    return {
+        key: JaggedTensor(values, weights, rows, offsets_of(rows).to(rows.dtype) if compute_offsets else None)
+        for key, (values, weights), rows in runs
+    }
 
 
 @substitutes(ComputeKJTToJTDict, "forward")
@@ -184,7 +213,7 @@ def split(self: KeyedJaggedTensor, segments: list[int]) -> list[KeyedJaggedTenso
         return [keyed(keys[span], Bags(*run, bags.lengths[span])) for span, run in zip(spans, runs)]
     return [
         keyed(keys[span], Bags(*run, rows, bags.strides[span], None if bags.inverse is None else bags.inverse[span]))
-        for span, run, rows in zip(spans, runs, ops.split_by_lengths(bags.lengths, per_segment(bags.strides)))
+        for span, run, rows in zip(spans, runs, split_runs(bags.lengths, per_segment(bags.strides)))
     ]
 
 

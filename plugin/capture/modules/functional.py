@@ -9,7 +9,15 @@ from torch.nn import functional
 
 import recexport.ops.lookup  # noqa: F401
 from recexport.batch.jagged import lengths_between
-from recexport.capture.substitution import is_exporting, skips_bad_ids, static, stock, substitutes
+from recexport.capture.modules.containers import split_runs
+from recexport.capture.substitution import (
+    is_exporting,
+    skips_bad_ids,
+    static,
+    stock,
+    substitutes,
+    substitutes_in_export,
+)
 from recexport.ops.errors import ExportError
 from recexport.ops.tables.formats import BY_DTYPE
 from recexport.ops.tables.layout import UNNAMED, Feature, Layout, float_table
@@ -98,10 +106,16 @@ def tensor_split(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]
     count = torch.ones(values.shape[0], dtype=torch.int64, device=indices.device).sum(0, True)
     cuts = torch.where(indices < 0, indices + count, indices).clamp(min=0).minimum(count)
     lengths = torch.cat([torch.zeros_like(count), cuts, count]).diff()
-    return tuple(piece.movedim(0, dim) for piece in ops.split_by_lengths(values, lengths))
+    return tuple(piece.movedim(0, dim) for piece in split_runs(values, lengths))
 
 
 @substitutes(torch.backends.mha, "get_fastpath_enabled")
 def attention_has_fast_path() -> bool:
     """Turn off the fused attention kernels: they have no decomposition, and their checks read sizes and masks."""
     return False
+
+
+@substitutes_in_export(torch.inference_mode, "__enter__")
+@substitutes_in_export(torch.inference_mode, "__exit__")
+def without_inference_mode(*args: object) -> None:
+    """A program gives no gradients anyway, and torch.export cannot follow writes to inference tensors."""

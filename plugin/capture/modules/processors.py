@@ -55,7 +55,7 @@ def position_weighted_collection(
     known = self.position_weights
     weights = [
         _weights_by_position(key, known[key], jagged) if key in known else _ones(jagged)
-        for key, jagged in to_dict(features).items()
+        for key, jagged in to_dict(features, compute_offsets=False).items()
     ]
     return _reweighted(features, weights)
 
@@ -64,13 +64,13 @@ def position_weighted_collection(
 def apply_processors(features: KeyedJaggedTensor, feature_processors: Mapping[str, nn.Module]) -> KeyedJaggedTensor:
     weights = [
         feature_processors[key](jagged).weights() if key in feature_processors else _ones(jagged)
-        for key, jagged in to_dict(features).items()
+        for key, jagged in to_dict(features, compute_offsets=False).items()
     ]
     return _reweighted(features, weights)
 
 
 def _only(kjt: KeyedJaggedTensor, keys: list[str]) -> KeyedJaggedTensor:
-    return permute(kjt, [kjt.keys().index(key) for key in keys])
+    return kjt if keys == kjt.keys() else permute(kjt, [kjt.keys().index(key) for key in keys])
 
 
 @substitutes(fp_embedding_modules.FeatureProcessedEmbeddingBagCollection, "forward")
@@ -81,7 +81,7 @@ def processed_bags(
     if isinstance(processors, feature_processor_.FeatureProcessorsCollection):
         return self._embedding_bag_collection(processors(features))
     kjt = _only(features, sorted(self._feature_names))
-    parts = [processors[key](jagged) for key, jagged in to_dict(kjt).items()]
+    parts = [processors[key](jagged) for key, jagged in to_dict(kjt, compute_offsets=False).items()]
     values, weights = torch.cat([part.values() for part in parts]), torch.cat([part.weights() for part in parts])
     given = bags_of(kjt)
     bags = Bags(values, weights, torch.cat([part.lengths() for part in parts]), given.strides, given.inverse)

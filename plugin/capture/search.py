@@ -1,0 +1,346 @@
+"""Finding the shapes for which a model's graph is right, with one trace for each way that its sizes lead it."""
+
+import contextlib
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+import sympy
+import torch
+from torch import Tensor
+
+from recexport.batch.tree import Leaf, Tree
+from recexport.capture.branches import Captured, Merger, computes_the_same, fit_results
+from recexport.capture.call import Call
+from recexport.capture.conversions import StandIns
+from recexport.capture.diagnosis import ModelRaised
+from recexport.capture.sizes.counts import with_counts_of_ids
+from recexport.capture.sizes.guards import Guard, Kind, is_shortcut
+from recexport.capture.sizes.shapes import InputShapes, Symbols, holds_at, symbols_in
+from recexport.capture.state import Attributes
+from recexport.capture.substitution import keeps_views, with_views
+from recexport.capture.tracer import Trace
+from recexport.capture.writes import writes_to_a_part
+from recexport.ir.equivalence import Comparison
+from recexport.ir.source import locate_node
+from recexport.ops.errors import ExportError
+from recexport.passes.canonicalize.simplify import simplify
+
+MOST_BRANCHES = 8
+_MOST_TRIES = 4  # of sizes for the other side of a branch, and of inputs that may be broadcast
+_NEVER_BROADCASTS = re.compile("cat|stack|view|reshape|lookup|^$")
+_HINT = (
+    "use x.size(0) as it is, with no loop over it; "
+    "or, for a size that never varies, pass dynamic_shapes with Dim.STATIC"
+)
+
+
+class Specialised(ExportError):
+    """A size that must vary has only one value."""
+
+
+class _NotBroadcast(ModelRaised):
+    """A size of 1 in the example was tried as a larger one, but the model treats those otherwise."""
+
+
+def _is_equation(guard: Guard) -> bool:
+    return isinstance(guard.condition, sympy.Eq) and guard.kind not in (Kind.BRANCH, Kind.SQUEEZE)
+
+
+def _required(shapes: InputShapes, guards: Sequence[Guard]) -> InputShapes:
+    """`shapes`, with the guards that no request may break. It stops at a new size that is 0 or 1 in this trace."""
+    quotients = len(shapes.quotients)
+    for guard in guards:
+        is_at_a_small_size = guard.kind is Kind.OPERATOR and getattr(guard.condition, "rhs", None) in (0, 1)
+        is_at_a_small_size &= symbols_in(shapes.simplified(guard.condition)) <= shapes.small()
+        if (_is_equation(guard) and not is_at_a_small_size) or guard.kind is Kind.CHECK:
+            shapes = shapes.assuming(guard.condition, guard.where)
+        if len(shapes.quotients) > quotients and shapes.small():
+            return shapes
+    for guard in guards:
+        condition = shapes.simplified(guard.condition) if guard.kind is Kind.OPERATOR else None
+        if isinstance(condition, sympy.Or) and not is_shortcut(condition):
+            shapes = shapes.assuming(guard.condition, guard.where)
+        # gather and scatter only bound one batch size by the other.
+        elif isinstance(condition, sympy.Le | sympy.Ge) and set(condition.args) <= shapes.batches:
+            if len(set(map(shapes.hint, condition.args))) == 1:
+                shapes = shapes.assuming(sympy.Eq(*condition.args))
+    return shapes
+
+
+def _is_open(guard: Guard, shapes: InputShapes, required: InputShapes) -> bool:
+    """Whether a valid request might take the other side."""
+    if guard.kind in (Kind.BRANCH, Kind.SQUEEZE):
+        return not shapes.implies(guard.condition)
+    if guard.kind is not Kind.OPERATOR or _is_equation(guard) or required.implies(guard.condition):
+        return False
+    return not is_shortcut(required.simplified(guard.condition))
+
+
+def _hints_where(condition: sympy.Basic, base: InputShapes, likely: InputShapes) -> Iterator[dict[sympy.Symbol, int]]:
+    """Sizes for which `condition` holds. Those related as in `likely` come first, and small ones last."""
+    numbers = [int(abs(number)) for number in base.simplified(condition).atoms(sympy.Integer)]
+    near = [number + step for number in numbers for step in (0, 1, -1)]
+    near += [a * b + step for a, b in itertools.combinations(numbers, 2) for step in (0, a, b)]
+    for shapes in (likely, base):
+        for symbol in sorted(symbols_in(shapes.simplified(condition)), key=str, reverse=True):
+            hint = shapes.hints[symbol]
+            trials = dict.fromkeys([2 * hint, *near, hint + 1, *shapes.hints.values(), 2, 3, 1009, 2**20, 1, 0])
+            for number in sorted(trials, key=lambda number: number < 2):
+                moved = dataclasses.replace(shapes, hints=shapes.hints | {symbol: number})
+                with contextlib.suppress(ZeroDivisionError):
+                    hints = {own: moved.hint(base.in_dims(own)) for own in base.hints}
+                    if base.allows(hints) and holds_at(base.simplified(condition), hints):
+                        yield hints
+                        break
+
+
+def _ties(shapes: InputShapes, guards: Sequence[Guard]) -> Iterator[tuple[Guard, Symbols, Symbols]]:
+    """Each guard that makes two sizes one, with those that were tied to either before."""
+    groups = {symbol: frozenset([symbol]) for symbol in shapes.hints}
+    for guard in guards:
+        symbols = sorted(symbols_in(shapes.simplified(guard.condition)), key=str)
+        if guard.kind is Kind.OPERATOR and isinstance(guard.condition, sympy.Eq | sympy.Or) and len(symbols) == 2:
+            one, two = groups[symbols[0]], groups[symbols[1]]
+            if one != two:
+                yield guard, one, two
+                groups |= dict.fromkeys(one | two, one | two)
+
+
+class Search:
+    def __init__(self, call: Call) -> None:
+        self._call, self._stand_ins = call, StandIns()
+        self._like = [leaf.tensor for leaf in call.leaves]
+        self._needs_views, self._branches = False, 0
+        self._first: Trace | None = None
+
+    def _calling(self, trace: Trace) -> Trace:
+        def call_once(tensors: list[Tensor], results: list[Leaf]) -> Tree:
+            attributes = Attributes(self._call.model)
+            try:
+                return self._call(tensors, results)
+            finally:
+                trace.changed = attributes.changed()
+                attributes.restore()
+
+        with self._scope():
+            return trace.run(call_once, self._like, lists_lazily=self._stand_ins.lists_lazily)
+
+    @contextlib.contextmanager
+    def _scope(self) -> Iterator[None]:
+        with self._stand_ins.installed(), with_views() if self._needs_views else contextlib.nullcontext():
+            yield
+
+    def _trace(self, shapes: InputShapes) -> Trace:
+        """Trace the model. It is traced again if it turns out to convert sizes, or to write to a part of its batch."""
+        while True:
+            trace = Trace(self._call.model, shapes)
+            self._first = self._first or trace
+            try:
+                self._calling(trace)
+            except ExportError:
+                if not self._replace_builtins(trace):
+                    raise
+                continue
+            if not self._needs_views and not keeps_views() and writes_to_a_part(trace.program.graph):
+                self._needs_views = True
+            elif not self._replace_builtins(trace):
+                return trace
+
+    def _replace_builtins(self, trace: Trace) -> bool:
+        """Replace those that may have fixed a size. Returns whether there are any."""
+        varying = symbols_in(*map(trace.shapes.simplified, trace.shapes.must_vary))
+        fixing = [guard for guard in trace.guards if symbols_in(trace.shapes.simplified(guard.condition)) & varying]
+        conversions = [guard for guard in (*fixing, trace.stopped_at) if guard and guard.kind is Kind.CONVERSION]
+        return any([self._stand_ins.add(guard.namespace, guard.names) for guard in conversions])
+
+    def _refuse_state(self, captured: Captured) -> None:
+        """Refuse a model whose later calls compute something else than its first."""
+        names = ", ".join(captured.trace.changed[:4])
+
+        def call_again(tensors: list[Tensor], results: list[Leaf]) -> Tree:
+            attributes = Attributes(self._call.model)
+            try:
+                self._call(list(map(torch.empty_like, tensors)), [])
+                self._call([tensor.clone() for tensor in tensors], results)
+                for _ in range(2 * attributes.advance_counters()):
+                    self._call([tensor.clone() for tensor in tensors], results)
+                return Tree("constant")
+            finally:
+                attributes.restore()
+
+        def refusal(where: str | None) -> ExportError:
+            return ExportError(
+                f"each call leaves state in the model's {names}, and a later call reads it, so a program would be "
+                "right for one call only",
+                where=where,
+                hint="pass the state in as an argument and return the new one, or reset it at the start of forward; "
+                'or use torch.compile(model, backend="recexport")',
+            )
+
+        later = Trace(self._call.model, captured.shapes)
+        try:
+            with self._scope():
+                graph = later.run(call_again, self._like, lists_lazily=self._stand_ins.lists_lazily).graph(later.shapes)
+        except ExportError as error:
+            raise refusal(error._where) from None
+        comparison = Comparison(captured.graph, captured.size, graph, lambda size: later.size(size, later.shapes))
+        pairs = list(zip(itertools.cycle(captured.graph.results), graph.results))
+        misshapen = next((pair for pair in pairs if not comparison.has_same_shape(*pair)), None)
+        if found := misshapen or comparison.first_difference(pairs):
+            users = [node for each in reversed(found) for node in (each, *each.users)]
+            raise refusal(next(filter(None, map(locate_node, users)), None))
+
+    def _refuse_specialised(self, start: InputShapes, shapes: InputShapes) -> None:
+        for dim in sorted(start.must_vary, key=list(start.sizes).index):
+            if symbols_in(start.sizes[dim]) and not symbols_in(shapes.sizes[dim]):
+                fixing = (where for fact, where in shapes.facts.items() if len(symbols_in(start.simplified(fact))) == 1)
+                where = next((where for where in reversed(list(fixing)) if where), None)
+                raise Specialised(f"the model specialises {dim} to one number", where=where, hint=_HINT)
+
+    def _at(self, shapes: InputShapes, tried: Symbols = frozenset(), trace: Trace | None = None) -> Captured:
+        """The capture that starts from these hints. The dimensions in `tried` are 1 in the example."""
+        trace = trace or self._trace(shapes)
+        required = _required(shapes, trace.guards)
+        is_at_a_small_size = len(required.quotients) > len(shapes.quotients) and required.small()
+        for position, guard in enumerate(() if is_at_a_small_size else trace.guards):
+            if not _is_open(guard, shapes, required):
+                continue
+            base = _required(shapes, trace.guards[:position])
+            if _is_open(guard, base, required):
+                if symbols_in(base.simplified(guard.condition)) <= symbols_in(*map(base.simplified, tried)):
+                    raise _NotBroadcast("the model's way depends on a size that is 1 in the example", where=guard.where)
+                return self._both_sides(base, guard, required, tried, trace)
+        self._refuse_specialised(shapes, required)
+        leaves = zip(self._call.leaves, shapes.dims)
+        plain = symbols_in(*(size for leaf, dims in leaves if leaf.role == "tensor" for size in dims))
+        found = with_counts_of_ids(trace, required, plain)
+        if found is required and trace.has_shapes(found):
+            captured = Captured(trace, found, trace.graph(found))
+            if trace.changed:
+                self._refuse_state(captured)
+            return captured
+        if found == trace.shapes:
+            raise ExportError("torch relates the inputs' sizes in a way that a schema cannot express", hint=_HINT)
+        return self.captured(found, tried)
+
+    def _both_sides(
+        self, base: InputShapes, guard: Guard, likely: InputShapes, tried: Symbols, trace: Trace
+    ) -> Captured:
+        """Follow the side of `guard` that `trace` took, and then the other, unless the model raises there."""
+        self._branches += guard.kind is not Kind.SQUEEZE
+        if self._branches > MOST_BRANCHES:
+            hint = "keep requests to fewer cases with a Dim's bounds, or use torch.where"
+            raise ExportError(
+                f"the model branches on sizes more than {MOST_BRANCHES} times", where=guard.where, hint=hint
+            )
+        opposite, other = sympy.Not(guard.condition), None
+        taken = base.assuming(guard.condition, guard.where)
+        own = self._at(taken, tried, trace)
+        choices = {tuple(hints.items()): hints for hints in _hints_where(opposite, base, likely)}
+        for hints in itertools.islice(choices.values(), _MOST_TRIES):
+            shapes = dataclasses.replace(base, hints=hints).assuming(opposite)
+            small = {dim for dim in shapes.must_vary if symbols_in(shapes.sizes[dim]) <= shapes.small()}
+            try:
+                other = self.captured(dataclasses.replace(shapes, must_vary=shapes.must_vary - small))
+                break
+            except ModelRaised:
+                continue
+            except ExportError:
+                # An equality can be required, unless it fixes a size that must vary.
+                if not isinstance(guard.condition, sympy.Eq) or guard.kind is Kind.SQUEEZE:
+                    raise
+                self._refuse_specialised(base, taken)
+        if other is None and guard.kind is not Kind.SQUEEZE:
+            self._refuse_specialised(base, taken)
+            return own
+        if other is None:
+            return self._widened(own, base, guard)
+        if len(other.shapes.hints) > len(own.shapes.hints) and len(taken.hints) < len(base.hints):
+            return self._merged(base, guard.condition, other, own, guard)
+        return self._merged(base, opposite, own, other, guard)
+
+    def _widened(self, general: Captured, base: InputShapes, guard: Guard) -> Captured:
+        """`general`, for the size of 1 too, which its trace did not rule out."""
+        shapes = dataclasses.replace(base, hints={s: general.shapes.hint(base.in_dims(s)) for s in base.hints})
+        for fact, where in general.shapes.facts.items():
+            shapes = shapes if fact == guard.condition else shapes.assuming(fact, where)
+        shapes = dataclasses.replace(
+            general.shapes, facts=shapes.facts, conditions=shapes.conditions, bounds=shapes.bounds
+        )
+        general.trace.bound(general.graph, shapes)
+        return dataclasses.replace(general, shapes=shapes)
+
+    def _merged(
+        self, base: InputShapes, condition: sympy.Basic, general: Captured, special: Captured, guard: Guard
+    ) -> Captured:
+        is_squeeze = guard.kind is Kind.SQUEEZE
+        fit_results(general, special, guard.where, is_squeeze=is_squeeze)
+        if is_squeeze and computes_the_same(general, special):
+            return self._widened(general, base, guard)
+        for side in (general, special):
+            simplify(side.graph)
+            side.graph.prune()
+        merger = Merger(base, condition, general, special)
+        trace = Trace(merger, merger.shapes)
+        try:
+            trace.run(merger, self._like, list(merger.weights.values()))
+            unmet = [each for each in trace.guards if _is_equation(each) or _is_open(each, trace.shapes, trace.shapes)]
+            if any(not trace.shapes.implies(each.condition) for each in unmet) or not trace.has_shapes(trace.shapes):
+                raise ExportError("one side restricts the other")
+            graph = trace.graph(trace.shapes)
+        except ExportError as error:
+            hint = "keep requests to one side with a Dim's bounds, or use torch.where"
+            what = f"the trace holds only while {guard.condition}, and the other side cannot be joined to it"
+            raise ExportError(what, where=guard.where, hint=hint) from error
+        graph.make_weights(dict(zip(graph.inputs[len(self._like) :], merger.weights.items())))
+        return Captured(trace, trace.shapes, graph)
+
+    def _attempts(self, shapes: InputShapes) -> Iterator[tuple[InputShapes, Symbols]]:
+        """Ways to trace at sizes of 2 or more, where the hints have 0 or 1."""
+        varying = symbols_in(*map(shapes.simplified, shapes.must_vary))
+        ones = frozenset(symbol for symbol in shapes.small() - varying if shapes.hints[symbol] == 1)
+        yield shapes.enlarged(in_proportion=True), frozenset(map(shapes.in_dims, ones))
+        guards = self._first.guards if self._first else []
+        if ones:
+            yield shapes.fixed(ones).enlarged(in_proportion=False), frozenset()
+        # Proportions miss such relations as offsets being one longer, which a trace of the example itself shows.
+        with contextlib.suppress(ModelRaised):
+            found = _required(shapes, self._trace(shapes).guards)
+            self._refuse_specialised(shapes, found)
+            yield found.enlarged(in_proportion=False), frozenset()
+        groups = {symbol: frozenset([symbol]) for symbol in shapes.hints}
+        for _, one, two in _ties(shapes, guards) if self._first and self._first.shapes.dims == shapes.dims else ():
+            groups |= dict.fromkeys(one | two, one | two)
+        for group in itertools.islice(dict.fromkeys(groups.values()), _MOST_TRIES):
+            if group < shapes.hints.keys() and all(shapes.hints[symbol] == 1 for symbol in group):
+                yield shapes.fixed(group).enlarged(in_proportion=True), frozenset()
+
+    def captured(self, shapes: InputShapes, tried: Symbols = frozenset()) -> Captured:
+        if not shapes.small():
+            return self._at(shapes, tried)
+        errors: list[ExportError] = []
+        for attempt, ones in self._attempts(shapes):
+            try:
+                return self._at(attempt, tried | ones)
+            except (ModelRaised, Specialised) as error:
+                errors.append(error)
+        raise min(errors, key=lambda error: (not isinstance(error, Specialised), isinstance(error, _NotBroadcast)))
+
+    def for_example(self, shapes: InputShapes) -> Captured:
+        """An example of one sample cannot say whether an input is broadcast. Where it may be, both ways are kept."""
+        captured = self.captured(shapes)
+        assert self._first is not None
+        ties = [tie for tie in _ties(shapes, self._first.guards) if not _NEVER_BROADCASTS.search(tie[0].function or "")]
+        if not 0 < len(ties) < _MOST_TRIES:
+            return captured
+        guard, *groups = ties[-1]
+        if not all(shapes.hints[symbol] == 1 and captured.shapes.sizes[symbol] != 1 for g in groups for symbol in g):
+            return captured
+        for group in groups:
+            with contextlib.suppress(ExportError):
+                broadcast = self._at(shapes.fixed(group).enlarged(in_proportion=True))
+                condition = sympy.Eq(min(group, key=str), 1)
+                captured = self._merged(shapes.enlarged(in_proportion=True), condition, captured, broadcast, guard)
+        return captured

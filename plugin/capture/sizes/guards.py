@@ -1,0 +1,145 @@
+"""What a trace assumed about sizes, who asked, and whether a valid request could make it false."""
+
+import ast
+import enum
+import functools
+import linecache
+import sys
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType
+
+import sympy
+import torch
+from torch import nn
+
+from recexport.capture.diagnosis import locate, users_frame
+from recexport.capture.sizes.shapes import holds_at
+from recexport.ir.source import is_machinery
+
+# Methods of a tensor that give Python one of its values, or one for each row.
+_READS = ("__bool__", "is_nonzero", "equal", "allclose", "__contains__")
+_CONVERSIONS = ("__int__", "__index__", "__float__", "__iter__", "unbind", "tolist")
+
+
+class Kind(enum.Enum):
+    OPERATOR = enum.auto()  # an operator checks its operands, or chooses between two equal ways
+    CHECK = enum.auto()  # the model raises otherwise
+    BRANCH = enum.auto()  # the model's Python chooses
+    SQUEEZE = enum.auto()  # a rank depends on it
+    CONVERSION = enum.auto()  # the model's Python wants a plain number
+
+
+@dataclass
+class Guard:
+    condition: sympy.Basic
+    kind: Kind
+    function: str | None  # of torch's, which the model was calling
+    where: str | None
+    stack_trace: str  # as a node holds it
+    namespace: dict[str, object]  # the globals of the model's code there
+    names: tuple[str, ...]  # those that the code uses
+
+
+@functools.lru_cache(maxsize=64)
+def _checks_in(source: str) -> list[tuple[ast.expr, bool]]:
+    """The test of each `assert` and each `if ...: raise`, and the value for which it does not raise."""
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except SyntaxError:
+        return []
+    raising = [node for node in nodes if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise)]
+    return [(node.test, True) for node in nodes if isinstance(node, ast.Assert)] + [(n.test, False) for n in raising]
+
+
+def _parts(test: ast.expr, passes: bool) -> Iterator[tuple[ast.expr, bool] | None]:
+    """The value that each part of a test must have. None stands for parts that leave a choice."""
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        yield from _parts(test.operand, not passes)
+    elif isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) == passes:
+        for part in test.values:
+            yield from _parts(part, passes)
+    else:
+        choices = (ast.BoolOp, ast.IfExp, ast.In, ast.NotIn, ast.GeneratorExp)
+        is_chain = isinstance(test, ast.Compare) and len(test.ops) > 1 and not passes
+        yield None if is_chain or any(isinstance(node, choices) for node in ast.walk(test)) else (test, passes)
+
+
+def _checked_parts(frame: FrameType) -> list[tuple[ast.expr, bool]]:
+    source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
+    for test, passes in _checks_in(source):
+        if test.lineno <= frame.f_lineno <= (test.end_lineno or test.lineno):
+            parts = list(_parts(test, passes))
+            return [part for part in parts if part] if all(parts) else []
+    return []
+
+
+def _asker(frames: list[FrameType]) -> tuple[FrameType | None, str | None]:
+    """The Python frame that wants to know, if any does, and the method by which it asks."""
+    for frame in frames:
+        if frame.f_code.co_filename == torch.__file__:
+            if frame.f_code.co_name in ("__bool__", *_CONVERSIONS):
+                return frame.f_back, frame.f_code.co_name
+            if frame.f_code.co_name in ("_check", "_check_value", "_check_index", "_check_is_size"):
+                return frame.f_back, "_check"
+    return None, None
+
+
+def _question(function: str | None) -> tuple[FrameType | None, str | None]:
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    if function in (*_READS, *_CONVERSIONS):
+        return users_frame(frames), function
+    asker, method = _asker(frames)
+    if asker is not None and asker.f_code is torch._assert.__code__:
+        return next((frame for frame in frames if not is_machinery(frame.f_code.co_filename)), None), "_check"
+    return asker, method
+
+
+def guard_here(condition: sympy.Basic, function: str | None, paths: dict[nn.Module, str]) -> Guard:
+    """`condition`, as it is being assumed, during a call of torch's `function` or outside any."""
+    asker, method = _question(function)
+    if asker is None or is_machinery(asker.f_code.co_filename):
+        kind = Kind.OPERATOR
+    elif method in _CONVERSIONS:
+        kind = Kind.CONVERSION
+    else:
+        kind = Kind.CHECK if method == "_check" or _checked_parts(asker) else Kind.BRANCH
+    stack = list(traceback.walk_stack(sys._getframe(1)))
+    where, frame = locate(reversed(stack), paths), users_frame([frame for frame, _ in stack])
+    if frame is None:
+        return Guard(condition, kind, function, where, "", {}, ())
+    line = "".join(traceback.StackSummary.extract([(frame, frame.f_lineno)]).format())
+    return Guard(condition, kind, function, where, line, frame.f_globals, frame.f_code.co_names)
+
+
+def required_answer(claim: sympy.Basic, function: str | None) -> bool | None:
+    """The answer without which the code that asks would raise, if it is a check."""
+    asker, method = _question(function)
+    parts = _checked_parts(asker) if asker is not None and method in ("__bool__", *_READS) else []
+    answers = set()
+    for test, passes in parts:
+        # Tuples that are compared by != ask each pair of sizes by ==.
+        is_unequal = isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.NotEq)
+        answers.add(passes != (is_unequal and isinstance(claim, sympy.Eq) and function not in _READS))
+    return answers.pop() if len(answers) == 1 else None
+
+
+def is_asked_by_an_operator(function: str | None) -> bool:
+    asker, _ = _question(function)
+    if function is not None:
+        return function not in (*_READS, *_CONVERSIONS) and (asker is None or is_machinery(asker.f_code.co_filename))
+    return asker is not None and asker.f_globals.get("__name__", "").startswith("torch.nn.")
+
+
+def is_shortcut(condition: sympy.Basic) -> bool:
+    """Whether it fails only at sizes of 0 or 1, where operators take shortcuts that give the same result."""
+    free, trials = sorted(condition.free_symbols, key=str), [2, 3, 5, 64, 1009, 2**24 + 1]
+    if isinstance(condition, sympy.Ne) and condition.rhs in (0, 1) and not condition.lhs.is_Add:
+        return True
+    for turn in range(len(trials)):
+        for step in (1, -1) if isinstance(condition, sympy.Ne) else (0, 1, -1):
+            sizes = {symbol: trials[(turn + step * index) % len(trials)] for index, symbol in enumerate(free)}
+            if holds_at(sympy.Not(condition), sizes):
+                return False
+    return True

@@ -1,0 +1,233 @@
+"""The shapes of all valid requests: each dimension is a polynomial in sizes that vary freely between bounds."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import sympy
+
+from recexport.internals import FloorDiv, divisions_in, holds_in_ranges, remainder_of
+from recexport.ir.nodes import Shape
+from recexport.ir.size_rules import Bounds
+
+Symbols = frozenset[sympy.Symbol]
+Substitution = dict[sympy.Symbol, sympy.Expr]
+_HUGE = 2**40
+
+
+def size_symbol(name: str) -> sympy.Symbol:
+    return sympy.Symbol(name, integer=True, nonnegative=True)
+
+
+def symbols_in(*sizes: object) -> Symbols:
+    return frozenset(symbol for size in sizes for symbol in getattr(size, "free_symbols", ()))
+
+
+def holds_at(condition: sympy.Basic, numbers: Mapping[sympy.Symbol, int]) -> bool:
+    try:
+        return condition.xreplace({symbol: sympy.Integer(n) for symbol, n in numbers.items()}) == sympy.true
+    except ZeroDivisionError:
+        return False
+
+
+def is_polynomial(size: sympy.Basic) -> bool:
+    """Whether it has only whole factors, sums and products."""
+    if isinstance(size, sympy.Pow):
+        return size.exp.is_Integer and size.exp > 0 and is_polynomial(size.base)
+    is_compound = isinstance(size, sympy.Add | sympy.Mul | sympy.Rel)
+    return size.is_Symbol or size.is_Integer or (is_compound and all(map(is_polynomial, size.args)))
+
+
+@dataclass(frozen=True)
+class InputShapes:
+    """Conditions go in and out in the symbols of `dims`, so they mean the same however those are related."""
+
+    dims: tuple[Shape, ...]  # with a symbol of its own for each dimension that may vary
+    sizes: Substitution  # each of those, in the free symbols
+    hints: dict[sympy.Symbol, int]  # the free symbols, and the numbers to trace with
+    bounds: dict[sympy.Symbol, Bounds] = field(default_factory=dict)
+    quotients: Substitution = field(default_factory=dict)  # the free symbols that are no dimension
+    conditions: tuple[sympy.Basic, ...] = ()  # the facts that neither `sizes` nor `bounds` can express
+    facts: dict[sympy.Basic, str | None] = field(default_factory=dict)  # all that was assumed, and the model's line
+    batches: Symbols = frozenset()  # the dimensions that count samples
+    must_vary: Symbols = frozenset()
+
+    def simplified(self, expression: sympy.Basic | int) -> sympy.Basic:
+        """In the free symbols."""
+        return sympy.sympify(expression).xreplace(self.sizes)
+
+    def in_dims(self, expression: sympy.Basic) -> sympy.Basic:
+        return expression.xreplace(self.quotients)
+
+    def hint(self, size: sympy.Basic | int) -> int:
+        return int(self.simplified(size).xreplace({symbol: sympy.Integer(n) for symbol, n in self.hints.items()}))
+
+    def bounds_of(self, symbol: sympy.Symbol) -> Bounds:
+        return self.bounds.get(symbol, Bounds())
+
+    def implies(self, condition: sympy.Basic) -> bool:
+        if condition in self.facts:
+            return True
+        try:
+            own = self.simplified(condition)
+        except ZeroDivisionError:
+            return False
+        if not own.free_symbols:
+            return own == sympy.true
+        ranges = {symbol: self.bounds_of(symbol) for symbol in own.free_symbols}
+        return own in map(self.simplified, self.conditions) or holds_in_ranges(own, ranges)
+
+    def allows(self, hints: Mapping[sympy.Symbol, int]) -> bool:
+        inside = all(self.bounds_of(symbol).clipped(number) == number for symbol, number in hints.items())
+        return inside and all(holds_at(self.simplified(condition), hints) for condition in self.conditions)
+
+    def small(self) -> Symbols:
+        """The free symbols that would be traced at 0 or 1, where operators take shortcuts."""
+        return frozenset(s for s, hint in self.hints.items() if hint < 2 and self.bounds_of(s).clipped(2) >= 2)
+
+    def enlarged(self, *, in_proportion: bool) -> "InputShapes":
+        factor = 2 if in_proportion and 1 in self.hints.values() else 1
+        hints = {s: self.bounds_of(s).clipped(max(hint * factor, 2) if hint else 7) for s, hint in self.hints.items()}
+        return replace(self, hints=hints)
+
+    def fixed(self, symbols: Iterable[sympy.Symbol]) -> "InputShapes":
+        """With these free symbols held to their hints."""
+        shapes = self
+        for symbol in sorted(symbols, key=str):
+            shapes = shapes.assuming(sympy.Eq(self.in_dims(symbol), self.hints[symbol]))
+        return shapes
+
+    def assuming(self, condition: sympy.Basic, where: str | None = None) -> "InputShapes":
+        """The shapes for which `condition` holds too, as it does at the hints."""
+        if isinstance(condition, sympy.And):
+            first, *others = condition.args
+            return self.assuming(first, where).assuming(sympy.And(*others), where)
+        if self.implies(condition):
+            return self
+        found = self._solved(condition) or self._bounded(self.simplified(condition))
+        found = found or replace(self, conditions=(*self.conditions, condition))
+        return replace(found, facts=self.facts | {condition: where})
+
+    def _solved(self, condition: sympy.Basic) -> "InputShapes | None":
+        """With one size written in others, so that `condition` always holds. The least narrow way is tried first."""
+        own = self.simplified(condition)
+        if not isinstance(own, sympy.Eq | sympy.Or):
+            return None
+        if is_polynomial(own):
+            return next(self._by_linear_solution(own), None)
+        if len(own.free_symbols) == 1 and not divisions_in(own):
+            return None
+        for found in self._by_divisibility(own):
+            if found.implies(condition):
+                return found
+            if is_polynomial(found.simplified(condition)) and (solved := found._solved(condition)):
+                return solved
+        return None
+
+    def _in_order(self, symbols: Iterable[sympy.Symbol]) -> list[sympy.Symbol]:
+        return [symbol for symbol in self.hints if symbol in symbols]
+
+    def _by_linear_solution(self, equation: sympy.Eq) -> Iterator["InputShapes"]:
+        difference, solutions = sympy.expand(equation.lhs - equation.rhs), []
+        for symbol in reversed(self._in_order(difference.free_symbols)):
+            factor = difference.coeff(symbol)
+            if factor != 0 and symbol not in (rest := sympy.expand(symbol * factor - difference)).free_symbols:
+                solution = sympy.expand(rest / factor if factor.is_Integer else sympy.cancel(rest / factor))
+                offset, terms = solution.as_coeff_Add()
+                grows = all(term.as_coeff_Mul()[0] >= 0 for term in sympy.Add.make_args(terms))
+                if is_polynomial(solution) and grows:
+                    solutions.append((bool(offset < 0), symbol, solution))
+        for _, symbol, solution in sorted(solutions, key=lambda found: found[0]):
+            yield self._substituted(symbol, solution)
+
+    def _by_divisibility(self, condition: sympy.Basic) -> Iterator["InputShapes"]:
+        symbols = self._in_order(condition.free_symbols)
+        if (remainder := remainder_of(condition)) is not None:
+            dividend, divisor = sympy.fraction(sympy.cancel(remainder[0] / remainder[1]))
+            if len(dividend.free_symbols) == 1 and (
+                divisor.is_Integer or (dividend.is_Symbol and self._is_plain(divisor))
+            ):
+                yield self._as_multiple(*dividend.free_symbols, divisor)
+        tied, first = self, dict[int, sympy.Symbol]()
+        for symbol in symbols:
+            if first.setdefault(self.hints[symbol], symbol) != symbol:
+                tied = tied._substituted(symbol, first[self.hints[symbol]])
+        if tied is not self:
+            yield tied
+        for symbol, other in itertools.permutations(symbols, 2):
+            if self.hints[other] and self.hints[symbol] % self.hints[other] == 0 and self._is_plain(other):
+                yield self._as_multiple(symbol, other)
+        for divisor in sorted({divisor for _, divisor in divisions_in(condition) if divisor.is_Integer}):
+            found = self
+            for symbol in symbols:
+                found = found._as_multiple(symbol, divisor)
+            yield found
+
+    def _is_plain(self, divisor: sympy.Expr) -> bool:
+        """Whether it is a product of sizes that can be read from dimensions, and so one term of a `SizeRule`."""
+        is_read = (any(size.as_coeff_Mul()[1] == s for size in self.sizes.values()) for s in divisor.free_symbols)
+        return is_polynomial(divisor) and not divisor.is_Add and all(is_read)
+
+    def _as_multiple(self, symbol: sympy.Symbol, divisor: sympy.Expr) -> "InputShapes":
+        """`symbol` as `divisor * quotient + rest`, with the rest that it has at the hints."""
+        hint, rest = divmod(self.hints[symbol], self.hint(self.in_dims(divisor)))
+        quotient = size_symbol(f"{symbol}/{divisor}")
+        shapes = replace(
+            self,
+            hints=self.hints | {quotient: hint},
+            quotients=self.quotients | {quotient: self.in_dims(FloorDiv(symbol - rest, divisor))},
+        )
+        for factor in divisor.free_symbols:
+            shapes = shapes.assuming(self.in_dims(factor) >= 1)
+        return shapes._substituted(symbol, divisor * quotient + rest)
+
+    def _substituted(self, symbol: sympy.Symbol, size: sympy.Expr) -> "InputShapes":
+        sizes = {
+            dim: sympy.expand(old.xreplace({symbol: size})) if symbol in old.free_symbols else old
+            for dim, old in self.sizes.items()
+        }
+        hints = {other: hint for other, hint in self.hints.items() if other != symbol}
+        (least, most), shapes = self.bounds_of(symbol), replace(self, sizes=sizes, hints=hints, facts={})
+        shapes = shapes.assuming(self.in_dims(symbol) >= least)
+        shapes = shapes if most is None else shapes.assuming(self.in_dims(symbol) <= most)
+        if size.as_coeff_Add()[0] < 0:
+            shapes = shapes.assuming(self.in_dims(size) >= 0)
+        return replace(shapes, facts=self.facts)
+
+    def _bounded(self, condition: sympy.Basic) -> "InputShapes | None":
+        """With narrower bounds, if `condition` holds on an interval."""
+        if isinstance(condition, sympy.Ge | sympy.Gt) and condition.lhs.is_Mul and self._needs_a_factor(condition):
+            ones = {s: Bounds(1, self.bounds_of(s).most) for s in condition.free_symbols if not self.bounds_of(s).least}
+            return replace(self, bounds=self.bounds | ones)
+        if len(condition.free_symbols) != 1 or not isinstance(condition, sympy.Rel):
+            return None
+        (symbol,) = condition.free_symbols
+        (least, most), hint = self.bounds_of(symbol), self.hints[symbol]
+
+        def holds(number: int) -> bool:
+            return holds_at(condition, {symbol: number})
+
+        def last(inside: int, outside: int) -> int:
+            while abs(outside - inside) > 1:
+                middle = (inside + outside) // 2
+                inside, outside = (middle, outside) if holds(middle) else (inside, middle)
+            return inside
+
+        if isinstance(condition, sympy.Ne):
+            if holds(least) or not is_polynomial(condition) or sympy.degree(condition.lhs - condition.rhs) != 1:
+                return None
+            least += 1
+        else:
+            least = least if holds(least) else last(hint, least)
+            most = most if holds(_HUGE if most is None else most) else last(hint, _HUGE if most is None else most)
+            near = (*range(least, least + 16), *range(hint - 16, hint + 16))
+            if not all(holds(Bounds(least, most).clipped(number)) for number in near):
+                return None
+        if least == most:
+            return self._substituted(symbol, sympy.Integer(least))
+        return replace(self, bounds=self.bounds | {symbol: Bounds(least, most)})
+
+    @staticmethod
+    def _needs_a_factor(condition: sympy.Basic) -> bool:
+        """Whether it says only that a product is not 0."""
+        return is_polynomial(condition) and holds_at(condition, dict.fromkeys(condition.free_symbols, 1))

@@ -1,0 +1,225 @@
+"""One run of torch.export over a function of the inputs, at given shapes."""
+
+import contextlib
+import functools
+import logging
+import operator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import sympy
+import torch
+from torch import Tensor, fx, nn
+from torch.export import Dim, ExportedProgram
+
+from recexport.batch.tree import Leaf, Tree
+from recexport.capture import refusals
+from recexport.capture.diagnosis import explained
+from recexport.capture.interception import Interception
+from recexport.capture.scope import prepared_for_export
+from recexport.capture.sizes.guards import Guard, Kind, guard_here, is_asked_by_an_operator, required_answer
+from recexport.capture.sizes.shapes import InputShapes, Substitution, symbols_in
+from recexport.capture.substitution import patched
+from recexport.decomps import for_capture
+from recexport.internals import (
+    at_general_sizes,
+    check_on_each_call,
+    computed,
+    expression_of,
+    on_each_guard,
+    on_unknown_claim,
+    partial_graphs_unprinted,
+    sizes_may_be_0,
+    value_range,
+)
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import operand, shape_of, value
+
+aten = torch.ops.aten
+# It takes the inputs and the weights that were asked for, and appends its results to the list.
+Function = Callable[[list[Tensor], list[Leaf]], Tree]
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Silence torch.export, which prints the partial graph on an error, and warns of what our errors say better."""
+    logs = [
+        logging.getLogger(name)
+        for name in (
+            "torch.fx.experimental.symbolic_shapes",
+            "torch._subclasses.fake_tensor",
+            "torch.fx._symbolic_trace",
+        )
+    ]
+    with contextlib.ExitStack() as undo, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=FutureWarning)
+        for log in logs:
+            undo.enter_context(patched(log, "disabled", True))
+        undo.enter_context(partial_graphs_unprinted())
+        yield
+
+
+@dataclass
+class Trace:
+    """`run` fills in the rest, as far as it gets."""
+
+    model: Callable[..., object]
+    shapes: InputShapes
+    guards: list[Guard] = field(default_factory=list)  # on the inputs' sizes, in the symbols of `shapes.dims`
+    checks: list[Guard] = field(default_factory=list)  # on sizes that come from the data
+    stopped_at: Guard | None = None  # the last question about data that had no answer
+    symbols: Substitution = field(default_factory=dict)  # what each of torch's stands for
+    changed: list[str] = field(default_factory=list)  # the attributes of the model that the call set
+    results: list[Leaf] = field(default_factory=list)
+    result: Tree = field(default_factory=lambda: Tree("constant"))
+    program: ExportedProgram = field(init=False)
+
+    @functools.cached_property
+    def _paths(self) -> dict[nn.Module, str]:
+        modules = self.model.named_modules() if isinstance(self.model, nn.Module) else ()
+        return {module: path for path, module in modules}
+
+    @property
+    def _quotients(self) -> list[sympy.Symbol]:
+        """No dimension holds these, so each gets an input of its own while the trace is made."""
+        return [symbol for symbol in self.shapes.hints if symbol in self.shapes.quotients]
+
+    def _assume_shapes(self, tensors: Sequence[Tensor], extra: Sequence[Tensor]) -> None:
+        dims = [pair for shape, tensor in zip(self.shapes.dims, tensors) for pair in zip(shape, tensor.shape)]
+        sizes = {dim: size for dim, size in dims if isinstance(size, torch.SymInt)}
+        sizes |= {symbol: tensor.shape[0] for symbol, tensor in zip(self._quotients, extra)}
+        self.symbols = {expression_of(size): self.shapes.in_dims(symbol) for symbol, size in sizes.items()}
+        for symbol in self.shapes.hints:
+            least, most = self.shapes.bounds_of(symbol)
+            torch._check(sizes[symbol] >= least)
+            torch._check(most is None or sizes[symbol] <= most)
+        for dim, size in sizes.items():
+            if dim not in self.shapes.hints:
+                torch._check(size == computed(self.shapes.sizes[dim], sizes))
+
+    def _record(self, guard: Guard) -> None:
+        if guard.condition.free_symbols <= self.symbols.keys():
+            guard.condition = guard.condition.xreplace(self.symbols)
+            self.guards.append(guard)
+        else:
+            self.checks.append(guard)
+
+    @contextlib.contextmanager
+    def _listening(self, fake: Tensor, lists_lazily: bool) -> Iterator[None]:
+        def here(condition: sympy.Basic) -> Guard:
+            return guard_here(condition, calls.function, self._paths)
+
+        def on_squeeze(condition: sympy.Basic) -> None:
+            (guard := here(condition)).kind = Kind.SQUEEZE
+            self._record(guard)
+
+        def answer(claim: sympy.Basic) -> bool | None:
+            is_question = isinstance(claim, sympy.logic.boolalg.Boolean) and not claim.is_Symbol
+            if is_question and (required := required_answer(claim, calls.function)) is not None:
+                check_on_each_call(fake, claim if required else sympy.Not(claim))
+                return required
+            if is_question and is_asked_by_an_operator(calls.function):
+                return at_general_sizes(fake, claim)
+            self.stopped_at = here(claim)
+            return None
+
+        calls = Interception(on_squeeze, lists_lazily)
+        with on_each_guard(fake, lambda found: self._record(here(found))), on_unknown_claim(fake, answer), calls:
+            yield
+
+    def run(
+        self, function: Function, like: Sequence[Tensor], weights: Sequence[Tensor] = (), lists_lazily: bool = False
+    ) -> "Trace":
+        """Trace `function` on tensors of the types of `like`."""
+        shapes = self.shapes
+        inputs = [tensor.new_empty(list(map(shapes.hint, shape))) for tensor, shape in zip(like, shapes.dims)]
+        varying = [[dim for dim, size in enumerate(own) if symbols_in(shapes.simplified(size))] for own in shapes.dims]
+        extra = [torch.empty(shapes.hints[symbol], 0) for symbol in self._quotients]
+        dims = [dict.fromkeys(own, Dim.AUTO) for own in (*varying, *[[]] * len(weights), *[[0]] * len(extra))]
+
+        def call_model(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+            given = len(inputs) + len(weights)
+            self._assume_shapes(tensors[: len(inputs)], tensors[given:])
+            with self._listening(tensors[0], lists_lazily):
+                self.result = function(list(tensors[:given]), self.results)
+            return tuple(leaf.tensor for leaf in self.results)
+
+        class Flat(nn.Module):
+            def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+                return call_model(tensors)
+
+        flat = Flat()
+        flat.model = self.model  # type: ignore[assignment]
+        with prepared_for_export(flat), explained(self._paths), _quiet(), sizes_may_be_0():
+            example = (*inputs, *weights, *extra)
+            self.program = torch.export.export(flat, example, dynamic_shapes=(tuple(dims),), strict=False)
+        return self
+
+    def size(self, traced: int | sympy.Expr, shapes: InputShapes) -> sympy.Expr:
+        """A size of the graph in the free symbols of `shapes`. One that comes from the data keeps its own."""
+        return shapes.simplified(sympy.sympify(traced).xreplace(self.symbols))
+
+    def has_shapes(self, shapes: InputShapes) -> bool:
+        """Whether torch has related the inputs' sizes exactly as `shapes` does."""
+        names = self.program.graph_signature.user_inputs[: len(shapes.dims)]
+        nodes = [node for node in self.program.graph.find_nodes(op="placeholder") if node.name in names]
+        own = [self.size(symbol, shapes) for symbol in symbols_in(*(size for node in nodes for size in shape_of(node)))]
+        return len(own) == len(shapes.hints) and set(own) == shapes.hints.keys()
+
+    @functools.cached_property
+    def _functional(self) -> Graph:
+        with explained(self._paths), _quiet(), sizes_may_be_0():
+            refusals.refuse_randomness(self.program)
+            refusals.refuse_unusual_tensors(self.program)
+            program = self.program.run_decompositions(for_capture())
+            refusals.refuse_mutation(program)
+            return Graph.from_exported(program)
+
+    def graph(self, shapes: InputShapes) -> Graph:
+        """The functional graph. `shapes` are those for which it holds. Call this once."""
+        graph, count = self._functional, len(self._quotients)
+        for extra, symbol in zip(graph.inputs[len(graph.inputs) - count :], self._quotients):
+            self._read_from_inputs(graph, extra, self.shapes.quotients[symbol])
+        self.bound(graph, shapes)
+        for node in graph.calls(aten._assert_scalar.default):
+            self._locate(node)
+        return graph
+
+    def bound(self, graph: Graph, shapes: InputShapes) -> None:
+        """Give the graph the bounds of `shapes`, and not those that an operator's shortcut left."""
+        for symbol in symbols_in(*(size for node in graph.inputs for size in shape_of(node))):
+            graph.ranges[symbol] = value_range(*shapes.bounds_of(self.size(symbol, shapes)))
+
+    def _read_from_inputs(self, graph: Graph, extra: fx.Node, quotient: sympy.Expr) -> None:
+        first = next(node for node in graph.nodes if node.op != "placeholder")
+        places = {dim: (node, at) for node, own in zip(graph.inputs, self.shapes.dims) for at, dim in enumerate(own)}
+
+        def node_of(size: sympy.Expr) -> fx.Node | int:
+            if size.is_Integer:
+                return int(size)
+            if size.is_Symbol:
+                return graph.call(first, aten.sym_size.int, *places[size])
+            combine = operator.add if size.is_Add else operator.mul if size.is_Mul else operator.floordiv
+            return functools.reduce(lambda a, b: graph.call(first, combine, a, b), map(node_of, size.args))
+
+        sizes = list(extra.users)
+        for size in sizes:
+            size.replace_all_uses_with(node_of(quotient))  # type: ignore[arg-type]
+        for node in (*sizes, extra):
+            graph.module.graph.erase_node(node)
+
+    def _locate(self, assertion: fx.Node) -> None:
+        """torch adds these after the trace, with the line that made the size. Give them the line that checks it."""
+        condition = expression_of(value(operand(assertion)))
+        same_sizes = [check for check in self.checks if symbols_in(check.condition) == symbols_in(condition)]
+
+        def agreement(check: Guard) -> int:
+            trials = [dict.fromkeys(symbols_in(condition), sympy.Integer(number)) for number in (-1, 0, 1, 2, 2**30)]
+            is_alike = isinstance(check.condition, sympy.Eq) == isinstance(condition, sympy.Eq)
+            with contextlib.suppress(ZeroDivisionError):
+                return is_alike + sum(check.condition.xreplace(at) == condition.xreplace(at) for at in trials)
+            return is_alike
+
+        if (check := max(same_sizes, key=agreement, default=None)) and check.stack_trace:
+            assertion.meta["stack_trace"] = check.stack_trace

@@ -1,0 +1,55 @@
+"""Whether a model writes to a part of a batch. TorchRec's parts are views of the batch, and ours usually copies."""
+
+import operator
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, fx
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
+
+from recexport.ir.nodes import arguments
+
+
+def _memory(nodes: object) -> set[StorageWeakRef]:
+    held = [
+        node.meta.get("val", node.meta.get("example_value")) for node in tree_leaves(nodes) if hasattr(node, "meta")
+    ]
+    tensors = [each for each in tree_leaves(held) if isinstance(each, Tensor) and each.layout == torch.strided]
+    return {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors}
+
+
+def _name(node: object) -> str:
+    target = getattr(node, "target", "")
+    return (target if isinstance(target, str) else getattr(target, "__name__", "")).partition(".")[0]
+
+
+def _written(node: fx.Node) -> Iterator[object]:
+    if isinstance(node.target, torch._ops.OpOverload):
+        writable = (each.name for each in node.target._schema.arguments if each.alias_info and each.alias_info.is_write)
+        yield from map(arguments(node).get, writable)
+    elif node.op in ("call_function", "call_method"):  # as Dynamo records it
+        name = _name(node).removeprefix("__").removesuffix("__")
+        is_augmented = name.startswith("i") and hasattr(operator, f"__{name}__") and name not in ("index", "invert")
+        if name.endswith("_") or name == "setitem" or is_augmented or node.kwargs.get("inplace"):
+            yield node.args[:1]
+        yield node.kwargs.get("out")
+
+
+def _is_copied_part(node: fx.Node) -> bool:
+    if _name(node) != "index_select":
+        return _name(node) == "split_by_lengths"
+    index = node.args[-1]
+    source = index.args[0] if isinstance(index, fx.Node) and index.target is operator.getitem else index
+    return _name(source) in ("segment_index", "split_by_lengths")
+
+
+def writes_to_a_part(graph: fx.Graph) -> bool:
+    """Whether `graph`, as torch.export or Dynamo traced it, writes to a part or to what it was copied from."""
+    apart: set[StorageWeakRef] = set()
+    for node in graph.nodes:
+        if apart and not apart.isdisjoint(_memory(list(_written(node)))):
+            return True
+        if _is_copied_part(node):
+            apart |= _memory([node, node.args[0]])
+    return False
