@@ -5,6 +5,7 @@ import copy
 import json
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, MutableSet, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -81,15 +82,14 @@ def _without_shortcut_guards(program: ExportedProgram) -> ExportedProgram:
     return program
 
 
-def around_export(scope: Callable[[nn.Module], Any]) -> contextlib.AbstractContextManager[Any]:
-    """Make each torch.export.export of a model run inside `scope(model)`."""
+def around_export(wrapper: Callable[..., ExportedProgram]) -> contextlib.AbstractContextManager[Any]:
+    """Make each torch.export.export go through `wrapper(model, export)`, where `export` takes no arguments."""
     from torch.export import _trace
 
     export = _trace._export
 
     def scoped(model: nn.Module, *args: Any, **kwargs: Any) -> ExportedProgram:
-        with scope(model):
-            return _without_shortcut_guards(export(model, *args, **kwargs))
+        return wrapper(model, lambda: _without_shortcut_guards(export(model, *args, **kwargs)))
 
     return mock.patch.object(_trace, "_export", scoped)
 
@@ -146,6 +146,19 @@ def at_general_sizes(tensor: Tensor, claim: sympy.Basic) -> bool | None:
         return None
     found = claim.xreplace({size: sympy.Dummy(integer=True, nonnegative=True) + 2 for size in spans})
     return bool(found) if found in (sympy.true, sympy.false) else None
+
+
+def operators_at_general_sizes(values: Any) -> contextlib.AbstractContextManager[Any]:
+    """For tracing a graph again. Its operators ask whether a size from the data is 0 or 1 only to take a shortcut."""
+    if (fake := next(filter(is_fake, pytree.tree_leaves(values)), None)) is None or not fake.fake_mode.shape_env:
+        return contextlib.nullcontext()
+    return on_unknown_claim(fake, lambda claim: at_general_sizes(fake, claim))
+
+
+def redecomposed(program: ExportedProgram, table: dict[Any, Callable[..., Any]]) -> ExportedProgram:
+    """`run_decompositions`, with no assumption that a size is at least 2."""
+    with sizes_of_0_and_1_dynamic(), operators_at_general_sizes([node.meta.get("val") for node in program.graph.nodes]):
+        return program.run_decompositions(table)
 
 
 def value_range(least: int, most: int | None) -> ValueRanges:
@@ -225,7 +238,7 @@ def expression_of(size: Any) -> Any:
 
 def is_from_data(size: int | sympy.Basic) -> bool:
     """Whether an expression holds a symbol that was read from a tensor's values."""
-    return isinstance(size, sympy.Basic) and bool(symbolic_shapes.free_unbacked_symbols(size))
+    return any(re.fullmatch(r"(u|zuf)\d+", symbol.name) for symbol in getattr(size, "free_symbols", ()))
 
 
 def hint_of(size: Any) -> Any:
@@ -405,7 +418,8 @@ def traced_call(
     mode = fake_mode_of([fakes, like])
     guards = mode.shape_env.guards
     before = len(guards)
-    with mode, enable_python_dispatcher(), sizes_of_0_and_1_dynamic(), torch.no_grad():
+    general = operators_at_general_sizes([fakes, like])
+    with mode, enable_python_dispatcher(), sizes_of_0_and_1_dynamic(), general, torch.no_grad():
         dense = [fake.new_empty(fake.shape) if is_fake(fake) else fake for fake in fakes]
         module = make_fx(function)(*dense)
         if any(isinstance(n.target, torch._ops.OpOverload) and n.target._schema.is_mutable for n in module.graph.nodes):

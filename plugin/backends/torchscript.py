@@ -15,6 +15,7 @@ from recexport.files.atomic import PathLike, replacing
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import Target, value, weight_name
 from recexport.ir.size_rules import size_rules
+from recexport.ir.source import locate_node
 from recexport.ops.checks import BAD_BATCH
 from recexport.ops.errors import ExportError
 from recexport.passes.fold_constants import fold_constants
@@ -112,7 +113,8 @@ class _Writer:
                 continue
             elif node.target in (aten._assert_async.msg, aten._assert_scalar.default):
                 holds, message = node.args
-                yield from _refusal(f"bool({self.literal(holds)})", message)
+                where = "" if BAD_BATCH in message or not (place := locate_node(node)) else f", at {place}"
+                yield from _refusal(f"bool({self.literal(holds)})", message + where)
             else:
                 self.names[node] = name = f"_v{next(self._numbers)}"
                 if node.target is torch.ops.higher_order.cond:

@@ -20,7 +20,7 @@ from recexport.capture.sizes.shapes import InputShapes, symbols_in
 from recexport.capture.tracer import Trace
 from recexport.internals import computed, expression_of, is_from_data
 from recexport.ir.equivalence import Comparison, is_input_size, is_same_weight, paired_arguments
-from recexport.ir.graph import ASSERTIONS, CHECKS, Graph
+from recexport.ir.graph import CHECKS, Graph
 from recexport.ir.layouts import read_by_strides
 from recexport.ir.nodes import dtype_of, is_call, is_tensor, rank_of, shape_of, value, weight_name
 from recexport.ops.checks import require
@@ -192,10 +192,13 @@ class _Branch:
         self.operands: list[fx.Node] = []
         self._nodes: list[fx.Node] = []
         for node in reversed(side.graph.nodes):
-            if node in needed and (node in outside or node.op == "placeholder"):
-                is_used = node in results or not set(node.users).isdisjoint(self._nodes)
-                self.operands += [node] * (is_used and not is_call(node, *ASSERTIONS))
-            elif node in needed and not is_input_size(node):
+            if node not in needed or is_input_size(node):
+                continue
+            if node.op == "placeholder" or (
+                node in outside and not isinstance(value(node), torch.SymBool | torch.SymFloat)
+            ):
+                self.operands += [node] * (node in results or not set(node.users).isdisjoint(self._nodes))
+            else:
                 needed.update(node.all_input_nodes)
                 self._nodes.insert(0, node)
 

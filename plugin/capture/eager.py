@@ -24,6 +24,7 @@ from torchrec.modules.mc_embedding_modules import (
 from recexport.batch.jagged import Bags, bags_of, keyed
 from recexport.batch.schema import Port
 from recexport.batch.vbe import expand_vbe
+from recexport.capture.substitution import patched
 from recexport.ops.padding import pad_runs
 
 _POOLED = (
@@ -96,6 +97,17 @@ def corrected(model: Callable[..., object], inputs: Sequence[Port], expand_seque
             return model(*args, **kwargs)
 
     return call
+
+
+@contextlib.contextmanager
+def encoders_as_trained(model: object) -> Iterator[bool]:
+    """Keep each nn.TransformerEncoder from nested tensors, which drop padded positions. Gives whether any uses them."""
+    encoders = [module for module in _modules(model) if isinstance(module, nn.TransformerEncoder)]
+    nesting = [module for module in encoders if getattr(module, "use_nested_tensor", False)]
+    with contextlib.ExitStack() as undo:
+        for module in nesting:
+            undo.enter_context(patched(module, "use_nested_tensor", False))
+        yield bool(nesting)
 
 
 def _restore(held: Any, contents: Any) -> None:

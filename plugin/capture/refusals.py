@@ -50,7 +50,7 @@ def refuse_untraceable_modules(model: object) -> None:
             )
         if type(module).__module__.startswith("torch.ao.nn.quantized") and any(map(_is_packed, module.modules())):
             raise ExportError(
-                "this module was quantized by torch.ao, as quantize_dynamic does, and its packed weights cannot be traced",
+                "this module has weights packed by torch.ao, as quantize_dynamic does, which cannot be traced",
                 where=_modules_around(model, path),
                 hint='export the float model, and call compile(precision="int8")',
             )
@@ -62,13 +62,11 @@ def _is_packed(module: nn.Module) -> bool:
 
 def refuse_unusual_tensors(program: ExportedProgram) -> None:
     for node in program.graph.nodes:
-        if (
-            isinstance(found := value(node), torch.Tensor)
-            and node.users
-            and (found.is_nested or found.layout != torch.strided)
-        ):
+        found = value(node)
+        if isinstance(found, torch.Tensor) and node.users and (found.is_nested or found.layout != torch.strided):
+            kind = "nested" if found.is_nested else "sparse"
             raise ExportError(
-                f"the model computes with a {'nested' if found.is_nested else 'sparse'} tensor, which a program cannot hold",
+                f"the model computes with a {kind} tensor, which a program cannot hold",
                 where=locate_node(node) or locate_node(next(iter(node.users))),
                 hint=UNUSUAL_TENSOR_HINT,
             )

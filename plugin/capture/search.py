@@ -64,8 +64,8 @@ def _required(shapes: InputShapes, guards: Sequence[Guard]) -> InputShapes:
             shapes = shapes.assuming(guard.condition, guard.where)
         # gather and scatter only bound one batch size by the other.
         elif isinstance(condition, sympy.Le | sympy.Ge) and set(condition.args) <= shapes.batches:
-            if len(set(map(shapes.hint, condition.args))) == 1:
-                shapes = shapes.assuming(sympy.Eq(*condition.args))
+            is_equal = shapes.hint(condition.lhs) == shapes.hint(condition.rhs)
+            shapes = shapes.assuming(sympy.Eq(*condition.args)) if is_equal else shapes
     return shapes
 
 
@@ -153,7 +153,7 @@ class Search:
         varying = symbols_in(*map(trace.shapes.simplified, trace.shapes.must_vary))
         fixing = [guard for guard in trace.guards if symbols_in(trace.shapes.simplified(guard.condition)) & varying]
         conversions = [guard for guard in (*fixing, trace.stopped_at) if guard and guard.kind is Kind.CONVERSION]
-        return any([self._stand_ins.add(guard.namespace, guard.names) for guard in conversions])
+        return sum(self._stand_ins.add(guard.namespace, guard.names) for guard in conversions) > 0
 
     def _refuse_state(self, captured: Captured) -> None:
         """Refuse a model whose later calls compute something else than its first."""

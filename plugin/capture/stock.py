@@ -4,19 +4,20 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim
+from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 from torchrec import KeyedJaggedTensor
 
 from recexport.batch.jagged import bags_of, fields_of
 from recexport.capture.inlining import replacements_inlined
 from recexport.capture.scope import plain_buffers, prepared_for_export, tracing
-from recexport.capture.substitution import Options, is_capturing, patched
+from recexport.capture.substitution import Options, is_capturing, keeps_views, patched, with_views
+from recexport.capture.writes import writes_to_a_part
 from recexport.internals import around_export, pytree_node_replaced
 
 # TorchRec's own order, so that a program exported from an ordinary batch also runs outside `enabled`.
@@ -42,10 +43,13 @@ def _unflatten(fields: Sequence[object], context: _Context) -> KeyedJaggedTensor
     return kjt
 
 
-@contextlib.contextmanager
-def _exporting(model: nn.Module) -> Iterator[None]:
+def _exported(model: nn.Module, export: Callable[[], ExportedProgram]) -> ExportedProgram:
     with prepared_for_export(model), replacements_inlined():  # a strict export traces with Dynamo
-        yield
+        program = export()
+    if not is_capturing() or keeps_views() or not writes_to_a_part(program.graph):
+        return program
+    with with_views():
+        return _exported(model, export)
 
 
 @contextlib.contextmanager
@@ -68,7 +72,7 @@ def enabled(*, expand_sequences: bool = False, on_bad_id: str = "raise") -> Iter
     with (
         tracing(Options(expand_sequences, on_bad_id)),
         pytree_node_replaced(KeyedJaggedTensor, _FIELDS, _flatten, _unflatten),
-        around_export(_exporting),
+        around_export(_exported),
         _traces_with_plain_buffers(),
     ):
         yield

@@ -19,7 +19,7 @@ from recexport.capture.diagnosis import explained
 from recexport.capture.interception import Interception
 from recexport.capture.scope import prepared_for_export
 from recexport.capture.sizes.guards import Guard, Kind, guard_here, is_asked_by_an_operator, required_answer
-from recexport.capture.sizes.shapes import InputShapes, Substitution, symbols_in
+from recexport.capture.sizes.shapes import InputShapes, Substitution, holds_at, symbols_in
 from recexport.capture.substitution import patched
 from recexport.decomps import for_capture
 from recexport.internals import (
@@ -30,6 +30,7 @@ from recexport.internals import (
     on_each_guard,
     on_unknown_claim,
     partial_graphs_unprinted,
+    redecomposed,
     sizes_may_be_0,
     value_range,
 )
@@ -172,7 +173,7 @@ class Trace:
         with explained(self._paths), _quiet(), sizes_may_be_0():
             refusals.refuse_randomness(self.program)
             refusals.refuse_unusual_tensors(self.program)
-            program = self.program.run_decompositions(for_capture())
+            program = redecomposed(self.program, for_capture())
             refusals.refuse_mutation(program)
             return Graph.from_exported(program)
 
@@ -215,11 +216,9 @@ class Trace:
         same_sizes = [check for check in self.checks if symbols_in(check.condition) == symbols_in(condition)]
 
         def agreement(check: Guard) -> int:
-            trials = [dict.fromkeys(symbols_in(condition), sympy.Integer(number)) for number in (-1, 0, 1, 2, 2**30)]
+            trials = [dict.fromkeys(symbols_in(condition), number) for number in (-1, 0, 1, 2, 2**30)]
             is_alike = isinstance(check.condition, sympy.Eq) == isinstance(condition, sympy.Eq)
-            with contextlib.suppress(ZeroDivisionError):
-                return is_alike + sum(check.condition.xreplace(at) == condition.xreplace(at) for at in trials)
-            return is_alike
+            return is_alike + sum(holds_at(check.condition, at) == holds_at(condition, at) for at in trials)
 
         if (check := max(same_sizes, key=agreement, default=None)) and check.stack_trace:
             assertion.meta["stack_trace"] = check.stack_trace

@@ -22,6 +22,23 @@ from recexport.ops.checks import BAD_BATCH
 from recexport.ops.errors import InputError
 
 
+def drop_inference_mode(module: fx.GraphModule) -> None:
+    """Make a forward's own `inference_mode` a `no_grad`. AOTAutograd cannot take a view of an inference tensor."""
+    modes = torch.autograd.grad_mode
+    outer: dict[object, bool] = {}
+    is_enabled = torch.is_grad_enabled()
+    for node in module.graph.nodes:
+        if node.target is modes._enter_inference_mode:
+            outer[node], is_enabled = is_enabled, not node.args[0]
+        elif node.target is modes._exit_inference_mode and node.args[0] in outer:
+            is_enabled = outer[node.args[0]]
+        else:
+            is_enabled = node.args[0] if node.target is torch._C._set_grad_enabled else is_enabled
+            continue
+        node.target, node.args = torch._C._set_grad_enabled, (is_enabled,)
+    module.recompile()
+
+
 def needs_gradients(module: fx.GraphModule) -> bool:
     values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes if node.op != "placeholder"])
     # An operator may return a parameter as it is, which requires a gradient in any mode.

@@ -20,7 +20,7 @@ from torch._dynamo.backends.distributed import DDPOptimizer
 
 from recexport.capture.inlining import replacements_inlined
 from recexport.capture.inputs import holds_batch_of_one
-from recexport.capture.substitution import SUBSTITUTIONS, Substitution, using
+from recexport.capture.substitution import SUBSTITUTIONS, Substitution, using, with_views
 from recexport.dynamo.options import parse_options
 from recexport.dynamo.symbols import batch_sizes_symbolic
 from recexport.ops.errors import InputError
@@ -35,6 +35,10 @@ _SHAPES_DISAGREE = re.compile(
 
 _STOCK_FRAMES = {id(entry.code): entry for entry in SUBSTITUTIONS if entry.code is not None}
 _frames_with_torchrec: weakref.WeakSet[CodeType] = weakref.WeakSet()
+
+
+class NeedsViews(BaseException):
+    """The frame writes to a part of a batch, and must be traced again. Dynamo would report an Exception."""
 
 
 @functools.cache
@@ -119,6 +123,10 @@ def scope_frames_of(backend: Callable[..., object]) -> None:
         with _compiling(code, its_locals, getattr(_unwrapped(whole), "kwargs", {})):
             traced = _forwarding(_STOCK_FRAMES[id(code)]) if id(code) in _STOCK_FRAMES else code
             # DistributedDataParallel splits a graph to overlap the reduction of gradients, when there are any.
-            return compile_frame(traced, *frame, compiler if torch.is_grad_enabled() else whole, *rest, **kwargs)
+            given = traced, *frame, compiler if torch.is_grad_enabled() else whole, *rest
+            with contextlib.suppress(NeedsViews):
+                return compile_frame(*given, **kwargs)
+        with _compiling(code, its_locals, getattr(_unwrapped(whole), "kwargs", {})), with_views():
+            return compile_frame(*given, **kwargs)
 
     convert_frame._compile = scoped

@@ -31,9 +31,11 @@ def is_input_size(given: object) -> bool:
 
 
 def paired_arguments(ours: fx.Node, theirs: fx.Node) -> list[tuple[Any, Any]] | None:
-    """The arguments of two calls of one operator, side by side. None unless those that are no numbers or nodes agree."""
+    """The arguments of two calls of one operator, side by side. None if any but numbers and nodes differ."""
     if ours.op != "call_function" or (ours.op, ours.target) != (theirs.op, theirs.target):
         return None
+    if is_call(ours, aten._assert_scalar.default):  # its message names a node
+        return [(ours.args[0], theirs.args[0]), (ours.args[1], ours.args[1])]
     (one, spec), (two, other_spec) = (tree_flatten((node.args, dict(node.kwargs))) for node in (ours, theirs))
     pairs = list(zip(one, two))
     constants = [(a, b) for a, b in pairs if not all(isinstance(x, fx.Node) or type(x) is int for x in (a, b))]

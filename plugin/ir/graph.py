@@ -20,7 +20,7 @@ from recexport.internals import (
     computing_fakes,
     fake_mode_of,
     is_fake,
-    sizes_of_0_and_1_dynamic,
+    redecomposed,
     without_guards,
 )
 from recexport.ir.nodes import Target, argument, is_call, value, weight_name
@@ -150,8 +150,7 @@ class Graph:
 
     def decomposed(self, table: dict[Any, Callable[..., Any]]) -> "Graph":
         """Traced again, with the operators in `table` replaced."""
-        with sizes_of_0_and_1_dynamic():
-            return Graph.from_exported(self.to_exported().run_decompositions(table))
+        return Graph.from_exported(redecomposed(self.to_exported(), table))
 
     @staticmethod
     def from_exported(program: ExportedProgram) -> "Graph":

@@ -16,6 +16,11 @@ _READ_BY_STRIDES = (aten.as_strided.default, aten.as_strided_copy.default, aten.
 _NEED_A_LAYOUT = (aten.view.dtype, aten.view_as_complex.default)
 _PERMUTATIONS = (aten.permute.default, aten.transpose.int, aten.t.default)
 _VIEWS = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
+# Their schemas do not say so.
+_MAY_RETURN_THEIR_INPUT = (
+    *(aten.dropout.default, aten.feature_dropout.default, aten.alpha_dropout.default, aten.type_as.default),
+    *(aten.feature_alpha_dropout.default, aten.sum_to_size.default, aten.atleast_1d.default, aten.atleast_2d.default),
+)
 _SQUEEZES = (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 
 
@@ -49,15 +54,16 @@ def of_unknown_rank(graph: Graph) -> set[fx.Node]:
     return found
 
 
-def _is_alias(node: fx.Node) -> bool:
+def is_alias(node: fx.Node) -> bool:
+    """Whether `node` may share the memory of its first argument."""
     if is_call(node, operator.getitem):
-        return is_view(operand(node))
-    return is_view(node) or is_call(node, *RESHAPES)
+        return is_tensor(node) and is_view(operand(node))
+    return is_view(node) or is_call(node, *RESHAPES, *_MAY_RETURN_THEIR_INPUT)
 
 
 def _owner(node: fx.Node) -> fx.Node:
     """The node whose memory `node` may share."""
-    while _is_alias(node):
+    while is_alias(node):
         node = operand(node)
     return node
 
@@ -71,7 +77,7 @@ def _maybe_not_contiguous(graph: Graph) -> set[fx.Node]:
         follows_its_operands = not is_call(node, aten.linear.default, aten.matmul.default, aten.index_select.default)
         if is_call(node, *_PERMUTATIONS) or (follows_its_operands and not permuted.isdisjoint(node.all_input_nodes)):
             permuted.add(node)
-        if _is_alias(node) and (not is_call(node, *RESHAPES) or operand(node) in views):
+        if is_alias(node) and (not is_call(node, *RESHAPES) or operand(node) in views):
             views.add(node)
     return permuted | views
 

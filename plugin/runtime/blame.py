@@ -3,10 +3,12 @@
 import re
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from recexport.batch.schema import Schema
-from recexport.ir.graph import Graph
+from recexport.ir.graph import ASSERTIONS, Graph
+from recexport.ir.nodes import is_call, weight_name
+from recexport.ir.source import locate_node
 from recexport.ops.checks import BAD_BATCH, check_jagged, first_true
 from recexport.ops.errors import InputError
 from recexport.ops.lookup import bad_id
@@ -15,6 +17,7 @@ from recexport.ops.segments import ids_per_key
 # What torch says of an index out of range, and of a size that breaks what the trace took from the model's shapes.
 _ABOUT_THE_BATCH = re.compile(
     r"Runtime assertion failed|out of (range|bounds)|Expected .* to be .* but received|Class values must be"
+    r"|Expected sequence length|Expected reduction dim|cannot reshape tensor of 0"
 )
 
 
@@ -37,23 +40,36 @@ def _check_against_schema(schema: Schema, flat: list[Tensor]) -> None:
                 raise bad_id(key, "its table", limit, at, int(ids[at]))
 
 
+class _Replay(fx.Interpreter):
+    """Runs a graph, and knows the node that it has reached."""
+
+    reached: fx.Node | None = None
+
+    def run_node(self, n: fx.Node) -> object:
+        self.reached, self.extra_traceback = n, False
+        return super().run_node(n)
+
+
 def blame(graph: Graph, schema: Schema, flat: list[Tensor], error: Exception) -> InputError | None:
     """The error to raise for a batch that made a program raise `error`, or None if the batch is not to blame."""
     if isinstance(error, torch.OutOfMemoryError):
         return None
     device = next((weight.device for weight in graph.weights.values()), None)
+    replay = _Replay(graph.module)
     try:
         flat = [tensor.to(device) for tensor in flat]
         if not any(graph.lookups()):
             _check_against_schema(schema, flat)
         with torch.no_grad():
-            graph.bound()(*flat)
+            replay.run(*(graph.weights[name] for name in map(weight_name, graph.placeholders) if name), *flat)
     except InputError as precise:
         return precise
     except Exception as plain:
         said = str(plain).strip().partition("\n")[0]
+        node = replay.reached
+        where = f"\n  Where: {place}" if node and (place := locate_node(node)) else ""
         if BAD_BATCH in said:
-            return InputError(said.partition(BAD_BATCH)[2])
-        if _ABOUT_THE_BATCH.search(said):
-            return InputError(f"the batch does not fit the model's shapes or indices: {said}")
+            return InputError(said.partition(BAD_BATCH)[2] + where)
+        if is_call(node, *ASSERTIONS) or _ABOUT_THE_BATCH.search(said):
+            return InputError(f"the batch does not fit the model's shapes or indices: {said}{where}")
     return None

@@ -9,10 +9,15 @@ from torch import Tensor
 
 from recexport.backends.base import Settings
 from recexport.batch.tree import Leaf
-from recexport.capture.eager import corrected, state_restored
+from recexport.capture.eager import corrected, encoders_as_trained, state_restored
 from recexport.capture.example import Example
 from recexport.verification.comparison import TOLERANCES, Mismatch, Output, flattened, paired, usual_scales
 from recexport.verification.synthetic import Generator, Impossible
+
+_ENCODER_NOTE = (
+    "nn.TransformerEncoder ran as in training, which the program follows: under no_grad, eager gives zeros at padded "
+    "positions."
+)
 
 
 @dataclass
@@ -157,7 +162,7 @@ def verify(
     example = Example(model, tuple(args), kwargs or {}, schema)
     trial = _Trial(program, corrected(model, example.ports, schema is not None and schema.expand_sequences), example)
 
-    with torch.no_grad(), state_restored(model):
+    with torch.no_grad(), state_restored(model), encoders_as_trained(model) as has_encoders:
         if error := trial.refusal(example.tensors):
             raise ValueError(f"the model does not run on the example: {_message(error)}") from error
         bounds = schema.sizes if schema else {}
@@ -169,4 +174,5 @@ def verify(
                 trial.run(recipe.name, generator.draw(recipe))
             except Impossible as why:
                 trial.record(Batch(recipe.name, "skipped", reason=str(why)))
-    return Report(trial.batches, trial.judge(tolerance, settings.precision), list(_notes(generator)))
+    notes = [*_notes(generator), *[_ENCODER_NOTE] * has_encoders]
+    return Report(trial.batches, trial.judge(tolerance, settings.precision), notes)

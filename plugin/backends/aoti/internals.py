@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from recexport.backends.aoti.shims import shims_of
 from recexport.backends.aoti.source import carry_exceptions, edit_wrapper
-from recexport.internals import fake_mode_of, sizes_of_0_and_1_dynamic
+from recexport.internals import fake_mode_of, operators_at_general_sizes, sizes_of_0_and_1_dynamic
 from recexport.ops.errors import ExportError
 
 _OPTIONS = {
@@ -50,9 +50,10 @@ class Constant:
 @contextlib.contextmanager
 def _sizes_left_dynamic(module: fx.GraphModule) -> Iterator[None]:
     """Inductor may assume that a size is as in the example, and a library would never check that."""
-    shapes = fake_mode_of([node.meta.get("val") for node in module.graph.nodes]).shape_env
+    values = [node.meta.get("val") for node in module.graph.nodes]
+    shapes = fake_mode_of(values).shape_env
     known = len(shapes.guards)
-    with sizes_of_0_and_1_dynamic():
+    with sizes_of_0_and_1_dynamic(), operators_at_general_sizes(values):
         yield
     for guard in shapes.guards[known:]:
         if isinstance(guard.expr, sympy.Eq):

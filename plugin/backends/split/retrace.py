@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim
 
-from recexport.backends.split.sizes import Sizes, evaluated, symbols_in, symbols_of
+from recexport.backends.split.sizes import Sizes, evaluated, symbols_in
 from recexport.internals import sizes_of_0_and_1_dynamic
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import argument, shape_of, value, weight_name
@@ -30,7 +30,8 @@ def retraced(graph: Graph, sizes: Sizes, *, nonempty: bool = False) -> Graph:
     graph.prune()
 
     least, example = {}, {}
-    symbols = sorted({symbol for node in graph.inputs for symbol in symbols_of(node)}, key=str)
+    shapes = [tuple(map(sizes.unified, shape_of(node))) for node in graph.placeholders]
+    symbols = sorted({symbol for shape in shapes for size in shape for symbol in symbols_in(size)}, key=str)
     for index, symbol in enumerate(symbols):
         low, high = sizes.range_of(symbol)
         # Distinct, since the trace would take sizes that happen to be equal for one.
@@ -39,7 +40,6 @@ def retraced(graph: Graph, sizes: Sizes, *, nonempty: bool = False) -> Graph:
         least[symbol] = max(low, 1) if nonempty and symbol in sizes.kinds else low
     # A size with one possible value may meet that number in the graph, so it is traced as the number.
     fixed = {symbol for symbol in symbols if len(set(sizes.range_of(symbol))) == 1}
-    shapes = [shape_of(node) for node in graph.placeholders]
     varying = [
         {dim: max(evaluated(size, least), 0) for dim, size in enumerate(shape) if symbols_in(size) - fixed}
         for shape in shapes
@@ -57,7 +57,7 @@ def retraced(graph: Graph, sizes: Sizes, *, nonempty: bool = False) -> Graph:
     def example_of(node: fx.Node) -> Tensor:
         if (name := weight_name(node)) is not None:
             return graph.weights[name].detach()
-        shape = [evaluated(size, example) for size in shape_of(node)]
+        shape = [evaluated(size, example) for size in map(sizes.unified, shape_of(node))]
         return torch.empty(shape, dtype=value(node).dtype, device=value(node).device)
 
     dynamic = tuple({dim: Dim.DYNAMIC(min=low) for dim, low in dims.items()} for dims in varying)

@@ -6,7 +6,7 @@ from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
 from recexport.batch.schema import Schema, Size
-from recexport.internals import expression_of
+from recexport.internals import expression_of, is_from_data
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import is_number, is_view, shape_of, value
 
@@ -40,6 +40,7 @@ class Sizes:
             symbol: (max(int(span.lower), 0) if span.lower.is_Integer else 0, _finite(span.upper))
             for symbol, span in graph.ranges.items()
         }
+        self._equal = _asserted_equal(graph)
         of_inputs = self._add_inputs(graph, schema)
         for node in graph.calls(torch.ops.recexport.distinct_samples.default):
             count = expression_of(value(node)[0].shape[1])  # at most the batch
@@ -60,8 +61,9 @@ class Sizes:
             for dim, (size, named) in enumerate(zip(shape_of(node), port.shape)):
                 for symbol in symbols_in(size):
                     assert isinstance(named, Size)
-                    least, most = schema.sizes[named.name]
-                    self._ranges[symbol] = (least or 0, most)
+                    if named.name not in schema.derived:
+                        least, most = schema.sizes[named.name]
+                        self._ranges[symbol] = (least or 0, most)
                     self.kinds.setdefault(symbol, LENGTH if dim else BATCH)
                     if port.role == "inverse" or (port.role == "lengths" and (dim or not port.keys)):
                         batches.add(symbol)
@@ -75,8 +77,24 @@ class Sizes:
         """Whether it takes or gives something whose size is neither the batch nor a padded length."""
         return any(symbols_of(each) - self.kinds.keys() for each in (node, *node.all_input_nodes))
 
+    def unified(self, size: int | sympy.Expr) -> int | sympy.Expr:
+        """A size, with one symbol for those that the graph asserts to be equal."""
+        return size if isinstance(size, int) else size.xreplace(self._equal)
+
     def range_of(self, symbol: sympy.Symbol) -> tuple[int, int | None]:
         return self._ranges.get(symbol, (0, None))
+
+
+def _asserted_equal(graph: Graph) -> dict[sympy.Symbol, sympy.Expr]:
+    """The sizes from the data that equal others. torch keeps a symbol for each, and asserts that on each call."""
+    found: dict[sympy.Symbol, sympy.Expr] = {}
+    for node in graph.calls(torch.ops.aten._assert_scalar.default):
+        claim = sympy.sympify(expression_of(value(node.args[0]))).xreplace(found)
+        for symbol, other in (claim.args, claim.args[::-1]) if isinstance(claim, sympy.Eq) else ():
+            if symbol.is_Symbol and is_from_data(symbol) and other.free_symbols and symbol not in other.free_symbols:
+                found = {old: size.xreplace({symbol: other}) for old, size in found.items()} | {symbol: other}
+                break
+    return found
 
 
 def _finite(bound: sympy.Basic) -> int | None:

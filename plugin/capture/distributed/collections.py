@@ -4,6 +4,7 @@ TorchRec's quantized collections would not do: they want all their tables at onc
 """
 
 import functools
+import warnings
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection, JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 
+from recexport.batch.jagged import bags_of
 from recexport.capture.modules.float_collections import Collection, configs_of
-from recexport.capture.modules.lookups import collection_layout, pooled, pooling_of, sequences
+from recexport.capture.modules.lookups import as_kjt, collection_layout, pooled, pooling_of, sequences
+from recexport.capture.substitution import expands_sequences
 from recexport.ops.errors import ExportError
 from recexport.ops.tables.layout import Shard, Table, float_table
 
@@ -68,15 +71,25 @@ def _lookup(collection: Collection) -> tuple[list[Tensor], str, list[str]]:
 
 class TrainedBags(EmbeddingBagCollection):
     result_order: list[str] | None = None
+    stands_for_sharded = False
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
-        return pooled(features, *_lookup(self), self.is_weighted(), torch.float32)
+        # A sharded collection applies whatever weights a batch has, and only those.
+        is_weighted = as_kjt(features).weights_or_none() is not None if self.stands_for_sharded else self.is_weighted()
+        return pooled(features, *_lookup(self), is_weighted, torch.float32)
 
 
 class TrainedSequences(EmbeddingCollection):
     result_order: list[str] | None = None
+    stands_for_sharded = False
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
+        if self.stands_for_sharded and bags_of(as_kjt(features)).inverse is not None and not expands_sequences():
+            warnings.warn(
+                "on a variable batch, the job's sequence lookups return a row for each sample, and the program's "
+                "will return each key's deduplicated rows. Pass expand_sequences=True to get the job's",
+                stacklevel=2,
+            )
         return sequences(features, *_lookup(self), self.need_indices(), torch.float32)
 
 

@@ -68,7 +68,7 @@ def _plain_collection(sharded: ShardedModule, where: str, tables: dict[Tensor, T
         plain, prefix = TrainedSequences(sharded._embedding_configs, meta, sharded._need_indices), "embeddings"
         names = [name for part in sharded._sharding_type_to_sharding.values() for name in part.embedding_names()]
     # A model that reads the results by position has learnt them in the plan's order.
-    plain.result_order = list(dict.fromkeys(names))
+    plain.result_order, plain.stands_for_sharded = list(dict.fromkeys(names)), True
     state = sharded.state_dict()
     tables.update({member.weight: state[f"{prefix}.{name}.weight"] for name, member in members_of(plain).items()})
     return plain

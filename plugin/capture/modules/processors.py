@@ -69,7 +69,7 @@ def apply_processors(features: KeyedJaggedTensor, feature_processors: Mapping[st
     return _reweighted(features, weights)
 
 
-def _only(kjt: KeyedJaggedTensor, keys: list[str]) -> KeyedJaggedTensor:
+def only_keys(kjt: KeyedJaggedTensor, keys: list[str]) -> KeyedJaggedTensor:
     return kjt if keys == kjt.keys() else permute(kjt, [kjt.keys().index(key) for key in keys])
 
 
@@ -80,7 +80,7 @@ def processed_bags(
     processors = self._feature_processors
     if isinstance(processors, feature_processor_.FeatureProcessorsCollection):
         return self._embedding_bag_collection(processors(features))
-    kjt = _only(features, sorted(self._feature_names))
+    kjt = only_keys(features, sorted(self._feature_names))
     parts = [processors[key](jagged) for key, jagged in to_dict(kjt, compute_offsets=False).items()]
     values, weights = torch.cat([part.values() for part in parts]), torch.cat([part.weights() for part in parts])
     given = bags_of(kjt)
@@ -95,7 +95,7 @@ def managed_collision(
     if not is_exporting() and any(module.training for module in self._managed_collision_modules.values()):
         # Older TorchRec has no such argument.
         return eagerly(_stock_collision, self, features, *([] if mutate_miss_lengths else [False]))
-    kjt, values, lengths = _only(features, self._feature_names), [], []
+    kjt, values, lengths = only_keys(features, self._feature_names), [], []
     for table, part in zip(self._table_to_features, split(kjt, self._table_feature_splits)):
         module, own = self._managed_collision_modules[table], bags_of(part)
         if module.training:

@@ -132,7 +132,8 @@ def _one_way(mode: str, steps: Tensor, lengths: Tensor, state: list[Tensor], wei
     if mode != "LSTM":
         outputs, *cells = getattr(torch, mode.lower())(steps, state[0], weights, *options)[:1]
     else:
-        # No output holds the cell. So one more input, set in the padding, shuts the input gate and opens the forget gate.
+        # No output holds the cell, so it must last through the padding. There, one more input shuts the input gate
+        # and opens the forget gate.
         gates = torch.arange(weights[0].shape[0], device=steps.device) // (weights[0].shape[0] // 4)
         holding = ((gates == 1).to(steps.dtype) - (gates == 0).to(steps.dtype)) * _SATURATED
         steps = torch.cat([steps, (~_live(steps, lengths)).to(steps.dtype)[..., None]], 2)

@@ -2,9 +2,9 @@
 
 import dataclasses
 import itertools
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from torchrec import JaggedTensor, KeyedJaggedTensor
 from torchrec.distributed.embedding_types import ShardedEmbeddingTable
 from torchrec.distributed.quant_embedding import ShardedQuantEmbeddingCollection
 from torchrec.distributed.quant_embeddingbag import ShardedQuantEmbeddingBagCollection
@@ -12,6 +12,8 @@ from torchrec.distributed.types import ParameterSharding
 from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 
+from recexport.capture.modules.collisions import remapped_by_shard
+from recexport.capture.modules.containers import to_dict
 from recexport.capture.modules.lookups import collection_layout, pooled, pooling_of, sequences
 from recexport.capture.modules.tbe.forward import output_dtype
 from recexport.capture.modules.tbe.tables import storage_of, tables_of
@@ -20,7 +22,8 @@ from recexport.ops.errors import ExportError
 from recexport.ops.tables.layout import Shard, Table
 
 Sharded: TypeAlias = ShardedQuantEmbeddingBagCollection | ShardedQuantEmbeddingCollection
-SERVABLE_KERNELS = ("quant", "quant_uvm", "quant_uvm_caching")
+# A plan that names no kernel gets one of the training kernels, and TorchRec then builds the same quantized TBE.
+SERVABLE_KERNELS = ("quant", "quant_uvm", "quant_uvm_caching", "dense", "fused")
 
 
 def _configs(module: Sharded) -> list[BaseEmbeddingConfig]:
@@ -71,17 +74,12 @@ def _layout(module: Sharded) -> str:
         if plan.compute_kernel not in SERVABLE_KERNELS:
             raise ExportError(
                 f"table {name!r} has the compute kernel {plan.compute_kernel!r}, which cannot be served",
-                hint=f"plan it on one of {', '.join(SERVABLE_KERNELS)}",
+                hint=f"plan it on one of {', '.join(SERVABLE_KERNELS[:3])}",
             )
     parts: dict[str, list[tuple[Table, ShardedEmbeddingTable]]] = {}
     for part, place in zip(tables_of(module.tbes_configs()), placed):
         parts.setdefault(place.name, []).append((part, place))
     configs = _configs(module)
-    if hasattr(module, "_managed_collision_collection"):
-        raise ExportError(
-            f"table {configs[0].name!r} is sharded with its managed collision module, which cannot be captured",
-            hint="export the quantized model before it is sharded",
-        )
     features = [(key, table, pooling_of(configs[table])) for key, table in _features(module).values()]
     return collection_layout([_joined(config, plans[config.name], parts[config.name]) for config in configs], features)
 
@@ -92,14 +90,27 @@ def _names(module: Sharded) -> tuple[str, ...]:
 
 
 @substitutes(ShardedQuantEmbeddingBagCollection, "forward")
-def bags(self: ShardedQuantEmbeddingBagCollection, features: KeyedJaggedTensor) -> KeyedTensor:
+def bags(self: ShardedQuantEmbeddingBagCollection, features: KeyedJaggedTensor) -> Any:
     layout, tbes = _layout(self), list(self.tbes_configs())
     if hasattr(self, "feature_processors_per_rank"):
         features = self.feature_processors_per_rank[0](features)  # each rank has a copy of the same one
-    return pooled(features, storage_of(tbes), layout, _names(self), self._is_weighted, output_dtype(tbes[0]))
+    collisions = getattr(self, "_managed_collision_collection", None)
+    features = features if collisions is None else remapped_by_shard(collisions, features)
+    result = pooled(features, storage_of(tbes), layout, _names(self), self._is_weighted, output_dtype(tbes[0]))
+    return result if collisions is None else (result, None)
 
 
 @substitutes(ShardedQuantEmbeddingCollection, "forward")
-def sharded_sequences(self: ShardedQuantEmbeddingCollection, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
+def sharded_sequences(self: ShardedQuantEmbeddingCollection, features: KeyedJaggedTensor) -> Any:
     layout, tbes = _layout(self), list(self.tbes_configs())
-    return sequences(features, storage_of(tbes), layout, _names(self), self._need_indices, output_dtype(tbes[0]))
+    collisions = getattr(self, "_managed_collision_collection", None)
+    remapped = features if collisions is None else remapped_by_shard(collisions, features)
+    result = sequences(remapped, storage_of(tbes), layout, _names(self), self._need_indices, output_dtype(tbes[0]))
+    if collisions is None:
+        return result
+    if self._need_indices:  # these are the ids as they came
+        given = to_dict(features, compute_offsets=False)
+        result = {
+            name: JaggedTensor(rows.values(), given[name].values(), rows.lengths()) for name, rows in result.items()
+        }
+    return result, remapped if self._return_remapped_features else None

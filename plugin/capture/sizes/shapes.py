@@ -26,7 +26,7 @@ def symbols_in(*sizes: object) -> Symbols:
 def holds_at(condition: sympy.Basic, numbers: Mapping[sympy.Symbol, int]) -> bool:
     try:
         return condition.xreplace({symbol: sympy.Integer(n) for symbol, n in numbers.items()}) == sympy.true
-    except ZeroDivisionError:
+    except (ZeroDivisionError, AssertionError):  # torch's remainder asserts that it has no negative operand
         return False
 
 

@@ -7,8 +7,8 @@ from torch import fx
 
 from recexport.internals import expression_of
 from recexport.ir.graph import Graph
-from recexport.ir.layouts import of_unknown_rank
-from recexport.ir.nodes import RESHAPES, argument, is_call, is_view, operand, parts_of, rank_of, shape_of, tensor_of
+from recexport.ir.layouts import is_alias, of_unknown_rank
+from recexport.ir.nodes import RESHAPES, argument, is_call, operand, parts_of, rank_of, shape_of, tensor_of
 
 aten = torch.ops.aten
 _COPIES = (aten.clone.default, aten.lift_fresh_copy.default, aten._to_copy.default)
@@ -42,7 +42,7 @@ def _source(node: fx.Node) -> fx.Node | None:
 
 
 def _reaches_output(node: fx.Node) -> bool:
-    return any(user.op == "output" or (is_view(user) and _reaches_output(user)) for user in node.users)
+    return any(user.op == "output" or (is_alias(user) and _reaches_output(user)) for user in node.users)
 
 
 def simplify(graph: Graph) -> int:
@@ -52,7 +52,7 @@ def simplify(graph: Graph) -> int:
         if (source := _source(node)) is None or source in unranked or node in unranked:
             continue
         # A result that is a copy must stay one: the caller may write to it.
-        is_shared = source.op == "placeholder" or is_view(source) or _reaches_output(source)
+        is_shared = source.op == "placeholder" or is_alias(source) or _reaches_output(source)
         if is_call(node, *_COPIES, aten.cat.default) and is_shared and _reaches_output(node):
             continue
         node.replace_all_uses_with(source)

@@ -1,0 +1,61 @@
+"""Managed collision after `shard_quant_model`, where each rank has the part of the map that leads to its own rows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchrec import JaggedTensor, KeyedJaggedTensor
+
+from recexport.batch.jagged import Bags, bags_of, keyed
+from recexport.capture.modules.containers import split
+from recexport.capture.modules.processors import only_keys
+from recexport.capture.substitution import static
+from recexport.ops.segments import constant, ids_per_key
+
+
+@static
+def _routing(collisions: Any, table: str) -> tuple[int, int, tuple[int, ...]]:
+    """How FBGEMM deals a table's ids out to the ranks: the ids in a block, the blocks, and each rank's first row."""
+    module, shards = collisions._managed_collision_modules[table], collisions._shard_metadata_per_rank
+    first, rows = shards[-1][table]
+    blocks = module.buckets()
+    return -(-module.input_size() // blocks), blocks, (*(shard[table][0] for shard in shards), first + rows)
+
+
+def _rank_of_each(collisions: Any, table: str, ids: Tensor) -> Tensor:
+    block, blocks, boundaries = _routing(collisions, table)
+    lengths = torch.ones_like(ids).sum(0, True)
+    return torch.ops.fbgemm.block_bucketize_sparse_features_inference(
+        lengths,
+        ids,
+        bucketize_pos=False,
+        sequence=True,
+        block_sizes=constant([block], ids, ids.dtype),
+        my_size=len(boundaries) - 1,
+        block_bucketize_pos=[constant(boundaries, ids, ids.dtype)],
+        return_bucket_mapping=True,
+        keep_orig_idx=True,
+        total_num_blocks=constant([blocks], ids, ids.dtype),
+    )[-1]
+
+
+def remapped_by_shard(collisions: Any, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
+    """Each id as its row in the whole table. Every rank maps all the ids, and an id's own rank has the answer."""
+    kjt, values = only_keys(features, collisions._feature_names), []
+    tables = [table for tables in collisions._sharding_tables for table in tables]
+    for table, part in zip(tables, split(kjt, collisions._table_feature_splits)):
+        own = bags_of(part)
+        ids, lengths = own.values, own.lengths.reshape(-1)
+        if collisions.need_preprocess:
+            preprocess = collisions._managed_collision_modules[table].preprocess
+            ids = preprocess({table: JaggedTensor(ids, own.weights, lengths)})[table].values()
+        ranks, rows = _rank_of_each(collisions, table, ids), torch.zeros_like(ids)
+        for rank, modules in enumerate(collisions._managed_collision_modules_per_rank):
+            # TorchRec passes each key's id count in the place of weights.
+            found = modules[table]({table: JaggedTensor(ids, ids_per_key(own.lengths, own.strides), lengths)})[table]
+            rows = torch.where(ranks == rank, found.values(), rows)
+        values.append(rows)
+    bags = bags_of(kjt)
+    # The tables' ids are as many as the batch's. This says so without a sum of symbols to prove.
+    joined = torch.cat(values).index_select(0, torch.arange(bags.values.shape[0], device=bags.values.device))
+    return keyed(kjt.keys(), Bags(joined, bags.weights, bags.lengths, bags.strides, bags.inverse))
