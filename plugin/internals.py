@@ -336,6 +336,13 @@ def for_general_sizes(mode: FakeTensorMode) -> contextlib.AbstractContextManager
     return mock.patch.object(mode.shape_env, "evaluate_expr", answer)
 
 
+def outside_the_trace() -> contextlib.AbstractContextManager[Any]:
+    """Operators then run on real tensors, and are not recorded."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    return _disable_current_modes()
+
+
 def below_autograd() -> contextlib.AbstractContextManager[Any]:
     """A dispatch mode then sees composite operators whole."""
     return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[attr-defined]
@@ -354,6 +361,13 @@ def registered_decomposition(target: torch._ops.OpOverload) -> Callable[..., Any
     from torch._decomp import decomposition_table
 
     return decomposition_table.get(target)
+
+
+def traced_numpy() -> Any:
+    """torch's version of NumPy, whose arrays hold tensors."""
+    import torch._numpy
+
+    return torch._numpy
 
 
 def is_fake(tensor: Any) -> bool:

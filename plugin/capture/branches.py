@@ -27,7 +27,7 @@ from recexport.ops.checks import require
 from recexport.ops.errors import ExportError
 from recexport.ops.lookup import LOOKUPS
 
-aten = torch.ops.aten
+aten, ops = torch.ops.aten, torch.ops.recexport
 Pair = tuple[fx.Node, fx.Node]  # of the general side, and of the special one
 Numbers = dict[sympy.Symbol, Any]
 
@@ -55,6 +55,15 @@ def _common_shapes(base: InputShapes, sides: tuple[Captured, Captured]) -> Input
         if general.implies(fact) and special.implies(fact):
             shapes = shapes.assuming(fact, where)
     return shapes
+
+
+def _with_unrelated_ties(special: InputShapes, general: InputShapes, condition: sympy.Basic) -> InputShapes:
+    """A side that ignores an input does not tie it. It keeps the other side's ties, but for the sizes that choose."""
+    choosing, first = symbols_in(*map(special.simplified, condition.free_symbols)), dict[object, sympy.Symbol]()
+    for dim, size in general.sizes.items():
+        if size.is_Symbol and special.sizes[dim].is_Symbol and special.sizes[dim] not in choosing:
+            special = special.assuming(sympy.Eq(dim, first.setdefault(size, dim)))
+    return special
 
 
 class _Alignment:
@@ -237,6 +246,7 @@ class Merger:
     """The function of the inputs and of `weights` that takes the special side where `condition` holds."""
 
     def __init__(self, base: InputShapes, condition: sympy.Basic, general: Captured, special: Captured) -> None:
+        special = dataclasses.replace(special, shapes=_with_unrelated_ties(special.shapes, general.shapes, condition))
         self.shapes = _common_shapes(base, (general, special))
         self._condition, self._sides = condition, (general, special)
         self._alignment = _Alignment(self.shapes, general, special)
@@ -263,8 +273,9 @@ class Merger:
         general, special = (side.graph for side in self._sides)
         shared = {*self._alignment.before.values(), *general.placeholders}
         if all(node in self._alignment.before for node in special.calls(*LOOKUPS)):
-            for node in general.calls(torch.ops.recexport.pooled_lookup.default):
+            for node in general.calls(ops.checked_lengths.default, ops.pooled_lookup.default):
                 if node not in shared and shared.issuperset(node.all_input_nodes):
+                    shared.add(node)
                     yield node
 
     def _cond(self, values: dict[Any, Any], dims: Numbers, numbers: Numbers) -> list[Tensor]:

@@ -5,14 +5,17 @@ As torch.fx does for `len`, they are put among the globals of the model's code, 
 
 import builtins
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
 
-from recexport.internals import is_fake
+from recexport.capture import arrays
+from recexport.capture.diagnosis import Code
+from recexport.capture.substitution import is_capturing, patched, stock, substitutes_in_export
+from recexport.internals import FakeTensor, expression_of, is_fake, is_from_data
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -87,25 +90,58 @@ def _reducing(name: str) -> Any:
 _STAND_INS = {"int": _Int, "float": _Float, "len": _len, **{name: _reducing(name) for name in ("max", "min", "sum")}}
 
 
+def _rounding(name: str) -> None:
+    usual = stock(getattr(torch.SymFloat, f"__{name}__"))
+
+    @substitutes_in_export(torch.SymFloat, f"__{name}__")
+    def rounded(number: torch.SymFloat) -> Any:
+        """As a tensor, if it comes from one. torch cannot save a graph that rounds a number."""
+        if not is_from_data(expression_of(number)):
+            return usual(number)
+        return getattr(torch.scalar_tensor(number, dtype=torch.float64), name)().long().item()  # type: ignore[arg-type]
+
+
+_rounding("ceil")
+_rounding("floor")
+_list = FakeTensor.tolist
+
+
+def _lazy_list(tensor: FakeTensor) -> Any:
+    varies = is_capturing() and tensor.dim() == 1 and not isinstance(expression_of(tensor.shape[0]), int)
+    return Listed(tensor) if varies else _list(tensor)
+
+
 class StandIns:
-    """The places where a builtin is replaced."""
+    """The globals and the methods of fake tensors that are replaced."""
 
     def __init__(self) -> None:
-        self._places: dict[tuple[int, str], dict[str, object]] = {}
-        self.lists_lazily = False
+        self._globals: dict[tuple[int, str], tuple[dict[str, object], object]] = {}
+        self._methods: dict[str, object] = {}
 
-    def add(self, namespace: dict[str, object], names: Sequence[str]) -> bool:
-        """Replace those that some code uses, given its globals and its names. Returns whether any is new."""
-        before = len(self._places), self.lists_lazily
-        own = [name for name in names if name in _STAND_INS and name not in namespace]
-        self._places |= {(id(namespace), name): namespace for name in own}
-        self.lists_lazily |= "tolist" in names
-        return before != (len(self._places), self.lists_lazily)
+    def __len__(self) -> int:
+        return len(self._globals) + len(self._methods)
+
+    def extended(self, codes: Iterable[Code]) -> "StandIns":
+        """With those too that these functions use."""
+        more = StandIns()
+        more._globals, more._methods = dict(self._globals), dict(self._methods)
+        for namespace, names in codes:
+            found = {name: _STAND_INS[name] for name in names if name in _STAND_INS and name not in namespace}
+            if "numpy" in names or any(namespace.get(name) is numpy for name in names):
+                found |= arrays.stand_ins(namespace)
+                more._methods |= arrays.TENSOR_METHODS
+            more._globals |= {(id(namespace), name): (namespace, stand_in) for name, stand_in in found.items()}
+            more._methods |= {"tolist": _lazy_list} if "tolist" in names else {}
+        return more
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
-            for (_, name), namespace in self._places.items():
-                namespace[name] = _STAND_INS[name]
-                undo.callback(namespace.pop, name)
+            for (_, name), (namespace, stand_in) in self._globals.items():
+                undo.callback(
+                    *((namespace.__setitem__, name, namespace[name]) if name in namespace else (namespace.pop, name))
+                )
+                namespace[name] = stand_in
+            for name, method in self._methods.items():
+                undo.enter_context(patched(FakeTensor, name, method))
             yield

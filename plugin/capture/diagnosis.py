@@ -6,6 +6,7 @@ import re
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -14,6 +15,7 @@ from recexport.ir.source import LIBRARIES, is_machinery
 from recexport.ops.errors import ExportError
 
 _COMPILE = 'use torch.compile(model, backend="recexport")'
+_READS_DATA = re.compile(r"\.numpy\(\)|torch._numpy|data pointer|not allocated|unhashable type: non-nested SymInt")
 UNUSUAL_TENSOR_HINT = (
     "use plain tensors: index_add over the indices and values of a sparse one, and padding with a mask for a nested "
     f"one; or {_COMPILE}"
@@ -22,6 +24,17 @@ UNUSUAL_TENSOR_HINT = (
 
 class ModelRaised(ExportError):
     """The model, or an operator, raises on tensors of these sizes. Any other ExportError is a limit of ours."""
+
+
+class Code(NamedTuple):
+    """A function's globals, and the names that it uses."""
+
+    namespace: dict[str, Any]
+    names: tuple[str, ...]
+
+    @staticmethod
+    def of(frame: FrameType) -> "Code":
+        return Code(frame.f_globals, frame.f_code.co_names)
 
 
 def users_frame(frames: Sequence[FrameType]) -> FrameType | None:
@@ -48,6 +61,15 @@ def locate(frames: Iterable[tuple[FrameType, int]], paths: dict[nn.Module, str])
     return f"{module or line.name}, {line.filename}:{line.lineno}: {line.line}"
 
 
+def code_that_converted(error: ExportError) -> Code | None:
+    """The model's code in which tracing failed, if it may have given a tensor or a size to Python or to NumPy."""
+    cause = error.__context__
+    if cause is None or not (isinstance(cause, TypeError) or _READS_DATA.search(str(cause))):
+        return None
+    frame = users_frame([frame for frame, _ in traceback.walk_tb(cause.__traceback__)][::-1])
+    return frame and Code.of(frame)
+
+
 def _first_sentence(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [""])[0][:300]
 
@@ -59,7 +81,9 @@ def explained(paths: dict[nn.Module, str]) -> Iterator[None]:
         yield
     except Exception as error:
         where, said = locate(traceback.walk_tb(error.__traceback__), paths), _first_sentence(error)
-        operator = re.search(r"\b(?!aten)(\w+(?:::|\.)\w+)(?:\.default)?", said.removeprefix("There was no fake impl"))
+        operator = re.search(
+            r"\b(?!aten|e\.g|torch\.)(\w+(?:::|\.)\w+)(?:\.default)?", said.removeprefix("There was no fake impl")
+        )
         if isinstance(error, ExportError):
             raise error.located(where) from None
         if found := re.search(r"(?i)\b(sparse|nested)(?:_?tensor|_coo|_csr|cpu|meta| tensor| layout)", said):
@@ -79,7 +103,7 @@ def explained(paths: dict[nn.Module, str]) -> Iterator[None]:
                 where=where,
                 hint="write it with torch's operators, or give it a fake with torch.library.register_fake",
             ) from None
-        if re.search(r"\.numpy\(\)|data pointer|not allocated|unhashable type: non-nested SymInt", str(error)):
+        if _READS_DATA.search(str(error)):
             raise ExportError(
                 "the model's Python code reads a tensor's values or a size that varies, as NumPy does, "
                 "so a trace would hold for the example alone",

@@ -1,28 +1,65 @@
 """The model's calls of torch's functions while it is exported: a few are changed, and the current one is known."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from recexport.capture.conversions import Listed
 from recexport.capture.modules.recurrent import Pieces
-from recexport.internals import below_autograd, expression_of, hint_of
+from recexport.internals import below_autograd, expression_of, hint_of, is_fake, outside_the_trace
 from recexport.ir.recurrent import RECURRENT
 
 _RECURRENT = {operator.overloadpacket.__name__: operator for operator in RECURRENT}
 
 
+def _position(bound: Any, size: Any) -> Any:
+    """A slice's bound from the data, as a position in [0, size]."""
+    bound = bound.item() if is_fake(bound) else bound
+    if (
+        hint_of(bound) is not None
+        or bound is None
+        or statically_known_true(bound >= 0)
+        or statically_known_true(bound < 0)
+    ):
+        return bound
+    held = torch.scalar_tensor(bound, dtype=torch.int64)
+    position = torch.where(held < 0, held + size, held).clamp(0, size).item()
+    torch._check(position >= 0)
+    torch._check(position <= size)
+    return position
+
+
+def _with_known_slices(tensor: Tensor, index: Any) -> Any:
+    """torch gives a slice by a number of unknown sign a size of its own, and loses track of that in a second trace."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    if not any(
+        isinstance(x, slice) and any(isinstance(n, torch.SymInt | Tensor) for n in (x.start, x.stop)) for x in items
+    ):
+        return index
+    widths = [
+        x.dim() if isinstance(x, Tensor) and x.dtype == torch.bool else int(x is not None and x is not ...)
+        for x in items
+    ]
+    widths = [tensor.dim() - sum(widths) if x is ... else width for x, width in zip(items, widths)]
+    for at, (item, dim) in enumerate(zip(items, itertools.accumulate(widths, initial=0))):
+        if isinstance(item, slice):
+            items[at] = slice(*(_position(bound, tensor.shape[dim]) for bound in (item.start, item.stop)), item.step)
+    return tuple(items)
+
+
 class Interception(TorchFunctionMode):
-    def __init__(self, on_squeeze: Callable[[sympy.Basic], None], lists_lazily: bool) -> None:
+    def __init__(self, on_squeeze: Callable[[sympy.Basic], None]) -> None:
         """`on_squeeze` hears of each varying size that a `squeeze` takes not to be 1."""
         super().__init__()
         self.function: str | None = None
-        self._on_squeeze, self._lists_lazily = on_squeeze, lists_lazily
+        self._on_squeeze = on_squeeze
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # a branch of torch.cond
@@ -34,8 +71,11 @@ class Interception(TorchFunctionMode):
             if name in _RECURRENT and not isinstance(args[3], Sequence):
                 with below_autograd():  # so that it stays whole, and is not run step by step
                     return _RECURRENT[name](*args)
-            if name == "tolist" and self._lists_lazily and args[0].dim() == 1:
-                return func(*args) if isinstance(expression_of(args[0].shape[0]), int) else Listed(args[0])
+            if name in ("__getitem__", "__setitem__"):
+                args = (args[0], _with_known_slices(args[0], args[1]), *args[2:])
+            if name in ("numpy", "__array__") and not is_fake(args[0]):
+                with outside_the_trace():
+                    return func(*args, **(kwargs or {}))
             if name == "split" and isinstance(args[1], Listed) and not (kwargs or {}).get("dim") and not any(args[2:]):
                 return Pieces(args[0], args[1].tensor)
             return func(*args, **(kwargs or {}))

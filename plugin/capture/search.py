@@ -14,12 +14,12 @@ from recexport.batch.tree import Leaf, Tree
 from recexport.capture.branches import Captured, Merger, computes_the_same, fit_results
 from recexport.capture.call import Call
 from recexport.capture.conversions import StandIns
-from recexport.capture.diagnosis import ModelRaised
+from recexport.capture.diagnosis import ModelRaised, code_that_converted
 from recexport.capture.sizes.counts import with_counts_of_ids
 from recexport.capture.sizes.guards import Guard, Kind, is_shortcut
 from recexport.capture.sizes.shapes import InputShapes, Symbols, holds_at, symbols_in
 from recexport.capture.state import Attributes
-from recexport.capture.substitution import keeps_views, with_views
+from recexport.capture.substitution import with_views
 from recexport.capture.tracer import Trace
 from recexport.capture.writes import writes_to_a_part
 from recexport.ir.equivalence import Comparison
@@ -29,7 +29,7 @@ from recexport.passes.canonicalize.simplify import simplify
 
 MOST_BRANCHES = 8
 _MOST_TRIES = 4  # of sizes for the other side of a branch, and of inputs that may be broadcast
-_NEVER_BROADCASTS = re.compile("cat|stack|view|reshape|lookup|^$")
+_RESHAPES, _JOINS = re.compile("view|reshape|unflatten"), re.compile("cat|stack|lookup")
 _HINT = (
     "use x.size(0) as it is, with no loop over it; "
     "or, for a size that never varies, pass dynamic_shapes with Dim.STATIC"
@@ -48,15 +48,19 @@ def _is_equation(guard: Guard) -> bool:
     return isinstance(guard.condition, sympy.Eq) and guard.kind not in (Kind.BRANCH, Kind.SQUEEZE)
 
 
+def _has_a_new_small_size(shapes: InputShapes, before: InputShapes) -> bool:
+    return not shapes.small() <= before.hints.keys()
+
+
 def _required(shapes: InputShapes, guards: Sequence[Guard]) -> InputShapes:
     """`shapes`, with the guards that no request may break. It stops at a new size that is 0 or 1 in this trace."""
-    quotients = len(shapes.quotients)
+    start = shapes
     for guard in guards:
         is_at_a_small_size = guard.kind is Kind.OPERATOR and getattr(guard.condition, "rhs", None) in (0, 1)
         is_at_a_small_size &= symbols_in(shapes.simplified(guard.condition)) <= shapes.small()
         if (_is_equation(guard) and not is_at_a_small_size) or guard.kind is Kind.CHECK:
             shapes = shapes.assuming(guard.condition, guard.where)
-        if len(shapes.quotients) > quotients and shapes.small():
+        if _has_a_new_small_size(shapes, start):
             return shapes
     for guard in guards:
         condition = shapes.simplified(guard.condition) if guard.kind is Kind.OPERATOR else None
@@ -125,7 +129,7 @@ class Search:
                 attributes.restore()
 
         with self._scope():
-            return trace.run(call_once, self._like, lists_lazily=self._stand_ins.lists_lazily)
+            return trace.run(call_once, self._like)
 
     @contextlib.contextmanager
     def _scope(self) -> Iterator[None]:
@@ -134,26 +138,29 @@ class Search:
 
     def _trace(self, shapes: InputShapes) -> Trace:
         """Trace the model. It is traced again if it turns out to convert sizes, or to write to a part of its batch."""
-        while True:
-            trace = Trace(self._call.model, shapes)
-            self._first = self._first or trace
+        trace, failure = Trace(self._call.model, shapes), None
+        self._first = self._first or trace
+        try:
+            self._calling(trace)
+        except ExportError as error:
+            failure = error
+        if not failure and not self._needs_views and writes_to_a_part(trace.program.graph):
+            self._needs_views = True
+            return self._trace(shapes)
+        codes = [guard.code for guard in (*trace.guards, trace.stopped_at) if guard and guard.kind is Kind.CONVERSION]
+        before = self._stand_ins
+        self._stand_ins = before.extended(filter(None, [*codes, failure and code_that_converted(failure)]))
+        if len(self._stand_ins) > len(before):
+            self._first = None if self._first is trace else self._first
             try:
-                self._calling(trace)
+                return self._trace(shapes)
             except ExportError:
-                if not self._replace_builtins(trace):
+                if failure:
                     raise
-                continue
-            if not self._needs_views and not keeps_views() and writes_to_a_part(trace.program.graph):
-                self._needs_views = True
-            elif not self._replace_builtins(trace):
-                return trace
-
-    def _replace_builtins(self, trace: Trace) -> bool:
-        """Replace those that may have fixed a size. Returns whether there are any."""
-        varying = symbols_in(*map(trace.shapes.simplified, trace.shapes.must_vary))
-        fixing = [guard for guard in trace.guards if symbols_in(trace.shapes.simplified(guard.condition)) & varying]
-        conversions = [guard for guard in (*fixing, trace.stopped_at) if guard and guard.kind is Kind.CONVERSION]
-        return sum(self._stand_ins.add(guard.namespace, guard.names) for guard in conversions) > 0
+                self._stand_ins = before  # what was converted may be a size that need not vary
+        if failure:
+            raise failure
+        return trace
 
     def _refuse_state(self, captured: Captured) -> None:
         """Refuse a model whose later calls compute something else than its first."""
@@ -182,7 +189,7 @@ class Search:
         later = Trace(self._call.model, captured.shapes)
         try:
             with self._scope():
-                graph = later.run(call_again, self._like, lists_lazily=self._stand_ins.lists_lazily).graph(later.shapes)
+                graph = later.run(call_again, self._like).graph(later.shapes)
         except ExportError as error:
             raise refusal(error._where) from None
         comparison = Comparison(captured.graph, captured.size, graph, lambda size: later.size(size, later.shapes))
@@ -203,11 +210,14 @@ class Search:
         """The capture that starts from these hints. The dimensions in `tried` are 1 in the example."""
         trace = trace or self._trace(shapes)
         required = _required(shapes, trace.guards)
-        is_at_a_small_size = len(required.quotients) > len(shapes.quotients) and required.small()
-        for position, guard in enumerate(() if is_at_a_small_size else trace.guards):
+        for position, guard in enumerate(trace.guards):
             if not _is_open(guard, shapes, required):
                 continue
             base = _required(shapes, trace.guards[:position])
+            if _has_a_new_small_size(base, shapes) or (
+                guard.kind is Kind.OPERATOR and _has_a_new_small_size(required, shapes)
+            ):
+                break  # what was assumed there says little of other sizes
             if _is_open(guard, base, required):
                 if symbols_in(base.simplified(guard.condition)) <= symbols_in(*map(base.simplified, tried)):
                     raise _NotBroadcast("the model's way depends on a size that is 1 in the example", where=guard.where)
@@ -306,7 +316,7 @@ class Search:
         if ones:
             yield shapes.fixed(ones).enlarged(in_proportion=False), frozenset()
         # Proportions miss such relations as offsets being one longer, which a trace of the example itself shows.
-        with contextlib.suppress(ModelRaised):
+        with contextlib.suppress(ModelRaised, Specialised):
             found = _required(shapes, self._trace(shapes).guards)
             self._refuse_specialised(shapes, found)
             yield found.enlarged(in_proportion=False), frozenset()
@@ -329,18 +339,26 @@ class Search:
         raise min(errors, key=lambda error: (not isinstance(error, Specialised), isinstance(error, _NotBroadcast)))
 
     def for_example(self, shapes: InputShapes) -> Captured:
-        """An example of one sample cannot say whether an input is broadcast. Where it may be, both ways are kept."""
+        """An example of one sample cannot show that an input is broadcast, or has several rows for each sample."""
         captured = self.captured(shapes)
-        assert self._first is not None
-        ties = [tie for tie in _ties(shapes, self._first.guards) if not _NEVER_BROADCASTS.search(tie[0].function or "")]
-        if not 0 < len(ties) < _MOST_TRIES:
-            return captured
-        guard, *groups = ties[-1]
-        if not all(shapes.hints[symbol] == 1 and captured.shapes.sizes[symbol] != 1 for g in groups for symbol in g):
-            return captured
-        for group in groups:
-            with contextlib.suppress(ExportError):
-                broadcast = self._at(shapes.fixed(group).enlarged(in_proportion=True))
-                condition = sympy.Eq(min(group, key=str), 1)
-                captured = self._merged(shapes.enlarged(in_proportion=True), condition, captured, broadcast, guard)
+        ties = [
+            (guard, groups)
+            for guard, *groups in _ties(shapes, self._first.guards if self._first else [])
+            if all(shapes.hints[s] == 1 and symbols_in(captured.shapes.sizes[s]) for group in groups for s in group)
+        ]
+        enlarged = shapes.enlarged(in_proportion=True)
+        for _, groups in [tie for tie in ties if _RESHAPES.search(tie[0].function or "")][-1:]:
+            for group in groups:
+                with contextlib.suppress(ExportError):
+                    return self._at(dataclasses.replace(enlarged, hints=enlarged.hints | dict.fromkeys(group, 6)))
+        broadcasts = [
+            tie
+            for tie in ties
+            if not _JOINS.search(tie[0].function or "cat") and not _RESHAPES.search(tie[0].function or "")
+        ]
+        for guard, groups in broadcasts[-1:] if len(broadcasts) < _MOST_TRIES else ():
+            for group in groups:
+                with contextlib.suppress(ExportError):
+                    one_row = self._at(shapes.fixed(group).enlarged(in_proportion=True))
+                    captured = self._merged(enlarged, sympy.Eq(min(group, key=str), 1), captured, one_row, guard)
         return captured

@@ -46,7 +46,11 @@ def capture(
     shapes = first_shapes(call, dynamic_shapes)
 
     with tracing(options), substituted_in_export(), torch.inference_mode(False), torch.no_grad():
-        captured = Search(call).for_example(shapes)
+        try:
+            captured = Search(call).for_example(shapes)
+        except ExportError as error:
+            error.__class__ = ExportError  # its kinds are for the search alone
+            raise
     graph, trace = captured.graph, captured.trace
     refusals.refuse_unlowered(graph)
     graph.rename(graph.inputs, call.names)

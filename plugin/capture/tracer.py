@@ -107,7 +107,7 @@ class Trace:
             self.checks.append(guard)
 
     @contextlib.contextmanager
-    def _listening(self, fake: Tensor, lists_lazily: bool) -> Iterator[None]:
+    def _listening(self, fake: Tensor) -> Iterator[None]:
         def here(condition: sympy.Basic) -> Guard:
             return guard_here(condition, calls.function, self._paths)
 
@@ -125,13 +125,11 @@ class Trace:
             self.stopped_at = here(claim)
             return None
 
-        calls = Interception(on_squeeze, lists_lazily)
+        calls = Interception(on_squeeze)
         with on_each_guard(fake, lambda found: self._record(here(found))), on_unknown_claim(fake, answer), calls:
             yield
 
-    def run(
-        self, function: Function, like: Sequence[Tensor], weights: Sequence[Tensor] = (), lists_lazily: bool = False
-    ) -> "Trace":
+    def run(self, function: Function, like: Sequence[Tensor], weights: Sequence[Tensor] = ()) -> "Trace":
         """Trace `function` on tensors of the types of `like`."""
         shapes = self.shapes
         inputs = [tensor.new_empty(list(map(shapes.hint, shape))) for tensor, shape in zip(like, shapes.dims)]
@@ -142,7 +140,7 @@ class Trace:
         def call_model(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
             given = len(inputs) + len(weights)
             self._assume_shapes(tensors[: len(inputs)], tensors[given:])
-            with self._listening(tensors[0], lists_lazily):
+            with self._listening(tensors[0]):
                 self.result = function(list(tensors[:given]), self.results)
             return tuple(leaf.tensor for leaf in self.results)
 

@@ -20,6 +20,7 @@ from recexport.files.vetting import vet_graph
 from recexport.internals import deserialize_program, saved_tensors, tensor_metadata
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import value, weight_name
+from recexport.ir.source import failures_explained
 from recexport.ops.errors import ExportError
 
 FORMAT_VERSION = 1
@@ -72,7 +73,8 @@ def _skeleton(graph: Graph) -> dict[str, bytes]:
     """What torch.export.save writes but for the weights' contents, each of which it would copy."""
     stubs = {name: torch.zeros(1) for name in graph.weights}
     buffer = io.BytesIO()
-    torch.export.save(Graph(graph.module, stubs, graph.ranges).to_exported(), buffer)
+    with failures_explained("saving the graph", "write that step with other operators, or use save_torchscript"):
+        torch.export.save(Graph(graph.module, stubs, graph.ranges).to_exported(), buffer)
     with zipfile.ZipFile(buffer) as file:
         return {name.partition("/")[2]: file.read(name) for name in file.namelist()}
 

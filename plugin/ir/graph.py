@@ -150,7 +150,13 @@ class Graph:
 
     def decomposed(self, table: dict[Any, Callable[..., Any]]) -> "Graph":
         """Traced again, with the operators in `table` replaced."""
-        return Graph.from_exported(redecomposed(self.to_exported(), table))
+        graph = Graph.from_exported(redecomposed(self.to_exported(), table))
+        # torch asserts each fact about a size again, without the line that checks it.
+        lines = {str(value(n.args[0])): n.meta.get("stack_trace") for n in self.calls(aten._assert_scalar.default)}
+        for node in graph.calls(aten._assert_scalar.default):
+            if line := lines.get(str(value(node.args[0]))):
+                node.meta["stack_trace"] = line
+        return graph
 
     @staticmethod
     def from_exported(program: ExportedProgram) -> "Graph":

@@ -3,10 +3,11 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 
+import numpy
 import sympy
 import torch
 from torch import fx
@@ -15,14 +16,14 @@ from torch.fx.traceback import NodeSource
 import recexport
 from recexport import decomps, ops
 from recexport.ir.graph import Graph
-from recexport.ops.errors import ExportError
+from recexport.ops.errors import ExportError, InputError
 
 
 def _folders(*packages: ModuleType) -> tuple[str, ...]:
     return tuple(f"{Path(str(package.__file__)).parent}{os.sep}" for package in packages)
 
 
-_MACHINERY = (*_folders(torch, sympy, recexport, ops, decomps), contextlib.__file__, "<")
+_MACHINERY = (*_folders(torch, numpy, sympy, recexport, ops, decomps), contextlib.__file__, "<")
 LIBRARIES = (f"{os.sep}torchrec{os.sep}", f"{os.sep}fbgemm_gpu{os.sep}")
 
 
@@ -30,15 +31,19 @@ def is_machinery(file: str) -> bool:
     return file.startswith(_MACHINERY) and not file.startswith(("<stdin", "<string", "<ipython"))
 
 
-def locate_node(node: fx.Node) -> str | None:
-    """The user's module and line that made a node."""
-    lines = re.findall(r'File "(.*)", line (\d+), in \S+\n\s*(.*)', node.meta.get("stack_trace") or "")
+def _users_line(stack_trace: str) -> str | None:
+    lines = re.findall(r'File "(.*)", line (\d+), in \S+\n\s*(.*)', stack_trace)
     theirs = [line for line in lines if not is_machinery(line[0])]
     own = [line for line in theirs if not any(part in line[0] for part in LIBRARIES)] or theirs
+    return "{}:{}: {}".format(*own[-1]) if own else None
+
+
+def locate_node(node: fx.Node) -> str | None:
+    """The user's module and line that made a node."""
     modules = (node.meta.get("nn_module_stack") or {}).values()
     stack = [(path, getattr(kind, "__name__", kind)) for path, kind in modules if path]  # Dynamo gives classes
     module = stack and f"{stack[-1][1].rpartition('.')[2]} ({stack[-1][0].partition('.')[2] or 'the model'})"
-    return ", ".join(part for part in (module, own and "{}:{}: {}".format(*own[-1])) if part) or None  # type: ignore[misc]
+    return ", ".join(filter(None, (module or None, _users_line(node.meta.get("stack_trace") or "")))) or None
 
 
 def refuse_operators(graph: Graph, is_refused: Callable[[str], bool], why: str) -> None:
@@ -52,6 +57,20 @@ def refuse_operators(graph: Graph, is_refused: Callable[[str], bool], why: str) 
                         where=locate_node(node),
                         hint="write it with torch's operators, or with those in docs/operators.md",
                     )
+
+
+@contextlib.contextmanager
+def failures_explained(step: str, hint: str) -> Iterator[None]:
+    """Turn what torch raises while it rewrites or writes out a graph into an ExportError, which has it as context."""
+    try:
+        yield
+    except (ExportError, InputError, OSError, MemoryError, torch.OutOfMemoryError, Warning):
+        raise
+    except Exception as error:
+        said = str(error).strip().partition("\n")[0][:300]
+        raise ExportError(
+            f"{step} failed with {type(error).__name__}: {said}", where=_users_line(str(error)), hint=hint
+        ) from None
 
 
 def _came_from(sources: Iterable[NodeSource], prefix: str) -> bool:

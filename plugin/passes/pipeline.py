@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from recexport.decomps import decompositions
 from recexport.ir.graph import Graph
 from recexport.ir.layouts import layouts_kept
-from recexport.ir.source import refuse_operators
+from recexport.ir.source import failures_explained, refuse_operators
 from recexport.passes.canonicalize.arithmetic import arithmetic
 from recexport.passes.canonicalize.cancel_offsets import cancel_offsets
 from recexport.passes.canonicalize.decompose import decompose
@@ -124,7 +124,8 @@ def to_portable(graph: Graph, shared_rows: SharedRows) -> tuple[Graph, list[str]
     runner.run(repack_int8)
     runner.run(group_features, OPTIMIZE_FOR_TORCH)
     runner.run(join_features, OPTIMIZE_FOR_TORCH)
-    runner.graph = runner.graph.decomposed(decompositions())
+    with failures_explained("writing the graph in torch's own operators", "compile() needs no such step"):
+        runner.graph = runner.graph.decomposed(decompositions())
     refuse_operators(runner.graph, lambda namespace: namespace not in _SHIP_WITH_TORCH, "does not ship with torch")
     run_passes(runner.graph, [simplify, merge_calls, name_weights])
     runner.run(skip_concatenations, OPTIMIZE_FOR_TORCH)

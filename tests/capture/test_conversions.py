@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from routes import Forward, check_routes
-from torch import nn, randn
+from torch import randn
 from torch.nn.utils.rnn import pad_sequence
 
 import recexport
@@ -23,7 +23,7 @@ WIDTHS = {
     "max": lambda lengths: max(lengths),
     "max of a list": lambda lengths: max(lengths.tolist()),
     "at most": lambda lengths: min(int(lengths.max()), 4),
-    "rounded up": lambda lengths: int(math.ceil(float(lengths.max()) / 3)) * 3,
+    "rounded up": lambda lengths: math.ceil(float(lengths.max()) / 3) * 3,
 }
 
 
@@ -76,9 +76,8 @@ def test_numpy_makes_a_constant(name, tmp_path):
     check_routes(Forward(CONSTANTS[name], plain=randn(9)), (randn(2, 9),), [(randn(1, 9),), (randn(5, 9),)], tmp_path)
 
 
-@pytest.mark.parametrize("read", [lambda self, x: x.numpy(), lambda self, x: self.layer.bias.detach().numpy()])
-def test_numpy_of_a_batch_or_a_weight_is_refused(read):
-    model = Forward(lambda self, x: x + torch.from_numpy(read(self, x)), layer=nn.Linear(1, 3))
+def test_numpy_that_torch_cannot_trace_is_refused():
+    model = Forward(lambda self, x: torch.from_numpy(np.apply_along_axis(sorted, 1, x.numpy())))
     with pytest.raises(recexport.ExportError, match=f"(?s)as NumPy does.*{__file__}"):
         recexport.export(model, (randn(2, 3),))
 

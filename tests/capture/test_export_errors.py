@@ -7,6 +7,7 @@ import pytest
 import torch
 from batches import WIDTH, Requests, assert_same
 from models import Apply, bag_collection, dlrm, pooled, quantized
+from routes import Forward
 from torch import nn
 from torch.fx.experimental import _config as shape_config
 from torchrec import KeyedJaggedTensor
@@ -32,22 +33,6 @@ def branches_on_a_value(self, dense, kjt):
     return dense if dense.sum() > 0 else -dense
 
 
-def branches_on_the_batch_size(self, dense, kjt):
-    return dense if dense.size(0) < 100 else -dense
-
-
-def branches_on_one_sample(self, dense, kjt):
-    return dense if dense.size(0) == 1 else dense - dense.mean(0)
-
-
-def singles_out_one_size(self, dense, kjt):
-    return dense if dense.size(0) == 777 else -dense
-
-
-def branches_on_no_ids(self, dense, kjt):
-    return dense if kjt.values().numel() == 0 else -dense
-
-
 def loops_over_samples(self, dense, kjt):
     return [dense[row] for row in range(len(dense))]
 
@@ -57,7 +42,23 @@ def lists_the_bags(self, dense, kjt):
 
 
 def fixes_the_id_count(self, dense, kjt):
-    return torch.zeros(int(kjt.values().numel()))
+    return torch.tensor([0.0 for _ in range(kjt.values().numel())])
+
+
+def branches_on_the_longest_bag(self, dense, kjt):
+    return dense if int(kjt.lengths().max()) > 1 else -dense
+
+
+def branches_on_a_count(self, dense, kjt):
+    return dense if kjt["item"].values().numel() else -dense
+
+
+def multiplies_a_sparse_tensor(self, dense, kjt):
+    return torch.sparse.mm(dense.to_sparse(), dense.T)
+
+
+def makes_a_nested_tensor(self, dense, kjt):
+    return torch.nested.nested_tensor_from_jagged(kjt.values(), kjt.offsets()).to_padded_tensor(0, (9, 9))
 
 
 def calls_an_operator_without_a_fake(self, dense, kjt):
@@ -73,10 +74,10 @@ class Unlisted(nn.Module):
     ("function", "message"),
     [
         (branches_on_a_value, "depends on data"),
-        (branches_on_the_batch_size, r"holds only while dense.size\(0\) < 100"),
-        (branches_on_one_sample, r"holds only while .*dense.size\(0\)"),
-        (singles_out_one_size, r"holds only while Ne\(dense.size\(0\), 777"),
-        (branches_on_no_ids, r"holds only while .*kjt_values.size\(0\)"),
+        (branches_on_the_longest_bag, "depends on data"),
+        (branches_on_a_count, "depends on data"),
+        (multiplies_a_sparse_tensor, "computes with a sparse tensor"),
+        (makes_a_nested_tensor, "computes with a nested tensor"),
         (loops_over_samples, r"specialises dense.size\(0\)"),
         (lists_the_bags, r"specialises kjt_lengths.size\(1\)"),
         (fixes_the_id_count, r"specialises kjt_values.size\(0\)"),
@@ -110,6 +111,102 @@ def test_a_model_that_is_not_ready_to_serve(layer, message):
         recexport.export(model, Requests().example())
     assert f"{type(layer).__name__} (layer)" in str(caught.value)
     assert_same(dict(model.named_buffers()), before)
+
+
+def sign_by_branch(self, x):
+    return x if x.sum() > 0 else -x
+
+
+def sign_by_cond(self, x):
+    return torch.cond(x.sum() > 0, torch.clone, torch.neg, (x,))
+
+
+def by_sparse_product(self, x):
+    return torch.sparse.mm(self.links, x.T).T
+
+
+def by_index_add(self, x):
+    return torch.zeros_like(x).index_add(1, self.indices[0], x[:, self.indices[1]] * self.values)
+
+
+def layers(change=lambda layer: layer):
+    torch.manual_seed(0)
+    return Forward(lambda self, x: self.layer(x), layer=change(nn.Sequential(nn.Linear(4, 2))))
+
+
+def with_links(function, *names):
+    links = torch.eye(4).roll(1, 0).to_sparse() * 2
+    model, parts = Forward(function), {"links": links, "indices": links.indices(), "values": links.values()}
+    for name in names:
+        model.register_buffer(name, parts[name])
+    return model
+
+
+def by_compile(model, x):
+    return torch.compile(model, backend="recexport")
+
+
+def exporting(other):
+    return lambda model, x: recexport.export(other(), (x,))
+
+
+def quantized_dynamically(layer):
+    return torch.ao.quantization.quantize_dynamic(layer, {nn.Linear})
+
+
+@pytest.mark.parametrize(
+    ("make", "hint", "follow"),
+    [
+        (lambda: Forward(sign_by_branch), "torch.cond", exporting(lambda: Forward(sign_by_cond))),
+        (lambda: Forward(sign_by_branch), "torch.compile", by_compile),
+        (
+            lambda: with_links(by_sparse_product, "links"),
+            "index_add",
+            exporting(lambda: with_links(by_index_add, "indices", "values")),
+        ),
+        (lambda: with_links(by_sparse_product, "links"), "torch.compile", by_compile),
+        (lambda: layers(torch.jit.script), "as it was before torch.jit.script", exporting(layers)),
+        (
+            lambda: layers(quantized_dynamically),
+            'export the float model, and call compile(precision="int8")',
+            lambda model, x: recexport.export(layers(), (x,)).compile(precision="int8"),
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+@torch.no_grad()
+def test_a_hint_works_when_it_is_followed(make, hint, follow):
+    model, x = make(), torch.rand(3, 4)
+    with pytest.raises(recexport.ExportError) as caught:
+        recexport.export(model, (x,))
+    _, where, said = str(caught.value).splitlines()
+    assert type(caught.value) is recexport.ExportError and ".py:" in where and hint in said
+    run = follow(model, x)
+    for request in (torch.rand(5, 4), -torch.rand(2, 4)):
+        assert_same(run(request), model(request), atol=0.03)
+
+
+def test_a_size_that_never_varies_may_be_declared_static():
+    model, x = Forward(lambda self, x: torch.stack([row.cumsum(0) for row in x])), torch.rand(3, 4)
+    with pytest.raises(recexport.ExportError, match=r"Dim\.STATIC"):
+        recexport.export(model, (x,))
+    assert_same(recexport.export(model, (x,), dynamic_shapes=({0: torch.export.Dim.STATIC},))(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "make", [torch.Tensor.to_sparse, lambda x: torch.nested.as_nested_tensor(x, layout=torch.jagged)]
+)
+def test_an_input_that_is_no_plain_tensor(make):
+    with pytest.raises(recexport.ExportError, match=r"args_0 is a (sparse|nested) tensor"):
+        recexport.export(Forward(lambda self, x: x * 2), (make(torch.rand(3, 4)),))
+
+
+def test_what_torch_cannot_save_is_an_export_error(tmp_path):
+    program = recexport.export(Forward(lambda self, x: x.new_ones(round(x.size(0) / 3))), (torch.rand(7),))
+    with pytest.raises(recexport.ExportError, match=r"(?s)saving the graph failed.*save_torchscript"):
+        program.save(tmp_path / "model.pt2")
+    program.save_torchscript(tmp_path / "model.pt")
+    assert torch.jit.load(tmp_path / "model.pt")(torch.rand(11))[0].shape == (4,)
 
 
 def test_an_operator_of_the_users_runs_but_is_not_portable():

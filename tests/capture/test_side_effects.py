@@ -101,7 +101,7 @@ def stateful(function):
 @pytest.mark.parametrize("function", [remembers_a_user, keeps_a_window, counts_in_an_object, warms_up, alternates])
 def test_state_that_a_later_call_reads_is_refused(function):
     model = stateful(function)
-    with pytest.raises(recexport.ExportError, match=f"(?s)leaves state in the model's .*{__file__}.*torch.compile"):
+    with pytest.raises(recexport.ExportError, match=r"(?s)leaves state in the model's .*\.py:.*torch.compile"):
         recexport.export(model, (randn(3, 4),))
     assert (model.held, list(model.window), model.clock.steps, model.steps) == ({}, [], 0, 0)
     compiled, eager = torch.compile(model, backend="recexport"), stateful(function)

@@ -59,7 +59,7 @@ def check_routes(model, example, requests, folder, refused=(), files=artifacts, 
             with pytest.raises(recexport.InputError):
                 run(*request)
         for run in flat.values():
-            with pytest.raises(Exception, match="bad batch|invalid dimensions"):
+            with pytest.raises(Exception, match=r"bad batch|ONNXRuntimeError"):
                 run(*request)
     return program
 

@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 from recexport.backends.aoti.shims import shims_of
 from recexport.backends.aoti.source import carry_exceptions, edit_wrapper
 from recexport.internals import fake_mode_of, operators_at_general_sizes, sizes_of_0_and_1_dynamic
+from recexport.ir.source import failures_explained
 from recexport.ops.errors import ExportError
 
 _OPTIONS = {
@@ -89,6 +90,7 @@ def compile_library(
     known = {name: setting for name, setting in _OPTIONS_IF_KNOWN.items() if name in config._config}  # type: ignore[attr-defined]
     with (
         _compiling,
+        failures_explained("AOTInductor", "use compile() for a CPU, save_torchscript or save_onnx"),
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(AotCodeCompiler, "compile", edited),
         _sizes_left_dynamic(module),

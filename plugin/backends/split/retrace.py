@@ -9,6 +9,7 @@ from recexport.backends.split.sizes import Sizes, evaluated, symbols_in
 from recexport.internals import sizes_of_0_and_1_dynamic
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import argument, shape_of, value, weight_name
+from recexport.ir.source import failures_explained
 
 aten = torch.ops.aten
 _WHOLE = (0, 2**63 - 1, 1)
@@ -61,7 +62,8 @@ def retraced(graph: Graph, sizes: Sizes, *, nonempty: bool = False) -> Graph:
         return torch.empty(shape, dtype=value(node).dtype, device=value(node).device)
 
     dynamic = tuple({dim: Dim.DYNAMIC(min=low) for dim, low in dims.items()} for dims in varying)
-    with sizes_of_0_and_1_dynamic(), torch.no_grad():
+    explained = failures_explained("tracing the dense side alone", "compile() for a CPU and portable() make no cut")
+    with explained, sizes_of_0_and_1_dynamic(), torch.no_grad():
         tensors = tuple(map(example_of, graph.placeholders))
         program = torch.export.export(Stage(), tensors, dynamic_shapes=(dynamic,) if tensors else None, strict=False)
     result = Graph.from_exported(program)

@@ -15,6 +15,7 @@ from recexport.ir.graph import Graph
 from recexport.ir.nodes import is_number, weight_name
 from recexport.ir.partition import Assignment, Partition, Subgraph
 from recexport.ir.printing import operator_counts
+from recexport.ir.source import failures_explained
 from recexport.passes.narrow_matmuls import NARROW_TYPES, is_matmul, narrow_matmuls
 
 aten = torch.ops.aten
@@ -60,7 +61,7 @@ def _wrap_negative_indices(graph: Graph) -> None:
 def decomposed(library: Library, graph: Graph, precision: str) -> Graph:
     """Lower a stage as far as is possible without the weights' values."""
     program = library.before_decomposing(on_device(graph, CPU).to_exported())
-    with sizes_of_0_and_1_dynamic():
+    with failures_explained("lowering for TensorRT", 'use dense="inductor"'), sizes_of_0_and_1_dynamic():
         graph = Graph.from_exported(program.run_decompositions(corrected(library.decompositions())))
     _wrap_negative_indices(graph)
     if precision in NARROW_TYPES:

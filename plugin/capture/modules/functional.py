@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.nn import functional
+from torch.nn.modules import transformer
 
 import recexport.ops.lookup  # noqa: F401
 from recexport.batch.jagged import lengths_between
@@ -113,6 +114,12 @@ def tensor_split(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]
 def attention_has_fast_path() -> bool:
     """Turn off the fused attention kernels: they have no decomposition, and their checks read sizes and masks."""
     return False
+
+
+@substitutes_in_export(transformer, "_detect_is_causal_mask")
+def is_declared_causal(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
+    """torch looks at a mask's values to choose a kernel. The mask itself gives the same result."""
+    return is_causal is True
 
 
 @substitutes_in_export(torch.inference_mode, "__enter__")

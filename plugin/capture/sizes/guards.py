@@ -14,7 +14,7 @@ import sympy
 import torch
 from torch import nn
 
-from recexport.capture.diagnosis import locate, users_frame
+from recexport.capture.diagnosis import Code, locate, users_frame
 from recexport.capture.sizes.shapes import holds_at
 from recexport.ir.source import is_machinery
 
@@ -38,8 +38,7 @@ class Guard:
     function: str | None  # of torch's, which the model was calling
     where: str | None
     stack_trace: str  # as a node holds it
-    namespace: dict[str, object]  # the globals of the model's code there
-    names: tuple[str, ...]  # those that the code uses
+    code: Code | None  # the model's, there
 
 
 @functools.lru_cache(maxsize=64)
@@ -78,11 +77,15 @@ def _checked_parts(frame: FrameType) -> list[tuple[ast.expr, bool]]:
 def _asker(frames: list[FrameType]) -> tuple[FrameType | None, str | None]:
     """The Python frame that wants to know, if any does, and the method by which it asks."""
     for frame in frames:
-        if frame.f_code.co_filename == torch.__file__:
-            if frame.f_code.co_name in ("__bool__", *_CONVERSIONS):
-                return frame.f_back, frame.f_code.co_name
-            if frame.f_code.co_name in ("_check", "_check_value", "_check_index", "_check_is_size"):
-                return frame.f_back, "_check"
+        name = frame.f_code.co_name if frame.f_code.co_filename == torch.__file__ else None
+        if (
+            name in ("__bool__", *_CONVERSIONS)
+            and frame.f_back
+            and frame.f_back.f_code is not torch.SymInt.__bool__.__code__
+        ):
+            return frame.f_back, name
+        if name in ("_check", "_check_value", "_check_index", "_check_is_size"):
+            return frame.f_back, "_check"
     return None, None
 
 
@@ -93,6 +96,8 @@ def _question(function: str | None) -> tuple[FrameType | None, str | None]:
     asker, method = _asker(frames)
     if asker is not None and asker.f_code is torch._assert.__code__:
         return next((frame for frame in frames if not is_machinery(frame.f_code.co_filename)), None), "_check"
+    if asker is not None and asker.f_globals.get("__name__", "").startswith("numpy."):
+        return users_frame(frames), "__index__"
     return asker, method
 
 
@@ -108,9 +113,9 @@ def guard_here(condition: sympy.Basic, function: str | None, paths: dict[nn.Modu
     stack = list(traceback.walk_stack(sys._getframe(1)))
     where, frame = locate(reversed(stack), paths), users_frame([frame for frame, _ in stack])
     if frame is None:
-        return Guard(condition, kind, function, where, "", {}, ())
+        return Guard(condition, kind, function, where, "", None)
     line = "".join(traceback.StackSummary.extract([(frame, frame.f_lineno)]).format())
-    return Guard(condition, kind, function, where, line, frame.f_globals, frame.f_code.co_names)
+    return Guard(condition, kind, function, where, line, Code.of(frame))
 
 
 def required_answer(claim: sympy.Basic, function: str | None) -> bool | None:

@@ -57,7 +57,7 @@ class SizeNames:
         if condition.rel_op in ("==", "!="):
             relation, size = condition.rel_op, condition.lhs - condition.rhs
         else:
-            relation, size = ">=", condition.gts - condition.lts - (condition.rel_op in ("<", ">"))
+            relation, size = ">=", condition.gts - condition.lts - int(condition.rel_op in ("<", ">"))
         self.conditions.append(Condition(self._terms(size), relation))
 
     def add_inputs(self, names: list[str], shapes: InputShapes) -> None:

@@ -143,7 +143,7 @@ class InputShapes:
     def _by_divisibility(self, condition: sympy.Basic) -> Iterator["InputShapes"]:
         symbols = self._in_order(condition.free_symbols)
         if (remainder := remainder_of(condition)) is not None:
-            dividend, divisor = sympy.fraction(sympy.cancel(remainder[0] / remainder[1]))
+            dividend, divisor = sympy.fraction(sympy.together(sympy.cancel(remainder[0] / remainder[1])))
             if len(dividend.free_symbols) == 1 and (
                 divisor.is_Integer or (dividend.is_Symbol and self._is_plain(divisor))
             ):

@@ -6,11 +6,24 @@ import pytest
 import torch
 from batches import KEYS, Requests
 from expecttest import assert_expected_inline
-from models import VBE, Apply, Case, bag_collection, each_way, quantized, sequence_collection
+from models import VBE, Apply, Case, bag_collection, each_way, quantized, sequence_collection, table_configs
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection, EmbeddingConfig
 from torchrec.distributed import global_settings, quant_embedding, sharding_plan
+from torchrec.distributed.mc_modules import InferManagedCollisionCollectionSharder
+from torchrec.distributed.quant_embeddingbag import QuantManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingPlan
 from torchrec.inference.modules import DEFAULT_SHARDERS, shard_quant_model
-from torchrec.quant.embedding_modules import quant_prep_enable_quant_state_dict_split_scale_bias
+from torchrec.modules import mc_modules
+from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
+from torchrec.modules.mc_embedding_modules import (
+    ManagedCollisionEmbeddingBagCollection,
+    ManagedCollisionEmbeddingCollection,
+)
+from torchrec.quant.embedding_modules import (
+    QuantManagedCollisionEmbeddingBagCollection,
+    QuantManagedCollisionEmbeddingCollection,
+    quant_prep_enable_quant_state_dict_split_scale_bias,
+)
 
 import recexport
 from recexport.testing import snapshot
@@ -94,3 +107,58 @@ def test_a_kernel_that_cannot_be_served_names_its_table():
     infos[1].param_sharding.compute_kernel = "key_value"
     with pytest.raises(recexport.ExportError, match="table 'item_table' has the compute kernel 'key_value'"):
         recexport.export(model, Requests().example())
+
+
+def test_a_plan_that_names_no_kernel():
+    model = sharded(lambda index: sharding_plan.table_wise(index % 2, device="cpu"))
+    case = Case(None, Requests())
+    case.check(case.export(model), build(True, 256))
+
+
+def with_collisions(is_pooled, kind):
+    """Sharded over two ranks, with a map on each that holds some of the ids."""
+    tables = table_configs(EmbeddingBagConfig if is_pooled else EmbeddingConfig, dim=16, rows=32)
+    cpu, policy = torch.device("cpu"), mc_modules.LFU_EvictionPolicy
+    maps = {
+        table.name: mc_modules.MCHManagedCollisionModule(32, cpu, policy(), 1, input_hash_size=64)
+        if kind == "sorted"
+        else HashZchManagedCollisionModule(32, cpu, 4, input_hash_size=64 * (kind == "hashed"), is_inference=True)
+        for table in tables
+    }
+    collisions = mc_modules.ManagedCollisionCollection(maps, tables)
+    if is_pooled:
+        floats = ManagedCollisionEmbeddingBagCollection(EmbeddingBagCollection(tables), collisions)
+        quantized_kind = QuantManagedCollisionEmbeddingBagCollection
+        sharders = QuantManagedCollisionEmbeddingBagCollectionSharder, DEFAULT_SHARDERS[0]
+    else:
+        floats = ManagedCollisionEmbeddingCollection(EmbeddingCollection(tables), collisions, True)
+        quantized_kind = QuantManagedCollisionEmbeddingCollection
+        sharders = quant_embedding.QuantManagedCollisionEmbeddingCollectionSharder, DEFAULT_SHARDERS[1]
+    floats.qconfig = torch.ao.quantization.QConfig(
+        *(torch.ao.quantization.PlaceholderObserver.with_args(dtype=dtype) for dtype in (torch.float32, torch.qint8))
+    )
+    model = Apply(lambda self, dense, kjt: self.sparse(kjt)[0], sparse=quantized_kind.from_float(floats))
+    sharder = sharders[0](sharders[1], InferManagedCollisionCollectionSharder())
+    by_rows = {table.name: PLANS["row_wise"](0) for table in tables}
+    plan = sharding_plan.construct_module_sharding_plan(model.sparse, by_rows, sharder, 2, 2, "cpu")
+    model, _ = shard_quant_model(
+        model, 2, "cpu", "cpu", sharders=[sharder], sharding_plan=ShardingPlan({"sparse": plan})
+    )
+    for tbe in model.sparse.tbes_configs():
+        for codes, scales in tbe.split_embedding_weights():
+            codes.random_(256), scales.view(torch.float16).uniform_(0, 0.01)
+    for modules in model.sparse._managed_collision_collection._managed_collision_modules_per_rank:
+        for module in modules.values():
+            if kind == "sorted":
+                module._mch_sorted_raw_ids[:-1] = torch.randperm(64)[:15].sort().values
+            else:
+                module._hash_zch_identities.random_(64)
+    return model.eval()
+
+
+@pytest.mark.parametrize("kind", ["sorted", "hashed", "hashed from any id"])
+@pytest.mark.parametrize("is_pooled", [True, False], ids=["pooled", "sequence"])
+def test_managed_collision(is_pooled, kind):
+    model, case = with_collisions(is_pooled, kind), Case(None, Requests(rows=90))
+    for made in each_way(case.export(model)):
+        case.check(made, model)
