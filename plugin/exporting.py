@@ -1,9 +1,11 @@
 """`export`: capture a model, and tidy its graph."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
+from recexport.capture.distributed.differences import warn_of_differences
 from recexport.capture.distributed.modules import process_group_of
 from recexport.capture.distributed.ranks import on_first_rank
 from recexport.capture.substitution import Options
@@ -11,6 +13,17 @@ from recexport.capture.trace import capture
 from recexport.passes.pipeline import AFTER_CAPTURE, run_passes
 from recexport.passes.tables.id_ranges import record_id_ranges
 from recexport.runtime.program import Program
+
+
+def of_a_job(program_of: Callable[[nn.Module], Program]) -> Callable[[nn.Module], Program]:
+    """`program_of`, for a model that was trained sharded."""
+
+    def warning(plain: nn.Module) -> Program:
+        program = program_of(plain)
+        warn_of_differences(plain, program._schema)
+        return program
+
+    return warning
 
 
 def export(
@@ -41,4 +54,4 @@ def export(
         record_id_ranges(graph, schema)
         return Program(graph, schema)
 
-    return program_of(model) if process_group_of(model) is None else on_first_rank(model, None, program_of)
+    return program_of(model) if process_group_of(model) is None else on_first_rank(model, None, of_a_job(program_of))

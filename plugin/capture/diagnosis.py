@@ -16,6 +16,9 @@ from recexport.ops.errors import ExportError
 
 _COMPILE = 'use torch.compile(model, backend="recexport")'
 _READS_DATA = re.compile(r"\.numpy\(\)|torch._numpy|data pointer|not allocated|unhashable type: non-nested SymInt")
+_UNUSUAL_TENSOR = re.compile(
+    r"(?i)(?:\b|aten\W+_?(?:to_)?)(sparse|nested)(?:_?tensor|_coo|_csr|cpu|meta| tensor| layout|_\w*mm|\.)"
+)
 UNUSUAL_TENSOR_HINT = (
     "use plain tensors: index_add over the indices and values of a sparse one, and padding with a mask for a nested "
     f"one; or {_COMPILE}"
@@ -86,7 +89,7 @@ def explained(paths: dict[nn.Module, str]) -> Iterator[None]:
         )
         if isinstance(error, ExportError):
             raise error.located(where) from None
-        if found := re.search(r"(?i)\b(sparse|nested)(?:_?tensor|_coo|_csr|cpu|meta| tensor| layout)", said):
+        if found := re.search(_UNUSUAL_TENSOR, said):
             what = f"the model computes with a {found[1].lower()} tensor, which a program cannot hold"
             raise ExportError(what, where=where, hint=UNUSUAL_TENSOR_HINT) from None
         if isinstance(error, GuardOnDataDependentSymNode) or "data-dependent" in said:

@@ -28,15 +28,15 @@ def refuse_meta_weights(model: object) -> None:
 
 
 def _modules_around(model: nn.Module, path: str) -> str:
-    """A module, with the line where the class that holds it is defined."""
-    module, holder = model.get_submodule(path), type(model.get_submodule(path.rpartition(".")[0]))
+    """A module, with the `forward` of the nearest of the user's classes that holds it."""
+    module, parts = model.get_submodule(path), path.split(".")
     place = f"{getattr(module, 'original_name', type(module).__name__)} ({path or 'the model'})"
-    code = getattr(holder.forward, "__code__", None) if not issubclass(holder, torch.jit.ScriptModule) else None
-    return (
-        place
-        if code is None or is_machinery(code.co_filename)
-        else f"{place}, {code.co_filename}:{code.co_firstlineno}"
-    )
+    for depth in reversed(range(len(parts))):
+        holder = model.get_submodule(".".join(parts[:depth]))
+        code = None if isinstance(holder, torch.jit.ScriptModule) else getattr(holder.forward, "__code__", None)
+        if code is not None and not is_machinery(code.co_filename):
+            return f"{place}, {code.co_filename}:{code.co_firstlineno}"
+    return place
 
 
 def refuse_untraceable_modules(model: object) -> None:

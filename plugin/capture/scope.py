@@ -5,6 +5,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from torchrec.tensor_types import UIntXTensor
 
@@ -39,13 +40,16 @@ def _restore(module: nn.Module, attributes: dict[str, Any], contents: dict[str, 
 
 @contextlib.contextmanager
 def plain_buffers(model: nn.Module) -> Iterator[None]:
-    """Unwrap the buffers that stand for INT4 and INT2 tables. They cannot be made fake, and crash torch.jit.save."""
+    """Unwrap the buffers that cannot be made fake: INT4 and INT2 tables, and the parts of a sparse tensor."""
     with contextlib.ExitStack() as undo:
         for module in model.modules():
             for name, buffer in module._buffers.items():
                 if isinstance(buffer, UIntXTensor):
                     undo.callback(module._buffers.__setitem__, name, buffer)
                     module._buffers[name] = buffer.elem
+                elif buffer is not None and buffer._base is not None and buffer._base.layout != torch.strided:
+                    undo.callback(module._buffers.__setitem__, name, buffer)
+                    module._buffers[name] = buffer.data
         yield
 
 

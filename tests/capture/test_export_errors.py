@@ -88,8 +88,9 @@ class Unlisted(nn.Module):
 def test_the_error_gives_the_module_the_line_and_a_hint(function, message, capsys):
     inner = Unlisted() if function is Unlisted.forward else Apply(function)
     model = Apply(lambda self, dense, kjt: self.inner(dense, kjt), inner=inner)
+    example, _ = Requests().example(), capsys.readouterr()  # TorchRec's first batch logs a warning
     with pytest.raises(recexport.ExportError, match=message) as caught:
-        recexport.export(model, Requests().example())
+        recexport.export(model, example)
     what, where, hint = str(caught.value).splitlines()
     assert f"{type(inner).__name__} (inner), {__file__}:{inspect.getsourcelines(function)[1] + 1}: return" in where
     assert hint.startswith("  Hint: ") and len(what) < 300

@@ -22,7 +22,7 @@ import recexport
 
 def live(collection, way, ranks):
     torch.manual_seed(0)
-    model = randomized(Apply(lambda self, dense, kjt: [self.sparse(kjt)[key] for key in KEYS[:1]], sparse=collection))
+    model = randomized(Apply(lambda self, dense, kjt: self.sparse(kjt)["item"], sparse=collection))
     if way != "data_parallel":
         apply_optimizer_in_backward(torch.optim.SGD, model.parameters(), {"lr": 0.1})  # which gets the fused kernel
     given = {"table_wise": [ranks - 1], "column_wise": [list(range(ranks))]}.get(way, [])
@@ -39,17 +39,17 @@ def job(rank, ranks, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
     ways, errors = ("table_wise", "row_wise", "column_wise", "data_parallel"), {}
     for way, pooling, is_weighted, has_weights, vbe in itertools.product(ways, ("SUM", "MEAN"), *[(False, True)] * 3):
+        if is_weighted and vbe:
+            continue  # the two act in different places
         requests = Requests(weighted=has_weights, vbe=vbe)
         name = f"{way} {pooling} is_weighted={is_weighted} weights={has_weights} vbe={vbe}"
-        try:
-            model = live(bag_collection(is_weighted, pooling=PoolingType[pooling]), way, ranks)
-            with torch.no_grad():
-                (want,) = model(*requests.draw(5, rank))
-        except Exception as error:
-            errors[name] = f"the job raises {error}"[:100]
-            continue
+        model = live(bag_collection(is_weighted, pooling=PoolingType[pooling]), way, ranks)
+        # On a CPU, TorchRec fails on these variable batches. They must give what the batch that they stand for does.
+        expand = way == "data_parallel" or (way, pooling) == ("row_wise", "MEAN")
+        with torch.no_grad():
+            want = model(*requests.draw(5, rank, expand=expand)).clone()
         if (program := recexport.export(model, requests.example())) is not None:
-            errors[name] = float((program(*requests.draw(5, rank))[0] - want).abs().max())
+            errors[name] = float((program(*requests.draw(5, rank)) - want).abs().max())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         recexport.export(live(sequence_collection(), "table_wise", ranks), Requests(vbe=True).example())

@@ -4,7 +4,7 @@ TorchRec's quantized collections would not do: they want all their tables at onc
 """
 
 import functools
-import warnings
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -15,9 +15,12 @@ from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from recexport.batch.jagged import bags_of
 from recexport.capture.modules.float_collections import Collection, configs_of
 from recexport.capture.modules.lookups import as_kjt, collection_layout, pooled, pooling_of, sequences
-from recexport.capture.substitution import expands_sequences
 from recexport.ops.errors import ExportError
-from recexport.ops.tables.layout import Shard, Table, float_table
+from recexport.ops.segments import run_of_each, take
+from recexport.ops.tables.layout import Shard, Table, float_table, parse
+from recexport.ops.vbe import bags_of_samples
+
+_EPSILON = 1e-6  # TorchRec's
 
 
 class QuantizedTable(nn.Module):
@@ -56,12 +59,12 @@ def _table(name: str, index: int, member: QuantizedTable | nn.Embedding | nn.Emb
     return member.weight, float_table(name, index, rows, dim, member.weight.dtype, member.padding_idx)
 
 
-def _lookup(collection: Collection) -> tuple[list[Tensor], str, list[str]]:
-    """The storage, the layout, and the names of the results."""
+def _lookup(collection: Collection, summed: Container[str] = ()) -> tuple[list[Tensor], str, list[str]]:
+    """The storage, the layout, and the names of the results. The tables in `summed` pool by sums."""
     configs, members = configs_of(collection), members_of(collection)
     storage, tables = zip(*(_table(config.name, index, members[config.name]) for index, config in enumerate(configs)))
     features = {
-        name: (key, index, pooling_of(config))
+        name: (key, index, "sum" if config.name in summed else pooling_of(config))
         for index, (config, names) in enumerate(zip(configs, get_embedding_names_by_table(configs)))
         for key, name in zip(config.feature_names, names)
     }
@@ -69,27 +72,47 @@ def _lookup(collection: Collection) -> tuple[list[Tensor], str, list[str]]:
     return list(storage), collection_layout(tables, [features[name] for name in order]), order
 
 
+def _total_weights(kjt: KeyedJaggedTensor) -> Tensor:
+    """The sum of each bag's weights, as [keys, batch]."""
+    _, weights, lengths, strides, inverse = bags_of(kjt)
+    assert weights is not None
+    totals = weights.new_zeros(lengths.numel()).index_add(0, run_of_each(lengths.flatten(), weights.shape[0]), weights)
+    if strides is None or inverse is None:
+        return totals.view(len(kjt.keys()), -1)
+    return take(totals, bags_of_samples(strides.to(inverse.device), inverse))
+
+
 class TrainedBags(EmbeddingBagCollection):
     result_order: list[str] | None = None
-    stands_for_sharded = False
+    sharded_by_rows: set[str] | None = None  # of a collection that stands for a sharded one: those tables
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
+        kjt = as_kjt(features)
+        if self.sharded_by_rows is None:
+            return pooled(kjt, *_lookup(self), self.is_weighted(), torch.float32)
         # A sharded collection applies whatever weights a batch has, and only those.
-        is_weighted = as_kjt(features).weights_or_none() is not None if self.stands_for_sharded else self.is_weighted()
-        return pooled(features, *_lookup(self), is_weighted, torch.float32)
+        if kjt.weights_or_none() is None:
+            return pooled(kjt, *_lookup(self), False, torch.float32)
+        # Where it shards by rows, it divides a mean by the bag's weights and not by its length.
+        means = {config.name for config in configs_of(self) if pooling_of(config) == "mean"} & self.sharded_by_rows
+        storage, layout, names = _lookup(self, means)
+        result, parsed = pooled(kjt, storage, layout, names, True, torch.float32), parse(layout)
+        if not means:
+            return result
+        totals = dict(zip(kjt.keys(), _total_weights(kjt)[..., None] + _EPSILON))
+        parts = [
+            result[name] / totals[parsed.keys[feature.key]]
+            if parsed.tables[feature.table].name in means
+            else result[name]
+            for name, feature in zip(names, parsed.features)
+        ]
+        return KeyedTensor.from_tensor_list(names, parts)
 
 
 class TrainedSequences(EmbeddingCollection):
     result_order: list[str] | None = None
-    stands_for_sharded = False
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
-        if self.stands_for_sharded and bags_of(as_kjt(features)).inverse is not None and not expands_sequences():
-            warnings.warn(
-                "on a variable batch, the job's sequence lookups return a row for each sample, and the program's "
-                "will return each key's deduplicated rows. Pass expand_sequences=True to get the job's",
-                stacklevel=2,
-            )
         return sequences(features, *_lookup(self), self.need_indices(), torch.float32)
 
 

@@ -63,12 +63,13 @@ def _plain_collection(sharded: ShardedModule, where: str, tables: dict[Tensor, T
     meta = torch.device("meta")
     if isinstance(sharded, ShardedEmbeddingBagCollection):
         plain, prefix = TrainedBags(sharded._embedding_bag_configs, sharded._is_weighted, meta), "embedding_bags"
-        names = sharded._embedding_names
+        names, plans = sharded._embedding_names, sharded.module_sharding_plan.items()
+        plain.sharded_by_rows = {name for name, plan in plans if plan.sharding_type in ("row_wise", "table_row_wise")}
     else:
         plain, prefix = TrainedSequences(sharded._embedding_configs, meta, sharded._need_indices), "embeddings"
         names = [name for part in sharded._sharding_type_to_sharding.values() for name in part.embedding_names()]
     # A model that reads the results by position has learnt them in the plan's order.
-    plain.result_order, plain.stands_for_sharded = list(dict.fromkeys(names)), True
+    plain.result_order = list(dict.fromkeys(names))
     state = sharded.state_dict()
     tables.update({member.weight: state[f"{prefix}.{name}.weight"] for name, member in members_of(plain).items()})
     return plain

@@ -10,7 +10,7 @@ from recexport.batch.jagged import Bags, bags_of, keyed
 from recexport.capture.modules.containers import split
 from recexport.capture.modules.processors import only_keys
 from recexport.capture.substitution import static
-from recexport.ops.segments import constant, ids_per_key
+from recexport.ops.segments import constant, ids_per_key, offsets_of, take
 
 
 @static
@@ -40,7 +40,7 @@ def _rank_of_each(collisions: Any, table: str, ids: Tensor) -> Tensor:
 
 
 def remapped_by_shard(collisions: Any, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
-    """Each id as its row in the whole table. Every rank maps all the ids, and an id's own rank has the answer."""
+    """Each id as its row in the whole table, by the map of the rank that the id goes to."""
     kjt, values = only_keys(features, collisions._feature_names), []
     tables = [table for tables in collisions._sharding_tables for table in tables]
     for table, part in zip(tables, split(kjt, collisions._table_feature_splits)):
@@ -51,9 +51,11 @@ def remapped_by_shard(collisions: Any, features: KeyedJaggedTensor) -> KeyedJagg
             ids = preprocess({table: JaggedTensor(ids, own.weights, lengths)})[table].values()
         ranks, rows = _rank_of_each(collisions, table, ids), torch.zeros_like(ids)
         for rank, modules in enumerate(collisions._managed_collision_modules_per_rank):
+            is_own = ranks == rank
+            places, counts = is_own.nonzero()[:, 0], take(offsets_of(is_own.long()), offsets_of(lengths)).diff()
             # TorchRec passes each key's id count in the place of weights.
-            found = modules[table]({table: JaggedTensor(ids, ids_per_key(own.lengths, own.strides), lengths)})[table]
-            rows = torch.where(ranks == rank, found.values(), rows)
+            given = JaggedTensor(ids[places], ids_per_key(counts.view_as(own.lengths), own.strides), counts)
+            rows = rows.index_copy(0, places, modules[table]({table: given})[table].values().to(rows.dtype))
         values.append(rows)
     bags = bags_of(kjt)
     # The tables' ids are as many as the batch's. This says so without a sum of symbols to prove.

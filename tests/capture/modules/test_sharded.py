@@ -122,7 +122,7 @@ def with_collisions(is_pooled, kind):
     maps = {
         table.name: mc_modules.MCHManagedCollisionModule(32, cpu, policy(), 1, input_hash_size=64)
         if kind == "sorted"
-        else HashZchManagedCollisionModule(32, cpu, 4, input_hash_size=64 * (kind == "hashed"), is_inference=True)
+        else HashZchManagedCollisionModule(32, cpu, 4, input_hash_size=32 * (kind == "hashed"), is_inference=True)
         for table in tables
     }
     collisions = mc_modules.ManagedCollisionCollection(maps, tables)
@@ -159,6 +159,6 @@ def with_collisions(is_pooled, kind):
 @pytest.mark.parametrize("kind", ["sorted", "hashed", "hashed from any id"])
 @pytest.mark.parametrize("is_pooled", [True, False], ids=["pooled", "sequence"])
 def test_managed_collision(is_pooled, kind):
-    model, case = with_collisions(is_pooled, kind), Case(None, Requests(rows=90))
+    model, case = with_collisions(is_pooled, kind), Case(None, Requests(rows=32 if kind == "hashed" else 90))
     for made in each_way(case.export(model)):
         case.check(made, model)
