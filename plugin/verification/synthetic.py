@@ -3,14 +3,14 @@
 import itertools
 import random
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from recexport.batch.schema import Port, Schema, Size
+from recexport.batch.schema import Polynomial, Port, Schema, Size, value_of
 from recexport.batch.tree import rebuild
 from recexport.verification.features import Feature, features_of, hold_to_example, jagged_inputs, loosen
 
@@ -45,6 +45,21 @@ def _clipped(number: int, bounds: Sequence[int | None]) -> int:
     return max(least or 0, number if most is None else min(number, most))
 
 
+def _numbers_of(inputs: Iterable[tuple[Port, Tensor]]) -> dict[str, int]:
+    """The named sizes of these inputs."""
+    sizes = (pair for port, tensor in inputs for pair in zip(port.shape, tensor.shape))
+    return {size.name: (found - size.offset) // size.scale for size, found in sizes if isinstance(size, Size)}
+
+
+def _quotients_of(derived: Mapping[str, Polynomial], numbers: dict[str, int]) -> dict[str, int]:
+    """The named sizes that are no dimension, such as the candidates for each user."""
+    found = {}
+    for name, terms in derived.items():
+        if len(unknown := {each for _, *names in terms for each in names} - numbers.keys()) == 1 and len(terms) == 1:
+            found[min(unknown)] = numbers[name] // max(1, value_of(terms, numbers | dict.fromkeys(unknown, 1)))
+    return found
+
+
 def plain_example(schema: Schema, batch: int, length: int = 1, device: torch.device | None = None) -> list[Tensor]:
     """A stand-in for an example: bags of `length` ids, all 0. Keys that shared rows at export have one row."""
     numbers = {name: _clipped(batch, bounds) for name, bounds in schema.sizes.items()}
@@ -61,7 +76,8 @@ def plain_example(schema: Schema, batch: int, length: int = 1, device: torch.dev
         made.update({roles[role]: tensor for role, tensor in bags.items() if role in roles})
         for size in (schema.inputs[roles[role]].shape[0] for role in ("values", "weights") if role in roles):
             if isinstance(size, Size):
-                numbers[size.name] = len(lengths) * length
+                numbers[size.name] = (len(lengths) * length - size.offset) // size.scale
+    numbers |= {name: value_of(terms, numbers) for name, terms in schema.derived.items()}
 
     def filled(port: Port) -> Tensor:
         shape = [s.at(numbers[s.name]) if isinstance(s, Size) else s or 0 for s in port.shape]
@@ -89,6 +105,7 @@ class Generator:
         example: Sequence[Tensor],
         max_batch: int | None = None,
         max_length: int | None = None,
+        derived: Mapping[str, Polynomial] | None = None,
     ) -> None:
         self._ports, self._bounds, self._max_length = ports, bounds, max_length
         self._devices, self._example = [t.device for t in example], [t.detach().cpu() for t in example]
@@ -101,7 +118,9 @@ class Generator:
 
         plain = [(port, tensor) for port, tensor in zip(ports, example) if port.role == "tensor"]
         sizes = [(s, n) for port, tensor in plain for s, n in zip(port.shape, tensor.shape) if isinstance(s, Size)]
-        self._numbers = {size.name: (found - size.offset) // size.scale for size, found in sizes}
+        self._numbers = _numbers_of(plain)
+        self._derived = derived or {}
+        self._quotients = _quotients_of(self._derived, _numbers_of(zip(ports, example)))
         self._batch_names = {size.name for size, _ in sizes if _is_batch(size)}
         self._first_dims = {size.name for port, _ in plain for size in port.shape[:1] if isinstance(size, Size)}
         batches = [self._numbers[name] for name in self._batch_names] + [
@@ -199,6 +218,8 @@ class Generator:
                 made[roles["inverse"]] = torch.tensor([rows[like] for like in own])
             if isinstance(count := self._ports[roles["values"]].shape[0], Size) and not _is_batch(count):
                 numbers[count.name] = len(values)
+        known = self._quotients | _numbers_of((self._ports[at], tensor) for at, tensor in made.items()) | numbers
+        numbers |= {name: value_of(terms, known) for name, terms in self._derived.items()}
         seed = self._random.getrandbits(32)
         return [
             (made[at] if at in made else self._plain(port, tensor, numbers, seed)).to(device, tensor.dtype)

@@ -165,8 +165,8 @@ def verify(
     with torch.no_grad(), state_restored(model), encoders_as_trained(model) as has_encoders:
         if error := trial.refusal(example.tensors):
             raise ValueError(f"the model does not run on the example: {_message(error)}") from error
-        bounds = schema.sizes if schema else {}
-        generator = Generator(example.ports, bounds, example.tensors, settings.max_batch, settings.max_length)
+        bounds, derived = (schema.sizes, schema.derived) if schema else ({}, {})
+        generator = Generator(example.ports, bounds, example.tensors, settings.max_batch, settings.max_length, derived)
         generator.fit(lambda tensors: trial.refusal(tensors) is None)
         trial.run("the example", example.tensors)
         for recipe in generator.edges():

@@ -131,6 +131,7 @@ def test_a_final_squeeze_has_the_schemas_rank_and_costs_no_branch(example):
     assert "cond" not in program.explain()
     for run in (program, program.portable(), program.compile()):
         assert_same(run(x), model(x)[None])
+    assert recexport.verify(program, model, (randn(3, 4),))
 
 
 def drops_the_batch(self, x):

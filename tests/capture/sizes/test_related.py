@@ -113,6 +113,8 @@ def test_as_many_candidates_for_each_user(name, users, each, tmp_path):
         Forward(PER_USER[name]), request(users, each), requests, tmp_path, [(randn(2, 4), randn(5, 4))]
     )
     assert len(json.loads(program._schema.dumps())["derived"]) == 1
+    report = recexport.verify(program, Forward(PER_USER[name]), request(3, 4))
+    assert report and all(batch.status == "matches" for batch in report.batches)
 
 
 def test_a_size_that_is_the_product_of_two_others(tmp_path):

@@ -86,7 +86,7 @@ class Pooling:
         rows = rows.to(factors.dtype) * op.reshape(factors, column)
         return rows if terms is None else rows + op.reshape(terms, column)
 
-    def _padded(self, bags: Bags, width: Value) -> Value:
+    def _padded(self, bags: Bags, width: Value, prefetches: bool = False) -> Value:
         """[groups, bags, dim]: each bag is padded to `width`, and a matrix product adds its rows."""
         op, (starts, lengths) = self._op, bags
         # The bags are the last axis, since broadcasting is slow along a short one.
@@ -98,7 +98,9 @@ class Pooling:
         grid = op.Transpose(grid, perm=[0, 2, 1]) if self._is_scaled else grid
         shape, positions = op.Shape(grid), op.Reshape(grid, [-1])
         ids = op.GatherElements(self._ids, positions)
-        rows = gather_rows(op, self._table, ids, shape)
+        rows = (
+            gather_rows(op, self._table, ids, shape) if prefetches else op.Gather(self._table, op.reshape(ids, shape))
+        )
         if self._maximum:
             return op.ReduceMax(rows, [1], keepdims=0)
         if not self._is_scaled:  # one long product for each group, where ReduceSum would go element by element
@@ -119,8 +121,8 @@ class Pooling:
         scale, bias = (op.GatherElements(self._scales, at).to(torch.float32) for at in (ids + ids, ids + ids + 1))
         return (scale, bias) if weights is None else (scale * weights, bias * weights)
 
-    def _by_sample(self, bags: Bags, width: Value) -> Value:
-        return self._op.Transpose(self._padded(bags, width), perm=[1, 0, 2])
+    def _by_sample(self, bags: Bags, width: Value, prefetches: bool = False) -> Value:
+        return self._op.Transpose(self._padded(bags, width, prefetches), perm=[1, 0, 2])
 
     def _by_chunks(self, bags: Bags, width: Value) -> Value:
         """Some keys at a time, or some samples, so that their rows are still in the cache when they are added."""
@@ -133,7 +135,7 @@ class Pooling:
         parts = []
         for first, end in itertools.pairwise(cuts):
             chunk = Bags(*(op.Slice(each, [first], [end], [axis]) for each in bags))
-            part = self._by_sample(chunk, width)
+            part = self._by_sample(chunk, width, prefetches=True)
             parts.append(op.reshape(part, op.Shape(part)))  # or the runtime would transpose after joining
         return op.Concat(*parts, axis=1 if axis == 0 else 0)
 
