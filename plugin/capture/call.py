@@ -33,20 +33,18 @@ def _unusable_object(path: Path, kind: type) -> object:
     def refuse(*args: object) -> None:
         raise unusable(path, kind)
 
-    uses = "getattribute bool len iter getitem contains call eq ne lt le gt ge hash int float index str repr format"
+    def attribute(self: object, name: str) -> type:
+        """It has its class, as `isinstance` asks, and lacks what code that moves a batch looks for."""
+        if name in ("to", "_fields", "__dataclass_fields__", "__torch_function__") and not hasattr(kind, name):
+            raise AttributeError(name)
+        if name != "__class__":
+            refuse()
+        return kind
+
+    uses = "bool len iter getitem contains call eq ne lt le gt ge hash int float index str repr format"
     arithmetic = [f"{side}{name}" for name in ("add", "sub", "mul", "truediv", "matmul") for side in ("", "r")]
     methods = {f"__{name}__": refuse for name in (*uses.split(), *arithmetic)}
-    # It has its class, as `isinstance` asks, and the optional attributes that libraries look for are absent.
-    methods["__getattribute__"] = lambda self, name: _class_or(kind, name, refuse)  # type: ignore[assignment]
-    return type(kind.__name__, (), methods)()
-
-
-def _class_or(kind: type, name: str, refuse: Callable[[], None]) -> Any:
-    if name == "__class__":
-        return kind
-    if not hasattr(kind, name) and name in ("to", "_fields", "__dataclass_fields__", "__torch_function__"):
-        raise AttributeError(name)
-    return refuse()
+    return type(kind.__name__, (), {**methods, "__getattribute__": attribute})()
 
 
 class _WatchedDict(dict[Hashable, Any]):
@@ -151,7 +149,7 @@ class Call:
             watched = _WatchedDict(value)
             watched.notice = notice
             return watched
-        fetch = type(value).__getattribute__
+        fetch: Any = type(value).__getattribute__
 
         def fetching(instance: object, name: str) -> Any:
             if instance is value:

@@ -50,7 +50,8 @@ def _with_known_slices(tensor: Tensor, index: Any) -> Any:
     widths = [tensor.dim() - sum(widths) if x is ... else width for x, width in zip(items, widths)]
     for at, (item, dim) in enumerate(zip(items, itertools.accumulate(widths, initial=0))):
         if isinstance(item, slice):
-            items[at] = slice(*(_position(bound, tensor.shape[dim]) for bound in (item.start, item.stop)), item.step)
+            start, stop = (_position(bound, tensor.shape[dim]) for bound in (item.start, item.stop))
+            items[at] = slice(start, stop, item.step)
     return tuple(items)
 
 

@@ -149,7 +149,7 @@ class Search:
             return self._trace(shapes)
         codes = [guard.code for guard in (*trace.guards, trace.stopped_at) if guard and guard.kind is Kind.CONVERSION]
         before = self._stand_ins
-        self._stand_ins = before.extended(filter(None, [*codes, failure and code_that_converted(failure)]))
+        self._stand_ins = before.extended(filter(None, [*codes, code_that_converted(failure) if failure else None]))
         if len(self._stand_ins) > len(before):
             self._first = None if self._first is trace else self._first
             try:

@@ -115,7 +115,8 @@ def is_exporting() -> bool:
 
 @static
 def keeps_views() -> bool:
-    return _thread.options is not None and _thread.options.views
+    """torch.jit.trace has no second try, and no passes that would gain from copies."""
+    return _thread.options is not None and (_thread.options.views or torch.jit.is_tracing())
 
 
 def with_views() -> contextlib.AbstractContextManager[None]:

@@ -63,14 +63,14 @@ class _Bench:
         from recexport.capture.example import Example
 
         example = Example(*given, self._schema)
-        generator = Generator(example.ports, self._schema.sizes, example.tensors)
+        generator = Generator(example.ports, self._schema.sizes, example.tensors, derived=self._schema.derived)
         hold_to_example(generator.features)
         return [functools.partial(example.arguments, tensors) for tensors in _drawn(generator, batch)]
 
     def _made_up(self, batch: int) -> list[Request]:
         schema, length = self._schema, self._options.length or 1
         example = plain_example(schema, batch, length, device_of(self._artifact))
-        generator = Generator(schema.inputs, schema.sizes, example)
+        generator = Generator(schema.inputs, schema.sizes, example, derived=schema.derived)
         if generator.features:
             self.notes[f"Each bag has {length} id{'s' * (length > 1)}: set --length, or give the model."] = None
         if names := generator.without_range():

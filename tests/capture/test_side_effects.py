@@ -7,10 +7,11 @@ import types
 import numpy as np
 import pytest
 import torch
-from batches import Requests, assert_same
+from batches import KEYS, Requests, assert_same
 from models import Apply, bag_collection, each_way
 from routes import Forward, check_routes, copied
 from torch import nn, randn
+from torchrec import KeyedJaggedTensor
 
 import recexport
 
@@ -59,10 +60,16 @@ def test_a_write_to_a_part_of_the_batch_reaches_the_whole(write, tmp_path):
 @pytest.mark.parametrize("write", WRITES[:3])
 @torch.no_grad()
 def test_so_it_does_under_torchs_own_entry_points(write):
+    def fields(request):
+        return request[1].values(), request[1].weights(), request[1].lengths()
+
     model, requests = writing(write), Requests(weighted=True)
     with recexport.enabled():
         shapes = recexport.dynamic_shapes(model, requests.example())
         exported = torch.export.export(model, requests.example(), dynamic_shapes=shapes).module()
+        flat = Forward(lambda self, *parts: self.model(None, KeyedJaggedTensor(KEYS, *parts)), model=model)
+        traced = torch.jit.trace(flat, fields(requests.example()), check_trace=False)
+    assert_same(traced(*fields(requests.draw(5))), model(*requests.draw(5)))
     torch.compiler.reset()
     for run in (exported, torch.compile(model, backend="recexport")):
         assert_same(run(*requests.draw(5)), model(*requests.draw(5)))

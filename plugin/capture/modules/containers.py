@@ -151,6 +151,8 @@ def _views(tensors: Sequence[Tensor], counts: Tensor) -> list[list[Tensor]]:
     """Each run of `counts`, of each tensor."""
     require(counts.sum() == tensors[0].shape[0], "the lengths do not add up to the values")
     runs, bounds = [], offsets_of(counts)
+    if torch.jit.is_tracing():  # where a size may be a tensor
+        return [[tensor.narrow(0, bounds[at], counts[at]) for tensor in tensors] for at in range(len(counts))]  # type: ignore[call-overload]
     for start, count in zip(_sizes(bounds[:-1]), _sizes(counts)):
         torch._check(start + count <= tensors[0].shape[0])
         runs.append([tensor.narrow(0, start, count) for tensor in tensors])

@@ -1,6 +1,7 @@
 """Packed sequences, as the padded steps and the lengths that they were made from. Packing would fix both sizes."""
 
 import functools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -66,7 +67,7 @@ class Packed(rnn.PackedSequence):
 
 
 for _index, _field in enumerate(rnn.PackedSequence._fields):
-    setattr(Packed, _field, property(functools.partial(Packed.__getitem__, index=_index)))
+    setattr(Packed, _field, property(operator.itemgetter(_index)))
 
 
 def _unpacked(sequence: rnn.PackedSequence) -> Packed:

@@ -31,8 +31,8 @@ def with_counts_of_ids(trace: Trace, shapes: InputShapes, plain: frozenset[sympy
     for node in trace.program.graph.nodes:
         name = getattr(getattr(node.target, "overloadpacket", None), "__name__", None)
         if name in _JAGGED:
-            values, *bounds = (argument(node, parameter) for parameter in _JAGGED[name])
-            tensors = [each for given in bounds for each in (given if isinstance(given, list) else [given])]
+            values, *others = (argument(node, parameter) for parameter in _JAGGED[name])
+            tensors = [each for given in others for each in (given if isinstance(given, list) else [given])]
             own = symbols_in(
                 *(trace.size(size, shapes) for each in filter(is_tensor, tensors) for size in shape_of(each))
             )

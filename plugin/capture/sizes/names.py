@@ -83,7 +83,9 @@ class SizeNames:
                 self._add_condition(own, shapes.facts.get(condition))
         for fact, where in shapes.facts.items():
             is_tie = isinstance(fact, sympy.Eq) and fact.lhs.is_Symbol and fact.rhs.is_Symbol
-            for dim in () if is_tie or where is None else fact.free_symbols:
+            if is_tie or where is None:
+                continue
+            for dim in fact.free_symbols:
                 size = shapes.sizes[dim]
                 for named in [size] if size in self._names else size.free_symbols:
                     self.origins[self._names[named]] = where

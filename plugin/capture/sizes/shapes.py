@@ -147,7 +147,7 @@ class InputShapes:
             if len(dividend.free_symbols) == 1 and (
                 divisor.is_Integer or (dividend.is_Symbol and self._is_plain(divisor))
             ):
-                yield self._as_multiple(*dividend.free_symbols, divisor)
+                yield self._as_multiple(min(dividend.free_symbols), divisor)
         tied, first = self, dict[int, sympy.Symbol]()
         for symbol in symbols:
             if first.setdefault(self.hints[symbol], symbol) != symbol:

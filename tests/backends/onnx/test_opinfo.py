@@ -52,8 +52,7 @@ def operators():
 
 
 @pytest.mark.parametrize("name", OPERATORS)
-def test_samples_agree_with_eager(name, monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # with AVX-512, its gelu of infinity is NaN
+def test_samples_agree_with_eager(name):
     info, compared = operators()[name], 0
     for dtype, count in SAMPLES.items():
         if dtype not in info.supported_dtypes("cpu") or (dtype == torch.float16 and name in ROUNDED_MIDWAY):
@@ -69,7 +68,8 @@ def test_samples_agree_with_eager(name, monkeypatch):
             varied = 0 if name in ONLY_AS_GIVEN else 2 if "Binary" in type(info).__name__ else 1
             for kind, given in variants(tensors, dtype, varied):
                 try:
-                    wanted = function(*(tensor.clone() for tensor in given))
+                    with torch.backends.mkldnn.flags(False, allow_tf32=None):  # its gelu of infinity may be NaN
+                        wanted = function(*(tensor.clone() for tensor in given))
                 except RuntimeError:  # such as a division by zero
                     assert kind != "plain"
                     continue
