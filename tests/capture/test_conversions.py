@@ -100,3 +100,14 @@ def test_a_check_on_data_runs_on_each_call_and_names_its_line(function, tmp_path
     for run in (program, recexport.load(tmp_path / "compiled.pt2"), program.portable()):
         with pytest.raises(recexport.InputError, match=f"{__file__}.*(<= 0:|width > 0)"):
             run(*request(0, 1))
+
+
+def test_two_unpaddings_by_the_same_offsets_can_be_split():
+    def function(self, steps, lengths):
+        offsets = [torch.ops.fbgemm.asynchronous_complete_cumsum(lengths)]
+        early, late = (torch.ops.fbgemm.dense_to_jagged(x[..., None], offsets)[0] for x in (steps, self.mix(steps)))
+        return self.last(early) * late
+
+    model, given = Forward(function, mix=nn.Linear(9, 9), last=nn.Linear(1, 2)), request(4, 0, 9)
+    sparse, dense = (half.module() for half in recexport.export(model, request(2, 3)).split())
+    torch.testing.assert_close(dense(*sparse(*given))[0], model(*given))

@@ -22,6 +22,8 @@ INTEGERS = [0, 1, -1, 7, -7, 2**31, -(2**31) - 5, 2**32 + 3, 2**53 + 1, -(2**53)
 def session_of(function, tensors):
     """`function` of `tensors`, translated as `save_onnx` would, but without the cost of an export."""
     module = make_fx(function, tracing_mode="fake", pre_dispatch=True, _allow_non_fake_inputs=True)(*tensors)
+    for node in module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
+        module.graph.erase_node(node)  # as an export does
     op = Builder()
     inputs = [op.input(dtype_of(node), shape_of(node)) for node in module.graph.find_nodes(op="placeholder")]
     for given in inputs:

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim
 
-from recexport.backends.split.sizes import Sizes, evaluated, symbols_in
+from recexport.backends.split.sizes import Sizes, evaluated, span_of, symbols_in
 from recexport.internals import sizes_of_0_and_1_dynamic
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import argument, shape_of, value, weight_name
@@ -30,7 +30,7 @@ def retraced(graph: Graph, sizes: Sizes, *, nonempty: bool = False) -> Graph:
             node.replace_all_uses_with(node.all_input_nodes[0])
     graph.prune()
 
-    least, example = {}, {}
+    least, most, example = {}, {}, {}
     shapes = [tuple(map(sizes.unified, shape_of(node))) for node in graph.placeholders]
     symbols = sorted({symbol for shape in shapes for size in shape for symbol in symbols_in(size)}, key=str)
     for index, symbol in enumerate(symbols):
@@ -38,11 +38,12 @@ def retraced(graph: Graph, sizes: Sizes, *, nonempty: bool = False) -> Graph:
         # Distinct, since the trace would take sizes that happen to be equal for one.
         size = max(low + index, sympy.prime(5 + index))
         example[symbol] = size if high is None else min(size, high)
+        most[symbol] = example[symbol] if high is None else high
         least[symbol] = max(low, 1) if nonempty and symbol in sizes.kinds else low
     # A size with one possible value may meet that number in the graph, so it is traced as the number.
     fixed = {symbol for symbol in symbols if len(set(sizes.range_of(symbol))) == 1}
     varying = [
-        {dim: max(evaluated(size, least), 0) for dim, size in enumerate(shape) if symbols_in(size) - fixed}
+        {dim: span_of(size, least, most)[0] for dim, size in enumerate(shape) if symbols_in(size) - fixed}
         for shape in shapes
     ]
 

@@ -1,5 +1,7 @@
 """Which sizes the dense side can take: the batch and padded lengths, but no count of ids."""
 
+import itertools
+
 import sympy
 import torch
 from torch import Tensor, fx
@@ -103,3 +105,13 @@ def _finite(bound: sympy.Basic) -> int | None:
 
 def evaluated(size: int | torch.SymInt | sympy.Expr, numbers: dict[sympy.Symbol, int]) -> int:
     return int(sympy.sympify(expression_of(size)).subs(numbers))
+
+
+def span_of(
+    size: int | torch.SymInt | sympy.Expr, least: dict[sympy.Symbol, int], most: dict[sympy.Symbol, int]
+) -> tuple[int, int]:
+    """The least and the most of a size that rises or falls with each of its symbols."""
+    symbols = list(symbols_in(size))
+    corners = itertools.product(*((least[symbol], most[symbol]) for symbol in symbols))
+    found = [max(evaluated(size, dict(zip(symbols, corner))), 0) for corner in corners]
+    return min(found), max(found)

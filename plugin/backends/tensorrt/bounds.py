@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from recexport.backends.base import Settings
-from recexport.backends.split.sizes import BATCH, Sizes, evaluated, symbols_in
+from recexport.backends.split.sizes import BATCH, Sizes, span_of, symbols_in
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import shape_of
 from recexport.ops.errors import ExportError, InputError
@@ -55,7 +55,7 @@ def bounds_of(stage: Graph, sources: Sequence[fx.Node], sizes: Sizes, settings: 
                 least = {symbol: min(sizes.range_of(symbol)[0], most[symbol]) for symbol in symbols}
                 limit = " and ".join(f"{sizes.kinds[symbol]}={most[symbol]}" for symbol in symbols)
                 what = "the batch size" if sizes.kinds.get(size) == BATCH else f"dimension {dim} of {whole.name}"
-                bounds.append(Bound(index, dim, own_size, evaluated(size, least), evaluated(size, most), limit, what))
+                bounds.append(Bound(index, dim, own_size, *span_of(size, least, most), limit, what))
     return bounds
 
 
@@ -75,4 +75,5 @@ def extremes(bounds: Sequence[Bound], shape: Sequence[int | torch.SymInt]) -> tu
     known = [bound for bound in bounds if getattr(bound.size, "is_Symbol", False)]
     least = {bound.size: max(bound.least, 1) for bound in known}
     most = {bound.size: bound.most for bound in known}
-    return [evaluated(size, least) for size in shape], [evaluated(size, most) for size in shape]
+    spans = [span_of(size, least, most) for size in shape]
+    return [low for low, _ in spans], [high for _, high in spans]

@@ -8,9 +8,10 @@ from torch import Tensor, fx
 
 from recexport.backends.devices import CPU, on_device
 from recexport.backends.split.indices import indices_of, replace_index, size_along
+from recexport.backends.split.sizes import symbols_of
 from recexport.backends.tensorrt.decompositions import corrected
 from recexport.backends.tensorrt.library import Library
-from recexport.internals import sizes_of_0_and_1_dynamic
+from recexport.internals import is_from_data, sizes_of_0_and_1_dynamic
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import is_number, weight_name
 from recexport.ir.partition import Assignment, Partition, Subgraph
@@ -96,6 +97,8 @@ def _reasons(library: Library, graph: Graph) -> dict[fx.Node, str]:
             found[node] = "it reads a table, and tables stay out of engines"
             if tables.issuperset(node.all_input_nodes):  # transposed, say
                 tables.add(node)
+        elif any(is_from_data(symbol) for each in (node, *node.all_input_nodes) for symbol in symbols_of(each)):
+            found[node] = "its size is read from a tensor within this stage, and has no bound"
         elif reason := next(inherited, None) or library.why_not(node):
             found[node] = reason
     return found

@@ -85,7 +85,7 @@ def _unpacked(sequence: rnn.PackedSequence) -> Packed:
 
 @substitutes_in_export(rnn, "pack_padded_sequence")
 def pack(input: Tensor, lengths: Any, batch_first: bool = False, enforce_sorted: bool = True) -> Packed:
-    lengths = lengths.tensor if isinstance(lengths, Listed) else lengths
+    lengths = getattr(lengths, "tensor", lengths)  # of a list or an array that stands for one
     lengths = (lengths if isinstance(lengths, Tensor) else torch.tensor(lengths)).to(input.device, torch.int64)
     steps = input.transpose(0, int(batch_first))
     torch._check(lengths.shape[0] == steps.shape[1])

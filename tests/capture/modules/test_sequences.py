@@ -78,7 +78,9 @@ def padded(*lengths):
 @pytest.mark.parametrize("name", RECURRENT)
 def test_packed(name, tmp_path):
     def function(self, steps, lengths):
-        outputs, state = self.layer(pack_padded_sequence(steps, lengths.cpu(), True, enforce_sorted=False))
+        outputs, state = self.layer(
+            pack_padded_sequence(steps, lengths.cpu().numpy() if name == "gru" else lengths, True, enforce_sorted=False)
+        )
         return *pad_packed_sequence(outputs, batch_first=True, padding_value=-1), state
 
     model = Forward(function, layer=RECURRENT[name]())

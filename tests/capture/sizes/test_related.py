@@ -135,6 +135,11 @@ def test_a_size_that_is_the_sum_of_two_others(tmp_path):
     check_routes(model, request(3, 4), [request(1, 1), request(6, 2)], tmp_path, [(randn(2), randn(2), randn(5))])
 
 
+def test_a_batch_of_two_halves(tmp_path):
+    model = Forward(lambda self, x: torch.sub(*x.chunk(2)))
+    check_routes(model, (randn(6),), [(randn(2),), (randn(10),)], tmp_path, [(randn(5),)])
+
+
 def best_five(self, scores):
     return scores.topk(5).values
 

@@ -166,7 +166,11 @@ def _split(op: Builder, x: Value, sizes: Sequence[Size], dim: int) -> list[Value
 @translates(aten.split.Tensor, aten.split_copy, aten.unsafe_split, aten.chunk, aten.unsafe_chunk)
 def _(op: Builder, x: Value, how: Size, dim: int) -> list[Value]:
     sizes = [expression_of(part.shape[dim]) for part in op.result]
-    return _split(op, x, sizes, dim) if all(isinstance(size, int) for size in sizes) else NotImplemented
+    if not all(isinstance(size, int) for size in sizes):  # their count is fixed, and the last takes the rest
+        whole, is_count = op.tensor(op.size(x, dim), torch.int64), "chunk" in str(op.source.target)
+        each = (whole + (how - 1)) / how if is_count else how
+        sizes = [*[each] * (len(sizes) - 1), whole - each * (len(sizes) - 1)]
+    return _split(op, x, sizes, dim)
 
 
 @translates(aten.flip, prims.rev)
