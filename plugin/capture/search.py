@@ -87,7 +87,7 @@ def _hints_where(condition: sympy.Basic, base: InputShapes, likely: InputShapes)
     numbers = [int(abs(number)) for number in base.simplified(condition).atoms(sympy.Integer)]
     near = [number + step for number in numbers for step in (0, 1, -1)]
     near += [a * b + step for a, b in itertools.combinations(numbers, 2) for step in (0, a, b)]
-    for shapes in (likely, base):
+    for shapes in (*likely, base):
         for symbol in sorted(symbols_in(shapes.simplified(condition)), key=str, reverse=True):
             hint = shapes.hints[symbol]
             trials = dict.fromkeys([2 * hint, *near, hint + 1, *shapes.hints.values(), 2, 3, 1009, 2**20, 1, 0])
@@ -227,6 +227,9 @@ class Search:
         plain = symbols_in(*(size for leaf, dims in leaves if leaf.role == "tensor" for size in dims))
         found = with_counts_of_ids(trace, required, plain)
         if found is required and trace.has_shapes(found):
+            if trace.functional is None:
+                trace.make_functional()
+                return self._at(shapes, tried, trace)
             captured = Captured(trace, found, trace.graph(found))
             if trace.changed:
                 self._refuse_state(captured)
@@ -248,7 +251,7 @@ class Search:
         opposite, other = sympy.Not(guard.condition), None
         taken = base.assuming(guard.condition, guard.where)
         own = self._at(taken, tried, trace)
-        choices = {tuple(hints.items()): hints for hints in _hints_where(opposite, base, likely)}
+        choices = {tuple(hints.items()): hints for hints in _hints_where(opposite, base, own.shapes, likely)}
         for hints in itertools.islice(choices.values(), _MOST_TRIES):
             shapes = dataclasses.replace(base, hints=hints).assuming(opposite)
             small = {dim for dim in shapes.must_vary if symbols_in(shapes.sizes[dim]) <= shapes.small()}

@@ -27,6 +27,7 @@ from recexport.internals import (
     check_on_each_call,
     computed,
     expression_of,
+    is_fake,
     on_each_guard,
     on_unknown_claim,
     partial_graphs_unprinted,
@@ -75,6 +76,7 @@ class Trace:
     results: list[Leaf] = field(default_factory=list)
     result: Tree = field(default_factory=lambda: Tree("constant"))
     program: ExportedProgram = field(init=False)
+    functional: Graph | None = None
 
     @functools.cached_property
     def _paths(self) -> dict[nn.Module, str]:
@@ -166,18 +168,27 @@ class Trace:
         own = [self.size(symbol, shapes) for symbol in symbols_in(*(size for node in nodes for size in shape_of(node)))]
         return len(own) == len(shapes.hints) and set(own) == shapes.hints.keys()
 
-    @functools.cached_property
-    def _functional(self) -> Graph:
-        with explained(self._paths), _quiet(), sizes_may_be_0():
+    def make_functional(self) -> None:
+        """The second half of tracing. Decompositions may tie sizes too, and add to the guards."""
+
+        def notice(condition: sympy.Basic) -> None:
+            if isinstance(condition, sympy.Eq) and condition.free_symbols <= self.symbols.keys():
+                self._record(Guard(condition, Kind.OPERATOR, None, None, "", None))
+
+        fake = next(filter(is_fake, map(value, self.program.graph.nodes)))
+        with explained(self._paths), _quiet(), sizes_may_be_0(), on_each_guard(fake, notice):
             refusals.refuse_randomness(self.program)
             refusals.refuse_unusual_tensors(self.program)
             program = redecomposed(self.program, for_capture())
             refusals.refuse_mutation(program)
-            return Graph.from_exported(program)
+            self.functional = Graph.from_exported(program)
 
     def graph(self, shapes: InputShapes) -> Graph:
         """The functional graph. `shapes` are those for which it holds. Call this once."""
-        graph, count = self._functional, len(self._quotients)
+        if self.functional is None:
+            self.make_functional()
+        graph, count = self.functional, len(self._quotients)
+        assert graph is not None
         for extra, symbol in zip(graph.inputs[len(graph.inputs) - count :], self._quotients):
             self._read_from_inputs(graph, extra, self.shapes.quotients[symbol])
         self.bound(graph, shapes)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from routes import Forward, check_routes
-from torch import randn
+from torch import nn, randn
 from torch.nn.utils.rnn import pad_sequence
 
 import recexport

@@ -87,14 +87,18 @@ class Sizes:
         return self._ranges.get(symbol, (0, None))
 
 
-def _asserted_equal(graph: Graph) -> dict[sympy.Symbol, sympy.Expr]:
+def _asserted_equal(graph: Graph) -> dict[sympy.Expr, sympy.Expr]:
     """The sizes from the data that equal others. torch keeps a symbol for each, and asserts that on each call."""
-    found: dict[sympy.Symbol, sympy.Expr] = {}
-    for node in graph.calls(torch.ops.aten._assert_scalar.default):
-        claim = sympy.sympify(expression_of(value(node.args[0]))).xreplace(found)
-        for symbol, other in (claim.args, claim.args[::-1]) if isinstance(claim, sympy.Eq) else ():
-            if symbol.is_Symbol and is_from_data(symbol) and other.free_symbols and symbol not in other.free_symbols:
-                found = {old: size.xreplace({symbol: other}) for old, size in found.items()} | {symbol: other}
+    found: dict[sympy.Expr, sympy.Expr] = {}
+    claims = [
+        sympy.sympify(expression_of(value(node.args[0]))) for node in graph.calls(torch.ops.aten._assert_scalar.default)
+    ]
+    for claim in [claim for claim in claims if isinstance(claim, sympy.Eq)] * 2:  # a later one may simplify an earlier
+        sides = [side.xreplace(found) for side in claim.args]
+        for size, other in (sides, sides[::-1]):
+            is_plain = not (size.is_Add or size.is_Mul) and size.free_symbols.isdisjoint(other.free_symbols)
+            if is_plain and is_from_data(size) and other.free_symbols:
+                found = {old: known.xreplace({size: other}) for old, known in found.items()} | {size: other}
                 break
     return found
 
