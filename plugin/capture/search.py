@@ -82,7 +82,7 @@ def _is_open(guard: Guard, shapes: InputShapes, required: InputShapes) -> bool:
     return not is_shortcut(required.simplified(guard.condition))
 
 
-def _hints_where(condition: sympy.Basic, base: InputShapes, likely: InputShapes) -> Iterator[dict[sympy.Symbol, int]]:
+def _hints_where(condition: sympy.Basic, base: InputShapes, *likely: InputShapes) -> Iterator[dict[sympy.Symbol, int]]:
     """Sizes for which `condition` holds. Those related as in `likely` come first, and small ones last."""
     numbers = [int(abs(number)) for number in base.simplified(condition).atoms(sympy.Integer)]
     near = [number + step for number in numbers for step in (0, 1, -1)]
