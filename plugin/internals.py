@@ -252,12 +252,12 @@ def fake_mode_of(values: Any) -> Any:
 
 def _forked_shapes(shapes: symbolic_shapes.ShapeEnv) -> symbolic_shapes.ShapeEnv:
     """The same symbols and facts, in containers of its own."""
-    fork = copy.copy(shapes)
+    fork, edited = copy.copy(shapes), (list, symbolic_shapes.ValueRangesSLoc)
     for name, held in vars(shapes).items():
         if isinstance(held, dict | list | MutableSet):
             vars(fork)[name] = own = held.copy()  # type: ignore[union-attr]
             if isinstance(own, dict):
-                dict.update(own, {key: list(entry) for key, entry in own.items() if isinstance(entry, list)})
+                dict.update(own, {key: copy.copy(entry) for key, entry in own.items() if isinstance(entry, edited)})
     fork.fake_tensor_cache.clear()
     fork.pending_fresh_unbacked_symbols.clear()
     return fork

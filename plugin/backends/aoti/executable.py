@@ -16,6 +16,7 @@ from torch import Tensor, fx, nn
 from torch.export.passes import move_to_device_pass
 
 from recexport.backends.aoti.internals import compile_library, open_package
+from recexport.backends.aoti.recurrent import with_scans
 from recexport.backends.aoti.shims import pack_linears, sum_bags
 from recexport.backends.aoti.source import input_checks
 from recexport.backends.base import Executable, Job, Settings
@@ -103,7 +104,7 @@ def _with_attributes(graph: Graph) -> tuple[fx.GraphModule, dict[str, str]]:
 
 def _compile(graph: Graph, device: torch.device, schema: Schema | None) -> dict[str, bytes]:
     """A stage has no `schema`."""
-    graph = graph.copy()
+    graph = with_scans(graph).copy()
     notes = run_passes(graph, [sum_bags, pack_linears])
     derivation = split_constants(graph)
     module, names = _with_attributes(graph)

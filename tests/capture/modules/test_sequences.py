@@ -118,8 +118,15 @@ def test_verify_compares_an_encoder_as_it_was_trained():
 @pytest.mark.slow
 def test_a_package_takes_any_length(tmp_path):
     def function(self, rows, lengths):
-        steps, padding = longest(rows, lengths)
-        return self.gru(encoder(self, steps, padding))[0]
+        steps = encoder(self, *longest(rows, lengths))
+        packed = self.packed(pack_padded_sequence(steps, lengths, True, enforce_sorted=False))[1]
+        return *self.gru(steps), self.lstm(steps.transpose(0, 1)), self.rnn(steps), packed
 
-    model = Forward(function, layer=transformer(batch_first=True), gru=nn.GRU(4, 3, batch_first=True))
+    layers = {
+        "gru": nn.GRU(4, 3, 2, bias=False, batch_first=True),
+        "lstm": nn.LSTM(4, 3, bidirectional=True, proj_size=2),
+        "rnn": nn.RNN(4, 3, nonlinearity="relu", batch_first=True),
+        "packed": nn.LSTM(4, 3),
+    }
+    model = Forward(function, layer=transformer(batch_first=True), **layers)
     check_routes(model, jagged(2, 3), [jagged(1), jagged(5, 1, 2)], tmp_path, files=package)
