@@ -241,6 +241,15 @@ def is_from_data(size: int | sympy.Basic) -> bool:
     return any(re.fullmatch(r"(u|zuf)\d+", symbol.name) for symbol in getattr(size, "free_symbols", ()))
 
 
+def rename_size(mode: FakeTensorMode, symbol: sympy.Symbol, name: sympy.Symbol) -> bool:
+    """Call a size from the data `name` in all of `mode`'s values, unless it has been given another name already."""
+    shapes: Any = mode.shape_env
+    if symbol in shapes.replacements or (name := shapes.replace(name)).has(symbol):
+        return False
+    shapes._eliminate_unbacked(symbol, name)
+    return True
+
+
 def hint_of(size: Any) -> Any:
     """What a size was in the example, unless it depends on the data."""
     return size.node.hint if isinstance(size, torch.SymInt) else size

@@ -221,6 +221,7 @@ class Search:
             if _is_open(guard, base, required):
                 if symbols_in(base.simplified(guard.condition)) <= symbols_in(*map(base.simplified, tried)):
                     raise _NotBroadcast("the model's way depends on a size that is 1 in the example", where=guard.where)
+                self._refuse_specialised(shapes, base)
                 return self._both_sides(base, guard, required, tried, trace)
         self._refuse_specialised(shapes, required)
         leaves = zip(self._call.leaves, shapes.dims)

@@ -50,7 +50,7 @@ def _key(target: Target, args: Sequence[Argument], kwargs: dict[str, Argument]) 
     return target, _hashable(args), _hashable(sorted(kwargs.items()))
 
 
-def _key_of(node: fx.Node) -> Hashable:
+def key_of(node: fx.Node) -> Hashable:
     assert callable(node.target)
     return _key(node.target, node.args, node.kwargs)
 
@@ -82,14 +82,14 @@ class Builder:
 
     def _earlier(self, key: Hashable) -> fx.Node | None:
         found = self._calls.get(key)
-        return found if found is not None and self._is_available(found) and _key_of(found) == key else None
+        return found if found is not None and self._is_available(found) and key_of(found) == key else None
 
     def visit(self, node: fx.Node) -> fx.Node:
         """Go on to `node`. Returns the first call that is equal to it."""
         self.before, self.added = node, []
         if not _is_shareable(node):
             return node
-        key = _key_of(node)
+        key = key_of(node)
         self._calls[key] = self._earlier(key) or node
         return self._calls[key]
 

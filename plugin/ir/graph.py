@@ -1,6 +1,7 @@
 """The one graph that capture makes, passes rewrite, and back ends read."""
 
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -94,8 +95,8 @@ class Graph:
     def call(self, before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
         """Insert a call, and compute its fake result."""
         fake_args, fake_kwargs = fx.node.map_arg((args, kwargs), value)
-        shapes = self._fake_mode.shape_env
-        with computing_fakes(self._fake_mode):
+        shapes = self.fake_mode.shape_env
+        with computing_fakes(self.fake_mode):
             node = self.insert(before, target, args, kwargs, target(*fake_args, **fake_kwargs))
             if fresh := compute_unbacked_bindings(shapes, value(node)):
                 node.meta["unbacked_bindings"] = fresh
@@ -103,14 +104,12 @@ class Graph:
         return node
 
     def fake(self, like: Tensor, shape: Iterable[Any]) -> Tensor:
-        with self._fake_mode, self._fake_mode.shape_env.suppress_guards():
+        with self.fake_mode, self.fake_mode.shape_env.suppress_guards():
             return like.new_empty(tuple(shape))
 
-    @property
-    def _fake_mode(self) -> Any:
-        if "fake_mode" not in vars(self):
-            vars(self)["fake_mode"] = fake_mode_of([value(node) for node in self.placeholders])
-        return vars(self)["fake_mode"]
+    @functools.cached_property
+    def fake_mode(self) -> Any:
+        return fake_mode_of([value(node) for node in self.placeholders])
 
     def add_weight(self, name: str, tensor: Tensor) -> fx.Node:
         while name in self.weights:
@@ -119,7 +118,7 @@ class Graph:
         with self.module.graph.inserting_before(next(iter(self.module.graph.nodes))):
             node = self.module.graph.placeholder(*identifiers([("w", name)]))
         node.target = node.name
-        node.meta.update(weight=name, val=self._fake_mode.from_tensor(tensor, static_shapes=True))
+        node.meta.update(weight=name, val=self.fake_mode.from_tensor(tensor, static_shapes=True))
         return node
 
     def make_weights(self, inputs: dict[fx.Node, tuple[str, Tensor]]) -> None:

@@ -15,6 +15,7 @@ from recexport.passes.canonicalize.fold_views import fold_views
 from recexport.passes.canonicalize.indexing import indexing
 from recexport.passes.canonicalize.known_sizes import known_sizes
 from recexport.passes.canonicalize.masks import masks
+from recexport.passes.canonicalize.merge_sizes import merge_sizes
 from recexport.passes.canonicalize.merge_slices import merge_slices
 from recexport.passes.canonicalize.open_cats import open_cats
 from recexport.passes.canonicalize.products import products
@@ -45,6 +46,7 @@ CANONICALIZE = PassStage(
         fold_views,
         version_1,
         cancel_offsets,
+        merge_sizes,
         open_cats,
         merge_slices,
         arithmetic,

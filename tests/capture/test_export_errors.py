@@ -33,6 +33,10 @@ def branches_on_a_value(self, dense, kjt):
     return dense if dense.sum() > 0 else -dense
 
 
+def indexes_in_a_loop_over_samples(self, dense, kjt):
+    return torch.stack([dense[at] * length for at, length in enumerate(kjt.lengths().view(len(kjt.keys()), -1)[0])])
+
+
 def loops_over_samples(self, dense, kjt):
     return [dense[row] for row in range(len(dense))]
 
@@ -79,6 +83,7 @@ class Unlisted(nn.Module):
         (multiplies_a_sparse_tensor, "computes with a sparse tensor"),
         (makes_a_nested_tensor, "computes with a nested tensor"),
         (loops_over_samples, r"specialises dense.size\(0\)"),
+        (indexes_in_a_loop_over_samples, r"specialises (dense|kjt_lengths).size"),
         (lists_the_bags, r"specialises kjt_lengths.size\(1\)"),
         (fixes_the_id_count, r"specialises kjt_values.size\(0\)"),
         (calls_an_operator_without_a_fake, "operator tests::without_fake is unknown"),

@@ -9,6 +9,7 @@ from batches import Requests, assert_same
 from models import DIM, Apply, randomized, sequence_collection
 from natively import Function, natively
 from random_programs import RandomProgram, inputs
+from routes import Forward, check_routes
 from torch import nn
 
 import recexport
@@ -188,3 +189,16 @@ def test_a_triangle_may_be_picked_by_a_mask():
     assert "dot_triangle x1" in said and said.count("One native call") == 1
     with pytest.raises((RuntimeError, IndexError)):
         recexport.export(model, (torch.randn(5, 4, 3),)).compile().update(weights={"keep": torch.ones(4, 4).bool()})
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x, lengths: x[:, : int(lengths.max().clamp(0, LONG))].sum(1),
+        lambda x, lengths: x[(lengths > 1).nonzero()[:, 0]].sum((0, 1)),
+        lambda x, lengths: x[lengths > 1].sum((0, 1)),
+    ],
+)
+def test_a_size_may_be_read_three_times(read, tmp_path):
+    model = Forward(lambda self, _, x, lengths: read(x, lengths) * read(x.cos(), lengths) + read(x.sin(), lengths))
+    check_routes(model, request(4), [request(1), request(9)], tmp_path)
