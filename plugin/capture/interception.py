@@ -69,6 +69,8 @@ class Interception(TorchFunctionMode):
         try:
             if name in ("squeeze", "squeeze_"):
                 return self._squeeze(func, *args, **(kwargs or {}))
+            if func == Tensor.data.__get__:  # type: ignore[attr-defined]
+                return args[0].detach()  # the trace would lose sight of it
             if name in _RECURRENT and not isinstance(args[3], Sequence):
                 with below_autograd():  # so that it stays whole, and is not run step by step
                     return _RECURRENT[name](*args)

@@ -154,8 +154,8 @@ class Search:
             self._first = None if self._first is trace else self._first
             try:
                 return self._trace(shapes)
-            except ExportError:
-                if failure:
+            except ExportError as error:
+                if failure and not isinstance(error.__context__, TypeError):  # which only a stand-in may have caused
                     raise
                 self._stand_ins = before  # what was converted may be a size that need not vary
         if failure:

@@ -76,6 +76,23 @@ def test_numpy_makes_a_constant(name, tmp_path):
     check_routes(Forward(CONSTANTS[name], plain=randn(9)), (randn(2, 9),), [(randn(1, 9),), (randn(5, 9),)], tmp_path)
 
 
+def test_the_data_attribute_is_the_tensor(tmp_path):
+    def function(self, steps, lengths):
+        steps = steps.masked_fill(lengths.data.eq(0)[:, None], -1) @ self.layer.weight.data.t()
+        steps.data.clamp_(min=0)
+        return steps
+
+    check_routes(Forward(function, layer=nn.Linear(9, 2)), request(2, 3), [request(1), request(7, 0, 2)], tmp_path)
+
+
+def test_a_loop_over_an_array_is_refused_as_reading_data():
+    def function(self, steps, lengths):
+        return torch.tensor([list(row[:length]) for row, length in zip(steps.numpy(), lengths.numpy())])
+
+    with pytest.raises(recexport.ExportError, match=r"(?s)reads a tensor's values.*torch\.compile"):
+        recexport.export(Forward(function), request(2, 2))
+
+
 def test_numpy_that_torch_cannot_trace_is_refused():
     model = Forward(lambda self, x: torch.from_numpy(np.apply_along_axis(sorted, 1, x.numpy())))
     with pytest.raises(recexport.ExportError, match=f"(?s)as NumPy does.*{__file__}"):
