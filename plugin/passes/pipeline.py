@@ -9,6 +9,7 @@ from recexport.ir.layouts import layouts_kept
 from recexport.ir.source import failures_explained, refuse_operators
 from recexport.passes.canonicalize.arithmetic import arithmetic
 from recexport.passes.canonicalize.cancel_offsets import cancel_offsets
+from recexport.passes.canonicalize.complex_pairs import complex_pairs
 from recexport.passes.canonicalize.decompose import decompose
 from recexport.passes.canonicalize.drop_repeated_checks import drop_repeated_checks
 from recexport.passes.canonicalize.fold_views import fold_views
@@ -47,6 +48,7 @@ CANONICALIZE = PassStage(
         version_1,
         cancel_offsets,
         merge_sizes,
+        complex_pairs,
         open_cats,
         merge_slices,
         arithmetic,

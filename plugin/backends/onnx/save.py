@@ -1,9 +1,12 @@
 """From the portable graph to an ONNX file."""
 
+import torch
+
 from recexport.batch.schema import SCHEMA_FILE, Port, Schema, Size
 from recexport.files.atomic import PathLike
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import dtype_of, shape_of, weight_name
+from recexport.ir.nodes import dtype_of, operand, shape_of, weight_name
+from recexport.ir.source import locate_node
 from recexport.ops.errors import ExportError
 from recexport.passes.fold_constants import fold_constants
 
@@ -29,6 +32,20 @@ def _axis(size: int | Size | None, port: Port, dim: int) -> int | str:
     if isinstance(size, Size):
         return str(size)
     return f"{port.name}_size_{dim}" if size is None else size
+
+
+def _without_complex_weights(graph: Graph) -> None:
+    for node in graph.calls(torch.ops.aten.view_as_real.default):
+        if (name := weight_name(operand(node))) is not None:
+            node.replace_all_uses_with(graph.add_weight(name, torch.view_as_real(graph.weights[name])))
+    graph.prune()
+    for node in graph.placeholders:
+        if dtype_of(node).is_complex:
+            raise ExportError(
+                f"ONNX cannot express {weight_name(node) or node.name}: ONNX Runtime has no complex numbers",
+                where=next(filter(None, map(locate_node, node.users)), None),
+                hint="keep it as torch.view_as_real gives it, or use save_torchscript",
+            )
 
 
 def _built(graph: Graph, schema: Schema) -> ir.Model:
@@ -90,6 +107,7 @@ def save_onnx(graph: Graph, schema: Schema, path: PathLike) -> None:
     """`graph` must be portable."""
     graph = graph.copy()
     fold_constants(graph)
+    _without_complex_weights(graph)
     fuse_addends(graph)
     mark_pooling(graph)
     model, weights = without_weights(_built(graph, schema))
