@@ -35,9 +35,8 @@ def _one_way(
 ) -> Sequence[Tensor]:
     """The final states and the outputs of one layer in one direction."""
     count = len(states)
-    sizes = [
-        size for size in steps.shape[:2] if isinstance(size, torch.SymInt)
-    ]  # Inductor allocates the outputs by them
+    # Inductor allocates the outputs by these.
+    sizes = [size for size in steps.shape[:2] if isinstance(size, torch.SymInt)]
 
     def step(*given: Tensor) -> list[Tensor]:
         hidden, gates, (own, *rest) = given[0], given[count], given[count + 1 + len(sizes) :]
@@ -61,7 +60,8 @@ def _layers(
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
-    steps, states, finals = input.transpose(0, int(batch_first)), [hx] if isinstance(hx, Tensor) else hx, []
+    steps, states = input.transpose(0, int(batch_first)), [hx] if isinstance(hx, Tensor) else hx
+    finals: list[list[Tensor]] = []
     each = len(params) // (num_layers * (1 + bidirectional))
     for _ in range(num_layers):
         outputs = []
