@@ -9,8 +9,8 @@ from torch import Tensor
 
 from recexport.ops.tables.formats import Format
 
-# The most values that are sent, or quantized, at once.
-BLOCK = 1 << 22
+# The most values that are sent, or quantized, at once. The allocator keeps several freed blocks.
+BLOCK = 1 << 20
 
 
 class Chunk(NamedTuple):
