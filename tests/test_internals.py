@@ -46,7 +46,13 @@ def test_a_question_about_an_empty_tensor_is_a_guard_that_is_recorded():
 
 def test_each_export_runs_inside_our_scope():
     seen = []
-    with internals.around_export(lambda model: seen.append(type(model)) or torch.no_grad()):
+
+    def without_grad(model, export):
+        seen.append(type(model))
+        with torch.no_grad():
+            return export()
+
+    with internals.around_export(without_grad):
         trace(lambda x: seen.append(torch.is_grad_enabled()))
     assert seen == [Probe, False]
 

@@ -16,12 +16,12 @@ from recexport.passes.canonicalize.fold_views import fold_views
 from recexport.passes.canonicalize.indexing import indexing
 from recexport.passes.canonicalize.known_sizes import known_sizes
 from recexport.passes.canonicalize.masks import masks
-from recexport.passes.canonicalize.merge_sizes import merge_sizes
 from recexport.passes.canonicalize.merge_slices import merge_slices
 from recexport.passes.canonicalize.open_cats import open_cats
 from recexport.passes.canonicalize.products import products
 from recexport.passes.canonicalize.simplify import simplify
 from recexport.passes.canonicalize.sink_views import sink_views
+from recexport.passes.canonicalize.unify_sizes import unify_sizes
 from recexport.passes.canonicalize.version_1 import version_1
 from recexport.passes.for_tracing import merge_calls, unsqueeze_again
 from recexport.passes.name_weights import name_weights
@@ -47,7 +47,7 @@ CANONICALIZE = PassStage(
         fold_views,
         version_1,
         cancel_offsets,
-        merge_sizes,
+        unify_sizes,
         complex_pairs,
         open_cats,
         merge_slices,

@@ -141,13 +141,13 @@ def test_tensorrt_leaves_its_program_as_it_was(exported, tmp_path):
 
 
 def test_a_route_that_fails_halfway_leaves_no_trace(exported, tmp_path, monkeypatch):
-    def half_read(count):
-        torch._check(count.item() == 3)
+    def half_read(condition, message):
+        torch._check(condition.sum().item() == 3)
         raise KeyboardInterrupt
 
     before = state(exported[0])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("recexport.decomps.bags.as_size", half_read)
+        patch.setattr("recexport.decomps.jagged.require", half_read)
         exported[0].portable()
     assert state(exported[0]) == before
     take_routes([portable], *exported, tmp_path)

@@ -27,7 +27,7 @@ def _what_is_read(node: fx.Node) -> Hashable:
     return key_of(node) if getattr(node.target, "namespace", None) == "aten" and not is_random(node) else object()
 
 
-def merge_sizes(graph: Graph) -> int:
+def unify_sizes(graph: Graph) -> int:
     """Gave one name to a size that is read from the data several times."""
     names: dict[Hashable, sympy.Symbol] = {}
     count = 0
