@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, MutableSet, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -18,6 +19,7 @@ from torch.export import ExportedProgram
 from torch.fx import _pytree as fx_pytree
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.symbolic_shapes import _constrain_range_for_size
 from torch.fx.immutable_collections import immutable_list
 from torch.utils import _pytree as pytree
 from torch.utils._mode_utils import no_dispatch
@@ -27,10 +29,22 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+_UNBOUNDED = sys.maxsize - 1
 
-def sizes_of_0_and_1_dynamic() -> contextlib.AbstractContextManager[None]:
-    """Trace without assuming that a dynamic size is at least 2."""
-    return shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+@contextlib.contextmanager
+def general_sizes() -> Iterator[None]:
+    """Trace without assuming that a dynamic size is at least 2, and with every bound on a size within int64."""
+    with (
+        shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+        mock.patch.object(symbolic_shapes, "_constrain_range_for_size", _constrain_within_int64),
+    ):
+        yield
+
+
+def _constrain_within_int64(size: torch.SymInt, min: int | None = None, max: int | None = None) -> None:
+    """A mask of masked rows is bounded by a multiple of torch's number for no bound, which no back end can write."""
+    _constrain_range_for_size(size, min, _UNBOUNDED if max is not None and max > _UNBOUNDED else max)
 
 
 def sizes_may_be_0() -> contextlib.AbstractContextManager[Any]:
@@ -157,7 +171,7 @@ def operators_at_general_sizes(values: Any) -> contextlib.AbstractContextManager
 
 def redecomposed(program: ExportedProgram, table: dict[Any, Callable[..., Any]]) -> ExportedProgram:
     """`run_decompositions`, with no assumption that a size is at least 2."""
-    with sizes_of_0_and_1_dynamic(), operators_at_general_sizes([node.meta.get("val") for node in program.graph.nodes]):
+    with general_sizes(), operators_at_general_sizes([node.meta.get("val") for node in program.graph.nodes]):
         return program.run_decompositions(table)
 
 
@@ -318,7 +332,7 @@ def computing_fakes(mode: FakeTensorMode) -> Iterator[None]:
 
     assert mode.shape_env is not None
     log = logging.getLogger(FakeTensorMode.__module__)
-    with mode, enable_python_dispatcher(), sizes_of_0_and_1_dynamic(), mode.shape_env.suppress_guards():
+    with mode, enable_python_dispatcher(), general_sizes(), mode.shape_env.suppress_guards():
         was_disabled, log.disabled = log.disabled, True
         try:
             yield
@@ -394,7 +408,7 @@ def deserialize_program(model: bytes, weights: dict[str, Tensor]) -> ExportedPro
     from torch._export.serde import schema, serialize
 
     found = serialize._bytes_to_dataclass(schema.ExportedProgram, model)
-    with sizes_of_0_and_1_dynamic():
+    with general_sizes():
         return serialize.ExportedProgramDeserializer().deserialize(found, weights, {}, b"")
 
 
@@ -442,7 +456,7 @@ def traced_call(
     guards = mode.shape_env.guards
     before = len(guards)
     general = operators_at_general_sizes([fakes, like])
-    with mode, enable_python_dispatcher(), sizes_of_0_and_1_dynamic(), general, torch.no_grad():
+    with mode, enable_python_dispatcher(), general_sizes(), general, torch.no_grad():
         dense = [fake.new_empty(fake.shape) if is_fake(fake) else fake for fake in fakes]
         module = make_fx(function)(*dense)
         if any(isinstance(n.target, torch._ops.OpOverload) and n.target._schema.is_mutable for n in module.graph.nodes):

@@ -27,7 +27,7 @@ def trace(look, size=4):
 
 def test_a_size_of_1_stays_symbolic():
     sizes = []
-    with internals.sizes_of_0_and_1_dynamic():
+    with internals.general_sizes():
         trace(lambda x: sizes.append((internals.is_fake(x), internals.expression_of(x.shape[0]))), size=1)
     assert sizes[0][0] and sizes[0][1].is_Symbol
 
@@ -39,7 +39,7 @@ def test_a_question_about_an_empty_tensor_is_a_guard_that_is_recorded():
         with internals.on_each_guard(x, guards.append):
             bool(x.shape[0] == 0)
 
-    with internals.sizes_of_0_and_1_dynamic(), internals.sizes_may_be_0():
+    with internals.general_sizes(), internals.sizes_may_be_0():
         trace(ask)
     assert [(type(guard).__name__, guard.rhs) for guard in guards] == [("Unequality", 0)]
 

@@ -68,6 +68,8 @@ class _Writer:
             return f'torch.device("{given}")'
         if isinstance(given, float) and not math.isfinite(given):
             return f'float("{given}")'
+        if isinstance(given, int) and not -(2**63) <= given < 2**63:  # a bound on a size, in a version 1 file
+            given = float(given)
         if isinstance(given, int | float) and given < 0:
             return f"({given + 1} - 1)" if given == -(2**63) else f"({given})"
         return json.dumps(given) if isinstance(given, str) else repr(given)

@@ -20,13 +20,13 @@ from recexport.capture.modules import (
 from recexport.capture.modules.tbe import forward  # noqa: F401
 from recexport.capture.modules.tbe.tables import TBE, ready_for_export
 from recexport.capture.substitution import Options, substituted
-from recexport.internals import sizes_of_0_and_1_dynamic
+from recexport.internals import general_sizes
 from recexport.ops.fbgemm.scope import corrected_fakes
 
 
 @contextlib.contextmanager
 def tracing(options: Options) -> Iterator[None]:
-    with substituted(options), corrected_fakes(), sizes_of_0_and_1_dynamic():
+    with substituted(options), corrected_fakes(), general_sizes():
         yield
 
 

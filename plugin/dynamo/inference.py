@@ -14,7 +14,7 @@ from recexport.backends.registry import backend_named
 from recexport.dynamo.aot import outside_dispatch_modes
 from recexport.dynamo.lifting import Lifted, schema_of
 from recexport.dynamo.weights import WeightTracker
-from recexport.internals import sizes_of_0_and_1_dynamic
+from recexport.internals import general_sizes
 from recexport.ir.nodes import value
 from recexport.passes.pipeline import AFTER_CAPTURE, run_passes
 from recexport.runtime.blame import blame
@@ -54,7 +54,7 @@ class Inference:
         return weights
 
     def _built(self, arguments: list[Any]) -> WeightTracker:
-        with self._building, outside_dispatch_modes(), sizes_of_0_and_1_dynamic():
+        with self._building, outside_dispatch_modes(), general_sizes():
             self._weights = self._weights or self._build(arguments)
             return self._weights
 

@@ -18,7 +18,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.utils._sympy.functions import FloorDiv
 
 from recexport.capture.substitution import is_capturing, is_exporting, patched
-from recexport.internals import expression_of, hint_of, sizes_may_be_0, sizes_of_0_and_1_dynamic
+from recexport.internals import expression_of, general_sizes, hint_of, sizes_may_be_0
 
 _JAGGED_FIELD = r".*\._(values|weights|lengths|offsets|inverse_indices\[1\])(\._base)?$"
 
@@ -49,7 +49,7 @@ def batch_sizes_symbolic(batch_is_one: bool) -> Iterator[None]:
     # A jagged tensor's sizes vary from the first call, whatever `dynamic` says.
     varying = f"{torch.compiler.config.dynamic_sources},{_JAGGED_FIELD}"
     with (
-        sizes_of_0_and_1_dynamic(),
+        general_sizes(),
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         torch.compiler.config.patch(dynamic_sources=varying),  # type: ignore[attr-defined]
         patched(symbolic_shapes.ShapeEnv, "create_symbol", create_symbol),

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from routes import Forward, check_routes
+from routes import Forward, artifacts, check_routes, package
 from torch import nn, randn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -128,3 +128,31 @@ def test_two_unpaddings_by_the_same_offsets_can_be_split():
     model, given = Forward(function, mix=nn.Linear(9, 9), last=nn.Linear(1, 2)), request(4, 0, 9)
     sparse, dense = (half.module() for half in recexport.export(model, request(2, 3)).split())
     torch.testing.assert_close(dense(*sparse(*given))[0], model(*given))
+
+
+SECOND_MASKS = {
+    "index": lambda rows: rows[rows > 0],
+    "masked_select": lambda rows: rows.masked_select(rows > 0),
+    "nonzero": lambda rows: (rows > 0).nonzero(),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "files"),
+    [*((name, artifacts) for name in SECOND_MASKS), pytest.param("index", package, marks=pytest.mark.slow)],
+)
+def test_a_mask_of_masked_rows_has_no_bound_past_int64(name, files, tmp_path):
+    model = Forward(lambda self, x: SECOND_MASKS[name](x[x[:, 0] > 0]) * 2)
+    requests = [(randn(11, 9),), (torch.ones(1, 9),), (-torch.ones(3, 9),)]
+    program = check_routes(model, (randn(6, 9),), requests, tmp_path, files=files)
+    bounds = program.exported_program.range_constraints
+    assert all(span.upper < 2**63 for symbol, span in bounds.items() if str(symbol).startswith("u"))
+
+
+def test_a_bound_past_int64_that_the_graph_holds_is_written(tmp_path):
+    def forward(self, x):
+        rows = x[x[:, 0] > 0]
+        torch._check(rows.numel() * 4 + x.size(0) <= 2**65)
+        return rows * 2
+
+    check_routes(Forward(forward), (randn(6, 9),), [(randn(11, 9),)], tmp_path)

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from recexport.backends.aoti.shims import shims_of
 from recexport.backends.aoti.source import carry_exceptions, edit_wrapper
-from recexport.internals import fake_mode_of, operators_at_general_sizes, sizes_of_0_and_1_dynamic
+from recexport.internals import fake_mode_of, general_sizes, operators_at_general_sizes
 from recexport.ir.source import failures_explained
 from recexport.ops.errors import ExportError
 
@@ -54,7 +54,7 @@ def _sizes_left_dynamic(module: fx.GraphModule) -> Iterator[None]:
     values = [node.meta.get("val") for node in module.graph.nodes]
     shapes = fake_mode_of(values).shape_env
     known = len(shapes.guards)
-    with sizes_of_0_and_1_dynamic(), operators_at_general_sizes(values):
+    with general_sizes(), operators_at_general_sizes(values):
         yield
     for guard in shapes.guards[known:]:
         if isinstance(guard.expr, sympy.Eq):

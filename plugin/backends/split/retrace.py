@@ -6,7 +6,7 @@ from torch import Tensor, fx, nn
 from torch.export import Dim
 
 from recexport.backends.split.sizes import Sizes, evaluated, span_of, symbols_in
-from recexport.internals import sizes_of_0_and_1_dynamic
+from recexport.internals import general_sizes
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import argument, shape_of, value, weight_name
 from recexport.ir.source import failures_explained
@@ -64,7 +64,7 @@ def retraced(graph: Graph, sizes: Sizes, *, nonempty: bool = False) -> Graph:
 
     dynamic = tuple({dim: Dim.DYNAMIC(min=low) for dim, low in dims.items()} for dims in varying)
     explained = failures_explained("tracing the dense side alone", "compile() for a CPU and portable() make no cut")
-    with explained, sizes_of_0_and_1_dynamic(), torch.no_grad():
+    with explained, general_sizes(), torch.no_grad():
         tensors = tuple(map(example_of, graph.placeholders))
         program = torch.export.export(Stage(), tensors, dynamic_shapes=(dynamic,) if tensors else None, strict=False)
     result = Graph.from_exported(program)

@@ -11,7 +11,7 @@ from recexport.backends.split.indices import indices_of, replace_index, size_alo
 from recexport.backends.split.sizes import symbols_of
 from recexport.backends.tensorrt.decompositions import corrected
 from recexport.backends.tensorrt.library import Library
-from recexport.internals import is_from_data, sizes_of_0_and_1_dynamic
+from recexport.internals import general_sizes, is_from_data
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import is_number, weight_name
 from recexport.ir.partition import Assignment, Partition, Subgraph
@@ -62,7 +62,7 @@ def _wrap_negative_indices(graph: Graph) -> None:
 def decomposed(library: Library, graph: Graph, precision: str) -> Graph:
     """Lower a stage as far as is possible without the weights' values."""
     program = library.before_decomposing(on_device(graph, CPU).to_exported())
-    with failures_explained("lowering for TensorRT", 'use dense="inductor"'), sizes_of_0_and_1_dynamic():
+    with failures_explained("lowering for TensorRT", 'use dense="inductor"'), general_sizes():
         graph = Graph.from_exported(program.run_decompositions(corrected(library.decompositions())))
     _wrap_negative_indices(graph)
     if precision in NARROW_TYPES:

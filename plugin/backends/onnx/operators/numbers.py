@@ -36,7 +36,7 @@ def _on_numbers(target: Callable[..., Any], translation: Callable[..., Value]) -
     def _(op: Builder, *operands: Operand) -> Any:
         if not any(isinstance(x, Value) for x in operands):
             return target(*operands)
-        # torch's bounds on a product of sizes can pass int64.
+        # In a version 1 file, a bound on a size can pass int64.
         operands = tuple(float(x) if isinstance(x, int) and abs(x) > END else x for x in operands)
         vectors = (x if isinstance(x, Value) else op.constant([x], number_type(x)) for x in operands)
         return translation(op, *(Value(op, x.raw, x.dtype, (1,)) for x in vectors))
