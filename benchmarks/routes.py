@@ -1,7 +1,10 @@
 """The ways to serve a model: recexport's, and those of the stock stack with its usual workarounds."""
 
 import copy
+import os
+import tempfile
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 import torchrec.fx
@@ -13,6 +16,11 @@ from torchrec.inference.modules import quantize_inference_model
 from torchrec.pt2.utils import register_fake_classes
 
 import recexport
+
+if TYPE_CHECKING:
+    import onnxruntime
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 Serve = Callable[..., Tensor]
 
@@ -73,13 +81,17 @@ def aotinductor(model: nn.Module, example: Request) -> Serve:
     return lambda dense, kjt: run(dense, kjt.values(), kjt.lengths())
 
 
-def onnx_runtime(model: nn.Module, example: Request) -> Serve:
+def onnx_session(model: bytes | str) -> "onnxruntime.InferenceSession":
     import onnxruntime
 
-    converted = torch.onnx.export(stock_export(model, example), verbose=False).model_proto
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-    session = onnxruntime.InferenceSession(converted.SerializeToString(), options)
+    return onnxruntime.InferenceSession(model, options)
+
+
+def onnx_runtime(model: nn.Module, example: Request) -> Serve:
+    converted = torch.onnx.export(stock_export(model, example), verbose=False).model_proto
+    session = onnx_session(converted.SerializeToString())
 
     def run(dense: Tensor, kjt: KeyedJaggedTensor) -> Tensor:
         feed = {"dense": dense.numpy(), "ids": kjt.values().numpy(), "lengths": kjt.lengths().numpy()}
@@ -105,9 +117,26 @@ def ours(portable: bool = False, **options: str) -> Callable[[nn.Module, Request
     return build
 
 
+def our_onnx(model: nn.Module, example: Request, device: str) -> Serve:
+    if device != "cpu":
+        raise ValueError("recexport_onnx is timed on the CPU only")
+    program = recexport.export(model, example)
+    with tempfile.TemporaryDirectory() as folder:
+        program.save_onnx(f"{folder}/model.onnx")
+        session = onnx_session(f"{folder}/model.onnx")
+    names = [entry.name for entry in session.get_inputs()]
+
+    def run(*request: object) -> Tensor:
+        feed = {name: tensor.numpy() for name, tensor in zip(names, program.flatten(*request))}
+        return torch.from_numpy(session.run(None, feed)[0])
+
+    return run
+
+
 OURS = {
     "recexport": ours(),
     "recexport_aoti": ours(portable=True),
+    "recexport_onnx": our_onnx,
     "recexport_inductor": ours(dense="inductor"),
     "recexport_bf16": ours(precision="bf16"),
     "recexport_int8": ours(precision="int8"),
