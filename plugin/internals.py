@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib
 import json
 import logging
 import os
@@ -23,7 +24,7 @@ from torch.fx.experimental.symbolic_shapes import _constrain_range_for_size
 from torch.fx.immutable_collections import immutable_list
 from torch.utils import _pytree as pytree
 from torch.utils._mode_utils import no_dispatch
-from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
+from torch.utils._sympy.functions import FloorDiv, Max, Mod, PythonMod
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -38,6 +39,7 @@ def general_sizes() -> Iterator[None]:
     with (
         shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         mock.patch.object(symbolic_shapes, "_constrain_range_for_size", _constrain_within_int64),
+        _cond_without_stride_guards(),
     ):
         yield
 
@@ -45,6 +47,34 @@ def general_sizes() -> Iterator[None]:
 def _constrain_within_int64(size: torch.SymInt, min: int | None = None, max: int | None = None) -> None:
     """A mask of masked rows is bounded by a multiple of torch's number for no bound, which no back end can write."""
     _constrain_range_for_size(size, min, _UNBOUNDED if max is not None and max > _UNBOUNDED else max)
+
+
+def _cond_without_stride_guards() -> contextlib.AbstractContextManager[Any]:
+    """Where both sides of a `cond` give one layout, keep it.
+
+    torch's own merge guards on each stride being 0 or 1, and before 2.14 refuses one that holds `max(size, 1)`.
+    """
+    cond: Any = importlib.import_module("torch._higher_order_ops.cond")
+    merge = cond._merge_output
+
+    def merge_output(first: Any, second: Any, mode: FakeTensorMode) -> Any:
+        if (layout := _layout(first)) is None or layout != _layout(second):
+            return merge(first, second, mode)
+        with mode:
+            return torch.empty_strided(first.shape, first.stride(), dtype=first.dtype, device=first.device)
+
+    return mock.patch.object(cond, "_merge_output", merge_output)
+
+
+def _layout(fake: Any) -> tuple[object, ...] | None:
+    """What must agree between two sides. None where a size comes from the data, since `cond` gives it a new symbol."""
+    if not is_fake(fake) or fake.layout != torch.strided or symbolic_shapes.has_free_unbacked_symbols(fake):
+        return None
+    sizes = list(map(expression_of, fake.shape))
+    # An empty tensor's strides do not matter.
+    not_empty = {Max(1, size): size for size in sizes if not isinstance(size, int)}
+    strides = [sympy.sympify(expression_of(stride)).xreplace(not_empty) for stride in fake.stride()]
+    return fake.dtype, fake.device, expression_of(fake.storage_offset()), sizes, strides
 
 
 def sizes_may_be_0() -> contextlib.AbstractContextManager[Any]:
@@ -192,7 +222,7 @@ def computed(expression: sympy.Basic, numbers: dict[sympy.Symbol, Any]) -> Any:
 
 def divisions_in(expression: sympy.Basic) -> list[tuple[sympy.Expr, sympy.Expr]]:
     """The dividend and the divisor of each quotient and remainder."""
-    return [division.args for division in expression.atoms(FloorDiv, Mod, PythonMod)]
+    return [division.args for division in expression.atoms(FloorDiv, Max, Mod, PythonMod)]
 
 
 def remainder_of(condition: sympy.Basic) -> tuple[sympy.Expr, sympy.Expr] | None:
