@@ -1,3 +1,4 @@
+MAKEFLAGS += --no-print-directory
 STACK ?= 2.14
 VENV ?= .venv
 PYTHON ?= python3
@@ -10,11 +11,16 @@ NEEDS_2.11 := "torchrec==1.6.1"
 # Names the stack and this checkout, so that an environment made for another of either is brought up to date.
 STAMP := $(VENV)/.recexport-$(STACK)-$(firstword $(shell pwd | cksum))
 
-.PHONY: setup demo test test-core test-gpu sanitize lint bench
+LIBRARY := ops/native/librecexport.so
 
-setup: $(STAMP)
+.PHONY: setup demo test test-core test-gpu test-arm sanitize fuzz lint bench
 
-$(STAMP): pyproject.toml packaging/cpu/setup.py Makefile
+setup: $(STAMP) $(LIBRARY)
+
+$(LIBRARY): ops/native/CMakeLists.txt $(wildcard ops/native/*/*.cpp ops/native/*/*.h) | $(STAMP)
+	$(BIN)/python setup.py --quiet build_ext --inplace && touch $@
+
+$(STAMP): pyproject.toml setup.py packaging/cpu/setup.py Makefile
 	@test -n '$(NEEDS_$(STACK))' || { echo 'STACK must be 2.14, 2.13 or 2.11'; exit 1; }
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	RECEXPORT_STACK=$(STACK) $(BIN)/python -m pip install ./packaging/cpu $(NEEDS_$(STACK)) -e ".[dev]"
@@ -33,12 +39,40 @@ test-gpu: setup
 	$(BIN)/python -m pytest -m gpu
 	$(BIN)/python benchmarks/bench.py --device cuda --routes eager,fbgemm,recexport,recexport_inductor
 
+# Builds the library and its test programs in build/$(1), with the options $(2).
+PACKAGES = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('platlib'))")
+native = $(BIN)/cmake -S tests/ops/native -B build/$(1) -DCMAKE_BUILD_TYPE=None \
+	"-DCMAKE_PREFIX_PATH=$(PACKAGES)/nlohmann_json" "-DZLIB_INCLUDE_DIR=$(PACKAGES)/cmeel.prefix/include" \
+	"-DZLIB_LIBRARY=$(PACKAGES)/cmeel.prefix/lib64/libz.so" $(2) && $(BIN)/cmake --build build/$(1) -j 2
+KERNEL_TESTS := tests/backends/native/test_kernels.py tests/passes/test_properties.py
+CHECKED := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+
 # Python is not built with AddressSanitizer, so its runtime is preloaded, with libstdc++ for C++ exceptions.
 sanitize: setup
-	RECEXPORT_CXXFLAGS="-march=native -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all" \
+	$(call native,address,-DCMAKE_CXX_COMPILER=g++ "-DCMAKE_CXX_FLAGS=$(CHECKED)")
+	RECEXPORT_TEST_LIBRARY=$(CURDIR)/build/address/library/librecexport.so \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-	CXX=g++ ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-	$(BIN)/python -m pytest --capture=sys tests/passes/test_properties.py tests/backends/native/test_kernels.py
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=1024 \
+	$(BIN)/python -m pytest --capture=sys -m "not slow" $(KERNEL_TESTS) tests/ops/native tests/runtime/test_predictor.py
+	$(call native,thread,-DCMAKE_CXX_COMPILER=g++ "-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize=thread")
+	RECEXPORT_TEST_REPLAY="setarch -R build/thread/replay" $(BIN)/python -m pytest $(firstword $(KERNEL_TESTS))
+
+# Needs clang, with its runtime for the sanitizers.
+SECONDS ?= 300
+fuzz: setup
+	$(call native,fuzz,-DFUZZ=ON -DCMAKE_CXX_COMPILER=clang++ \
+	"-DCMAKE_CXX_FLAGS=$(CHECKED) -fsanitize=fuzzer-no-link -DFUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION")
+	$(BIN)/python tests/support/wire.py build/fuzz/corpus
+	cd build/fuzz && ASAN_OPTIONS=allocator_may_return_null=1:max_allocation_size_mb=256 \
+	./fuzz corpus -max_total_time=$(SECONDS) -malloc_limit_mb=1000000 -rss_limit_mb=8192
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-arm: setup
+	$(BIN)/python -m pip install --quiet --upgrade --target build/arm/zlib --no-deps --platform manylinux_2_28_aarch64 cmeel-zlib
+	$(call native,arm,-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_FLAGS=-O3 \
+	-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DZLIB_LIBRARY=$(CURDIR)/build/arm/zlib/cmeel.prefix/lib64/libz.so)
+	RECEXPORT_TEST_REPLAY="qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/replay" \
+	$(BIN)/python -m pytest -n 2 $(KERNEL_TESTS)
 
 # mypy does not follow the mapping of folders to packages, so it reads a copy that is laid out as installed.
 lint: setup

@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from recexport.exporting import export
     from recexport.ops.errors import ExportError, InputError
     from recexport.runtime.loading import load
+    from recexport.runtime.predictor import Predictor
     from recexport.runtime.program import Program
     from recexport.verification.verify import verify
 
 __all__ = [
     "ExportError",
     "InputError",
+    "Predictor",
     "Program",
     "TBEWithLengths",
     "decompositions",
@@ -29,10 +31,11 @@ __all__ = [
     "verify",
 ]
 
-# Names resolve on first use, so that the command line starts without torch and `load` without FBGEMM.
+# Names resolve on first use, so that the command line and `Predictor` start without torch, and `load` without FBGEMM.
 _MODULES = {
     "ExportError": "ops.errors",
     "InputError": "ops.errors",
+    "Predictor": "runtime.predictor",
     "Program": "runtime.program",
     "TBEWithLengths": "capture.modules.tbe.forward",
     "decompositions": "decomps",

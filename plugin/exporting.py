@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from recexport.capture.aliases import aliases_of
 from recexport.capture.distributed.differences import warn_of_differences
 from recexport.capture.distributed.modules import process_group_of
 from recexport.capture.distributed.ranks import on_first_rank
@@ -52,6 +53,7 @@ def export(
         graph, schema = capture(plain, tuple(args), kwargs or {}, options, dynamic_shapes)
         run_passes(graph, AFTER_CAPTURE)
         record_id_ranges(graph, schema)
+        schema.state_dict = aliases_of(plain, graph.weights)
         return Program(graph, schema)
 
     return program_of(model) if process_group_of(model) is None else on_first_rank(model, None, of_a_job(program_of))

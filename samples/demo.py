@@ -34,7 +34,7 @@ def main() -> None:
     tables = [EmbeddingBagConfig(ROWS, 16, name=f"{key}_table", feature_names=[key]) for key in KEYS]
     model = DLRM(EmbeddingBagCollection(tables), 13, [256, 64, 16], [256, 64, 1]).eval()
 
-    print("Exporting and compiling. The first time on a machine, this builds the kernels.", flush=True)
+    print("Exporting and compiling.", flush=True)
     example = request(8)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "dlrm.pt2")

@@ -3,7 +3,10 @@ import os
 import pytest
 import torch
 
+from recexport.ops.native import library
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+library.PATH = os.environ.get("RECEXPORT_TEST_LIBRARY", library.PATH)  # for `make sanitize`
 
 
 def pytest_runtest_setup(item):
@@ -16,3 +19,12 @@ def seeded_on_one_thread():
     """Test processes run side by side, and would spin against each other's threads."""
     torch.manual_seed(0)
     torch.set_num_threads(1)
+
+
+@pytest.fixture
+def without_library(monkeypatch, tmp_path):
+    """As in an install that has lost the C library."""
+    monkeypatch.setattr(library, "PATH", tmp_path / "absent.so")
+    library.library.cache_clear()
+    yield
+    library.library.cache_clear()

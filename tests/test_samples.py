@@ -140,6 +140,18 @@ def test_serve_http(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_c_sample_builds_by_the_manuals_commands(tmp_path):
+    commands = re.search(r"```sh\n(.*?)```", (SAMPLES.parent / "docs/c-library.md").read_text(), re.DOTALL)[1]
+    MODELS["dlrm"].export(model := MODELS["dlrm"].build()).compile().save(tmp_path / "model.pt2")
+    (tmp_path / "samples").symlink_to(SAMPLES)
+    variables = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    said = subprocess.check_output(["sh", "-ec", commands], cwd=tmp_path, env=variables, text=True)
+    dense = torch.tensor([[0.5, 0, 0, 0, 0, 1], [0, 0, -1, 0, 0, 0]])
+    want = model(dense, kjt_of({"user": [[7], [7]], "item": [[1, 2], [3]], "tags": [[], [4]]}))
+    assert list(map(float, re.findall(r"output\[\d\] = (\S+)", said))) == pytest.approx(want[:, 0].tolist(), abs=1e-4)
+
+
+@pytest.mark.slow
 def test_demo(tmp_path):
     said = output_of("demo.py", folder=tmp_path)
     assert "Saved and loaded dlrm.pt2" in said

@@ -1,1 +1,1 @@
-"""The native CPU kernels, and how they are built and called."""
+"""The C library that runs plans on a CPU, and Python's way to call it."""

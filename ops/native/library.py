@@ -1,82 +1,127 @@
-"""Calling the kernels. They take addresses and sizes, and know nothing of torch or Python."""
+"""The functions of include/recexport.h and runtime/hosted.h, through ctypes. Nothing here imports torch."""
 
 import ctypes
 import functools
+import os
 import struct
-import tempfile
 import weakref
 from collections.abc import Sequence
+from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from recexport.ops.native.build import BuildError, built, cached_path
+from recexport.ops.errors import ExportError, InputError
+
+PATH = Path(__file__).with_name("librecexport.so")
+# In the order of recexport_dtype.
+DTYPES = ("float32", "int64", "int32", "bool", "float64", "float16", "bfloat16", "int16", "int8", "uint8")
+MAX_RANK = 8
+VECTOR_BITS = {"plain": 128, "avx2": 256, "avx512": 512}
+_BAD_INPUT, _IO_ERROR, _NO_MEMORY = 1, 4, 5
+_VERIFY_TABLES = 1
 
 
-class Library:
-    def __init__(self, path: Path) -> None:
-        try:
-            # torch is loaded by now, so the kernels bind to its OpenMP and share its threads.
-            self.functions = functions = ctypes.CDLL(str(path))
-        except OSError as error:
-            raise BuildError(f"the kernels do not load: {error}") from error
-        self.code = path.read_bytes()
-        self.lanes: int = functions.recexport_lanes()
-        self.panel_width: int = functions.recexport_panel_width()
-        parameters: Any
-        for function, result, parameters in (
-            (functions.recexport_create, ctypes.c_void_p, [ctypes.c_char_p]),
-            (functions.recexport_destroy, None, [ctypes.c_void_p]),
-            (functions.recexport_run, ctypes.c_bool, [ctypes.c_void_p, ctypes.c_char_p]),
-            (functions.recexport_distinct, ctypes.c_int64, [ctypes.c_char_p, ctypes.c_int64]),
-        ):
+def _packers(after: str) -> list[Any]:
+    return [struct.Struct(f"=Qii{rank}q{8 * (MAX_RANK - rank)}x{after}").pack for rank in range(MAX_RANK + 1)]
+
+
+# By rank. Each takes an address, a type, the rank and the sizes, several times as fast as a ctypes structure does.
+PACK_TENSOR, PACK_INPUT, PACK_KEYED_INPUT = _packers(""), _packers("16x"), _packers("Qii")
+TENSOR = struct.Struct(f"=Qii{MAX_RANK}q")
+NO_TENSOR = bytes(TENSOR.size)
+# NumPy has no bfloat16, whose bits it holds as uint16.
+NUMPY_TYPES = [np.dtype("uint16" if name == "bfloat16" else name) for name in DTYPES]
+
+
+class Change(ctypes.Structure):
+    _fields_ = (("weight", c_char_p), ("table", c_char_p), ("values", c_int64 * (TENSOR.size // 8)), ("rows", c_void_p))
+
+
+_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "last_error": (c_char_p,),
+    "instruction_set": (c_char_p,),
+    "open": (c_int, c_char_p, c_uint32, POINTER(c_void_p)),
+    "close": (None, c_void_p),
+    "schema": (c_char_p, c_void_p),
+    "weight_count": (c_size_t, c_void_p),
+    "weight_name": (c_char_p, c_void_p, c_size_t),
+    "weight": (c_int, c_void_p, c_char_p, c_char_p),
+    "run": (c_int, c_void_p, c_char_p, c_size_t, c_char_p, c_size_t, c_int32),
+    "free": (None, c_void_p),
+    "update": (c_int, c_void_p, POINTER(Change), c_size_t),
+    "hosted_open": (c_int, c_char_p, c_char_p, c_size_t, c_char_p, c_char_p, c_size_t, POINTER(c_void_p)),
+    "hosted_run": (c_int, c_char_p),
+}
+
+
+class LibraryError(ExportError):
+    """The library is not installed, or does not load."""
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    try:
+        loaded = ctypes.CDLL(str(PATH), use_errno=True)
+        for name, (result, *parameters) in _FUNCTIONS.items():
+            function = getattr(loaded, f"recexport_{name}")
             function.restype, function.argtypes = result, parameters
-
-    def distinct_samples(self, inverse: Tensor, keys: Sequence[int]) -> tuple[Tensor, Tensor] | None:
-        """The operator `recexport::distinct_samples`, or None for indices that the kernel does not take."""
-        if not inverse.is_cpu or inverse.dtype not in (torch.int32, torch.int64) or max(keys) >= inverse.shape[0]:
-            return None
-        inverse = inverse.contiguous()
-        height, samples = inverse.shape
-        index, distinct = inverse.new_empty(samples, dtype=torch.int64), inverse.new_empty(height * samples)
-        addresses = inverse.data_ptr(), index.data_ptr(), distinct.data_ptr()
-        arguments = struct.pack(f"{6 + len(keys)}q", inverse.element_size(), height, samples, *addresses, *keys)
-        count = self.functions.recexport_distinct(arguments, len(keys))
-        return None if count < 0 else (distinct.as_strided((height, count), (count, 1)), index)
+    except (OSError, AttributeError) as error:
+        raise LibraryError(f"the native library does not load: {error}", hint="install recexport again") from None
+    return loaded
 
 
-@functools.cache
-def _opened(path: Path) -> Library:
-    return Library(path)
+def instruction_set() -> str:
+    return library().recexport_instruction_set().decode()
 
 
-@functools.cache
-def _from_code(code: bytes) -> Library:
-    with tempfile.NamedTemporaryFile(suffix=".so") as file:
-        file.write(code)
-        file.flush()
-        return Library(Path(file.name))
+def error_of(status: int, path: str | None = None) -> Exception:
+    """The exception for the call that has just failed in this thread."""
+    number, message = ctypes.get_errno(), library().recexport_last_error().decode(errors="backslashreplace")
+    if status == _IO_ERROR:
+        return OSError(number, os.strerror(number), path)
+    return {_BAD_INPUT: InputError, _NO_MEMORY: MemoryError}.get(status, ExportError)(message)
 
 
-def load_library(saved_code: bytes | None = None) -> Library:
-    """This machine's kernels. A file's own copy spares a server the compiler, and never enters the cache."""
-    if saved_code is not None and not cached_path().exists():
-        try:
-            return _from_code(saved_code)
-        except (BuildError, OSError):
-            pass
-    return _opened(built())
+class Handle:
+    """A recexport_model, which closes when it is collected. `held` keeps alive the memory that it reads."""
 
-
-class Plan:
-    """A plan that the kernels have read. `held` are the tensors whose addresses its text has."""
-
-    def __init__(self, library: Library, text: str, held: Sequence[object]) -> None:
-        self.handle = library.functions.recexport_create(text.encode())
-        if not self.handle:
-            raise RuntimeError(f"the kernels cannot read this plan: {text[:500]}")
-        self.run, self._held = library.functions.recexport_run, held
+    def __init__(self, opener: Any, *arguments: object, path: str | None = None, held: object = None) -> None:
+        if status := opener(*arguments, made := c_void_p()):
+            raise error_of(status, path)
+        self.address, self._held = made.value, held
         # Not at exit, when a daemon thread may still be inside it.
-        weakref.finalize(self, library.functions.recexport_destroy, self.handle).atexit = False
+        weakref.finalize(self, library().recexport_close, self.address).atexit = False
+
+    @staticmethod
+    def of_file(path: str, verify_tables: bool) -> "Handle":
+        if "\0" in path:
+            raise ValueError("embedded null byte")
+        return Handle(library().recexport_open, os.fsencode(path), _VERIFY_TABLES * verify_tables, path=path)
+
+    @staticmethod
+    def of_plan(plan: bytes, literals: bytes, schema: str, weights: Sequence[bytes], held: object) -> "Handle":
+        """`weights` are packed tensors. `schema` may be empty."""
+        arguments = plan, literals, len(literals), schema.encode(), b"".join(weights), len(weights)
+        return Handle(library().recexport_hosted_open, *arguments, held=held)
+
+
+class _Allocation:
+    """Memory from the library, which NumPy keeps alive."""
+
+    __slots__ = ("__array_interface__", "_address", "_free")
+
+    def __init__(self, address: int, dtype: int, shape: tuple[int, ...]) -> None:
+        self._address, self._free = address, library().recexport_free
+        typestr = NUMPY_TYPES[dtype].str
+        self.__array_interface__ = {"data": (address, False), "typestr": typestr, "shape": shape, "version": 3}
+
+    def __del__(self) -> None:
+        self._free(self._address)
+
+
+def allocated_array(tensors: Any, offset: int) -> np.ndarray:
+    """Take over the output at this offset of a buffer of packed tensors, whose data the library has allocated."""
+    address, dtype, rank, *shape = TENSOR.unpack_from(tensors, offset)
+    return np.asarray(_Allocation(address, dtype, tuple(shape[:rank])))

@@ -5,6 +5,7 @@ Saved layouts hold a format's name, so a name never changes.
 
 import abc
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -22,8 +23,9 @@ class Format(abc.ABC):
     bits: int  # of one value
     fbgemm_code: int | None = None  # its number in FBGEMM's SparseType
     quantize_dtypes: tuple[torch.dtype, ...] = ()  # what asks for it in `quantize=`, as in TorchRec
-    has_native_decoder: bool = False  # in ops/native/kernels/table.h, under the same name
+    has_native_decoder: bool = False  # in ops/native/runtime/table.cpp, under the same name
     decoded_dtype: torch.dtype = torch.float32
+    bound: float = math.inf  # a row can hold the values whose magnitude is below this
 
     scale_bias_bytes: ClassVar[int] = 0  # in each row
 
@@ -37,9 +39,6 @@ class Format(abc.ABC):
     def codebook(self) -> list[float] | None:
         """The value of each code, for a format that is decoded by looking its codes up."""
         return None
-
-    def can_encode(self, values: Tensor) -> bool:
-        return True
 
     @abc.abstractmethod
     def encode(self, values: Tensor) -> Tensor:
@@ -120,11 +119,9 @@ class Float8(Format):
 class RowwiseInteger(Format):
     """FBGEMM's quantized rows: an fp16 scale, an fp16 bias, and then unsigned codes, low bits first."""
 
-    scale_bias_bytes = 4
+    bound: float = 32000.0  # so that the range of a row fits fp16
 
-    def can_encode(self, values: Tensor) -> bool:
-        """Whether the range of each row fits fp16. NaN does not."""
-        return not values.numel() or bool(-32000 < values.min() <= values.max() < 32000)
+    scale_bias_bytes = 4
 
     def encode(self, values: Tensor) -> Tensor:
         """Gives the same bytes as TorchRec's own quantization."""
@@ -182,8 +179,8 @@ FORMATS: dict[str, Format] = {
     format.name: format
     for format in (
         Float(name="fp32", bits=32, dtype=torch.float32, fbgemm_code=0, has_native_decoder=True),
-        Float(name="fp16", bits=16, dtype=torch.float16, fbgemm_code=1, has_native_decoder=True),
-        Float(name="bf16", bits=16, dtype=torch.bfloat16, fbgemm_code=5, has_native_decoder=True),
+        Float(name="fp16", bits=16, dtype=torch.float16, bound=65520.0, fbgemm_code=1, has_native_decoder=True),
+        Float(name="bf16", bits=16, dtype=torch.bfloat16, bound=511 * 2.0**119, fbgemm_code=5, has_native_decoder=True),
         Float(name="fp64", bits=64, dtype=torch.float64, decoded_dtype=torch.float64),
         Float8(name="fp8", bits=8, fbgemm_code=6, has_native_decoder=True),
         INT8,

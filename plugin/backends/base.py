@@ -62,6 +62,21 @@ class Job:
     settings: Settings
     saved: dict[str, bytes] | None = None  # the `records` of the same compilation, when it comes from a file
     stage: Stage | None = None  # None for a whole program
+    reads_requests: bool = False  # whether calls come straight from users, so that the schema describes them
+
+
+@dataclass(frozen=True, slots=True)
+class WholeRun:
+    """A run that also takes a request as it is spelled, and checks it: see `ops.native.tensors.Spelled`.
+
+    `as_spelled` raises InputError for any request that it does not take, even a good one.
+    """
+
+    run: Run
+    as_spelled: Run
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return self.run(*inputs)
 
 
 class Executable(abc.ABC):
@@ -101,8 +116,8 @@ class Executable(abc.ABC):
         On a bad batch it raises InputError, or any RuntimeError, for which `blame` then finds the message.
         """
 
-    def records(self) -> dict[str, bytes]:
-        """What a file should hold so that loading it need not compile again."""
+    def records(self, weights: dict[str, Tensor]) -> dict[str, bytes]:
+        """What a file with these weights should hold, so that loading it need not compile again."""
         return {}
 
     def package(self, weights: dict[str, Tensor], schema: Schema) -> dict[str, Pieces]:

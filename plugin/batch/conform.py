@@ -140,7 +140,7 @@ def conformed_kjt(
     if "strides" not in ports:
         bags = bags._replace(lengths=bags.lengths.view(len(keys), bags.lengths.shape[0] // max(len(keys), 1)))
     if "inverse" in ports:
-        bags = bags._replace(inverse=_inverse(inverse, keys, unread, where))
+        bags = bags._replace(inverse=_inverse(inverse, keys, unread, set(keys) - set(found), where))
     return _in_port_types(bags, ports, where, skip, counts)
 
 
@@ -154,11 +154,15 @@ def _selected(bags: Bags, order: Tensor, spare_rows: int) -> Bags:
     return Bags(values, weights, lengths[segment_positions(strides, order, int(strides[order].sum()))], strides[order])
 
 
-def _inverse(inverse: tuple[list[str], Tensor] | None, keys: list[str], unread: list[str], where: str) -> Tensor:
+def _inverse(
+    inverse: tuple[list[str], Tensor] | None, keys: list[str], unread: list[str], absent: set[str], where: str
+) -> Tensor:
     if inverse is None:
         raise InputError(f"{where} has no inverse indices, but the program was exported with them")
     found, rows = inverse
     if rows.dim() != 2 or rows.shape[0] != len(found):
         raise InputError(f"the inverse indices of {where} have shape {list(rows.shape)} for {len(found)} keys")
     places = _places(found, keys, unread, f"the inverse indices of {where}")
+    # TorchRec keeps the inverse indices of a key that it drops.
+    places = [len(found) if key in absent else place for key, place in zip(keys, places)]
     return torch.cat([rows, rows.new_zeros(1, rows.shape[1])])[places]

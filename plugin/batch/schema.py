@@ -77,12 +77,13 @@ class Schema:
     derived: dict[str, Polynomial] = field(default_factory=dict)  # the named sizes that others determine
     conditions: list[Condition] = field(default_factory=list)
     origins: dict[str, str] = field(default_factory=dict)  # the model's line that restricts a named size
+    state_dict: dict[str, Any] = field(default_factory=dict)  # its entries that are not weights: `runtime/changes.py`
 
     def dumps(self) -> str:
         def encode(part: object) -> dict[str, object]:
             return part.to_json() if isinstance(part, Tree) else vars(part)
 
-        unused = [name for name in ("derived", "conditions", "origins") if not getattr(self, name)]
+        unused = [name for name in ("derived", "conditions", "origins", "state_dict") if not getattr(self, name)]
         return json.dumps({name: part for name, part in vars(self).items() if name not in unused}, default=encode)
 
     @staticmethod

@@ -95,7 +95,7 @@ def parser() -> argparse.ArgumentParser:
         ("inspect", _inspect, "describe a file's inputs, tables and graph"),
         ("verify", _verify, "compare a file with its model on edge batches"),
         ("bench", _bench, "time a file at several batch sizes"),
-        ("doctor", None, "check that torch, FBGEMM, TorchRec, the compiler and TensorRT fit together"),
+        ("doctor", None, "check that torch, FBGEMM, TorchRec, the native library and TensorRT fit together"),
     ):
         command = commands.add_parser(
             name,

@@ -2,7 +2,9 @@
 
 import importlib.util
 import json
+import os
 import platform
+import shutil
 import subprocess
 import sys
 import traceback
@@ -77,22 +79,29 @@ def _torchrec() -> Finding:
     return _fitting(version := metadata.version("torchrec"), version, _install_torchrec())
 
 
+def _reinstall() -> str:
+    return "install recexport again; from source, that takes a C++17 compiler"
+
+
+def _library() -> Finding:
+    from recexport.ops.native.library import LibraryError, instruction_set
+
+    try:
+        return Finding("ok", f"loads, with the {instruction_set()} kernels")
+    except LibraryError as error:
+        why = str(error).partition("\n")[0]
+        return Finding("warning", f"compile() takes a slower way, since {why}", _reinstall())
+
+
 def _install_compiler() -> str:
     return "install g++ or clang++ with OpenMP, or name one in $CXX"
 
 
 def _compiler() -> Finding:
-    from recexport.ops.native.build import BuildError, cached_path, find_compiler
-    from recexport.ops.native.library import load_library
-
-    try:
-        load_library()
-    except BuildError as error:
-        return Finding("warning", f"compile() takes a slower way, since {error}", _install_compiler())
-    if (compiler := find_compiler()) is None:
-        return Finding("warning", f"none: {cached_path()} has the kernels, but Inductor needs one", _install_compiler())
-    version = subprocess.run([*compiler, "--version"], capture_output=True, text=True).stdout.partition("\n")[0]
-    return Finding("ok", f"{version or compiler[0]}; the native kernels are built, and load")
+    if (compiler := shutil.which(os.environ.get("CXX", "g++"))) is None:
+        return Finding("absent", "only Inductor needs one", _install_compiler())
+    version = subprocess.run([compiler, "--version"], capture_output=True, text=True).stdout.partition("\n")[0]
+    return Finding("ok", version or compiler)
 
 
 def _small_model() -> tuple[Any, tuple[Any, ...]]:
@@ -150,7 +159,8 @@ PROBES = {
     "torch": Probe(_torch, (), _install_torch),
     "FBGEMM": Probe(_fbgemm, ("torch",), loading.cure),
     "TorchRec": Probe(_torchrec, ("FBGEMM",), _install_torchrec),
-    "compiler": Probe(_compiler, ("torch",), _install_compiler),
+    "library": Probe(_library, (), _reinstall),
+    "compiler": Probe(_compiler, (), _install_compiler),
     "export": Probe(_round_trip, ("TorchRec",), _report_it),
     "ONNX": Probe(_onnx, ("torch",), _install_onnx),
     "TensorRT": Probe(_tensorrt, ("export",), _install_tensorrt),

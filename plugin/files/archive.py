@@ -1,11 +1,15 @@
 """Our files: a standard .pt2 whose weights are aligned, uncompressed records that `read` maps. See docs/files.md."""
 
+import contextlib
+import errno
 import io
 import json
 import math
 import mmap
 import struct
 import zipfile
+import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,8 +26,11 @@ from recexport.ir.graph import Graph
 from recexport.ir.nodes import value, weight_name
 from recexport.ir.source import failures_explained
 from recexport.ops.errors import ExportError
+from recexport.ops.forks import lock_that_fork_waits_for
+from recexport.passes.fold_constants import gathered_weights
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+SERIALIZING = lock_that_fork_waits_for()  # torch's serializer keeps its state in globals
 Pieces = list[bytes | str]  # a record's content, in which a string stands for the weight of that name
 
 _ROOT = "model/"
@@ -41,7 +48,7 @@ class Archive:
     graph: Graph
     schema: Schema
     manifest: dict[str, Any] = field(default_factory=dict)
-    records: dict[str, bytes] = field(default_factory=dict)  # a back end's own, such as its native code
+    records: dict[str, bytes] = field(default_factory=dict)  # a back end's own, such as its plan
     package: dict[str, Pieces] = field(default_factory=dict)  # to write: the files that AOTInductor's loader opens
 
 
@@ -73,7 +80,10 @@ def _skeleton(graph: Graph) -> dict[str, bytes]:
     """What torch.export.save writes but for the weights' contents, each of which it would copy."""
     stubs = {name: torch.zeros(1) for name in graph.weights}
     buffer = io.BytesIO()
-    with failures_explained("saving the graph", "write that step with other operators, or use save_torchscript"):
+    with (
+        SERIALIZING,
+        failures_explained("saving the graph", "write that step with other operators, or use save_torchscript"),
+    ):
         torch.export.save(Graph(graph.module, stubs, graph.ranges).to_exported(), buffer)
     with zipfile.ZipFile(buffer) as file:
         return {name.partition("/")[2]: file.read(name) for name in file.namelist()}
@@ -86,7 +96,8 @@ def serialized(graph: Graph) -> bytes:
 
 def deserialized(record: bytes) -> Graph:
     vet_graph(record)
-    return Graph.from_exported(deserialize_program(record, {}))
+    with SERIALIZING:
+        return Graph.from_exported(deserialize_program(record, {}))
 
 
 def _embedded(archive: Archive) -> dict[str, tuple[str, int]]:
@@ -114,8 +125,15 @@ def write(path: PathLike, archive: Archive) -> None:
         records[_WEIGHTS + entry["path_name"]] = [] if name in embedded else [name]
     records[_WEIGHTS_CONFIG] = [json.dumps(config).encode()]
     manifest = {"format_version": FORMAT_VERSION, **archive.manifest}
-    if archive.package:
+    if not archive.package:
+        manifest["weights"] = {name: _WEIGHTS + entry["path_name"] for name, entry in config["config"].items()}
+    else:
         manifest["embedded"] = embedded
+        manifest["checksums"] = {
+            name: zlib.crc32(bytes_of(archive.graph.weights[name]))
+            for name in embedded
+            if name in archive.graph.weights
+        }
         records = {name if name in _STANDARD else _ASIDE + name: pieces for name, pieces in records.items() if pieces}
         records.update({_PACKAGE + name: pieces for name, pieces in archive.package.items()})
     records[_SCHEMA] = [archive.schema.dumps().encode()]
@@ -125,62 +143,119 @@ def write(path: PathLike, archive: Archive) -> None:
         _write_records(draft, records, archive.graph.weights)
 
 
-def _mapped(memory: mmap.mmap, entry: zipfile.ZipInfo, offset: int, dtype: torch.dtype, sizes: list[int]) -> Tensor:
-    size = math.prod(sizes) * dtype.itemsize
-    if entry.compress_type != zipfile.ZIP_STORED:
-        raise ValueError(f"{entry.filename} is compressed")
-    if not 0 <= offset <= entry.file_size - size:
-        raise ValueError(f"{entry.filename} is too short")
-    if not size:
-        return torch.empty(sizes, dtype=dtype)
-    signature, name_size, extra_size = struct.unpack_from("<4s22xHH", memory, entry.header_offset)
-    if signature != b"PK\x03\x04":
-        raise ValueError(f"{entry.filename} is not where the directory says")
-    start = entry.header_offset + _LOCAL_HEADER + name_size + extra_size + offset
-    found = torch.frombuffer(memory, dtype=torch.uint8, count=size, offset=start)
-    return (found.clone() if start % _ALIGNMENT else found).view(dtype).view(sizes)
+class _Records:
+    """The records of an open file. Whatever is wrong with them is damage."""
+
+    def __init__(self, handle: io.BufferedReader, path: PathLike) -> None:
+        self._path = path
+        with self.damage_reported():
+            self._file = zipfile.ZipFile(handle)
+            self._memory = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_COPY)
+        self.entries = {at.filename.partition("/")[2].removeprefix(_ASIDE): at for at in self._file.infolist()}
+
+    @contextlib.contextmanager
+    def damage_reported(self) -> Iterator[None]:
+        try:
+            yield
+        except (ExportError, MemoryError):
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # which is a seek to nowhere
+                raise
+            raise ExportError(f"{self._path} is truncated or damaged: {error}", hint="save or copy it again") from error
+
+    def read(self, name: str) -> bytes:
+        with self.damage_reported():
+            return self._file.read(self.entries[name])
+
+    def mapped(self, name: str, offset: int = 0, size: int | None = None) -> memoryview:
+        entry = self.entries[name]
+        size = entry.file_size if size is None else size
+        if entry.compress_type != zipfile.ZIP_STORED:
+            raise ValueError(f"{entry.filename} is compressed")
+        signature, name_size, extra_size = struct.unpack_from("<4s22xHH", self._memory, entry.header_offset)
+        if signature != b"PK\x03\x04":
+            raise ValueError(f"{entry.filename} is not where the directory says")
+        start = entry.header_offset + _LOCAL_HEADER + name_size + extra_size + offset
+        if size < 0 or not 0 <= offset <= entry.file_size - size or start + size > len(self._memory):
+            raise ValueError(f"{entry.filename} is too short")
+        return memoryview(self._memory)[start : start + size]
 
 
-def _read(file: zipfile.ZipFile, memory: mmap.mmap, path: PathLike) -> Archive:
-    entries = {entry.filename.partition("/")[2].removeprefix(_ASIDE): entry for entry in file.infolist()}
-    if _MANIFEST not in entries:
+def _tensor_over(content: memoryview, dtype: torch.dtype, sizes: list[int]) -> Tensor:
+    found = torch.frombuffer(content, dtype=torch.uint8)
+    return (found.clone() if found.data_ptr() % _ALIGNMENT else found).view(dtype).view(sizes)
+
+
+def _manifest(records: _Records, path: PathLike) -> dict[str, Any]:
+    if _MANIFEST not in records.entries:
         raise ExportError(f"{path} is not a recexport file", hint="torch's own files open with torch's own loaders")
-    manifest = json.loads(file.read(entries[_MANIFEST]))
+    manifest = json.loads(records.read(_MANIFEST))
     if (version := manifest.pop("format_version")) > FORMAT_VERSION:
         raise ExportError(
             f"{path} has format version {version}, from a newer recexport; this one reads up to {FORMAT_VERSION}",
             hint="upgrade recexport",
         )
-    weights, embedded = {}, manifest.pop("embedded", {})
-    for name, record, dtype, sizes, _, _, device in saved_tensors(file.read(entries[_WEIGHTS_CONFIG])):
-        record, offset = embedded.get(name, (_WEIGHTS + record, 0))
-        if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-            raise ExportError(f"{path} has weights for {device}, which this machine lacks", hint="export on the CPU")
-        weights[name] = _mapped(memory, entries[record], offset, dtype, sizes).to(device)
-    vet_graph(model := file.read(entries[_GRAPH]))
-    graph = Graph.from_exported(deserialize_program(model, weights))
+    return manifest
+
+
+def _check_fit(graph: Graph, schema: Schema) -> None:
     for node in graph.placeholders:
-        if (held := weight_name(node)) and (graph.weights[held].shape, graph.weights[held].dtype) != (
-            value(node).shape,
-            value(node).dtype,
-        ):
-            raise ValueError(f"weight {held!r} does not fit the graph")
-    schema = Schema.loads(file.read(entries[_SCHEMA]))
+        if name := weight_name(node):
+            weight, fake = graph.weights[name], value(node)
+            if (weight.shape, weight.dtype) != (fake.shape, fake.dtype):
+                raise ValueError(f"weight {name!r} does not fit the graph")
     if not all(port.name.isidentifier() and port.dtype.isidentifier() for port in (*schema.inputs, *schema.outputs)):
         raise ValueError("the schema has a name that is no identifier")
-    records = {name.removeprefix(_RECORDS): file.read(at) for name, at in entries.items() if name.startswith(_RECORDS)}
-    return Archive(graph, schema, manifest, records)
 
 
-def read(path: PathLike) -> Archive:
+def _read(records: _Records, path: PathLike, verify_tables: bool) -> Archive:
+    with records.damage_reported():
+        manifest, schema = _manifest(records, path), Schema.loads(records.read(_SCHEMA))
+        vet_graph(model := records.read(_GRAPH))
+    config, embedded, checksums = (
+        records.read(_WEIGHTS_CONFIG),
+        manifest.pop("embedded", {}),
+        manifest.pop("checksums", {}),
+    )
+    weights, checks = {}, dict[str, tuple[str, int, int | None, int]]()
+    for name, record, dtype, sizes, _, _, device in saved_tensors(config):
+        if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+            raise ExportError(f"{path} has weights for {device}, which this machine lacks", hint="export on the CPU")
+        with records.damage_reported():
+            record, offset = embedded.get(name, (_WEIGHTS + record, 0))
+            if not (size := math.prod(sizes) * dtype.itemsize):
+                weights[name] = torch.empty(sizes, dtype=dtype, device=device)
+                continue
+            content = records.mapped(record, offset, size)
+            if name in checksums:
+                checks[name] = record, offset, size, checksums[name]
+            elif name not in embedded or verify_tables:  # in format version 1, a package has one checksum for them all
+                checks[name] = record, 0, None, records.entries[record].CRC
+        weights[name] = _tensor_over(content, dtype, sizes).to(device)
+    graph = Graph.from_exported(deserialize_program(model, weights))
+    skipped = set() if verify_tables else gathered_weights(graph)
+    with records.damage_reported():
+        _check_fit(graph, schema)
+        wanted = {check: name for name, check in checks.items() if name not in skipped}
+        for (record, offset, extent, checksum), name in wanted.items():
+            if zlib.crc32(records.mapped(record, offset, extent)) != checksum:
+                raise ValueError(f"the checksum of weight {name!r} does not match")
+    own = {name.removeprefix(_RECORDS): records.read(name) for name in records.entries if name.startswith(_RECORDS)}
+    return Archive(graph, schema, manifest, own)
+
+
+def read(path: PathLike, verify_tables: bool = False) -> Archive:
     """Open a file. The weights are private mappings of it: processes share its pages until one of them writes."""
-    with open(path, "rb") as handle:
+    with open(path, "rb") as handle, SERIALIZING:
         if not b"PK".startswith(handle.read(2)):
             raise ExportError(f"{path} is not a recexport file")
         try:
-            with zipfile.ZipFile(handle) as file:
-                return _read(file, mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_COPY), path)
-        except (ExportError, MemoryError, torch.OutOfMemoryError):
+            return _read(_Records(handle, path), path, verify_tables)
+        except (ExportError, OSError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            raise ExportError(f"{path} is truncated or damaged: {error}", hint="save or copy it again") from error
+            raise ExportError(
+                f"torch {torch.__version__} could not open the graph in {path}: {type(error).__name__}: {error}",
+                hint="its checksum is right, so run `recexport doctor`, or use the torch that saved it",
+            ) from error

@@ -60,7 +60,7 @@ def _is_size_expression(text: str) -> bool:
         return False
 
 
-def _is_operator(target: str) -> bool:
+def is_operator(target: str) -> bool:
     if _FUNCTIONS.fullmatch(target):
         return True
     if not (found := _OPERATOR.fullmatch(target)) or _REFUSED.match(target):
@@ -96,8 +96,8 @@ def _is_plain_tree(text: str) -> bool:
 
 _RULES: dict[str, Callable[..., bool]] = {
     "expr_str": _is_size_expression,
-    "target": _is_operator,
-    "as_operator": _is_operator,
+    "target": is_operator,
+    "as_operator": is_operator,
     "name": lambda name: name is None or _is_name(name),
     "as_name": _is_name,
     "forward_arg_names": lambda names: all(map(_is_name, names or ())),

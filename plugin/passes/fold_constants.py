@@ -62,14 +62,20 @@ def _bytes(node: fx.Node) -> int:
     return sum(leaf.numel() * leaf.element_size() for leaf in tree_leaves(value(node)) if isinstance(leaf, Tensor))
 
 
+def gathered_weights(graph: Graph) -> set[str]:
+    """The weights that a request reads rows of."""
+    constant = constants(graph)
+    gathered = {weight_name(base_of(operand(node))) for node in graph.calls(*_GATHERS) if node not in constant}
+    return graph.tables() | {name for name in gathered if name}
+
+
 def table_weights(graph: Graph) -> set[fx.Node]:
     """The weights that must never be held twice: those that a request reads rows of, and very large ones."""
-    constant, looked_up = constants(graph), graph.tables()
-    gathered = {base_of(operand(node)) for node in graph.calls(*_GATHERS) if node not in constant}
+    gathered = gathered_weights(graph)
     return {
         node
         for node in graph.placeholders
-        if (name := weight_name(node)) and (name in looked_up or node in gathered or _bytes(node) > _LARGE_BYTES)
+        if (name := weight_name(node)) and (name in gathered or _bytes(node) > _LARGE_BYTES)
     }
 
 

@@ -20,7 +20,7 @@ class CompiledProgram(Runnable):
 
     def __init__(self, graph: Graph, schema: Schema, settings: Settings, saved: dict[str, bytes] | None = None) -> None:
         self._settings = settings
-        self._executable = build(graph, schema, settings, saved)
+        self._executable = build(graph, schema, settings, saved, reads_requests=True)
         super().__init__(graph, schema)
 
     def _bind(self, weights: dict[str, Tensor]) -> Run:
@@ -30,10 +30,10 @@ class CompiledProgram(Runnable):
         return self._executable.reads_tables_in_place
 
     def save(self, path: PathLike) -> None:
-        """Write the compiled code, atomically, with the graph from which another machine can rebuild it."""
+        """Write the plan or the compiled code, atomically, with the graph that it came from."""
         manifest = {"portable": self._settings.portable, "compiled": dataclasses.asdict(self._settings)}
         with self._writer:
-            saved = Archive(self._graph, self._schema, manifest, self._executable.records())
+            saved = Archive(self._graph, self._schema, manifest, self._executable.records(self._graph.weights))
             if self._settings.portable:
                 saved.package = self._executable.package(self._graph.weights, self._schema)
             archive.write(path, saved)

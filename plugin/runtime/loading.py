@@ -1,23 +1,45 @@
 """`load`: open a saved program."""
 
+import tempfile
+from pathlib import Path
+
 from recexport.backends.base import Settings
 from recexport.files import archive
 from recexport.files.atomic import PathLike
 from recexport.runtime.compiled import CompiledProgram
 from recexport.runtime.program import Program
+from recexport.runtime.runnable import Runnable
 
 
-def load(path: PathLike) -> Program | CompiledProgram:
+def load(path: PathLike, *, verify_tables: bool = False) -> Program | CompiledProgram:
     """Open a file that `save` wrote. It needs no model code, and maps the weights rather than reading them.
 
-    A compiled file holds native code: trust it as you would a program.
+    verify_tables: check the tables' checksums too, which reads the whole file.
+
+    A file that Inductor or TensorRT compiled holds native code: trust it as you would a program.
     """
-    found = archive.read(path)
     program: Program | CompiledProgram
-    if "compiled" in found.manifest:
-        program = CompiledProgram(found.graph, found.schema, Settings(**found.manifest["compiled"]), found.records)
-    else:
-        program = Program(found.graph, found.schema, is_portable=found.manifest["portable"])
+    with archive.SERIALIZING:
+        found = archive.read(path, verify_tables)
+        if "compiled" in found.manifest:
+            settings = Settings(**found.manifest["compiled"])
+            program = CompiledProgram(found.graph, found.schema, settings, found.records)
+        else:
+            program = Program(found.graph, found.schema, is_portable=found.manifest["portable"])
     # The mapping is private, so a new row costs a copy of its page alone.
     program._owned = {name for name, weight in found.graph.weights.items() if weight.is_contiguous()}
     return program
+
+
+def to_bytes(program: Runnable) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        program.save(path := Path(folder, "program.pt2"))
+        return path.read_bytes()
+
+
+def from_bytes(content: bytes) -> Program | CompiledProgram:
+    """Pickles name this function."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(content)
+        file.flush()
+        return load(file.name)

@@ -30,6 +30,9 @@ class Program(Runnable):
     def _bind(self, weights: dict[str, Tensor]) -> Run:
         return torch.no_grad()(self._graph.bound(weights))
 
+    def _input_device(self) -> torch.device | None:
+        return next((weight.device for weight in self._graph.weights.values() if not weight.is_cpu), None)
+
     @property
     def exported_program(self) -> ExportedProgram:
         """The graph with plain, named tensors in and out. `flatten` gives its inputs."""

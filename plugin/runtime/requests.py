@@ -12,6 +12,7 @@ from torch import Tensor
 from recexport.batch.conform import check_start, conformed_ids, conformed_jagged, conformed_kjt, converted, wrong_type
 from recexport.batch.jagged import fields_of
 from recexport.batch.schema import Port, Schema, Size
+from recexport.batch.spelled import Spell, native_conformer, spelled_jagged, spelled_kjt
 from recexport.batch.tree import Tree, one_level, plain
 from recexport.ir.size_rules import size_rules
 from recexport.ops.errors import InputError
@@ -20,12 +21,14 @@ Read = Callable[[Any, list[Tensor]], None]
 
 
 class Reader:
-    def __init__(self, schema: Schema) -> None:
+    """With `as_spelled`, it leaves key order, types and sizes to the C library, and may raise any of `NOT_TAKEN`."""
+
+    def __init__(self, schema: Schema, as_spelled: bool = False) -> None:
         ports, arguments = iter(schema.inputs), schema.arguments
-        self._schema, self._names = schema, arguments.names
+        self._schema, self._names, self._as_spelled = schema, arguments.names, as_spelled
         self._reads = [self._read(tree, ports, name) for name, tree in zip(arguments.names, arguments.children)]
         self._all_positional = schema.positional[: len(self._names)] == self._names
-        self._check_sizes = _size_check(schema)
+        self.check_sizes = _size_check(schema)
 
     def __call__(self, args: tuple[object, ...], kwargs: dict[str, object]) -> list[Tensor]:
         if kwargs or len(args) != len(self._reads) or not self._all_positional:
@@ -33,7 +36,8 @@ class Reader:
         flat: list[Tensor] = []
         for read, value in zip(self._reads, args):
             read(value, flat)
-        self._check_sizes(flat)
+        if not self._as_spelled:
+            self.check_sizes(flat)
         return flat
 
     def _bind(self, args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[object, ...]:
@@ -46,7 +50,7 @@ class Reader:
     def _read(self, tree: Tree, ports: Iterator[Port], where: str) -> Read:
         skip = self._schema.on_bad_id == "skip"
         if tree.kind == "tensor":
-            return _tensor(next(ports), where, skip)
+            return _any_tensor(next(ports)) if self._as_spelled else _tensor(next(ports), where, skip)
         if tree.kind == "constant":
             return _constant(tree.detail, where)
         if tree.kind == "unread":
@@ -55,11 +59,26 @@ class Reader:
             return _keyed_tensor(tree, _tensor(next(ports), where, skip), where)
         if tree.kind in ("keyed_jagged", "jagged"):
             own = {role: next(ports) for role in tree.detail}
+            if self._as_spelled:
+                return _all_of(spelled_jagged(own) if tree.kind == "jagged" else spelled_kjt(own))
             if tree.kind == "jagged":
                 return lambda value, flat: flat.extend(conformed_jagged(value, own, where, skip))
-            return _keyed_jagged(tree.names, own, where, skip)
+            return _keyed_jagged(tree.names, own, where, self._schema.on_bad_id)
         reads = [self._read(child, ports, f"{where}.{name}") for name, child in zip(tree.names, tree.children)]
         return _container(tree, reads, where)
+
+
+def _all_of(spell: Spell) -> Read:
+    return lambda value, flat: flat.extend(spell(value))
+
+
+def _any_tensor(port: Port) -> Read:
+    def read(value: object, flat: list[Tensor]) -> None:
+        if not isinstance(value, Tensor):
+            raise wrong_type(port.name, "a tensor", value)
+        flat.append(value)
+
+    return read
 
 
 def _tensor(port: Port, where: str, skip: bool) -> Read:
@@ -100,10 +119,11 @@ def _keyed_tensor(tree: Tree, read_values: Read, where: str) -> Read:
     return read
 
 
-def _keyed_jagged(keys: list[str], ports: dict[str, Port], where: str, skip: bool) -> Read:
+def _keyed_jagged(keys: list[str], ports: dict[str, Port], where: str, on_bad_id: str) -> Read:
     """The reader of a KeyedJaggedTensor. One with the example's keys and types passes through unconverted."""
     count, dtypes = len(keys), [port.torch_dtype for port in ports.values()]
     weighted, variable = "weights" in ports, "strides" in ports
+    natively = native_conformer(ports, on_bad_id)
 
     def as_is(kjt: object) -> list[Tensor] | None:
         found, values, weights, lengths, offsets, strides, inverse = fields_of(kjt)
@@ -127,7 +147,7 @@ def _keyed_jagged(keys: list[str], ports: dict[str, Port], where: str, skip: boo
         except AttributeError:
             raise wrong_type(where, "a KeyedJaggedTensor of tensors", value) from None
         if tensors is None or types != dtypes:
-            tensors = conformed_kjt(value, keys, ports, where, skip)
+            tensors = natively(value) or conformed_kjt(value, keys, ports, where, on_bad_id == "skip")
         for tensor in tensors:
             flat.append(tensor.contiguous())
 

@@ -1,25 +1,37 @@
 """What an exported and a compiled program share: being called, and having their weights replaced."""
 
 import contextlib
+import functools
+import json
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from recexport.backends.base import WholeRun
 from recexport.backends.registry import BACKENDS, backend_named
+from recexport.batch.cells import as_numpy
+from recexport.batch.columns import ColumnReader
 from recexport.batch.schema import Schema
+from recexport.batch.spelled import NOT_TAKEN
 from recexport.batch.tree import rebuild
+from recexport.files.atomic import PathLike
 from recexport.ir.graph import Graph
+from recexport.ops.errors import InputError
+from recexport.ops.forks import give_locks, lock_that_fork_waits_for
 from recexport.passes.pipeline import STAGES
 from recexport.passes.runner import PassStage, refuse_unknown_names
 from recexport.runtime.blame import blame
+from recexport.runtime.changes import rows_and_values
 from recexport.runtime.requests import Reader
 from recexport.runtime.update import only_looked_up, replacements, row_writes
 
 Run = Callable[..., Sequence[Tensor]]
+_COMMITTING = lock_that_fork_waits_for()
 
 
 def _every_stage() -> Iterator[PassStage]:
@@ -32,14 +44,29 @@ class Runnable:
     def __init__(self, graph: Graph, schema: Schema) -> None:
         refuse_unknown_names(_every_stage())
         self._graph, self._schema = graph, schema
-        self._read = Reader(schema)
+        self._read, self._read_as_spelled = Reader(schema), Reader(schema, as_spelled=True)
         self._returns_one_tensor = schema.result.kind == "tensor"
         self._run: Run = self._bind(graph.weights)
+        self._owned: set[str] = set()  # weights that no model or other program reads, which may be written in place
+        give_locks(self)
+
+    def _new_locks(self) -> None:
         # Calls come and go without a lock. A writer raises a flag, and waits until the list is empty.
         self._calls_in_flight: list[None] = []
         self._writing = False
         self._writer = threading.RLock()
-        self._owned: set[str] = set()  # weights that nobody else sees, and that may be written in place
+
+    def save(self, path: PathLike) -> None:
+        raise NotImplementedError
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from recexport.runtime.loading import from_bytes, to_bytes
+
+        return from_bytes, (to_bytes(self),)
+
+    def _input_device(self) -> torch.device | None:
+        """Where `predict` must put the inputs, or None if the CPU will do."""
+        return None
 
     def _bind(self, weights: dict[str, Tensor]) -> Run:
         """The function from flat inputs to flat outputs, with these weights."""
@@ -59,37 +86,80 @@ class Runnable:
         """The input tensors for one call's arguments. Every artifact of a program takes these, in this order."""
         return tuple(self._read(args, kwargs))
 
-    def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        flat, in_flight = self._read(args, kwargs), self._calls_in_flight
+    def _enter(self) -> list[None]:
+        """Count a call as in flight, until it pops the list that this returns."""
+        in_flight = self._calls_in_flight
         in_flight.append(None)
         while self._writing:
             in_flight.pop()
             with self._writer:
                 in_flight.append(None)
+        return in_flight
+
+    def _run_or_blame(self, flat: list[Tensor]) -> Sequence[Tensor]:
         try:
-            results = self._run(*flat)
+            return self._run(*flat)
         except (RuntimeError, IndexError, AssertionError) as error:
             if (refusal := blame(self._graph, self._schema, flat, error)) is None:
                 raise
             raise refusal from None
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        in_flight, results = self._enter(), None
+        try:
+            if type(run := self._run) is WholeRun:
+                try:  # noqa: SIM105, as `suppress` costs a microsecond
+                    results = run.as_spelled(*self._read_as_spelled(args, kwargs))
+                except NOT_TAKEN:
+                    pass
+            if results is None:
+                results = self._run_or_blame(self._read(args, kwargs))
         finally:
             in_flight.pop()
         return results[0] if self._returns_one_tensor else rebuild(self._schema.result, iter(results))
 
+    @property
+    def schema(self) -> dict[str, Any]:
+        """What the program takes and returns, as its artifacts carry it. docs/inputs.md has the layout."""
+        return json.loads(self._schema.dumps())
+
+    @functools.cached_property
+    def _read_columns(self) -> ColumnReader:
+        return ColumnReader(self.schema)
+
+    def predict(self, request: object) -> dict[str, np.ndarray]:
+        """The outputs by name, for a mapping or an Arrow or pandas table, which is flat or by column."""
+        arrays, device = self._read_columns(request), self._input_device()
+        tensors = [torch.from_numpy(np.require(array, requirements=("C", "W", "A"))) for array in arrays]
+        flat = [tensor.to(device, port.torch_dtype) for tensor, port in zip(tensors, self._schema.inputs)]
+        in_flight = self._enter()
+        try:
+            self._read.check_sizes(flat)
+            results = self._run_or_blame(flat)
+        except InputError as error:
+            raise self._read_columns.located(request, error) from None
+        finally:
+            in_flight.pop()
+        # A result may be a view of a weight or of the request.
+        return {port.name: as_numpy(result).copy() for port, result in zip(self._schema.outputs, results)}
+
     def weights(self) -> dict[str, Tensor]:
-        """The weights by name, to read. A model's parameters and buffers have the names of its `state_dict`."""
-        return dict(self._shared_graph().weights)
+        """The weights by name, to read. A model's parameters and buffers have the names of its `state_dict`.
+
+        As with a `state_dict`, these are not copies: a later update of rows may show in them.
+        """
+        return dict(self._graph.weights)
 
     def update(
         self,
         *,
-        weights: Mapping[str, Tensor] | None = None,
-        tables: Mapping[str, Tensor] | None = None,
-        rows: Mapping[str, tuple[Tensor, Tensor]] | None = None,
+        weights: Mapping[str, Any] | None = None,
+        tables: Mapping[str, Any] | None = None,
+        rows: Mapping[str, tuple[Any, Any]] | None = None,
     ) -> None:
         """Replace weights, with no new export or compile. A call in flight sees all of the old ones or all of the new.
 
-        weights: tensors, by the names that `weights()` gives.
+        weights: tensors or arrays, by the names that `weights()` or the model's `state_dict` gives.
         tables: [rows, dim] floats, by table name. They are quantized as the table is.
         rows: (row numbers, [that many, dim] floats), by table name.
 
@@ -97,12 +167,8 @@ class Runnable:
         """
         with self._writer, torch.no_grad(), torch.inference_mode(False):
             old = self._graph
-            fresh = replacements(old, weights or {})
-            changes: list[tuple[str, Tensor | None, Tensor]] = [
-                (name, None, values) for name, values in (tables or {}).items()
-            ]
-            changes += [(name, *given) for name, given in (rows or {}).items()]
-            writes = [write for change in changes for write in row_writes(old, *change)]
+            fresh = replacements(old, self._schema.state_dict, weights or {})
+            writes = [write for change in rows_and_values(tables, rows) for write in row_writes(old, *change)]
             for name in {write.name for write in writes} - fresh.keys():
                 if not (name in self._owned and self._reads_tables_in_place() and only_looked_up(old, name)):
                     fresh[name] = old.weights[name].clone(memory_format=torch.contiguous_format)
@@ -111,12 +177,12 @@ class Runnable:
                     write.apply(fresh[write.name])
             graph = Graph(old.module, old.weights | fresh, old.ranges)
             run = self._bind(graph.weights) if fresh else self._run
-            with self._exclusive():
+            with self._exclusive(), _COMMITTING:
                 for write in writes:
                     if write.name not in fresh:
                         write.apply(graph.weights[write.name])
                 self._graph, self._run = graph, run
-            self._owned |= fresh.keys()
+                self._owned |= fresh.keys()
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:

@@ -1,9 +1,9 @@
 """What an update of weights or rows has to write. Everything is checked here, before anything changes."""
 
-import difflib
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +16,7 @@ from recexport.ops.errors import InputError
 from recexport.ops.lookup import LOOKUPS
 from recexport.ops.tables.layout import Shard, Table
 from recexport.ops.tables.rows import shard_matrix
+from recexport.runtime.changes import array_of, by_weight, unknown
 
 _ROWS_AT_ONCE = 1 << 16  # bounds the memory that quantizing a whole table takes
 
@@ -33,22 +34,23 @@ class Write(NamedTuple):
         matrix[self.rows, : self.content.shape[1]] = self.content
 
 
-def _unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
-    close = difflib.get_close_matches(name, list(known), n=5, cutoff=0)
-    return InputError(f"the program has no {kind} {name!r}" + (f"; the nearest are {close}" if close else ""))
+def _tensor_of(value: object, what: str) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.detach()
+    return torch.from_numpy(np.require(array_of(value, what), requirements=("C", "W")))
 
 
-def replacements(graph: Graph, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copies of `weights`, in the types and on the devices of those that they replace."""
+def replacements(graph: Graph, aliases: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Copies of the weights that are `given`, in the types and on the devices of those that they replace."""
+    found = by_weight(given, graph.weights, aliases, graph.weights.__getitem__)
+    weights = {name: _tensor_of(value, f"weight {name!r}") for name, value in found.items()}
     for name, new in weights.items():
-        if name not in graph.weights:
-            raise _unknown("weight", name, graph.weights)
         old = graph.weights[name]
         same_kind = new.dtype == old.dtype or (new.is_floating_point() and old.is_floating_point())
         if new.shape != old.shape or not same_kind or new.is_meta:
             raise InputError(f"weight {name!r} is {old.dtype}{list(old.shape)}, not {new.dtype}{list(new.shape)}")
     return {
-        name: new.detach().to(graph.weights[name], copy=True, memory_format=torch.contiguous_format)
+        name: new.to(graph.weights[name], copy=True, memory_format=torch.contiguous_format)
         for name, new in weights.items()
     }
 
@@ -65,7 +67,7 @@ def _table(graph: Graph, name: str) -> tuple[Table, list[str]]:
     if not found:
         raise InputError("the program has no tables by name, as a portable one has not: replace its weights instead")
     if name not in found:
-        raise _unknown("table", name, found)
+        raise unknown("table", name, found)
     if len(found[name]) > 1:
         raise InputError(f"{len(found[name])} tables are named {name!r}: replace their weights instead")
     return next(iter(found[name].values()))
@@ -73,8 +75,6 @@ def _table(graph: Graph, name: str) -> tuple[Table, list[str]]:
 
 def _check_rows(table: Table, rows: Tensor, values: Tensor) -> None:
     what = f"table {table.name!r}"
-    if rows.dim() != 1 or rows.dtype not in (torch.int32, torch.int64):
-        raise InputError(f"{what}: the row numbers must be a vector of int32 or int64")
     if values.shape != (rows.shape[0], table.dim) or not values.is_floating_point():
         raise InputError(
             f"{what} takes floats of shape {[rows.shape[0], table.dim]}, not {values.dtype}{list(values.shape)}"
@@ -83,18 +83,22 @@ def _check_rows(table: Table, rows: Tensor, values: Tensor) -> None:
         raise InputError(f"{what}: row {int(rows[at])} at position {at} is outside its {table.rows} rows")
     if rows.unique().shape != rows.shape:
         raise InputError(f"{what}: a row is given twice")
-    if not table.row_format.can_encode(values):
-        raise InputError(f"{what}: the values are too large, or not numbers, for {table.format} rows")
+    for some, floats in zip(rows.split(_ROWS_AT_ONCE), values.split(_ROWS_AT_ONCE)):
+        exact = floats.to(table.row_format.decoded_dtype)
+        if (at := first_true(~(exact.abs() < table.row_format.bound).all(1))) is not None:
+            why = f"are not finite, or are too large for {table.format} rows"
+            raise InputError(f"{what}: the values of row {int(some[at])} {why}")
 
 
-def row_writes(graph: Graph, name: str, rows: Tensor | None, values: Tensor) -> Iterator[Write]:
-    """Check and encode new values for these `rows` of a table, or for all of it."""
+def row_writes(graph: Graph, name: str, numbers: np.ndarray | None, given: object) -> Iterator[Write]:
+    """Check and encode new values for the rows of a table that have these `numbers`, or for all of it."""
     table, storage = _table(graph, name)
-    rows = torch.arange(table.rows) if rows is None else torch.as_tensor(rows)
+    rows = torch.arange(table.rows) if numbers is None else torch.from_numpy(numbers)
+    values = _tensor_of(given, f"table {name!r}")
     _check_rows(table, rows, values)
     for shard in table.shards:
         weight = graph.weights[storage[shard.storage]]
-        for some, floats in zip(rows.split(_ROWS_AT_ONCE), values.detach().split(_ROWS_AT_ONCE)):
+        for some, floats in zip(rows.split(_ROWS_AT_ONCE), values.split(_ROWS_AT_ONCE)):
             local = some.to(floats.device).long() - shard.first_row
             inside = (local >= 0) & (local < shard.rows)
             columns = floats[inside, shard.first_column : shard.first_column + shard.dim]

@@ -58,12 +58,16 @@ def test_releases_that_do_not_fit_are_named(installed):
     assert probes.PROBES["TensorRT"].check().status == "absent"
 
 
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
-def test_a_missing_or_broken_compiler_is_only_a_warning(monkeypatch, tmp_path, compiler):
-    monkeypatch.setenv("RECEXPORT_CACHE", str(tmp_path))
-    monkeypatch.setenv("CXX", compiler)
+def test_only_inductor_needs_a_compiler(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
     status, detail, fix = probes.PROBES["compiler"].check()
-    assert status == "warning" and "slower" in detail and "$CXX" in fix
+    assert status == "absent" and "Inductor" in detail and "$CXX" in fix
+    assert probes.PROBES["library"].check().status == "ok"
+
+
+def test_a_missing_library_is_a_warning(without_library):
+    status, detail, fix = probes.PROBES["library"].check()
+    assert status == "warning" and "slower" in detail and "install recexport again" in fix
 
 
 def checks(capfd, status):
@@ -91,4 +95,4 @@ def test_it_carries_on_past_an_fbgemm_that_does_not_load(tmp_path, monkeypatch, 
     monkeypatch.delitem(doctor.PROBES, "ONNX")  # slow to import
     found = checks(capfd, 1)
     assert detail in found["FBGEMM"]["detail"] and "fbgemm-gpu-cpu==" in found["FBGEMM"]["fix"]
-    assert found["TorchRec"]["status"] == "skipped" and found["compiler"]["status"] in ("ok", "warning")
+    assert found["TorchRec"]["status"] == "skipped" and found["library"]["status"] == "ok"

@@ -5,12 +5,14 @@ import os
 import pickle
 import resource
 import signal
+import sys
 import zipfile
 from pathlib import Path
 
 import pytest
 import torch
 from artifacts import LOOKUPS
+from models import MODELS
 
 import recexport
 from recexport.files import archive
@@ -128,6 +130,30 @@ def test_a_flipped_bit_in_the_graph(path, content):
     path.write_bytes(content.replace(b"aten.cumsum", b"aten.cumsul", 1))
     with pytest.raises(recexport.ExportError, match="damaged"):
         recexport.load(path)
+
+
+@pytest.mark.parametrize("opener", [recexport.load, recexport.Predictor])
+def test_dense_weights_are_always_checked_and_tables_on_request(tmp_path, opener):
+    model, path = MODELS["dlrm"].build(), tmp_path / "model.pt2"
+    MODELS["dlrm"].export(model).compile().save(path)
+    content = path.read_bytes()
+    opener(path, verify_tables=True)
+    for name, weight in model.state_dict().items():
+        damaged = bytearray(content)
+        damaged[content.index(weight.numpy().tobytes()) + weight.nbytes - 1] ^= 1
+        path.unlink()
+        path.write_bytes(damaged)
+        if "embedding_bags" in name:
+            opener(path)
+        with pytest.raises(recexport.ExportError, match="damaged: the checksum of"):
+            opener(path, verify_tables="embedding_bags" in name)
+
+
+def test_a_sound_file_is_not_called_damaged(path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch._export.serde", None)
+    with pytest.raises(recexport.ExportError, match=r"could not open the graph .* ModuleNotFoundError") as caught:
+        recexport.load(path)
+    assert "damaged:" not in str(caught.value)
 
 
 def test_foreign_files(path):

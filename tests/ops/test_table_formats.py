@@ -54,5 +54,5 @@ def test_the_codes_and_widths_are_fbgemms():
 
 
 def test_the_native_decoders_are_those_that_the_kernels_name():
-    names = re.search(r"names\[\] = \{(.*?)\}", (ROOT / "ops/native/kernels/table.h").read_text())[1]
+    names = re.search(r'"format"\].choice\(\{(.*?)\}', (ROOT / "ops/native/runtime/table.cpp").read_text())[1]
     assert set(re.findall(r"\w+", names)) == {name for name, format in FORMATS.items() if format.has_native_decoder}

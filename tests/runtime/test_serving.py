@@ -2,21 +2,21 @@
 
 import concurrent.futures
 import os
+import pickle
 import platform
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import pytest
 import torch
-from batches import assert_same
-from models import MODELS
+from batches import ROWS, assert_same
+from models import MODELS, each_way
 from natively import natively
 from paths import SUPPORT
 
 import recexport
-from recexport.backends.native import executable
+from recexport.ops.native.library import instruction_set
 
 
 def run_python(code, *arguments, **environment):
@@ -68,6 +68,7 @@ def threads_after_a_call(threads):
     return len(os.listdir("/proc/self/task")) - before
 
 assert threads_after_a_call(1) == 0
+threads_after_a_call(2)
 if os.fork() == 0:
     print("new threads:", threads_after_a_call(3), flush=True)
     os._exit(0)
@@ -86,55 +87,100 @@ def saved(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_forked_worker_without_fbgemm_or_a_compiler_runs_the_files_own_code(saved, tmp_path):
+def test_a_forked_worker_needs_neither_fbgemm_nor_a_compiler(saved, tmp_path):
     said = run_python(SERVER, *saved, CXX="absent", RECEXPORT_CACHE=str(tmp_path / "cache"))
     assert "new threads: 2" in said and "recexport runs without" not in said
 
 
-def test_a_file_from_another_cpu_is_rebuilt_and_its_code_never_loaded(saved, monkeypatch):
-    asked, load_library = [], executable.load_library
-    monkeypatch.setattr(executable, "load_library", lambda code: asked.append(code) or load_library(code))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        recexport.load(saved[0])
-    monkeypatch.setattr(executable, "fingerprint", lambda: "another")
-    with pytest.warns(UserWarning, match="another CPU"):
-        served = recexport.load(saved[0])
-    assert asked[0].startswith(b"\x7fELF") and asked[1] is None
-    MODELS["quantized_dlrm"].check(served, MODELS["quantized_dlrm"].build())
+BUSY_SERVER = """
+import os, signal, sys, threading
+import numpy, recexport
+opener, path = getattr(recexport, sys.argv[1]), sys.argv[2]
+served, samples = opener(path), 3000
+request = dict.fromkeys(["user", "item", "tags"], numpy.arange(samples) % 30)
+request["dense_features"] = numpy.ones((samples, 6))
+fill = lambda number: served.update(tables=dict.fromkeys(["user_table", "tags_table"], numpy.full((30, 8), number)))
+score = lambda: served.predict(request)["output"].tobytes()
+answers = [fill(number) or score() for number in (0.0, 1.0)]
+
+def repeat(work):
+    while not done.is_set():
+        work()
+
+done, works = threading.Event(), [score, score, lambda: fill(0.0) or fill(1.0), lambda: opener(path)]
+threads = [threading.Thread(target=repeat, args=[work]) for work in works]
+for thread in threads:
+    thread.start()
+try:
+    for _ in range(8):
+        if os.fork() == 0:
+            signal.alarm(120)
+            opener(path).predict(request)
+            os._exit(score() not in answers or (fill(0.0) or score()) != answers[0])
+        assert os.wait()[1] == 0
+finally:
+    done.set()
+"""
 
 
-def test_without_a_compiler_there_is_a_slower_path_and_a_warning(monkeypatch, tmp_path):
-    monkeypatch.setenv("CXX", "absent")
-    monkeypatch.setenv("RECEXPORT_CACHE", str(tmp_path))
+@pytest.mark.slow
+@pytest.mark.parametrize("opener", ["load", "Predictor"])
+def test_a_fork_amid_calls_updates_and_loads(saved, opener):
+    assert "Error" not in run_python(BUSY_SERVER, opener, saved[0])
+
+
+def test_threads_load_and_save_at_once(saved, tmp_path):
+    def copied(number):
+        recexport.load(saved[0]).save(tmp_path / str(number))
+        return recexport.load(tmp_path / str(number))
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        for served in list(pool.map(copied, range(4))):
+            MODELS["quantized_dlrm"].check(served, MODELS["quantized_dlrm"].build())
+
+
+def test_tables_may_move_to_shared_memory():
+    case = MODELS["dlrm"]
+    fast = natively(case.export(model := case.build()))
+    model.share_memory()
+    litter = [torch.full((ROWS, 8), torch.nan) for _ in range(50)]  # over the memory that they left
+    case.check(fast, model)
+    del litter
+
+
+def test_programs_are_pickled():
+    case = MODELS["vbe_dlrm"]
+    for program in each_way(case.export(model := case.build())):
+        case.check(copy := pickle.loads(pickle.dumps(program)), model)
+        assert type(copy) is type(program)
+
+
+def test_without_the_library_there_is_a_slower_path_and_a_warning(without_library):
     case = MODELS["target_attention"]
-    with pytest.warns(UserWarning, match="no C.. compiler"):
+    with pytest.warns(UserWarning, match="the native library does not load"):
         slow = case.export(model := case.build()).compile()
     case.check(slow, model)
-    assert "runs in torch, since there is no" in slow.explain()
-
-
-def test_a_second_compile_is_served_from_the_cache(monkeypatch):
-    program = MODELS["dlrm"].export(MODELS["dlrm"].build())
-    program.compile()
-    monkeypatch.setenv("CXX", "false")
-    assert "One native call" in program.compile().explain()
+    dense, kjt = case.requests.example()
+    assert_same(slow(dense, kjt.permute([2, 1, 0])), model(dense, kjt))
+    assert "runs in torch, since the native library" in slow.explain()
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 targets")
-@pytest.mark.parametrize(("target", "bits"), [("x86-64-v3", 256), ("x86-64", 128)])
-def test_narrower_vectors(target, bits):
-    """The plain x86-64 build is the portable form, which Arm gets too."""
+@pytest.mark.parametrize("kernels", ["avx2", "plain"])
+def test_narrower_vectors(kernels):
+    """The plain kernels are the portable form, which Arm gets too."""
+    if instruction_set() in (kernels, "plain"):
+        pytest.skip("the other tests run these kernels, or this CPU cannot")
     code = (
-        "import sys, pytest; from recexport.ops.native.library import load_library;"
-        f"assert load_library().lanes * 32 == {bits}; sys.exit(pytest.main(sys.argv[1:]))"
+        "import sys, pytest; from recexport.ops.native.library import instruction_set;"
+        f"assert instruction_set() == {kernels!r}; sys.exit(pytest.main(sys.argv[1:]))"
     )
     chosen = (
         "special or awkward or random_tables or 75-products or 75-triangle or 75-reductions or (whole and attention)"
     )
     files = SUPPORT.parent / "backends/native/test_kernels.py", SUPPORT.parent / "passes/test_properties.py"
-    run_python(code, "-q", *files, "-k", chosen, RECEXPORT_CXXFLAGS=f"-march={target}")
+    run_python(code, "-q", *files, "-k", chosen, RECEXPORT_ISA=kernels)
 
 
 def test_huge_pages_are_never_asked_for_under_a_mapped_file(saved):

@@ -81,3 +81,13 @@ def contents(result):
 
 def assert_same(got, want, rtol=1e-4, atol=1e-5):
     torch.testing.assert_close(contents(got), contents(want), rtol=rtol, atol=atol)
+
+
+def columns_of(dense, kjt):
+    """An ordinary batch as a request by column, in lists."""
+    columns = {"dense": dense.tolist()}
+    for key in reversed(kjt.keys()):
+        columns[key] = [bag.tolist() for bag in kjt[key].to_dense()]
+        if kjt.weights_or_none() is not None:
+            columns[f"{key}.weights"] = [bag.tolist() for bag in kjt[key].to_dense_weights()]
+    return columns

@@ -1,9 +1,14 @@
 """Running a program on the native kernels, without the way out that a refused batch has."""
 
+import os
+import shlex
+
 import torch
 from torch import nn
+from wire import replayed
 
 import recexport
+from recexport.backends.base import WholeRun
 
 
 class Function(nn.Module):
@@ -20,7 +25,10 @@ class Function(nn.Module):
 
 
 def natively(program, **options):
-    """Compiled, and failing where the kernels refuse a batch, so that torch cannot answer in their place."""
+    """Compiled, and failing where the kernels refuse a batch, so that torch cannot answer in their place.
+
+    With RECEXPORT_TEST_REPLAY, that command runs each program that is wholly native, from its file.
+    """
     fast = program.compile(**options)
 
     def refused(*inputs):
@@ -28,6 +36,8 @@ def natively(program, **options):
 
     fast._executable._plain.bound = lambda weights: refused
     fast._run = fast._bind(fast.weights())
+    if (command := os.environ.get("RECEXPORT_TEST_REPLAY")) and isinstance(fast._run, WholeRun):
+        fast._run = replayed(shlex.split(command), fast)
     return fast
 
 

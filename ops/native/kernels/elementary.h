@@ -6,6 +6,7 @@
 #include "vector.h"
 
 namespace recexport {
+namespace {
 
 ALWAYS_INLINE Floats maximum(Floats a, Floats b) { return select((a > b) | (a != a), a, b); }
 ALWAYS_INLINE Floats minimum(Floats a, Floats b) { return select((a < b) | (a != a), a, b); }
@@ -57,4 +58,5 @@ ALWAYS_INLINE Floats each_lane(Floats x, Function function) {
   return x;
 }
 
+}  // namespace
 }  // namespace recexport

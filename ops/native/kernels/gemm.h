@@ -4,6 +4,7 @@
 #include "elementary.h"
 
 namespace recexport {
+namespace {
 
 constexpr int kPanelVectors = kRegisters == 32 ? 4 : 2;
 constexpr int kPanelWidth = kPanelVectors * kLanes;
@@ -19,12 +20,8 @@ struct Bf16 {
   using Sum = Floats;
   static constexpr int kPacked = 2;
   static ALWAYS_INLINE Sum add(Sum sum, Floats a, Floats b) {
-#if RECEXPORT_AVX512 && defined(__AVX512BF16__)
-    return Floats(_mm512_dpbf16_ps(__m512(sum), __m512bh(a), __m512bh(b)));
-#else
     const Words x = Words(a), y = Words(b);
     return sum + Floats(x << 16) * Floats(y << 16) + Floats(x & 0xffff0000) * Floats(y & 0xffff0000);
-#endif
   }
 };
 
@@ -33,15 +30,29 @@ struct Int8 {
   using Sum = Ints;
   static constexpr int kPacked = 4;
   static ALWAYS_INLINE Sum add(Sum sum, Floats a, Floats b) {
-#if RECEXPORT_AVX512 && defined(__AVX512VNNI__)
-    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
-#else
     UNROLL
     for (int bit = 0; bit < 32; bit += 8) sum += Ints(Words(a) >> bit & 255) * (Ints(Words(b) << (24 - bit)) >> 24);
     return sum;
-#endif
   }
 };
+
+#if RECEXPORT_AVX512
+// Only some CPUs with AVX-512 have these instructions. Unlike an intrinsic, asm does not let the compiler use them
+// elsewhere.
+struct Avx512Bf16 : Bf16 {
+  static ALWAYS_INLINE Sum add(Sum sum, Floats a, Floats b) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  }
+};
+
+struct Avx512Vnni : Int8 {
+  static ALWAYS_INLINE Sum add(Sum sum, Floats a, Floats b) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  }
+};
+#endif
 
 // The right operand: `depth` rows of whole vectors, `stride` words apart.
 struct Panel {
@@ -113,4 +124,5 @@ ALWAYS_INLINE float dot(const float* a, const float* b, int64_t count) {
   return sum_of(even + odd);
 }
 
+}  // namespace
 }  // namespace recexport

@@ -1,33 +1,46 @@
 // A linear layer with packed weights, and with its bias, an addend and a ReLU fused in.
 #pragma once
 
-#include "gemm.h"
-#include "plan.h"
+#include "packing.h"
+#include "step.h"
 
 namespace recexport {
+namespace {
 
 struct Linear : Step {
-  // "dots": few outputs, whose weights are plain rows. Any other names the arithmetic of its panels.
-  std::string kind;
+  Packed packed;
   int64_t inputs, outputs;
-  const float *weights, *bias;
-  const float *weight_scales, *weight_sums;  // of int8
+  const float *weights, *bias, *weight_scales, *weight_sums;
   bool rectifies;
-  std::vector<int64_t> shape;  // of the dimensions before the last
+  Loops shape;  // of the dimensions before the last
   View in, addend, out;
   View live;  // how many of each sample's positions along dimension 1 are needed
 
-  explicit Linear(Text& text)
-      : kind(text.word()), inputs(text.number()), outputs(text.number()), weights(text.address<float>()),
-        bias(text.address<float>()), weight_scales(text.address<float>()), weight_sums(text.address<float>()),
-        rectifies(text.number()), shape(text.numbers()), in(text), addend(text), out(text), live(text) {}
+  Linear(const Fields& fields, StepScope& scope)
+      : packed(fields, scope.function.constants), inputs(packed.inputs), outputs(packed.outputs),
+        weights(packed.weights.as<float>()), bias(packed.bias.as<float>()), weight_scales(packed.scales.as<float>()),
+        weight_sums(packed.sums.as<float>()), rectifies(fields["rectifies"].flag()), shape(loops_from(fields["shape"])),
+        in(fields["source"], scope, Access::read, shape, {{inputs}}), addend(shape.size()),
+        out(fields["out"], scope, Access::write, shape, {{outputs}}), live(1) {
+    if (fields.has("addend")) addend = View(fields["addend"], scope, Access::read, shape, {{outputs}});
+    if (fields.has("live")) {
+      fields.require(shape.size() == 2 && shape[0] == 1, "has no positions to leave out");
+      live = View(fields["live"], scope, Access::read, {1});
+    }
+    scope.weight_bytes += bytes_of(packed.weights.tensor);
+  }
 
   void run(const Tile& tile) const override {
     Operands rows = operands(tile);
-    if (kind[0] == 'd') return dots(rows);
-    if (kind[0] == 'f') return product<Fp32>(rows, tile.team);
-    if (kind[0] == 'b') return product<Bf16>(narrowed<Bf16>(rows), tile.team);
-    product<Int8>(narrowed<Int8>(rows), tile.team);
+    if (packed.kind == Packed::dots) return dots(rows);
+    if (packed.kind == Packed::fp32) return product<Fp32>(rows, tile.team);
+    const bool is_bf16 = packed.kind == Packed::bf16;
+    rows = is_bf16 ? narrowed<Bf16>(rows) : narrowed<Int8>(rows);
+#if RECEXPORT_AVX512
+    if (is_bf16 && __builtin_cpu_supports("avx512bf16")) return product<Avx512Bf16>(rows, tile.team);
+    if (!is_bf16 && __builtin_cpu_supports("avx512vnni")) return product<Avx512Vnni>(rows, tile.team);
+#endif
+    is_bf16 ? product<Bf16>(rows, tile.team) : product<Int8>(rows, tile.team);
   }
 
  private:
@@ -52,7 +65,8 @@ struct Linear : Step {
       return rows;
     }
     walk<4>(tile, shape, 1, {&in, &addend, &out, &live}, [&](auto at) {
-      for (int64_t i = 0, end = int64_t(std::clamp(*at[3], 0.f, float(shape[1]))); i < end; ++i) {
+      const int64_t end = *at[3] > 0 ? std::min(int64_t(std::min(*at[3], 0x1p30f)), shape[1]) : 0;
+      for (int64_t i = 0; i < end; ++i) {
         append(at[0] + i * in.strides[1], at[1] + i * addend.strides[1], at[2] + i * out.strides[1]);
       }
     });
@@ -113,15 +127,17 @@ struct Linear : Step {
   }
 
   template <class Math>
-  void product(const Operands& rows, int team) const {
+  void product(const Operands& rows, const Team& team) const {
     const int64_t panels = ceil_div(outputs, kPanelWidth);
     // Starting threads costs about as much as streaming this many weights.
-    if (team < 2 || panels < 2 || inputs * outputs < 1 << 16) {
-      for (int64_t panel = 0; panel < panels; ++panel) product_with_panel<Math>(rows, panel * kPanelWidth);
-      return;
-    }
-#pragma omp parallel for num_threads(team) schedule(static)
-    for (int64_t panel = 0; panel < panels; ++panel) product_with_panel<Math>(rows, panel * kPanelWidth);
+    const int shares = inputs * outputs < 1 << 16 ? 1 : int(std::min<int64_t>(team.size, panels));
+    const auto multiply_share = [&](int share) {
+      for (int64_t panel = panels * share / shares; panel < panels * (share + 1) / shares; ++panel) {
+        product_with_panel<Math>(rows, panel * kPanelWidth);
+      }
+    };
+    if (shares == 1) multiply_share(0);
+    else team.run(shares, multiply_share);
   }
 
   template <class Math>
@@ -142,7 +158,7 @@ struct Linear : Step {
         const int64_t at = column + vector * kLanes;
         const int lanes = lanes_at(vector * kLanes, width);
         Floats result;
-        if constexpr (std::is_same_v<Math, Int8>) {
+        if constexpr (std::is_base_of_v<Int8, Math>) {
           result = (to_floats(sum) - (is_first ? 128.f * load(sums + at) : Floats{})) *
                    (scales[row] * load(column_scales + at));
         } else {
@@ -156,4 +172,5 @@ struct Linear : Step {
   }
 };
 
+}  // namespace
 }  // namespace recexport

@@ -2,25 +2,34 @@
 // distance ahead, across bags and tables alike.
 #pragma once
 
-#include "batch.h"
-#include "table.h"
+#include "rows.h"
 
 namespace recexport {
+namespace {
 
 constexpr int64_t kPrefetchDistance = 96;
+constexpr int64_t kWorkPerId = 400;
 
 class Addresses {
  public:
   explicit Addresses(int64_t count) {
-    // Inverse indices can repeat a long bag without limit. torch pools such a bag once.
-    if (count > 1 << 26) throw Refused{};
+    // Inverse indices can repeat a long bag without limit.
+    if (count > 1 << 26) bad_input("a few samples look up ", count, " rows, over the limit of ", 1 << 26);
     static thread_local Reusable<Row> memory;
     next_ = end_ = memory.with_room_for(count + kPrefetchDistance);
   }
 
-  void append(const Table& table, const Integers& ids, const int64_t* arguments, int64_t first, int64_t count) {
-    ids.with(arguments, [&](auto* all) { table.resolve(all + first, count, end_); });
+  // Returns the position of the first bad id, or -1.
+  ALWAYS_INLINE int64_t append(const Block& block, const Tensor& ids, int64_t first, int64_t count) {
+    int64_t bad;
+    with_indices(ids, [&](auto* all) { bad = block.resolve(all + first, count, end_); });
     end_ += count;
+    return bad < 0 ? -1 : first + bad;
+  }
+
+  void append(const Block& block, const Bags& bags, int64_t first, int64_t count) {
+    if (const int64_t bad = append(block, bags.ids, first, count); bad >= 0)
+      bags.refuse_id(*block.table, block.key, bad);
   }
 
   void start() {
@@ -43,74 +52,117 @@ ALWAYS_INLINE void prefetch_ahead(const Row* row, int64_t bytes) {
 }
 
 // Consecutive rows, each to its own place.
-inline void copy_rows(const Table& table, const Row* rows, int64_t count, float* to, int64_t stride) {
-  const int64_t bytes = table.row_bytes;
-  for_each_span(table, [&](const auto empty) {
+inline void copy_rows(const Block& block, const Row* rows, int64_t count, float* to, int64_t stride) {
+  const int64_t bytes = block.row_bytes;
+  for_each_span(block, [&](const auto empty) {
     for (int64_t i = 0; i < count; ++i) {
       auto sum = empty;
       if (empty.column == 0) prefetch_ahead(rows + i, bytes);
       if (rows[i]) sum.add(rows[i], 1.f);
-      sum.write(to + table.column + i * stride, 1.f);
+      sum.write(to + block.column + i * stride, 1.f);
     }
   });
 }
 
-struct Pool : Step {
-  int64_t batch, weights;
-  std::vector<Table> tables;
+// A step that reads one bag of a jagged batch for each row.
+struct BySample : Step {
+  std::size_t batch;
+
+  BySample(const Fields& fields, StepScope& scope) : batch(scope.batch(fields["batch"])) {}
+
+  int64_t prepare(const Frame& frame, int64_t rows) const override {
+    const int64_t samples = frame.all_bags()[batch].samples;
+    if (samples != rows) bad_input("the batch does not fit the model's shapes: ", samples, " bags for ", rows, " rows");
+    return frame.all_bags()[batch].count * kWorkPerId;
+  }
+
+  Blocks blocks_from(const Fields& fields, StepScope& scope) const {
+    return {fields, scope.function.constants, scope.function.batches[batch]->keys.size()};
+  }
+};
+
+// Each sample's length of one key.
+struct Lengths : BySample {
+  int64_t key;
   View out;
 
-  explicit Pool(Text& text) : batch(text.number()), weights(text.number()), tables(text.parts<Table>()), out(text) {}
+  Lengths(const Fields& fields, StepScope& scope)
+      : BySample(fields, scope), key(scope.key(batch, fields["key"])), out(fields["out"], scope, Access::write, {1}) {}
+
+  void run(const Tile& tile) const override {
+    float* to = out.at(tile);
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      const auto* bag = tile.batches[batch].bag(key, tile.first + row);
+      to[row * out.row_stride] = float(bag[1] - bag[0]);
+    }
+  }
+};
+
+struct Pool : BySample {
+  int64_t weights;  // a value, or -1
+  Blocks blocks;
+  View out;
+
+  Pool(const Fields& fields, StepScope& scope)
+      : BySample(fields, scope), weights(fields.has("weights") ? scope.function.value(fields["weights"]) : -1),
+        blocks(blocks_from(fields, scope)), out(fields["out"], scope, Access::write, {1}, {{blocks.width}}) {}
+
+  int64_t prepare(const Frame& frame, int64_t rows) const override {
+    const Bags& bags = frame.all_bags()[batch];
+    if (weights >= 0 && (frame.at(weights).dtype != RECEXPORT_FLOAT32 || !same_shape(frame.at(weights), bags.ids))) {
+      bad_input("there are ", type_text(frame.at(weights)), " weights for ", bags.count, " ids");
+    }
+    return BySample::prepare(frame, rows);
+  }
 
   void run(const Tile& tile) const override {
     const Bags& bags = tile.batches[batch];
+    const int64_t id_bytes = element_size(bags.ids.dtype);
     int64_t count = 0;
-    for (const Table& table : tables) {
-      for_each_run(tile, table, [&](int64_t first, int64_t size) {
+    for (const Block& block : blocks) {
+      for_each_run(tile, block, [&](int64_t first, int64_t size) {
         count += size;
         // Each key's ids are a short run of their own, which the hardware would not see coming.
-        const auto start = std::uintptr_t(tile.arguments[bags.batch->ids.argument] + first * bags.batch->ids.bytes);
-        const int64_t bytes = std::min<int64_t>(size * bags.batch->ids.bytes, 256);
+        const auto start = reinterpret_cast<std::uintptr_t>(bags.ids.data) + first * id_bytes;
+        const int64_t bytes = std::min<int64_t>(size * id_bytes, 256);
         for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(reinterpret_cast<const void*>(start + at), 0, 2);
       });
     }
     Addresses addresses(count);
-    for (const Table& table : tables) {
-      for_each_run(tile, table, [&](int64_t first, int64_t size) {
-        addresses.append(table, bags.batch->ids, tile.arguments, first, size);
-      });
+    for (const Block& block : blocks) {
+      for_each_run(tile, block, [&](int64_t first, int64_t size) { addresses.append(block, bags, first, size); });
     }
     addresses.start();
-    for (const Table& table : tables) {
+    for (const Block& block : blocks) {
       count = 0;
-      for_each_run(tile, table, [&](int64_t, int64_t size) { count += size; });
-      pool(tile, table, addresses.take(count));
+      for_each_run(tile, block, [&](int64_t, int64_t size) { count += size; });
+      pool(tile, block, addresses.take(count));
     }
   }
 
  private:
-  // The runs of consecutive ids that the tile's samples have of the table's key.
+  // The runs of consecutive ids that the tile's samples have of the block's key.
   template <class Use>
-  ALWAYS_INLINE void for_each_run(const Tile& tile, const Table& table, Use use) const {
+  ALWAYS_INLINE void for_each_run(const Tile& tile, const Block& block, Use use) const {
     const Bags& bags = tile.batches[batch];
-    const int64_t together = bags.batch->inverse ? 1 : tile.rows;
+    const int64_t together = bags.is_variable ? 1 : tile.rows;
     for (int64_t row = 0; row < tile.rows; row += together) {
-      const auto* bag = bags.bag(table.key, tile.first + row);
+      const auto* bag = bags.bag(block.key, tile.first + row);
       use(bag[0], bag[together] - bag[0]);
     }
   }
 
-  void pool(const Tile& tile, const Table& table, const Row* rows) const {
+  void pool(const Tile& tile, const Block& block, const Row* rows) const {
     const Bags& bags = tile.batches[batch];
-    const auto* scales = weights < 0 ? nullptr : reinterpret_cast<const float*>(tile.arguments[weights]);
-    float* const first = out.at(tile) + table.column;
-    const int64_t bytes = table.row_bytes, stride = out.row_stride, samples = tile.rows;
-    const bool mean = table.mean, variable = bool(bags.batch->inverse);
-    const auto* const own = bags.offsets + bags.first_bag[table.key];
-    for_each_span(table, [&](const auto empty) {
+    const auto* scales = weights < 0 ? nullptr : static_cast<const float*>(tile.values[weights].data);
+    float* const first = out.at(tile) + block.column;
+    const int64_t bytes = block.row_bytes, stride = out.row_stride, samples = tile.rows;
+    const bool mean = block.mean, variable = bags.is_variable;
+    const auto* const own = bags.offsets + bags.first_bag[block.key];
+    for_each_span(block, [&](const auto empty) {
       const Row* row = rows;
       for (int64_t sample = 0; sample < samples; ++sample) {
-        const auto* bag = variable ? bags.bag(table.key, tile.first + sample) : own + tile.first + sample;
+        const auto* bag = variable ? bags.bag(block.key, tile.first + sample) : own + tile.first + sample;
         auto sum = empty;
         int64_t counted = 0;
         for (int64_t at = bag[0], end = bag[1]; at < end; ++at, ++row) {
@@ -124,33 +176,37 @@ struct Pool : Step {
 };
 
 // Each sample's sequence, cut or padded to `width` rows. An `exact` one must have that many.
-struct Padded : Step {
-  int64_t batch, width;
+struct Padded : BySample {
+  int64_t width;
   bool exact;
   float padding;
-  std::vector<Table> tables;  // the column blocks of one table
+  Blocks blocks;
   View out;
 
-  explicit Padded(Text& text)
-      : batch(text.number()), width(text.number()), exact(text.number()), padding(text.real()),
-        tables(text.parts<Table>()), out(text) {}
+  Padded(const Fields& fields, StepScope& scope)
+      : BySample(fields, scope), width(fields["width"].number(1, kMostElements)), exact(fields["exact"].flag()),
+        padding(fields["padding"].real()), blocks(blocks_from(fields, scope)),
+        out(fields["out"], scope, Access::write, {1, width}, {{blocks.width}}) {}
 
   void run(const Tile& tile) const override {
     const Bags& bags = tile.batches[batch];
     const auto kept = [&](const std::uint32_t* bag) { return std::min<int64_t>(bag[1] - bag[0], width); };
-    for (const Table& table : tables) {
+    for (const Block& block : blocks) {
       Addresses addresses(tile.rows * width);
       for (int64_t row = 0; row < tile.rows; ++row) {
-        const auto* bag = bags.bag(table.key, tile.first + row);
-        if (exact && bag[1] - bag[0] != width) throw Refused{};
-        addresses.append(table, bags.batch->ids, tile.arguments, bag[0], kept(bag));
+        const auto* bag = bags.bag(block.key, tile.first + row);
+        if (exact && bag[1] - bag[0] != width) {
+          bad_input("feature ", in_quotes(bags.batch->keys[block.key]), ": the model takes ", width,
+                    " id for each sample, but sample ", tile.first + row, " has ", bag[1] - bag[0]);
+        }
+        addresses.append(block, bags, bag[0], kept(bag));
       }
       addresses.start();
       for (int64_t row = 0; row < tile.rows; ++row) {
-        const int64_t length = kept(bags.bag(table.key, tile.first + row));
+        const int64_t length = kept(bags.bag(block.key, tile.first + row));
         float* to = out.at(tile) + row * out.row_stride;
-        copy_rows(table, addresses.take(length), length, to, out.strides[1]);
-        pad(to + table.column, length, table.dim);
+        copy_rows(block, addresses.take(length), length, to, out.strides[1]);
+        pad(to + block.column, length, block.dim);
       }
     }
   }
@@ -168,47 +224,73 @@ struct Padded : Step {
 
 // A row for each id of a plain tensor that has `width` ids for each sample.
 struct Rows : Step {
-  Integers ids;
+  std::string name;
+  int64_t value = -1;  // of the ids, unless they are a constant
+  Stored constant;
   int64_t width;
-  std::vector<Table> tables;
+  Blocks blocks;
   View out;
 
-  explicit Rows(Text& text) : ids(text), width(text.number()), tables(text.parts<Table>()), out(text) {}
+  Rows(const Fields& fields, StepScope& scope)
+      : name(fields["name"].word()), width(fields["width"].number(1, kMostElements)),
+        blocks(fields, scope.function.constants, 1),
+        out(fields["out"], scope, Access::write, {1, width}, {{blocks.width}}) {
+    if (const Fields ids = fields["ids"]; ids.has("value")) {
+      value = scope.function.value(ids["value"]);
+    } else {
+      constant = copy_of(scope.function.constants.to_copy(ids["constant"]).tensor, RECEXPORT_INT64);
+    }
+  }
+
+  int64_t prepare(const Frame& frame, int64_t rows) const override {
+    const Tensor& ids = value < 0 ? constant.tensor : frame.indices(value);
+    if (elements(ids) != rows * width) bad_input(name, " has shape ", shape_text(ids), " for ", rows, " rows");
+    return 0;
+  }
 
   void run(const Tile& tile) const override {
-    for (const Table& table : tables) {
+    const Tensor& ids = value < 0 ? constant.tensor : tile.values[value];
+    for (const Block& block : blocks) {
       Addresses addresses(tile.rows * width);
-      addresses.append(table, ids, tile.arguments, tile.first * width, tile.rows * width);
+      if (const int64_t bad = addresses.append(block, ids, tile.first * width, tile.rows * width); bad >= 0) {
+        block.table->refuse_id(name, index_at(ids, bad), bad, bad / width);
+      }
       addresses.start();
       for (int64_t row = 0; row < tile.rows; ++row) {
-        copy_rows(table, addresses.take(width), width, out.at(tile) + row * out.row_stride, out.strides[1]);
+        copy_rows(block, addresses.take(width), width, out.at(tile) + row * out.row_stride, out.strides[1]);
       }
     }
   }
 };
 
-// The rows of several features' ids, one feature after another. Here a tile's rows are ids, not samples.
-struct Sequences : Step {
-  int64_t batch;
-  std::vector<Table> tables;
+// The rows of one feature's ids. Here a tile's rows are ids, not samples.
+struct Sequence : Step {
+  std::size_t batch;
+  Blocks blocks;
   View out;
 
-  explicit Sequences(Text& text) : batch(text.number()), tables(text.parts<Table>()), out(text) {}
+  Sequence(const Fields& fields, StepScope& scope)
+      : batch(scope.batch(fields["batch"])),
+        blocks(fields, scope.function.constants, scope.function.batches[batch]->keys.size()),
+        out(fields["out"], scope, Access::write, {1}, {{blocks.width}}) {}
+
+  int64_t prepare(const Frame& frame, int64_t rows) const override {
+    for (const Block& block : blocks) {
+      if (frame.all_bags()[batch].ids_of(block.key) != rows) damaged("a sequence has other rows than its region");
+    }
+    return rows * kWorkPerId;
+  }
 
   void run(const Tile& tile) const override {
     const Bags& bags = tile.batches[batch];
-    int64_t start = 0, end = 0;
-    for (const Table& table : tables) {
-      if (table.column == 0) start = end, end += bags.ids_of(table.key);
-      const int64_t first = std::max(start, tile.first), count = std::min(end, tile.first + tile.rows) - first;
-      if (count <= 0) continue;
-      Addresses addresses(count);
-      addresses.append(table, bags.batch->ids, tile.arguments, bags.first_id(table.key) + first - start, count);
+    for (const Block& block : blocks) {
+      Addresses addresses(tile.rows);
+      addresses.append(block, bags, bags.first_id(block.key) + tile.first, tile.rows);
       addresses.start();
-      copy_rows(table, addresses.take(count), count, out.at(tile) + (first - tile.first) * out.row_stride,
-                out.row_stride);
+      copy_rows(block, addresses.take(tile.rows), tile.rows, out.at(tile), out.row_stride);
     }
   }
 };
 
+}  // namespace
 }  // namespace recexport

@@ -1,20 +1,24 @@
 // Steps that compute each value from its own operands, or just move it. A boolean is 0 or 1.
 #pragma once
 
-#include <stdexcept>
-
 #include "elementary.h"
-#include "plan.h"
+#include "step.h"
 
 namespace recexport {
+namespace {
 
 template <std::size_t Arity, class Function>
 struct Map : Step {
   Function function;
-  std::vector<int64_t> shape;
+  Loops shape;
   std::vector<View> views;  // the operands, and then the result
 
-  Map(Text& text, Function function) : function(function), shape(text.numbers()), views(text.parts<View>()) {}
+  Map(const Fields& fields, const StepScope& scope, Function function)
+      : function(function), shape(loops_from(fields["shape"])) {
+    for (const Fields& operand : fields["operands"].list()) views.emplace_back(operand, scope, Access::read, shape);
+    fields.require(views.size() == Arity, "has the wrong number of operands");
+    views.emplace_back(fields["out"], scope, Access::write, shape);
+  }
 
   void run(const Tile& tile) const override { run(tile, std::make_index_sequence<Arity>{}); }
 
@@ -37,13 +41,13 @@ struct Map : Step {
 
 ALWAYS_INLINE Floats truth(Ints mask) { return Floats(mask & Ints(splat(1.f))); }
 
-inline std::unique_ptr<Step> map_step(Text& text) {
+inline std::unique_ptr<Step> map_step(const Fields& fields, const StepScope& scope) {
   using V = Floats;
-  const std::string name = text.word();
-#define FUNCTION(NAME, ARITY, PARAMETERS, VALUE)                             \
-  if (name == NAME) {                                                        \
-    const auto function = [] PARAMETERS { return VALUE; };                   \
-    return std::make_unique<Map<ARITY, decltype(function)>>(text, function); \
+  const std::string& name = fields["function"].word();
+#define FUNCTION(NAME, ARITY, PARAMETERS, VALUE)                                      \
+  if (name == NAME) {                                                                 \
+    const auto function = [] PARAMETERS { return VALUE; };                            \
+    return std::make_unique<Map<ARITY, decltype(function)>>(fields, scope, function); \
   }
 #define UNARY(NAME, VALUE) FUNCTION(NAME, 1, (V x), VALUE)
 #define BINARY(NAME, VALUE) FUNCTION(NAME, 2, (V x, V y), VALUE)
@@ -81,24 +85,38 @@ inline std::unique_ptr<Step> map_step(Text& text) {
 #undef BINARY
 #undef UNARY
 #undef FUNCTION
-  throw std::invalid_argument(name);
+  fields.refuse("has the unknown function " + name);
 }
 
 // Each sample's row of another tensor, by an index: the expansion of what was computed once for many.
 struct GatherRows : Step {
-  int64_t source;  // the argument with its address; its row count follows
-  int64_t width;
-  Integers index;
+  int64_t source, index, width;
   View out;
 
-  explicit GatherRows(Text& text) : source(text.number()), width(text.number()), index(text), out(text) {}
+  GatherRows(const Fields& fields, const StepScope& scope)
+      : source(scope.function.value(fields["source"])), index(scope.function.value(fields["index"])),
+        width(fields["width"].number(1)), out(fields["out"], scope, Access::write, {1}, {{width}}) {}
+
+  int64_t prepare(const Frame& frame, int64_t rows) const override {
+    const Tensor& from = frame.at(source);
+    if (frame.indices(index, 1).shape[0] != rows || from.rank == 0 || elements(from) / width != from.shape[0]) {
+      bad_input("the batch does not fit the model's shapes: it repeats rows of ", type_text(from));
+    }
+    return 0;
+  }
 
   void run(const Tile& tile) const override {
-    const auto* rows = reinterpret_cast<const float*>(tile.arguments[source]);
+    const Tensor& from = tile.values[source];
+    const int64_t pitch = width * element_size(from.dtype);
     for (int64_t row = 0; row < tile.rows; ++row) {
-      const int64_t from = index.at(tile.arguments, tile.first + row);
-      if (from < 0 || from >= tile.arguments[source + 1]) throw Refused{};
-      std::copy_n(rows + from * width, width, out.at(tile) + row * out.row_stride);
+      const int64_t chosen = index_at(tile.values[index], tile.first + row);
+      if (chosen < 0 || chosen >= from.shape[0]) {
+        bad_input("index ", chosen, " at position ", tile.first + row, " is outside its ", from.shape[0], " rows");
+      }
+      const char* values = static_cast<const char*>(from.data) + chosen * pitch;
+      float* to = out.at(tile) + row * out.row_stride;
+      if (from.dtype == RECEXPORT_FLOAT32) std::memmove(to, values, pitch);
+      else convert(values, from.dtype, to, RECEXPORT_FLOAT32, width);
     }
   }
 };
@@ -108,7 +126,11 @@ struct Pick : Step {
   std::vector<int64_t> places;
   View in, out;
 
-  explicit Pick(Text& text) : places(text.numbers()), in(text), out(text) {}
+  Pick(const Fields& fields, const StepScope& scope)
+      : places(fields["places"].numbers()),
+        in(fields["source"], scope, Access::read, {1},
+           {{places.empty() ? 1 : 1 + *std::max_element(places.begin(), places.end())}}),
+        out(fields["out"], scope, Access::write, {1}, {{std::max<int64_t>(places.size(), 1)}}) {}
 
   void run(const Tile& tile) const override {
     for (int64_t row = 0; row < tile.rows; ++row) {
@@ -119,4 +141,5 @@ struct Pick : Step {
   }
 };
 
+}  // namespace
 }  // namespace recexport

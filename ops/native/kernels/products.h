@@ -2,9 +2,10 @@
 #pragma once
 
 #include "gemm.h"
-#include "plan.h"
+#include "step.h"
 
 namespace recexport {
+namespace {
 
 // out[rows, columns] = left[rows, depth] x right, whose rows must be padded to whole vectors.
 inline void multiply_plain(const float* const* left, int64_t rows, Panel right, int64_t columns, float* out,
@@ -28,13 +29,18 @@ inline const float* const* row_addresses(const float* first, int64_t stride, int
 struct Matmul : Step {
   int64_t rows, depth, columns;
   int64_t left_stride, right_stride, right_column_stride, out_stride;
-  std::vector<int64_t> shape;  // of the stack of matrices
+  Loops shape;  // of the stack of matrices
   View left, right, out;
 
-  explicit Matmul(Text& text)
-      : rows(text.number()), depth(text.number()), columns(text.number()), left_stride(text.number()),
-        right_stride(text.number()), right_column_stride(text.number()), out_stride(text.number()),
-        shape(text.numbers()), left(text), right(text), out(text) {}
+  Matmul(const Fields& fields, const StepScope& scope)
+      : rows(fields["rows"].number(1, kMostElements)), depth(fields["depth"].number(1, kMostElements)),
+        columns(fields["columns"].number(1, kMostElements / depth)), left_stride(fields["left_stride"].number()),
+        right_stride(fields["right_stride"].number()), right_column_stride(fields["right_column_stride"].number()),
+        out_stride(fields["out_stride"].number()), shape(loops_from(fields["shape"])),
+        left(fields["left"], scope, Access::read, shape, {{rows, left_stride}, {depth}}),
+        right(fields["right"], scope, Access::read, shape,
+              {{depth, right_column_stride == 1 ? right_stride : 1}, {columns, right_column_stride}}),
+        out(fields["out"], scope, Access::write, shape, {{rows, out_stride}, {columns}}) {}
 
   void run(const Tile& tile) const override {
     static thread_local Reusable<float> memory;
@@ -60,9 +66,13 @@ struct DotPairs : Step {
   std::vector<int64_t> firsts, seconds;
   View in, out;
 
-  explicit DotPairs(Text& text)
-      : vectors(text.number()), depth(text.number()), firsts(text.numbers()), seconds(text.numbers()), in(text),
-        out(text), pitch_(round_up(vectors, kLanes)), needed_(ceil_div(vectors, kBlock), {vectors, 0}) {
+  DotPairs(const Fields& fields, const StepScope& scope)
+      : vectors(fields["vectors"].number(1, 1 << 15)), depth(fields["depth"].number(1, kMostElements / vectors)),
+        firsts(fields["firsts"].numbers(0, vectors - 1)), seconds(fields["seconds"].numbers(0, vectors - 1)),
+        in(fields["source"], scope, Access::read, {1, vectors}, {{depth}}),
+        out(fields["out"], scope, Access::write, {1}, {{std::max<int64_t>(firsts.size(), 1)}}),
+        pitch_(round_up(vectors, kLanes)), needed_(ceil_div(vectors, kBlock), {vectors, 0}) {
+    fields.require(firsts.size() == seconds.size(), "has a vector without a partner");
     for (std::size_t pair = 0; pair < firsts.size(); ++pair) {
       auto& [low, high] = needed_[firsts[pair] / kBlock];
       low = std::min(low, seconds[pair] / kLanes * kLanes), high = std::max(high, seconds[pair] + 1);
@@ -98,4 +108,5 @@ struct DotPairs : Step {
   std::vector<std::pair<int64_t, int64_t>> runs_;    // the pairs, as places in the Gram matrix and counts
 };
 
+}  // namespace
 }  // namespace recexport

@@ -2,25 +2,30 @@
 #pragma once
 
 #include "elementary.h"
-#include "plan.h"
+#include "step.h"
 
 namespace recexport {
+namespace {
 
 // The sum, maximum or minimum of a * b, times a factor. The product is never stored.
 struct Reduce : Step {
-  std::string kind;
+  enum Kind { sum, amax, amin } kind;
   float factor;
   int64_t length, a_stride, b_stride;  // of the dimension that is reduced
-  std::vector<int64_t> shape;          // of those that are kept
+  Loops shape;                         // of those that are kept
   View a, b, out;
 
-  explicit Reduce(Text& text)
-      : kind(text.word()), factor(text.real()), length(text.number()), a_stride(text.number()), b_stride(text.number()),
-        shape(text.numbers()), a(text), b(text), out(text) {}
+  Reduce(const Fields& fields, const StepScope& scope)
+      : kind(Kind(fields["kind"].choice({"sum", "amax", "amin"}))), factor(fields["factor"].real()),
+        length(fields["length"].number(1, kMostElements)), a_stride(fields["a_stride"].number()),
+        b_stride(fields["b_stride"].number()), shape(loops_from(fields["shape"])),
+        a(fields["a"], scope, Access::read, shape, {{length, a_stride}}),
+        b(fields["b"], scope, Access::read, shape, {{length, b_stride}}),
+        out(fields["out"], scope, Access::write, shape) {}
 
   void run(const Tile& tile) const override {
-    if (kind == "sum") run(tile, 0.f, [](Floats x, Floats y) { return x + y; });
-    else if (kind == "amax") run(tile, -INFINITY, [](Floats x, Floats y) { return maximum(x, y); });
+    if (kind == sum) run(tile, 0.f, [](Floats x, Floats y) { return x + y; });
+    else if (kind == amax) run(tile, -INFINITY, [](Floats x, Floats y) { return maximum(x, y); });
     else run(tile, INFINITY, [](Floats x, Floats y) { return minimum(x, y); });
   }
 
@@ -74,11 +79,13 @@ struct Reduce : Step {
 struct Softmax : Step {
   bool is_safe;  // as in attention, where a row that is all masked gives zeros rather than NaN
   int64_t length;
-  std::vector<int64_t> shape;
+  Loops shape;
   View in, out;
 
-  explicit Softmax(Text& text)
-      : is_safe(text.number()), length(text.number()), shape(text.numbers()), in(text), out(text) {}
+  Softmax(const Fields& fields, const StepScope& scope)
+      : is_safe(fields["is_safe"].flag()), length(fields["length"].number(1)), shape(loops_from(fields["shape"])),
+        in(fields["source"], scope, Access::read, shape, {{length}}),
+        out(fields["out"], scope, Access::write, shape, {{length}}) {}
 
   void run(const Tile& tile) const override {
     walk<2>(tile, shape, int(shape.size()), {&in, &out}, [&](auto at) {
@@ -101,4 +108,5 @@ struct Softmax : Step {
   }
 };
 
+}  // namespace
 }  // namespace recexport

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdint>
-#include <cstring>
 #include <utility>
+
+#include "integers.h"
 
 #if defined(__AVX512F__) && defined(__AVX512BW__) && defined(__AVX512VL__)
 #define RECEXPORT_AVX512 1
@@ -13,12 +13,10 @@
 #include <immintrin.h>
 #endif
 
-#define ALWAYS_INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace recexport {
-
-using std::int64_t;
+namespace {
 
 #if RECEXPORT_AVX512
 constexpr int kLanes = 16, kRegisters = 32;
@@ -34,17 +32,8 @@ typedef float Floats __attribute__((vector_size(kLanes * 4)));
 typedef std::int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef std::uint32_t Words __attribute__((vector_size(kLanes * 4)));
 
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 // How many lanes the vector at `start` has, of `count` values in all.
 constexpr int lanes_at(int64_t start, int64_t count) { return int(std::min<int64_t>(kLanes, count - start)); }
-
-template <class T>
-ALWAYS_INLINE T read(const void* from) {
-  T value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
-}
 
 ALWAYS_INLINE Floats splat(float value) { return value - Floats{}; }
 ALWAYS_INLINE Floats load(const float* from) { return read<Floats>(from); }
@@ -181,4 +170,5 @@ inline void transpose(const float* from, int64_t from_stride, float* to, int64_t
   }
 }
 
+}  // namespace
 }  // namespace recexport

@@ -196,7 +196,7 @@ class AotiExecutable(Executable):
 
         return call
 
-    def records(self) -> dict[str, bytes]:
+    def records(self, weights: dict[str, Tensor]) -> dict[str, bytes]:
         return dict(self._records)
 
     def package(self, weights: dict[str, Tensor], schema: Schema) -> dict[str, archive.Pieces]:

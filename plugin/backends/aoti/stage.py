@@ -92,8 +92,8 @@ class InductorStage(Executable):
 
         return checked
 
-    def records(self) -> dict[str, bytes]:
-        return self._executable.records()
+    def records(self, weights: dict[str, Tensor]) -> dict[str, bytes]:
+        return self._executable.records(weights)
 
     def explain(self) -> list[str]:
         lines = self._executable.explain()

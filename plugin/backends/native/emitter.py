@@ -1,34 +1,19 @@
-"""Writing a plan: its steps, its constants and its scratch memory. ops/native/runtime/plan.h reads the result."""
+"""Writing a region: its buffers and its steps. ops/native/runtime/region.cpp reads the result."""
 
 import math
 import re
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from recexport.backends.native import steps
-from recexport.backends.native.views import Buffer, Operand, View, merged, view_of
-from recexport.ops.native.library import Library
+from recexport.backends.native.constants import Constants
+from recexport.backends.native.views import Buffer, Fields, Operand, View, dtype_name, merged, real, view_of
+from recexport.ir.rows import Axis
 
 _FLOATS_PER_LINE = 16
-
-
-def _words(item: object) -> Iterator[str]:
-    """Serialize part of a plan. A list is written with its length, a record without."""
-    if isinstance(item, Operand):
-        buffer, offset = (item.view.buffer, item.view.meta.storage_offset()) if item.view else (Buffer("n", 0), 0)
-        item = (buffer.space, buffer.place, offset, buffer.pitch, list(item.strides))
-    if isinstance(item, list):
-        item = (len(item), *item)
-    if isinstance(item, tuple):
-        for part in item:
-            yield from _words(part)
-    elif isinstance(item, str):
-        yield item
-    else:
-        assert isinstance(item, int | steps.Real), item
-        yield str(int(item))
 
 
 def _name_of(step: steps.Step) -> str:
@@ -36,7 +21,7 @@ def _name_of(step: steps.Step) -> str:
 
 
 def _scratch_buffers(item: object) -> Iterator[Buffer]:
-    if isinstance(item, Operand) and item.view and item.view.buffer.space == "s":
+    if isinstance(item, Operand) and item.view and item.view.buffer.space == "scratch":
         yield item.view.buffer
     elif isinstance(item, list | tuple):
         for part in item:
@@ -44,37 +29,46 @@ def _scratch_buffers(item: object) -> Iterator[Buffer]:
 
 
 class Emitter:
-    def __init__(self, library: Library, precision: str) -> None:
-        self.library, self.precision = library, precision
-        self.steps: list[steps.Step] = []
-        self.held: list[Tensor] = []
-        self.work = 0  # multiply-adds for each sample
-        self.weight_bytes = 0  # that a tile reads whatever its size
+    def __init__(self, constants: Constants) -> None:
+        self.rows: Fields | None = None  # where their number comes from, unless there is one
+        self._constants = constants
+        self._steps: list[steps.Step] = []
+        self._work = 0  # multiply-adds for each sample
+        self._buffers: dict[Buffer, int] = {}
+        self._constant_buffers: dict[int, Buffer] = {}
 
     def add(self, step: steps.Step, work: int = 0) -> None:
         """Append a step, which costs about `work` multiply-adds for each sample."""
-        self.steps.append(step)
-        self.work += work
+        self._steps.append(step)
+        self._work += work
 
-    def address(self, tensor: Tensor | None) -> int:
-        if tensor is None:
-            return 0
-        assert tensor.is_cpu and tensor.is_contiguous()
-        self.held.append(tensor)
-        return tensor.data_ptr()
+    def argument(self, space: str, value: int, dtype: torch.dtype, shape: list[int], axis: Axis | None) -> View:
+        """An "input" or an "output", of this shape for one sample. Without an axis, it is the same for each."""
+        fields: Fields = {"value": value, "dtype": dtype_name(dtype), "shape": shape}
+        if axis is not None:
+            fields |= {"dim": axis.dim, "inner": axis.inner}
+        buffer = Buffer(space, 0 if axis is None and space == "input" else math.prod(shape), fields)
+        self._buffers[buffer] = len(self._buffers)  # its shape is checked even if no step reads it
+        return view_of(buffer, shape)
 
     def scratch(self, shape: Sequence[int]) -> View:
-        return view_of(Buffer("s", math.prod(shape)), shape)
+        return view_of(Buffer("scratch", math.prod(shape), {"size": math.prod(shape)}), shape)
+
+    def numbered_constant(self, number: int, shape: Sequence[int]) -> View:
+        return view_of(self._constant_buffers.setdefault(number, Buffer("constant", 0, {"constant": number})), shape)
 
     def constant(self, values: Tensor | float) -> View:
-        tensor = torch.as_tensor(values, device="cpu").to(torch.float32).contiguous()
-        return view_of(Buffer("c", 0, self.address(tensor)), tensor.shape)
+        tensor = torch.as_tensor(values, device="cpu").to(torch.float32)
+        return self.numbered_constant(self._constants.of_literal(tensor), tensor.shape)
 
     def map(self, function: str, *operands: View | float, out: View | None = None) -> View:
         views = [operand if isinstance(operand, View) else self.constant(operand) for operand in operands]
         out = out or self.scratch(torch.broadcast_shapes(*(view.shape for view in views)))
         shape, walked = merged(out.shape, *(view.expand(out.shape) for view in views), out)
-        self.add(steps.Map(function=function, shape=shape, views=walked), work=4 * math.prod(out.shape))
+        self.add(
+            steps.Map(function=function, shape=shape, operands=walked[:-1], out=walked[-1]),
+            work=4 * math.prod(out.shape),
+        )
         return out
 
     def reshape(self, view: View, shape: Sequence[int]) -> View:
@@ -83,40 +77,40 @@ class Emitter:
     def dense_along_last(self, view: View) -> View:
         return view if view.is_dense_along(-1) else self.map("copy", view)
 
-    def place_scratch(self) -> int:
-        """Give buffers whose lives do not overlap the same memory. Returns the floats that a sample needs."""
-        last = {buffer: index for index, step in enumerate(self.steps) for buffer in _scratch_buffers(step)}
+    def _place_scratch(self) -> None:
+        """Give buffers whose lives do not overlap the same memory."""
+        last = {buffer: index for index, step in enumerate(self._steps) for buffer in _scratch_buffers(step)}
         live: list[Buffer] = []
-        placed, top = set(), 0
 
-        def end(buffer: Buffer) -> int:
-            return buffer.place + -(-buffer.pitch // _FLOATS_PER_LINE) * _FLOATS_PER_LINE
+        def lines(buffer: Buffer) -> int:
+            return -(-buffer.pitch // _FLOATS_PER_LINE) * _FLOATS_PER_LINE
 
-        for index, step in enumerate(self.steps):
+        for index, step in enumerate(self._steps):
             live = [buffer for buffer in live if last[buffer] >= index]
             for buffer in _scratch_buffers(step):
-                if buffer not in placed:
-                    buffer.place = 0
-                    for other in sorted(live, key=lambda other: other.place):
-                        if end(buffer) > other.place:
-                            buffer.place = max(buffer.place, end(other))
-                    placed.add(buffer)
+                if "place" not in buffer.fields:
+                    place = 0
+                    for other in sorted(live, key=lambda other: other.fields["place"]):
+                        if place + lines(buffer) > other.fields["place"]:
+                            place = max(place, other.fields["place"] + lines(other))
+                    buffer.fields["place"] = place
                     live.append(buffer)
-                    top = max(top, end(buffer))
-        return top
 
-    def text(self, batches: list[steps.Batch]) -> str:
-        scratch = self.place_scratch()
-        # A tile's values should fit half of a core's L2 cache, but large weights want many rows for each reading.
-        most_rows = min(max(512 * 1024 // (4 * scratch + 1), 48 if self.weight_bytes > 256 * 1024 else 1), 192)
-        most_rows = max(1, min(most_rows, 16 * 1024 * 1024 // (4 * scratch + 1)))
-        least_rows = 4 if self.weight_bytes * 2 > self.work else 1
-        plan = steps.Plan(
-            scratch_per_row=scratch,
-            work_per_row=self.work,
-            most_rows=most_rows,
-            least_rows=least_rows,
-            batches=batches,
-            steps=[(_name_of(step), step) for step in self.steps],
-        )
-        return " ".join(_words(plan))
+    def _json(self, item: object) -> object:
+        if isinstance(item, Operand):
+            if item.view is None:
+                return None
+            buffer = self._buffers.setdefault(item.view.buffer, len(self._buffers))
+            return {"buffer": buffer, "offset": item.view.meta.storage_offset(), "strides": list(item.strides)}
+        if isinstance(item, list):
+            return list(map(self._json, item))
+        if hasattr(item, "_asdict"):
+            return {name: found for name, part in item._asdict().items() if (found := self._json(part)) is not None}
+        return real(item) if isinstance(item, float) else item
+
+    def fields(self) -> Fields:
+        self._place_scratch()
+        written = [{"step": _name_of(step), **cast(Fields, self._json(step))} for step in self._steps]
+        buffers = [{"space": buffer.space, **buffer.fields} for buffer in self._buffers]
+        rows = {} if self.rows is None else {"rows": self.rows}
+        return {"call": "region", **rows, "work_per_row": self._work, "buffers": buffers, "steps": written}

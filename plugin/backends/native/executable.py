@@ -1,48 +1,65 @@
-"""The tuned CPU path: fuse, cut into regions, and bind each to the weights."""
+"""The tuned CPU path: a plan, from the passes or from a file, which the C library binds to the weights."""
 
-import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from recexport.backends.base import Executable, Job, Settings
+from recexport.backends.base import Executable, Job, Settings, WholeRun
 from recexport.backends.devices import CPU, on_device
-from recexport.backends.native.arguments import Refused
-from recexport.backends.native.emitter import Emitter
-from recexport.backends.native.fuse.stage import FUSE, fuse
-from recexport.backends.native.region import Builder, Region
-from recexport.backends.native.residual import Residual
-from recexport.backends.native.schedule import Schedule
-from recexport.backends.native.sequences import sequence_kernel
+from recexport.backends.native.fuse.stage import FUSE
+from recexport.backends.native.plan import Plan, Planner
+from recexport.batch.schema import Schema
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import is_call, weight_name
-from recexport.ir.printing import operator_counts
-from recexport.ops.native.build import BuildError, fingerprint
-from recexport.ops.native.library import Library, load_library
+from recexport.ir.partition import Run
+from recexport.ops.errors import ExportError
+from recexport.ops.native.library import VECTOR_BITS, Handle, LibraryError, instruction_set, library
 from recexport.ops.native.pages import use_huge_pages
+from recexport.ops.native.tensors import Refused, caller, packed_weight
 
 PRECISIONS = ("fp32", "bf16", "int8")
-_CODE, _BUILT_FOR = "native/kernels.so", "native/built_for"
 
 
-def _this_machine() -> bytes:
-    return f"{fingerprint()} torch {torch.__version__}".encode()
-
-
-def _library(saved: dict[str, bytes] | None) -> Library | BuildError:
-    fits = saved is not None and saved.get(_BUILT_FOR) == _this_machine()
-    if saved and not fits:
-        warnings.warn(
-            "this file was compiled for another CPU, torch or recexport: rebuilding it from its graph", stacklevel=2
-        )
+def _why_no_library() -> str | None:
     try:
-        return load_library(saved[_CODE] if saved and fits else None)
-    except BuildError as error:
+        library()
+    except LibraryError as error:
         warnings.warn(f"recexport runs without its native kernels, which is much slower: {error}", stacklevel=2)
-        return error
+        return str(error).partition("\n")[0]
+    return None
+
+
+def _opened(plan: Plan, weights: dict[str, Tensor], schema: Schema | None) -> Run:
+    held = [weights[each["name"]].detach().contiguous() for each in plan.fields["weights"]]
+    for each, weight in zip(plan.fields["weights"], held):
+        if weight.numel() and not (weight.is_cpu and weight.untyped_storage().nbytes()):
+            raise ExportError(f"weight {each['name']!r} has been freed, or has left the CPU")
+    described = schema.dumps() if schema and plan.residual is None else ""
+    handle = Handle.of_plan(plan.text, plan.literals, described, list(map(packed_weight, held)), held)
+    functions = [caller(handle, number, each["outputs"]) for number, each in enumerate(plan.fields["functions"])]
+    if plan.residual is None:
+        return functions[0]
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        forward = plan.residual.bind(functions, weights)
+    return torch.no_grad()(forward) if plan.fields["in_torch"] else forward
+
+
+def _following_moves(plan: Plan, weights: dict[str, Tensor], schema: Schema | None) -> Run:
+    """The library reads tables by address, and `share_memory` frees that memory. So each call looks where they are."""
+    tables = [weights[each["name"]] for each in plan.fields["weights"] if each["is_table"]]
+    address_of = Tensor.data_ptr
+    current = list(map(address_of, tables)), _opened(plan, weights, schema)
+    use_huge_pages(tables)
+
+    def run(*inputs: Any) -> Sequence[Tensor]:
+        nonlocal current
+        if (addresses := list(map(address_of, tables))) != current[0]:
+            current = addresses, _opened(plan, weights, schema)
+        return current[1](*inputs)
+
+    return run
 
 
 class NativeExecutable(Executable):
@@ -58,7 +75,8 @@ class NativeExecutable(Executable):
     def compile(cls, job: Job) -> Executable:
         if job.stage is not None:  # the sparse side of another back end's program
             return cls(on_device(job.graph, CPU), saved=job.saved)
-        return cls(job.graph, job.schema.shared_rows, job.settings.precision, job.saved)
+        schema = job.schema if job.reads_requests else None
+        return cls(job.graph, job.schema.shared_rows, job.settings.precision, job.saved, schema)
 
     def __init__(
         self,
@@ -66,80 +84,50 @@ class NativeExecutable(Executable):
         shared_rows: dict[str, list[list[int]]] | None = None,
         precision: str = "fp32",
         saved: dict[str, bytes] | None = None,
+        schema: Schema | None = None,
     ) -> None:
         if precision not in PRECISIONS:
             raise ValueError(f"the native CPU kernels compute in {', '.join(PRECISIONS)}, not in {precision}")
-        self._plain, self._precision, self._library = graph.copy(), precision, _library(saved)
-        self._tables = graph.tables()
-        self._fused = graph.copy()
-        self._fused.prune()
-        self._report = fuse(self._fused, shared_rows or {})
-        self._partition = Schedule(self._fused)
-        self._residual = Residual(self._fused, self._partition)
+        self._plain = graph.copy()
+        self._plain.weights = {}
+        self._shared_rows, self._precision, self._schema = shared_rows or {}, precision, schema
+        self._why_no_library = _why_no_library()
+        self._planner: Planner | None = None  # a saved plan needs none
+        self._plan = Plan.from_records(saved or {}) or self._new_plan(graph.weights)
 
-    def _fold(self, weights: dict[str, Tensor]) -> dict[fx.Node, Any]:
-        """The value of each node that depends on the weights alone."""
-        values: dict[fx.Node, Any] = {}
-        node: Any
-        for node in self._fused.nodes:
-            if (name := weight_name(node)) is not None:
-                values[node] = weights[name].detach()
-            elif node in self._partition.rows.constants:
-                args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = node.target(*args, **kwargs)  # type: ignore[misc, arg-type]
-        return values
+    def _new_plan(self, weights: dict[str, Tensor]) -> Plan:
+        if self._planner is None:
+            graph = Graph(self._plain.module, weights, self._plain.ranges)
+            self._planner = Planner(graph, self._shared_rows, self._precision, self._schema)
+        return self._planner.plan(weights)
 
-    def _bound(self, thing: Region | fx.Node, constants: dict[fx.Node, Any], library: Library) -> Any:
-        emit = Emitter(library, self._precision)
-        if isinstance(thing, Region):
-            return Builder(thing, self._partition.rows, constants, emit).build()
-        if thing in constants:
-            return constants[thing]
-        if is_call(thing, torch.ops.recexport.distinct_samples.default):
-            return lambda inverse, keys: (
-                library.distinct_samples(inverse, keys) or torch.ops.recexport.distinct_samples(inverse, keys)
-            )
-        return sequence_kernel(thing, constants, emit)
+    def _plan_for(self, weights: dict[str, Tensor]) -> Plan:
+        self._plan = plan = self._plan if self._plan.suits(weights) else self._new_plan(weights)
+        return plan
 
-    def bind(self, weights: dict[str, Tensor]) -> Callable[..., Sequence[Tensor]]:
-        in_torch, library = torch.no_grad()(self._plain.bound(weights)), self._library
-        if isinstance(library, BuildError):
+    def bind(self, weights: dict[str, Tensor]) -> Run:
+        in_torch, plan = torch.no_grad()(self._plain.bound(weights)), self._plan_for(weights)
+        if self._why_no_library:
             return in_torch
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            constants = self._fold(weights)
-            forward: Any = functools.partial(
-                self._residual.forward, *(self._bound(thing, constants, library) for thing in self._residual.bound)
-            )
-        use_huge_pages(weights[name] for name in self._tables)
-        if self._residual.in_torch:
-            forward = torch.no_grad()(forward)
+        natively = _following_moves(plan, weights, self._schema)
 
         def run(*inputs: Any) -> Sequence[Tensor]:
             try:
-                return forward(*inputs)
+                return natively(*inputs)
             except Refused:
                 pass
             return in_torch(*inputs)
 
-        return run
+        return run if plan.residual else WholeRun(run, natively)
 
-    def records(self) -> dict[str, bytes]:
-        return {} if isinstance(self._library, BuildError) else {_CODE: self._library.code, _BUILT_FOR: _this_machine()}
+    def records(self, weights: dict[str, Tensor]) -> dict[str, bytes]:
+        return self._plan_for(weights).records()
 
     def explain(self) -> list[str]:
-        if isinstance(self._library, BuildError):
-            return [f"Each operator runs in torch, since {self._library}"]
-        heading = f"Native CPU kernels, {32 * self._library.lanes}-bit vectors, linear layers in {self._precision}"
-        return [heading, *self._report, *self._calls()]
-
-    def _calls(self) -> Iterator[str]:
-        for thing in self._residual.bound:
-            if thing not in self._partition.rows.constants:
-                nodes = thing.nodes if isinstance(thing, Region) else [thing]
-                yield f"One native call: {operator_counts([node.target for node in nodes])}"
-        by_reason: dict[str, list[Any]] = {}
-        for node in self._residual.in_torch:
-            reason = self._partition.reasons.get(node, "it is not known to work sample by sample on fixed shapes")
-            by_reason.setdefault(reason, []).append(node.target)
-        for reason, targets in by_reason.items():
-            yield f"In torch, since {reason}: {operator_counts(targets)}"
+        if self._why_no_library:
+            return [f"Each operator runs in torch, since {self._why_no_library}"]
+        bits = VECTOR_BITS[instruction_set()]
+        return [
+            f"Native CPU kernels, {bits}-bit vectors, linear layers in {self._precision}",
+            *self._plan.fields["report"],
+        ]

@@ -1,18 +1,18 @@
-"""A region of the graph, lowered to one plan."""
+"""A region of the graph, lowered to one call of a plan."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
-from recexport.backends.native.arguments import Arguments
 from recexport.backends.native.emitter import Emitter
-from recexport.backends.native.registry import LOWERINGS
-from recexport.backends.native.views import View
-from recexport.ir.nodes import RESHAPES, cat_dim, is_call, parts_of, shape_of, value
+from recexport.backends.native.function import Function
+from recexport.backends.native.registry import LOWERINGS, Lower
+from recexport.backends.native.views import Fields, View
+from recexport.ir.lookups import Batch
+from recexport.ir.nodes import RESHAPES, cat_dim, dtype_of, is_call, parts_of, shape_of, value
 from recexport.ir.rows import Rowwise, sample_shape
-from recexport.ops.native.library import Plan
 
 aten = torch.ops.aten
 
@@ -29,21 +29,39 @@ class Region:
 class Builder:
     """Lowers a region's nodes in order, and keeps track of where each value is."""
 
-    def __init__(self, region: Region, rows: Rowwise, constants: dict[fx.Node, Tensor], emit: Emitter) -> None:
-        self.emit, self.arguments, self.constants = emit, Arguments(region.inputs), constants
+    def __init__(self, region: Region, rows: Rowwise, function: Function, precision: str) -> None:
+        self.function, self.constants, self.tables = function, function.constants, function.tables
+        self.emit, self.precision = Emitter(function.constants), precision
         self._region, self._rows, self._members = region, rows, set(region.nodes)
         self._views: dict[fx.Node, View] = {}
         self._destinations = {
-            node: self.arguments.result(self.shape(node), value(node).dtype, rows.axes[node]) for node in region.outputs
+            node: self.emit.argument("output", function.define(node), dtype_of(node), self.shape(node), rows.axis(node))
+            for node in region.outputs
         }
 
-    def build(self) -> Callable[..., tuple[Tensor, ...]]:
+    def build(self, lowering_of: Callable[[fx.Node], Lower] = lambda node: LOWERINGS[node.target].lower) -> Fields:
         for node in self._region.nodes:
-            view = self._views[node] = LOWERINGS[node.target].lower(self, node)
+            view = self._views[node] = lowering_of(node)(self, node)
             if node in self._region.outputs:
                 self.copy_into(view, self._destinations[node])
-        text = self.emit.text(self.arguments.batches())
-        return self.arguments.function(Plan(self.emit.library, text, self.emit.held))
+        return self.emit.fields()
+
+    def _count_rows(self, node: fx.Node, dim: int, per_row: int = 1) -> None:
+        self.emit.rows = self.emit.rows or {"value": self.function.value(node), "dim": dim, "per_row": per_row}
+
+    def integers(self, node: fx.Node) -> dict[str, int]:
+        """Where to read ids or indices, of which each sample has as many."""
+        if node in self._rows.constants:
+            return {"constant": self.constants.of_node(node)}
+        self._count_rows(node, 0)
+        return {"value": self.function.value(node)}
+
+    def batch(self, batch: Batch, keys: Sequence[str] | None = None, checked: Iterable[tuple[int, int]] = ()) -> int:
+        """The number of a jagged batch that has a bag of each key for each sample."""
+        by_sample = batch.inverse or batch.lengths
+        assert by_sample is not None
+        self._count_rows(by_sample, 1)
+        return self.function.batch(batch, keys, checked)
 
     def shape(self, node: fx.Node) -> list[int]:
         """The shape of one sample's part of a node's value."""
@@ -54,12 +72,16 @@ class Builder:
         """Where to read a node's value, or a number."""
         if not isinstance(operand, fx.Node):
             return self.emit.constant(float(operand))
-        if operand not in self._views:
-            if operand in self.constants:
-                self._views[operand] = self.emit.constant(self.constants[operand])
-            else:
-                self._views[operand] = self.arguments.values(operand, self._rows.axis(operand))
-        return self._views[operand]
+        if operand in self._views:
+            return self._views[operand]
+        shape, axis = self.shape(operand), self._rows.axis(operand)
+        if operand in self._rows.constants:
+            view = self.emit.numbered_constant(self.constants.of_node(operand), shape)
+        else:
+            view = self.emit.argument("input", self.function.value(operand), dtype_of(operand), shape, axis)
+            if axis is not None:
+                self._count_rows(operand, axis.dim, shape[axis.dim])
+        return self._views.setdefault(operand, view)
 
     def copy_into(self, view: View, destination: View) -> None:
         if not view.is_same(destination):

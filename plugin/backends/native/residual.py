@@ -1,20 +1,27 @@
-"""The Python function of a compiled program: it calls the native regions, and torch for the rest."""
+"""The Python function of a program that is not wholly native: it calls the plan's functions, and torch for the rest."""
 
+import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
-from recexport.backends.native.lower.lookups import why_not_lookup
 from recexport.backends.native.region import Region
 from recexport.backends.native.schedule import Schedule
-from recexport.backends.native.sequences import batch_nodes
-from recexport.ir.graph import ASSERTIONS, Graph
-from recexport.ir.lookups import Lookup
-from recexport.ir.nodes import Target, argument, is_call, operand, value
+from recexport.backends.native.views import Fields
+from recexport.files.code import dump_code, parse_code
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import Target, argument, is_call, operand, weight_name
+from recexport.ir.partition import Run
+from recexport.ops import fused
 
 aten = torch.ops.aten
+
+
+def call_native(functions: Sequence[Run], number: int, *inputs: Tensor) -> Sequence[Tensor]:
+    return functions[number](*inputs)
 
 
 def _check(holds: bool, message: str) -> None:
@@ -28,70 +35,87 @@ _REPLACEMENTS: dict[Target | str, Target] = {
     aten._unsafe_view.default: torch.reshape,
     aten._assert_scalar.default: _check,
 }
+# Saved plans hold these names.
+_OURS: dict[str, Callable[..., Any]] = {
+    "call_native": call_native,
+    "linear": fused.linear,
+    "dot_pairs": fused.dot_pairs,
+    "sum_product": fused.sum_product,
+    "expand_rows": fused.expand_rows,
+}
+
+
+def _executable(module: fx.GraphModule) -> Callable[..., Any]:
+    code = fx.Graph()
+    code.output(code.graph_copy(module.graph, {}))
+    for node in code.nodes:
+        if is_call(node, aten.sym_size.int):
+            node.args, node.kwargs = (operand(node), argument(node, "dim")), {}
+            node.op, node.target = "call_method", "size"
+        elif node.op == "call_function":
+            node.target = _REPLACEMENTS.get(node.target, node.target)
+    return fx.GraphModule(module, code).forward
 
 
 class Residual:
-    """`forward` takes a value for each of `bound`, and then the graph's inputs.
+    """`fold` takes the `weights`, and gives constants. `body` takes the plan's functions, those, and the inputs."""
 
-    `bound` has the regions, the nodes that are native calls on their own, and the constants that torch reads.
-    """
+    def __init__(self, weights: list[str], fold: fx.GraphModule, body: fx.GraphModule) -> None:
+        self._weights, self._code = weights, {"fold": fold, "body": body}
+        self._fold, self._body = _executable(fold), _executable(body)
 
-    def __init__(self, graph: Graph, schedule: Schedule) -> None:
-        self._code, self._schedule = fx.Graph(), schedule
-        self.bound: list[Region | fx.Node] = []
-        self.in_torch: list[fx.Node] = []
-        self._new = {node: self._code.placeholder(f"input_{index}") for index, node in enumerate(graph.inputs)}
-        self._results = graph.results
-        self._first = next(iter(self._new.values()))
-        for step in schedule.order:
-            self._add_region(step) if isinstance(step, Region) else self._add_node(step)
-        # Sizes that only the regions' reshapes took.
-        self._code.eliminate_dead_code(lambda node: node.target not in ("size", operator.mul))
-        self.forward: Callable[..., Sequence[torch.Tensor]] = fx.GraphModule(graph.module, self._code).forward
+    def bind(self, functions: Sequence[Run], weights: dict[str, Tensor]) -> Run:
+        return functools.partial(self._body, functions, *self._fold(*(weights[name] for name in self._weights)))
 
-    def _bind(self, step: Region | fx.Node) -> fx.Node:
-        self.bound.append(step)
-        with self._code.inserting_before(self._first):
-            return self._code.placeholder(f"bound_{len(self.bound)}")
+    def fields(self) -> Fields:
+        return {"weights": self._weights, **{name: dump_code(code, _OURS) for name, code in self._code.items()}}
 
-    def _read(self, node: fx.Node) -> fx.Node:
-        if node not in self._new:
-            self._new[node] = self._bind(node)
-        return self._new[node]
+    @staticmethod
+    def from_fields(fields: Fields) -> "Residual":
+        return Residual(fields["weights"], parse_code(fields["fold"], _OURS), parse_code(fields["body"], _OURS))
 
-    def _call(self, step: Region | fx.Node, operands: Iterable[fx.node.Argument]) -> fx.Node:
-        return self._code.call_method("__call__", (self._bind(step), *fx.node.map_arg(tuple(operands), self._read)))
 
-    def _add_region(self, region: Region) -> None:
-        results = self._call(region, region.inputs)
-        for index, node in enumerate(region.outputs):
-            self._new[node] = self._code.call_function(operator.getitem, (results, index))
+def _folding(graph: Graph, results: Sequence[fx.Node]) -> tuple[list[str], fx.GraphModule]:
+    needed, code, names = set(results), fx.Graph(), list[str]()
+    for node in reversed(graph.nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in filter(needed.__contains__, graph.placeholders):
+        copies[node] = code.placeholder(f"weight_{len(names)}")
+        names.append(str(weight_name(node)))
+    for node in graph.nodes:
+        if node in needed and node not in copies:
+            copies[node] = code.node_copy(node, copies.__getitem__)
+    code.output(tuple(copies[node] for node in results))
+    return names, fx.GraphModule(graph.module, code)
 
-    def _is_native_sequence(self, node: fx.Node) -> bool:
-        if not is_call(node, torch.ops.recexport.sequence_lookup.default) or len(set(Lookup.of(node).layout.dims)) > 1:
-            return False
-        if reason := why_not_lookup(node, self._schedule.rows):
-            self._schedule.reasons[node] = reason
-        return reason is None
 
-    def _add_node(self, node: fx.Node) -> None:
-        if node.op == "output":
-            constants = self._schedule.rows.constants
-            # The caller may write to a result, so a constant goes out as a copy.
-            copies = [
-                self._code.call_method("clone", (self._read(at),)) if at in constants else self._read(at)
-                for at in self._results
-            ]
-            self._code.output(tuple(copies))
-        elif self._is_native_sequence(node):
-            self._new[node] = self._call(node, batch_nodes(node))
-        elif is_call(node, torch.ops.recexport.distinct_samples.default):
-            self._new[node] = self._call(node, node.args)
-        elif is_call(node, aten.sym_size.int):
-            self._new[node] = self._code.call_method("size", (self._read(operand(node)), argument(node, "dim")))
+def residual_of(graph: Graph, schedule: Schedule) -> Residual:
+    """The plan's functions are the schedule's regions, in order."""
+    code, constants = fx.Graph(), list[fx.Node]()
+    functions = code.placeholder("functions")
+    new = {node: code.placeholder(f"input_{index}") for index, node in enumerate(graph.inputs)}
+    first, numbers = next(iter(new.values())), iter(range(len(schedule.order)))
+
+    def read(node: fx.Node) -> fx.Node:
+        if node not in new:
+            with code.inserting_before(first):
+                new[node] = code.placeholder(f"constant_{len(constants)}")
+            constants.append(node)
+        return new[node]
+
+    for step in schedule.order:
+        if isinstance(step, Region):
+            results = code.call_function(call_native, (functions, next(numbers), *map(read, step.inputs)))
+            new |= {node: code.call_function(operator.getitem, (results, at)) for at, node in enumerate(step.outputs)}
         else:
-            copy = self._new[node] = self._code.node_copy(node, self._read)
-            copy.target = _REPLACEMENTS.get(node.target, node.target)
-            is_number = isinstance(value(node), torch.SymInt | torch.SymBool | int)
-            if node.op == "call_function" and not is_number and not is_call(node, operator.getitem, *ASSERTIONS):
-                self.in_torch.append(node)
+            new[step] = code.node_copy(step, read)
+    # The caller may write to a result, so a constant goes out as a copy.
+    folded = schedule.rows.constants
+    code.output(
+        tuple(code.call_function(aten.clone.default, (read(at),)) if at in folded else read(at) for at in graph.results)
+    )
+    # Sizes that only the regions' reshapes took.
+    code.eliminate_dead_code(lambda node: node.target not in (aten.sym_size.int, operator.mul))
+    return Residual(*_folding(graph, constants), fx.GraphModule(graph.module, code))

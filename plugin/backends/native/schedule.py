@@ -3,70 +3,116 @@
 import operator
 
 import sympy
+import torch
 from torch import fx
 
+from recexport.backends.native.checks import SIZE_ASSERTIONS, left_to_torch
+from recexport.backends.native.lower.lookups import why_not_lookup
 from recexport.backends.native.region import Region
 from recexport.backends.native.registry import LOWERINGS
+from recexport.backends.native.sequences import DISTINCT_SAMPLES, SEQUENCE_LOOKUP
 from recexport.backends.native.support import operands_read, why_not
-from recexport.ir.graph import Graph
+from recexport.backends.native.tables import INDEX_TYPES
+from recexport.ir.graph import ASSERTIONS, Graph
 from recexport.ir.layouts import read_by_strides
-from recexport.ir.nodes import is_view
+from recexport.ir.lookups import Batch
+from recexport.ir.nodes import dtype_of, is_call, is_tensor, is_view, operand, tensor_of, value
 from recexport.ir.partition import Assignment, Partition
 from recexport.ir.rows import SOURCES, Rowwise
+from recexport.ops.native.tensors import is_describable
 
 _LIGHT_NODES_WORTH_A_CALL = 4
 
 
-class Schedule:
-    """`order` has the regions and the other nodes, each after what it reads. Constants are in neither."""
+def _is_bookkeeping(node: fx.Node) -> bool:
+    is_number = isinstance(value(node), torch.SymInt | torch.SymBool | int)
+    return node.op != "call_function" or is_number or is_call(node, operator.getitem, *ASSERTIONS)
 
-    def __init__(self, graph: Graph) -> None:
+
+class Schedule:
+    """`order` has the regions and the other nodes, each after what it reads. Constants are in neither.
+
+    A program `is_whole` if it may be, and all that is outside its regions is checks on sizes.
+    """
+
+    def __init__(self, graph: Graph, may_be_whole: bool = False) -> None:
         self.reasons: dict[fx.Node, str] = {}
         self._strided = read_by_strides(graph)
         self.rows = Rowwise(graph, self._accept)
-        self._native = dict(self.rows.axes)
-        nodes = [node for node in graph.nodes if node not in self.rows.constants and node.op != "placeholder"]
+        self._native = self.rows.axes
         assignments = dict.fromkeys(graph.nodes[:-1], Assignment.FALLBACK)
         assignments |= dict.fromkeys(self._native, Assignment.DELEGATE)
         stages = Partition(graph, assignments, self._must_separate).stages
         groups: dict[tuple[int, sympy.Expr], list[fx.Node]] = {}
         for node in self._native:
             groups.setdefault((stages[node], self._native[node].samples), []).append(node)
-        for group, members in list(groups.items()):
-            if not self._is_worthwhile(members):
-                self.reasons.update(dict.fromkeys(groups.pop(group), "too little would share its native call"))
-                for node in members:
-                    del self._native[node]
-        steps: list[tuple[int, Region | fx.Node]] = [
-            *((stage, self._region(members)) for (stage, _), members in groups.items()),
-            *((stages[node], node) for node in nodes if node not in self._native),
-        ]
-        self.order = [step for _, step in sorted(steps, key=operator.itemgetter(0))]
+        regions = [self._region(members) for members in groups.values() if self._counts_rows(members)]
+        regions += filter(None, map(self._call_of_its_own, graph.calls(SEQUENCE_LOOKUP, DISTINCT_SAMPLES)))
+
+        obstacles = self._obstacles(graph, self._outside(graph, regions))
+        self.is_whole = may_be_whole and not obstacles
+        regions = [region for region in regions if self.is_whole or self._is_worthwhile(region)]
+        others = self._outside(graph, regions)
+        self.reasons |= {node: "too little would share its native call" for node in others if node in self._native}
+        self.in_torch = [node for node in others if not _is_bookkeeping(node)] or obstacles * may_be_whole
+        position = {node: at for at, node in enumerate(graph.nodes)}
+
+        def place(step: Region | fx.Node) -> tuple[int, int]:
+            first = step.nodes[0] if isinstance(step, Region) else step
+            return stages[first], -1 if isinstance(step, Region) and first in self._native else position[first]
+
+        self.order: list[Region | fx.Node] = sorted([*regions, *others], key=place)
+        self.regions = [step for step in self.order if isinstance(step, Region)]
+
+    def _outside(self, graph: Graph, regions: list[Region]) -> list[fx.Node]:
+        inside = self.rows.constants.union(*(region.nodes for region in regions), *(each.outputs for each in regions))
+        return [node for node in graph.nodes if node not in inside and node.op not in ("placeholder", "output")]
+
+    def _obstacles(self, graph: Graph, others: list[fx.Node]) -> list[fx.Node]:
+        """The nodes that keep a program from being whole."""
+        found = [node for node in others if not _is_bookkeeping(node) or is_tensor(node)]
+        for node in others:
+            if is_call(node, *ASSERTIONS):
+                found += left_to_torch(node) if is_call(node, *SIZE_ASSERTIONS) else [node]
+        for node in (*graph.inputs, *graph.results):
+            if node not in found and not (is_tensor(node) and is_describable(tensor_of(node))):
+                self.reasons[node] = "the library has no such type or rank"
+                found.append(node)
+        return list(dict.fromkeys(found))
+
+    def _call_of_its_own(self, node: fx.Node) -> Region | None:
+        if is_call(node, SEQUENCE_LOOKUP):
+            inputs, reason = list(dict.fromkeys(filter(None, Batch.of(node)))), why_not_lookup(node, self.rows)
+        else:
+            inputs, reason = [operand(node)], None if dtype_of(operand(node)) in INDEX_TYPES else "it has no kernel"
+        if reason:
+            self.reasons[node] = reason
+        return None if reason or node in self.rows.constants else Region([node], inputs, list(node.users))
 
     def _accept(self, node: fx.Node, rows: Rowwise) -> bool:
         if reason := "as_strided depends on its strides" if node in self._strided else why_not(node, rows):
             self.reasons[node] = reason
         return reason is None
 
-    def _must_separate(self, operand: fx.Node, user: fx.Node) -> bool:
+    def _must_separate(self, source: fx.Node, user: fx.Node) -> bool:
         """A region runs tile by tile over one set of samples, and a lookup reads the whole of its operands."""
-        if operand not in self._native:
+        if source not in self._native:
             return False
-        return user.target in SOURCES or self._native[operand].samples != self._native[user].samples
+        return user.target in SOURCES or self._native[source].samples != self._native[user].samples
 
-    def _is_worthwhile(self, members: list[fx.Node]) -> bool:
+    def _counts_rows(self, members: list[fx.Node]) -> bool:
         inside = set(members)
-        counts_rows = any(
+        return any(
             node.target in SOURCES or any(at not in inside and self.rows.axis(at) for at in operands_read(node))
             for node in members
         )
-        costly = [node for node in members if not is_view(node)]
-        return counts_rows and (
-            len(costly) >= _LIGHT_NODES_WORTH_A_CALL or any(LOWERINGS[node.target].is_heavy for node in members)
-        )
+
+    def _is_worthwhile(self, region: Region) -> bool:
+        is_heavy = any(node not in self._native or LOWERINGS[node.target].is_heavy for node in region.nodes)
+        return is_heavy or sum(not is_view(node) for node in region.nodes) >= _LIGHT_NODES_WORTH_A_CALL
 
     def _region(self, members: list[fx.Node]) -> Region:
         inside = set(members)
-        read = dict.fromkeys(operand for node in members for operand in operands_read(node))
+        read = dict.fromkeys(each for node in members for each in operands_read(node))
         inputs = [node for node in read if node not in inside and node not in self.rows.constants]
         return Region(members, inputs, [node for node in members if not inside.issuperset(node.users)])

@@ -1,45 +1,48 @@
-"""A sequence lookup whose rows stay jagged, as one native call for all the features that are used."""
-
-from collections.abc import Callable
+"""The operators with several results, which are calls of their own: jagged sequence lookups, and distinct samples."""
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from recexport.backends.native import steps
-from recexport.backends.native.arguments import Arguments, Refused
 from recexport.backends.native.emitter import Emitter
-from recexport.backends.native.tables import column_blocks, id_limits
+from recexport.backends.native.function import Function
 from recexport.backends.native.views import unmerged
-from recexport.ir.lookups import Batch, Lookup
-from recexport.ir.nodes import outputs_of
+from recexport.ir.lookups import Lookup
+from recexport.ir.nodes import argument, operand
 from recexport.ir.rows import Axis
-from recexport.ops.native.library import Plan
-from recexport.ops.segments import ids_per_key
+
+SEQUENCE_LOOKUP = torch.ops.recexport.sequence_lookup.default
+DISTINCT_SAMPLES = torch.ops.recexport.distinct_samples.default
 
 
-def batch_nodes(lookup: fx.Node) -> list[fx.Node]:
-    return [node for node in Batch.of(lookup) if node is not None]
+def _results(node: fx.Node) -> dict[int, list[fx.Node]]:
+    """The `getitem`s of each result that is used."""
+    found: dict[int, list[fx.Node]] = {}
+    for user in node.users:
+        index = user.args[1]
+        assert isinstance(index, int)
+        found.setdefault(index, []).append(user)
+    return found
 
 
-def sequence_kernel(
-    lookup: fx.Node, constants: dict[fx.Node, Tensor], emit: Emitter
-) -> Callable[..., dict[int, Tensor]]:
-    """Compile a sequence lookup to a function of its `batch_nodes`, which returns the rows by feature index."""
-    given = Lookup.of(lookup)
-    layout, storage = given.layout, [constants[node] for node in given.storage]
-    used, arguments = sorted(outputs_of(lookup)), Arguments(batch_nodes(lookup))
-    keys = [layout.features[index].key for index in used]
-    batch = arguments.batch(given.batch, id_limits(layout), by_sample=False)
-    tables = [block for index in used for block in column_blocks(emit, storage, layout, layout.features[index])]
-    out = arguments.result([1, layout.dims[0]], torch.float32, Axis(None, 0))
-    emit.add(steps.Sequences(batch=batch, tables=tables, out=unmerged(out, 0)))
-    native = arguments.function(Plan(emit.library, emit.text(arguments.batches()), emit.held))
+def add_sequence_lookup(function: Function, node: fx.Node) -> None:
+    """A region for each feature that is used, whose rows are its ids."""
+    lookup = Lookup.of(node)
+    batch = function.batch(lookup.batch, lookup.layout.keys, function.tables.checked(lookup))
+    for index, users in _results(node).items():
+        emit, feature = Emitter(function.constants), function.tables.feature(lookup, index)
+        emit.rows = {"batch": batch, "key": feature.key}
+        out = emit.argument(
+            "output", function.define(*users), torch.float32, [1, lookup.layout.dims[index]], Axis(None, 0)
+        )
+        emit.add(steps.Sequence(batch, [feature], lookup.layout.skip_bad_ids, unmerged(out, 0)))
+        function.calls.append(emit.fields())
 
-    def look_up(ids: Tensor, lengths: Tensor, *strides: Tensor) -> dict[int, Tensor]:
-        every = ids_per_key(lengths, strides[0] if strides else None).tolist()
-        if min(every) < 0 or sum(every) != ids.shape[0]:
-            raise Refused
-        counts = [every[key] for key in keys]
-        return dict(zip(used, native(ids, lengths, *strides, sum(counts))[0].split_with_sizes(counts)))
 
-    return look_up
+def add_distinct_samples(function: Function, node: fx.Node) -> None:
+    results, inverse = _results(node), function.value(operand(node))
+    distinct, index = (function.define(*results.get(at, ())) for at in range(2))
+    keys = list(argument(node, "keys"))
+    function.calls.append(
+        {"call": "distinct_samples", "inverse": inverse, "keys": keys, "distinct": distinct, "index": index}
+    )

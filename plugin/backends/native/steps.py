@@ -1,79 +1,34 @@
-"""The records that a plan is written in, each named after the C++ struct in ops/native that reads it.
+"""The steps of a plan, each named after the struct in ops/native/kernels that reads its fields by name.
 
-A struct reads its members in order, so the fields here are in that order too. A test compares the two.
+Saved plans hold these names: add fields with defaults, and rename none.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
-
-import torch
 
 from recexport.backends.native.views import Operand
 
 
-@dataclass(frozen=True)
-class Real:
-    """A float32, which a plan holds as its bits."""
-
-    value: float
-
-    def __int__(self) -> int:
-        return int(torch.tensor(self.value, dtype=torch.float32, device="cpu").view(torch.uint32))
-
-
-class Integers(NamedTuple):
-    """An int32 or int64 tensor among the call's arguments. The defaults mean that there is none."""
-
-    argument: int = -1
-    bytes: int = 0
-
-
-class Batch(NamedTuple):
-    keys: int
-    ids: Integers
-    lengths: Integers
-    strides: Integers
-    inverse: Integers
-    sizes: int  # the first of three arguments: the numbers of ids, bags and samples
-    limits: list[int]  # of each key's ids, or 0 for a key that is not checked
-
-
-class Shard(NamedTuple):
-    data: int  # an address
-    first_row: int
-    rows: int
-    pitch: int  # in bytes
-
-
-class Table(NamedTuple):
-    """One block of columns of the table that a key reads."""
+class Feature(NamedTuple):
+    """One key's way through a table."""
 
     key: int
+    table: int  # among the plan's
     column: int  # of the result
-    dim: int
-    row_bytes: int
-    format: str
-    limit: int  # of ids
-    rows: int
-    absent_id: int
-    skips_bad_ids: bool
-    mean: bool
-    pruning: int  # the address of the mapping from ids to rows, or 0
-    pruning_bytes: int
-    fp8: int  # the address of the format's codebook, or 0
-    shards: list[Shard]
+    pooling: str
 
 
 class Map(NamedTuple):
     function: str  # one of those in kernels/pointwise.h
     shape: list[int]
-    views: list[Operand]  # the operands, and then the result
+    operands: list[Operand]
+    out: Operand
 
 
 class Pool(NamedTuple):
     batch: int
-    weights: int  # an argument, or -1
-    tables: list[Table]
+    weights: int | None  # a value
+    features: list[Feature]
+    skips_bad_ids: bool
     out: Operand
 
 
@@ -81,21 +36,25 @@ class Padded(NamedTuple):
     batch: int
     width: int
     exact: bool  # whether each sample must have `width` ids
-    padding: Real
-    tables: list[Table]
+    padding: float
+    features: list[Feature]
+    skips_bad_ids: bool
     out: Operand
 
 
 class Rows(NamedTuple):
-    ids: Integers
+    name: str  # of the ids, for errors
+    ids: dict[str, int]  # a "value" or a "constant"
     width: int
-    tables: list[Table]
+    features: list[Feature]
+    skips_bad_ids: bool
     out: Operand
 
 
-class Sequences(NamedTuple):
+class Sequence(NamedTuple):
     batch: int
-    tables: list[Table]
+    features: list[Feature]
+    skips_bad_ids: bool
     out: Operand
 
 
@@ -106,13 +65,9 @@ class Lengths(NamedTuple):
 
 
 class Linear(NamedTuple):
-    kind: str
-    inputs: int
-    outputs: int
-    weights: int  # this and the next three are addresses
-    bias: int
-    weight_scales: int
-    weight_sums: int
+    precision: str
+    weight: int  # this and the bias are constants
+    bias: int | None
     rectifies: bool
     shape: list[int]
     source: Operand
@@ -145,9 +100,9 @@ class DotPairs(NamedTuple):
 
 
 class GatherRows(NamedTuple):
-    source: int  # an argument, whose number of rows is the next one
+    source: int  # this and the index are values
     width: int
-    index: Integers  # type: ignore[assignment]
+    index: int  # type: ignore[assignment]
     out: Operand
 
 
@@ -159,7 +114,7 @@ class Pick(NamedTuple):
 
 class Reduce(NamedTuple):
     kind: str
-    factor: Real
+    factor: float
     length: int
     a_stride: int
     b_stride: int
@@ -175,15 +130,6 @@ class Softmax(NamedTuple):
     shape: list[int]
     source: Operand
     out: Operand
-
-
-class Plan(NamedTuple):
-    scratch_per_row: int
-    work_per_row: int
-    most_rows: int  # in a tile
-    least_rows: int
-    batches: list[Batch]
-    steps: list[tuple[str, "Step"]]  # each after its class's name in snake case
 
 
 Step = tuple[object, ...]

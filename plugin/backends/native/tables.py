@@ -1,14 +1,17 @@
-"""A layout's tables as ops/native/kernels/table.h reads them: by address, where they are."""
+"""A plan's tables, as ops/native/runtime/table.h reads them: each shard is a place in a constant."""
 
-from collections.abc import Sequence
+import json
+import math
 
 import torch
-from torch import Tensor
+from torch import fx
 
 from recexport.backends.native import steps
-from recexport.backends.native.emitter import Emitter
-from recexport.ops.tables.layout import Feature, Layout, Shard, Table
-from recexport.ops.tables.rows import shard_matrix
+from recexport.backends.native.constants import Constants
+from recexport.backends.native.views import Fields, real
+from recexport.ir.lookups import Lookup
+from recexport.ir.nodes import dtype_of, shape_of
+from recexport.ops.tables.layout import Layout, Shard, Table
 
 INDEX_TYPES = (torch.int32, torch.int64)
 
@@ -18,61 +21,59 @@ def why_not_native(layout: Layout) -> str | None:
         return "its tables are float64"
     if unknown := [table.format for table in layout.tables if not table.row_format.has_native_decoder]:
         return f"the kernels do not decode {unknown[0]} rows"
-    if any(feature.pooling == "max" for feature in layout.features):
-        return "it pools by maximum"
     if any(not table.rows or not table.dim for table in layout.tables):
         return "a table is empty"
     return None
 
 
-def _shard(emitter: Emitter, storage: Sequence[Tensor], table: Table, shard: Shard) -> steps.Shard:
-    matrix = shard_matrix(storage, shard).contiguous()
-    pitch = shard.pitch * matrix.element_size()
-    if pitch < table.row_format.row_bytes(shard.dim) or shard.scales is not None:
-        raise ValueError(f"the storage of table {table.name!r} does not fit its layout")
-    return steps.Shard(data=emitter.address(matrix), first_row=shard.first_row, rows=shard.rows, pitch=pitch)
+class Tables:
+    """Numbers each table as it is first asked for."""
 
+    def __init__(self, constants: Constants) -> None:
+        self.records: list[Fields] = []
+        self.constants_read: set[int] = set()
+        self._constants = constants
+        self._numbers: dict[str, int] = {}
 
-def column_blocks(
-    emitter: Emitter, storage: Sequence[Tensor], layout: Layout, feature: Feature, column: int = 0
-) -> list[steps.Table]:
-    """One entry for each block of columns that the feature's table is sharded into, from `column` of the result on."""
-    table, mapping, meanings = layout.tables[feature.table], None, None
-    if table.pruning:
-        mapping = storage[table.pruning.storage].narrow(0, table.pruning.offset, table.pruning.ids).contiguous()
-        mapping = mapping if mapping.dtype in INDEX_TYPES else mapping.long()
-    if codebook := table.row_format.codebook():
-        meanings = torch.tensor(codebook, dtype=torch.float32, device="cpu")
-    absent = table.padding_id if table.padding_id is not None and feature.pooling != "none" else -1
-    blocks = []
-    for first in sorted({shard.first_column for shard in table.shards}):
-        shards = [shard for shard in table.shards if shard.first_column == first and shard.rows]
-        dim = shards[0].dim
-        blocks.append(
-            steps.Table(
-                key=feature.key,
-                column=column + first,
-                dim=dim,
-                row_bytes=table.row_format.row_bytes(dim),
-                format=table.format,
-                limit=table.id_limit,
-                rows=table.rows,
-                absent_id=absent,
-                skips_bad_ids=layout.skip_bad_ids,
-                mean=feature.pooling == "mean",
-                pruning=emitter.address(mapping),
-                pruning_bytes=0 if mapping is None else mapping.element_size(),
-                fp8=emitter.address(meanings),
-                shards=[_shard(emitter, storage, table, shard) for shard in shards],
-            )
-        )
-    return blocks
+    def _place(self, storage: fx.Node, offset: int) -> Fields:
+        self.constants_read.add(constant := self._constants.of_node(storage))
+        return {"constant": constant, "offset": offset * dtype_of(storage).itemsize}
 
+    def _shard(self, storage: fx.Node, table: Table, shard: Shard) -> Fields:
+        pitch = shard.pitch * dtype_of(storage).itemsize
+        is_inside = shard.offset + shard.rows * shard.pitch <= math.prod(shape_of(storage))
+        if pitch < table.row_format.row_bytes(shard.dim) or shard.scales is not None or not is_inside:
+            raise ValueError(f"the storage of table {table.name!r} does not fit its layout")
+        extent = {name: getattr(shard, name) for name in ("first_row", "rows", "first_column", "dim")}
+        return {**self._place(storage, shard.offset), "pitch": pitch, **extent}
 
-def id_limits(layout: Layout) -> dict[int, int]:
-    """For each key that is read, the limit of its ids, unless bad ones are skipped."""
-    limits: dict[int, int] = {}
-    for feature in () if layout.skip_bad_ids else layout.features:
-        limit = layout.tables[feature.table].id_limit
-        limits[feature.key] = min(limit, limits.get(feature.key, limit))
-    return limits
+    def number(self, lookup: Lookup, index: int) -> int:
+        table, storage = lookup.layout.tables[index], lookup.storage
+        record: Fields = {"name": table.name, "format": table.format, "rows": table.rows, "dim": table.dim}
+        record["shards"] = [self._shard(storage[shard.storage], table, shard) for shard in table.shards if shard.rows]
+        if table.padding_id is not None:
+            record["padding_id"] = table.padding_id
+        if codebook := table.row_format.codebook():
+            record["codebook"] = list(map(real, codebook))
+        if pruning := table.pruning:
+            mapping = storage[pruning.storage]
+            if dtype_of(mapping) in INDEX_TYPES:
+                place = self._place(mapping, pruning.offset)
+            else:
+                widened = self._constants.of_literal(self._constants.fixed_value(mapping).long())
+                place = {"constant": widened, "offset": pruning.offset * torch.int64.itemsize}
+            record["pruning"] = {**place, "ids": pruning.ids}
+        if (key := json.dumps(record)) not in self._numbers:
+            self._numbers[key] = len(self.records)
+            self.records.append(record)
+        return self._numbers[key]
+
+    def feature(self, lookup: Lookup, index: int, column: int = 0) -> steps.Feature:
+        """A feature of the lookup, whose rows go to the result from `column` on."""
+        feature = lookup.layout.features[index]
+        return steps.Feature(feature.key, self.number(lookup, feature.table), column, feature.pooling)
+
+    def checked(self, lookup: Lookup) -> list[tuple[int, int]]:
+        """Each key that is read, with a table that its ids must be in, unless bad ones are skipped."""
+        features = () if lookup.layout.skip_bad_ids else lookup.layout.features
+        return [(feature.key, self.number(lookup, feature.table)) for feature in features]

@@ -1,18 +1,30 @@
 """Buffers, strided views of one sample's part of them, and the loops that walk those views."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+Fields = dict[str, Any]  # a part of a plan, as JSON holds it
+
+
+def real(number: float) -> float | str:
+    """JSON has no infinity and no NaN."""
+    return number if math.isfinite(number) else str(number)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
 
 @dataclass(eq=False)
 class Buffer:
-    space: str  # "s"cratch, "a"rgument or "c"onstant
+    space: str  # "scratch", "input", "output" or "constant"
     pitch: int  # floats from one sample to the next, or 0 where all samples see the same
-    place: int = 0  # a scratch offset, an argument's number, or an address
+    fields: Fields  # where in that space it is
 
 
 @dataclass(frozen=True)

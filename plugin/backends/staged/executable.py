@@ -113,10 +113,11 @@ class StagedExecutable(Executable):
 
         return call
 
-    def records(self) -> dict[str, bytes]:
+    def records(self, weights: dict[str, Tensor]) -> dict[str, bytes]:
         found: dict[str, bytes] = {}
         for stage, executable in zip(self._stages, self._executables):
-            own = executable.records() | ({} if self._is_version_1 else {_DIGEST: _digest(stage.graph)})
+            own = executable.records({name: weights[name] for name in stage.graph.weights})
+            own |= {} if self._is_version_1 else {_DIGEST: _digest(stage.graph)}
             found |= {self._folder(stage) + name: record for name, record in own.items()}
         return found
 

@@ -86,7 +86,7 @@ class TensorRTStage(Executable):
         own = weights_on({name: weights[name] for name in self._graph.weights}, self._device)
         return on_device(Graph(self._graph.module, own), self._device).bound()
 
-    def records(self) -> dict[str, bytes]:
+    def records(self, weights: dict[str, Tensor]) -> dict[str, bytes]:
         return dict(self._plans)
 
     def explain(self) -> list[str]:

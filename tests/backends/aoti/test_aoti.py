@@ -126,7 +126,7 @@ def test_no_check_aborts_a_threaded_server(built, tmp_path):
 def test_another_machine_rebuilds_from_the_graph(built, monkeypatch, change, reason):
     here, rebuilt = aoti._machine(torch.device("cpu")), []
     monkeypatch.setattr(aoti, "_machine", lambda device: here | change)
-    monkeypatch.setattr(aoti, "_compile", lambda *args: rebuilt.append(args) or built.compiled._executable.records())
+    monkeypatch.setattr(aoti, "_compile", lambda *args: rebuilt.append(args) or built.compiled._executable.records({}))
     with pytest.warns(UserWarning, match=reason):
         CASE.check(recexport.load(built.path), built.model)
     assert len(rebuilt) == 1

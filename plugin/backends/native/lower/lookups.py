@@ -4,12 +4,12 @@ import itertools
 import math
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from recexport.backends.native import steps
 from recexport.backends.native.region import Builder
 from recexport.backends.native.registry import lowers
-from recexport.backends.native.tables import INDEX_TYPES, column_blocks, id_limits, why_not_native
+from recexport.backends.native.tables import INDEX_TYPES, why_not_native
 from recexport.backends.native.views import View, unmerged
 from recexport.ir.lookups import Batch, Lookup
 from recexport.ir.nodes import argument, dtype_of, operand
@@ -26,36 +26,37 @@ def why_not_lookup(node: fx.Node, rows: Rowwise) -> str | None:
         return "its table is computed from the inputs"
     if any(dtype_of(each) not in INDEX_TYPES or each in rows.constants for each in lookup.batch if each is not None):
         return "its ids or lengths are constants, or neither int32 nor int64"
+    if any(feature.pooling == "max" for feature in lookup.layout.features):
+        return "it pools by maximum"
     return why_not_native(lookup.layout)
-
-
-def _storage(builder: Builder, lookup: Lookup) -> list[Tensor]:
-    return [builder.constants[tensor] for tensor in lookup.storage]
 
 
 @lowers(ops.pooled_lookup.default, why_not=why_not_lookup, is_heavy=True)
 def pooled(builder: Builder, node: fx.Node) -> View:
     lookup, out = Lookup.of(node), builder.out(node)
-    layout, storage = lookup.layout, _storage(builder, lookup)
-    batch = builder.arguments.batch(lookup.batch, {} if lookup.batch.inverse is None else id_limits(layout))
-    columns = zip(layout.features, itertools.accumulate(layout.dims, initial=0))
-    tables = [block for feature, at in columns for block in column_blocks(builder.emit, storage, layout, feature, at)]
-    weights = builder.arguments.weights_of(lookup.weights, lookup.batch.ids)
-    step = steps.Pool(batch=batch, weights=weights, tables=tables, out=unmerged(out, 0))
-    builder.emit.add(step, work=_WORK_PER_BAG * len(tables))
+    layout, tables = lookup.layout, builder.tables
+    columns = itertools.accumulate(layout.dims[:-1], initial=0)
+    step = steps.Pool(
+        batch=builder.batch(lookup.batch, layout.keys, () if lookup.batch.inverse is None else tables.checked(lookup)),
+        weights=None if lookup.weights is None else builder.function.floats(lookup.weights),
+        features=[tables.feature(lookup, index, column) for index, column in enumerate(columns)],
+        skips_bad_ids=layout.skip_bad_ids,
+        out=unmerged(out, 0),
+    )
+    builder.emit.add(step, work=_WORK_PER_BAG * len(step.features))
     return out
 
 
 @lowers(ops.padded_lookup.default, ops.single_lookup.default, why_not=why_not_lookup, is_heavy=True)
 def padded(builder: Builder, node: fx.Node) -> View:
     lookup, out, is_single = Lookup.of(node), builder.out(node), node.target is ops.single_lookup.default
-    feature = lookup.layout.features[argument(node, "feature")]
     step = steps.Padded(
-        batch=builder.arguments.batch(lookup.batch, id_limits(lookup.layout)),
+        batch=builder.batch(lookup.batch, lookup.layout.keys, builder.tables.checked(lookup)),
         width=1 if is_single else argument(node, "width"),
         exact=is_single,
-        padding=steps.Real(0.0 if is_single else argument(node, "padding")),
-        tables=column_blocks(builder.emit, _storage(builder, lookup), lookup.layout, feature),
+        padding=0.0 if is_single else float(argument(node, "padding")),
+        features=[builder.tables.feature(lookup, argument(node, "feature"))],
+        skips_bad_ids=lookup.layout.skip_bad_ids,
         out=unmerged(out if is_single else out.transformed(lambda meta: meta[0]), 1),
     )
     builder.emit.add(step, work=2 * math.prod(out.shape))
@@ -69,9 +70,11 @@ def rows(builder: Builder, node: fx.Node) -> View:
         out = builder.emit.scratch(out.shape)
     positions = builder.emit.reshape(out, [-1, out.shape[-1]])
     step = steps.Rows(
-        ids=builder.arguments.integers_by_sample(lookup.batch.ids),
+        name=lookup.layout.keys[0],
+        ids=builder.integers(lookup.batch.ids),
         width=positions.shape[0],
-        tables=column_blocks(builder.emit, _storage(builder, lookup), lookup.layout, lookup.layout.features[0]),
+        features=[builder.tables.feature(lookup, 0)],
+        skips_bad_ids=lookup.layout.skip_bad_ids,
         out=unmerged(positions, 1),
     )
     builder.emit.add(step, work=_WORK_PER_ID * step.width)
@@ -85,7 +88,7 @@ def _why_not_lengths(node: fx.Node, rows: Rowwise) -> str | None:
 
 @lowers(ops.key_lengths.default, why_not=_why_not_lengths, is_heavy=True)
 def lengths(builder: Builder, node: fx.Node) -> View:
-    out, batch = builder.out(node), builder.arguments.batch(Batch.of(node), {})
+    out, batch = builder.out(node), builder.batch(Batch.of(node))
     builder.emit.add(steps.Lengths(batch=batch, key=argument(node, "key"), out=unmerged(out, 0)))
     return out
 
@@ -99,9 +102,9 @@ def _why_not_expansion(node: fx.Node, rows: Rowwise) -> str | None:
 def expand_rows(builder: Builder, node: fx.Node) -> View:
     out = builder.out(node, contiguous=True)
     step = steps.GatherRows(
-        source=builder.arguments.rows_to_gather(operand(node)),
+        source=builder.function.value(operand(node)),
         width=math.prod(out.shape),
-        index=builder.arguments.integers_by_sample(operand(node, "index")),
+        index=builder.integers(operand(node, "index"))["value"],
         out=unmerged(out, 0),
     )
     builder.emit.add(step)

@@ -10,15 +10,15 @@ from recexport.backends.native.emitter import Emitter
 from recexport.backends.native.lower.dtypes import why_not_float
 from recexport.backends.native.lower.reductions import softmax
 from recexport.backends.native.lower.shapes import why_not_indexing
-from recexport.backends.native.packing import pack
 from recexport.backends.native.region import Builder
 from recexport.backends.native.registry import lowers
 from recexport.backends.native.views import View, merged, unmerged
-from recexport.ir.nodes import argument, arguments, dtype_of, operand
+from recexport.ir.nodes import argument, arguments, dtype_of, operand, shape_of
 from recexport.ir.rows import MATMULS, Rowwise
 from recexport.ops import fused
 
 aten = torch.ops.aten
+_WEIGHTS_PER_WORD = {"fp32": 1, "bf16": 2, "int8": 4}
 
 
 def _why_not_linear(node: fx.Node, rows: Rowwise) -> str | None:
@@ -34,8 +34,7 @@ def linear(builder: Builder, node: fx.Node) -> View:
     emit, out = builder.emit, builder.out(node)
     source = emit.dense_along_last(builder.view(operand(node)))
     addend = addend and emit.dense_along_last(builder.view(addend).expand(out.shape))
-    weights = builder.constants[operand(node, "weight")]
-    packed = pack(weights, bias and builder.constants[bias], emit.library, emit.precision)
+    weight = operand(node, "weight")
     if live is None:
         shape, walked = merged(out.shape[:-1], source, addend, out)
     else:
@@ -43,13 +42,9 @@ def linear(builder: Builder, node: fx.Node) -> View:
         walked = [unmerged(view and view.transformed(lambda meta: meta[0]), 1) for view in (source, addend, out)]
     walked_source, walked_addend, walked_out = walked
     step = steps.Linear(
-        kind=packed.kind,
-        inputs=weights.shape[1],
-        outputs=weights.shape[0],
-        weights=emit.address(packed.weights),
-        bias=emit.address(packed.bias),
-        weight_scales=emit.address(packed.scales),
-        weight_sums=emit.address(packed.sums),
+        precision=builder.precision,
+        weight=builder.constants.of_node(weight),
+        bias=bias and builder.constants.of_node(bias),
         rectifies=argument(node, "relu"),
         shape=shape,
         source=walked_source,
@@ -57,8 +52,7 @@ def linear(builder: Builder, node: fx.Node) -> View:
         out=walked_out,
         live=unmerged(live and builder.view(live), 0),
     )
-    emit.add(step, work=math.prod(out.shape[:-1]) * packed.weights.numel())
-    emit.weight_bytes += packed.weights.nbytes
+    emit.add(step, work=math.prod(out.shape) * shape_of(weight)[1] // _WEIGHTS_PER_WORD[builder.precision])
     return out
 
 
@@ -86,6 +80,14 @@ def matmul(emit: Emitter, left: View, right: View, out: View | None = None) -> V
     return out
 
 
+def linear_of_constants(builder: Builder, node: fx.Node) -> View:
+    """A linear layer that runs once, so that packing its weights would not pay."""
+    emit, x, weight = builder.emit, builder.view(operand(node)), builder.view(operand(node, "weight"))
+    product = matmul(emit, emit.reshape(x, [-1, x.shape[-1]]), weight.transformed(torch.t))
+    bias = builder.view(argument(node, "bias") or 0.0)
+    return emit.map("add", emit.reshape(product, builder.shape(node)), bias, out=builder.out(node))
+
+
 @lowers(*MATMULS, why_not=why_not_float, is_heavy=True)
 def product(builder: Builder, node: fx.Node) -> View:
     left, right = (builder.view(operand(node, name)) for name in arguments(node))
@@ -102,7 +104,7 @@ def dot_pairs(builder: Builder, node: fx.Node) -> View:
     source = emit.dense_along_last(builder.view(operand(node)))
     _, count, depth = source.shape  # a sample has several matrices if candidates are folded into the batch
     every = torch.arange(count, device="cpu")
-    chosen = [every[builder.constants[operand(node, side)]] for side in ("firsts", "seconds")]
+    chosen = [every[builder.constants.fixed_value(operand(node, side))] for side in ("firsts", "seconds")]
     firsts, seconds = (side.tolist() for side in torch.broadcast_tensors(*chosen))
     for vectors, row in zip(source.meta, out.meta):
         step = steps.DotPairs(

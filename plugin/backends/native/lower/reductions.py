@@ -34,7 +34,7 @@ def reduce(emit: Emitter, kind: str, a: View, b: View | None, dims: Sequence[int
     loops, (walked_a, walked_b, walked_out) = merged(kept, a, b, out.transformed(lambda meta: meta.view(kept)))
     step = steps.Reduce(
         kind="sum" if kind == "mean" else kind,
-        factor=steps.Real(1 / length if kind == "mean" else 1.0),
+        factor=1 / length if kind == "mean" else 1.0,
         length=length,
         a_stride=a.meta.stride(-1),
         b_stride=b.meta.stride(-1),

@@ -19,7 +19,7 @@ aten = torch.ops.aten
 def _applied_to(tensor: Tensor, builder: Builder, node: fx.Node) -> Tensor:
     """Call a node's operator with `tensor` in place of its first argument. Its other inputs must be constants."""
     _, *rest = node.args
-    args, kwargs = fx.node.map_arg((rest, node.kwargs), builder.constants.__getitem__)
+    args, kwargs = fx.node.map_arg((rest, node.kwargs), builder.constants.fixed_value)
     assert callable(node.target)
     return node.target(tensor, *args, **kwargs)
 

@@ -1,0 +1,144 @@
+// The entry points. No exception leaves them.
+#include <cerrno>
+#include <shared_mutex>
+
+#include "hosted.h"
+#include "model.h"
+#include "step.h"
+
+using namespace recexport;
+
+namespace {
+
+thread_local std::string last_error;
+
+const Model& model_of(const recexport_model* handle) { return *reinterpret_cast<const Model*>(handle); }
+
+void require_given(bool all_are) {
+  if (!all_are) bad_input("an argument is null");
+}
+
+// A message about a file reads on from `file`.
+template <class Work>
+recexport_status guarded(const char* file, Work work) noexcept {
+  try {
+    try {
+      const std::shared_lock guard(fork_lock());
+      work();
+      return RECEXPORT_OK;
+    } catch (const Error& error) {
+      last_error = text(error.status == RECEXPORT_BAD_INPUT ? "" : text(file, " "), error.what());
+      if (error.system_error) errno = error.system_error;
+      return error.status;
+    }
+  } catch (const std::exception&) {  // only allocations throw anything else
+    last_error = "out of memory";
+    return RECEXPORT_NO_MEMORY;
+  }
+}
+
+// While a file opens there is no request to blame.
+template <class Open>
+recexport_model* opened(Open open) {
+  try {
+    return reinterpret_cast<recexport_model*>(open().release());
+  } catch (const Error& error) {
+    if (error.status == RECEXPORT_BAD_INPUT) damaged(error.what());
+    throw;
+  }
+}
+
+const char* name_at(const std::vector<std::string>& names, size_t index) {
+  return index < names.size() ? names[index].c_str() : nullptr;
+}
+
+Team team_of(int threads) {
+  static const int cpus = usable_cpus();
+  return {std::min(threads > 0 ? threads : cpus, kMostThreads)};
+}
+
+}  // namespace
+
+const char* recexport_last_error(void) { return last_error.c_str(); }
+
+const char* recexport_instruction_set(void) {
+  const std::shared_lock guard(fork_lock());
+  return kernels().name;
+}
+
+recexport_status recexport_open(const char* path, uint32_t flags, recexport_model** model) {
+  if (model) *model = nullptr;
+  return guarded(path, [&] {
+    require_given(path && model);
+    if (flags & ~uint32_t(RECEXPORT_VERIFY_TABLES)) bad_input("the flags ", flags, " are unknown");
+    *model = opened([&] { return open_file(path, flags & RECEXPORT_VERIFY_TABLES); });
+  });
+}
+
+void recexport_close(recexport_model* model) { delete reinterpret_cast<Model*>(model); }
+
+const char* recexport_schema(const recexport_model* model) { return model_of(model).schema_text.c_str(); }
+size_t recexport_input_count(const recexport_model* model) { return model_of(model).input_names.size(); }
+size_t recexport_output_count(const recexport_model* model) { return model_of(model).output_names.size(); }
+size_t recexport_weight_count(const recexport_model* model) { return model_of(model).weight_names.size(); }
+
+const char* recexport_input_name(const recexport_model* model, size_t index) {
+  return name_at(model_of(model).input_names, index);
+}
+
+const char* recexport_output_name(const recexport_model* model, size_t index) {
+  return name_at(model_of(model).output_names, index);
+}
+
+const char* recexport_weight_name(const recexport_model* model, size_t index) {
+  return name_at(model_of(model).weight_names, index);
+}
+
+recexport_status recexport_weight(const recexport_model* model, const char* name, recexport_tensor* weight) {
+  return guarded("the file", [&] {
+    require_given(model && name && weight);
+    model_of(model).read_weight(name, *weight);
+  });
+}
+
+recexport_status recexport_run(const recexport_model* model, const recexport_input* inputs, size_t input_count,
+                               recexport_tensor* outputs, size_t output_count, int32_t threads) {
+  return guarded("the file", [&] {
+    require_given(model && (inputs || !input_count) && (outputs || !output_count));
+    if (threads < 0) bad_input("threads must be at least 0, not ", threads);
+    model_of(model).run(0, inputs, input_count, outputs, output_count, team_of(threads));
+  });
+}
+
+void recexport_free(void* data) { std::free(data); }
+
+recexport_status recexport_update(recexport_model* model, const recexport_change* changes, size_t count) {
+  return guarded("the file", [&] {
+    require_given(model && (changes || !count));
+    reinterpret_cast<Model*>(model)->update(changes, count);
+  });
+}
+
+recexport_status recexport_hosted_open(const char* plan, const void* literals, size_t literal_bytes, const char* schema,
+                                       const recexport_tensor* weights, size_t weight_count, recexport_model** model) {
+  return guarded("the file", [&] {
+    *model = opened([&] {
+      const Tensor bytes{const_cast<void*>(literals), RECEXPORT_UINT8, 1, {int64_t(literal_bytes)}};
+      std::vector<Stored> held;
+      for (size_t at = 0; at < weight_count; ++at) {
+        check_well_formed(weights[at], "a weight"), held.push_back({weights[at], nullptr});
+      }
+      return std::make_unique<Model>(parse_plan(plan), schema, copy_of(bytes, RECEXPORT_UINT8), std::move(held));
+    });
+  });
+}
+
+recexport_status recexport_hosted_run(recexport_hosted_call* call) {
+  return guarded("the file", [&] {
+    auto* inputs = reinterpret_cast<recexport_input*>(call + 1);
+    auto* outputs = reinterpret_cast<recexport_tensor*>(inputs + call->input_count);
+    Team team = team_of(call->threads);
+    team.parallel = call->parallel;
+    model_of(call->model).run(call->function, inputs, call->input_count, outputs, call->output_count, team);
+  });
+}

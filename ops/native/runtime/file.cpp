@@ -1,0 +1,58 @@
+// From a .pt2 to a model. docs/files.md has the layout.
+#include "archive.h"
+#include "model.h"
+
+namespace recexport {
+namespace {
+
+const std::string kManifest = "extra/recexport_manifest.json", kSchema = "extra/recexport.json";
+const std::string kPlan = "recexport/native/plan.json", kLiterals = "recexport/native/literals";
+
+// A tool that has zipped the file again may have left a record unaligned, which costs a copy.
+Stored mapped(const Archive& archive, const Record& record, Tensor like) {
+  if (record.size != bytes_of(like)) damaged(record.name, " has ", record.size, " bytes for ", type_text(like));
+  like.data = record.data;
+  return reinterpret_cast<std::uintptr_t>(record.data) % 8 ? copy_of(like, like.dtype)
+                                                           : Stored{like, archive.mapping()};
+}
+
+void refuse_without_plan(const Archive& archive, const Fields& manifest) {
+  const int64_t version = manifest["format_version"].number(1);
+  if (version > kFormatVersion) {
+    unsupported("has format version ", version, ", from a newer recexport; this one reads up to ", kFormatVersion);
+  }
+  if (!manifest.has("compiled")) unsupported("is not compiled, so all its steps run in torch: save program.compile()");
+  if (version < 2) unsupported("has format version 1, which holds no plan: open it with recexport.load, and save that");
+  if (!archive.has(kPlan)) {
+    unsupported("has steps for Inductor or TensorRT, which run in torch: open it with recexport.load");
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<Model> open_file(const char* path, bool verifies_tables) {
+  const Archive archive(path);
+  if (!archive.has(kManifest)) foreign();
+  const Fields manifest = Fields::parse(archive.record(kManifest).verified(), "manifest");
+  refuse_without_plan(archive, manifest);
+
+  const Fields plan = parse_plan(archive.record(kPlan).verified());
+  if (plan.has("in_torch")) {
+    unsupported("has steps that run in torch, so only recexport.load opens it: ", plan["in_torch"].word());
+  }
+  std::string schema(archive.record(kSchema).verified());
+  if (schema.empty()) damaged("its schema is empty");
+  const Record record = archive.record(kLiterals);
+  Stored literals = mapped(archive, record, vector_of(RECEXPORT_UINT8, record.verified().size()));
+
+  std::vector<Stored> weights;
+  const Fields records = manifest["weights"];
+  for (const Fields& weight : plan["weights"].list()) {
+    const Record own = archive.record(records[weight["name"].word()].word());
+    if (verifies_tables || !weight["is_table"].flag()) own.verified();
+    weights.push_back(mapped(archive, own, tensor_from(weight)));
+  }
+  return std::make_unique<Model>(plan, std::move(schema), std::move(literals), std::move(weights));
+}
+
+}  // namespace recexport

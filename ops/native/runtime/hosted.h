@@ -1,0 +1,24 @@
+// Entry points for library.py alone, which may change with any release. They let torch's process bring its own weights
+// and threads, and run a plan's functions one at a time.
+#pragma once
+
+#include "recexport.h"
+
+extern "C" {
+
+// `weights` are in the plan's order. They must outlive the model. With a schema, the plan has one
+// function, which takes any spelling of a request.
+RECEXPORT_API recexport_status recexport_hosted_open(const char* plan, const void* literals, size_t literal_bytes,
+                                                     const char* schema, const recexport_tensor* weights,
+                                                     size_t weight_count, recexport_model** model);
+
+// The arguments of `recexport_run` in one, since ctypes converts each. The inputs follow it, and then the outputs.
+struct recexport_hosted_call {
+  const recexport_model* model;
+  int32_t function, threads;
+  int32_t input_count, output_count;
+  // OpenMP's GOMP_parallel, or NULL for the library's own threads.
+  void (*parallel)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
+};
+RECEXPORT_API recexport_status recexport_hosted_run(recexport_hosted_call* call);
+}

@@ -1,0 +1,77 @@
+#include "model.h"
+
+#include <shared_mutex>
+
+namespace recexport {
+
+Fields parse_plan(std::string_view json) {
+  const Fields plan = Fields::parse(json, "plan");
+  if (const int64_t version = plan["version"].number(1); version > kPlanVersion) {
+    unsupported("has a plan of version ", version, ", from a newer recexport; this one reads up to ", kPlanVersion);
+  }
+  return plan;
+}
+
+Binding::Binding(const Fields& plan, std::vector<Stored> given, const Stored& literals) : weights(std::move(given)) {
+  Constants constants(plan, weights, literals);
+  for (const Fields& each : plan["functions"].list()) functions.emplace_back(each, constants);
+  tables = constants.tables(), places = constants.places, is_copied = constants.is_copied;
+}
+
+Model::Model(Fields plan, std::string schema_json, Stored literals, std::vector<Stored> weights)
+    : schema_text(std::move(schema_json)), plan_(std::move(plan)), literals_(std::move(literals)) {
+  for (const Fields& weight : plan_["weights"].list()) {
+    weight_names.push_back(weight["name"].word()), is_fixed_.push_back(weight.has("fixed_at"));
+  }
+  plan_.require(weights.size() == weight_names.size(), "has other weights than it is given");
+  binding_ = std::make_unique<Binding>(plan_, std::move(weights), literals_);
+  if (schema_text.empty()) return;
+
+  const Fields schema = Fields::parse(schema_text, "schema");
+  for (const Port& port : reader_.emplace(schema).ports()) input_names.push_back(port.name);
+  for (const Fields& port : schema["outputs"].list()) output_names.push_back(port["name"].word());
+  const std::vector<Function>& functions = binding_->functions;
+  plan_.require(functions.size() == 1 && functions[0].input_count() == input_names.size() &&
+                    functions[0].output_count() == output_names.size(),
+                "does not fit the schema");
+}
+
+void Model::run(std::size_t number, const recexport_input* inputs, std::size_t input_count, Tensor* outputs,
+                std::size_t output_count, Team team) const {
+  const std::shared_lock guard(calls_);
+  if (number >= binding_->functions.size()) damaged("the plan has no function ", number);
+  const Function& function = binding_->functions[number];
+  if (input_count != function.input_count() || output_count != function.output_count()) {
+    bad_input("the model has ", function.input_count(), " inputs and ", function.output_count(), " outputs, not ",
+              input_count, " and ", output_count);
+  }
+  static thread_local Frame kept;
+  const std::unique_ptr<Frame, void (*)(Frame*)> frame(&kept, [](Frame* used) { used->finish(); });
+  function.start(*frame), frame->team = team;
+  if (reader_) {
+    reader_->read(inputs, *frame);
+  } else {
+    for (std::size_t at = 0; at < input_count; ++at)
+      check_well_formed(frame->values[at] = inputs[at].tensor, "an input");
+  }
+  function.run(*frame, outputs);
+}
+
+std::size_t Model::weight_named(const char* name) const {
+  const auto found = std::find(weight_names.begin(), weight_names.end(), name);
+  if (found == weight_names.end()) bad_input("the program has no weight ", in_quotes(name));
+  return found - weight_names.begin();
+}
+
+void Model::read_weight(const char* name, Tensor& weight) const {
+  const std::shared_lock guard(calls_);
+  const Tensor& own = binding_->weights[weight_named(name)].tensor;
+  void* const to = weight.data;
+  if (to && (weight.dtype != own.dtype || !same_shape(own, weight))) {
+    bad_input("weight ", in_quotes(name), " is ", type_text(own), ", which the memory for it is not");
+  }
+  if (to) convert(own.data, own.dtype, to, own.dtype, elements(own));
+  weight = own, weight.data = to;
+}
+
+}  // namespace recexport

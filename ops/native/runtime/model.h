@@ -1,0 +1,55 @@
+// A plan with its weights: what a recexport_model is.
+#pragma once
+
+#include <mutex>
+
+#include "function.h"
+#include "request.h"
+
+namespace recexport {
+
+constexpr int64_t kFormatVersion = 2, kPlanVersion = 1;
+
+// A plan's functions, with one set of weights packed.
+struct Binding {
+  std::vector<Stored> weights;
+  std::vector<Function> functions;
+  std::vector<std::shared_ptr<const Table>> tables;
+  std::vector<std::optional<Constants::Place>> places;  // of each constant
+  std::vector<bool> is_copied;                          // of each weight: whether a write to it needs a new binding
+
+  Binding(const Fields& plan, std::vector<Stored> weights, const Stored& literals);
+};
+
+class Model {
+ public:
+  // `schema` may be empty. Then no function takes another spelling than its own.
+  Model(Fields plan, std::string schema, Stored literals, std::vector<Stored> weights);
+
+  void run(std::size_t function, const recexport_input* inputs, std::size_t input_count, Tensor* outputs,
+           std::size_t output_count, Team team) const;
+  void update(const recexport_change* changes, std::size_t count);
+  void read_weight(const char* name, Tensor& weight) const;
+
+  const std::string schema_text;
+  std::vector<std::string> weight_names, input_names, output_names;
+
+ private:
+  std::size_t weight_named(const char* name) const;
+  void replace_weight(const recexport_change& change, std::vector<Stored>& weights) const;
+
+  const Fields plan_;
+  Stored literals_;
+  std::optional<RequestReader> reader_;
+  std::vector<bool> is_fixed_;  // of each weight: whether the plan was written for its values
+  std::unique_ptr<const Binding> binding_;
+  mutable ReadWriteLock calls_;  // an update takes it only to put its finished work in place
+  std::mutex updating_;
+};
+
+// Refuses one of a later version.
+Fields parse_plan(std::string_view json);
+
+std::unique_ptr<Model> open_file(const char* path, bool verifies_tables);
+
+}  // namespace recexport

@@ -1,0 +1,114 @@
+// Tensors, their types, and the memory that holds them.
+#pragma once
+
+#include <algorithm>
+#include <cstdlib>
+#include <memory>
+
+#include "errors.h"
+#include "fields.h"
+#include "integers.h"
+
+namespace recexport {
+
+using Tensor = recexport_tensor;
+
+// No tensor that a request makes us allocate has more elements. ops/checks.py has the same limit.
+constexpr int64_t kMostElements = int64_t(1) << 30;
+
+struct Free {
+  void operator()(void* memory) const { std::free(memory); }
+};
+using Memory = std::unique_ptr<void, Free>;
+
+// Aligned to a cache line, and never null.
+Memory allocate(int64_t bytes);
+
+// A tensor, with whatever keeps its memory alive.
+struct Stored {
+  Tensor tensor{};
+  std::shared_ptr<void> owner;
+
+  template <class T>
+  T* as() const {
+    return static_cast<T*>(tensor.data);
+  }
+};
+
+// A zeroed tensor of this type and shape.
+Stored stored_like(Tensor like);
+// A copy, converted to `dtype`.
+Stored copy_of(const Tensor& tensor, int dtype);
+
+inline int64_t element_size(int dtype) {
+  static constexpr int64_t sizes[] = {4, 8, 4, 1, 8, 2, 2, 2, 1, 1};
+  return sizes[dtype];
+}
+inline bool is_floating(int dtype) {
+  return dtype == RECEXPORT_FLOAT32 || (dtype >= RECEXPORT_FLOAT64 && dtype <= RECEXPORT_BFLOAT16);
+}
+inline bool is_integer(int dtype) { return !is_floating(dtype) && dtype != RECEXPORT_BOOL; }
+inline bool is_index(int dtype) { return dtype == RECEXPORT_INT64 || dtype == RECEXPORT_INT32; }
+const char* dtype_name(int dtype);
+int dtype_from(const Fields& name);
+
+inline int64_t elements(const Tensor& tensor) {
+  int64_t count = 1;
+  for (int dim = 0; dim < tensor.rank; ++dim) count *= tensor.shape[dim];
+  return count;
+}
+inline int64_t bytes_of(const Tensor& tensor) { return elements(tensor) * element_size(tensor.dtype); }
+inline bool same_shape(const Tensor& a, const Tensor& b) {
+  return a.rank == b.rank && std::equal(a.shape, a.shape + a.rank, b.shape);
+}
+inline Tensor vector_of(int dtype, int64_t count) { return {nullptr, dtype, 1, {count}}; }
+
+std::string shape_text(const Tensor& tensor);
+inline std::string type_text(const Tensor& tensor) { return dtype_name(tensor.dtype) + shape_text(tensor); }
+
+// The "dtype" and the "shape" of these fields, with no data.
+Tensor tensor_from(const Fields& fields);
+// Refuses a caller's tensor whose fields make no sense.
+void check_well_formed(const Tensor& tensor, std::string_view name);
+
+std::uint16_t to_half(float value);
+float from_half(std::uint16_t bits);
+
+// Converts as torch does, but a float that no integer type can hold becomes 0.
+void convert(const void* from, int from_dtype, void* to, int to_dtype, int64_t count);
+
+// Calls `use` with a typed pointer to an int32 or int64 tensor's elements.
+template <class Use>
+ALWAYS_INLINE void with_indices(const Tensor& tensor, Use use) {
+  if (tensor.dtype == RECEXPORT_INT64) use(static_cast<const int64_t*>(tensor.data));
+  else use(static_cast<const std::int32_t*>(tensor.data));
+}
+
+ALWAYS_INLINE int64_t index_at(const Tensor& tensor, int64_t position) {
+  int64_t value;
+  with_indices(tensor, [&](auto* values) { value = values[position]; });
+  return value;
+}
+
+// Memory that a thread keeps between calls. It is aligned to a cache line, and starts as zeros.
+template <class T>
+class Reusable {
+ public:
+  T* with_room_for(int64_t count) {
+    const int64_t bytes = std::max<int64_t>(count, 1) * int64_t(sizeof(T));
+    // One huge request should not be paid for in memory for ever.
+    if (bytes > bytes_ || (bytes_ > kKept && bytes < bytes_ / 16)) {
+      bytes_ = 0, memory_.reset();
+      memory_ = allocate(bytes);
+      std::memset(memory_.get(), 0, bytes_ = bytes);
+    }
+    return static_cast<T*>(memory_.get());
+  }
+
+ private:
+  static constexpr int64_t kKept = 64 << 20;
+  Memory memory_;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace recexport

@@ -1,0 +1,167 @@
+"""A program as data, which the C library runs. docs/plan.md has the format."""
+
+import functools
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, fx
+
+from recexport.backends.native.checks import add_assertion, schema_checks
+from recexport.backends.native.constants import Constants, digest
+from recexport.backends.native.derive import derivation
+from recexport.backends.native.function import Function
+from recexport.backends.native.fuse.stage import fuse
+from recexport.backends.native.region import Builder, Region
+from recexport.backends.native.residual import Residual, residual_of
+from recexport.backends.native.schedule import Schedule
+from recexport.backends.native.sequences import (
+    DISTINCT_SAMPLES,
+    SEQUENCE_LOOKUP,
+    add_distinct_samples,
+    add_sequence_lookup,
+)
+from recexport.backends.native.tables import Tables, why_not_native
+from recexport.backends.native.views import Fields
+from recexport.batch.schema import Schema
+from recexport.files.code import UnsavableCode
+from recexport.ir.graph import ASSERTIONS, Graph
+from recexport.ir.lookups import Lookup
+from recexport.ir.nodes import is_call, weight_name
+from recexport.ir.printing import operator_counts
+from recexport.ops.errors import ExportError
+from recexport.passes.optimize.share_lookups import SharedRows
+
+PLAN_VERSION = 1
+_PLAN, _LITERALS = "native/plan.json", "native/literals"
+
+
+def _dumps(fields: Fields) -> bytes:
+    return json.dumps(fields, separators=(",", ":"), allow_nan=False).encode()
+
+
+@dataclass
+class Plan:
+    fields: Fields
+    literals: bytes
+    residual: Residual | None  # None for a whole program, which is the plan's one function
+
+    @functools.cached_property
+    def text(self) -> bytes:
+        return _dumps(self.fields)
+
+    def suits(self, weights: dict[str, Tensor]) -> bool:
+        """Whether the weights whose values it was written for still have them."""
+        return all(
+            digest(weights[each["name"]]) == each["fixed_at"] for each in self.fields["weights"] if "fixed_at" in each
+        )
+
+    def records(self) -> dict[str, bytes]:
+        try:
+            fields = self.fields if self.residual is None else self.fields | {"residual": self.residual.fields()}
+        except UnsavableCode:  # `load` then plans again, from the graph
+            fields = self.fields
+        return {_PLAN: _dumps(fields), _LITERALS: self.literals}
+
+    @staticmethod
+    def from_records(records: dict[str, bytes]) -> "Plan | None":
+        """None for a file of format version 1, which holds machine code instead. That is never loaded."""
+        if _PLAN not in records:
+            return None
+        try:
+            fields = json.loads(records[_PLAN])
+            if fields["version"] > PLAN_VERSION or ("in_torch" in fields and "residual" not in fields):
+                return None
+            residual = Residual.from_fields(fields.pop("residual")) if "residual" in fields else None
+            return Plan(fields, records[_LITERALS], residual)
+        except (ValueError, LookupError, TypeError) as error:
+            raise ExportError(f"the file's plan is damaged: {error!r}", hint="save or copy it again") from error
+
+
+class Planner:
+    """Runs the passes once, and then writes a plan for any weights.
+
+    With a `schema`, a program that needs nothing of torch is one function, which also checks the request's sizes.
+    """
+
+    def __init__(self, graph: Graph, shared_rows: SharedRows, precision: str, schema: Schema | None) -> None:
+        self._plain, self._precision, self._schema = Graph(graph.module, {}), precision, schema
+        self._graph = graph.copy()
+        self._graph.prune()
+        self._passes = fuse(self._graph, shared_rows)
+        self._graph.weights = {}
+        self._schedule = Schedule(self._graph, may_be_whole=schema is not None)
+        self._residual = None if self._schedule.is_whole else residual_of(self._graph, self._schedule)
+
+    def plan(self, weights: dict[str, Tensor]) -> Plan:
+        constants = Constants(weights, lambda known, node: derivation(known, tables, self._schedule.rows, node))
+        tables = Tables(constants)
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            if self._schedule.is_whole:
+                functions = [self._whole(constants, tables)]
+            else:
+                functions = [self._part(region, constants, tables) for region in self._schedule.regions]
+        fields = {
+            "version": PLAN_VERSION,
+            "weights": constants.weight_records(tables.constants_read),
+            "constants": constants.records,
+            "tables": tables.records,
+            "functions": functions,
+            "report": [*self._passes, *self._calls(), *(f"In torch, since {line}" for line in self._in_torch())],
+        }
+        if not self._schedule.is_whole:
+            fields["in_torch"] = "; ".join(self._in_torch(names_first=True))
+        return Plan(fields, bytes(constants.literals), self._residual)
+
+    def _add(self, function: Function, region: Region) -> None:
+        if is_call(region.nodes[0], SEQUENCE_LOOKUP):
+            add_sequence_lookup(function, region.nodes[0])
+        elif is_call(region.nodes[0], DISTINCT_SAMPLES):
+            add_distinct_samples(function, region.nodes[0])
+        else:
+            function.calls.append(Builder(region, self._schedule.rows, function, self._precision).build())
+
+    def _part(self, region: Region, constants: Constants, tables: Tables) -> Fields:
+        self._add(function := Function(region.inputs, constants, tables), region)
+        return function.fields(region.outputs)
+
+    def _whole(self, constants: Constants, tables: Tables) -> Fields:
+        assert self._schema is not None
+        function = Function(self._graph.inputs, constants, tables)
+        function.calls += schema_checks(self._schema)
+        for step in self._schedule.order:
+            if isinstance(step, Region):
+                self._add(function, step)
+            elif is_call(step, *ASSERTIONS):
+                add_assertion(function, step)
+        # An update may name any table of the model, also one that the passes have found to be unread.
+        for lookup in map(Lookup.of, self._plain.lookups()):
+            if all(map(weight_name, lookup.storage)) and why_not_native(lookup.layout) is None:
+                for index in range(len(lookup.layout.tables)):
+                    tables.number(lookup, index)
+        # A request's extra keys count in the first dimension of a container's tensors.
+        ports = zip(self._graph.inputs, self._schema.inputs)
+        by_key = [
+            node
+            for node, port in ports
+            if port.keys and port.role != "tensor" and not _is_by_sample(port.role, port.shape)
+        ]
+        return function.fields(self._graph.results, unreliable=by_key)
+
+    def _calls(self) -> Iterator[str]:
+        for region in self._schedule.regions:
+            yield f"One native call: {operator_counts([node.target for node in region.nodes])}"
+
+    def _in_torch(self, names_first: bool = False) -> Iterator[str]:
+        by_reason: dict[str, list[fx.node.Target]] = {}
+        for node in self._schedule.in_torch:
+            reason = self._schedule.reasons.get(node, "it is not known to work sample by sample on fixed shapes")
+            by_reason.setdefault(reason, []).append(node.target)
+        for reason, targets in by_reason.items():
+            names = operator_counts(targets)
+            yield f"{names}, since {reason}" if names_first else f"{reason}: {names}"
+
+
+def _is_by_sample(role: str, shape: Sequence[object]) -> bool:
+    return role in ("lengths", "inverse") and len(shape) == 2

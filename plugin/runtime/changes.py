@@ -1,0 +1,109 @@
+"""The arguments of `update`, as a program and a `Predictor` both read them. Nothing here imports torch.
+
+The schema's `state_dict` has the entries that are not weights under their own names: null for one that the model never
+reads, a weight's name for one that is tied to it, and else a part of a weight, as a quantized table is.
+"""
+
+import difflib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from recexport.batch.cells import as_numpy, numpy_type
+from recexport.ops.errors import InputError
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
+    close = difflib.get_close_matches(str(name), list(known), n=5, cutoff=0)
+    return InputError(f"the program has no {kind} {name!r}" + (f"; the nearest are {close}" if close else ""))
+
+
+def unwrapped(value: Any) -> Any:
+    """TorchRec wraps the bytes of an int4 or int2 table in a tensor subclass."""
+    return getattr(value, "elem", value)
+
+
+def array_of(value: object, what: str) -> np.ndarray:
+    try:
+        array = np.asarray(as_numpy(unwrapped(value)))
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{what} is not an array of numbers: {error}") from None
+    if array.dtype.kind not in "biufc":
+        raise InputError(f"{what} is not an array of numbers, but a {type(value).__name__} of {array.dtype}")
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def rows_and_values(
+    tables: Mapping[str, Any] | None, rows: Mapping[str, Any] | None
+) -> Iterator[tuple[str, np.ndarray | None, Any]]:
+    """Each table's name, its row numbers in int64 or None for all of it, and their values."""
+    for name, values in (tables or {}).items():
+        yield name, None, values
+    for name, pair in (rows or {}).items():
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise InputError(f"table {name!r}: rows are a pair of row numbers and values")
+        numbers = array_of(pair[0], f"the row numbers of table {name!r}")
+        if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
+            raise InputError(f"table {name!r}: the row numbers must be a vector of integers")
+        values = pair[1] if hasattr(pair[1], "shape") else array_of(pair[1], f"table {name!r}")
+        if tuple(values.shape[:1]) != numbers.shape:
+            raise InputError(f"table {name!r} takes floats of shape [{len(numbers)}, dim], not {list(values.shape)}")
+        yield name, numbers.astype(np.int64), values
+
+
+def _tied_values_differ(first: str, second: str) -> InputError:
+    return InputError(f"{first!r} and {second!r} are one tensor in the model, but are given different values")
+
+
+def _write_parts(whole: np.ndarray, parts: dict[str, tuple[dict[str, Any], np.ndarray]]) -> None:
+    written = {}
+    for name, (part, given) in parts.items():
+        dtype = numpy_type(part["dtype"])
+        if list(given.shape) != part["shape"] or not (given.dtype == dtype or given.dtype.kind == dtype.kind == "f"):
+            raise InputError(f"weight {name!r} is {part['dtype']}{part['shape']}, not {given.dtype}{list(given.shape)}")
+        strides = [stride * dtype.itemsize for stride in part["strides"]]
+        view = np.ndarray(given.shape, dtype, whole, part["offset"] * whole.itemsize, strides)
+        view[...] = given
+        written[name] = view, given
+    for name, (view, given) in written.items():
+        if not np.array_equal(view, given.astype(view.dtype, copy=False), equal_nan=view.dtype.kind == "f"):
+            other = next(
+                (other for other, (its, _) in written.items() if other != name and np.may_share_memory(its, view)), name
+            )
+            raise _tied_values_differ(name, other)
+
+
+def by_weight(
+    given: Mapping[str, Any], known: Collection[str], aliases: Mapping[str, Any], current: Callable[[str], Any]
+) -> dict[str, Any]:
+    """The new value of each weight that `given` changes. `current` gives a weight of which only a part is given."""
+    found: dict[str, tuple[str, Any]] = {}
+    parts: dict[str, dict[str, Any]] = {}
+    for name, value in given.items():
+        # A file of format version 1 records no aliases.
+        alias = (
+            name if name in known else aliases.get(name, None if str(name).endswith("num_batches_tracked") else name)
+        )
+        if alias is None:
+            continue
+        if (weight := alias["weight"] if isinstance(alias, dict) else alias) not in known:
+            raise unknown("weight", name, known)
+        if isinstance(alias, dict):
+            parts.setdefault(weight, {})[name] = alias, array_of(value, f"weight {name!r}")
+            continue
+        first, its_value = found.setdefault(weight, (name, unwrapped(value)))
+        if first != name:
+            pair = array_of(its_value, f"weight {first!r}"), array_of(value, f"weight {name!r}")
+            if not np.array_equal(*pair, equal_nan=True):
+                raise _tied_values_differ(first, name)
+    values = {weight: value for weight, (_, value) in found.items()}
+    for weight, own in parts.items():
+        whole = np.array(array_of(current(weight), f"weight {weight!r}"), order="C")
+        if weight in found:
+            strides = [stride // whole.itemsize for stride in whole.strides]
+            all_of_it = {"dtype": str(whole.dtype), "shape": list(whole.shape), "strides": strides, "offset": 0}
+            own = {found[weight][0]: (all_of_it, array_of(values[weight], f"weight {weight!r}"))} | own
+        _write_parts(whole, own)
+        values[weight] = whole
+    return values

@@ -1,0 +1,51 @@
+"""Builds the C library with the package. pyproject.toml has everything else."""
+
+import os
+import sys
+import zlib
+from importlib import metadata
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+
+SOURCE = Path("ops/native")
+
+
+def _installed(distribution: str, name: str) -> Path:
+    return next(Path(file.locate()) for file in metadata.files(distribution) or () if file.name == name)
+
+
+class BuildLibrary(build_ext):
+    def get_ext_filename(self, fullname: str) -> str:
+        """ctypes loads it, so its name has no tag of Python's."""
+        return os.path.join(*fullname.split(".")) + ".so"
+
+    def build_extension(self, extension: Extension) -> None:
+        # CMake refuses a build folder that has moved with its checkout.
+        folder = Path(self.build_temp, f"native-{zlib.crc32(os.getcwdb())}")
+        options = {
+            "ZLIB_INCLUDE_DIR": _installed("cmeel-zlib", "zlib.h").parent,
+            "ZLIB_LIBRARY": _installed("cmeel-zlib", "libz.dylib" if sys.platform == "darwin" else "libz.so"),
+            "CMAKE_SKIP_RPATH": "ON",  # so it runs on the system's zlib, which manylinux promises
+            "NLOHMANN_JSON_INCLUDE_DIR": _installed("nlohmann-json", "json.hpp").parent.parent,
+        }
+        cmake = [sys.executable, "-m", "cmake"]
+        self.spawn([*cmake, "-S", str(SOURCE), "-B", str(folder), *(f"-D{name}={at}" for name, at in options.items())])
+        self.spawn([*cmake, "--build", str(folder), "--parallel", str(os.cpu_count() or 1)])
+        target = Path(self.get_ext_fullpath(extension.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        self.copy_file(str(next(folder.glob("librecexport.*"))), str(target))
+
+
+class AnyPython(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+sources = [str(path) for pattern in ("CMakeLists.txt", "*/*.cpp", "*/*.h") for path in sorted(SOURCE.glob(pattern))]
+setup(
+    ext_modules=[Extension("recexport.ops.native.librecexport", sources)],
+    cmdclass={"build_ext": BuildLibrary, "bdist_wheel": AnyPython},
+)
