@@ -29,6 +29,19 @@ def as_numpy(value: Any) -> Any:
     return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy(force=True)
 
 
+def _array_of(value: Any) -> np.ndarray | None:
+    """None for what is no array, or is one whose elements cannot be read, such as a sparse tensor."""
+    try:
+        return np.asanyarray(as_numpy(value)) if hasattr(value, "__array__") else None
+    except (TypeError, RuntimeError):
+        return None
+
+
+def _plain(cell: Any) -> Any:
+    """A tensor, a pandas series or an Arrow array in a cell, as an array."""
+    return cell if isinstance(cell, np.generic) or (array := _array_of(cell)) is None else array
+
+
 def cells_of(column: Any, where: str) -> Cells:
     if isinstance(column, list):
         return column
@@ -42,7 +55,9 @@ def cells_of(column: Any, where: str) -> Cells:
         )
     if isinstance(column, tuple | range):
         return list(column)
-    if not hasattr(column, "__array__") or not (array := np.asanyarray(as_numpy(column))).ndim:
+    if getattr(column, "is_nested", False):
+        return list(column.unbind())
+    if (array := _array_of(column)) is None or not array.ndim:
         raise InputError(
             f"{where} must be a list or an array, with an entry for each sample, not {reprlib.repr(column)}"
         )
@@ -63,7 +78,7 @@ def _unnested_list(cells: list[Any]) -> tuple[Cells, list[int]]:
     if kinds <= {int, float}:
         return cells, [1] * len(cells)
     if kinds != {list}:
-        cells = list(map(as_numpy, cells))
+        cells = list(map(_plain, cells))
         if not any(map(_is_list, cells)) and not all(map(_is_null, cells)):
             return cells, [1] * len(cells)  # a null among single ids is a null id
         cells = [cell if _is_list(cell) else () if _is_null(cell) else (cell,) for cell in cells]
@@ -87,6 +102,18 @@ def unnested(cells: Cells) -> tuple[Cells, np.ndarray]:
     if str(cells.type) == "null":
         return [], np.zeros(len(cells), np.int64)
     return cells, np.ones(len(cells), np.int64)
+
+
+def bags_in(cells: Cells, are_weights: bool) -> tuple[Cells, np.ndarray]:
+    """`unnested`, for a feature's column. One of only nulls is empty bags, though pandas makes floats of them."""
+    if isinstance(cells, np.ndarray):
+        if cells.ndim == 1 and cells.dtype.kind == "f" and np.isnan(cells).any():
+            cells = cells.tolist()
+        else:
+            return unnested(cells)
+    if isinstance(cells, list) and (are_weights or all(map(_is_null, cells))):
+        cells = [[] if _is_null(cell) else cell for cell in cells]
+    return unnested(cells)
 
 
 def _refuse(bad: np.ndarray, values: np.ndarray, place: Place, why: str) -> None:
@@ -145,16 +172,16 @@ class Numbers:
         elif not isinstance(cells, np.ndarray):
             if cells.null_count:
                 raise InputError(f"{place(cells.is_null().index(True).as_py())}: null is not a number")
-            cells = cells.to_numpy(zero_copy_only=False)
+            cells = cells.to_pylist() if cells.type.num_fields else cells.to_numpy(zero_copy_only=False)
         if isinstance(cells, np.ndarray) and cells.ndim == 1 and cells.dtype.kind in self._kinds:
             return cells
         found = [self._number(cell, at, place) for at, cell in enumerate(cells)]
         return np.array(found, np.result_type(self.dtype, np.float64) if self._is_float else np.int64)
 
     def _number(self, cell: Any, at: int, place: Place) -> Any:
-        cell = cell[()] if isinstance(cell := as_numpy(cell), np.ndarray) else cell
+        cell = cell[()] if isinstance(cell := _plain(cell), np.ndarray) else cell
         is_truth = isinstance(cell, bool | np.bool_)
-        known = numbers.Complex if "c" in self._kinds else numbers.Real
+        known = (numbers.Integral, float, np.floating, *(complex, np.complexfloating) * ("c" in self._kinds))
         if not ("b" in self._kinds if is_truth else isinstance(cell, known) and not isinstance(cell, np.timedelta64)):
             shown = "null" if _is_null(cell) else reprlib.repr(cell.tolist() if hasattr(cell, "tolist") else cell)
             raise InputError(f"{place(at)}: {shown} is not {'a number' if 'b' in self._kinds else 'an id'}")

@@ -2,6 +2,7 @@
 
 import difflib
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from recexport.batch.cells import Cells, Numbers, Place, cells_of, unnested
+from recexport.batch.cells import Cells, Numbers, Place, bags_in, cells_of
 from recexport.ops.errors import InputError
 
 Fields = dict[str, Any]  # a part of the schema, as its JSON has it
@@ -79,8 +80,8 @@ def _feature_column(path: Sequence[str], stem: str, *key: str) -> _Column:
     return _Column(list(dict.fromkeys([".".join(key)] * bool(key) + qualified)), own=qualified[2:])
 
 
-def _sample_of(name: str) -> Place:
-    return lambda at: f"column {name!r}, sample {at}"
+def _sample_of(name: str, unit: str = "sample") -> Place:
+    return lambda at: f"column {name!r}, {unit} {at}"
 
 
 class _Port:
@@ -97,15 +98,18 @@ class _Port:
         if self.is_ready(column := request[self.name]):
             return column
         cells = cells_of(column, f"column {self.name!r}")
-        return self.numbers.rows(cells, self.widths, lambda at: f"column {self.name!r}, position {at}")
+        return self.numbers.rows(cells, self.widths, _sample_of(self.name, "position"))
 
 
 class _Tensor:
     """A plain tensor, or a KeyedTensor, which may also come as a column for each key."""
 
-    def __init__(self, path: Sequence[str], tree: Fields, port: Fields, skips_bad_ids: bool) -> None:
-        self._port, own = _Port(port, skips_bad_ids), (port["name"], ".".join(path))
+    def __init__(self, path: Sequence[str], tree: Fields, port: Fields, schema: Fields) -> None:
+        self._port, own = _Port(port, schema["on_bad_id"] == "skip"), (port["name"], ".".join(path))
         self._size = _size_of(port["shape"][0]) if port["shape"] else None
+        # A vector that no result runs along, such as the ids that offsets cut into bags, has no entry for each sample.
+        results = [size for output in schema["outputs"] for size in output["shape"]]
+        self._unit = "position" if len(port["shape"]) == 1 and port["shape"][0] not in results else "sample"
         self._limit = min(port["id_limits"].values(), default=None)
         self._whole = _Column(list(dict.fromkeys((*own, path[-1]))), own)
         widths, key_dim = tree["detail"] if tree["kind"] == "keyed_tensor" else ((), None)
@@ -128,16 +132,13 @@ class _Tensor:
         cells = request.cells(name, self._size)
         if self._port.is_ready(cells) and list(cells.shape[1:]) == widths:
             return cells
-        return self._port.numbers.rows(cells, widths, _sample_of(name))
+        return self._port.numbers.rows(cells, widths, _sample_of(name, self._unit))
 
     def ids(self, request: _Request) -> Iterator[tuple[np.ndarray, int, Place]]:
         if self._limit is not None and (name := request.find(self._whole.names)):
             (ids,) = self.read(request)
-            yield (
-                ids.reshape(-1),
-                self._limit,
-                lambda at: _sample_of(name)(at // (ids.size // len(ids)) if ids.ndim else 0),
-            )
+            place, width = _sample_of(name, self._unit), math.prod(ids.shape[1:])
+            yield ids.reshape(-1), self._limit, lambda at: place(at // width)
 
 
 class _Jagged:
@@ -203,7 +204,7 @@ class _Jagged:
             return _sample_of(str(names[column]))(bag - sum(counts[:column]))
 
         def read(cells: Cells, first_bag: int) -> tuple[np.ndarray, np.ndarray]:
-            (items, lengths), port = unnested(cells), self._ports[role]
+            (items, lengths), port = bags_in(cells, role == "weights"), self._ports[role]
             return port.numbers.rows(items, port.widths, _through(lengths, place_of_bag, first_bag)), lengths
 
         # Plain lists, as JSON gives them, are read all at once.
@@ -250,13 +251,13 @@ def _through(lengths: np.ndarray, place_of_bag: Place, first_bag: int) -> Callab
     return lambda at: place_of_bag(first_bag + int(np.searchsorted(np.cumsum(lengths), at, "right")))
 
 
-def _arguments(tree: Fields, path: list[str], ports: Iterator[Fields], skips: bool) -> Iterator[_Tensor | _Jagged]:
+def _arguments(tree: Fields, path: list[str], ports: Iterator[Fields], schema: Fields) -> Iterator[_Tensor | _Jagged]:
     if tree["kind"] in ("tensor", "keyed_tensor"):
-        yield _Tensor(path, tree, next(ports), skips)
+        yield _Tensor(path, tree, next(ports), schema)
     elif tree["kind"] in ("keyed_jagged", "jagged"):
-        yield _Jagged(path, {role: next(ports) for role in tree["detail"]}, skips)
+        yield _Jagged(path, {role: next(ports) for role in tree["detail"]}, schema["on_bad_id"] == "skip")
     for name, child in zip(tree["names"], tree["children"]):
-        yield from _arguments(child, [*path, str(name)], ports, skips)
+        yield from _arguments(child, [*path, str(name)], ports, schema)
 
 
 class ColumnReader:
@@ -264,7 +265,7 @@ class ColumnReader:
 
     def __init__(self, schema: Fields) -> None:
         self._skips_bad_ids = schema["on_bad_id"] == "skip"
-        self._arguments = list(_arguments(schema["arguments"], [], iter(schema["inputs"]), self._skips_bad_ids))
+        self._arguments = list(_arguments(schema["arguments"], [], iter(schema["inputs"]), schema))
         columns = [column for argument in self._arguments for column in argument.columns]
         claims = Counter(name for column in columns for name in column.names)
         for column in columns:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from recexport.capture.modules.sharded import Sharded
 from recexport.internals import is_fake
-from recexport.runtime.changes import unwrapped
+from recexport.runtime.changes import shard_by_shard, unwrapped
 
 # Capture copies what this holds into a constant, so the graph depends on it without reading it.
 _COPIED = "index_remapping_hash_table"
@@ -15,7 +16,7 @@ _COPIED = "index_remapping_hash_table"
 
 def _storage(tensor: Tensor) -> tuple[torch.device, int] | None:
     """None for a tensor whose memory is not its own, or is absent."""
-    if type(tensor) not in (Tensor, nn.Parameter) and hasattr(tensor, "local_shards"):
+    if hasattr(tensor, "local_shards"):
         return None
     if tensor.layout != torch.strided or tensor.is_meta or is_fake(tensor):
         return None
@@ -45,8 +46,10 @@ def _place(tensor: Tensor, name: str, weight: Tensor) -> str | dict[str, Any] | 
 
 
 def _state(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """The entries of a `state_dict`, without running its hooks, which may flush a cache or wait for other ranks."""
+    """The entries of a `state_dict`, without the hooks that may flush a cache or wait for other ranks."""
     for path, module in nn.Module.named_modules(model, remove_duplicate=False):
+        if isinstance(module, Sharded):  # its hook only names views of its tables
+            yield from shard_by_shard(module.state_dict(prefix=f"{path}." if path else ""))
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None and name not in module._non_persistent_buffers_set:
                 yield f"{path}.{name}" if path else name, tensor

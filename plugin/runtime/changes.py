@@ -5,6 +5,7 @@ reads, a weight's name for one that is tied to it, and else a part of a weight, 
 """
 
 import difflib
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,12 @@ import numpy as np
 
 from recexport.batch.cells import as_numpy, numpy_type
 from recexport.ops.errors import InputError
+
+# In place of an alias: a table that a portable program has stacked, and that its dense part reads too.
+ALSO_STACKED = False
+# Never read, though the schema may not say so: format version 1 records no aliases, and TorchRec's sharded modules
+# make their routing buffers on their first call.
+_UNREAD = re.compile(r"num_batches_tracked$|(^|\.)_(input|output)_dists?\.")
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
@@ -24,12 +31,23 @@ def unwrapped(value: Any) -> Any:
     return getattr(value, "elem", value)
 
 
+def shard_by_shard(state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The entries of a `state_dict`. A sharded table's is a ShardedTensor or a list, and gives one for each shard."""
+    for name, value in state.items():
+        if hasattr(value, "local_shards"):
+            yield from ((f"{name}{shard.metadata.shard_offsets}", shard.tensor) for shard in value.local_shards())
+        elif isinstance(value, list) and str(name).endswith(("weight_qscale", "weight_qbias")):
+            yield from ((f"{name}[{number}]", shard) for number, shard in enumerate(value))
+        else:
+            yield name, value
+
+
 def array_of(value: object, what: str) -> np.ndarray:
     try:
         array = np.asarray(as_numpy(unwrapped(value)))
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{what} is not an array of numbers: {error}") from None
-    if array.dtype.kind not in "biufc":
+    if array.dtype.kind not in "biufc" or array.dtype.char in "gG":  # torch has no long double
         raise InputError(f"{what} is not an array of numbers, but a {type(value).__name__} of {array.dtype}")
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
@@ -80,14 +98,13 @@ def by_weight(
     """The new value of each weight that `given` changes. `current` gives a weight of which only a part is given."""
     found: dict[str, tuple[str, Any]] = {}
     parts: dict[str, dict[str, Any]] = {}
-    for name, value in given.items():
-        # A file of format version 1 records no aliases.
-        alias = (
-            name if name in known else aliases.get(name, None if str(name).endswith("num_batches_tracked") else name)
-        )
+    for name, value in shard_by_shard(given):
+        alias = name if name in known else aliases.get(name, None if _UNREAD.search(str(name)) else name)
         if alias is None:
             continue
         if (weight := alias["weight"] if isinstance(alias, dict) else alias) not in known:
+            if str(name).endswith("_extra_state"):
+                raise InputError(f"{name!r} is a module's own state, which export has fixed: leave it out")
             raise unknown("weight", name, known)
         if isinstance(alias, dict):
             parts.setdefault(weight, {})[name] = alias, array_of(value, f"weight {name!r}")
@@ -97,6 +114,9 @@ def by_weight(
             pair = array_of(its_value, f"weight {first!r}"), array_of(value, f"weight {name!r}")
             if not np.array_equal(*pair, equal_nan=True):
                 raise _tied_values_differ(first, name)
+    for weight in () if any(name.startswith("stacked_") for name in found) else found:
+        if aliases.get(weight) is ALSO_STACKED:
+            raise InputError(f"a portable program also holds {weight!r} among its stacked tables: export it again")
     values = {weight: value for weight, (_, value) in found.items()}
     for weight, own in parts.items():
         whole = np.array(array_of(current(weight), f"weight {weight!r}"), order="C")

@@ -1,5 +1,6 @@
 """An exported model, and the methods that compile or save it."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from recexport.files import archive
 from recexport.files.atomic import PathLike
 from recexport.ir.graph import Graph
 from recexport.passes.pipeline import to_portable
+from recexport.runtime.changes import ALSO_STACKED
 from recexport.runtime.explain import explain
 from recexport.runtime.runnable import Run, Runnable
 
@@ -43,7 +45,9 @@ class Program(Runnable):
         if self._is_portable:
             return self
         graph, report = to_portable(self._shared_graph(), self._schema.shared_rows)
-        return Program(graph, self._schema, is_portable=True, _report=report)
+        held_twice = dict.fromkeys(sorted(self._graph.tables() & graph.weights.keys()), ALSO_STACKED)
+        schema = dataclasses.replace(self._schema, state_dict=self._schema.state_dict | held_twice)
+        return Program(graph, schema, is_portable=True, _report=report)
 
     def compile(
         self,

@@ -1,7 +1,6 @@
 """What an exported and a compiled program share: being called, and having their weights replaced."""
 
 import contextlib
-import functools
 import json
 import threading
 import time
@@ -45,6 +44,7 @@ class Runnable:
         refuse_unknown_names(_every_stage())
         self._graph, self._schema = graph, schema
         self._read, self._read_as_spelled = Reader(schema), Reader(schema, as_spelled=True)
+        self._read_columns: ColumnReader | None = None  # no cached_property, whose lock a fork could leave taken
         self._returns_one_tensor = schema.result.kind == "tensor"
         self._run: Run = self._bind(graph.weights)
         self._owned: set[str] = set()  # weights that no model or other program reads, which may be written in place
@@ -123,13 +123,10 @@ class Runnable:
         """What the program takes and returns, as its artifacts carry it. docs/inputs.md has the layout."""
         return json.loads(self._schema.dumps())
 
-    @functools.cached_property
-    def _read_columns(self) -> ColumnReader:
-        return ColumnReader(self.schema)
-
     def predict(self, request: object) -> dict[str, np.ndarray]:
         """The outputs by name, for a mapping or an Arrow or pandas table, which is flat or by column."""
-        arrays, device = self._read_columns(request), self._input_device()
+        read = self._read_columns = self._read_columns or ColumnReader(self.schema)
+        arrays, device = read(request), self._input_device()
         tensors = [torch.from_numpy(np.require(array, requirements=("C", "W", "A"))) for array in arrays]
         flat = [tensor.to(device, port.torch_dtype) for tensor, port in zip(tensors, self._schema.inputs)]
         in_flight = self._enter()
@@ -137,7 +134,7 @@ class Runnable:
             self._read.check_sizes(flat)
             results = self._run_or_blame(flat)
         except InputError as error:
-            raise self._read_columns.located(request, error) from None
+            raise read.located(request, error) from None
         finally:
             in_flight.pop()
         # A result may be a view of a weight or of the request.

@@ -35,7 +35,7 @@ class Write(NamedTuple):
 
 
 def _tensor_of(value: object, what: str) -> Tensor:
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta:
         return value.detach()
     return torch.from_numpy(np.require(array_of(value, what), requirements=("C", "W")))
 
@@ -47,7 +47,7 @@ def replacements(graph: Graph, aliases: Mapping[str, Any], given: Mapping[str, A
     for name, new in weights.items():
         old = graph.weights[name]
         same_kind = new.dtype == old.dtype or (new.is_floating_point() and old.is_floating_point())
-        if new.shape != old.shape or not same_kind or new.is_meta:
+        if new.shape != old.shape or not same_kind:
             raise InputError(f"weight {name!r} is {old.dtype}{list(old.shape)}, not {new.dtype}{list(new.shape)}")
     return {
         name: new.to(graph.weights[name], copy=True, memory_format=torch.contiguous_format)

@@ -3,6 +3,7 @@
 import dataclasses
 import decimal
 import io
+import json
 import tracemalloc
 
 import numpy as np
@@ -72,6 +73,11 @@ SPELLINGS = {
     "pandas from parquet": lambda: through_parquet(pa.table(GOOD | {"item": [[1, 2], None, [3, 4, 5]]})).to_pandas(),
     "pandas on arrow": lambda: pa.table(GOOD).to_pandas(types_mapper=pd.ArrowDtype),
     "pandas after a merge": lambda: pd.DataFrame(GOOD | {"item": [[1, 2], np.nan, [3, 4, 5]], "user": [7.0, 8.0, 9.0]}),
+    "pandas from json": lambda: pd.read_json(io.StringIO(json.dumps(GOOD | {"tags": [None] * 3}))),
+    "nested tensor": lambda: (
+        GOOD | {"item": torch.nested.nested_tensor_from_jagged(torch.arange(1, 6), torch.tensor([0, 2, 2, 5]))}
+    ),
+    "series in cells": lambda: GOOD | {"item": [pd.Series([1, 2]), [], pa.array([3, 4, 5])]},
     "nullable": lambda: pd.DataFrame(GOOD | {"user": pd.array([7, 8, 9], "Int32"), "tags": [pd.NA] * 3}),
     "categorical": lambda: pd.DataFrame(GOOD | {"user": pd.Categorical([7, 8, 9])}),
     "qualified": lambda: {"dense_features": DENSE, **{f"sparse_features.{key}": bags for key, bags in BAGS.items()}},
@@ -126,6 +132,7 @@ def test_each_spelling_gives_the_same_arrays(program, name):
         ({"user": [1, 2**63, 3]}, "column 'user', sample 1: a number of 64 bits does not fit int64"),
         ({"user": np.array([1, 2**63, 3], np.uint64)}, "column 'user', sample 1: .* does not fit int64"),
         ({"user": np.array([1, 2, 3], "m8[ns]")}, "column 'user', sample 0: .* is not an id"),
+        ({"user": torch.ones(3).to_sparse()}, "column 'user' must be a list or an array"),
         ({"user": 7}, "column 'user' must be a list or an array"),
         ({"user": "789"}, "column 'user' must be a list or an array"),
         ({"item": [[1], [], [2, ROWS]]}, f"column 'item', sample 2: id {ROWS} is outside its table"),
@@ -177,9 +184,20 @@ def test_weights_go_with_their_ids():
         np.testing.assert_allclose(program.predict(request)["output"], model(*batch).detach(), atol=1e-6)
     with pytest.raises(recexport.InputError, match=r"column 'item.weights', sample 3: there are 9 weights for . ids"):
         program.predict(columns | {"item.weights": [*columns["item.weights"][:3], [1.0] * 9]})
+    single = {"user": [[], [1]], "user.weights": [None, 2.0], "item": [None] * 2, "item.weights": np.full(2, np.nan)}
+    got = program.predict(single | {"tags": [[], []], "tags.weights": [None] * 2, "dense": DENSE[:2]})["output"]
+    np.testing.assert_allclose(
+        got[:, :8], [np.zeros(8), 2 * model.sparse.embedding_bags["user_table"].weight[1].detach()]
+    )
     del columns["tags.weights"]
     with pytest.raises(recexport.InputError, match=r"column 'tags\.weights' is missing"):
         program.predict(columns)
+
+
+def test_ids_that_offsets_cut_have_positions():
+    program = recexport.export(nn.EmbeddingBag(ROWS, 2), (torch.arange(5), torch.tensor([0, 1, 3])))
+    with pytest.raises(recexport.InputError, match="column 'input', position 3: id 99"):
+        program.predict({"input": [1, 2, 3, 99], "offsets": [0, 3]})
 
 
 def test_an_id_that_does_not_fit_is_refused_or_skipped():

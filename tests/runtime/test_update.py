@@ -139,6 +139,9 @@ def test_a_table_that_the_dense_part_also_reads_is_updated_there(tmp_path):
         return self.sparse(kjt)["user"] @ self.sparse.embedding_bags["item_table"].weight.t()
 
     model = randomized(Apply(tied, sparse=bag_collection()))
+    with pytest.raises(recexport.InputError, match="among its stacked tables"):
+        name = "sparse.embedding_bags.item_table.weight"
+        recexport.export(model, Requests().example()).portable().update(weights={name: torch.ones(ROWS, DIM)})
     for served in each_kind(model, tmp_path / "model.pt2"):
         for value in (1.0, 0.0):
             served.update(rows={"item_table": (torch.tensor([2]), torch.full((1, DIM), value))})
@@ -157,6 +160,8 @@ def test_a_table_that_the_dense_part_also_reads_is_updated_there(tmp_path):
         ({"rows": {"item_table": ([1.0], torch.zeros(1, DIM))}}, "vector of integers"),
         ({"rows": {"item_table": ([1], torch.zeros(2, DIM))}}, "takes floats of shape"),
         ({"rows": {"item_table": torch.zeros(2, DIM)}}, "a pair of row numbers and values"),
+        ({"weights": {"over_arch.model.1.bias": torch.ones(1).to_sparse()}}, "not an array of numbers"),
+        ({"weights": {"over_arch._extra_state": {}}}, "export has fixed"),
         ({"weights": {"over_arch.model.1.bias": None}}, "not an array of numbers"),
         ({"rows": {"items": (torch.tensor([1]), torch.zeros(1, DIM))}}, "no table 'items'"),
     ],

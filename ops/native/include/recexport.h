@@ -47,8 +47,8 @@ typedef struct recexport_tensor {
   int64_t shape[RECEXPORT_MAX_RANK];
 } recexport_tensor;
 
-/* One of the schema's inputs, which is only read. Integers may be of any type. Leave the other fields zero unless
- * the request is spelled otherwise than the schema says. */
+/* One of the schema's inputs, which is only read. Integers may be of any recexport_dtype. Leave the other fields zero
+ * unless the request is spelled otherwise than the schema says. */
 typedef struct recexport_input {
   recexport_tensor tensor;
   /* On `lengths`: the request's own keys, in the order of its values, weights, lengths and strides. It may have more

@@ -1,6 +1,5 @@
 """A program as data, which the C library runs. docs/plan.md has the format."""
 
-import functools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -47,7 +46,7 @@ class Plan:
     literals: bytes
     residual: Residual | None  # None for a whole program, which is the plan's one function
 
-    @functools.cached_property
+    @property
     def text(self) -> bytes:
         return _dumps(self.fields)
 

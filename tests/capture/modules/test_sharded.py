@@ -74,6 +74,17 @@ def test_each_plan_on_a_variable_batch(plan, is_pooled):
         case.check(made, build(is_pooled, 256))
 
 
+@pytest.mark.parametrize("plan", PLANS)
+def test_a_sharded_state_dict_updates_the_program(plan):
+    case, old, new = Case(None), sharded(PLANS[plan]), sharded(PLANS[plan])
+    for weight in case.export(old).weights().values():
+        weight.zero_()
+    fast = case.export(old).compile()
+    new(*case.requests.example())  # which adds buffers
+    fast.update(weights=new.state_dict())
+    case.check(fast, build(True, 256))
+
+
 def test_a_table_wise_plan_keeps_its_devices_kernels_and_order():
     model, case = sharded(PLANS["table_wise"], dim=8), Case(None)
     program = case.export(model)
