@@ -1,4 +1,4 @@
-"""Calling a plan's functions with torch's tensors, on torch's threads."""
+"""Calling a plan's functions with torch's tensors, on torch's threads. It looks inside torch's StorageImpl."""
 
 import ctypes
 import functools
@@ -28,12 +28,29 @@ from recexport.ops.native.library import (
 )
 
 CODES: dict[torch.dtype, int] = {getattr(torch, name): code for code, name in enumerate(DTYPES)}
-_PACK_CALL = struct.Struct("=QiiiiQ").pack
-_PAUSE_SOFT = 1
+_PACK_CALL = struct.Struct("=QiiiiQQQ").pack
+_PAUSE_SOFT, _MOVED = 1, 7
 
 
 class Refused(InputError):
     """The library does not take this batch. torch then runs it, or says what is wrong with it."""
+
+
+class Moved(Exception):
+    """A table is no longer where the plan was bound to it, as after `share_memory`."""
+
+
+@functools.cache
+def _offset_of_address() -> int:
+    storage = torch.UntypedStorage(8, device="cpu")
+    return 8 * list((ctypes.c_uint64 * 6).from_address(storage._cdata)).index(storage.data_ptr())
+
+
+def watches_on(tables: Sequence[Tensor]) -> "ctypes.Array[ctypes.c_uint64]":
+    """recexport_hosted_watches. Asking torch for each address on each call would cost as much as a small batch."""
+    storages = [table.untyped_storage() for table in tables]
+    words = [word for storage in storages for word in (storage._cdata + _offset_of_address(), storage.data_ptr())]
+    return (ctypes.c_uint64 * len(words))(*words)
 
 
 def _torchs_openmp() -> int:
@@ -102,21 +119,30 @@ def _allocator(output: dict[str, Any]) -> Callable[[Sequence[Any]], tuple[Tensor
     return allocate
 
 
-def caller(handle: Handle, number: int, outputs: list[dict[str, Any]]) -> Callable[..., list[Tensor]]:
-    """The plan's function of this number, whose `outputs` these are. It takes tensors and `Spelled`s."""
+def caller(
+    handle: Handle, number: int, outputs: list[dict[str, Any]], watches: Any = None
+) -> Callable[..., list[Tensor]]:
+    """The plan's function of this number, whose `outputs` these are. It takes tensors and `Spelled`s.
+
+    `watches` are from `watches_on`, and the handle must hold them and their tables.
+    """
+    watching = (ctypes.addressof(watches), len(watches) // 2) if watches else (0, 0)
     run, threads, allocators = library().recexport_hosted_run, torch.get_num_threads, list(map(_allocator, outputs))
     dtypes = [getattr(torch, output["dtype"]) for output in outputs]
     left_to_library = [at for at, allocate in enumerate(allocators) if allocate is None]
 
     def call(*inputs: Any) -> list[Tensor]:
-        parts, held = [_PACK_CALL(handle.address, number, threads(), len(inputs), len(outputs), _PARALLEL)], []
+        parts, held = (
+            [_PACK_CALL(handle.address, number, threads(), len(inputs), len(outputs), _PARALLEL, *watching)],
+            [],
+        )
         results: list[Any] = []
         try:
             for given in inputs:
                 is_spelled = type(given) is Spelled
                 held.append(tensor := (given.tensor if is_spelled else given).contiguous())
-                if not tensor.is_cpu:
-                    raise Refused("a tensor is not on the CPU")
+                if not tensor.is_cpu or tensor.is_neg():
+                    raise Refused("a tensor's values are not in the CPU's memory")
                 rank = len(shape := tensor.shape)
                 if is_spelled:
                     keys = (0, 0) if given.keys is None else (ctypes.addressof(given.keys), len(given.keys))
@@ -134,7 +160,7 @@ def caller(handle: Handle, number: int, outputs: list[dict[str, Any]]) -> Callab
         if left_to_library:
             arguments = ctypes.create_string_buffer(arguments, len(arguments))
         if status := run(arguments):
-            error = error_of(status)
+            error = Moved() if status == _MOVED else error_of(status)
             raise Refused(*error.args) if isinstance(error, InputError | MemoryError) else error
         for at in left_to_library:
             array = allocated_array(arguments, len(arguments) - (len(outputs) - at) * TENSOR.size)

@@ -133,7 +133,10 @@ recexport_status recexport_hosted_open(const char* plan, const void* literals, s
   });
 }
 
-recexport_status recexport_hosted_run(recexport_hosted_call* call) {
+int recexport_hosted_run(recexport_hosted_call* call) {
+  for (size_t at = 0; at < call->watch_count; ++at) {
+    if (*call->watches[at].slot != call->watches[at].address) return kHostedMoved;
+  }
   return guarded("the file", [&] {
     auto* inputs = reinterpret_cast<recexport_input*>(call + 1);
     auto* outputs = reinterpret_cast<recexport_tensor*>(inputs + call->input_count);

@@ -12,6 +12,13 @@ RECEXPORT_API recexport_status recexport_hosted_open(const char* plan, const voi
                                                      const char* schema, const recexport_tensor* weights,
                                                      size_t weight_count, recexport_model** model);
 
+// Where the host keeps the address of a table's memory, and what that was when the model opened.
+struct recexport_hosted_watch {
+  const void* const* slot;
+  const void* address;
+};
+constexpr int kHostedMoved = 7;  // a status: a table is no longer where the model would read it
+
 // The arguments of `recexport_run` in one, since ctypes converts each. The inputs follow it, and then the outputs.
 struct recexport_hosted_call {
   const recexport_model* model;
@@ -19,6 +26,8 @@ struct recexport_hosted_call {
   int32_t input_count, output_count;
   // OpenMP's GOMP_parallel, or NULL for the library's own threads.
   void (*parallel)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
+  const recexport_hosted_watch* watches;
+  size_t watch_count;
 };
-RECEXPORT_API recexport_status recexport_hosted_run(recexport_hosted_call* call);
+RECEXPORT_API int recexport_hosted_run(recexport_hosted_call* call);
 }

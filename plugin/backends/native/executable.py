@@ -17,7 +17,7 @@ from recexport.ir.partition import Run
 from recexport.ops.errors import ExportError
 from recexport.ops.native.library import VECTOR_BITS, Handle, LibraryError, instruction_set, library
 from recexport.ops.native.pages import use_huge_pages
-from recexport.ops.native.tensors import Refused, caller, packed_weight
+from recexport.ops.native.tensors import Moved, Refused, caller, packed_weight, watches_on
 
 PRECISIONS = ("fp32", "bf16", "int8")
 
@@ -37,8 +37,11 @@ def _opened(plan: Plan, weights: dict[str, Tensor], schema: Schema | None) -> Ru
         if weight.numel() and not (weight.is_cpu and weight.untyped_storage().nbytes()):
             raise ExportError(f"weight {each['name']!r} has been freed, or has left the CPU")
     described = schema.dumps() if schema and plan.residual is None else ""
-    handle = Handle.of_plan(plan.text, plan.literals, described, list(map(packed_weight, held)), held)
-    functions = [caller(handle, number, each["outputs"]) for number, each in enumerate(plan.fields["functions"])]
+    tables = [weight for each, weight in zip(plan.fields["weights"], held) if each["is_table"]]
+    use_huge_pages(tables)
+    watches = watches_on(tables)
+    handle = Handle.of_plan(plan.text, plan.literals, described, list(map(packed_weight, held)), (held, watches))
+    functions = [caller(handle, at, each["outputs"], watches) for at, each in enumerate(plan.fields["functions"])]
     if plan.residual is None:
         return functions[0]
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -47,17 +50,16 @@ def _opened(plan: Plan, weights: dict[str, Tensor], schema: Schema | None) -> Ru
 
 
 def _following_moves(plan: Plan, weights: dict[str, Tensor], schema: Schema | None) -> Run:
-    """The library reads tables by address, and `share_memory` frees that memory. So each call looks where they are."""
-    tables = [weights[each["name"]] for each in plan.fields["weights"] if each["is_table"]]
-    address_of = Tensor.data_ptr
-    current = list(map(address_of, tables)), _opened(plan, weights, schema)
-    use_huge_pages(tables)
+    """The library reads tables by address, and `share_memory` frees that memory. The plan is then opened again."""
+    opened = _opened(plan, weights, schema)
 
     def run(*inputs: Any) -> Sequence[Tensor]:
-        nonlocal current
-        if (addresses := list(map(address_of, tables))) != current[0]:
-            current = addresses, _opened(plan, weights, schema)
-        return current[1](*inputs)
+        nonlocal opened
+        while True:
+            try:
+                return opened(*inputs)
+            except Moved:
+                opened = _opened(plan, weights, schema)
 
     return run
 
