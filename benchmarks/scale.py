@@ -55,6 +55,7 @@ def report(title: str, ranker: Ranker) -> None:
     with tempfile.TemporaryDirectory(dir=".") as folder:
         step("save", lambda: fast.save(f"{folder}/model.pt2"))
         served = step("load", lambda: recexport.load(f"{folder}/model.pt2"))
+        step("open", lambda: recexport.Predictor(f"{folder}/model.pt2"))
         calls = [statistics.median(latencies(each, requests, 1)) * 1e6 for each in (fast, served)]
     nodes = len(program.exported_program.graph.nodes)
     print(f"  {nodes} nodes; batch 256 takes {calls[0]:,.0f} us, and {calls[1]:,.0f} us when loaded")
