@@ -44,7 +44,7 @@ PACKAGES = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path(
 native = $(BIN)/cmake -S tests/ops/native -B build/$(1) -DCMAKE_BUILD_TYPE=None \
 	"-DCMAKE_PREFIX_PATH=$(PACKAGES)/nlohmann_json" "-DZLIB_INCLUDE_DIR=$(PACKAGES)/cmeel.prefix/include" \
 	"-DZLIB_LIBRARY=$(PACKAGES)/cmeel.prefix/lib64/libz.so" $(2) && $(BIN)/cmake --build build/$(1) -j 2
-KERNEL_TESTS := tests/backends/native/test_kernels.py tests/passes/test_properties.py
+KERNEL_TESTS := tests/backends/native/test_kernels.py tests/backends/native/test_tensorwise.py tests/passes/test_properties.py
 CHECKED := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 
 # Python is not built with AddressSanitizer, so its runtime is preloaded, with libstdc++ for C++ exceptions.
@@ -55,7 +55,7 @@ sanitize: setup
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=1024 \
 	$(BIN)/python -m pytest --capture=sys -m "not slow" $(KERNEL_TESTS) tests/ops/native tests/runtime/test_predictor.py
 	$(call native,thread,-DCMAKE_CXX_COMPILER=g++ "-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize=thread")
-	RECEXPORT_TEST_REPLAY="setarch -R build/thread/replay" $(BIN)/python -m pytest $(firstword $(KERNEL_TESTS))
+	RECEXPORT_TEST_REPLAY="setarch -R build/thread/replay" $(BIN)/python -m pytest $(wordlist 1,2,$(KERNEL_TESTS))
 
 # Needs clang, with its runtime for the sanitizers.
 SECONDS ?= 300

@@ -16,6 +16,28 @@ def linear(
     return result.relu() if relu else result
 
 
+def recurrent(
+    gates: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, cell: str, is_reversed: bool
+) -> Tensor:
+    """[batch, positions, state]: a "gru" or "lstm" state after each position, given the inputs' share of its gates.
+
+    An LSTM's state is its hidden values, and then its cell's.
+    """
+    width, states, order = weight.shape[1], [], -1 if is_reversed else 1
+    for given in gates.unbind(1)[::order]:
+        own = torch.nn.functional.linear(state[:, :width], weight, bias)
+        if cell == "gru":
+            reset, update = (given + own)[:, : 2 * width].sigmoid().chunk(2, 1)
+            new = (given[:, 2 * width :] + reset * own[:, 2 * width :]).tanh()
+            state = new + update * (state - new)
+        else:
+            admit, forget, new, emit = (given + own).chunk(4, 1)
+            kept = forget.sigmoid() * state[:, width:] + admit.sigmoid() * new.tanh()
+            state = torch.cat([emit.sigmoid() * kept.tanh(), kept], 1)
+        states.append(state)
+    return torch.stack(states[::order], 1)
+
+
 def dot_pairs(x: Tensor, firsts: Tensor, seconds: Tensor) -> Tensor:
     """[batch, pairs]: the dot products of these pairs of each sample's vectors."""
     return (x @ x.transpose(1, 2))[:, firsts, seconds]

@@ -182,6 +182,9 @@ class Rowwise:
             live = argument(node, "live")
             fits = live is None or self.axis(live) == self.axis(operand(node))
             return _apart_from(self._common(set(operands) - {live}, rank), [rank - 1]) if fits else None
+        if target is fused.recurrent:
+            axis = self.axis(operand(node))
+            return axis if axis == self.axis(operand(node, "state")) == _leading(node) else None
         if not operands or not node.args or node.args[0] is not operands[0]:
             return None
         if not is_static([value(other) for other in operands[1:]]) or node.args.count(operands[0]) > 1:

@@ -124,6 +124,27 @@ MODELS = {
 }
 
 
+def _beyond_regions(self, dense, kjt):
+    history = self.sparse(kjt)["item"]
+    states, _ = self.gru(history.to_padded_dense(4))
+    last = states[torch.arange(dense.shape[0]), history.lengths().clamp(1, 4) - 1]
+    ranks = torch.cat([last, dense], 1).topk(3).indices
+    return self.table(ranks * 7 % ROWS).cumsum(0), ranks.sum(0) // dense.shape[0]
+
+
+# Between them, these have each call and step that a plan can.
+PLANS = MODELS | {
+    "beyond_regions": Case(
+        lambda: Apply(
+            _beyond_regions,
+            sparse=sequence_collection(),
+            gru=nn.GRU(DIM, 3, batch_first=True),
+            table=nn.Embedding(ROWS, 2),
+        )
+    )
+}
+
+
 def each_way(program):
     return program, program.portable(), program.compile()
 

@@ -55,10 +55,10 @@ def without_graph(path):
 
 
 def write_seeds(folder):
-    from models import MODELS
+    from models import PLANS
 
     folder.mkdir(parents=True, exist_ok=True)
-    for name, case in MODELS.items():
+    for name, case in PLANS.items():
         program = case.export(case.build())
         program.compile(precision={"dcn": "int8", "deepfm": "bf16"}.get(name, "fp32")).save(path := folder / name)
         request = dumped(program.flatten(*case.requests.draw(3)))

@@ -4,6 +4,7 @@
 #include "lookup.h"
 #include "pointwise.h"
 #include "products.h"
+#include "recurrent.h"
 #include "reductions.h"
 
 namespace recexport {
@@ -18,6 +19,7 @@ std::unique_ptr<Step> step_from(const Fields& fields, StepScope& scope) {
   if (name == "sequence") return std::make_unique<Sequence>(fields, scope);
   if (name == "lengths") return std::make_unique<Lengths>(fields, scope);
   if (name == "linear") return std::make_unique<Linear>(fields, scope);
+  if (name == "recurrent") return std::make_unique<Recurrent>(fields, scope);
   if (name == "matmul") return std::make_unique<Matmul>(fields, scope);
   if (name == "dot_pairs") return std::make_unique<DotPairs>(fields, scope);
   if (name == "gather_rows") return std::make_unique<GatherRows>(fields, scope);

@@ -56,6 +56,12 @@ struct Frame {
     return values[value] = given.data && given.dtype == like.dtype && same_shape(given, like) ? given : temporary(like);
   }
 
+  // Defines a value as memory that is there already, and that lasts as long as the call.
+  void alias(int64_t value, const Tensor& like, const void* data) {
+    if (values[value].rank >= 0) damaged("the plan computes value ", value, " twice");
+    values[value] = like, values[value].data = const_cast<void*>(data);
+  }
+
   // Takes over memory that `temporary` gave. It is null for any other.
   Memory release(const void* data) {
     const auto found =

@@ -3,6 +3,7 @@
 #include "checks.h"
 #include "distinct.h"
 #include "region.h"
+#include "tensorwise.h"
 
 namespace recexport {
 namespace {
@@ -47,6 +48,7 @@ std::unique_ptr<Call> call_from(const Fields& fields, Scope& scope) {
   if (name == "distinct_samples") return std::make_unique<DistinctSamples>(fields, scope);
   if (name == "constant") return std::make_unique<Constant>(fields, scope);
   if (name == "convert") return std::make_unique<Convert>(fields, scope);
+  if (auto call = tensorwise_call(name, fields, scope)) return call;
   fields.refuse("is the unknown call " + name);
 }
 

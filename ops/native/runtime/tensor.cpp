@@ -1,6 +1,7 @@
 #include "tensor.h"
 
 #include <cmath>
+#include <limits>
 
 namespace recexport {
 namespace {
@@ -40,7 +41,9 @@ To converted(From from) {
   } else if constexpr (std::is_class_v<To>) {
     return To(float(from));
   } else if constexpr (std::is_integral_v<To> && std::is_floating_point_v<From>) {
-    return std::abs(from) < From(0x1p63) ? To(int64_t(from)) : To(0);
+    using Wide = std::conditional_t<sizeof(To) == 8, int64_t, std::int32_t>;
+    constexpr Wide least = std::numeric_limits<Wide>::min();
+    return To(std::abs(from) < -From(least) ? Wide(from) : least);
   } else {
     return To(from);
   }

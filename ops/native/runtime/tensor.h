@@ -74,7 +74,7 @@ void check_well_formed(const Tensor& tensor, std::string_view name);
 std::uint16_t to_half(float value);
 float from_half(std::uint16_t bits);
 
-// Converts as torch does, but a float that no integer type can hold becomes 0.
+// Converts as torch does on x86: a float that int32 or int64 cannot hold becomes its least value, and so no id.
 void convert(const void* from, int from_dtype, void* to, int to_dtype, int64_t count);
 
 // Calls `use` with a typed pointer to an int32 or int64 tensor's elements.

@@ -29,7 +29,7 @@ _OPERATORS: dict[Any, str] = {
 SIZE_ASSERTIONS = (aten._assert_scalar.default, aten.sym_constrain_range_for_size.default)
 
 
-def _applied(name: str, *operands: Expression) -> Expression:
+def applied(name: str, *operands: Expression) -> Expression:
     """The operator, applied from the left. A chain of one operator stays flat, however long it is."""
     first, *rest = operands
     if isinstance(first, dict) and first.get("operator") == name:
@@ -42,18 +42,18 @@ def schema_checks(schema: Schema) -> Iterator[Fields]:
 
     def product(term: Term) -> Expression:
         sizes = [{"value": number_of[name], "dim": dim} for name, dim in term.dimensions]
-        return _applied("mul", *[term.factor] * (term.factor != 1 or not sizes), *sizes)
+        return applied("mul", *[term.factor] * (term.factor != 1 or not sizes), *sizes)
 
     for rule in size_rules(schema):
-        total = _applied("add", *map(product, rule.terms))
-        total = total if rule.modulus is None else _applied("mod", total, product(rule.modulus))
+        total = applied("add", *map(product, rule.terms))
+        total = total if rule.modulus is None else applied("mod", total, product(rule.modulus))
         (name, dim), (own, *others) = rule.subject, rule.terms
         size = schema.inputs[number_of[name]].shape[dim]
         origin = schema.origins.get(size.name) if isinstance(size, Size) else None
         message = f"{name} has shape {{shape}}, but its dimension {dim} {rule.detail or rule.requirement}"
-        check: Fields = {"call": "check", "holds": _applied(_RELATIONS[rule.relation], total, rule.number)}
+        check: Fields = {"call": "check", "holds": applied(_RELATIONS[rule.relation], total, rule.number)}
         if "{expected}" in message:
-            check["expected"] = _applied("floordiv", _applied("sub", rule.number, *map(product, others)), own.factor)
+            check["expected"] = applied("floordiv", applied("sub", rule.number, *map(product, others)), own.factor)
         yield check | {"subject": number_of[name], "message": message + (f"\n  Where: {origin}" if origin else "")}
 
 
@@ -85,8 +85,8 @@ def _expression(function: Function, node: object) -> Expression:
         return {"value": function.value(operand(node)), "dim": argument(node, "dim") % rank_of(operand(node))}
     operands = [_expression(function, each) for each in node.args]
     if is_call(node, operator.neg, torch.sym_not):
-        return _applied("sub" if node.target is operator.neg else "eq", 0, *operands)
-    return _applied(_OPERATORS[node.target], *operands)
+        return applied("sub" if node.target is operator.neg else "eq", 0, *operands)
+    return applied(_OPERATORS[node.target], *operands)
 
 
 def add_assertion(function: Function, node: fx.Node) -> None:
@@ -95,8 +95,8 @@ def add_assertion(function: Function, node: fx.Node) -> None:
         said = str(node.args[1]).partition("\n")[0]
     else:
         least, most = argument(node, "min") or 0, argument(node, "max")
-        below_most = [] if most is None else [_applied("le", holds, most)]
-        holds = _applied("and", _applied("ge", holds, least), *below_most)
+        below_most = [] if most is None else [applied("le", holds, most)]
+        holds = applied("and", applied("ge", holds, least), *below_most)
     where = f"\n  Where: {place}" if (place := locate_node(node)) else ""
     message = f"the batch does not fit the model's shapes or indices: {said}{where}"
     function.calls.append({"call": "check", "holds": holds, "message": message})

@@ -18,8 +18,8 @@ from recexport.backends.native.support import operands_read, why_not
 from recexport.backends.native.tables import Tables, why_not_native
 from recexport.backends.native.views import Fields, View
 from recexport.ir.lookups import Lookup
-from recexport.ir.nodes import argument, dtype_of, is_call, is_tensor, operand, rank_of, shape_of
-from recexport.ir.rows import MATMULS, SOURCES, Rowwise
+from recexport.ir.nodes import RESHAPES, argument, dtype_of, is_call, is_tensor, operand, rank_of, shape_of
+from recexport.ir.rows import MATMULS, SOFTMAXES, SOURCES, Rowwise, is_pointwise
 from recexport.ops import fused
 
 aten = torch.ops.aten
@@ -38,6 +38,10 @@ def _has_steps(node: fx.Node, rows: Rowwise) -> bool:
         return why_not_native(Lookup.of(node).layout) is None
     operands = [operand(node)] if is_call(node, *_PICKS) else node.all_input_nodes
     if not all(map(is_tensor, operands)) or any(rank_of(each) < 2 for each in operands if is_call(node, *MATMULS)):
+        return False
+    if not (is_pointwise(node) or is_call(node, *RESHAPES, *SOFTMAXES, aten.expand.default)) and 0 in map(
+        rank_of, operands
+    ):
         return False
     if is_call(node, aten._to_copy.default) and dtype_of(operand(node)).is_floating_point:
         return dtype_of(node) == torch.float32 and dtype_of(operand(node)).itemsize > 1

@@ -1,6 +1,6 @@
 """Writing one function of a plan: its values, its batches and its calls. ops/native/runtime/function.cpp reads it."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import sympy
 import torch
@@ -20,6 +20,7 @@ class Function:
         self.calls: list[Fields] = []
         self._inputs, self._count = inputs, len(inputs)
         self._values = {node: number for number, node in enumerate(inputs)}
+        self._deferred: dict[fx.Node, Callable[[], int]] = {}
         self._batches: dict[Batch, Fields] = {}
 
     def define(self, *nodes: fx.Node) -> int:
@@ -28,8 +29,14 @@ class Function:
         self._count += 1
         return self._count - 1
 
+    def defer(self, node: fx.Node, compute: Callable[[], int]) -> None:
+        """Have `compute` give the node's value, if anything asks for it."""
+        self._deferred[node] = compute
+
     def value(self, node: fx.Node) -> int:
         """The number of an input, of what an earlier call has computed, or of a constant."""
+        if node in self._deferred:
+            self._values[node] = self._deferred.pop(node)()
         if node not in self._values:
             self.calls.append(
                 {"call": "constant", "constant": self.constants.of_node(node), "value": self.define(node)}

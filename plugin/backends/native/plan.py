@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, fx
 
-from recexport.backends.native.checks import add_assertion, schema_checks
+from recexport.backends.native.checks import SIZE_ASSERTIONS, add_assertion, schema_checks
 from recexport.backends.native.constants import Constants, digest
 from recexport.backends.native.derive import derivation
 from recexport.backends.native.function import Function
@@ -22,12 +22,13 @@ from recexport.backends.native.sequences import (
     add_sequence_lookup,
 )
 from recexport.backends.native.tables import Tables, why_not_native
+from recexport.backends.native.tensorwise.writer import OPERATORS, NoKernel, Writer
 from recexport.backends.native.views import Fields
 from recexport.batch.schema import Schema
 from recexport.files.code import UnsavableCode
-from recexport.ir.graph import ASSERTIONS, Graph
+from recexport.ir.graph import Graph
 from recexport.ir.lookups import Lookup
-from recexport.ir.nodes import is_call, weight_name
+from recexport.ir.nodes import is_call, is_tensor, weight_name
 from recexport.ir.printing import operator_counts
 from recexport.ops.errors import ExportError
 from recexport.passes.optimize.share_lookups import SharedRows
@@ -90,10 +91,19 @@ class Planner:
         self._graph.prune()
         self._passes = fuse(self._graph, shared_rows)
         self._graph.weights = {}
-        self._schedule = Schedule(self._graph, may_be_whole=schema is not None)
-        self._residual = None if self._schedule.is_whole else residual_of(self._graph, self._schedule)
+        self._use(Schedule(self._graph, may_be_whole=schema is not None, tensorwise=True))
+
+    def _use(self, schedule: Schedule) -> None:
+        self._schedule, self._residual = schedule, None if schedule.is_whole else residual_of(self._graph, schedule)
 
     def plan(self, weights: dict[str, Tensor]) -> Plan:
+        try:
+            return self._plan(weights)
+        except NoKernel:
+            self._use(Schedule(self._graph, may_be_whole=True))
+            return self._plan(weights)
+
+    def _plan(self, weights: dict[str, Tensor]) -> Plan:
         constants = Constants(weights, lambda known, node: derivation(known, tables, self._schedule.rows, node))
         tables = Tables(constants)
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -129,11 +139,15 @@ class Planner:
         assert self._schema is not None
         function = Function(self._graph.inputs, constants, tables)
         function.calls += schema_checks(self._schema)
+        (writer := Writer(function, self._schedule.rows.constants)).learn_sizes(self._graph.inputs)
         for step in self._schedule.order:
             if isinstance(step, Region):
                 self._add(function, step)
-            elif is_call(step, *ASSERTIONS):
+                writer.learn_sizes(step.outputs)
+            elif is_call(step, *SIZE_ASSERTIONS):
                 add_assertion(function, step)
+            elif is_tensor(step) or step.target in OPERATORS:
+                writer.add(step)
         # An update may name any table of the model, also one that the passes have found to be unread.
         for lookup in map(Lookup.of, self._plain.lookups()):
             if all(map(weight_name, lookup.storage)) and why_not_native(lookup.layout) is None:
@@ -151,6 +165,8 @@ class Planner:
     def _calls(self) -> Iterator[str]:
         for region in self._schedule.regions:
             yield f"One native call: {operator_counts([node.target for node in region.nodes])}"
+        if tensorwise := self._schedule.tensorwise:
+            yield f"Natively, on whole tensors: {operator_counts([node.target for node in tensorwise])}"
 
     def _in_torch(self, names_first: bool = False) -> Iterator[str]:
         by_reason: dict[str, list[fx.node.Target]] = {}

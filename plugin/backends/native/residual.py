@@ -39,6 +39,7 @@ _REPLACEMENTS: dict[Target | str, Target] = {
 _OURS: dict[str, Callable[..., Any]] = {
     "call_native": call_native,
     "linear": fused.linear,
+    "recurrent": fused.recurrent,
     "dot_pairs": fused.dot_pairs,
     "sum_product": fused.sum_product,
     "expand_rows": fused.expand_rows,

@@ -13,6 +13,7 @@ from recexport.backends.native.registry import LOWERINGS
 from recexport.backends.native.sequences import DISTINCT_SAMPLES, SEQUENCE_LOOKUP
 from recexport.backends.native.support import operands_read, why_not
 from recexport.backends.native.tables import INDEX_TYPES
+from recexport.backends.native.tensorwise.writer import OPERATORS
 from recexport.ir.graph import ASSERTIONS, Graph
 from recexport.ir.layouts import read_by_strides
 from recexport.ir.lookups import Batch
@@ -29,13 +30,18 @@ def _is_bookkeeping(node: fx.Node) -> bool:
     return node.op != "call_function" or is_number or is_call(node, operator.getitem, *ASSERTIONS)
 
 
+def _is_tensorwise(node: fx.Node) -> bool:
+    return is_call(node, *OPERATORS) or (is_call(node, operator.getitem) and is_call(operand(node), *OPERATORS))
+
+
 class Schedule:
     """`order` has the regions and the other nodes, each after what it reads. Constants are in neither.
 
-    A program `is_whole` if it may be, and all that is outside its regions is checks on sizes.
+    A program `is_whole` if it may be, and all that is outside its regions is checks on sizes or, with `tensorwise`,
+    operators on whole tensors.
     """
 
-    def __init__(self, graph: Graph, may_be_whole: bool = False) -> None:
+    def __init__(self, graph: Graph, may_be_whole: bool = False, tensorwise: bool = False) -> None:
         self.reasons: dict[fx.Node, str] = {}
         self._strided = read_by_strides(graph)
         self.rows = Rowwise(graph, self._accept)
@@ -50,11 +56,17 @@ class Schedule:
         regions += filter(None, map(self._call_of_its_own, graph.calls(SEQUENCE_LOOKUP, DISTINCT_SAMPLES)))
 
         obstacles = self._obstacles(graph, self._outside(graph, regions))
-        self.is_whole = may_be_whole and not obstacles
-        regions = [region for region in regions if self.is_whole or self._is_worthwhile(region)]
+        self.is_whole = may_be_whole and all(tensorwise and _is_tensorwise(node) for node in obstacles)
+        if not self.is_whole:
+            regions = list(filter(self._is_worthwhile, regions))
+        elif obstacles:  # a region would copy what these leave as views
+            regions = [
+                each for each in regions if not all(is_view(node) and _is_tensorwise(node) for node in each.nodes)
+            ]
         others = self._outside(graph, regions)
         self.reasons |= {node: "too little would share its native call" for node in others if node in self._native}
-        self.in_torch = [node for node in others if not _is_bookkeeping(node)] or obstacles * may_be_whole
+        outside = [node for node in others if not _is_bookkeeping(node)] or obstacles * may_be_whole
+        self.tensorwise, self.in_torch = (outside, []) if self.is_whole else ([], outside)
         position = {node: at for at, node in enumerate(graph.nodes)}
 
         def place(step: Region | fx.Node) -> tuple[int, int]:

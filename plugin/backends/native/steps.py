@@ -76,6 +76,18 @@ class Linear(NamedTuple):
     live: Operand
 
 
+class Recurrent(NamedTuple):
+    cell: str
+    is_reversed: bool
+    length: int
+    width: int
+    product: Linear  # from the hidden values in `state` to `own`
+    given: Operand  # this and `own` are the inputs' and the state's shares of the gates
+    own: Operand
+    state: Operand
+    out: Operand
+
+
 class Matmul(NamedTuple):
     rows: int
     depth: int

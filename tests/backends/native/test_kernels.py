@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import recexport
+from recexport.ops import fused
 
 SPECIAL = [0.0, 1e-6, 0.3, 0.5, 1.0, 4.0, 20.0, 88.0, 90.0, 110.0, 1e9, math.inf, math.nan]
 
@@ -148,6 +149,52 @@ def test_linear_layers_of_awkward_sizes(precision, error, threads):
         for got, want in zip(fast(x), model(x)):
             torch.testing.assert_close(got, want.detach(), rtol=0, atol=4 * error)
     assert precision == "fp32" or not torch.allclose(fast(x)[-1], model(x)[-1], atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+@pytest.mark.parametrize(
+    "options", [{"batch_first": True}, {"num_layers": 2, "bidirectional": True, "bias": False}], ids=["plain", "deep"]
+)
+def test_recurrent_layers(kind, options):
+    def forward(self, x):
+        x = x.transpose(0, 0 if self.layer.batch_first else 1)
+        return (first := self.layer(x)), self.layer(x, first[1])
+
+    assert_all_native(Function(forward, layer=kind(5, 19, **options)), lambda batch: (torch.randn(batch, 7, 5),))
+
+
+@pytest.mark.parametrize(("kind", "cell"), [(nn.GRU, "gru"), (nn.LSTM, "lstm")])
+def test_the_definition_of_a_scan(kind, cell):
+    layer, x = kind(5, 3, batch_first=True, bidirectional=True), torch.randn(2, 4, 5)
+    *_, (from_input, from_state, input_bias, bias) = layer.all_weights
+    state = torch.zeros(2, 3 if cell == "gru" else 6)
+    scanned = fused.recurrent(F.linear(x, from_input, input_bias), state, from_state, bias, cell, True)
+    torch.testing.assert_close(scanned[..., :3], layer(x)[0][..., 3:])
+
+
+DERIVED = [
+    lambda w: (w / 2).softmax(-1),
+    lambda w: w.exp().sum(0),
+    lambda w: (w * w).mean(-1, True).rsqrt(),
+    lambda w: torch.stack([w.tanh(), w]).amax(0),
+    lambda w: (w + 1).flatten()[[0, 0]].sum(),
+    lambda w: torch.where(w > 0, w, 0.5).transpose(0, -1),
+    lambda w: F.normalize(w.reshape(1, -1)),
+    lambda w: (w.reshape(-1, 1) @ w.reshape(1, -1)).cumsum(0),
+    lambda w: (w > 0).sum(-1) * w.sign(),
+]
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3,), (3, 3), (2, 1, 2)], ids=str)
+def test_constants_that_are_computed_from_weights(shape):
+    def forward(self, x):
+        return [self.layer(x) * function(self.weight).reshape(-1) for function in DERIVED]
+
+    old, new = (Function(forward, layer=nn.Linear(2, 1), weight=torch.randn(shape)) for _ in range(2))
+    fast = natively(recexport.export(old, (x := torch.randn(4, 2),)))
+    torch.testing.assert_close(fast(x), old(x))
+    fast.update(weights=new.state_dict())
+    torch.testing.assert_close(fast(x), new(x))
 
 
 @pytest.mark.parametrize("name", MODELS)

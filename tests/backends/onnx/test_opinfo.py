@@ -8,7 +8,8 @@ import torch
 pytest.importorskip("onnxruntime")
 pytest.importorskip("onnx_ir")
 
-from onnx_sweep import as_function, assert_same_results, session_of, spread, variants
+from onnx_sweep import assert_same_results, session_of
+from opinfo import as_function, spread, variants
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -16,7 +16,8 @@ import recexport
 pytest.importorskip("onnxruntime")
 pytest.importorskip("onnx_ir")
 
-from onnx_sweep import FLOATS, INTEGERS, assert_same_results, drawn
+from onnx_sweep import assert_same_results
+from opinfo import FLOATS, INTEGERS, drawn
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -208,7 +208,8 @@ def test_new_weights_rebuild_an_engine_only_if_it_holds_them(engines_in_torch):
         weights = {name: weight * 0.5 if part in name else weight for name, weight in weights.items()}
         case.check(through(program, executable.bind(weights)), through(program, program._graph.bound(weights)))
         assert len(engines_in_torch) == plans
-    assert [plan for name, plan in executable.records({}).items() if name.endswith(".plan")] == engines_in_torch[-1:]
+    records = executable.records(weights)
+    assert [plan for name, plan in records.items() if name.endswith(".plan")] == engines_in_torch[-1:]
     case.check(through(program, old), model)
 
 

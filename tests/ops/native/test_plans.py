@@ -8,7 +8,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from models import MODELS
+from models import MODELS, PLANS
 
 import recexport
 from recexport.backends.native import plan as plans
@@ -45,9 +45,9 @@ def mutate(fields, rng):
         holder[key] = copy.deepcopy(rng.choice([other[its_key]] * 4 + [None, [], {}, "", 0.5, not old]))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", PLANS)
 def test_a_damaged_plan_is_an_error_or_gives_an_answer(name, tmp_path):
-    case, path = MODELS[name], tmp_path / "model.pt2"
+    case, path = PLANS[name], tmp_path / "model.pt2"
     program = case.export(case.build())
     program.compile().save(path)
     records = {name: content for name, content in records_of(path).items() if "models/" not in name}
@@ -97,7 +97,7 @@ def test_a_newer_plan(saved):
 def test_load_runs_no_pass_and_the_file_has_no_machine_code(tmp_path, monkeypatch, mixes_samples):
     case = MODELS["target_attention"]
     model = case.build()
-    model.head.register_forward_hook(lambda layer, inputs, scores: scores.cumsum(0) if mixes_samples else None)
+    model.head.register_forward_hook(lambda layer, inputs, scores: scores.logcumsumexp(0) if mixes_samples else None)
     (fast := case.export(model).compile()).save(tmp_path / "model.pt2")
     assert b"\x7fELF" not in (tmp_path / "model.pt2").read_bytes()
     monkeypatch.delattr(plans, "fuse")

@@ -3,6 +3,7 @@
 from recexport.backends.native.fuse.dot_triangle import dot_triangle
 from recexport.backends.native.fuse.epilogues import fuse_epilogues
 from recexport.backends.native.fuse.kernels import choose_kernels, decompose_for_kernels
+from recexport.backends.native.fuse.recurrent import recurrent_layers
 from recexport.backends.native.fuse.skip_padding import skip_padding
 from recexport.backends.native.fuse.sum_products import sum_products
 from recexport.ir.graph import Graph
@@ -12,7 +13,8 @@ from recexport.passes.pipeline import canonicalize, optimize
 from recexport.passes.runner import PassStage, Runner
 
 FUSE = PassStage(
-    "fuse", (decompose_for_kernels, dot_triangle, sum_products, choose_kernels, skip_padding, fuse_epilogues)
+    "fuse",
+    (decompose_for_kernels, recurrent_layers, dot_triangle, sum_products, choose_kernels, skip_padding, fuse_epilogues),
 )
 
 

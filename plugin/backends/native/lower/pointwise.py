@@ -65,6 +65,7 @@ def _cast(x: fx.Node | float, dtype: torch.dtype) -> Formula:
 
 
 _POWERS: dict[float, Callable[[Formula], Formula]] = {
+    1: lambda x: x,
     2: lambda x: _call("mul", x, x),
     3: lambda x: _call("mul", _call("mul", x, x), x),
     0.5: lambda x: _call("sqrt", x),

@@ -82,7 +82,9 @@ def softmax(emit: Emitter, scores: View, dim: int, is_safe: bool) -> View:
 @lowers(*SOFTMAXES, why_not=why_not_float)
 def normalised(builder: Builder, node: fx.Node) -> View:
     is_safe = node.target is aten._safe_softmax.default
-    return softmax(builder.emit, builder.view(operand(node)), argument(node, "dim"), is_safe)
+    scores = builder.view(operand(node))  # a constant may have no dimensions
+    found = softmax(builder.emit, scores.expand(scores.shape or [1]), argument(node, "dim"), is_safe)
+    return builder.emit.reshape(found, scores.shape)
 
 
 @lowers(aten.layer_norm.default, why_not=why_not_float)

@@ -1,0 +1,97 @@
+// The k best of each row. It makes the moves that torch's kernel makes, so that ties come out in eager's order.
+#include "strided.h"
+#include "tensorwise.h"
+
+namespace recexport {
+namespace {
+
+constexpr int64_t kBlock = 32, kElementsPerThread = 50'000;
+
+class TopK : public Call {
+ public:
+  TopK(const Fields& fields, Scope& scope)
+      : source_(scope.value(fields["source"])), values_(scope.value(fields["values"])),
+        indices_(scope.value(fields["indices"])), k_(fields["k"], scope), largest_(fields["largest"].flag()),
+        sorted_(fields["sorted"].flag()) {}
+
+  void run(Frame& frame) const override {
+    const Tensor& source = frame.at(source_);
+    if (!source.rank || (source.dtype != RECEXPORT_FLOAT32 && source.dtype != RECEXPORT_INT64)) {
+      damaged("the plan takes the top of ", type_text(source));
+    }
+    Tensor like = source;
+    const int64_t length = source.shape[source.rank - 1], k = like.shape[like.rank - 1] = k_(frame);
+    if (k < 0 || k > length)
+      bad_input("the batch does not fit the model's shapes: it takes the top ", k, " of ", length);
+    void* const values = frame.define(values_, like).data;
+    like.dtype = RECEXPORT_INT64;
+    auto* const indices = static_cast<int64_t*>(frame.define(indices_, like).data);
+    if (!elements(like)) return;
+    if (source.dtype == RECEXPORT_INT64) select<int64_t>(frame, source, length, k, values, indices);
+    else select<float>(frame, source, length, k, values, indices);
+  }
+
+ private:
+  template <class T>
+  struct Entry {
+    T value;
+    int64_t index;
+  };
+
+  template <class T>
+  void select(Frame& frame, const Tensor& source, int64_t length, int64_t k, void* values, int64_t* indices) const {
+    const int64_t rows = elements(source) / length, room = k * 64 <= length ? k + 1 : length;
+    const int shares =
+        int(std::clamp<int64_t>(std::min(rows, elements(source) / kElementsPerThread), 1, frame.team.size));
+    auto* const entries = static_cast<Entry<T>*>(frame.temporary(vector_of(RECEXPORT_INT64, 2 * room * shares)).data);
+    const auto work = [&](int share) {
+      Entry<T>* const best = entries + share * room;
+      for (int64_t row = rows * share / shares; row < rows * (share + 1) / shares; ++row) {
+        const T* const from = static_cast<const T*>(source.data) + row * length;
+        largest_ ? select_row<true>(from, length, k, best) : select_row<false>(from, length, k, best);
+        for (int64_t at = 0; at < k; ++at) {
+          static_cast<T*>(values)[row * k + at] = best[at].value, indices[row * k + at] = best[at].index;
+        }
+      }
+    };
+    if (shares == 1) work(0);
+    else frame.team.run(shares, work);
+  }
+
+  template <bool Largest, class T>
+  void select_row(const T* row, int64_t length, int64_t k, Entry<T>* best) const {
+    // NaN counts as the largest.
+    const auto above = [](T a, T b) { return (a != a && b == b) || a > b; };
+    const auto before = [&](const Entry<T>& a, const Entry<T>& b) {
+      return Largest ? above(a.value, b.value) : above(b.value, a.value);
+    };
+    const bool is_few = k * 64 <= length;
+    for (int64_t at = 0; at < (is_few ? k : length); ++at) best[at] = {row[at], at};
+    if (!is_few) {
+      std::nth_element(best, best + k - 1, best + length, before);
+      if (sorted_) std::sort(best, best + k - 1, before);
+      return;
+    }
+    std::make_heap(best, best + k, before);
+    for (int64_t first = k; first < length; first += kBlock) {
+      const int64_t end = std::min(first + kBlock, length);
+      const T worst = best[0].value;
+      int may_enter = 0;  // most blocks hold none that does, which vectors can tell
+      for (int64_t at = first; at < end; ++at) may_enter |= !(Largest ? row[at] <= worst : row[at] >= worst);
+      for (int64_t at = first; may_enter && at < end; ++at) {
+        if (best[k] = {row[at], at}; before(best[k], best[0])) std::pop_heap(best, best + k + 1, before);
+      }
+    }
+    std::sort_heap(best, best + k, before);
+  }
+
+  int64_t source_, values_, indices_;
+  Expression k_;
+  bool largest_, sorted_;
+};
+
+}  // namespace
+
+std::unique_ptr<Call> top_k_call(const Fields& fields, Scope& scope) { return std::make_unique<TopK>(fields, scope); }
+
+}  // namespace recexport
