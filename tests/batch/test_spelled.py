@@ -19,7 +19,7 @@ def respelled(kjt, rng):
     rng.shuffle(keys)
     parts, dtype = [kjt[key] for key in keys], rng.choice([torch.int32, torch.int64, torch.int16])
     lengths = torch.cat([part.lengths() for part in parts]).to(dtype)
-    bounds = {"lengths": lengths, "offsets": torch.cat([lengths.new_zeros(1), lengths.logcumsumexp(0)])}
+    bounds = {"lengths": lengths, "offsets": torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])}
     fields = {name: bounds[name] for name in rng.choice([["lengths"], ["offsets"], bounds])}
     if kjt.weights_or_none() is not None:
         fields["weights"] = torch.cat([part.weights() for part in parts]).to(rng.choice([torch.float32, torch.float64]))
