@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recexport.decomps.fbgemm.checks import checked_offsets, starts_and_ends
+from recexport.decomps.fbgemm.checks import checked_offsets, locate, starts_and_ends
 from recexport.decomps.registry import decomposes
 from recexport.ops.checks import MAX_ELEMENTS, require
 from recexport.ops.padding import pad_between, pad_runs
@@ -90,6 +90,13 @@ def to_padded(values: Tensor, lengths: Tensor, width: Any, padding: float) -> Te
 @decomposes("recexport.pad_by_offsets")
 def pad_by_offsets(values: Tensor, offsets: Tensor, width: Any, padding: float) -> Tensor:
     return pad_between(values, *starts_and_ends(checked_offsets(offsets, values.shape[0])), width, padding)
+
+
+@decomposes("recexport.unpad_by_offsets")
+def unpad_by_offsets(dense: Tensor, offsets: Tensor, count: Any) -> Tensor:
+    (runs, width), (run, position) = dense.shape[:2], locate(offsets, count)
+    rows = dense.reshape(runs * width, *dense.shape[2:])
+    return take(rows, torch.where((run < runs) & (position < width), run * width + position, runs * width))
 
 
 @decomposes("recexport.pad_vbe")

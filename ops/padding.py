@@ -1,4 +1,4 @@
-"""A jagged tensor as a dense one."""
+"""A jagged tensor as a dense one, and back."""
 
 import math
 from typing import Any
@@ -57,13 +57,15 @@ def _unpad(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 to_padded.register_autograd(_unpad, setup_context=_remember)
 
 
+def _check_offsets(offsets: Tensor, count: int) -> None:
+    if (at := first_true((offsets < 0) | (offsets > count) | (offsets.diff(prepend=offsets[:1]) < 0))) is not None:
+        raise InputError(f"offset {int(offsets[at])} at position {at} falls, or is outside [0, {count}]")
+
+
 @torch.library.custom_op("recexport::pad_by_offsets", mutates_args=())
 def pad_by_offsets(values: Tensor, offsets: Tensor, width: int, padding: float) -> Tensor:
     """`to_padded` as FBGEMM has it: the runs lie between `offsets`, and need not cover all of `values`."""
-    if (
-        at := first_true((offsets < 0) | (offsets > values.shape[0]) | (offsets.diff(prepend=offsets[:1]) < 0))
-    ) is not None:
-        raise InputError(f"offset {int(offsets[at])} at position {at} falls, or is outside [0, {values.shape[0]}]")
+    _check_offsets(offsets, values.shape[0])
     check_size((offsets.shape[0] - 1) * width * math.prod(values.shape[1:]), "the padded sequences")
     return pad_between(values, offsets[:-1], offsets[1:], width, padding)
 
@@ -73,11 +75,34 @@ def _(values: Tensor, offsets: Tensor, width: int, padding: float) -> Tensor:
     return values.new_empty(offsets.shape[0] - 1, width, *values.shape[1:])
 
 
-def _unpad_by_offsets(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (offsets,), rows = ctx.saved_tensors, torch.arange(ctx.count, device=grad.device)
-    places = pad_by_offsets(rows, offsets, grad.shape[1], -1).flatten() + 1  # padding goes to a spare first row
-    summed = grad.new_zeros(ctx.count + 1, *grad.shape[2:]).index_add(0, places, grad.flatten(0, 1))
-    return summed.narrow(0, 1, ctx.count), None, None, None
+@torch.library.custom_op("recexport::unpad_by_offsets", mutates_args=())
+def unpad_by_offsets(dense: Tensor, offsets: Tensor, count: int) -> Tensor:
+    """The inverse of `pad_by_offsets`, for `count` values. One that is in no run, or past the width, is zero."""
+    _check_offsets(offsets, count)
+    check_size(count * math.prod(dense.shape[2:]), "the jagged values")
+    (runs, width), rows = dense.shape[:2], torch.arange(count, device=dense.device)
+    if runs != offsets.shape[0] - 1:
+        raise InputError(f"there are {offsets.shape[0]} offsets for {runs} runs")
+    run = torch.searchsorted(offsets.long().contiguous(), rows, right=True) - 1
+    position = rows - offsets[run]
+    is_inside = (run >= 0) & (run < runs) & (position < width)
+    return take(dense.flatten(0, 1), torch.where(is_inside, run * width + position, runs * width))
 
 
-pad_by_offsets.register_autograd(_unpad_by_offsets, setup_context=_remember)
+@unpad_by_offsets.register_fake
+def _(dense: Tensor, offsets: Tensor, count: int) -> Tensor:
+    return dense.new_empty(count, *dense.shape[2:])
+
+
+def _remember_width(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[1])
+    ctx.width = inputs[0].shape[1]
+
+
+pad_by_offsets.register_autograd(
+    lambda ctx, grad: (unpad_by_offsets(grad, *ctx.saved_tensors, ctx.count), None, None, None), setup_context=_remember
+)
+unpad_by_offsets.register_autograd(
+    lambda ctx, grad: (pad_by_offsets(grad, *ctx.saved_tensors, ctx.width, 0.0), None, None),
+    setup_context=_remember_width,
+)

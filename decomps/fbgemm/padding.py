@@ -71,9 +71,22 @@ def _padded_whole(values: Tensor, offsets: Sequence[Tensor], widths: Sequence[An
     return torch.ops.recexport.pad_by_offsets(values, offsets[0], widths[0], float(padding))
 
 
-# For capture, which keeps the padding of one jagged dimension as one operator, so that a pass can fuse it.
+def _unpadded_whole(dense: Tensor, offsets: Sequence[Tensor], total: Any = None) -> Tensor:
+    if len(offsets) > 1 or dense.dim() != 3:
+        return unpadded(dense, offsets, total)
+    torch._check(dense.shape[0] == offsets[0].shape[0] - 1)
+    count = limited_size(offsets[0][-1], dense.shape[-1]) if total is None else total
+    return torch.ops.recexport.unpad_by_offsets(dense, offsets[0], count)
+
+
+# For capture, which keeps each conversion of one jagged dimension as one operator, so that a pass can fuse it.
 AS_ONE_OPERATOR: dict[object, Callable[..., Tensor]] = {
     padded: _padded_whole,
+    unpadded: _unpadded_whole,
+    dense_to_jagged: lambda dense, offsets, total=None: (
+        _unpadded_whole(dense, offsets, total),
+        [level.clone() for level in offsets],
+    ),
     padded_once: lambda values, offsets, width, padding=0: _padded_whole(values, [offsets], [width], padding),
     pack_segments: lambda values, lengths, width: _padded_whole(values, [offsets_of(lengths)], [width]),
 }

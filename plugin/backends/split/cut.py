@@ -23,8 +23,8 @@ from recexport.passes.narrow_matmuls import is_matmul
 from recexport.passes.pipeline import optimized
 
 aten = torch.ops.aten
-# It may follow a product, and then goes into the dense half as torch's own operators.
-_FBGEMM_PADDING = torch.ops.recexport.pad_by_offsets.default
+# These may follow a product, and then go into the dense half as torch's own operators.
+_FBGEMM_PADDING = (torch.ops.recexport.pad_by_offsets.default, torch.ops.recexport.unpad_by_offsets.default)
 
 
 def _descendants(graph: Graph, roots: Iterable[fx.Node]) -> set[fx.Node]:
@@ -71,7 +71,7 @@ class Cut:
         if node.op == "get_attr":  # a branch of torch.cond, say
             branches: Any = getattr(getattr(self.graph.module, str(node.target), None), "modules", tuple)()
             return any(is_or_was(inner, "recexport.") for branch in branches for inner in branch.graph.nodes)
-        if is_or_was(node, str(_FBGEMM_PADDING)):
+        if any(is_or_was(node, str(target)) for target in _FBGEMM_PADDING):
             return False
         if is_or_was(node, "recexport.") or "embedding" in getattr(node.target, "__name__", ""):
             return True
@@ -88,7 +88,7 @@ class Cut:
             return None
         if is_matmul(node) and not (for_engines and self.sizes.is_ragged(node)):
             return Assignment.DELEGATE
-        if self.sizes.is_ragged(node) or is_call(node, aten._assert_async.msg, _FBGEMM_PADDING):
+        if self.sizes.is_ragged(node) or is_call(node, aten._assert_async.msg, *_FBGEMM_PADDING):
             return unfit
         return Assignment.EARLIEST if is_call(node, *ASSERTIONS) or is_or_was(node, "fbgemm.") else None
 
@@ -129,6 +129,6 @@ def halves(graph: Graph, schema: Schema, *, is_portable: bool) -> tuple[Exported
         raise _uncuttable(node, "reads a number from a tensor, and the dense side needs that number")
     sparse = partition.subgraph(0, dense.inputs, cut.graph.inputs)
     half = retraced(dense.graph, cut.sizes, nonempty=True)
-    if any(half.calls(_FBGEMM_PADDING)):
+    if any(half.calls(*_FBGEMM_PADDING)):
         half = half.decomposed(decompositions())
     return sparse.graph.to_exported(), half.to_exported()

@@ -84,6 +84,14 @@ def pad_by_offsets(values, offsets, width, padding):
     return to_padded(values[offsets[0] : offsets[-1]], offsets.diff(), width, padding)
 
 
+def unpad_by_offsets(dense, offsets, count):
+    values = dense.new_zeros(count, *dense.shape[2:])
+    for run, start, end in zip(dense, offsets, offsets[1:]):
+        kept = run[: end - start]
+        values[start : start + len(kept)] = kept
+    return values
+
+
 def _bags_by_sample(ids, lengths, strides, inverse, key):
     own = _bags_by_key(ids, lengths, strides)[key]
     return own if inverse is None else [own[row] for row in inverse[key]]
