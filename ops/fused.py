@@ -1,10 +1,17 @@
 """What the fusing passes write into a graph for the native kernels. These plain forms define them.
 
-They are functions, not operators, since such a graph is never traced again or saved.
+They are functions, not operators, since such a graph is never traced again or saved. Tokens are some of the places of
+a [samples, width] grid: `places` holds `sample * width + position` for each, in rising order. None stands for all.
 """
+
+import math
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from recexport.ops.errors import InputError
+from recexport.ops.formulas import PairFormulas
 
 
 def linear(
@@ -16,28 +23,6 @@ def linear(
     return result.relu() if relu else result
 
 
-def recurrent(
-    gates: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, cell: str, is_reversed: bool
-) -> Tensor:
-    """[batch, positions, state]: a "gru" or "lstm" state after each position, given the inputs' share of its gates.
-
-    An LSTM's state is its hidden values, and then its cell's.
-    """
-    width, states, order = weight.shape[1], [], -1 if is_reversed else 1
-    for given in gates.unbind(1)[::order]:
-        own = torch.nn.functional.linear(state[:, :width], weight, bias)
-        if cell == "gru":
-            reset, update = (given + own)[:, : 2 * width].sigmoid().chunk(2, 1)
-            new = (given[:, 2 * width :] + reset * own[:, 2 * width :]).tanh()
-            state = new + update * (state - new)
-        else:
-            admit, forget, new, emit = (given + own).chunk(4, 1)
-            kept = forget.sigmoid() * state[:, width:] + admit.sigmoid() * new.tanh()
-            state = torch.cat([emit.sigmoid() * kept.tanh(), kept], 1)
-        states.append(state)
-    return torch.stack(states[::order], 1)
-
-
 def dot_pairs(x: Tensor, firsts: Tensor, seconds: Tensor) -> Tensor:
     """[batch, pairs]: the dot products of these pairs of each sample's vectors."""
     return (x @ x.transpose(1, 2))[:, firsts, seconds]
@@ -47,6 +32,148 @@ def sum_product(a: Tensor, b: Tensor, dims: list[int], keepdim: bool) -> Tensor:
     return (a * b).sum(dims, keepdim)
 
 
-def expand_rows(rows: Tensor, index: Tensor) -> Tensor:
-    """What was computed for each class of samples, for each sample."""
-    return rows.index_select(0, index)
+def largest(x: Tensor, k: int, dim: int) -> Tensor:
+    return x.topk(k, dim).values
+
+
+def retrieval(x: Tensor, weight: Tensor, bias: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
+    """The k largest results of a linear layer for each row, and their indices. Ties go to the earlier index."""
+    values, indices = torch.nn.functional.linear(x, weight, bias).sort(dim=1, descending=True, stable=True)
+    return values[:, :k], indices[:, :k]
+
+
+def take_rows(rows: Tensor, index: Tensor, fill: float | None = None) -> Tensor:
+    """`rows[index]`. With a `fill`, a negative index stands for a row of that number."""
+    flat = index.flatten()
+    if fill is not None:
+        rows, flat = torch.cat([rows.new_full((1, *rows.shape[1:]), fill), rows]), flat.clamp(min=-1) + 1
+    return rows.index_select(0, flat).view(*index.shape, *rows.shape[1:])
+
+
+def run_mask(offsets: Tensor, width: int) -> Tensor:
+    """[runs, width]: the places that padding the runs between these offsets would fill."""
+    return torch.arange(width, device=offsets.device) < offsets.diff()[:, None]
+
+
+def mark(index: Tensor, size: int) -> Tensor:
+    """A mask that is true at each index that is not negative."""
+    return index.new_zeros(size + 1, dtype=torch.bool).index_fill(0, index.flatten().long().clamp(min=-1) + 1, True)[1:]
+
+
+def compact(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The places where a mask is true, and for each of its places, its number among those or -1."""
+    flat = mask.flatten()
+    return flat.nonzero()[:, 0], torch.where(flat, flat.cumsum(0) - 1, -1)
+
+
+def row_lookup_at(storage: list[Tensor], layout: str, ids: Tensor, places: Tensor) -> Tensor:
+    return torch.ops.recexport.row_lookup(storage, layout, ids).flatten(0, -2)[places]
+
+
+def padded_lookup_at(
+    storage: list[Tensor],
+    layout: str,
+    ids: Tensor,
+    lengths: Tensor,
+    strides: Tensor | None,
+    inverse: Tensor | None,
+    feature: int,
+    width: int,
+    padding: float,
+    places: Tensor,
+) -> Tensor:
+    padded = torch.ops.recexport.padded_lookup(storage, layout, ids, lengths, strides, inverse, feature, width, padding)
+    return padded.flatten(0, 1)[places]
+
+
+def _on_grid(rows: Tensor, index: Tensor | None, places: Tensor | None, samples: int, width: int) -> Tensor:
+    """[samples, width, ...]: each token's row, by its index if there is one, and zeros elsewhere."""
+    rows = rows if index is None else take_rows(rows, index, 0.0)
+    if places is not None:
+        rows = rows.new_zeros(samples * width, *rows.shape[1:]).index_copy(0, places, rows)
+    if rows.shape[0] != samples * width:
+        raise InputError(f"the batch does not fit the model's shapes: {rows.shape[0]} rows for {samples} x {width}")
+    return rows.view(samples, width, *rows.shape[1:])
+
+
+def _is_token(places: Tensor | None, samples: int, width: int) -> Tensor:
+    every = torch.ones(samples * width, dtype=torch.bool)
+    return (every if places is None else mark(places, samples * width)).view(samples, width)
+
+
+def _tokens_of(grid: Tensor, places: Tensor | None) -> Tensor:
+    return grid.flatten(0, 1) if places is None else grid.flatten(0, 1)[places]
+
+
+def recurrent(
+    gates: Tensor,
+    index: Tensor | None,
+    places: Tensor | None,
+    width: int,
+    state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    cell: str,
+    is_reversed: bool,
+) -> Tensor:
+    """A "gru" or "lstm" state after each token, given the inputs' share of its gates and each sample's first state.
+
+    An LSTM's state is its hidden values, and then its cell's.
+    """
+    size, samples = weight.shape[1], state.shape[0]
+    steps, is_token = _on_grid(gates, index, places, samples, width), _is_token(places, samples, width)
+    states = state.new_empty(samples, width, state.shape[1])
+    for position in reversed(range(width)) if is_reversed else range(width):
+        given, own = steps[:, position], torch.nn.functional.linear(state[:, :size], weight, bias)
+        if cell == "gru":
+            reset, update = (given + own)[:, : 2 * size].sigmoid().chunk(2, 1)
+            new = (given[:, 2 * size :] + reset * own[:, 2 * size :]).tanh()
+            new = new + update * (state - new)
+        else:
+            admit, forget, new, emit = (given + own).chunk(4, 1)
+            kept = forget.sigmoid() * state[:, size:] + admit.sigmoid() * new.tanh()
+            new = torch.cat([emit.sigmoid() * kept.tanh(), kept], 1)
+        states[:, position] = state = torch.where(is_token[:, position, None], new, state)
+    return _tokens_of(states, places)
+
+
+def attention(
+    query: Tensor,
+    query_index: Tensor | None,
+    key: Tensor,
+    key_index: Tensor | None,
+    values: Tensor,
+    values_index: Tensor | None,
+    query_places: Tensor | None,
+    key_places: Tensor | None,
+    grid: list[Any],
+    tensors: list[Tensor],
+    formulas: str,
+) -> Tensor:
+    """[query tokens, heads, depth]: weighted sums of the values of each sample's key tokens.
+
+    `grid` has the number of samples, and the widths of the queries and of the keys. `ops.formulas` has the rest.
+    """
+    (samples, queries, keys), how = grid, PairFormulas.parse(formulas)
+    query = _on_grid(query, query_index, query_places, samples, queries).permute(0, 2, 3, 1)
+    key = _on_grid(key, key_index, key_places, samples, keys).transpose(1, 2)
+    values = _on_grid(values, values_index, key_places, samples, keys).permute(0, 2, 3, 1)
+    scores, is_key = key @ query, _is_token(key_places, samples, keys)[:, None, :, None]
+    keeps = is_key & how.evaluate("keeps", tensors, torch.ones(())).bool()
+    nothing = 0.0 if how.softmax == "none" else -math.inf
+    weights = torch.where(keeps, how.evaluate("logits", tensors, scores), nothing)
+    if "unmasked" in how.programs:
+        unmasked = torch.where(is_key, how.evaluate("unmasked", tensors, scores), nothing)
+        weights = torch.where(keeps.any(2, keepdim=True), weights, unmasked)
+    if how.softmax != "none":
+        weights = torch.ops.aten._safe_softmax(weights, 2) if how.softmax == "safe" else weights.softmax(2)
+    return _tokens_of((values @ how.evaluate("after", tensors, weights)).permute(0, 3, 1, 2), query_places)
+
+
+def reach(query_places: Tensor, grid: list[Any], tensors: list[Tensor], formulas: str) -> Tensor:
+    """[samples, width]: the keys that an `attention` with these arguments reads."""
+    (samples, queries, keys), how = grid, PairFormulas.parse(formulas)
+    keeps = how.evaluate("keeps", tensors, torch.ones(())).bool().expand(samples, 1, keys, queries)[:, 0]
+    if "unmasked" in how.programs:
+        keeps = keeps | ~keeps.any(1, keepdim=True)
+    return (keeps & _is_token(query_places, samples, queries)[:, None]).any(2)

@@ -280,6 +280,21 @@ def expression_of(size: Any) -> Any:
     return size
 
 
+def symbolic_size(mode: FakeTensorMode, size: int | sympy.Expr) -> Any:
+    """The inverse of `expression_of`."""
+    assert mode.shape_env is not None
+    return mode.shape_env.create_symintnode(size, hint=None) if isinstance(size, sympy.Expr) else size
+
+
+def new_size(mode: FakeTensorMode) -> sympy.Symbol:
+    """A size that depends on the data, which no node of a trace binds."""
+    assert mode.shape_env is not None
+    with mode.shape_env.ignore_fresh_unbacked_symbols():
+        size = mode.shape_env.create_unbacked_symint()
+    symbolic_shapes._constrain_range_for_size(size)
+    return expression_of(size)
+
+
 def is_from_data(size: int | sympy.Basic) -> bool:
     """Whether an expression holds a symbol that was read from a tensor's values."""
     return any(re.fullmatch(r"(u|zuf)\d+", symbol.name) for symbol in getattr(size, "free_symbols", ()))

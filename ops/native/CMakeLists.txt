@@ -30,8 +30,9 @@ if(NOT APPLE)
 endif()
 
 function(add_kernels isa)
-  add_library(${isa} OBJECT kernels/steps.cpp)
-  target_compile_definitions(${isa} PRIVATE RECEXPORT_ISA="${isa}" RECEXPORT_KERNELS=${isa}_kernels)
+  add_library(${isa} OBJECT kernels/steps.cpp kernels/calls.cpp)
+  target_compile_definitions(${isa} PRIVATE RECEXPORT_ISA="${isa}" RECEXPORT_KERNELS=${isa}_kernels
+                                            RECEXPORT_CALLS=${isa}_call)
   target_compile_options(${isa} PRIVATE -ffp-contract=fast ${ARGN})
   target_link_libraries(recexport PRIVATE ${isa})
 endfunction()

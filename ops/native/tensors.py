@@ -28,7 +28,7 @@ from recexport.ops.native.library import (
 )
 
 CODES: dict[torch.dtype, int] = {getattr(torch, name): code for code, name in enumerate(DTYPES)}
-_PACK_CALL = struct.Struct("=QiiiiQQQ").pack
+_PACK_CALL = struct.Struct("=QiiiiQQQQQ").pack
 _PAUSE_SOFT, _MOVED = 1, 7
 
 
@@ -120,13 +120,15 @@ def _allocator(output: dict[str, Any]) -> Callable[[Sequence[Any]], tuple[Tensor
 
 
 def caller(
-    handle: Handle, number: int, outputs: list[dict[str, Any]], watches: Any = None
+    handle: Handle, number: int, outputs: list[dict[str, Any]], watches: Any = None, seconds: Any = None
 ) -> Callable[..., list[Tensor]]:
     """The plan's function of this number, whose `outputs` these are. It takes tensors and `Spelled`s.
 
-    `watches` are from `watches_on`, and the handle must hold them and their tables.
+    `watches` are from `watches_on`, and the handle must hold them and their tables. Each call adds to
+    `seconds`, an array of doubles that the caller keeps alive.
     """
     watching = (ctypes.addressof(watches), len(watches) // 2) if watches else (0, 0)
+    watching += (ctypes.addressof(seconds), len(seconds)) if seconds else (0, 0)
     run, threads, allocators = library().recexport_hosted_run, torch.get_num_threads, list(map(_allocator, outputs))
     dtypes = [getattr(torch, output["dtype"]) for output in outputs]
     left_to_library = [at for at, allocate in enumerate(allocators) if allocate is None]

@@ -1,9 +1,9 @@
 """The interface of a back end: what it is asked to compile, and the class that it implements."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -79,6 +79,13 @@ class WholeRun:
         return self.run(*inputs)
 
 
+class Timed(NamedTuple):
+    """A run for one thread, which times its own steps."""
+
+    run: Run
+    take: Callable[[], dict[str, float]]  # the seconds of each step since it was last called
+
+
 class Executable(abc.ABC):
     """A graph that a back end has compiled, apart from its weights. A back end is a subclass, named in `registry.py`.
 
@@ -115,6 +122,10 @@ class Executable(abc.ABC):
 
         On a bad batch it raises InputError, or any RuntimeError, for which `blame` then finds the message.
         """
+
+    def timed(self, weights: dict[str, Tensor]) -> Timed | None:
+        """None if it cannot see inside a call."""
+        return None
 
     def records(self, weights: dict[str, Tensor]) -> dict[str, bytes]:
         """What a file with these weights should hold, so that loading it need not compile again."""

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import sympy
 import torch
@@ -21,6 +21,7 @@ from recexport.ir.nodes import (
     is_call,
     is_tensor,
     operand,
+    origin_of,
     parameters_of,
     rank_of,
     shape_of,
@@ -28,6 +29,7 @@ from recexport.ir.nodes import (
     value,
 )
 from recexport.ir.views import Size, symbolic_dims, with_rank
+from recexport.ops import fused
 
 aten = torch.ops.aten
 
@@ -59,7 +61,7 @@ def _is_shareable(node: fx.Node) -> bool:
     """Two equal calls of it give equal results, with the same symbols in their shapes."""
     if isinstance(node.target, torch._ops.OpOverload):
         return node.target.namespace in ("aten", "recexport") and not is_random(node) and not binds_a_size(node)
-    return getattr(node.target, "__module__", None) == "_operator" and not binds_a_size(node)
+    return getattr(node.target, "__module__", None) in ("_operator", fused.__name__) and not binds_a_size(node)
 
 
 def binds_a_size(node: fx.Node) -> bool:
@@ -67,11 +69,12 @@ def binds_a_size(node: fx.Node) -> bool:
 
 
 class Builder:
-    """Inserts calls ahead of the node `before`, and lists them in `added`."""
+    """Inserts calls ahead of the node `before`, and lists them in `added`. They come from the line that it, or `like`, does."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.before = graph, graph.output
         self.added: list[fx.Node] = []
+        self.like: fx.Node | None = None
         self.constants = constants(graph)
         self.unranked = of_unknown_rank(graph)
         self._calls: dict[Hashable, fx.Node] = {}
@@ -94,17 +97,40 @@ class Builder:
         return self._calls[key]
 
     def call(self, target: Target, *args: Argument, **kwargs: Argument) -> fx.Node:
-        key = _key(target, args, kwargs)
+        return self._once(_key(target, args, kwargs), lambda: self.graph.call(self.before, target, *args, **kwargs))
+
+    def define(
+        self,
+        target: Target,
+        args: Sequence[Argument],
+        like: fx.Node,
+        shape: Sequence[Size],
+        dtype: torch.dtype | None = None,
+    ) -> fx.Node:
+        """A call that cannot run on fake tensors. Its result has the device of `like`, and by default its type."""
+        return self.define_several(target, args, lambda: self.graph.fake(tensor_of(like), shape, dtype))
+
+    def define_several(self, target: Target, args: Sequence[Argument], results: Callable[[], object]) -> fx.Node:
+        return self._once(_key(target, args, {}), lambda: self.graph.insert(self.before, target, args, {}, results()))
+
+    def _once(self, key: Hashable, insert: Callable[[], fx.Node]) -> fx.Node:
         if (node := self._earlier(key)) is None:
             try:
-                self.added.append(node := self.graph.call(self.before, target, *args, **kwargs))
+                self.added.append(node := insert())
             except RuntimeError as error:  # torch cannot tell that the sizes fit
                 raise CannotBuild from error
+            if self.like:
+                node.meta |= origin_of(self.like)
             if _is_shareable(node):
                 self._calls[key] = node
             if is_constant_call(node, self.constants):
                 self.constants.add(node)
         return node
+
+    @staticmethod
+    def size_of(given: fx.Node | int) -> Size:
+        """The inverse of `size`."""
+        return expression_of(value(given))
 
     def size(self, size: Size) -> fx.Node | int:
         """`size` as an argument. It is read from the first node that has it, which is an input if any has."""

@@ -1,6 +1,7 @@
 """Which nodes depend on the weights alone, so that they can be computed once."""
 
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
 
 from recexport.ir.graph import CHECKS, Graph
-from recexport.ir.nodes import value, weight_name
+from recexport.ir.nodes import ancestors, value, weight_name
 from recexport.ops import fused
 
 # A constant stays one when a pass fuses it.
@@ -30,6 +31,23 @@ def is_constant_call(node: fx.Node, known: set[fx.Node]) -> bool:
     if not is_operator or not known.issuperset(node.all_input_nodes):
         return False
     return node.target not in CHECKS and not is_random(node) and is_static(value(node))
+
+
+def weights_behind(node: fx.Node) -> set[str]:
+    """The weights that a constant is computed from."""
+    return {name for name in map(weight_name, ancestors(node)) if name is not None}
+
+
+def value_of(node: fx.Node, weights: Mapping[str, Tensor], known: dict[fx.Node, Any] | None = None) -> Any:
+    """A constant's value. `known` keeps those that have been computed."""
+    if (name := weight_name(node)) is not None:
+        return weights[name]
+    known = {} if known is None else known
+    if node not in known:
+        assert callable(node.target)
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: value_of(each, weights, known))
+        known[node] = node.target(*args, **kwargs)
+    return known[node]
 
 
 def constants(graph: Graph) -> set[fx.Node]:

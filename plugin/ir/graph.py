@@ -21,10 +21,12 @@ from recexport.internals import (
     computing_fakes,
     fake_mode_of,
     is_fake,
+    new_size,
     redecomposed,
+    symbolic_size,
     without_guards,
 )
-from recexport.ir.nodes import Target, argument, is_call, value, weight_name
+from recexport.ir.nodes import Target, argument, is_call, origin_of, value, weight_name
 from recexport.ops.lookup import LOOKUPS
 
 aten = torch.ops.aten
@@ -86,10 +88,7 @@ class Graph:
         """Insert a call whose fake result is known."""
         with self.module.graph.inserting_before(before):
             node = self.module.graph.call_function(target, tuple(args), dict(kwargs))
-        node.meta.update(
-            {key: before.meta[key] for key in ("stack_trace", "nn_module_stack", "from_node") if key in before.meta}
-        )
-        node.meta["val"] = result
+        node.meta.update(origin_of(before), val=result)
         return node
 
     def call(self, before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -103,9 +102,12 @@ class Graph:
                 self.ranges |= {symbol: shapes.var_to_range[symbol] for symbol in fresh}
         return node
 
-    def fake(self, like: Tensor, shape: Iterable[Any]) -> Tensor:
+    def fake(self, like: Tensor, shape: Iterable[Any], dtype: torch.dtype | None = None) -> Tensor:
         with self.fake_mode, self.fake_mode.shape_env.suppress_guards():
-            return like.new_empty(tuple(shape))
+            return like.new_empty([symbolic_size(self.fake_mode, size) for size in shape], dtype=dtype)
+
+    def new_size(self) -> Any:
+        return new_size(self.fake_mode)
 
     @functools.cached_property
     def fake_mode(self) -> Any:
@@ -138,6 +140,17 @@ class Graph:
                 self.module.graph.erase_node(node)
         used = {weight_name(node) for node in self.placeholders}
         self.weights = {name: tensor for name, tensor in self.weights.items() if name in used}
+
+    def sort(self) -> None:
+        """Move up each node that comes after one of its users."""
+        output, placed = self.output, set(self.placeholders)
+        waiting = self.nodes[-2::-1]
+        while waiting:
+            if missing := [each for each in waiting[-1].all_input_nodes if each not in placed]:
+                waiting += missing[::-1]
+            elif (node := waiting.pop()) not in placed:
+                placed.add(node)
+                output.prepend(node)
 
     def bound(self, weights: dict[str, Tensor] | None = None) -> Callable[..., tuple[Tensor, ...]]:
         """A function of the inputs, which runs each operator in torch."""

@@ -60,6 +60,20 @@ def weight_name(node: object) -> str | None:
     return node.meta.get("weight") if isinstance(node, fx.Node) and node.op == "placeholder" else None
 
 
+def origin_of(node: fx.Node) -> dict[str, Any]:
+    """What a node's metadata says of the line and the operator that it comes from."""
+    return {key: node.meta[key] for key in ("stack_trace", "nn_module_stack", "from_node") if key in node.meta}
+
+
+def ancestors(node: fx.Node) -> set[fx.Node]:
+    """The node, and all that it is computed from."""
+    seen, waiting = {node}, [node]
+    while waiting:
+        waiting += (new := set(waiting.pop().all_input_nodes) - seen)
+        seen |= new
+    return seen
+
+
 def is_call(node: object, *targets: Target) -> bool:
     return isinstance(node, fx.Node) and node.op == "call_function" and node.target in targets
 

@@ -41,7 +41,7 @@ class Axis(NamedTuple):
 
 
 # These make samples out of tensors that they index themselves.
-SOURCES = (*BY_SAMPLE, ops.row_lookup.default, fused.expand_rows)
+SOURCES = (*BY_SAMPLE, ops.row_lookup.default, fused.take_rows, fused.row_lookup_at, fused.padded_lookup_at)
 FILLS = (aten.zeros_like.default, aten.ones_like.default, aten.full_like.default)
 SOFTMAXES = (aten.softmax.int, aten._softmax.default, aten._safe_softmax.default)
 REDUCTIONS = (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default)
@@ -182,9 +182,6 @@ class Rowwise:
             live = argument(node, "live")
             fits = live is None or self.axis(live) == self.axis(operand(node))
             return _apart_from(self._common(set(operands) - {live}, rank), [rank - 1]) if fits else None
-        if target is fused.recurrent:
-            axis = self.axis(operand(node))
-            return axis if axis == self.axis(operand(node, "state")) == _leading(node) else None
         if not operands or not node.args or node.args[0] is not operands[0]:
             return None
         if not is_static([value(other) for other in operands[1:]]) or node.args.count(operands[0]) > 1:
@@ -196,7 +193,7 @@ class Rowwise:
         target = node.target
         if target in (aten.permute.default, aten.transpose.int):
             return axis._replace(dim=permutation(node).index(axis.dim))
-        if target in (*SOFTMAXES, aten.slice.Tensor, aten.index_select.default):
+        if target in (*SOFTMAXES, aten.slice.Tensor, aten.index_select.default, fused.largest):
             return _apart_from(axis, [argument(node, "dim") % rank])
         if target is aten.select.int:
             dim = argument(node, "dim") % rank

@@ -38,12 +38,21 @@ def _users_line(stack_trace: str) -> str | None:
     return "{}:{}: {}".format(*own[-1]) if own else None
 
 
-def locate_node(node: fx.Node) -> str | None:
-    """The user's module and line that made a node."""
+def module_of(node: fx.Node) -> str | None:
+    """The class and the path of the user's module that made a node."""
     modules = (node.meta.get("nn_module_stack") or {}).values()
     stack = [(path, getattr(kind, "__name__", kind)) for path, kind in modules if path]  # Dynamo gives classes
-    module = stack and f"{stack[-1][1].rpartition('.')[2]} ({stack[-1][0].partition('.')[2] or 'the model'})"
-    return ", ".join(filter(None, (module or None, _users_line(node.meta.get("stack_trace") or "")))) or None
+    return f"{stack[-1][1].rpartition('.')[2]} ({stack[-1][0].partition('.')[2] or 'the model'})" if stack else None
+
+
+def locate_node(node: fx.Node) -> str | None:
+    """The user's module and line that made a node."""
+    return ", ".join(filter(None, (module_of(node), _users_line(node.meta.get("stack_trace") or "")))) or None
+
+
+def where_line(node: fx.Node) -> str:
+    """What an error's message ends with, if the node's place is known."""
+    return f"\n  Where: {place}" if (place := locate_node(node)) else ""
 
 
 def refuse_operators(graph: Graph, is_refused: Callable[[str], bool], why: str) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 
 from torch import Tensor
 
-from recexport.backends.base import Settings
+from recexport.backends.base import Settings, Timed
 from recexport.backends.choice import build
 from recexport.batch.schema import Schema
 from recexport.files import archive
@@ -13,6 +13,7 @@ from recexport.files.atomic import PathLike
 from recexport.ir.graph import Graph
 from recexport.runtime.explain import explain
 from recexport.runtime.runnable import Run, Runnable
+from recexport.runtime.timing import timing_report
 
 
 class CompiledProgram(Runnable):
@@ -38,6 +39,18 @@ class CompiledProgram(Runnable):
                 saved.package = self._executable.package(self._graph.weights, self._schema)
             archive.write(path, saved)
 
-    def explain(self) -> str:
-        """A report on the inputs, the tables, what was fused, what runs where, and why."""
-        return explain(self._graph, self._schema, self._executable.explain())
+    def explain(self, /, *args: object, **kwargs: object) -> str:
+        """A report on the inputs, the tables, what was fused, what runs where, and why.
+
+        Given a batch, as the model takes it, it also says how long each step takes on that.
+        """
+        report = explain(self._graph, self._schema, self._executable.explain())
+        if not args and not kwargs:
+            return report
+        self(*args, **kwargs)  # a bad batch is refused in the usual way
+        inputs, in_flight = self.flatten(*args, **kwargs), self._enter()
+        try:
+            timed = self._executable.timed(self._graph.weights) or Timed(self._run, dict)
+            return "\n".join([report, *timing_report(timed, inputs)])
+        finally:
+            in_flight.pop()

@@ -10,7 +10,26 @@ namespace {
 
 ALWAYS_INLINE Floats maximum(Floats a, Floats b) { return select((a > b) | (a != a), a, b); }
 ALWAYS_INLINE Floats minimum(Floats a, Floats b) { return select((a < b) | (a != a), a, b); }
-ALWAYS_INLINE Floats relu(Floats x) { return select(x < 0.f, Floats{}, x); }
+// These are one instruction, and give b if either is NaN.
+ALWAYS_INLINE Floats larger(Floats a, Floats b) {
+#if RECEXPORT_AVX512
+  return Floats(_mm512_maskz_max_ps(-1, __m512(a), __m512(b)));
+#elif defined(__AVX2__)
+  return Floats(_mm256_max_ps(__m256(a), __m256(b)));
+#else
+  return a > b ? a : b;
+#endif
+}
+ALWAYS_INLINE Floats smaller(Floats a, Floats b) {
+#if RECEXPORT_AVX512
+  return Floats(_mm512_maskz_min_ps(-1, __m512(a), __m512(b)));
+#elif defined(__AVX2__)
+  return Floats(_mm256_min_ps(__m256(a), __m256(b)));
+#else
+  return a < b ? a : b;
+#endif
+}
+ALWAYS_INLINE Floats relu(Floats x) { return larger(Floats{}, x); }
 ALWAYS_INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
 ALWAYS_INLINE Floats with_sign_of(Floats x, Floats sign) { return Floats(Ints(x) | (Ints(sign) & INT32_MIN)); }
 // To the nearest integer, for magnitudes under 2^22: the sum has no bits left for a fraction.
@@ -35,27 +54,60 @@ ALWAYS_INLINE Floats exponential(Floats x) {
   return select(vanishes, Floats{}, select(x != x, x, result));
 }
 
-ALWAYS_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exponential(-x)); }
+// Half the work, for a weight or a denominator: it is 0 below 2^-126, and infinite from 2^127.5 on.
+ALWAYS_INLINE Floats bounded_exponential(Floats x) {
+  x = smaller(splat(88.7f), larger(splat(-88.f), x));
+  const Floats shifted = x * 1.44269504f + (12582912.f + 127), n = shifted - (12582912.f + 127);
+  const Floats r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
+  return polynomial(r, 1.f, 0.999999701f, 0.499991506f, 0.166676521f, 0.0418978221f, 0.00828929059f) * Floats(Words(shifted) << 23);
+}
+
+// x = 2^n * (1 + f), and log(1 + f) = 2 atanh(s) with s = f / (2 + f). The small terms are added first.
+ALWAYS_INLINE Floats logarithm(Floats x) {
+  const Ints is_tiny = x < 0x1p-126f, bits = Ints(Words(select(is_tiny, x * 0x1p24f, x)) - 0x3f3504f3);
+  const Floats n = to_floats((bits >> 23) - (is_tiny & 24)), f = Floats((bits & 0x7fffff) + 0x3f3504f3) - 1.f;
+  const Floats s = f / (2.f + f), z = s * s, half = 0.5f * f * f;
+  const Floats rest = z * polynomial(z, 2 / 3.f, 2 / 5.f, 2 / 7.f, 2 / 9.f, 2 / 11.f);
+  const Floats result = n * 0.693145752f + (f - (half - (s * (half + rest) + n * 1.42860677e-6f)));
+  return select((x > 0.f) & (x < INFINITY), result, select(x == 0.f, splat(-INFINITY), select(x < 0.f, splat(NAN), x)));
+}
+
+ALWAYS_INLINE Floats square_root(Floats x) {
+#if RECEXPORT_AVX512
+  return Floats(_mm512_maskz_sqrt_ps(-1, __m512(x)));
+#elif defined(__AVX2__)
+  return Floats(_mm256_sqrt_ps(__m256(x)));
+#else
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = std::sqrt(x[lane]);
+  return x;
+#endif
+}
+
+ALWAYS_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + bounded_exponential(-x)); }
 
 ALWAYS_INLINE Floats hyperbolic_tangent(Floats x) {
   const Floats size = magnitude(x);
   const Floats series = size * polynomial(x * x, 1.f, -1 / 3.f, 2 / 15.f, -17 / 315.f, 62 / 2835.f, -1382 / 155925.f);
-  return with_sign_of(select(size < 0.35f, series, 1.f - 2.f / (exponential(2.f * size) + 1.f)), x);
+  return with_sign_of(select(size < 0.35f, series, 1.f - 2.f / (bounded_exponential(2.f * size) + 1.f)), x);
 }
 
-// Abramowitz and Stegun, 7.1.26, and the Taylor series where that one cancels.
+// erfc of a magnitude, to 1.5e-7: Abramowitz and Stegun, 7.1.26.
+ALWAYS_INLINE Floats error_tail(Floats size) {
+  const Floats t = 1.f / (1.f + 0.3275911f * size);
+  return t * polynomial(t, 0.254829592f, -0.284496736f, 1.421413741f, -1.453152027f, 1.061405429f) * bounded_exponential(-size * size);
+}
+
+// With the Taylor series where the tail cancels.
 ALWAYS_INLINE Floats error_function(Floats x) {
-  const Floats size = magnitude(x), t = 1.f / (1.f + 0.3275911f * size);
-  const Floats tail = t * polynomial(t, 0.254829592f, -0.284496736f, 1.421413741f, -1.453152027f, 1.061405429f);
+  const Floats size = magnitude(x);
   const Floats series =
       1.12837917f * size * polynomial(x * x, 1.f, -1 / 3.f, 1 / 10.f, -1 / 42.f, 1 / 216.f, -1 / 1320.f);
-  return with_sign_of(select(size < 0.5f, series, 1.f - tail * exponential(-x * x)), x);
+  return with_sign_of(select(size < 0.5f, series, 1.f - error_tail(size)), x);
 }
 
-template <class Function>
-ALWAYS_INLINE Floats each_lane(Floats x, Function function) {
-  for (int lane = 0; lane < kLanes; ++lane) x[lane] = function(x[lane]);
-  return x;
+ALWAYS_INLINE Floats normal_distribution(Floats x) {
+  const Floats tail = 0.5f * error_tail(magnitude(x) * 0.70710678f);
+  return select(Ints(x), tail, 1.f - tail);
 }
 
 }  // namespace

@@ -1,6 +1,8 @@
 // The matrix product's inner kernel, which keeps a block of the result in registers.
 #pragma once
 
+#include <array>
+
 #include "elementary.h"
 
 namespace recexport {
@@ -12,27 +14,38 @@ constexpr int kPanelWidth = kPanelVectors * kLanes;
 // An arithmetic multiplies 32-bit words, each of which holds `kPacked` neighbours along the inner dimension.
 struct Fp32 {
   using Sum = Floats;
-  static constexpr int kPacked = 1;
+  static constexpr int kPacked = 1, kOffset = 0, kRows = 6;
   static ALWAYS_INLINE Sum add(Sum sum, Floats a, Floats b) { return sum + a * b; }
 };
 
 struct Bf16 {
   using Sum = Floats;
-  static constexpr int kPacked = 2;
+  static constexpr int kPacked = 2, kOffset = 0, kRows = 6;
   static ALWAYS_INLINE Sum add(Sum sum, Floats a, Floats b) {
     const Words x = Words(a), y = Words(b);
     return sum + Floats(x << 16) * Floats(y << 16) + Floats(x & 0xffff0000) * Floats(y & 0xffff0000);
   }
 };
 
-// Unsigned bytes on the left, signed ones on the right.
+// Bytes from -127 to 127, those on the left with `kOffset` added.
 struct Int8 {
   using Sum = Ints;
-  static constexpr int kPacked = 4;
+  static constexpr int kPacked = 4, kOffset = 0, kRows = 4;
+  // x86 multiplies unsigned bytes by signed ones. With the left's sign moved to the right, no pair of them saturates.
   static ALWAYS_INLINE Sum add(Sum sum, Floats a, Floats b) {
-    UNROLL
-    for (int bit = 0; bit < 32; bit += 8) sum += Ints(Words(a) >> bit & 255) * (Ints(Words(b) << (24 - bit)) >> 24);
+#if RECEXPORT_AVX512
+    const __m512i x = __m512i(a), y = _mm512_mask_sub_epi8(__m512i(b), _mm512_movepi8_mask(x), __m512i{}, __m512i(b));
+    return sum + Ints(_mm512_madd_epi16(_mm512_maddubs_epi16(_mm512_abs_epi8(x), y), _mm512_set1_epi16(1)));
+#elif defined(__AVX2__)
+    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(a)), _mm256_sign_epi8(__m256i(b), __m256i(a)));
+    sum += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    asm("" : "+x"(sum));  // or GCC regroups the sums, and spills them
     return sum;
+#else
+    UNROLL
+    for (int bit = 24; bit >= 0; bit -= 8) sum += (Ints(Words(a) << bit) >> 24) * (Ints(Words(b) << bit) >> 24);
+    return sum;
+#endif
   }
 };
 
@@ -47,6 +60,7 @@ struct Avx512Bf16 : Bf16 {
 };
 
 struct Avx512Vnni : Int8 {
+  static constexpr int kOffset = 128, kRows = 6;
   static ALWAYS_INLINE Sum add(Sum sum, Floats a, Floats b) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
@@ -61,57 +75,94 @@ struct Panel {
   int64_t following = 0;  // words after these that will be multiplied next
 };
 
-// `finish(row, vector, sum)` gets each vector of rows[first...] x panel. The rows are read from `start` on.
-template <class Math, int Rows, int Vectors, class Finish>
-ALWAYS_INLINE void multiply_block(const float* const* rows, int64_t first, int64_t start, Panel panel,
-                                  const Finish& finish) {
-  typename Math::Sum sums[Rows][Vectors] = {};
-  const float* left[Rows];
-  UNROLL
-  for (int r = 0; r < Rows; ++r) left[r] = rows[first + r] + start;
+// The left operand, as an address for each of its rows. They are read from `start` on.
+struct ByRows {
+  const float* const* rows;
+  int64_t start = 0;
+
+  template <int Rows>
+  ALWAYS_INLINE auto block(int64_t first) const {
+    std::array<const float*, Rows> own;
+    UNROLL
+    for (int r = 0; r < Rows; ++r) own[r] = rows[first + r] + start;
+    return [own](int r, int64_t k) __attribute__((always_inline)) { return own[r] + k; };
+  }
+};
+
+// Or for each of its columns.
+struct ByColumns {
+  const float* const* columns;
+  int64_t start = 0;
+
+  template <int Rows>
+  ALWAYS_INLINE auto block(int64_t first) const {
+    return [columns = columns, skipped = start + first](int r, int64_t k) { return columns[k] + skipped + r; };
+  }
+};
+
+// `finish(row, vector, sum)` gets each vector of left[first...] x panel.
+template <class Math, int Rows, int Vectors, class Left, class Finish>
+ALWAYS_INLINE void multiply_block(Left whole, int64_t first, Panel panel, const Finish& finish) {
+  // A small block keeps several sets of sums, or each addition would wait for the one before.
+  constexpr int kSets = Rows * Vectors <= 2 ? 4 : Rows * Vectors <= 4 ? 2 : 1;
+  typename Math::Sum sums[kSets][Rows][Vectors] = {};
+  const auto left = whole.template block<Rows>(first);
   const float* right = panel.words;
   // Each block of rows fetches its share of the next panel, a cache line for each step.
   const int64_t share = first / Rows * panel.depth * 16;
   const bool fetches = Rows >= 6 && share < panel.following;
   auto ahead = reinterpret_cast<std::uintptr_t>(right) + (fetches ? 4 * (panel.depth * panel.stride + share) : 0);
-  for (int64_t k = 0; k < panel.depth; ++k, right += panel.stride, ahead += 64) {
-    if (Rows >= 6) __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+  const auto step = [&](int set, int64_t k) __attribute__((always_inline)) {
     Floats b[Vectors];
     UNROLL
     for (int v = 0; v < Vectors; ++v) b[v] = load(right + v * kLanes);
     UNROLL
     for (int r = 0; r < Rows; ++r) {
-      const Floats a = Floats(read<std::uint32_t>(left[r] + k) + Words{});
+      const Floats a = Math::kPacked == 1 ? splat(*left(r, k)) : Floats(read<std::uint32_t>(left(r, k)) + Words{});
       UNROLL
-      for (int v = 0; v < Vectors; ++v) sums[r][v] = Math::add(sums[r][v], a, b[v]);
+      for (int v = 0; v < Vectors; ++v) sums[set][r][v] = Math::add(sums[set][r][v], a, b[v]);
     }
+    right += panel.stride;
+  };
+  int64_t k = 0;
+  if constexpr (kSets > 1) {
+    for (; k + kSets <= panel.depth; k += kSets) {
+      UNROLL
+      for (int set = 0; set < kSets; ++set) step(set, k + set);
+    }
+  }
+  for (; k < panel.depth; ++k, ahead += 64) {
+    if (Rows >= 6) __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+    step(0, k);
   }
   UNROLL
   for (int r = 0; r < Rows; ++r) {
     UNROLL
-    for (int v = 0; v < Vectors; ++v) finish(first + r, v, sums[r][v]);
+    for (int v = 0; v < Vectors; ++v) {
+      UNROLL
+      for (int set = 1; set < kSets; ++set) sums[0][r][v] += sums[set][r][v];
+      finish(first + r, v, sums[0][r][v]);
+    }
   }
 }
 
-template <class Math, int Vectors, class Finish>
-__attribute__((noinline)) void multiply_rows(const float* const* rows, int64_t count, int64_t start, Panel panel,
-                                             const Finish finish) {
-  constexpr int kRows = Vectors == kPanelVectors ? 6 : 8;
+template <class Math, int Vectors, class Left, class Finish>
+__attribute__((noinline)) void multiply_rows(Left left, int64_t count, Panel panel, const Finish finish) {
+  constexpr int kRows = Vectors == kPanelVectors ? Math::kRows : 8;
   int64_t row = 0;
   // Two blocks of four keep the multipliers busier than one of six and one of two.
-  for (; count - row >= kRows && (kRows == 8 || count - row != 8); row += kRows) {
-    multiply_block<Math, kRows, Vectors>(rows, row, start, panel, finish);
+  for (; kRows > 4 && count - row >= kRows && (kRows == 8 || count - row != 8); row += kRows) {
+    multiply_block<Math, kRows, Vectors>(left, row, panel, finish);
   }
-  for (; count - row >= 4; row += 4) multiply_block<Math, 4, Vectors>(rows, row, start, panel, finish);
-  if (count - row >= 2) multiply_block<Math, 2, Vectors>(rows, row, start, panel, finish), row += 2;
-  if (count > row) multiply_block<Math, 1, Vectors>(rows, row, start, panel, finish);
+  for (; count - row >= 4; row += 4) multiply_block<Math, 4, Vectors>(left, row, panel, finish);
+  if (count - row >= 2) multiply_block<Math, 2, Vectors>(left, row, panel, finish), row += 2;
+  if (count > row) multiply_block<Math, 1, Vectors>(left, row, panel, finish);
 }
 
-template <class Math, int Most = kPanelVectors, class Finish>
-ALWAYS_INLINE void multiply(const float* const* rows, int64_t count, int64_t start, Panel panel, int vectors,
-                            const Finish& finish) {
-  if (vectors == Most) return multiply_rows<Math, Most>(rows, count, start, panel, finish);
-  if constexpr (Most > 1) multiply<Math, Most - 1>(rows, count, start, panel, vectors, finish);
+template <class Math, int Most = kPanelVectors, class Left, class Finish>
+ALWAYS_INLINE void multiply(Left left, int64_t count, Panel panel, int vectors, const Finish& finish) {
+  if (vectors == Most) return multiply_rows<Math, Most>(left, count, panel, finish);
+  if constexpr (Most > 1) multiply<Math, Most - 1>(left, count, panel, vectors, finish);
 }
 
 ALWAYS_INLINE float dot(const float* a, const float* b, int64_t count) {

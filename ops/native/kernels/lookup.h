@@ -32,6 +32,8 @@ class Addresses {
       bags.refuse_id(*block.table, block.key, bad);
   }
 
+  void append_nothing() { *end_++ = nullptr; }
+
   void start() {
     std::fill_n(end_, kPrefetchDistance, nullptr);
     for (const Row* row = next_; row < std::min(end_, next_ + kPrefetchDistance); ++row) __builtin_prefetch(*row);
@@ -175,21 +177,38 @@ struct Pool : BySample {
   }
 };
 
+// The value that holds a step's rows as places of a [samples, width] grid, or -1 if its rows are samples.
+inline int64_t places_from(const Fields& fields, const StepScope& scope) {
+  return fields.has("places") ? scope.function.value(fields["places"]) : -1;
+}
+
+inline void check_places(const Tensor& places, int64_t rows, int64_t size) {
+  if (places.shape[0] != rows || first_outside(places, 0, rows, size) >= 0) damaged("the plan has a bad token");
+}
+
 // Each sample's sequence, cut or padded to `width` rows. An `exact` one must have that many.
 struct Padded : BySample {
   int64_t width;
   bool exact;
   float padding;
+  int64_t places;
   Blocks blocks;
   View out;
 
   Padded(const Fields& fields, StepScope& scope)
       : BySample(fields, scope), width(fields["width"].number(1, kMostElements)), exact(fields["exact"].flag()),
-        padding(fields["padding"].real()), blocks(blocks_from(fields, scope)),
-        out(fields["out"], scope, Access::write, {1, width}, {{blocks.width}}) {}
+        padding(fields["padding"].real()), places(places_from(fields, scope)), blocks(blocks_from(fields, scope)),
+        out(fields["out"], scope, Access::write, {1, places < 0 ? width : 1}, {{blocks.width}}) {}
+
+  int64_t prepare(const Frame& frame, int64_t rows) const override {
+    if (places < 0) return BySample::prepare(frame, rows);
+    check_places(frame.indices(places, 1), rows, std::max<int64_t>(frame.all_bags()[batch].samples, 0) * width);
+    return rows * kWorkPerId;
+  }
 
   void run(const Tile& tile) const override {
     const Bags& bags = tile.batches[batch];
+    if (places >= 0) return run_at_places(tile, bags);
     const auto kept = [&](const std::uint32_t* bag) { return std::min<int64_t>(bag[1] - bag[0], width); };
     for (const Block& block : blocks) {
       Addresses addresses(tile.rows * width);
@@ -212,6 +231,29 @@ struct Padded : BySample {
   }
 
  private:
+  void run_at_places(const Tile& tile, const Bags& bags) const {
+    for (const Block& block : blocks) {
+      Addresses addresses(tile.rows);
+      bool pads = false;
+      const auto for_each_token = [&](auto visit) {
+        for (int64_t row = 0; row < tile.rows; ++row) {
+          const int64_t place = index_at(tile.values[places], tile.first + row), position = place % width;
+          const auto* bag = bags.bag(block.key, place / width);
+          visit(row, bag[0] + position, bag[0] + position < bag[1]);
+        }
+      };
+      for_each_token([&](int64_t, int64_t id, bool is_there) {
+        is_there ? addresses.append(block, bags, id, 1) : addresses.append_nothing(), pads |= !is_there;
+      });
+      addresses.start();
+      copy_rows(block, addresses.take(tile.rows), tile.rows, out.at(tile), out.row_stride);
+      if (!pads || padding == 0) continue;
+      for_each_token([&](int64_t row, int64_t, bool is_there) {
+        if (!is_there) std::fill_n(out.at(tile) + row * out.row_stride + block.column, block.dim, padding);
+      });
+    }
+  }
+
   void pad(float* to, int64_t length, int64_t dim) const {
     const int64_t stride = out.strides[1], end = width;
     const Floats filler = splat(padding);
@@ -227,14 +269,15 @@ struct Rows : Step {
   std::string name;
   int64_t value = -1;  // of the ids, unless they are a constant
   Stored constant;
-  int64_t width;
+  int64_t width, places;
+  bool skips_bad_ids;
   Blocks blocks;
   View out;
 
   Rows(const Fields& fields, StepScope& scope)
       : name(fields["name"].word()), width(fields["width"].number(1, kMostElements)),
-        blocks(fields, scope.function.constants, 1),
-        out(fields["out"], scope, Access::write, {1, width}, {{blocks.width}}) {
+        places(places_from(fields, scope)), skips_bad_ids(fields["skips_bad_ids"].flag()), blocks(fields, scope.function.constants, 1),
+        out(fields["out"], scope, Access::write, {1, places < 0 ? width : 1}, {{blocks.width}}) {
     if (const Fields ids = fields["ids"]; ids.has("value")) {
       value = scope.function.value(ids["value"]);
     } else {
@@ -244,19 +287,33 @@ struct Rows : Step {
 
   int64_t prepare(const Frame& frame, int64_t rows) const override {
     const Tensor& ids = value < 0 ? constant.tensor : frame.indices(value);
-    if (elements(ids) != rows * width) bad_input(name, " has shape ", shape_text(ids), " for ", rows, " rows");
+    if (places < 0 && elements(ids) != rows * width) bad_input(name, " has shape ", shape_text(ids), " for ", rows, " rows");
+    if (places < 0) return 0;
+    check_places(frame.indices(places, 1), rows, elements(ids));
+    // An id is bad even where no token reads it.
+    for (const Block& block : blocks) {
+      if (const int64_t bad = skips_bad_ids ? -1 : first_outside(ids, 0, elements(ids), block.limit); bad >= 0) {
+        block.table->refuse_id(name, index_at(ids, bad), bad, bad / width);
+      }
+    }
     return 0;
   }
 
   void run(const Tile& tile) const override {
     const Tensor& ids = value < 0 ? constant.tensor : tile.values[value];
     for (const Block& block : blocks) {
-      Addresses addresses(tile.rows * width);
-      if (const int64_t bad = addresses.append(block, ids, tile.first * width, tile.rows * width); bad >= 0) {
-        block.table->refuse_id(name, index_at(ids, bad), bad, bad / width);
-      }
+      const int64_t each = places < 0 ? width : 1;
+      Addresses addresses(tile.rows * each);
+      const auto append = [&](int64_t first, int64_t count) {
+        if (const int64_t bad = addresses.append(block, ids, first, count); bad >= 0) {
+          block.table->refuse_id(name, index_at(ids, bad), bad, bad / width);
+        }
+      };
+      if (places < 0) append(tile.first * width, tile.rows * width);
+      for (int64_t row = 0; places >= 0 && row < tile.rows; ++row) append(index_at(tile.values[places], tile.first + row), 1);
       addresses.start();
-      for (int64_t row = 0; row < tile.rows; ++row) {
+      if (each == 1) copy_rows(block, addresses.take(tile.rows), tile.rows, out.at(tile), out.row_stride);
+      for (int64_t row = 0; each > 1 && row < tile.rows; ++row) {
         copy_rows(block, addresses.take(width), width, out.at(tile) + row * out.row_stride, out.strides[1]);
       }
     }

@@ -1,4 +1,4 @@
-// A linear layer's weights, in the order in which linear.h reads them.
+// A linear layer's weights, in the order in which layer.h reads them.
 #pragma once
 
 #include "constants.h"
@@ -14,7 +14,7 @@ struct Packed {
   int64_t inputs, outputs;
   Stored weights, bias;
   Stored scales;  // of each output's int8 weights
-  Stored sums;    // which undo the offset of the unsigned inputs
+  Stored sums;    // which undo the offset of unsigned inputs
 
   Packed(const Fields& fields, Constants& constants)
       : kind(Kind(fields["precision"].choice({"fp32", "bf16", "int8"}))) {
@@ -30,6 +30,11 @@ struct Packed {
     }
     if (outputs <= kLanes / 4 && inputs >= kLanes) kind = dots, weights = copy_of(matrix, RECEXPORT_FLOAT32);
     else pack(static_cast<const float*>(matrix.data));
+  }
+
+  Packed(Kind kind, const float* matrix, int64_t outputs, int64_t inputs, const float* biases)
+      : kind(kind), inputs(inputs), outputs(outputs), bias(one_for_each_output()) {
+    std::copy_n(biases, outputs, bias.as<float>()), pack(matrix);
   }
 
  private:

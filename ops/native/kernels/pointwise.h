@@ -1,7 +1,7 @@
-// Steps that compute each value from its own operands, or just move it. A boolean is 0 or 1.
+// Steps that compute each value from its own operands, or just move it.
 #pragma once
 
-#include "elementary.h"
+#include "functions.h"
 #include "step.h"
 
 namespace recexport {
@@ -26,80 +26,84 @@ struct Map : Step {
   void run(const Tile& tile, std::index_sequence<N...>) const {
     const int64_t count = shape.size() == 1 ? shape[0] * tile.rows : shape.back();
     const int64_t strides[] = {views[N].inner()..., views[Arity].inner()};
-    const bool dense = ((strides[N] == 1) && ... && (strides[Arity] == 1));
-    walk<Arity + 1>(tile, shape, int(shape.size()) - 1, {&views[N]..., &views[Arity]}, [&](auto at) {
-      int64_t i = 0;
-      for (; dense && i + kLanes <= count; i += kLanes) store(at[Arity] + i, function(load(at[N] + i)...));
-      for (; i < count; i += kLanes) {
-        const int lanes = lanes_at(i, count);
-        const Floats result = function(load_strided(at[N] + i * strides[N], strides[N], lanes)...);
-        store_strided(at[Arity] + i * strides[Arity], strides[Arity], result, lanes);
-      }
+    const bool dense = ((strides[N] == 1) && ...), repeats = ((strides[N] <= 1) && ...);
+    const auto each_run = [&](auto visit) {
+      walk<Arity + 1>(tile, shape, int(shape.size()) - 1, {&views[N]..., &views[Arity]}, visit);
+    };
+    if (strides[Arity] == 1 && dense) {
+      each_run([&](auto at) {
+        for_each_vector(count, [&](int64_t i, int lanes) { store(at[Arity] + i, function(load(at[N] + i, lanes)...), lanes); });
+      });
+    } else if (strides[Arity] == 1 && repeats) {
+      each_run([&](auto at) {
+        const Floats repeated[] = {splat(*at[N])...};
+        for_each_vector(count, [&](int64_t i, int lanes) {
+          store(at[Arity] + i, function((strides[N] ? load(at[N] + i, lanes) : repeated[N])...), lanes);
+        });
+      });
+    } else {
+      each_run([&](auto at) {
+        for (int64_t i = 0; i < count; i += kLanes) {
+          const int lanes = lanes_at(i, count);
+          const Floats result = function(load_strided(at[N] + i * strides[N], strides[N], lanes)...);
+          store_strided(at[Arity] + i * strides[Arity], strides[Arity], result, lanes);
+        }
+      });
+    }
+  }
+};
+
+// A copy whose last two loops are swapped in the source.
+struct Transpose : Step {
+  Loops shape;
+  View in, out;
+
+  Transpose(const Fields& fields, const StepScope& scope)
+      : shape(loops_from(fields["shape"])), in(fields["operands"].list()[0], scope, Access::read, shape),
+        out(fields["out"], scope, Access::write, shape) {}
+
+  bool applies() const {
+    const std::size_t rank = shape.size();
+    return rank > 2 && in.strides[rank - 2] == 1 && out.inner() == 1 && std::min(shape[rank - 2], shape[rank - 1]) >= 3;
+  }
+
+  void run(const Tile& tile) const override {
+    const int rank = int(shape.size());
+    walk<2>(tile, shape, rank - 2, {&in, &out}, [&](auto at) {
+      transpose(at[0], in.inner(), at[1], out.strides[rank - 2], shape[rank - 1], shape[rank - 2]);
     });
   }
 };
 
-ALWAYS_INLINE Floats truth(Ints mask) { return Floats(mask & Ints(splat(1.f))); }
-
 inline std::unique_ptr<Step> map_step(const Fields& fields, const StepScope& scope) {
-  using V = Floats;
   const std::string& name = fields["function"].word();
-#define FUNCTION(NAME, ARITY, PARAMETERS, VALUE)                                      \
-  if (name == NAME) {                                                                 \
-    const auto function = [] PARAMETERS { return VALUE; };                            \
-    return std::make_unique<Map<ARITY, decltype(function)>>(fields, scope, function); \
+  if (name == "copy" && fields["operands"].list().size() == 1) {
+    if (auto step = std::make_unique<Transpose>(fields, scope); step->applies()) return step;
   }
-#define UNARY(NAME, VALUE) FUNCTION(NAME, 1, (V x), VALUE)
-#define BINARY(NAME, VALUE) FUNCTION(NAME, 2, (V x, V y), VALUE)
-#define BY_LANE(NAME) UNARY(#NAME, each_lane(x, [](float lane) { return std::NAME(lane); }))
-  UNARY("copy", x)
-  UNARY("neg", -x)
-  UNARY("abs", magnitude(x))
-  UNARY("relu", relu(x))
-  UNARY("exp", exponential(x))
-  UNARY("sigmoid", sigmoid(x))
-  UNARY("silu", x * sigmoid(x))
-  UNARY("tanh", hyperbolic_tangent(x))
-  UNARY("erf", error_function(x))
-  UNARY("gelu", 0.5f * x * (1.f + error_function(x * 0.70710678f)))
-  UNARY("gelu_tanh", 0.5f * x * (1.f + hyperbolic_tangent(0.79788456f * (x + 0.044715f * x * x * x))))
-  BY_LANE(sqrt)
-  BY_LANE(log)
-  BY_LANE(log1p)
-  BINARY("add", x + y)
-  BINARY("sub", x - y)
-  BINARY("mul", x * y)
-  BINARY("div", x / y)
-  BINARY("maximum", maximum(x, y))
-  BINARY("minimum", minimum(x, y))
-  BINARY("prelu", select(x > 0.f, x, x * y))
-  BINARY("eq", truth(x == y))
-  BINARY("ne", truth(x != y))
-  BINARY("lt", truth(x < y))
-  BINARY("le", truth(x <= y))
-  BINARY("gt", truth(x > y))
-  BINARY("ge", truth(x >= y))
-  FUNCTION("where", 3, (V x, V y, V z), select(x != 0.f, y, z))
-  FUNCTION("muladd", 3, (V x, V y, V z), x * y + z)
-#undef BY_LANE
-#undef BINARY
-#undef UNARY
-#undef FUNCTION
-  fields.refuse("has the unknown function " + name);
+  std::unique_ptr<Step> step;
+  with_function(name, [&](auto arity, auto function) {
+    step = std::make_unique<Map<decltype(arity)::value, decltype(function)>>(fields, scope, function);
+  });
+  if (!step) fields.refuse("has the unknown function " + name);
+  return step;
 }
 
-// Each sample's row of another tensor, by an index: the expansion of what was computed once for many.
+// Rows of another tensor, by `count` indices for each sample. With a "fill", a negative index stands for that number.
 struct GatherRows : Step {
-  int64_t source, index, width;
+  int64_t source, index, width, count;
+  std::optional<float> fill;
   View out;
 
   GatherRows(const Fields& fields, const StepScope& scope)
       : source(scope.function.value(fields["source"])), index(scope.function.value(fields["index"])),
-        width(fields["width"].number(1)), out(fields["out"], scope, Access::write, {1}, {{width}}) {}
+        width(fields["width"].number(1)), count(fields.has("count") ? fields["count"].number(1, kMostElements) : 1),
+        out(fields["out"], scope, Access::write, {1}, {{times(count, width)}}) {
+    if (fields.has("fill")) fill = fields["fill"].real();
+  }
 
   int64_t prepare(const Frame& frame, int64_t rows) const override {
     const Tensor& from = frame.at(source);
-    if (frame.indices(index, 1).shape[0] != rows || from.rank == 0 || elements(from) / width != from.shape[0]) {
+    if (elements(frame.indices(index)) != rows * count || from.rank == 0 || elements(from) / width != from.shape[0]) {
       bad_input("the batch does not fit the model's shapes: it repeats rows of ", type_text(from));
     }
     return 0;
@@ -107,17 +111,28 @@ struct GatherRows : Step {
 
   void run(const Tile& tile) const override {
     const Tensor& from = tile.values[source];
-    const int64_t pitch = width * element_size(from.dtype);
-    for (int64_t row = 0; row < tile.rows; ++row) {
-      const int64_t chosen = index_at(tile.values[index], tile.first + row);
-      if (chosen < 0 || chosen >= from.shape[0]) {
-        bad_input("index ", chosen, " at position ", tile.first + row, " is outside its ", from.shape[0], " rows");
+    const int64_t size = width, held = from.shape[0], pitch = size * element_size(from.dtype);
+    const auto* const data = static_cast<const char*>(from.data);
+    const bool is_float = from.dtype == RECEXPORT_FLOAT32;
+    with_indices(tile.values[index], [&](auto* indices) {
+      indices += tile.first * count;
+      float* row = out.at(tile);
+      for (int64_t sample = 0; sample < tile.rows; ++sample, row += out.row_stride) {
+        for (float *to = row, *end = row + count * size; to < end; to += size) {
+          const int64_t chosen = *indices++;
+          if (chosen < 0 && fill) {
+            for_each_vector(size, [&](int64_t at, int lanes) { store(to + at, splat(*fill), lanes); });
+          } else if (chosen < 0 || chosen >= held) {
+            bad_input("index ", chosen, " at position ", tile.first + sample, " is outside its ", held, " rows");
+          } else if (is_float) {
+            const auto* values = reinterpret_cast<const float*>(data + chosen * pitch);
+            for_each_vector(size, [&](int64_t at, int lanes) { store(to + at, load(values + at, lanes), lanes); });
+          } else {
+            convert(data + chosen * pitch, from.dtype, to, RECEXPORT_FLOAT32, size);
+          }
+        }
       }
-      const char* values = static_cast<const char*>(from.data) + chosen * pitch;
-      float* to = out.at(tile) + row * out.row_stride;
-      if (from.dtype == RECEXPORT_FLOAT32) std::memmove(to, values, pitch);
-      else convert(values, from.dtype, to, RECEXPORT_FLOAT32, width);
-    }
+    });
   }
 };
 

@@ -1,8 +1,10 @@
-// Products of two matrices that both belong to the sample.
+// Products of two matrices, neither of which is packed.
 #pragma once
 
 #include "gemm.h"
 #include "step.h"
+#include "strided.h"
+#include "tasks.h"
 
 namespace recexport {
 namespace {
@@ -13,7 +15,13 @@ inline void multiply_plain(const float* const* left, int64_t rows, Panel right, 
   for (int64_t column = 0; column < columns; column += kPanelWidth) {
     const int64_t width = std::min<int64_t>(kPanelWidth, columns - column);
     const Panel panel{right.words + column, right.stride, right.depth};
-    multiply<Fp32>(left, rows, 0, panel, int(ceil_div(width, kLanes)), [=](int64_t row, int vector, Floats sum) {
+    if (width % kLanes == 0) {
+      multiply<Fp32>(ByRows{left}, rows, panel, int(width / kLanes), [=](int64_t row, int vector, Floats sum) {
+        store(out + row * stride + column + vector * kLanes, sum);
+      });
+      continue;
+    }
+    multiply<Fp32>(ByRows{left}, rows, panel, int(ceil_div(width, kLanes)), [=](int64_t row, int vector, Floats sum) {
       store(out + row * stride + column + vector * kLanes, sum, lanes_at(vector * kLanes, width));
     });
   }
@@ -26,6 +34,62 @@ inline const float* const* row_addresses(const float* first, int64_t stride, int
   return rows;
 }
 
+// The right operand with rows of whole vectors. Either its rows or its columns lie without gaps.
+inline Panel panel_of(const float* right, int64_t stride, int64_t column_stride, int64_t depth, int64_t columns) {
+  const int64_t pitch = round_up(columns, kLanes);
+  if (column_stride == 1 && pitch == columns) return {right, stride, depth};
+  static thread_local Reusable<float> memory;
+  float* padded = memory.with_room_for(depth * pitch);
+  if (column_stride != 1) transpose(right, column_stride, padded, pitch, columns, depth);
+  for (int64_t k = 0; column_stride == 1 && k < depth; ++k) {
+    for_each_vector(columns, [&](int64_t at, int lanes) { store(padded + k * pitch + at, load(right + k * stride + at, lanes)); });
+  }
+  return {padded, pitch, depth};
+}
+
+// Of whole tensors, whose sizes may all vary. The left one's rows have no gaps.
+struct WholeMatmul : Call {
+  Result result;
+  Expression depth;
+  Operand left, right;
+
+  WholeMatmul(const Fields& fields, Scope& scope)
+      : result(fields, scope), depth(fields["depth"], scope), left(fields["left"], scope, result.rank()),
+        right(fields["right"], scope, result.rank()) {
+    fields.require(result.rank() >= 2 && result.dtype == RECEXPORT_FLOAT32, "gives no matrices of floats");
+  }
+
+  void run(Frame& frame) const override {
+    const Tensor& out = frame.define(result.value, result.like(frame));
+    const int stack = out.rank - 2;
+    const int64_t rows = out.shape[stack], columns = out.shape[stack + 1], inner = depth(frame);
+    if (!elements(out) || !inner) return void(std::memset(out.data, 0, bytes_of(out)));
+    bounded({nullptr, 0, 2, {inner, columns}});
+    Tensor of_left = out, of_right = out;
+    of_left.shape[stack + 1] = of_right.shape[stack] = inner;
+    const Strided a = left.over(of_left, frame), b = right.over(of_right, frame);
+    const int64_t column_stride = columns == 1 ? 1 : b.strides[stack + 1] / 4;
+    if (a.dtype != out.dtype || b.dtype != out.dtype || (inner > 1 && (a.strides[stack + 1] != 4 || (column_stride != 1 && b.strides[stack] != 4)))) {
+      damaged("the plan multiplies matrices with gaps");
+    }
+    constexpr int64_t kRows = 96;
+    const int64_t blocks = ceil_div(rows, kRows), count = elements(out) / (rows * columns) * blocks;
+    run_tasks(frame.team, threads_for(frame.team, double(elements(out)) * double(inner)), count, [&] {
+      return [&](int64_t task) {
+        const int64_t matrix = task / blocks, first = task % blocks * kRows, some = std::min(kRows, rows - first);
+        const char *x = a.data + first * a.strides[stack], *y = b.data;
+        for (int64_t dim = stack - 1, rest = matrix; dim >= 0; rest /= out.shape[dim--]) {
+          x += rest % out.shape[dim] * a.strides[dim], y += rest % out.shape[dim] * b.strides[dim];
+        }
+        multiply_plain(row_addresses(reinterpret_cast<const float*>(x), a.strides[stack] / 4, some), some,
+                       panel_of(reinterpret_cast<const float*>(y), b.strides[stack] / 4, column_stride, inner, columns), columns,
+                       static_cast<float*>(out.data) + (matrix * rows + first) * columns, columns);
+      };
+    });
+  }
+};
+
+// Of each sample's own matrices.
 struct Matmul : Step {
   int64_t rows, depth, columns;
   int64_t left_stride, right_stride, right_column_stride, out_stride;
@@ -43,18 +107,8 @@ struct Matmul : Step {
         out(fields["out"], scope, Access::write, shape, {{rows, out_stride}, {columns}}) {}
 
   void run(const Tile& tile) const override {
-    static thread_local Reusable<float> memory;
-    const int64_t pitch = round_up(columns, kLanes);
-    float* padded = memory.with_room_for(depth * pitch);
     walk<3>(tile, shape, int(shape.size()), {&left, &right, &out}, [&](auto at) {
-      Panel panel{padded, pitch, depth};
-      if (right_column_stride != 1) {
-        transpose(at[1], right_column_stride, padded, pitch, columns, depth);
-      } else if (pitch != columns) {
-        for (int64_t k = 0; k < depth; ++k) std::copy_n(at[1] + k * right_stride, columns, padded + k * pitch);
-      } else {
-        panel = {at[1], right_stride, depth};
-      }
+      const Panel panel = panel_of(at[1], right_stride, right_column_stride, depth, columns);
       multiply_plain(row_addresses(at[0], left_stride, rows), rows, panel, columns, at[2], out_stride);
     });
   }

@@ -1,57 +1,91 @@
-// One direction of a GRU or an LSTM layer. The inputs' share of the gates has been computed for all positions at once.
+// One direction of a GRU or an LSTM layer, over each sample's own tokens. The inputs' share of the gates has been
+// computed for all of them at once.
 #pragma once
 
-#include "linear.h"
+#include <numeric>
+
+#include "layer.h"
+#include "tasks.h"
+#include "tokens.h"
 
 namespace recexport {
 namespace {
 
-struct Recurrent : Step {
-  bool is_lstm, is_reversed;
-  int64_t length, width, gate_count, state_size;
-  Linear product;  // from the hidden state to its share of the gates
-  View given, own, state, out;
+// A state is the hidden values, and in an LSTM then the cell's. The result is the state after each token.
+class Recurrent : public Call {
+ public:
+  Recurrent(const Fields& fields, Scope& scope)
+      : is_lstm_(fields["cell"].choice({"gru", "lstm"})), is_reversed_(fields["is_reversed"].flag()),
+        layer_(fields, scope.constants), width_(layer_.inputs), state_size_(width_ << is_lstm_),
+        value_(scope.value(fields["value"])), samples_(fields["samples"], scope), tokens_(fields["tokens"], scope),
+        gates_(fields["gates"], scope), states_(fields["state"], scope) {
+    fields.require(layer_.outputs == (3 + is_lstm_) * width_, "has other gates than its cell");
+  }
 
-  Recurrent(const Fields& fields, StepScope& scope)
-      : is_lstm(fields["cell"].choice({"gru", "lstm"})), is_reversed(fields["is_reversed"].flag()),
-        length(fields["length"].number(1, kMostElements)), width(fields["width"].number(1, kMostElements)),
-        gate_count(3 + is_lstm), state_size(width << is_lstm), product(fields["product"], scope),
-        given(fields["given"], scope, Access::read, {1, length}, {{gate_count * width}}),
-        own(fields["own"], scope, Access::read, {1}, {{gate_count * width}}),
-        state(fields["state"], scope, Access::write, {1}, {{state_size}}),
-        out(fields["out"], scope, Access::write, {1, length}, {{state_size}}) {}
-
-  void run(const Tile& tile) const override {
-    for (int64_t turn = 0; turn < length; ++turn) {
-      const int64_t position = is_reversed ? length - 1 - turn : turn;
-      product.run(tile);
-      for (int64_t row = 0; row < tile.rows; ++row) {
-        advance(given.at(tile) + row * given.row_stride + position * given.strides[1],
-                own.at(tile) + row * own.row_stride, state.at(tile) + row * state.row_stride,
-                out.at(tile) + row * out.row_stride + position * out.strides[1]);
-      }
-    }
+  void run(Frame& frame) const override {
+    const Tokens tokens(tokens_, samples_(frame), frame);
+    const TokenRows given(gates_, tokens.count, layer_.outputs, frame), firsts(states_, tokens.samples, state_size_, frame);
+    auto* const out = static_cast<float*>(frame.define(value_, bounded({nullptr, RECEXPORT_FLOAT32, 2, {tokens.count, state_size_}})).data);
+    if (!tokens.count) return;
+    // Samples of about one length go together, so that their product keeps its rows to the end.
+    auto* const order = static_cast<int64_t*>(frame.temporary(vector_of(RECEXPORT_INT64, tokens.samples)).data);
+    std::iota(order, order + tokens.samples, 0);
+    std::sort(order, order + tokens.samples, [&](int64_t a, int64_t b) { return tokens.length(a) > tokens.length(b); });
+    const int threads = threads_for(frame.team, double(tokens.count) * double(layer_.outputs * (width_ + 32)));
+    const int64_t together = std::clamp<int64_t>(round_up(tokens.samples / (4 * threads), 6), 6, kMostTogether);
+    run_tasks(frame.team, threads, ceil_div(tokens.samples, together), [&] {
+      static thread_local Reusable<float> memory;
+      return [&, own = memory.with_room_for(together * layer_.outputs)](int64_t group) {
+        const int64_t* const samples = order + group * together;
+        int64_t count = std::min(together, tokens.samples - group * together);
+        const float* states[kMostTogether];
+        float* shares[kMostTogether];
+        for (int64_t at = 0; at < count; ++at) states[at] = firsts[samples[at]], shares[at] = own + at * layer_.outputs;
+        for (int64_t turn = 0; turn < tokens.length(samples[0]); ++turn) {
+          while (turn >= tokens.length(samples[count - 1])) --count;
+          layer_.run({states, nullptr, shares, count});
+          for (int64_t at = 0; at < count; ++at) {
+            const int64_t token = is_reversed_ ? tokens.first(samples[at] + 1) - 1 - turn : tokens.first(samples[at]) + turn;
+            advance(given[token], shares[at], states[at], out + token * state_size_);
+            states[at] = out + token * state_size_;
+          }
+        }
+      };
+    });
   }
 
  private:
-  // An LSTM's state is its hidden values, and then its cell's.
-  ALWAYS_INLINE void advance(const float* from_input, const float* from_state, float* kept, float* to) const {
-    for (int64_t at = 0; at < width; at += kLanes) {
-      const int lanes = lanes_at(at, width);
+  static constexpr int64_t kMostTogether = 24;
+
+  // The gates come first, in a loop of their own, so that many are under way at once.
+  void advance(const float* from_input, float* from_state, const float* kept, float* to) const {
+    const int64_t width = width_;
+    const auto squash = [&](int64_t first, int64_t count) {
+      for_each_vector(count, [&](int64_t at, int lanes) {
+        store(from_state + first + at, sigmoid(load(from_input + first + at, lanes) + load(from_state + first + at, lanes)), lanes);
+      });
+    };
+    squash(0, 2 * width);
+    if (is_lstm_) squash(3 * width, width);
+    for_each_vector(width, [&](int64_t at, int lanes) {
       const auto part = [&](const float* parts, int number) { return load(parts + number * width + at, lanes); };
-      const auto gate = [&](int number) { return part(from_input, number) + part(from_state, number); };
-      Floats hidden;
-      if (is_lstm) {
-        const Floats cell = sigmoid(gate(1)) * part(kept, 1) + sigmoid(gate(0)) * hyperbolic_tangent(gate(2));
-        hidden = sigmoid(gate(3)) * hyperbolic_tangent(cell);
-        store(kept + width + at, cell, lanes), store(to + width + at, cell, lanes);
+      if (is_lstm_) {
+        const Floats fresh = hyperbolic_tangent(part(from_input, 2) + part(from_state, 2));
+        const Floats cell = part(from_state, 1) * part(kept, 1) + part(from_state, 0) * fresh;
+        store(to + width + at, cell, lanes), store(to + at, part(from_state, 3) * hyperbolic_tangent(cell), lanes);
       } else {
-        const Floats fresh = hyperbolic_tangent(part(from_input, 2) + sigmoid(gate(0)) * part(from_state, 2));
-        hidden = (part(kept, 0) - fresh) * sigmoid(gate(1)) + fresh;
+        const Floats fresh = hyperbolic_tangent(part(from_input, 2) + part(from_state, 0) * part(from_state, 2));
+        store(to + at, (part(kept, 0) - fresh) * part(from_state, 1) + fresh, lanes);
       }
-      store(kept + at, hidden, lanes), store(to + at, hidden, lanes);
-    }
+    });
   }
+
+  bool is_lstm_, is_reversed_;
+  Layer layer_;  // from the hidden values to their share of the gates
+  int64_t width_, state_size_, value_;
+  Expression samples_;
+  Tokens::Source tokens_;
+  TokenRows::Source gates_, states_;
 };
 
 }  // namespace

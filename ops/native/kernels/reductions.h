@@ -76,8 +76,25 @@ struct Reduce : Step {
   }
 };
 
+// A `safe` one is as in attention, where a row that is all masked gives zeros rather than NaN.
+ALWAYS_INLINE void softmax_of(const float* from, float* to, int64_t length, bool is_safe) {
+  const auto scores = [&](int64_t at, int lanes) {
+    return lanes == kLanes ? load(from + at) : select(lane_numbers() < lanes, load(from + at, lanes), splat(-INFINITY));
+  };
+  Floats most = splat(-INFINITY), total{};
+  for_each_vector(length, [&](int64_t at, int lanes) { most = larger(scores(at, lanes), most); });
+  const float peak = fold(most, [](Floats x, Floats y) { return larger(x, y); });
+  const bool is_empty = is_safe && peak == -INFINITY;
+  for_each_vector(length, [&](int64_t at, int lanes) {
+    const Floats weights = bounded_exponential(scores(at, lanes) - (is_empty ? 0.f : peak));
+    store(to + at, weights, lanes), total += weights;
+  });
+  const float sum = sum_of(total), scale = is_empty ? sum : 1.f / sum;
+  for_each_vector(length, [&](int64_t at, int lanes) { store(to + at, load(to + at, lanes) * scale, lanes); });
+}
+
 struct Softmax : Step {
-  bool is_safe;  // as in attention, where a row that is all masked gives zeros rather than NaN
+  bool is_safe;
   int64_t length;
   Loops shape;
   View in, out;
@@ -88,22 +105,94 @@ struct Softmax : Step {
         out(fields["out"], scope, Access::write, shape, {{length}}) {}
 
   void run(const Tile& tile) const override {
-    walk<2>(tile, shape, int(shape.size()), {&in, &out}, [&](auto at) {
-      const auto scores = [&](int64_t i) {
-        const int lanes = lanes_at(i, length);
-        return select(lane_numbers() < lanes, load(at[0] + i, lanes), splat(-INFINITY));
-      };
-      Floats most = splat(-INFINITY), total{};
-      for (int64_t i = 0; i < length; i += kLanes) most = maximum(most, scores(i));
-      const float peak = fold(most, [](Floats x, Floats y) { return maximum(x, y); });
-      if (is_safe && peak == -INFINITY) return void(std::fill_n(at[1], length, 0.f));
-      for (int64_t i = 0; i < length; i += kLanes) {
-        const Floats weights = exponential(scores(i) - peak);
-        store(at[1] + i, weights, lanes_at(i, length)), total += weights;
+    walk<2>(tile, shape, int(shape.size()), {&in, &out}, [&](auto at) { softmax_of(at[0], at[1], length, is_safe); });
+  }
+};
+
+struct LayerNorm : Step {
+  int64_t length;
+  float epsilon;
+  Loops shape;
+  View in, weight, bias, out;
+
+  LayerNorm(const Fields& fields, const StepScope& scope)
+      : length(fields["length"].number(1)), epsilon(fields["epsilon"].real()), shape(loops_from(fields["shape"])),
+        in(fields["source"], scope, Access::read, shape, {{length}}), weight(fields["weight"], scope, Access::read, shape, {{length}}),
+        bias(fields["bias"], scope, Access::read, shape, {{length}}), out(fields["out"], scope, Access::write, shape, {{length}}) {}
+
+  // Four rows go together, since each sum of one row would wait for the one before.
+  void run(const Tile& tile) const override {
+    std::array<float*, 4> rows[4];
+    int count = 0;
+    walk<4>(tile, shape, int(shape.size()), {&in, &weight, &bias, &out}, [&](auto at) {
+      if (rows[count++] = at; count == 4) normalise(rows, std::exchange(count, 0));
+    });
+    std::fill(rows + count, rows + 4, rows[0]);
+    if (count) normalise(rows, count);
+  }
+
+ private:
+  __attribute__((noinline)) void normalise(const std::array<float*, 4>* rows, int count) const {
+    const int64_t size = length;
+    Floats sums[4] = {}, squares[4] = {};
+    for_each_vector(size, [&](int64_t at, int lanes) {
+      UNROLL
+      for (int r = 0; r < 4; ++r) sums[r] += load(rows[r][0] + at, lanes);
+    });
+    const Floats means = four_sums(sums) / float(size);
+    for_each_vector(size, [&](int64_t at, int lanes) {
+      UNROLL
+      for (int r = 0; r < 4; ++r) {
+        Floats centred = load(rows[r][0] + at, lanes) - means[r];
+        if (lanes < kLanes) centred = select(lane_numbers() < lanes, centred, Floats{});
+        squares[r] += centred * centred;
       }
-      const float scale = 1.f / sum_of(total);
-      for (int64_t i = 0; i < length; i += kLanes)
-        store(at[1] + i, load(at[1] + i, lanes_at(i, length)) * scale, lanes_at(i, length));
+    });
+    const Floats scales = 1.f / square_root(four_sums(squares) / float(size) + epsilon);
+    for (int r = 0; r < count; ++r) {
+      const std::array<float*, 4> own = rows[r];
+      const float mean = means[r], scale = scales[r];
+      for_each_vector(size, [&](int64_t at, int lanes) {
+        const Floats scaled = (load(own[0] + at, lanes) - mean) * scale;
+        store(own[3] + at, scaled * load(own[1] + at, lanes) + load(own[2] + at, lanes), lanes);
+      });
+    }
+  }
+};
+
+// The k largest along a dimension, in falling order, as in k-max pooling. Lanes are neighbouring results.
+struct Largest : Step {
+  static constexpr int64_t kMost = 64;
+  int64_t length, k, source_stride, out_stride;
+  Loops shape;
+  View in, out;
+
+  Largest(const Fields& fields, const StepScope& scope)
+      : length(fields["length"].number(1, kMostElements)), k(fields["k"].number(1, std::min(length, kMost))),
+        source_stride(fields["source_stride"].number()), out_stride(fields["out_stride"].number()),
+        shape(loops_from(fields["shape"])), in(fields["source"], scope, Access::read, shape, {{length, source_stride}}),
+        out(fields["out"], scope, Access::write, shape, {{k, out_stride}}) {}
+
+  void run(const Tile& tile) const override {
+    const int64_t count = shape.size() == 1 ? shape[0] * tile.rows : shape.back();
+    // These integers are in the order of their floats, with NaN as the largest. It is its own inverse.
+    const auto ordered = [](Ints bits) { return bits ^ Ints(Words(bits >> 31) >> 1); };
+    walk<2>(tile, shape, int(shape.size()) - 1, {&in, &out}, [&](auto at) {
+      for_each_vector(count, [&](int64_t first, int lanes) {
+        Ints best[kMost];
+        for (int64_t step = 0; step < length; ++step) {
+          const Floats values = load_strided(at[0] + step * source_stride + first * in.inner(), in.inner(), lanes);
+          Ints next = ordered(Ints(select(values != values, splat(NAN), values)));
+          for (int64_t place = 0; place < std::min(step, k); ++place) {
+            const Ints held = best[place];
+            best[place] = held > next ? held : next, next = held > next ? next : held;
+          }
+          if (step < k) best[step] = next;
+        }
+        for (int64_t place = 0; place < k; ++place) {
+          store_strided(at[1] + place * out_stride + first * out.inner(), out.inner(), Floats(ordered(best[place])), lanes);
+        }
+      });
     });
   }
 };

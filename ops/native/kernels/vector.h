@@ -40,7 +40,26 @@ ALWAYS_INLINE Floats load(const float* from) { return read<Floats>(from); }
 ALWAYS_INLINE void store(float* to, Floats values) { std::memcpy(to, &values, sizeof values); }
 ALWAYS_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 ALWAYS_INLINE Floats select(Ints mask, Floats yes, Floats no) {
-  return Floats((mask & Ints(yes)) | (~mask & Ints(no)));
+  return mask < 0 ? yes : no;
+}
+
+// Whether a comparison holds in any lane.
+ALWAYS_INLINE bool any_of(Ints mask) {
+#if RECEXPORT_AVX512
+  return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(__m256(mask));
+#else
+  return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
+}
+
+// Calls `visit(at, lanes)` for each vector of `count` values. The compiler knows that all but the last are whole.
+template <class Visit>
+ALWAYS_INLINE void for_each_vector(int64_t count, Visit visit) {
+  int64_t at = 0;
+  for (; at + kLanes <= count; at += kLanes) visit(at, kLanes);
+  if (at < count) visit(at, int(count - at));
 }
 
 // The first `count` lanes alone touch memory. The others load as zero.
@@ -49,9 +68,13 @@ ALWAYS_INLINE Floats load(const void* from, int count) {
   return Floats(_mm512_maskz_loadu_ps(__mmask16((1u << count) - 1), from));
 #else
   if (count == kLanes) return read<Floats>(from);
+#if defined(__AVX2__)
+  return Floats(_mm256_maskload_ps(static_cast<const float*>(from), __m256i(Ints{0, 1, 2, 3, 4, 5, 6, 7} < count)));
+#else
   Floats values{};
   for (int lane = 0; lane < count; ++lane) values[lane] = read<float>(static_cast<const char*>(from) + 4 * lane);
   return values;
+#endif
 #endif
 }
 
@@ -60,7 +83,27 @@ ALWAYS_INLINE void store(float* to, Floats values, int count) {
   _mm512_mask_storeu_ps(to, __mmask16((1u << count) - 1), __m512(values));
 #else
   if (count == kLanes) return store(to, values);
+#if defined(__AVX2__)
+  // In pieces, since a masked store is slow on AMD's CPUs.
+  __m128 part = _mm256_castps256_ps128(__m256(values));
+  if (count & 4) _mm_storeu_ps(to, part), to += 4, part = _mm256_extractf128_ps(__m256(values), 1);
+  if (count & 2) std::memcpy(to, &part, 8), to += 2, part = _mm_movehl_ps(part, part);
+  if (count & 1) _mm_store_ss(to, part);
+#else
   for (int lane = 0; lane < count; ++lane) to[lane] = values[lane];
+#endif
+#endif
+}
+
+ALWAYS_INLINE void store_low_bytes(char* to, Ints values) {
+#if defined(__AVX2__) && !RECEXPORT_AVX512
+  const __m256i packed = _mm256_shuffle_epi8(__m256i(values), _mm256_set1_epi32(0x0c080400));
+  const __m128i both = _mm_unpacklo_epi32(_mm256_castsi256_si128(packed), _mm256_extracti128_si256(packed, 1));
+  std::memcpy(to, &both, kLanes);
+#else
+  typedef std::uint8_t Bytes __attribute__((vector_size(kLanes)));
+  const Bytes narrow = __builtin_convertvector(values, Bytes);
+  std::memcpy(to, &narrow, kLanes);
 #endif
 }
 
@@ -136,38 +179,75 @@ ALWAYS_INLINE float sum_of(Floats values) {
   return fold(values, [](Floats a, Floats b) { return a + b; });
 }
 
-template <int Half>
-struct Interleave {
-  static constexpr int from(int lane) { return lane / 2 + lane % 2 * kLanes + Half * kLanes / 2; }
+// Within each four lanes, takes `Run` lanes of a and then of b in turn, from their first or their second half.
+template <int Run, int Half>
+struct Unpack {
+  static constexpr int from(int lane) {
+    return lane / 4 * 4 + Half * 2 + (Run == 1 ? lane % 4 / 2 : lane % 2) + lane / Run % 2 * kLanes;
+  }
 };
 
-// to[j * to_stride + i] = from[i * from_stride + j], for i < rows and j < columns.
-inline void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride, int64_t rows,
-                      int64_t columns) {
+// The lanes of a and then of b that lie in even, or in odd, runs of `Run`.
+template <int Run, int Odd>
+struct Alternate {
+  static constexpr int from(int lane) { return (lane & Run ? lane - Run + kLanes : lane) + Odd * Run; }
+};
+
+// Transposes each four lanes of four vectors.
+ALWAYS_INLINE void transpose_fours(Floats* rows) {
+  const Floats a = shuffle<Unpack<1, 0>>(rows[0], rows[1]), b = shuffle<Unpack<1, 1>>(rows[0], rows[1]);
+  const Floats c = shuffle<Unpack<1, 0>>(rows[2], rows[3]), d = shuffle<Unpack<1, 1>>(rows[2], rows[3]);
+  rows[0] = shuffle<Unpack<2, 0>>(a, c), rows[1] = shuffle<Unpack<2, 1>>(a, c);
+  rows[2] = shuffle<Unpack<2, 0>>(b, d), rows[3] = shuffle<Unpack<2, 1>>(b, d);
+}
+
+// The first four lanes are the sums of four vectors.
+ALWAYS_INLINE Floats four_sums(Floats* rows) {
+  transpose_fours(rows);
+  Floats sums = (rows[0] + rows[1]) + (rows[2] + rows[3]);
+  if constexpr (kLanes > 8) sums += shuffle<Swap<kLanes / 2>>(sums, sums);
+  if constexpr (kLanes > 4) sums += shuffle<Swap<4>>(sums, sums);
+  return sums;
+}
+
+template <int Run = 4>
+ALWAYS_INLINE void transpose_runs(Floats* rows) {
+  if constexpr (Run < kLanes) {
+    UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      if (i & Run) continue;
+      const Floats a = rows[i], b = rows[i + Run];
+      rows[i] = shuffle<Alternate<Run, 0>>(a, b), rows[i + Run] = shuffle<Alternate<Run, 1>>(a, b);
+    }
+    transpose_runs<2 * Run>(rows);
+  }
+}
+
+// to[j * to_stride + i] = row_at(i)[j], for i < rows and j < columns.
+template <class RowAt>
+void transpose_rows(RowAt row_at, float* to, int64_t to_stride, int64_t rows, int64_t columns) {
+  const auto move_block = [&](int64_t row, int64_t column, int height, int width) __attribute__((always_inline)) {
+    Floats block[kLanes];
+    UNROLL
+    for (int i = 0; i < kLanes; ++i) block[i] = i < height ? load(row_at(row + i) + column, width) : Floats{};
+    UNROLL
+    for (int i = 0; i < kLanes; i += 4) transpose_fours(block + i);
+    transpose_runs(block);
+    UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      if (i < width) store(to + (column + i) * to_stride + row, block[i], height);
+    }
+  };
   for (int64_t row = 0; row < rows; row += kLanes) {
     for (int64_t column = 0; column < columns; column += kLanes) {
-      const int height = lanes_at(row, rows), width = lanes_at(column, columns);
-      Floats block[kLanes], next[kLanes];
-      UNROLL
-      for (int i = 0; i < kLanes; ++i) {
-        block[i] = i < height ? load(from + (row + i) * from_stride + column, width) : Floats{};
-      }
-      UNROLL
-      for (int stage = 1; stage < kLanes; stage *= 2) {
-        UNROLL
-        for (int i = 0; i < kLanes / 2; ++i) {
-          next[2 * i] = shuffle<Interleave<0>>(block[i], block[i + kLanes / 2]);
-          next[2 * i + 1] = shuffle<Interleave<1>>(block[i], block[i + kLanes / 2]);
-        }
-        UNROLL
-        for (int i = 0; i < kLanes; ++i) block[i] = next[i];
-      }
-      UNROLL
-      for (int i = 0; i < kLanes; ++i) {
-        if (i < width) store(to + (column + i) * to_stride + row, block[i], height);
-      }
+      if (row + kLanes <= rows && column + kLanes <= columns) move_block(row, column, kLanes, kLanes);
+      else move_block(row, column, lanes_at(row, rows), lanes_at(column, columns));
     }
   }
+}
+
+inline void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride, int64_t rows, int64_t columns) {
+  transpose_rows([=](int64_t row) { return from + row * from_stride; }, to, to_stride, rows, columns);
 }
 
 }  // namespace

@@ -3,9 +3,7 @@
 #include "frame.h"
 
 namespace recexport {
-namespace {
 
-// The first position of a value outside [0, limit), or -1.
 int64_t first_outside(const Tensor& tensor, int64_t first, int64_t count, int64_t limit) {
   std::uint64_t signs = 0;  // a form that any CPU's vectors can do
   with_indices(tensor, [&](auto* values) {
@@ -18,8 +16,6 @@ int64_t first_outside(const Tensor& tensor, int64_t first, int64_t count, int64_
   while (index_at(tensor, first) >= 0 && index_at(tensor, first) < limit) ++first;
   return first;
 }
-
-}  // namespace
 
 Batch::Batch(const Fields& fields, Scope& scope)
     : keys(fields["keys"].words()), ids(scope.value(fields["ids"])), lengths(scope.value(fields["lengths"])),

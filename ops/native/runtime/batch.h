@@ -22,6 +22,9 @@ struct Batch {
   Batch(const Fields& fields, Scope& scope);
 };
 
+// The first position of a value outside [0, limit), or -1.
+int64_t first_outside(const Tensor& tensor, int64_t first, int64_t count, int64_t limit);
+
 // Key k has the bags from first_bag[k] to first_bag[k + 1]. Without strides, each key has as many.
 void find_first_bags(const std::vector<std::string>& keys, const Tensor* strides, int64_t bags, int64_t* first_bag);
 // Refuses lengths that do not cut `count` ids into bags.

@@ -5,13 +5,15 @@
 
 namespace recexport {
 
-// A number, a dimension of a value, or an operator of Python on others.
+// A number, a dimension of a value, a value's only element, or an operator of Python on others.
 class Expression {
  public:
   Expression(const Fields& fields, const Scope& scope, int depth = 0) {
     fields.require(depth < 256, "is nested too deeply");
     if (fields.is_number()) {
       kind_ = number, number_ = fields.number(INT64_MIN, INT64_MAX);
+    } else if (fields.has("element_of")) {
+      kind_ = element, number_ = scope.value(fields["element_of"]);
     } else if (fields.has("value")) {
       kind_ = size, number_ = scope.value(fields["value"]), dim_ = int(fields["dim"].index(RECEXPORT_MAX_RANK));
     } else {
@@ -24,6 +26,13 @@ class Expression {
 
   int64_t operator()(const Frame& frame) const {
     if (kind_ == number) return number_;
+    if (kind_ == element) {
+      const Tensor& value = frame.at(number_);
+      if (elements(value) != 1) bad_input("the batch does not fit the model's shapes: ", type_text(value), " is no number");
+      int64_t found;
+      convert(value.data, value.dtype, &found, RECEXPORT_INT64, 1);
+      return found;
+    }
     if (kind_ == size) {
       const Tensor& value = frame.at(number_);
       if (dim_ >= value.rank) damaged("the plan reads dimension ", dim_, " of ", type_text(value));
@@ -35,7 +44,7 @@ class Expression {
   }
 
  private:
-  enum Kind { add, sub, mul, floordiv, mod, min, max, eq, ne, lt, le, gt, ge, both, either, number, size };
+  enum Kind { add, sub, mul, floordiv, mod, min, max, eq, ne, lt, le, gt, ge, both, either, number, size, element };
 
   int64_t applied(int64_t a, int64_t b) const {
     int64_t result = 0;

@@ -1,6 +1,9 @@
 // One call of a function: its values, and the memory that it has allocated.
 #pragma once
 
+#include <chrono>
+
+#include "arena.h"
 #include "batch.h"
 #include "constants.h"
 #include "threads.h"
@@ -13,13 +16,25 @@ struct Scope {
   std::size_t value_count, input_count;
   std::vector<std::shared_ptr<const Batch>> batches;
 
-  int64_t value(const Fields& index) const { return int64_t(index.index(value_count)); }
+  std::size_t call = 0;  // the number of the one that is being read
+  mutable std::vector<std::size_t> last_calls = std::vector<std::size_t>(value_count);  // to name each value
+  std::size_t timers = 0;  // one for each step, and for each other call
+  int depth = 0;           // of branches
+
+  int64_t value(const Fields& index) const {
+    const std::size_t number = index.index(value_count);
+    last_calls[number] = std::max(last_calls[number], call);
+    return int64_t(number);
+  }
 };
+
+inline double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
 struct Frame {
   std::vector<Tensor> values;        // one that is not yet computed has rank -1
   std::vector<Tensor> destinations;  // the caller's memory for a value, where it has data
   Team team;
+  double* seconds = nullptr;  // if the call is timed, a sum for each timer
 
   // A frame keeps its vectors from call to call.
   void start(std::size_t value_count, std::size_t batch_count) {
@@ -27,7 +42,7 @@ struct Frame {
     if (bags_.size() < batch_count) bags_.resize(batch_count);
     for (Bags& bags : bags_) bags.batch = nullptr;
   }
-  void finish() { owned_.clear(); }
+  void finish() { arena_.finish(), temporaries_.clear(); }
 
   const Tensor& at(int64_t value) const {
     if (values[value].rank < 0) damaged("the plan reads value ", value, " before it is computed");
@@ -43,31 +58,39 @@ struct Frame {
     return found;
   }
 
-  // Memory of this type and shape, until the call ends.
+  // Memory of this type and shape, until `forget`.
   Tensor temporary(Tensor like) {
-    like.data = owned_.emplace_back(allocate(bytes_of(like))).get();
+    like.data = temporaries_.emplace_back(arena_.take(bytes_of(like)));
     return like;
+  }
+  // Makes the temporaries so far last as long as the call.
+  void keep_temporaries() { temporaries_.clear(); }
+
+  // Lets the memory of these values, and of the temporaries, be used again. Their shapes stay.
+  void forget(const std::vector<int64_t>& dead) {
+    for (int64_t value : dead) {
+      if (values[value].rank >= 0) arena_.hold(values[value].data, -1);
+    }
+    for (; !temporaries_.empty(); temporaries_.pop_back()) arena_.hold(temporaries_.back(), -1);
   }
 
   // Defines a value, in the caller's memory if that fits, and returns it for writing.
   const Tensor& define(int64_t value, const Tensor& like) {
     if (values[value].rank >= 0) damaged("the plan computes value ", value, " twice");
     const Tensor& given = destinations[value];
-    return values[value] = given.data && given.dtype == like.dtype && same_shape(given, like) ? given : temporary(like);
+    void* const data = given.data && given.dtype == like.dtype && same_shape(given, like) ? given.data : arena_.take(bytes_of(like));
+    values[value] = like, values[value].data = data;
+    return values[value];
   }
 
-  // Defines a value as memory that is there already, and that lasts as long as the call.
+  // Defines a value as memory that is there already.
   void alias(int64_t value, const Tensor& like, const void* data) {
     if (values[value].rank >= 0) damaged("the plan computes value ", value, " twice");
-    values[value] = like, values[value].data = const_cast<void*>(data);
+    values[value] = like, values[value].data = const_cast<void*>(data), arena_.hold(data, 1);
   }
 
-  // Takes over memory that `temporary` gave. It is null for any other.
-  Memory release(const void* data) {
-    const auto found =
-        std::find_if(owned_.begin(), owned_.end(), [&](const Memory& each) { return each.get() == data; });
-    return found == owned_.end() ? nullptr : std::move(*found);
-  }
+  // Takes over memory that `define` allocated. It is null for any other.
+  Memory release(const void* data) { return arena_.release(data); }
 
   void index(std::size_t number, const Batch& batch) {
     if (!bags_[number].batch) bags_[number].index(batch, *this);
@@ -76,7 +99,8 @@ struct Frame {
 
  private:
   std::vector<Bags> bags_;
-  std::vector<Memory> owned_;
+  Arena arena_;
+  std::vector<void*> temporaries_;
 };
 
 // One of a function's instructions.

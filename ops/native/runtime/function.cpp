@@ -14,14 +14,15 @@ struct Constant : Call {
   int64_t value;
 
   Constant(const Fields& fields, Scope& scope) : value(scope.value(fields["value"])) {
-    const Tensor& source = scope.constants.to_copy(fields["constant"]).tensor;
-    values = copy_of(source, source.dtype);
+    if (fields.has("is_table")) {
+      values = scope.constants.in_place(fields["constant"]);
+    } else {
+      const Tensor& source = scope.constants.to_copy(fields["constant"]).tensor;
+      values = copy_of(source, source.dtype);
+    }
   }
 
-  void run(Frame& frame) const override {
-    const Tensor& out = frame.define(value, values.tensor);
-    convert(values.tensor.data, out.dtype, out.data, out.dtype, elements(out));
-  }
+  void run(Frame& frame) const override { frame.alias(value, values.tensor, values.tensor.data); }
 };
 
 // A value in another type.
@@ -41,6 +42,20 @@ struct Convert : Call {
   }
 };
 
+// One of two lists of calls, which define the same results.
+struct Branch : Call {
+  Expression holds;
+  Calls then, otherwise;
+
+  Branch(const Fields& fields, Scope& scope) : holds(fields["holds"], scope) {
+    fields.require(++scope.depth <= 32, "is nested too deeply");
+    then = Calls(fields["then"], scope), otherwise = Calls(fields["otherwise"], scope);
+    --scope.depth;
+  }
+
+  void run(Frame& frame) const override { (holds(frame) ? then : otherwise).run(frame); }
+};
+
 std::unique_ptr<Call> call_from(const Fields& fields, Scope& scope) {
   const std::string& name = fields["call"].word();
   if (name == "region") return std::make_unique<Region>(fields, scope);
@@ -48,19 +63,48 @@ std::unique_ptr<Call> call_from(const Fields& fields, Scope& scope) {
   if (name == "distinct_samples") return std::make_unique<DistinctSamples>(fields, scope);
   if (name == "constant") return std::make_unique<Constant>(fields, scope);
   if (name == "convert") return std::make_unique<Convert>(fields, scope);
-  if (auto call = tensorwise_call(name, fields, scope)) return call;
+  if (name == "branch") return std::make_unique<Branch>(fields, scope);
+  for (const auto family : {tensorwise_call, indexing_call, jagged_call, kernels().call_from}) {
+    if (auto call = family(name, fields, scope)) return call;
+  }
   fields.refuse("is the unknown call " + name);
 }
 
 }  // namespace
 
+constexpr std::size_t kNever = SIZE_MAX;
+
+Calls::Calls(const Fields& list, Scope& scope) : is_branch_(scope.depth > 0) {
+  for (const Fields& each : list.list()) {
+    if (!is_branch_) scope.call = entries_.size();
+    const std::size_t first = scope.timers;
+    auto call = call_from(each, scope);
+    entries_.push_back({std::move(call), scope.timers == first ? scope.timers++ : kNever, {}});
+  }
+}
+
+void Calls::find_lifetimes(const Scope& scope) {
+  for (std::size_t value = scope.input_count; value < scope.value_count; ++value) {
+    if (const std::size_t last = scope.last_calls[value]; last < entries_.size()) entries_[last].dead.push_back(value);
+  }
+}
+
+void Calls::run(Frame& frame) const {
+  for (const Entry& entry : entries_) {
+    const bool is_timed = frame.seconds && entry.timer != kNever;
+    const double start = is_timed ? now() : 0;
+    entry.call->run(frame), frame.forget(entry.dead);
+    if (is_timed) frame.seconds[entry.timer] += now() - start;
+  }
+}
+
 Function::Function(const Fields& fields, Constants& constants)
     : value_count_(fields["values"].number(0, 1 << 16)), input_count_(fields["inputs"].number(0, value_count_)) {
-  Scope scope{constants, value_count_, input_count_, {}};
+  Scope scope{constants, value_count_, input_count_, {}, kNever};
   for (const Fields& each : fields["batches"].list()) scope.batches.push_back(std::make_shared<Batch>(each, scope));
   batch_count_ = scope.batches.size();
-  for (const Fields& each : fields["calls"].list()) calls_.push_back(call_from(each, scope));
   for (const Fields& each : fields["outputs"].list()) outputs_.push_back(scope.value(each["value"]));
+  calls_ = Calls(fields["calls"], scope), calls_.find_lifetimes(scope), timer_count_ = scope.timers;
 }
 
 void Function::run(Frame& frame, Tensor* outputs) const {
@@ -69,7 +113,7 @@ void Function::run(Frame& frame, Tensor* outputs) const {
     check_well_formed(outputs[at], "an output");
     frame.destinations[outputs_[at]] = outputs[at];
   }
-  for (const auto& call : calls_) call->run(frame);
+  frame.keep_temporaries(), calls_.run(frame);
 
   // Nothing is handed over until nothing more can fail.
   std::vector<Memory> results;

@@ -5,12 +5,32 @@
 
 namespace recexport {
 
+// Calls in order. After each, the values that no later one names are forgotten.
+class Calls {
+ public:
+  Calls() = default;
+  Calls(const Fields& list, Scope& scope);
+  // `scope` has read all of the function.
+  void find_lifetimes(const Scope& scope);
+  void run(Frame& frame) const;
+
+ private:
+  struct Entry {
+    std::unique_ptr<Call> call;
+    std::size_t timer;
+    std::vector<int64_t> dead;
+  };
+  std::vector<Entry> entries_;
+  bool is_branch_ = false;
+};
+
 class Function {
  public:
   Function(const Fields& fields, Constants& constants);
 
   std::size_t input_count() const { return input_count_; }
   std::size_t output_count() const { return outputs_.size(); }
+  std::size_t timer_count() const { return timer_count_; }
 
   // Readies a frame, whose first values the caller then sets to the inputs.
   void start(Frame& frame) const { frame.start(value_count_, batch_count_); }
@@ -18,8 +38,8 @@ class Function {
   void run(Frame& frame, Tensor* outputs) const;
 
  private:
-  std::size_t value_count_, input_count_, batch_count_;
-  std::vector<std::unique_ptr<Call>> calls_;
+  std::size_t value_count_, input_count_, batch_count_, timer_count_;
+  Calls calls_;
   std::vector<int64_t> outputs_;
 };
 

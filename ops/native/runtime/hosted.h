@@ -28,6 +28,8 @@ struct recexport_hosted_call {
   void (*parallel)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
   const recexport_hosted_watch* watches;
   size_t watch_count;
+  double* seconds;  // NULL, or a sum for each step of a region and for each other call
+  size_t timer_count;
 };
 RECEXPORT_API int recexport_hosted_run(recexport_hosted_call* call);
 }

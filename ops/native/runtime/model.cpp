@@ -37,7 +37,7 @@ Model::Model(Fields plan, std::string schema_json, Stored literals, std::vector<
 }
 
 void Model::run(std::size_t number, const recexport_input* inputs, std::size_t input_count, Tensor* outputs,
-                std::size_t output_count, Team team) const {
+                std::size_t output_count, Team team, Timers timers) const {
   const std::shared_lock guard(calls_);
   if (number >= binding_->functions.size()) damaged("the plan has no function ", number);
   const Function& function = binding_->functions[number];
@@ -45,9 +45,10 @@ void Model::run(std::size_t number, const recexport_input* inputs, std::size_t i
     bad_input("the model has ", function.input_count(), " inputs and ", function.output_count(), " outputs, not ",
               input_count, " and ", output_count);
   }
+  if (timers.seconds && timers.count != function.timer_count()) damaged("the plan has other labels than steps");
   static thread_local Frame kept;
   const std::unique_ptr<Frame, void (*)(Frame*)> frame(&kept, [](Frame* used) { used->finish(); });
-  function.start(*frame), frame->team = team;
+  function.start(*frame), frame->team = team, frame->seconds = timers.seconds;
   if (reader_) {
     reader_->read(inputs, *frame);
   } else {

@@ -21,13 +21,19 @@ struct Binding {
   Binding(const Fields& plan, std::vector<Stored> weights, const Stored& literals);
 };
 
+// Sums of seconds, to which a call adds. Python names them, in the same order, from the plan's labels.
+struct Timers {
+  double* seconds;
+  std::size_t count;
+};
+
 class Model {
  public:
   // `schema` may be empty. Then no function takes another spelling than its own.
   Model(Fields plan, std::string schema, Stored literals, std::vector<Stored> weights);
 
   void run(std::size_t function, const recexport_input* inputs, std::size_t input_count, Tensor* outputs,
-           std::size_t output_count, Team team) const;
+           std::size_t output_count, Team team, Timers timers = {}) const;
   void update(const recexport_change* changes, std::size_t count);
   void read_weight(const char* name, Tensor& weight) const;
 

@@ -1,14 +1,23 @@
 #include "region.h"
 
-#include <atomic>
-#include <mutex>
+#include <unistd.h>
+
+#include <numeric>
 #include <set>
+#include <utility>
+
+#include "tasks.h"
 
 namespace recexport {
 namespace {
 
-// Work is counted in multiply-adds, of which a core does some tens in a nanosecond.
-constexpr int64_t kWorkPerThread = 400'000;
+int64_t l2_cache_bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (bytes > 0) return std::clamp<int64_t>(bytes, 256 << 10, 1 << 20);
+#endif
+  return 1 << 20;
+}
 
 // The type and shape of an input's or an output's value.
 Tensor shape_for(const Buffer& buffer, int64_t rows) {
@@ -78,9 +87,11 @@ Region::Region(const Fields& fields, Scope& scope) : work_per_row_(fields["work_
     batches_.emplace_back(batch, scope.batches[batch]);
   }
 
+  first_timer_ = std::exchange(scope.timers, scope.timers + steps_.size());
+
   // A tile's values should fit half of a core's L2 cache, but large weights want many rows for each reading.
   const int64_t row_bytes = 4 * scratch_per_row_ + 1;
-  most_rows_ = std::clamp<int64_t>((512 << 10) / row_bytes, for_steps.weight_bytes > 256 << 10 ? 48 : 1, 192);
+  most_rows_ = std::clamp<int64_t>(l2_cache_bytes() / 2 / row_bytes, for_steps.weight_bytes > 256 << 10 ? 48 : 1, 192);
   most_rows_ = std::clamp<int64_t>((16 << 20) / row_bytes, 1, most_rows_);
   least_rows_ = for_steps.weight_bytes * 2 > work_per_row_ ? 4 : 1;
 }
@@ -109,7 +120,7 @@ void Region::run(Frame& frame) const {
   }
   if (rows == 0) return;
   const int64_t work = rows * std::min(work_per_row_, kMostElements) + work_on_ids;
-  run_tiles({addresses, frame.values.data(), frame.all_bags(), nullptr, 0, 0, rows, frame.team}, work);
+  run_tiles({addresses, frame.values.data(), frame.all_bags(), nullptr, 0, 0, rows, frame.team}, work, frame.seconds);
   for (std::size_t at = 0; at < buffers_.size(); ++at) {
     const Buffer& buffer = buffers_[at];
     if (buffer.space == Buffer::output && !is_as_steps_want(buffer)) {
@@ -118,38 +129,34 @@ void Region::run(Frame& frame) const {
   }
 }
 
-void Region::run_tiles(Tile whole, int64_t work) const {
+void Region::run_tiles(Tile whole, int64_t work, double* seconds) const {
   const int64_t rows = whole.rows;
   const Team team = whole.team;
-  const int64_t worthwhile = std::clamp<int64_t>(work / kWorkPerThread, 1, team.size);
-  const int64_t threads = std::clamp<int64_t>(rows / least_rows_, 1, worthwhile);
+  const int64_t threads = std::clamp<int64_t>(rows / least_rows_, 1, threads_for(team, work));
   const int64_t tiles = std::min(rows, round_up(ceil_div(rows, most_rows_), threads)), even = ceil_div(rows, tiles);
   whole.capacity = tiles > 2 * threads && even > 24 ? round_up(even, 6) : even;
   if (threads > 1) whole.team = {};
 
-  std::atomic<int64_t> next{0};
-  std::mutex failing;
-  std::exception_ptr failure;
-  int64_t failed_at = rows;
-  const auto take_tiles = [&](int) {
-    static thread_local Reusable<float> scratch;
-    Tile tile = whole;
-    try {
-      tile.scratch = scratch.with_room_for(scratch_per_row_ * tile.capacity);
-      while ((tile.first = next.fetch_add(tile.capacity)) < rows) {
-        tile.rows = std::min(tile.capacity, rows - tile.first);
-        for (const auto& step : steps_) step->run(tile);
+  const int64_t count = ceil_div(rows, whole.capacity), steps = steps_.size();
+  std::vector<double> spent(seconds ? count * steps : 0);
+  const double start = seconds ? now() : 0;
+  run_tasks(team, int(threads), count, [&] {
+    static thread_local Reusable<float> memory;
+    return [&, scratch = memory.with_room_for(scratch_per_row_ * whole.capacity)](int64_t number) {
+      Tile tile = whole;
+      tile.scratch = scratch, tile.first = number * tile.capacity;
+      tile.rows = std::min(tile.capacity, rows - tile.first);
+      for (int64_t at = 0; at < steps; ++at) {
+        const double before = seconds ? now() : 0;
+        steps_[at]->run(tile);
+        if (seconds) spent[number * steps + at] = now() - before;
       }
-    } catch (...) {
-      // The earliest tile's error is the one to report, whichever thread meets it.
-      const std::lock_guard guard(failing);
-      next = rows;
-      if (tile.first < failed_at) failed_at = tile.first, failure = std::current_exception();
-    }
-  };
-  if (threads == 1) take_tiles(0);
-  else team.run(int(threads), take_tiles);
-  if (failure) std::rethrow_exception(failure);
+    };
+  });
+  if (!seconds) return;
+  // The steps share the region's time as they shared its threads'.
+  const double scale = (now() - start) / std::accumulate(spent.begin(), spent.end(), 1e-12);
+  for (std::size_t at = 0; at < spent.size(); ++at) seconds[first_timer_ + at % steps] += spent[at] * scale;
 }
 
 }  // namespace recexport

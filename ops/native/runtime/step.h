@@ -112,10 +112,11 @@ struct Step {
   virtual void run(const Tile& tile) const = 0;
 };
 
-// The steps, as compiled for one instruction set.
+// The steps, and the calls that use vectors, as compiled for one instruction set.
 struct Kernels {
   const char* name;
   std::unique_ptr<Step> (*step_from)(const Fields& fields, StepScope& scope);
+  std::unique_ptr<Call> (*call_from)(const std::string& name, const Fields& fields, Scope& scope);  // or null
 };
 
 // The widest that this CPU runs, and that RECEXPORT_ISA allows.

@@ -19,18 +19,6 @@ inline std::vector<Expression> expressions_from(const Fields& fields, const Scop
   return found;
 }
 
-// Refuses a shape that no request may make us allocate.
-inline Tensor bounded(Tensor like) {
-  int64_t count = 1;
-  for (int dim = 0; dim < like.rank; ++dim) {
-    const int64_t size = like.shape[dim];
-    if (size < 0 || size > kMostElements || (count *= std::max<int64_t>(size, 1)) > kMostElements) {
-      bad_input("a result would have shape ", shape_text(like), ", outside the limit of ", kMostElements, " elements");
-    }
-  }
-  return like;
-}
-
 // The value that a call defines.
 class Result {
  public:

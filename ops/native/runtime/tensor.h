@@ -66,6 +66,18 @@ inline Tensor vector_of(int dtype, int64_t count) { return {nullptr, dtype, 1, {
 std::string shape_text(const Tensor& tensor);
 inline std::string type_text(const Tensor& tensor) { return dtype_name(tensor.dtype) + shape_text(tensor); }
 
+// Refuses a shape that no request may make us allocate.
+inline Tensor bounded(Tensor like) {
+  int64_t count = 1;
+  for (int dim = 0; dim < like.rank; ++dim) {
+    const int64_t size = like.shape[dim];
+    if (size < 0 || size > kMostElements || (count *= std::max<int64_t>(size, 1)) > kMostElements) {
+      bad_input("a result would have shape ", shape_text(like), ", outside the limit of ", kMostElements, " elements");
+    }
+  }
+  return like;
+}
+
 // The "dtype" and the "shape" of these fields, with no data.
 Tensor tensor_from(const Fields& fields);
 // Refuses a caller's tensor whose fields make no sense.
@@ -88,6 +100,21 @@ ALWAYS_INLINE int64_t index_at(const Tensor& tensor, int64_t position) {
   int64_t value;
   with_indices(tensor, [&](auto* values) { value = values[position]; });
   return value;
+}
+
+// A negative index counts from the end if it `wraps`.
+ALWAYS_INLINE int64_t checked_index(int64_t index, int64_t size, bool wraps) {
+  if (index >= size || index < -size * wraps) {
+    bad_input("the batch does not fit the model's shapes or indices: index ", index, " is outside a dimension of ", size);
+  }
+  return index + (index < 0) * size;
+}
+
+// A single element is not worth a call of memcpy.
+ALWAYS_INLINE void copy_bytes(char* to, const char* from, int64_t bytes) {
+  if (bytes == 8) std::memcpy(to, from, 8);
+  else if (bytes == 4) std::memcpy(to, from, 4);
+  else std::memcpy(to, from, bytes);
 }
 
 // Memory that a thread keeps between calls. It is aligned to a cache line, and starts as zeros.

@@ -1,13 +1,13 @@
-// Calls on whole tensors of any type: exact integers, and the steps that mix samples. They run between regions.
+// The calls on whole tensors that need no vectors. Each function gives null for a name that it does not know.
 #pragma once
 
 #include "frame.h"
 
 namespace recexport {
 
-// Null for a name that is none of these.
 std::unique_ptr<Call> tensorwise_call(const std::string& name, const Fields& fields, Scope& scope);
-std::unique_ptr<Call> elementwise_call(const Fields& fields, Scope& scope);
+std::unique_ptr<Call> indexing_call(const std::string& name, const Fields& fields, Scope& scope);
+std::unique_ptr<Call> jagged_call(const std::string& name, const Fields& fields, Scope& scope);
 std::unique_ptr<Call> top_k_call(const Fields& fields, Scope& scope);
 
 }  // namespace recexport

@@ -1,4 +1,5 @@
 // The k best of each row. It makes the moves that torch's kernel makes, so that ties come out in eager's order.
+// A `stable` one keeps ties in their own order, as sort and argmax do.
 #include "strided.h"
 #include "tensorwise.h"
 
@@ -12,7 +13,7 @@ class TopK : public Call {
   TopK(const Fields& fields, Scope& scope)
       : source_(scope.value(fields["source"])), values_(scope.value(fields["values"])),
         indices_(scope.value(fields["indices"])), k_(fields["k"], scope), largest_(fields["largest"].flag()),
-        sorted_(fields["sorted"].flag()) {}
+        sorted_(fields["sorted"].flag()), stable_(fields.has("stable") && fields["stable"].flag()), takes_nan_(fields.has("takes_nan") && fields["takes_nan"].flag()) {}
 
   void run(Frame& frame) const override {
     const Tensor& source = frame.at(source_);
@@ -38,9 +39,11 @@ class TopK : public Call {
     int64_t index;
   };
 
+  bool is_few(int64_t k, int64_t length) const { return !stable_ && k * 64 <= length; }
+
   template <class T>
   void select(Frame& frame, const Tensor& source, int64_t length, int64_t k, void* values, int64_t* indices) const {
-    const int64_t rows = elements(source) / length, room = k * 64 <= length ? k + 1 : length;
+    const int64_t rows = elements(source) / length, room = is_few(k, length) ? k + 1 : length;
     const int shares =
         int(std::clamp<int64_t>(std::min(rows, elements(source) / kElementsPerThread), 1, frame.team.size));
     auto* const entries = static_cast<Entry<T>*>(frame.temporary(vector_of(RECEXPORT_INT64, 2 * room * shares)).data);
@@ -65,9 +68,15 @@ class TopK : public Call {
     const auto before = [&](const Entry<T>& a, const Entry<T>& b) {
       return Largest ? above(a.value, b.value) : above(b.value, a.value);
     };
-    const bool is_few = k * 64 <= length;
-    for (int64_t at = 0; at < (is_few ? k : length); ++at) best[at] = {row[at], at};
-    if (!is_few) {
+    for (int64_t at = 0; at < (is_few(k, length) ? k : length); ++at) best[at] = {row[at], at};
+    if (stable_) {
+      // torch's argmin takes a NaN too.
+      const auto first = [&](const Entry<T>& a, const Entry<T>& b) { return takes_nan_ && (a.value != a.value || b.value != b.value) ? above(a.value, b.value) : before(a, b); };
+      if (k == 1) best[0] = *std::min_element(best, best + length, first);
+      else std::stable_sort(best, best + length, first);
+      return;
+    }
+    if (!is_few(k, length)) {
       std::nth_element(best, best + k - 1, best + length, before);
       if (sorted_) std::sort(best, best + k - 1, before);
       return;
@@ -87,7 +96,7 @@ class TopK : public Call {
 
   int64_t source_, values_, indices_;
   Expression k_;
-  bool largest_, sorted_;
+  bool largest_, sorted_, stable_, takes_nan_;
 };
 
 }  // namespace

@@ -10,9 +10,9 @@ from torch import fx
 from recexport.backends.native.function import Function
 from recexport.backends.native.views import Fields
 from recexport.batch.schema import Schema, Size
-from recexport.ir.nodes import argument, is_call, operand, rank_of
+from recexport.ir.nodes import argument, dtype_of, is_call, operand, rank_of
 from recexport.ir.size_rules import Term, size_rules
-from recexport.ir.source import locate_node
+from recexport.ir.source import where_line
 
 aten = torch.ops.aten
 Expression = int | Fields
@@ -26,6 +26,7 @@ _OPERATORS: dict[Any, str] = {
     torch.sym_min: "min",
     torch.sym_max: "max",
 }
+ITEMS = (aten.item.default, aten._local_scalar_dense.default)
 SIZE_ASSERTIONS = (aten._assert_scalar.default, aten.sym_constrain_range_for_size.default)
 
 
@@ -61,7 +62,7 @@ def _operands(assertion: fx.Node) -> Iterable[fx.Node]:
     """The numbers that an assertion is computed from."""
     seen, waiting = dict.fromkeys(assertion.all_input_nodes), assertion.all_input_nodes
     while waiting:
-        if not is_call(node := waiting.pop(), aten.sym_size.int):
+        if not is_call(node := waiting.pop(), aten.sym_size.int, *ITEMS):
             waiting += (new := [each for each in node.all_input_nodes if each not in seen])
             seen |= dict.fromkeys(new)
     return seen
@@ -72,31 +73,34 @@ def left_to_torch(assertion: fx.Node) -> list[fx.Node]:
 
     def is_arithmetic(node: fx.Node) -> bool:
         is_whole = all(isinstance(each, fx.Node) or (isinstance(each, int) and abs(each) < 2**63) for each in node.args)
+        if is_call(node, *ITEMS):
+            return not dtype_of(operand(node)).is_floating_point
         return is_whole and is_call(node, aten.sym_size.int, operator.neg, torch.sym_not, *_OPERATORS)
 
     return [node for node in _operands(assertion) if not is_arithmetic(node)]
 
 
-def _expression(function: Function, node: object) -> Expression:
+def expression(function: Function, node: object) -> Expression:
     if not isinstance(node, fx.Node):
         assert isinstance(node, int)
         return int(node)
     if is_call(node, aten.sym_size.int):
         return {"value": function.value(operand(node)), "dim": argument(node, "dim") % rank_of(operand(node))}
-    operands = [_expression(function, each) for each in node.args]
+    if is_call(node, *ITEMS):
+        return {"element_of": function.value(operand(node))}
+    operands = [expression(function, each) for each in node.args]
     if is_call(node, operator.neg, torch.sym_not):
         return applied("sub" if node.target is operator.neg else "eq", 0, *operands)
     return applied(_OPERATORS[node.target], *operands)
 
 
 def add_assertion(function: Function, node: fx.Node) -> None:
-    holds, said = _expression(function, node.args[0]), "a size is out of range"
+    holds, said = expression(function, node.args[0]), "a size is out of range"
     if is_call(node, aten._assert_scalar.default):
         said = str(node.args[1]).partition("\n")[0]
     else:
         least, most = argument(node, "min") or 0, argument(node, "max")
         below_most = [] if most is None else [applied("le", holds, most)]
         holds = applied("and", applied("ge", holds, least), *below_most)
-    where = f"\n  Where: {place}" if (place := locate_node(node)) else ""
-    message = f"the batch does not fit the model's shapes or indices: {said}{where}"
+    message = f"the batch does not fit the model's shapes or indices: {said}{where_line(node)}"
     function.calls.append({"call": "check", "holds": holds, "message": message})

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from recexport.backends.native.views import Fields, dtype_name
 from recexport.files.archive import bytes_of
+from recexport.ir.constants import value_of, weights_behind
 from recexport.ir.nodes import weight_name
 from recexport.ops.native.tensors import is_describable
 from recexport.passes.fold_constants import base_of
@@ -22,15 +23,6 @@ def digest(weight: Tensor) -> str:
 
 def type_fields(tensor: Tensor) -> Fields:
     return {"dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}
-
-
-def weights_behind(node: fx.Node) -> set[str]:
-    """The weights that a constant is computed from."""
-    seen, waiting = {node}, [node]
-    while waiting:
-        waiting += (new := set(waiting.pop().all_input_nodes) - seen)
-        seen |= new
-    return {name for name in map(weight_name, seen) if name is not None}
 
 
 class Constants:
@@ -55,13 +47,7 @@ class Constants:
         return self._numbers[key]
 
     def _computed(self, node: fx.Node) -> Any:
-        if (name := weight_name(node)) is not None:
-            return self.weights[name]
-        if node not in self._values:
-            assert callable(node.target)
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._computed)
-            self._values[node] = node.target(*args, **kwargs)
-        return self._values[node]
+        return value_of(node, self.weights, self._values)
 
     def fixed_value(self, node: fx.Node) -> Tensor:
         """A node's value, to write into the plan. The plan then suits only these values of the weights behind it."""

@@ -8,18 +8,19 @@ import math
 import torch
 from torch import fx
 
-from recexport.backends.native.constants import Constants, weights_behind
+from recexport.backends.native.constants import Constants
 from recexport.backends.native.emitter import Emitter
 from recexport.backends.native.function import Function
 from recexport.backends.native.lower.products import linear_of_constants
 from recexport.backends.native.region import Builder, Region
 from recexport.backends.native.registry import LOWERINGS
-from recexport.backends.native.support import operands_read, why_not
+from recexport.backends.native.support import operands_read, why_not_one_row
 from recexport.backends.native.tables import Tables, why_not_native
 from recexport.backends.native.views import Fields, View
+from recexport.ir.constants import weights_behind
 from recexport.ir.lookups import Lookup
-from recexport.ir.nodes import RESHAPES, argument, dtype_of, is_call, is_tensor, operand, rank_of, shape_of
-from recexport.ir.rows import MATMULS, SOFTMAXES, SOURCES, Rowwise, is_pointwise
+from recexport.ir.nodes import argument, dtype_of, is_call, is_tensor, operand, rank_of, shape_of
+from recexport.ir.rows import Rowwise
 from recexport.ops import fused
 
 aten = torch.ops.aten
@@ -32,16 +33,12 @@ _MOST_ELEMENTS = 1 << 26  # a larger one is stored, so that processes share it a
 def _has_steps(node: fx.Node, rows: Rowwise) -> bool:
     if node.op != "call_function" or not is_tensor(node) or dtype_of(node) not in (torch.float32, torch.bool):
         return False
-    if not 0 < math.prod(shape_of(node)) <= _MOST_ELEMENTS or is_call(node, fused.dot_pairs):
+    if not 0 < math.prod(shape_of(node)) <= _MOST_ELEMENTS:
         return False
     if is_call(node, _ROW_LOOKUP):
         return why_not_native(Lookup.of(node).layout) is None
     operands = [operand(node)] if is_call(node, *_PICKS) else node.all_input_nodes
-    if not all(map(is_tensor, operands)) or any(rank_of(each) < 2 for each in operands if is_call(node, *MATMULS)):
-        return False
-    if not (is_pointwise(node) or is_call(node, *RESHAPES, *SOFTMAXES, aten.expand.default)) and 0 in map(
-        rank_of, operands
-    ):
+    if not all(map(is_tensor, operands)):
         return False
     if is_call(node, aten._to_copy.default) and dtype_of(operand(node)).is_floating_point:
         return dtype_of(node) == torch.float32 and dtype_of(operand(node)).itemsize > 1
@@ -50,7 +47,7 @@ def _has_steps(node: fx.Node, rows: Rowwise) -> bool:
     if is_call(node, *_LINEARS):
         is_plain = node.target is aten.linear.default or not (argument(node, "relu") or argument(node, "addend"))
         return is_plain and rank_of(operand(node, "weight")) == 2 and 0 not in shape_of(operand(node))
-    return node.target not in SOURCES and why_not(node, rows) is None
+    return why_not_one_row(node, rows) is None
 
 
 def _copy_of_view(constants: Constants, name: str, view: torch.Tensor) -> Fields:
@@ -85,5 +82,5 @@ def derivation(constants: Constants, tables: Tables, rows: Rowwise, result: fx.N
         members[node] = None
 
     add(result)
-    builder = Builder(Region(list(members), [], [result]), rows, Function([], constants, tables), "fp32")
+    builder = Builder(Region(list(members), [], [result]), rows, Function([], constants, tables))
     return builder.build(lambda node: linear_of_constants if is_call(node, *_LINEARS) else LOWERINGS[node.target].lower)

@@ -28,11 +28,24 @@ def _scratch_buffers(item: object) -> Iterator[Buffer]:
             yield from _scratch_buffers(part)
 
 
+def _for_transposing(source: View, out: View) -> list[int]:
+    """An order of the dimensions that ends with the source's dense one, and then the result's."""
+    dims = range(len(out.shape))
+    ends = [
+        next((dim for dim in dims if view.shape[dim] > 1 and view.meta.stride(dim) == 1), None)
+        for view in (source, out)
+    ]
+    last = [dim for dim in dict.fromkeys(ends) if dim is not None]
+    return [dim for dim in dims if dim not in last] + last if len(last) == 2 else []
+
+
 class Emitter:
     def __init__(self, constants: Constants) -> None:
         self.rows: Fields | None = None  # where their number comes from, unless there is one
         self._constants = constants
+        self.label = ""  # of the steps that are added next
         self._steps: list[steps.Step] = []
+        self._labels: list[str] = []
         self._work = 0  # multiply-adds for each sample
         self._buffers: dict[Buffer, int] = {}
         self._constant_buffers: dict[int, Buffer] = {}
@@ -40,6 +53,7 @@ class Emitter:
     def add(self, step: steps.Step, work: int = 0) -> None:
         """Append a step, which costs about `work` multiply-adds for each sample."""
         self._steps.append(step)
+        self._labels.append(self.label)
         self._work += work
 
     def argument(self, space: str, value: int, dtype: torch.dtype, shape: list[int], axis: Axis | None) -> View:
@@ -64,7 +78,10 @@ class Emitter:
     def map(self, function: str, *operands: View | float, out: View | None = None) -> View:
         views = [operand if isinstance(operand, View) else self.constant(operand) for operand in operands]
         out = out or self.scratch(torch.broadcast_shapes(*(view.shape for view in views)))
-        shape, walked = merged(out.shape, *(view.expand(out.shape) for view in views), out)
+        views = [*(view.expand(out.shape) for view in views), out]
+        if function == "copy" and len(order := _for_transposing(*views)) > 1:
+            views = [view.transformed(lambda meta: meta.permute(order)) for view in views]
+        shape, walked = merged(views[-1].shape, *views)
         self.add(
             steps.Map(function=function, shape=shape, operands=walked[:-1], out=walked[-1]),
             work=4 * math.prod(out.shape),
@@ -110,7 +127,10 @@ class Emitter:
 
     def fields(self) -> Fields:
         self._place_scratch()
-        written = [{"step": _name_of(step), **cast(Fields, self._json(step))} for step in self._steps]
+        written = [
+            {"step": _name_of(step), **cast(Fields, self._json(step)), "label": label}
+            for step, label in zip(self._steps, self._labels)
+        ]
         buffers = [{"space": buffer.space, **buffer.fields} for buffer in self._buffers]
         rows = {} if self.rows is None else {"rows": self.rows}
         return {"call": "region", **rows, "work_per_row": self._work, "buffers": buffers, "steps": written}

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recexport.backends.base import Executable, Job, Settings, WholeRun
+from recexport.backends.base import Executable, Job, Settings, Timed, WholeRun
 from recexport.backends.devices import CPU, on_device
 from recexport.backends.native.fuse.stage import FUSE
 from recexport.backends.native.plan import Plan, Planner
+from recexport.backends.native.timing import Timers
 from recexport.batch.schema import Schema
 from recexport.ir.graph import Graph
 from recexport.ir.partition import Run
@@ -31,7 +32,7 @@ def _why_no_library() -> str | None:
     return None
 
 
-def _opened(plan: Plan, weights: dict[str, Tensor], schema: Schema | None) -> Run:
+def _opened(plan: Plan, weights: dict[str, Tensor], schema: Schema | None, timers: Timers | None = None) -> Run:
     held = [weights[each["name"]].detach().contiguous() for each in plan.fields["weights"]]
     for each, weight in zip(plan.fields["weights"], held):
         if weight.numel() and not (weight.is_cpu and weight.untyped_storage().nbytes()):
@@ -41,7 +42,10 @@ def _opened(plan: Plan, weights: dict[str, Tensor], schema: Schema | None) -> Ru
     use_huge_pages(tables)
     watches = watches_on(tables)
     handle = Handle.of_plan(plan.text, plan.literals, described, list(map(packed_weight, held)), (held, watches))
-    functions = [caller(handle, at, each["outputs"], watches) for at, each in enumerate(plan.fields["functions"])]
+    functions = [
+        caller(handle, at, each["outputs"], watches, timers and timers.arrays[at])
+        for at, each in enumerate(plan.fields["functions"])
+    ]
     if plan.residual is None:
         return functions[0]
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -121,6 +125,12 @@ class NativeExecutable(Executable):
             return in_torch(*inputs)
 
         return run if plan.residual else WholeRun(run, natively)
+
+    def timed(self, weights: dict[str, Tensor]) -> Timed | None:
+        if self._why_no_library:
+            return None
+        timers = Timers((plan := self._plan_for(weights)).fields["functions"])
+        return Timed(_opened(plan, weights, self._schema, timers), timers.take)
 
     def records(self, weights: dict[str, Tensor]) -> dict[str, bytes]:
         return self._plan_for(weights).records()

@@ -10,13 +10,15 @@ from recexport.backends.native.constants import Constants
 from recexport.backends.native.tables import Tables
 from recexport.backends.native.views import Fields, dtype_name
 from recexport.ir.lookups import Batch
-from recexport.ir.nodes import dtype_of, shape_of
+from recexport.ir.nodes import dtype_of, is_tensor, shape_of
 from recexport.ir.views import Size
 
 
 class Function:
-    def __init__(self, inputs: Sequence[fx.Node], constants: Constants, tables: Tables) -> None:
-        self.constants, self.tables = constants, tables
+    def __init__(
+        self, inputs: Sequence[fx.Node], constants: Constants, tables: Tables, precision: str = "fp32"
+    ) -> None:
+        self.constants, self.tables, self.precision = constants, tables, precision
         self.calls: list[Fields] = []
         self._inputs, self._count = inputs, len(inputs)
         self._values = {node: number for number, node in enumerate(inputs)}
@@ -43,6 +45,12 @@ class Function:
             )
         return self._values[node]
 
+    def table(self, node: fx.Node) -> int:
+        """The number of a constant of which only some rows are read, where they lie."""
+        self.tables.constants_read.add(constant := self.constants.of_node(node))
+        self.calls.append({"call": "constant", "constant": constant, "is_table": True, "value": self.define()})
+        return self._count - 1
+
     def floats(self, node: fx.Node) -> int:
         if dtype_of(node) == torch.float32:
             return self.value(node)
@@ -67,7 +75,7 @@ class Function:
         if isinstance(size, int):
             return size
         for number, node in enumerate(self._inputs):
-            for dim, given in enumerate(() if node in unreliable else shape_of(node)):
+            for dim, given in enumerate(() if node in unreliable or not is_tensor(node) else shape_of(node)):
                 if not isinstance(given, int) and isinstance(ratio := size / given, sympy.Rational):
                     return {"input": number, "dim": dim, "times": ratio.p, "over": ratio.q}
         return None

@@ -7,28 +7,23 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, fx
 
-from recexport.backends.native.checks import SIZE_ASSERTIONS, add_assertion, schema_checks
+from recexport.backends.native.calls import add_steps
+from recexport.backends.native.checks import schema_checks
 from recexport.backends.native.constants import Constants, digest
 from recexport.backends.native.derive import derivation
 from recexport.backends.native.function import Function
 from recexport.backends.native.fuse.stage import fuse
-from recexport.backends.native.region import Builder, Region
+from recexport.backends.native.region import Region
 from recexport.backends.native.residual import Residual, residual_of
 from recexport.backends.native.schedule import Schedule
-from recexport.backends.native.sequences import (
-    DISTINCT_SAMPLES,
-    SEQUENCE_LOOKUP,
-    add_distinct_samples,
-    add_sequence_lookup,
-)
 from recexport.backends.native.tables import Tables, why_not_native
-from recexport.backends.native.tensorwise.writer import OPERATORS, NoKernel, Writer
+from recexport.backends.native.tensorwise.writer import NoKernel, Writer
 from recexport.backends.native.views import Fields
 from recexport.batch.schema import Schema
 from recexport.files.code import UnsavableCode
 from recexport.ir.graph import Graph
 from recexport.ir.lookups import Lookup
-from recexport.ir.nodes import is_call, is_tensor, weight_name
+from recexport.ir.nodes import weight_name
 from recexport.ir.printing import operator_counts
 from recexport.ops.errors import ExportError
 from recexport.passes.optimize.share_lookups import SharedRows
@@ -123,31 +118,18 @@ class Planner:
             fields["in_torch"] = "; ".join(self._in_torch(names_first=True))
         return Plan(fields, bytes(constants.literals), self._residual)
 
-    def _add(self, function: Function, region: Region) -> None:
-        if is_call(region.nodes[0], SEQUENCE_LOOKUP):
-            add_sequence_lookup(function, region.nodes[0])
-        elif is_call(region.nodes[0], DISTINCT_SAMPLES):
-            add_distinct_samples(function, region.nodes[0])
-        else:
-            function.calls.append(Builder(region, self._schedule.rows, function, self._precision).build())
-
     def _part(self, region: Region, constants: Constants, tables: Tables) -> Fields:
-        self._add(function := Function(region.inputs, constants, tables), region)
+        function = Function(region.inputs, constants, tables, self._precision)
+        (writer := Writer(function, self._schedule.rows.constants)).learn_sizes(region.inputs)
+        add_steps(writer, self._schedule, [region])
         return function.fields(region.outputs)
 
     def _whole(self, constants: Constants, tables: Tables) -> Fields:
         assert self._schema is not None
-        function = Function(self._graph.inputs, constants, tables)
+        function = Function(self._graph.inputs, constants, tables, self._precision)
         function.calls += schema_checks(self._schema)
         (writer := Writer(function, self._schedule.rows.constants)).learn_sizes(self._graph.inputs)
-        for step in self._schedule.order:
-            if isinstance(step, Region):
-                self._add(function, step)
-                writer.learn_sizes(step.outputs)
-            elif is_call(step, *SIZE_ASSERTIONS):
-                add_assertion(function, step)
-            elif is_tensor(step) or step.target in OPERATORS:
-                writer.add(step)
+        add_steps(writer, self._schedule, self._schedule.order)
         # An update may name any table of the model, also one that the passes have found to be unread.
         for lookup in map(Lookup.of, self._plain.lookups()):
             if all(map(weight_name, lookup.storage)) and why_not_native(lookup.layout) is None:

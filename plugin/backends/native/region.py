@@ -9,7 +9,9 @@ from torch import fx
 from recexport.backends.native.emitter import Emitter
 from recexport.backends.native.function import Function
 from recexport.backends.native.registry import LOWERINGS, Lower
+from recexport.backends.native.timing import label_of
 from recexport.backends.native.views import Fields, View
+from recexport.ir.constants import is_static
 from recexport.ir.lookups import Batch
 from recexport.ir.nodes import RESHAPES, cat_dim, dtype_of, is_call, parts_of, shape_of, value
 from recexport.ir.rows import Rowwise, sample_shape
@@ -29,10 +31,11 @@ class Region:
 class Builder:
     """Lowers a region's nodes in order, and keeps track of where each value is."""
 
-    def __init__(self, region: Region, rows: Rowwise, function: Function, precision: str) -> None:
+    def __init__(self, region: Region, rows: Rowwise, function: Function) -> None:
         self.function, self.constants, self.tables = function, function.constants, function.tables
-        self.emit, self.precision = Emitter(function.constants), precision
+        self.emit, self.precision = Emitter(function.constants), function.precision
         self._region, self._rows, self._members = region, rows, set(region.nodes)
+        self._is_one_row = is_static(value(region.nodes[0]))
         self._views: dict[fx.Node, View] = {}
         self._destinations = {
             node: self.emit.argument("output", function.define(node), dtype_of(node), self.shape(node), rows.axis(node))
@@ -41,13 +44,18 @@ class Builder:
 
     def build(self, lowering_of: Callable[[fx.Node], Lower] = lambda node: LOWERINGS[node.target].lower) -> Fields:
         for node in self._region.nodes:
+            self.emit.label = label_of(node)
             view = self._views[node] = lowering_of(node)(self, node)
             if node in self._region.outputs:
                 self.copy_into(view, self._destinations[node])
         return self.emit.fields()
 
     def _count_rows(self, node: fx.Node, dim: int, per_row: int = 1) -> None:
-        self.emit.rows = self.emit.rows or {"value": self.function.value(node), "dim": dim, "per_row": per_row}
+        if not self._is_one_row:
+            self.emit.rows = self.emit.rows or {"value": self.function.value(node), "dim": dim, "per_row": per_row}
+
+    def is_constant(self, node: fx.Node) -> bool:
+        return node in self._rows.constants
 
     def integers(self, node: fx.Node) -> dict[str, int]:
         """Where to read ids or indices, of which each sample has as many."""

@@ -13,7 +13,7 @@ from recexport.backends.native.schedule import Schedule
 from recexport.backends.native.views import Fields
 from recexport.files.code import dump_code, parse_code
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import Target, argument, is_call, operand, weight_name
+from recexport.ir.nodes import Target, argument, is_call, is_tensor, operand, weight_name
 from recexport.ir.partition import Run
 from recexport.ops import fused
 
@@ -39,10 +39,12 @@ _REPLACEMENTS: dict[Target | str, Target] = {
 _OURS: dict[str, Callable[..., Any]] = {
     "call_native": call_native,
     "linear": fused.linear,
-    "recurrent": fused.recurrent,
     "dot_pairs": fused.dot_pairs,
     "sum_product": fused.sum_product,
-    "expand_rows": fused.expand_rows,
+    "take_rows": fused.take_rows,
+    "expand_rows": fused.take_rows,
+    **{each.__name__: each for each in (fused.largest, fused.run_mask, fused.mark, fused.compact)},
+    **{each.__name__: each for each in (fused.row_lookup_at, fused.padded_lookup_at)},
 }
 
 
@@ -106,9 +108,16 @@ def residual_of(graph: Graph, schedule: Schedule) -> Residual:
             constants.append(node)
         return new[node]
 
+    def as_tensor(node: fx.Node) -> fx.Node:
+        if is_tensor(node):
+            return read(node)
+        return code.call_function(
+            aten.scalar_tensor.default, (read(node),), {"dtype": torch.int64, "device": torch.device("cpu")}
+        )
+
     for step in schedule.order:
         if isinstance(step, Region):
-            results = code.call_function(call_native, (functions, next(numbers), *map(read, step.inputs)))
+            results = code.call_function(call_native, (functions, next(numbers), *map(as_tensor, step.inputs)))
             new |= {node: code.call_function(operator.getitem, (results, at)) for at, node in enumerate(step.outputs)}
         else:
             new[step] = code.node_copy(step, read)

@@ -2,7 +2,6 @@
 
 import operator
 
-import sympy
 import torch
 from torch import fx
 
@@ -11,18 +10,24 @@ from recexport.backends.native.lower.lookups import why_not_lookup
 from recexport.backends.native.region import Region
 from recexport.backends.native.registry import LOWERINGS
 from recexport.backends.native.sequences import DISTINCT_SAMPLES, SEQUENCE_LOOKUP
-from recexport.backends.native.support import operands_read, why_not
+from recexport.backends.native.support import operands_read, why_not, why_not_one_row
 from recexport.backends.native.tables import INDEX_TYPES
 from recexport.backends.native.tensorwise.writer import OPERATORS
+from recexport.ir.constants import is_static
 from recexport.ir.graph import ASSERTIONS, Graph
 from recexport.ir.layouts import read_by_strides
-from recexport.ir.lookups import Batch
-from recexport.ir.nodes import dtype_of, is_call, is_tensor, is_view, operand, tensor_of, value
+from recexport.ir.lookups import BY_SAMPLE, Batch
+from recexport.ir.nodes import dtype_of, is_call, is_tensor, is_view, operand, shape_of, tensor_of, value
 from recexport.ir.partition import Assignment, Partition
 from recexport.ir.rows import SOURCES, Rowwise
+from recexport.ir.views import Size
+from recexport.ops import fused
 from recexport.ops.native.tensors import is_describable
 
+ops = torch.ops.recexport
 _LIGHT_NODES_WORTH_A_CALL = 4
+_MOST_IN_ONE_ROW = 1 << 20  # elements. Threads share no work within a row.
+_SLOW_IN_TORCH = (fused.attention, fused.reach, fused.recurrent, fused.retrieval)
 
 
 def _is_bookkeeping(node: fx.Node) -> bool:
@@ -45,13 +50,17 @@ class Schedule:
         self.reasons: dict[fx.Node, str] = {}
         self._strided = read_by_strides(graph)
         self.rows = Rowwise(graph, self._accept)
-        self._native = self.rows.axes
+        # The number of rows that each native node has. What has none, such as one user's part, counts as one row.
+        self._native: dict[fx.Node, Size] = {}
+        for node in graph.nodes:
+            if node in self.rows.axes or self._is_one_row(node):
+                self._native[node] = self.rows.axes[node].samples if node in self.rows.axes else 1
         assignments = dict.fromkeys(graph.nodes[:-1], Assignment.FALLBACK)
         assignments |= dict.fromkeys(self._native, Assignment.DELEGATE)
         stages = Partition(graph, assignments, self._must_separate).stages
-        groups: dict[tuple[int, sympy.Expr], list[fx.Node]] = {}
+        groups: dict[tuple[int, Size], list[fx.Node]] = {}
         for node in self._native:
-            groups.setdefault((stages[node], self._native[node].samples), []).append(node)
+            groups.setdefault((stages[node], self._native[node]), []).append(node)
         regions = [self._region(members) for members in groups.values() if self._counts_rows(members)]
         regions += filter(None, map(self._call_of_its_own, graph.calls(SEQUENCE_LOOKUP, DISTINCT_SAMPLES)))
 
@@ -59,6 +68,7 @@ class Schedule:
         self.is_whole = may_be_whole and all(tensorwise and _is_tensorwise(node) for node in obstacles)
         if not self.is_whole:
             regions = list(filter(self._is_worthwhile, regions))
+            regions += [self._alone(node) for node in graph.calls(*_SLOW_IN_TORCH)]
         elif obstacles:  # a region would copy what these leave as views
             regions = [
                 each for each in regions if not all(is_view(node) and _is_tensorwise(node) for node in each.nodes)
@@ -101,6 +111,19 @@ class Schedule:
             self.reasons[node] = reason
         return None if reason or node in self.rows.constants else Region([node], inputs, list(node.users))
 
+    def _alone(self, node: fx.Node) -> Region:
+        inputs = [each for each in node.all_input_nodes if each not in self.rows.constants]
+        return Region([node], inputs, [node] if is_tensor(node) else list(node.users))
+
+    def _is_one_row(self, node: fx.Node) -> bool:
+        if node.op != "call_function" or not is_tensor(node) or node in self.rows.constants or node in self._strided:
+            return False
+        if not is_static(value(node)) or dtype_of(node) != torch.float32 or tensor_of(node).numel() > _MOST_IN_ONE_ROW:
+            return False
+        if is_call(node, *BY_SAMPLE, ops.row_lookup.default):
+            return (node.target not in BY_SAMPLE or shape_of(node)[0] == 1) and why_not(node, self.rows) is None
+        return why_not_one_row(node, self.rows) is None
+
     def _accept(self, node: fx.Node, rows: Rowwise) -> bool:
         if reason := "as_strided depends on its strides" if node in self._strided else why_not(node, rows):
             self.reasons[node] = reason
@@ -110,11 +133,11 @@ class Schedule:
         """A region runs tile by tile over one set of samples, and a lookup reads the whole of its operands."""
         if source not in self._native:
             return False
-        return user.target in SOURCES or self._native[source].samples != self._native[user].samples
+        return user.target in SOURCES or self._native[source] != self._native[user]
 
     def _counts_rows(self, members: list[fx.Node]) -> bool:
         inside = set(members)
-        return any(
+        return self._native[members[0]] == 1 or any(
             node.target in SOURCES or any(at not in inside and self.rows.axis(at) for at in operands_read(node))
             for node in members
         )

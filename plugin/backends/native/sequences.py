@@ -6,9 +6,10 @@ from torch import fx
 from recexport.backends.native import steps
 from recexport.backends.native.emitter import Emitter
 from recexport.backends.native.function import Function
+from recexport.backends.native.timing import label_of
 from recexport.backends.native.views import unmerged
 from recexport.ir.lookups import Lookup
-from recexport.ir.nodes import argument, operand
+from recexport.ir.nodes import argument, operand, picked_index
 from recexport.ir.rows import Axis
 
 SEQUENCE_LOOKUP = torch.ops.recexport.sequence_lookup.default
@@ -19,9 +20,7 @@ def _results(node: fx.Node) -> dict[int, list[fx.Node]]:
     """The `getitem`s of each result that is used."""
     found: dict[int, list[fx.Node]] = {}
     for user in node.users:
-        index = user.args[1]
-        assert isinstance(index, int)
-        found.setdefault(index, []).append(user)
+        found.setdefault(picked_index(user), []).append(user)
     return found
 
 
@@ -31,6 +30,7 @@ def add_sequence_lookup(function: Function, node: fx.Node) -> None:
     batch = function.batch(lookup.batch, lookup.layout.keys, function.tables.checked(lookup))
     for index, users in _results(node).items():
         emit, feature = Emitter(function.constants), function.tables.feature(lookup, index)
+        emit.label = label_of(users[0]).replace("getitem", "sequence_lookup")
         emit.rows = {"batch": batch, "key": feature.key}
         out = emit.argument(
             "output", function.define(*users), torch.float32, [1, lookup.layout.dims[index]], Axis(None, 0)

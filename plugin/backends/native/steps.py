@@ -18,7 +18,7 @@ class Feature(NamedTuple):
 
 
 class Map(NamedTuple):
-    function: str  # one of those in kernels/pointwise.h
+    function: str  # one of those in kernels/functions.h
     shape: list[int]
     operands: list[Operand]
     out: Operand
@@ -37,6 +37,7 @@ class Padded(NamedTuple):
     width: int
     exact: bool  # whether each sample must have `width` ids
     padding: float
+    places: int | None  # a value, if the rows are tokens
     features: list[Feature]
     skips_bad_ids: bool
     out: Operand
@@ -46,6 +47,7 @@ class Rows(NamedTuple):
     name: str  # of the ids, for errors
     ids: dict[str, int]  # a "value" or a "constant"
     width: int
+    places: int | None
     features: list[Feature]
     skips_bad_ids: bool
     out: Operand
@@ -76,18 +78,6 @@ class Linear(NamedTuple):
     live: Operand
 
 
-class Recurrent(NamedTuple):
-    cell: str
-    is_reversed: bool
-    length: int
-    width: int
-    product: Linear  # from the hidden values in `state` to `own`
-    given: Operand  # this and `own` are the inputs' and the state's shares of the gates
-    own: Operand
-    state: Operand
-    out: Operand
-
-
 class Matmul(NamedTuple):
     rows: int
     depth: int
@@ -115,6 +105,8 @@ class GatherRows(NamedTuple):
     source: int  # this and the index are values
     width: int
     index: int  # type: ignore[assignment]
+    count: int  # type: ignore[assignment]
+    fill: float | None
     out: Operand
 
 
@@ -139,6 +131,26 @@ class Reduce(NamedTuple):
 class Softmax(NamedTuple):
     is_safe: bool
     length: int
+    shape: list[int]
+    source: Operand
+    out: Operand
+
+
+class LayerNorm(NamedTuple):
+    length: int
+    epsilon: float
+    shape: list[int]
+    source: Operand
+    weight: Operand
+    bias: Operand
+    out: Operand
+
+
+class Largest(NamedTuple):
+    length: int
+    k: int
+    source_stride: int
+    out_stride: int
     shape: list[int]
     source: Operand
     out: Operand

@@ -53,6 +53,6 @@ def choose_kernels(graph: Graph) -> int:
             count += 1
     for node in graph.calls(aten.index_select.default):
         if found := match(EXPANSION, node):
-            retarget(node, fused.expand_rows, found["rows"], found["index"])
+            retarget(node, fused.take_rows, found["rows"], found["index"])
             count += 1
     return count

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from recexport.backends.native.jagged.terms import DROWNS_A_SCORE
 from recexport.ir.builder import Builder
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import (
@@ -33,7 +34,6 @@ from recexport.ops import fused
 from recexport.passes.canonicalize.masks import two_valued
 
 aten = torch.ops.aten
-_DROWNS_A_SCORE = -1e9  # added to any score under 1e8, its share of a softmax is exactly 0
 
 
 class _Mask(NamedTuple):
@@ -108,7 +108,7 @@ def _masked(node: fx.Node) -> Iterator[tuple[fx.Node, _Mask]]:
             if (otherwise == 0) != (chosen == 0):
                 yield x, mask._replace(keeps=chosen != 0)
         elif max(otherwise, chosen) == 0 and _only_goes_into_a_softmax(node, mask.grid):
-            if min(otherwise, chosen) <= _DROWNS_A_SCORE:
+            if min(otherwise, chosen) <= DROWNS_A_SCORE:
                 yield x, mask._replace(keeps=chosen == 0, unless_empty=min(otherwise, chosen) > -math.inf)
             else:
                 note_miss(

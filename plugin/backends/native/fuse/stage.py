@@ -6,16 +6,19 @@ from recexport.backends.native.fuse.kernels import choose_kernels, decompose_for
 from recexport.backends.native.fuse.recurrent import recurrent_layers
 from recexport.backends.native.fuse.skip_padding import skip_padding
 from recexport.backends.native.fuse.sum_products import sum_products
+from recexport.backends.native.fuse.top_k import top_k
+from recexport.backends.native.jagged.attention import fuse_attention
+from recexport.backends.native.jagged.prepare import prepare_sequences
+from recexport.backends.native.jagged.unpad import unpad_sequences
 from recexport.ir.graph import Graph
 from recexport.ir.layouts import layouts_kept
 from recexport.passes.optimize.share_lookups import SharedRows
 from recexport.passes.pipeline import canonicalize, optimize
 from recexport.passes.runner import PassStage, Runner
 
-FUSE = PassStage(
-    "fuse",
-    (decompose_for_kernels, recurrent_layers, dot_triangle, sum_products, choose_kernels, skip_padding, fuse_epilogues),
-)
+_SEQUENCES = (prepare_sequences, recurrent_layers, fuse_attention, unpad_sequences)
+_KERNELS = (dot_triangle, sum_products, top_k, choose_kernels, skip_padding, fuse_epilogues)
+FUSE = PassStage("fuse", (decompose_for_kernels, *_SEQUENCES, *_KERNELS))
 
 
 def fuse(graph: Graph, shared_rows: SharedRows) -> list[str]:
@@ -25,6 +28,8 @@ def fuse(graph: Graph, shared_rows: SharedRows) -> list[str]:
         canonicalize(runner)
         runner.run(decompose_for_kernels, FUSE)  # early, so that what it writes is optimized like the rest
         optimize(runner, shared_rows)
-        for rewrite in FUSE.passes[1:]:
+        if sum(runner.run(rewrite, FUSE) for rewrite in _SEQUENCES):
+            canonicalize(runner)
+        for rewrite in _KERNELS:
             runner.run(rewrite, FUSE)
     return runner.report()

@@ -1,3 +1,3 @@
 """Each operator that the native engine takes, as steps of a plan. Importing a module here registers its own."""
 
-from recexport.backends.native.lower import lookups, pointwise, products, recurrent, reductions, shapes  # noqa: F401
+from recexport.backends.native.lower import lookups, pointwise, products, reductions, shapes  # noqa: F401

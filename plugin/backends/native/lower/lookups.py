@@ -12,7 +12,7 @@ from recexport.backends.native.registry import lowers
 from recexport.backends.native.tables import INDEX_TYPES, why_not_native
 from recexport.backends.native.views import View, unmerged
 from recexport.ir.lookups import Batch, Lookup
-from recexport.ir.nodes import argument, dtype_of, operand
+from recexport.ir.nodes import argument, dtype_of, operand, shape_of
 from recexport.ir.rows import Rowwise
 from recexport.ops import fused
 
@@ -47,37 +47,49 @@ def pooled(builder: Builder, node: fx.Node) -> View:
     return out
 
 
-@lowers(ops.padded_lookup.default, ops.single_lookup.default, why_not=why_not_lookup, is_heavy=True)
+def _places(builder: Builder, node: fx.Node) -> int | None:
+    """The value that holds a lookup's tokens, which are then the region's rows."""
+    return (places := argument(node, "places")) and builder.integers(places)["value"]
+
+
+@lowers(
+    ops.padded_lookup.default, ops.single_lookup.default, fused.padded_lookup_at, why_not=why_not_lookup, is_heavy=True
+)
 def padded(builder: Builder, node: fx.Node) -> View:
     lookup, out, is_single = Lookup.of(node), builder.out(node), node.target is ops.single_lookup.default
+    places = _places(builder, node)
     step = steps.Padded(
         batch=builder.batch(lookup.batch, lookup.layout.keys, builder.tables.checked(lookup)),
         width=1 if is_single else argument(node, "width"),
         exact=is_single,
         padding=0.0 if is_single else float(argument(node, "padding")),
+        places=places,
         features=[builder.tables.feature(lookup, argument(node, "feature"))],
         skips_bad_ids=lookup.layout.skip_bad_ids,
-        out=unmerged(out if is_single else out.transformed(lambda meta: meta[0]), 1),
+        out=unmerged(out if is_single or places is not None else out.transformed(lambda meta: meta[0]), 1),
     )
     builder.emit.add(step, work=2 * math.prod(out.shape))
     return out
 
 
-@lowers(ops.row_lookup.default, why_not=why_not_lookup, is_heavy=True)
+@lowers(ops.row_lookup.default, fused.row_lookup_at, why_not=why_not_lookup, is_heavy=True)
 def rows(builder: Builder, node: fx.Node) -> View:
     lookup, out = Lookup.of(node), builder.out(node)
     if out.viewed([-1, out.shape[-1]]) is None:
         out = builder.emit.scratch(out.shape)
     positions = builder.emit.reshape(out, [-1, out.shape[-1]])
+    places, ids = _places(builder, node), lookup.batch.ids
+    each = math.prod(size for size in shape_of(ids)[1:] if isinstance(size, int))
     step = steps.Rows(
         name=lookup.layout.keys[0],
-        ids=builder.integers(lookup.batch.ids),
-        width=positions.shape[0],
+        ids=builder.integers(ids),
+        width=positions.shape[0] if places is None else each,
+        places=places,
         features=[builder.tables.feature(lookup, 0)],
         skips_bad_ids=lookup.layout.skip_bad_ids,
         out=unmerged(positions, 1),
     )
-    builder.emit.add(step, work=_WORK_PER_ID * step.width)
+    builder.emit.add(step, work=_WORK_PER_ID * positions.shape[0])
     return out
 
 
@@ -93,19 +105,25 @@ def lengths(builder: Builder, node: fx.Node) -> View:
     return out
 
 
-def _why_not_expansion(node: fx.Node, rows: Rowwise) -> str | None:
-    is_exact = dtype_of(node) not in INDEX_TYPES or operand(node) in rows.axes
+def _why_not_rows(node: fx.Node, rows: Rowwise) -> str | None:
+    index = operand(node, "index")
+    if index in rows.constants or dtype_of(index) not in INDEX_TYPES:
+        return "its indices are constants, or neither int32 nor int64"
+    is_exact = dtype_of(node) not in INDEX_TYPES or (operand(node) in rows.axes and argument(node, "fill") is None)
     return None if is_exact else "it repeats integers"
 
 
-@lowers(fused.expand_rows, why_not=_why_not_expansion, is_heavy=True)
-def expand_rows(builder: Builder, node: fx.Node) -> View:
-    out = builder.out(node, contiguous=True)
+@lowers(fused.take_rows, why_not=_why_not_rows, is_heavy=True)
+def take_rows(builder: Builder, node: fx.Node) -> View:
+    out, source, index = builder.out(node, contiguous=True), operand(node), operand(node, "index")
+    width, fill = math.prod(shape_of(source)[1:]), argument(node, "fill")
     step = steps.GatherRows(
-        source=builder.function.value(operand(node)),
-        width=math.prod(out.shape),
-        index=builder.integers(operand(node, "index"))["value"],
+        source=builder.function.table(source) if builder.is_constant(source) else builder.function.value(source),
+        width=width,
+        index=builder.integers(index)["value"],
+        count=math.prod(out.shape) // width,
+        fill=None if fill is None else float(fill),
         out=unmerged(out, 0),
     )
-    builder.emit.add(step)
+    builder.emit.add(step, work=2 * math.prod(out.shape))
     return out

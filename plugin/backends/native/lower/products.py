@@ -13,7 +13,8 @@ from recexport.backends.native.lower.shapes import why_not_indexing
 from recexport.backends.native.region import Builder
 from recexport.backends.native.registry import lowers
 from recexport.backends.native.views import View, merged, unmerged
-from recexport.ir.nodes import argument, arguments, dtype_of, operand, shape_of
+from recexport.ir.constants import is_static
+from recexport.ir.nodes import argument, arguments, dtype_of, operand, shape_of, value
 from recexport.ir.rows import MATMULS, Rowwise
 from recexport.ops import fused
 
@@ -23,7 +24,7 @@ _WEIGHTS_PER_WORD = {"fp32": 1, "bf16": 2, "int8": 4}
 
 def _why_not_linear(node: fx.Node, rows: Rowwise) -> str | None:
     x = operand(node)
-    if rows.axis(x) is None or (argument(node, "live") and not rows.is_plain(x)):
+    if not is_static(value(node)) and (rows.axis(x) is None or (argument(node, "live") and not rows.is_plain(x))):
         return "its input has no samples of its own"
     return why_not_float(node, rows)
 

@@ -89,10 +89,26 @@ def normalised(builder: Builder, node: fx.Node) -> View:
 
 @lowers(aten.layer_norm.default, why_not=why_not_float)
 def layer_norm(builder: Builder, node: fx.Node) -> View:
-    emit, x = builder.emit, builder.view(operand(node))
-    dims = range(len(x.shape) - len(argument(node, "normalized_shape")), len(x.shape))
-    centred = emit.map("sub", x, reduce(emit, "mean", x, None, dims))
-    spread = emit.map("sqrt", emit.map("add", reduce(emit, "mean", centred, centred, dims), argument(node, "eps")))
-    weight, bias = argument(node, "weight") or 1.0, argument(node, "bias") or 0.0
-    scaled = emit.map("mul", centred, emit.map("div", 1.0, spread))
-    return emit.map("muladd", scaled, builder.view(weight), builder.view(bias), out=builder.out(node))
+    emit, out, dims = builder.emit, builder.out(node, contiguous=True), len(argument(node, "normalized_shape"))
+    *rows, length = flat = [*out.shape[:-dims], math.prod(out.shape[-dims:])]
+
+    def flattened(given: fx.Node | None, otherwise: float) -> View:
+        view = emit.constant(torch.full([length], otherwise, device="cpu")) if given is None else builder.view(given)
+        return emit.dense_along_last(emit.reshape(view, [*view.shape[: -dims if given else -1], length])).expand(flat)
+
+    views = flattened(operand(node), 0), flattened(argument(node, "weight"), 1), flattened(argument(node, "bias"), 0)
+    shape, walked = merged(rows, *views, emit.reshape(out, flat))
+    emit.add(steps.LayerNorm(length, float(argument(node, "eps")), shape, *walked), work=8 * math.prod(flat))
+    return out
+
+
+@lowers(fused.largest, why_not=why_not_float, is_heavy=True)
+def largest(builder: Builder, node: fx.Node) -> View:
+    source, out = (
+        view.transformed(lambda meta: meta.movedim(argument(node, "dim"), -1))
+        for view in (builder.view(operand(node)), builder.out(node))
+    )
+    (length, k), (shape, walked) = (source.shape[-1], out.shape[-1]), merged(out.shape[:-1], source, out)
+    step = steps.Largest(length, k, source.meta.stride(-1), out.meta.stride(-1), shape, *walked)
+    builder.emit.add(step, work=4 * k * math.prod(source.shape))
+    return out

@@ -1,6 +1,6 @@
 """Operators on whole tensors, for what no region takes: exact integers, and steps that mix samples.
 
-A program uses them only if it then needs nothing of torch. ops/native/runtime/tensorwise.h has their calls.
+A program uses them all if it then needs nothing of torch, and else only those that torch would run slowly.
 """
 
-from recexport.backends.native.tensorwise import arithmetic, indexing, shapes  # noqa: F401
+from recexport.backends.native.tensorwise import arithmetic, indexing, jagged, reductions, shapes  # noqa: F401

@@ -1,13 +1,12 @@
 """Views, joins, and tensors that are made from sizes alone."""
 
-from collections.abc import Sequence
-
 import sympy
 import torch
 from torch import fx
 
 from recexport.backends.native.tensorwise.writer import NoKernel, Strided, Writer, computes, size_of
-from recexport.ir.nodes import RESHAPES, argument, cat_dim, dtype_of, operand, parts_of, rank_of, shape_of
+from recexport.internals import expression_of
+from recexport.ir.nodes import RESHAPES, argument, cat_dim, dtype_of, operand, parts_of, rank_of, shape_of, value
 from recexport.ir.rows import permutation
 from recexport.ir.views import Size
 
@@ -40,7 +39,7 @@ def convert(writer: Writer, node: fx.Node) -> Strided:
 def _from_the_front(index: Size, size: Size) -> Size:
     index = sympy.sympify(index)
     if not index.is_negative and not index.is_nonnegative:
-        raise NoKernel("an index may count from either end")
+        return index - size * sympy.Max(sympy.Min(index, 0), -1)
     return index + size if index.is_negative else index
 
 
@@ -61,18 +60,12 @@ def select(writer: Writer, node: fx.Node) -> Strided:
     return source.restrided(source.shape[1:], source.strides[1:], index * source.strides[0])
 
 
-def _joined(writer: Writer, parts: Sequence[Strided], dim: int, shape: Sequence[Size]) -> Strided:
-    values, number = list(map(writer.value, parts)), writer.function.define()
-    writer.function.calls.append({"call": "concat", "value": number, "dim": dim, "parts": values})
-    return Strided.whole("value", number, parts[0].dtype, shape)
-
-
 @computes(aten.cat.default)
 def cat(writer: Writer, node: fx.Node) -> Strided:
     parts = [
         writer.cast(writer.view(part), dtype_of(node)) for part in parts_of(node) if rank_of(part) == rank_of(node)
     ]
-    return _joined(writer, parts, cat_dim(node), shape_of(node))
+    return writer.joined(parts, cat_dim(node), shape_of(node))
 
 
 @computes(aten.select_scatter.default, aten.slice_scatter.default)
@@ -82,18 +75,18 @@ def overwrite(writer: Writer, node: fx.Node) -> Strided:
     if node.target is aten.select_scatter.default:
         writer.require_below(start := _from_the_front(size_of(argument(node, "index")), size), size)
         new = writer.reshape(new, (*old.shape[:dim], 1, *old.shape[dim + 1 :]))
-    elif argument(node, "step") != 1 or not isinstance(size, int) or isinstance(argument(node, "start"), fx.Node):
-        if new.shape != old.shape:
-            raise NoKernel("it writes with gaps, or to a part of the batch")
+    elif new.shape == old.shape:
         return new
+    elif argument(node, "step") != 1:
+        raise NoKernel("it writes with gaps")
     else:
-        start = min(max(int(_from_the_front(size_of(argument(node, "start") or 0), size)), 0), size)
+        start = sympy.Min(sympy.Max(_from_the_front(size_of(argument(node, "start") or 0), size), 0), size)
 
     def part(first: Size, count: Size) -> Strided:
         return old.restrided((*old.shape[:dim], count, *old.shape[dim + 1 :]), old.strides, first * old.strides[dim])
 
     stop = start + new.shape[dim]
-    return _joined(writer, [part(0, start), new, part(stop, size - stop)], dim, old.shape)
+    return writer.joined([part(0, start), new, part(stop, size - stop)], dim, old.shape)
 
 
 @computes(aten.constant_pad_nd.default, aten.pad.default)
@@ -104,7 +97,7 @@ def pad(writer: Writer, node: fx.Node) -> Strided:
     view, filler = writer.view(operand(node)), writer.view(argument(node, "value") or 0, dtype_of(node))
     for dim, before, after in zip(reversed(range(rank_of(node))), widths[::2], widths[1::2]):
         shapes = [(*view.shape[:dim], size, *view.shape[dim + 1 :]) for size in (before, after, shape_of(node)[dim])]
-        view = _joined(writer, [filler.expanded(shapes[0]), view, filler.expanded(shapes[1])], dim, shapes[2])
+        view = writer.joined([filler.expanded(shapes[0]), view, filler.expanded(shapes[1])], dim, shapes[2])
     return view
 
 
@@ -119,6 +112,52 @@ def fill(writer: Writer, node: fx.Node) -> Strided:
 @computes(aten.copy.default, aten.fill.Scalar, aten.fill.Tensor)
 def replace(writer: Writer, node: fx.Node) -> Strided:
     return writer.cast(writer.view(node.args[1], dtype_of(node)), dtype_of(node)).expanded(shape_of(node))
+
+
+@computes(aten.item.default, aten._local_scalar_dense.default)
+def item(writer: Writer, node: fx.Node) -> list[Strided]:
+    if dtype_of(operand(node)).is_floating_point:
+        raise NoKernel("it is no whole number")
+    if dtype_of(operand(node)) != torch.bool:
+        writer.learn_number(size_of(node), writer.view(operand(node)))
+    return []
+
+
+@computes(aten.diff.default)
+def diff(writer: Writer, node: fx.Node) -> Strided:
+    dtype, dim, shape = dtype_of(node), argument(node, "dim") % rank_of(node), shape_of(node)
+    if argument(node, "n") != 1 or dtype not in (torch.float32, torch.int32, torch.int64):
+        raise NoKernel("it is no plain difference")
+    parts = [
+        writer.cast(writer.view(each), dtype)
+        for each in (argument(node, name) for name in ("prepend", "self", "append"))
+        if each
+    ]
+    whole = (*shape[:dim], sum(part.shape[dim] for part in parts), *shape[dim + 1 :])
+    view = writer.joined(parts, dim, whole) if len(parts) > 1 else parts[0]
+    return writer.map(
+        "sub",
+        dtype,
+        dtype,
+        shape,
+        view.restrided(shape, view.strides, view.strides[dim]),
+        view.restrided(shape, view.strides),
+    )
+
+
+@computes(aten.split_with_sizes.default, aten.split.Tensor)
+def split(writer: Writer, node: fx.Node) -> list[Strided]:
+    source, parts = writer.view(operand(node)), []
+    dim, start = argument(node, "dim") % len(source.shape), 0
+    for part in value(node):
+        parts.append(source.restrided(map(expression_of, part.shape), source.strides, start * source.strides[dim]))
+        start += parts[-1].shape[dim]
+    writer.require_equal(
+        writer.size(start),
+        writer.size(source.shape[dim]),
+        "the batch does not fit the model's shapes: the sizes of a split do not add up",
+    )
+    return parts
 
 
 @computes(aten.arange.default, aten.arange.start, aten.arange.start_step)

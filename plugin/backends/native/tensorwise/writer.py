@@ -31,6 +31,10 @@ def dense_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
     return tuple(sympy.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
+def _is_same(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return len(a) == len(b) and all(x == y or sympy.expand(x - y) == 0 for x, y in zip(a, b))
+
+
 @dataclass(frozen=True)
 class Strided:
     space: str  # "value" or "constant"
@@ -62,7 +66,7 @@ class Strided:
         if len(shape) < len(self.shape):
             raise NoKernel("it drops dimensions")
         own = list(zip(self.shape, self.strides, shape[len(shape) - len(self.shape) :], strict=True))
-        if any(size not in (1, wanted) for size, _, wanted in own):
+        if any(size != 1 and not _is_same([size], [wanted]) for size, _, wanted in own):
             raise NoKernel("two sizes are not known to be equal")
         strides = [0 if size == 1 else stride for size, stride, _ in own]
         return self.restrided(shape, [0] * (len(shape) - len(own)) + strides)
@@ -100,15 +104,38 @@ class Writer:
 
     def learn_sizes(self, nodes: Iterable[fx.Node]) -> None:
         """Let later calls read their sizes from these values, which have been computed."""
-        for node in filter(is_tensor, nodes):
-            for dim, size in enumerate(shape_of(node)):
-                if isinstance(size, int) or size in self._sizes:
-                    continue
-                self._sizes[size] = measured = {"value": self.function.value(node), "dim": dim}
-                offset, rest = size.as_coeff_Add()
-                scale, rest = rest.as_coeff_Mul()
-                if offset.is_Integer and scale.is_Integer:
-                    self._sizes.setdefault(rest, applied("floordiv", applied("sub", measured, int(offset)), int(scale)))
+        for node in nodes:
+            if isinstance(value(node), torch.SymInt):
+                self._learn(size_of(node), {"element_of": self.function.value(node)})
+            elif is_tensor(node):
+                for dim, size in enumerate(shape_of(node)):
+                    self._learn(size, {"value": self.function.value(node), "dim": dim})
+
+    def learn_number(self, size: Size, view: Strided) -> None:
+        """Let later calls read a size from a view of one element."""
+        self._learn(size, {"element_of": self.value(view)})
+
+    def number_in(self, view: Strided) -> Size:
+        """A new name for the one element of a view."""
+        self.learn_number(size := sympy.Dummy(integer=True), view)
+        return size
+
+    def _learn(self, size: Size, measured: Expression) -> None:
+        if isinstance(size, int) or size in self._sizes:
+            return
+        self._sizes[size] = measured
+        offset, rest = size.as_coeff_Add()
+        scale, rest = rest.as_coeff_Mul()
+        if offset.is_Integer and scale.is_Integer:
+            self._sizes.setdefault(rest, applied("floordiv", applied("sub", measured, int(offset)), int(scale)))
+
+    def for_a_branch(self, constants: Collection[fx.Node]) -> "Writer":
+        """One that knows the sizes so far, and whose own this one will not learn."""
+        (other := Writer(self.function, constants))._sizes.update(self._sizes)
+        return other
+
+    def is_constant(self, node: fx.Node) -> bool:
+        return node in self._constants
 
     def size(self, size: Size) -> Expression:
         size = sympy.sympify(size)
@@ -125,10 +152,13 @@ class Writer:
     def require_below(self, index: Size, size: Size) -> None:
         """Refuse a request unless `index` is in [0, size)."""
         at, limit = self.size(index), self.size(size)
-        if not (isinstance(at, int) and isinstance(limit, int) and 0 <= at < limit):
+        if not (sympy.sympify(index).is_nonnegative and sympy.sympify(size - index).is_positive):
             holds = applied("and", applied("le", 0, at), applied("gt", limit, at))
             message = "the batch does not fit the model's shapes or indices: an index is out of range"
             self.function.calls.append({"call": "check", "holds": holds, "message": message})
+
+    def require_equal(self, a: Expression, b: Expression, otherwise: str) -> None:
+        self.function.calls.append({"call": "check", "holds": applied("eq", a, b), "message": otherwise})
 
     def add(self, node: fx.Node) -> None:
         if node in self._views:  # a `getitem`
@@ -143,9 +173,9 @@ class Writer:
             {node: found} if isinstance(found, Strided) else {user: found[at] for at, user in outputs_of(node).items()}
         )
         for result, view in results.items():
-            if (view.dtype, view.shape) != (dtype_of(result), shape_of(result)):
+            if view.dtype != dtype_of(result) or not _is_same(view.shape, shape_of(result)):
                 raise NoKernel("its shape is not known to be the traced one")
-            self._views[result] = view
+            self._views[result] = view = dataclasses.replace(view, shape=shape_of(result))
             self.function.defer(result, functools.partial(self.value, view))
 
     def view(self, operand: object, dtype: torch.dtype | None = None) -> Strided:
@@ -173,11 +203,25 @@ class Writer:
             "strides": list(map(self.size, view.strides)),
         }
 
+    def results(self, name: str, fields: Fields, **defined: tuple[torch.dtype, Sequence[Size]]) -> list[Strided]:
+        """Add a call, which defines a value of this type and shape for each of the `defined` fields."""
+        views = {field: Strided.whole("value", self.function.define(), *like) for field, like in defined.items()}
+        self.function.calls.append({"call": name, **{field: view.number for field, view in views.items()}, **fields})
+        for view in views.values():
+            for dim, size in enumerate(view.shape):
+                if not isinstance(size, int) and not size.free_symbols <= self._sizes.keys():
+                    self._learn(size, {"value": view.number, "dim": dim})
+        return list(views.values())
+
     def call(self, name: str, dtype: torch.dtype, shape: Sequence[Size], **fields: object) -> Strided:
-        """Add a call that defines one value."""
-        number, described = self.function.define(), {"dtype": dtype_name(dtype), "shape": list(map(self.size, shape))}
-        self.function.calls.append({"call": name, "value": number, **described, **fields})
-        return Strided.whole("value", number, dtype, shape)
+        """Add a call that defines one value, and is told its type and shape."""
+        described = {"dtype": dtype_name(dtype), "shape": list(map(self.size, shape))}
+        return self.results(name, described | fields, value=(dtype, shape))[0]
+
+    def joined(self, parts: Sequence[Strided], dim: int, shape: Sequence[Size]) -> Strided:
+        return self.results(
+            "concat", {"dim": dim, "parts": list(map(self.value, parts))}, value=(parts[0].dtype, shape)
+        )[0]
 
     def arange(self, shape: Sequence[Size], start: Size, step: Size = 1) -> Strided:
         return self.call("arange", torch.int64, shape, start=self.size(start), step=self.size(step))
@@ -185,9 +229,9 @@ class Writer:
     def map(
         self, function: str, domain: torch.dtype, dtype: torch.dtype, shape: Sequence[Size], *views: Strided
     ) -> Strided:
-        """`function` of the views, computed in float32 if that is the `domain`, and else in int64."""
+        """`function` of the views, computed in int64 if the `domain` is integers, and else in float32."""
         operands = [self.operand(view.expanded(shape)) for view in views]
-        within = {} if function == "copy" else {"in": "float32" if domain == torch.float32 else "int64"}
+        within = {} if function == "copy" else {"in": "float32" if domain in (torch.float32, torch.bool) else "int64"}
         return self.call("elementwise", dtype, shape, function=function, operands=operands, **within)
 
     def cast(self, view: Strided, dtype: torch.dtype) -> Strided:
@@ -196,16 +240,22 @@ class Writer:
             raise NoKernel("it narrows float64")
         return view if view.dtype == dtype else self.map("copy", dtype, dtype, view.shape, view)
 
+    def dense(self, view: Strided) -> Strided:
+        """A value that holds the view's elements, in its shape."""
+        return (
+            view
+            if view.is_whole and view.space == "value"
+            else self.map("copy", view.dtype, view.dtype, view.shape, view)
+        )
+
     def value(self, view: Strided) -> int:
-        """The number of a value that holds the view's elements, in its shape."""
-        is_ready = view.is_whole and view.space == "value"
-        return (view if is_ready else self.map("copy", view.dtype, view.dtype, view.shape, view)).number
+        return self.dense(view).number
 
     def reshape(self, view: Strided, shape: Sequence[Size]) -> Strided:
         kept = [(size, stride) for size, stride in zip(view.shape, view.strides) if size != 1]
         sizes, strides = [size for size, _ in kept], [stride for _, stride in kept]
         if sizes == [size for size in shape if size != 1]:
             return view.restrided(shape, [0 if size == 1 else strides.pop(0) for size in shape])
-        if tuple(strides) != dense_strides(sizes):
-            view = Strided.whole("value", self.value(view), view.dtype, view.shape)
+        if not _is_same(strides, dense_strides(sizes)):
+            view = self.dense(view)
         return view.restrided(shape, dense_strides(shape))

@@ -1,0 +1,169 @@
+// The product of some rows with packed weights, with a bias, an addend and a ReLU fused in.
+#pragma once
+
+#include "packing.h"
+#include "threads.h"
+
+namespace recexport {
+namespace {
+
+// Lists of addresses, so that rows may lie anywhere. Without addends, that list is null.
+struct LayerRows {
+  const float *const *in, *const *addend;
+  float* const* out;
+  int64_t count;
+  const float* scales = nullptr;  // of rows that are narrowed to int8
+};
+
+struct Layer : Packed {
+  using Packed::Packed;
+  bool rectifies = false;
+
+  void run(const LayerRows& rows, const Team& team = {}) const { run_narrowed(narrowed(rows), team); }
+
+  // The rows in the type of the weights. They last until this thread's next call of it.
+  LayerRows narrowed(LayerRows rows) const {
+    if (kind != bf16 && kind != int8) return rows;
+    static thread_local Reusable<float> memory;
+    static thread_local Reusable<const float*> addresses;
+    const int64_t pitch = round_up(inputs, kLanes << kind) >> kind;
+    float *const words = memory.with_room_for(rows.count * (pitch + 1)), *const row_scales = words + rows.count * pitch;
+    const float** const in = addresses.with_room_for(rows.count);
+    for (int64_t row = 0; row < rows.count; ++row) {
+      auto* to = reinterpret_cast<char*>(words + row * pitch);
+      if (kind == bf16) to_bf16(rows.in[row], to);
+      else row_scales[row] = to_int8(rows.in[row], to);
+      in[row] = words + row * pitch;
+    }
+    rows.in = in, rows.scales = row_scales;
+    return rows;
+  }
+
+  void run_narrowed(const LayerRows& rows, const Team& team = {}) const {
+    if (kind == dots) return dot_products(rows);
+    if (kind == fp32) return product<Fp32>(rows, team);
+#if RECEXPORT_AVX512
+    if (kind == bf16 && __builtin_cpu_supports("avx512bf16")) return product<Avx512Bf16>(rows, team);
+    if (kind == int8 && has_unsigned_inputs()) return product<Avx512Vnni>(rows, team);
+#endif
+    kind == bf16 ? product<Bf16>(rows, team) : product<Int8>(rows, team);
+  }
+
+  // How many steps of this size make the largest of a row.
+  static constexpr float kSteps = 127.f;
+
+ private:
+  static bool has_unsigned_inputs() {
+#if RECEXPORT_AVX512
+    return __builtin_cpu_supports("avx512vnni");
+#else
+    return false;
+#endif
+  }
+
+  // Four rows share the reading of the weights, and the adding up of lanes.
+  void dot_products(const LayerRows& rows) const {
+    for (int64_t first = 0; first < rows.count; first += 4) {
+      const float* from[4];
+      for (int r = 0; r < 4; ++r) from[r] = rows.in[std::min(first + r, rows.count - 1)];
+      for (int64_t n = 0; n < outputs; ++n) {
+        const float* const own = weights.as<float>() + n * inputs;
+        Floats found;
+        if (first + 1 == rows.count) {
+          found = splat(dot(from[0], own, inputs));
+        } else {
+          Floats sums[4] = {};
+          for_each_vector(inputs, [&](int64_t at, int lanes) {
+            UNROLL
+            for (int r = 0; r < 4; ++r) sums[r] += load(from[r] + at, lanes) * load(own + at, lanes);
+          });
+          found = four_sums(sums);
+        }
+        for (int64_t row = first; row < std::min(first + 4, rows.count); ++row) {
+          const float sum = found[row - first] + bias.as<float>()[n] + (rows.addend ? rows.addend[row][n] : 0.f);
+          rows.out[row][n] = rectifies && sum < 0.f ? 0.f : sum;
+        }
+      }
+    }
+  }
+
+  void to_bf16(const float* from, char* to) const {
+    typedef std::uint16_t Halves __attribute__((vector_size(kLanes * 2)));
+    for_each_vector(inputs, [&](int64_t at, int lanes) {
+      const Floats values = load(from + at, lanes);
+      const Words bits = Words(values), rounded = bits + 0x7fff + (bits >> 16 & 1);
+      const Words kept = Words(select(values != values, splat(NAN), Floats(rounded)));
+      const Halves narrow = __builtin_convertvector(kept >> 16, Halves);
+      std::memcpy(to + 2 * at, &narrow, sizeof narrow);
+    });
+  }
+
+  // Symmetric, with a scale for the row, which it returns.
+  float to_int8(const float* from, char* to) const {
+    Ints most{};  // as integers, NaN is the largest magnitude
+    for_each_vector(inputs, [&](int64_t at, int lanes) {
+      const Ints size = Ints(magnitude(load(from + at, lanes)));
+      most = most > size ? most : size;
+    });
+    const float scale = fold(Floats(most), [](Floats a, Floats b) { return maximum(a, b); }) / kSteps;
+    const float inverse = scale > 1e-30f ? 1.f / scale : 0.f;
+    const int offset = has_unsigned_inputs() ? 128 : 0;
+    for_each_vector(inputs, [&](int64_t at, int lanes) {
+      // The sum's lowest bits are the nearest integer.
+      store_low_bytes(to + at, Ints(load(from + at, lanes) * inverse + 12582912.f) + offset);
+    });
+    return scale;
+  }
+
+  template <class Math>
+  void product(const LayerRows& rows, const Team& team) const {
+    const int64_t panels = ceil_div(outputs, kPanelWidth);
+    // Starting threads costs about as much as streaming this many weights.
+    const int shares = inputs * outputs < 1 << 16 ? 1 : int(std::min<int64_t>(team.size, panels));
+    const auto multiply_share = [&](int share) {
+      for (int64_t panel = panels * share / shares; panel < panels * (share + 1) / shares; ++panel) {
+        const int64_t column = panel * kPanelWidth;
+        const bool is_whole = column + kPanelWidth <= outputs || outputs % kLanes == 0;
+        is_whole ? product_with_panel<Math, true>(rows, column) : product_with_panel<Math, false>(rows, column);
+      }
+    };
+    if (shares == 1) multiply_share(0);
+    else team.run(shares, multiply_share);
+  }
+
+  // A panel `IsWhole` if it ends with a whole vector.
+  template <class Math, bool IsWhole>
+  void product_with_panel(const LayerRows& rows, int64_t column) const {
+    const int64_t depth = ceil_div(inputs, Math::kPacked), width = std::min<int64_t>(kPanelWidth, outputs - column);
+    const int vectors = int(ceil_div(width, kLanes));
+    // A deep panel goes in slabs that stay in cache while all the rows pass.
+    const int64_t slab = depth <= 512 ? depth : ceil_div(depth, ceil_div(depth, 512));
+    for (int64_t start = 0; start < depth; start += slab) {
+      const bool is_first = start == 0;
+      const Panel panel{weights.as<float>() + column * depth + start * vectors * kLanes, vectors * kLanes,
+                        std::min(slab, depth - start), slab * kPanelWidth};
+      float* const* const to = rows.out;
+      const float* const* const plus = is_first ? rows.addend : rows.out;
+      const float *const row_scales = rows.scales, floor = rectifies && start + slab >= depth ? 0.f : -INFINITY;
+      Floats offsets[kPanelVectors] = {}, factors[kPanelVectors] = {}, excess[kPanelVectors] = {};
+      for (int v = 0; v < vectors; ++v) {
+        if (is_first) offsets[v] = load(bias.as<float>() + column + v * kLanes);
+        if (Math::kPacked == 4) factors[v] = load(scales.as<float>() + column + v * kLanes);
+        if (Math::kOffset && is_first) excess[v] = float(Math::kOffset) * load(sums.as<float>() + column + v * kLanes);
+      }
+      multiply<Math>(ByRows{rows.in, start}, rows.count, panel, vectors, [=](int64_t row, int v, typename Math::Sum sum) {
+        const int64_t at = column + v * kLanes;
+        const int lanes = IsWhole ? kLanes : lanes_at(v * kLanes, width);
+        Floats result;
+        if constexpr (Math::kPacked != 4) result = sum + offsets[v];
+        else if constexpr (Math::kOffset) result = (to_floats(sum) - excess[v]) * (row_scales[row] * factors[v]) + offsets[v];
+        else result = to_floats(sum) * (row_scales[row] * factors[v]) + offsets[v];
+        if (plus) result += load(plus[row] + at, lanes);
+        store(to[row] + at, larger(splat(floor), result), lanes);
+      });
+    }
+  }
+};
+
+}  // namespace
+}  // namespace recexport

@@ -1,0 +1,260 @@
+"""Two products with a function of each score between them, and perhaps a softmax, are one call of attention."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from recexport.backends.native.jagged import terms
+from recexport.backends.native.jagged.pairs import VIEWS, PairReader, Roles, is_computable, laid_out
+from recexport.backends.native.jagged.terms import DROWNS_A_SCORE, SCORE, Condition, Operand, Term, apply, number
+from recexport.backends.native.jagged.tokens import places_of, run_mask
+from recexport.ir.builder import Builder, CannotBuild
+from recexport.ir.constants import value_of
+from recexport.ir.loops import Loops, carried, from_front, loops_over, pieces_of, product, through
+from recexport.ir.nodes import argument, dtype_of, is_call, is_tensor, operand, rank_of, shape_of, tensor_of
+from recexport.ir.patterns import Call, Miss, Replacement, Rules
+from recexport.ir.rows import SOFTMAXES, is_pointwise
+from recexport.ir.views import Size
+from recexport.ops import fused
+from recexport.ops.formulas import PairFormulas
+from recexport.passes.canonicalize.products import MATMUL
+
+aten = torch.ops.aten
+fuse_attention = Rules("fuse_attention", "Made attention one call, which stores no scores and skips masked ones.")
+_LEAST_QUERIES = 8  # fewer would leave most of a vector's lanes empty
+_MOST_HEADS, _MOST_DEPTH = 1 << 12, 1 << 14
+
+
+class _Attention(NamedTuple):
+    query: Operand
+    key: Operand
+    values: Operand
+    logits: Term
+    softmax: str
+    after: Term = SCORE
+
+
+def _roles_of(node: fx.Node, keys: int | None) -> Roles:
+    """In a product, whose rows are the queries. `keys` is their dimension, if it has one."""
+    stack = range(rank_of(node) - 2)
+    samples = [dim for dim in stack if not isinstance(shape_of(node)[dim], int)]
+    dims = samples, [dim for dim in stack if dim not in samples], [] if keys is None else [keys], [rank_of(node) - 2]
+    return tuple(loops_over(node, each) for each in dims)
+
+
+def _factor(result: fx.Node, x: fx.Node, roles: Roles, own_dims: dict[int, int]) -> Operand:
+    """An operand of a product. `own_dims` maps those of the result's last two dimensions that it has."""
+    rank, own = rank_of(result), rank_of(x)
+
+    def dim_of(dim: int) -> int:
+        return dim + own - rank if dim < rank - 2 else own + own_dims[dim - rank] if dim - rank in own_dims else -1
+
+    found = [carried(result, x, loops, dim_of) for loops in roles]
+    if None in found:
+        raise CannotBuild
+    return Operand(x, tuple(loops for loops in found if loops is not None))
+
+
+def _with(roles: Roles, at: int, loops: Loops) -> Roles:
+    return (*roles[:at], loops, *roles[at + 1 :])
+
+
+def _size(loops: Loops) -> Size:
+    return product(loop.size for loop in loops)
+
+
+def _chain(weights: fx.Node) -> tuple[fx.Node, set[fx.Node]] | None:
+    """The product that gives the scores behind `weights`, and the nodes from that to those."""
+    count = product(shape_of(weights))
+
+    @functools.cache
+    def products_behind(node: fx.Node) -> frozenset[fx.Node]:
+        if not is_tensor(node) or node.op != "call_function" or product(shape_of(node)) != count:
+            return frozenset()
+        if is_call(node, aten.matmul.default):
+            return frozenset([node])
+        is_between = is_pointwise(node) or is_call(node, *VIEWS, *SOFTMAXES)
+        return frozenset().union(*map(products_behind, node.all_input_nodes if is_between else ()))
+
+    if not (found := products_behind(weights)):
+        return None
+    scores, chain, waiting = min(found), set[fx.Node](), [weights]
+    while waiting:
+        if scores in products_behind(node := waiting.pop()) and node not in chain:
+            chain.add(node)
+            waiting += node.all_input_nodes * (node is not scores)
+    return scores, chain
+
+
+@fuse_attention.rule(MATMUL)
+def _spelled_out(build: Builder, node: fx.Node, a: fx.Node, b: fx.Node) -> Replacement:
+    if not _is_worthwhile(build, node) or (found := _chain(a)) is None:
+        return None
+    scores, chain = found
+    softmaxes = [each for each in chain if is_call(each, *SOFTMAXES)]
+    if len(softmaxes) > 1 or a is b or min(map(rank_of, scores.all_input_nodes)) < 2:
+        return None
+    if any(user not in chain and user is not node for each in chain for user in each.users):
+        raise Miss("its scores or weights are used elsewhere too")
+    if strange := [each for each in chain if is_pointwise(each) and not is_computable(each)]:
+        raise Miss(f"{strange[0].target} comes between its products")
+    own = _roles_of(node, None)
+    roles = _with(_factor(node, a, own, {-2: -2}).loops, 2, loops_over(a, [rank_of(a) - 1]))
+    values = Operand(b, _with(_factor(node, b, own, {}).loops, 2, loops_over(b, [rank_of(b) - 2])))
+    softmax, after, last = "none", SCORE, a
+    if softmaxes:
+        (start,), reader = softmaxes, PairReader(build, chain, softmaxes[0])
+        after, roles, last = reader.term(a, roles), reader.start_roles or (), operand(start)
+        if roles[2] != loops_over(start, [argument(start, "dim") % rank_of(start)]):
+            raise Miss("its softmax is not over the keys")
+        softmax = "safe" if start.target is aten._safe_softmax.default else "plain"
+    logits = (reader := PairReader(build, chain, scores)).term(last, roles)
+    if (in_scores := reader.start_roles) is None:
+        return None
+    left, right = (operand(scores, name) for name in ("self", "other"))
+    factors = [_factor(scores, left, in_scores, {-2: -2}), _factor(scores, right, in_scores, {-1: -1})]
+    rows, columns = (loops_over(scores, [rank_of(scores) - at]) for at in (2, 1))
+    if (in_scores[3], in_scores[2]) not in ((rows, columns), (columns, rows)):
+        return None
+    query, key = factors if in_scores[3] == rows else factors[::-1]
+    return _fused(build, node, _Attention(query, key, values, logits, softmax, after))
+
+
+@fuse_attention.rule(Call(aten.scaled_dot_product_attention.default, "query", "key", "values", "mask", 0))
+def _torchs_own(
+    build: Builder, node: fx.Node, query: fx.Node, key: fx.Node, values: fx.Node, mask: fx.Node | None
+) -> Replacement:
+    if not _is_worthwhile(build, node) or argument(node, "enable_gqa"):
+        return None
+    own, scale, depth = _roles_of(node, None), argument(node, "scale"), shape_of(query)[-1]
+    if isinstance(scale, fx.Node) or not isinstance(depth, int) or not depth:
+        return None
+    of_key, of_values = (
+        Operand(x, _with(_factor(node, x, own, {}).loops, 2, loops_over(x, [rank_of(x) - 2]))) for x in (key, values)
+    )
+    logits = apply("mul", SCORE, number(depth**-0.5 if scale is None else scale))
+    if argument(node, "is_causal"):
+        rows, columns = (
+            build.call(aten.arange.default, build.size(shape_of(x)[-2]), device=tensor_of(x).device)
+            for x in (query, key)
+        )
+        mask = build.call(aten.le.Tensor, columns, build.reshape(rows, (*shape_of(rows), 1)))
+    if mask is not None:
+        mask = build.reshape(mask, (1,) * (2 - rank_of(mask)) + shape_of(mask))
+        roles = _with(_factor(node, mask, own, {-2: -2}).loops, 2, loops_over(mask, [rank_of(mask) - 1]))
+        term = PairReader(build).term(mask, roles)
+        if term.dtype == torch.bool:
+            term = apply("where", terms.cast(term, torch.float32), number(0), number(-math.inf))
+        logits = apply("add", logits, term)
+    return _fused(build, node, _Attention(_factor(node, query, own, {-2: -2}), of_key, of_values, logits, "safe"))
+
+
+def _is_worthwhile(build: Builder, node: fx.Node) -> bool:
+    queries, depth = shape_of(node)[-2:]
+    is_plain = dtype_of(node) == torch.float32 and tensor_of(node).is_cpu and node not in build.constants
+    return is_plain and isinstance(depth, int) and (not isinstance(queries, int) or queries >= _LEAST_QUERIES)
+
+
+def _mask_values(build: Builder, source: Operand) -> Iterator[float]:
+    """A guess suffices, since each pair is tested as it is computed."""
+    if source.node not in build.constants:
+        yield from (0, DROWNS_A_SCORE)
+        return
+    known = value_of(source.node, build.graph.weights)
+    yield from [0] * bool((known == 0).any())
+    yield from [-math.inf] * bool((known == -math.inf).any())
+    yield from [DROWNS_A_SCORE] * bool((known <= DROWNS_A_SCORE).any())
+
+
+def _conditions(build: Builder, found: _Attention) -> list[Condition]:
+    if terms.assuming(found.after, {SCORE: 0}).number != 0:
+        return []
+    drops = (lambda result: result == 0) if found.softmax == "none" else (lambda result: result <= DROWNS_A_SCORE)
+    return terms.conditions(found.logits, drops, functools.partial(_mask_values, build))
+
+
+def _padded_keys(build: Builder, values: Operand) -> fx.Node | None:
+    """The mask of the keys whose values are not zeros that padding put there."""
+    x, loops = values.node, values.loops[0] + values.loops[2]
+    while is_call(x, *VIEWS, aten.slice.Tensor, aten.select.int) and (inner := through(x, operand(x), loops)):
+        x, loops = operand(x), inner
+    if not is_call(x, torch.ops.recexport.pad_by_offsets.default) or argument(x, "padding") != 0:
+        return None
+    is_grid = pieces_of(shape_of(x), loops) == pieces_of(shape_of(x), loops_over(x, [0, 1]))
+    return (
+        run_mask(build, operand(x, "offsets"), shape_of(x)[1])
+        if is_grid and _size(values.loops[2]) == shape_of(x)[1]
+        else None
+    )
+
+
+def _key_mask(build: Builder, condition: Condition, grid: tuple[Size, Size]) -> fx.Node:
+    assert condition.term.source is not None
+    x = laid_out(build, condition.term.source)
+    x = build.expand(build.reshape(x, shape_of(x)[0:3:2]), grid)
+    if condition.term.dtype != torch.bool:
+        x = build.call(aten.le.Scalar if condition.value else aten.ne.Scalar, x, condition.value)
+    return build.call(aten.logical_not.default, x) if condition.value else x
+
+
+def _fused(build: Builder, node: fx.Node, found: _Attention) -> Replacement:
+    samples, heads, _, queries = map(_size, own := _roles_of(node, None))
+    keys = _size(found.values.loops[2])
+    dropping = _conditions(build, found)
+    # Masks that are finite still weigh a query's keys if they cover them all, and `after` may mend a row of NaN.
+    is_soft = found.softmax != "none" and (found.after != SCORE or any(each.result > -math.inf for each in dropping))
+    facts = {each.term: 1 - each.value for each in dropping if each.term.dtype == torch.bool}
+    by_key = [each for each in dropping if "query" not in each.term.varies and each.term.function == "load"]
+    if is_soft and len(by_key) < len(dropping):
+        by_key = []
+    masks = [_key_mask(build, each, (samples, keys)) for each in by_key]
+    masks += filter(None, [_padded_keys(build, found.values)] * (found.softmax == "none"))
+    mask = functools.reduce(functools.partial(build.call, aten.logical_and.default), masks) if masks else None
+    if mask and is_soft:
+        is_empty = build.call(aten.logical_not.default, build.call(aten.any.dim, mask, 1, True))
+        mask = build.call(aten.logical_or.default, mask, is_empty)
+    places = mask and places_of(build, mask)
+
+    formulas = {"logits": terms.assuming(found.logits, facts), "after": found.after}
+    if kept := [each.keeps() for each in dropping if is_soft or each not in by_key]:
+        formulas["keeps"] = functools.reduce(functools.partial(apply, "and"), kept)
+    tensors: dict[fx.Node, int] = {}
+
+    def tensor_number(term: Term) -> int:
+        if term.source is None:
+            dtype = torch.float32 if term.dtype == torch.bool else term.dtype
+            x = build.call(aten.full.default, [1] * 4, term.number, dtype=dtype, device=tensor_of(node).device)
+        else:
+            x = build.cast(laid_out(build, term.source), term.dtype)
+            x = x if term.function == "lookup" else build.reshape(x, shape_of(x)[:4])
+        return tensors.setdefault(x, len(tensors))
+
+    programs = {name: terms.program(term, tensor_number) for name, term in formulas.items() if term != SCORE}
+    if is_soft and dropping:
+        programs["unmasked"] = terms.program(found.logits, tensor_number)
+
+    def rows(x: Operand, role: int) -> fx.Node:
+        laid = laid_out(build, Operand(x.node, (x.loops[0], x.loops[role], x.loops[1])), (True,) * 3)
+        if (
+            not isinstance(depth := shape_of(laid)[-1], int)
+            or not 0 < depth <= _MOST_DEPTH
+            or not 0 < heads <= _MOST_HEADS
+        ):
+            raise CannotBuild
+        return build.reshape(laid, (product(shape_of(laid)[:2]), heads, depth))
+
+    query, key, values = rows(found.query, 3), rows(found.key, 2), rows(found.values, 2)
+    grid: Any = [build.size(size) for size in (samples, queries, keys)]
+    given = query, None, key, places, values, places, None, places, grid, list(tensors)
+    result = build.define(
+        fused.attention,
+        (*given, PairFormulas(found.softmax, programs).dumps()),
+        node,
+        (*shape_of(query)[:2], shape_of(values)[2]),
+    )
+    pieces = pieces_of(shape_of(node), own[0] + own[3] + own[1])
+    return None if pieces is None else from_front(build, result, pieces, shape_of(node))

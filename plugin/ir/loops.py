@@ -1,0 +1,176 @@
+"""Following some of a tensor's dimensions, such as its samples and positions, back through the operators that made it.
+
+They are held as loops over the tensor's elements in row-major order, which a reshape leaves as they are.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import sympy
+import torch
+from torch import fx
+
+from recexport.ir.builder import Builder
+from recexport.ir.nodes import Shape, argument, cat_dim, is_call, rank_of, shape_of
+from recexport.ir.rows import REDUCTIONS, SOFTMAXES, is_pointwise, permutation, reduced_dims
+from recexport.ir.views import Size, inverse_of
+
+aten = torch.ops.aten
+
+
+class Loop(NamedTuple):
+    size: Size
+    stride: Size  # 0 where the tensor is broadcast
+
+
+Loops = tuple[Loop, ...]  # the outermost first
+
+
+class Piece(NamedTuple):
+    """The part of a loop that lies in one dimension, which runs over (outer, piece, inner)."""
+
+    size: Size
+    dim: int | None  # None where the tensor is broadcast
+    inner: Size = 1
+
+
+@functools.lru_cache(maxsize=4096)
+def exactly_over(size: Size, divisor: Size) -> Size | None:
+    """`size / divisor`, if that is a whole polynomial."""
+    if isinstance(size, int) and isinstance(divisor, int):
+        return size // divisor if divisor and size % divisor == 0 else None
+    numerator, denominator = sympy.fraction(sympy.together(sympy.cancel(sympy.sympify(size) / divisor)))
+    if denominator != 1:
+        return None
+    return int(numerator) if numerator.is_Integer else sympy.factor(numerator)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return exactly_over(math.prod(sizes), 1) or 0
+
+
+def pieces_of(shape: Shape, loops: Loops) -> list[Piece] | None:
+    """None if a loop ends inside a dimension that it does not divide."""
+    found: list[Piece] = []
+    for size, stride in reversed(loops):
+        if stride == 0:
+            found.append(Piece(size, None))
+            continue
+        for dim in reversed(range(len(shape))):
+            inner = exactly_over(stride, product(shape[dim + 1 :]))
+            room = inner and exactly_over(shape[dim], inner)
+            if size == 1 or inner is None or not room or room == 1:
+                continue
+            own = size if exactly_over(room, size) else room
+            if (rest := exactly_over(size, own)) is None:
+                return None
+            found.append(Piece(own, dim, inner))
+            size, stride = rest, product((stride, own))
+        if size != 1:
+            return None
+    return found[::-1]
+
+
+def loops_of(shape: Shape, pieces: Iterable[Piece]) -> Loops:
+    """With neighbours joined, so that equal loops compare as equal."""
+    found: list[Loop] = []
+    for size, dim, inner in pieces:
+        stride = 0 if dim is None else product((inner, *shape[dim + 1 :]))
+        if found and found[-1].stride == product((size, stride)):
+            found[-1] = Loop(product((found[-1].size, size)), stride)
+        elif size != 1:
+            found.append(Loop(product([size]), stride))
+    return tuple(found)
+
+
+def loops_over(node: fx.Node, dims: Iterable[int]) -> Loops:
+    return loops_of(shape_of(node), [Piece(shape_of(node)[dim], dim) for dim in dims])
+
+
+def rest_of(shape: Shape, pieces: Sequence[Piece]) -> Shape:
+    """The shape that is left, of the same rank, for one turn of the loops."""
+    return tuple(
+        exactly_over(size, product(piece.size for piece in pieces if piece.dim == dim)) or 0
+        for dim, size in enumerate(shape)
+    )
+
+
+def carried(node: fx.Node, source: fx.Node, loops: Loops, dim_of: Callable[[int], int | None]) -> Loops | None:
+    """The loops in `source`, whose dimension for each of the node's is `dim_of` it: negative if it has none, and
+    None if it is mixed along it.
+    """
+    if (pieces := pieces_of(shape_of(node), loops)) is None:
+        return None
+    found = []
+    for piece in pieces:
+        dim = -1 if piece.dim is None else dim_of(piece.dim)
+        if dim is None:
+            return None
+        if piece.dim is None or dim < 0 or shape_of(source)[dim] == 1:
+            found.append(Piece(piece.size, None))
+        elif exactly_over(shape_of(source)[dim], shape_of(node)[piece.dim]) == 1:
+            found.append(piece._replace(dim=dim))
+        else:
+            return None
+    return loops_of(shape_of(source), found)
+
+
+def through(node: fx.Node, source: fx.Node, loops: Loops) -> Loops | None:
+    """The loops in one of the node's operands, if each of their turns reads only its own part of that."""
+    rank, own_rank = rank_of(source), rank_of(node)
+    if is_call(node, aten.reshape.default):
+        is_whole = exactly_over(math.prod(shape_of(node)), math.prod(shape_of(source))) == 1
+        return loops if is_whole and pieces_of(shape_of(source), loops) is not None else None
+    if is_call(node, aten.permute.default):
+        return carried(node, source, loops, permutation(node).__getitem__)
+    if is_call(node, aten.select.int, *REDUCTIONS) and not argument(node, "keepdim"):
+        gone = [argument(node, "dim") % rank] if node.target is aten.select.int else reduced_dims(node)
+        return carried(node, source, loops, [dim for dim in range(rank) if dim not in gone].__getitem__)
+    mixed: Iterable[int]
+    if is_pointwise(node) or is_call(node, aten.expand.default):
+        mixed = ()
+    elif is_call(node, aten.slice.Tensor, aten.index_select.default, *SOFTMAXES):
+        mixed = [argument(node, "dim") % rank]
+    elif is_call(node, *REDUCTIONS):
+        mixed = reduced_dims(node)
+    elif is_call(node, aten.cat.default):
+        mixed = [cat_dim(node)]
+    elif is_call(node, aten.linear.default, aten.layer_norm.default):
+        mixed = range(own_rank - len(argument(node, "normalized_shape") or [0]), own_rank)
+    elif is_call(node, aten.matmul.default) and min(map(rank_of, node.all_input_nodes)) > 1:
+        mixed = [own_rank - 2, own_rank - 1]
+    else:
+        return None
+    return carried(node, source, loops, lambda dim: None if dim in mixed else dim + rank - own_rank)
+
+
+def _factored(shape: Shape, pieces: Sequence[Piece]) -> tuple[list[Size], list[int]]:
+    """A shape in which each piece is a dimension, and the order that puts those first."""
+    sizes: list[Size] = []
+    places: dict[Piece, int] = {}
+    for dim, left in enumerate(shape):
+        own = [piece for piece in pieces if piece.dim == dim]
+        # A piece lies outside another if its inner size is a multiple of the other's.
+        for piece in sorted(own, key=lambda a: sum(exactly_over(b.inner, a.inner) is not None for b in own)):
+            sizes += [outer] if (outer := exactly_over(left, product((piece.size, piece.inner))) or 0) != 1 else []
+            places[piece], left = len(sizes), piece.inner
+            sizes.append(piece.size)
+        sizes += [left] if left != 1 else []
+    first = [places[piece] for piece in pieces if piece.dim is not None]
+    return sizes, first + [dim for dim in range(len(sizes)) if dim not in first]
+
+
+def to_front(build: Builder, x: fx.Node, pieces: Sequence[Piece], shape: Sequence[Size]) -> fx.Node:
+    """`x` with the pieces that it has ahead of the rest, in this shape."""
+    sizes, order = _factored(shape_of(x), pieces)
+    return build.reshape(x if order == sorted(order) else build.permute(build.reshape(x, sizes), order), shape)
+
+
+def from_front(build: Builder, x: fx.Node, pieces: Sequence[Piece], shape: Shape) -> fx.Node:
+    """The inverse of `to_front`."""
+    sizes, order = _factored(shape, pieces)
+    if order != sorted(order):
+        x = build.permute(build.reshape(x, [sizes[dim] for dim in order]), inverse_of(order))
+    return build.reshape(x, shape)
