@@ -42,6 +42,11 @@ def retrieval(x: Tensor, weight: Tensor, bias: Tensor | None, k: int) -> tuple[T
     return values[:, :k], indices[:, :k]
 
 
+def regrouped(x: Tensor) -> Tensor:
+    """`x` itself. Each of its rows then counts on its own, and no longer as a part of a sample."""
+    return x
+
+
 def take_rows(rows: Tensor, index: Tensor, fill: float | None = None) -> Tensor:
     """`rows[index]`. With a `fill`, a negative index stands for a row of that number."""
     flat = index.flatten()
@@ -60,8 +65,11 @@ def mark(index: Tensor, size: int) -> Tensor:
     return index.new_zeros(size + 1, dtype=torch.bool).index_fill(0, index.flatten().long().clamp(min=-1) + 1, True)[1:]
 
 
-def compact(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """The places where a mask is true, and for each of its places, its number among those or -1."""
+def compact(mask: Tensor, count: str = "") -> tuple[Tensor, Tensor]:
+    """The places where a mask is true, and for each of its places, its number among those or -1.
+
+    `count` only names how many they are, so that calls whose sizes have other names stay apart.
+    """
     flat = mask.flatten()
     return flat.nonzero()[:, 0], torch.where(flat, flat.cumsum(0) - 1, -1)
 

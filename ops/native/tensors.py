@@ -30,6 +30,7 @@ from recexport.ops.native.library import (
 CODES: dict[torch.dtype, int] = {getattr(torch, name): code for code, name in enumerate(DTYPES)}
 _PACK_CALL = struct.Struct("=QiiiiQQQQQ").pack
 _PAUSE_SOFT, _MOVED = 1, 7
+_MANY_INPUTS = 4  # fewer are described more quickly one by one
 
 
 class Refused(InputError):
@@ -97,6 +98,34 @@ def packed_weight(weight: Tensor) -> bytes:
     return PACK_TENSOR[len(shape)](weight.data_ptr(), CODES[dtype], len(shape), *shape)
 
 
+@functools.cache
+def _describer(count: int) -> Callable[[Sequence[Any]], bytes | None]:
+    """A function from this many inputs to their packed form, or to None unless all are plain and contiguous tensors."""
+    if count < _MANY_INPUTS or (capsule := getattr(Tensor, "__dlpack_c_exchange_api__", None)) is None:
+        return lambda inputs: None
+    # These hold Python's lock.
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    signature = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_char_p)
+    exchange, describe = (
+        pointer_of(capsule, b"dlpack_exchange_api"),
+        signature(("recexport_hosted_describe", library())),
+    )
+    pack, room_for = struct.Struct(f"={count}Q").pack, ctypes.c_char * (count * len(PACK_INPUT[0](0, 0, 0)))
+    plain, is_neg = {Tensor}, Tensor.is_neg
+
+    def described(inputs: Sequence[Any]) -> bytes | None:
+        if set(map(type, inputs)) != plain or any(map(is_neg, inputs)):
+            return None
+        try:
+            return room.raw if describe(exchange, pack(*map(id, inputs)), count, room := room_for()) else None
+        except (RuntimeError, BufferError):  # a tensor without memory of its own
+            return None
+
+    return described
+
+
 def _allocator(output: dict[str, Any]) -> Callable[[Sequence[Any]], tuple[Tensor, bytes]] | None:
     """A function from the inputs to the memory for an output, or None if their sizes do not tell its own."""
     if None in (sizes := output["shape"]):
@@ -140,7 +169,9 @@ def caller(
         )
         results: list[Any] = []
         try:
-            for given in inputs:
+            if together := _describer(len(inputs))(inputs):
+                parts.append(together)
+            for given in () if together else inputs:
                 is_spelled = type(given) is Spelled
                 held.append(tensor := (given.tensor if is_spelled else given).contiguous())
                 if not tensor.is_cpu or tensor.is_neg():

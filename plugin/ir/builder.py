@@ -34,6 +34,9 @@ from recexport.ops import fused
 aten = torch.ops.aten
 
 
+RENAMES = "renames_a_size"  # marks a reshape that only gives a size the name of one that it is asserted to equal
+
+
 class CannotBuild(Exception):
     """The replacement cannot be written for every size that the graph takes, so the node stays."""
 
@@ -71,7 +74,9 @@ def binds_a_size(node: fx.Node) -> bool:
 class Builder:
     """Inserts calls ahead of the node `before`, and lists them in `added`. They come from the line that it, or `like`, does."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, is_final: bool = False) -> None:
+        """A graph that `is_final` is never traced again, so torch need not be able to prove that a reshape fits."""
+        self.is_final = is_final
         self.graph, self.before = graph, graph.output
         self.added: list[fx.Node] = []
         self.like: fx.Node | None = None
@@ -164,12 +169,14 @@ class Builder:
 
     def reshape(self, x: fx.Node, shape: Sequence[Size]) -> fx.Node:
         shape = tuple(shape)
-        while is_call(x, aten.reshape.default) and shape_of(x) != shape:
+        while is_call(x, aten.reshape.default) and shape_of(x) != shape and RENAMES not in x.meta:
             x = operand(x)
         if shape_of(x) == shape and x not in self.unranked:
             return x
         infers = symbolic_dims(shape) == 1 and 0 not in shape
         sizes = [-1 if infers and not isinstance(size, int) else self.size(size) for size in shape]
+        if self.is_final and symbolic_dims(shape):
+            return self.define(aten.reshape.default, (x, sizes), x, shape)
         return self._of_shape(shape, self.call(aten.reshape.default, x, sizes))
 
     def permute(self, x: fx.Node, order: Sequence[int]) -> fx.Node:

@@ -81,7 +81,7 @@ class Graph:
         Symbols keep their names, so the two graphs' sizes compare as expressions. Their fake values do not mix.
         """
         fake = next(filter(is_fake, map(value, self.nodes)), None)
-        module = _copied(self.module, None if fake is None else FakeCopier(fake.fake_mode))
+        module = copied(self.module, None if fake is None else FakeCopier(fake.fake_mode))
         return Graph(module, dict(self.weights), dict(self.ranges))
 
     def insert(self, before: fx.Node, target: Any, args: Any, kwargs: Any, result: Any) -> fx.Node:
@@ -173,7 +173,7 @@ class Graph:
     @staticmethod
     def from_exported(program: ExportedProgram) -> "Graph":
         """`program` must be functional. What it would write into its inputs is dropped."""
-        graph = Graph(_copied(program.graph_module), {}, dict(program.range_constraints))
+        graph = Graph(copied(program.graph_module), {}, dict(program.range_constraints))
         held = {**program.state_dict, **program.constants}
         spare_names = (f"constant_{number}" for number in itertools.count())
         for node, spec in zip(graph.placeholders, program.graph_signature.input_specs):
@@ -226,10 +226,10 @@ class Graph:
             node.name = name
             if node.op == "placeholder":
                 node.target = name
-        self.module = _copied(self.module)  # a new graph knows the names as taken
+        self.module = copied(self.module)  # a new graph knows the names as taken
 
 
-def _copied(module: fx.GraphModule, copy_fake: FakeCopier | None = None) -> fx.GraphModule:
+def copied(module: fx.GraphModule, copy_fake: FakeCopier | None = None) -> fx.GraphModule:
     """With new nodes, also in the branches of torch.cond."""
     nodes = fx.Graph()
     nodes.output(nodes.graph_copy(module.graph, {}))
@@ -237,11 +237,11 @@ def _copied(module: fx.GraphModule, copy_fake: FakeCopier | None = None) -> fx.G
         if copy_fake and "val" in node.meta:
             node.meta["val"] = copy_fake(node.meta["val"])
             node.meta.pop("tensor_meta", None)  # it repeats the old sizes
-    copied = fx.GraphModule(module, nodes)
-    for name, branch in list(copied.named_children()):
+    new = fx.GraphModule(module, nodes)
+    for name, branch in list(new.named_children()):
         if isinstance(branch, fx.GraphModule):
-            setattr(copied, name, _copied(branch, copy_fake))
-    return copied
+            setattr(new, name, copied(branch, copy_fake))
+    return new
 
 
 def _argument(node: Any) -> Any:

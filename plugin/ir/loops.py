@@ -12,7 +12,7 @@ import sympy
 import torch
 from torch import fx
 
-from recexport.ir.builder import Builder
+from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.nodes import Shape, argument, cat_dim, is_call, rank_of, shape_of
 from recexport.ir.rows import REDUCTIONS, SOFTMAXES, is_pointwise, permutation, reduced_dims
 from recexport.ir.views import Size, inverse_of
@@ -36,12 +36,22 @@ class Piece(NamedTuple):
     inner: Size = 1
 
 
+def _without_exact_divisions(size: Size) -> sympy.Expr:
+    """A `-1` in a reshape leaves one."""
+    size = sympy.sympify(size)
+    if type(size).__name__ in ("FloorDiv", "CleanDiv") and (found := exactly_over(*size.args)) is not None:
+        return sympy.sympify(found)
+    return size.func(*map(_without_exact_divisions, size.args)) if size.is_Add or size.is_Mul or size.is_Pow else size
+
+
 @functools.lru_cache(maxsize=4096)
 def exactly_over(size: Size, divisor: Size) -> Size | None:
     """`size / divisor`, if that is a whole polynomial."""
     if isinstance(size, int) and isinstance(divisor, int):
         return size // divisor if divisor and size % divisor == 0 else None
-    numerator, denominator = sympy.fraction(sympy.together(sympy.cancel(sympy.sympify(size) / divisor)))
+    numerator, denominator = sympy.fraction(
+        sympy.together(sympy.cancel(_without_exact_divisions(size) / _without_exact_divisions(divisor)))
+    )
     if denominator != 1:
         return None
     return int(numerator) if numerator.is_Integer else sympy.factor(numerator)
@@ -49,6 +59,12 @@ def exactly_over(size: Size, divisor: Size) -> Size | None:
 
 def product(sizes: Iterable[Size]) -> Size:
     return exactly_over(math.prod(sizes), 1) or 0
+
+
+def _part_of(size: Size, divisor: Size) -> Size:
+    if (found := exactly_over(size, divisor)) is None:
+        raise CannotBuild
+    return found
 
 
 def pieces_of(shape: Shape, loops: Loops) -> list[Piece] | None:
@@ -92,8 +108,7 @@ def loops_over(node: fx.Node, dims: Iterable[int]) -> Loops:
 def rest_of(shape: Shape, pieces: Sequence[Piece]) -> Shape:
     """The shape that is left, of the same rank, for one turn of the loops."""
     return tuple(
-        exactly_over(size, product(piece.size for piece in pieces if piece.dim == dim)) or 0
-        for dim, size in enumerate(shape)
+        _part_of(size, product(piece.size for piece in pieces if piece.dim == dim)) for dim, size in enumerate(shape)
     )
 
 
@@ -154,7 +169,7 @@ def _factored(shape: Shape, pieces: Sequence[Piece]) -> tuple[list[Size], list[i
         own = [piece for piece in pieces if piece.dim == dim]
         # A piece lies outside another if its inner size is a multiple of the other's.
         for piece in sorted(own, key=lambda a: sum(exactly_over(b.inner, a.inner) is not None for b in own)):
-            sizes += [outer] if (outer := exactly_over(left, product((piece.size, piece.inner))) or 0) != 1 else []
+            sizes += [outer] if (outer := _part_of(left, product((piece.size, piece.inner)))) != 1 else []
             places[piece], left = len(sizes), piece.inner
             sizes.append(piece.size)
         sizes += [left] if left != 1 else []

@@ -120,7 +120,8 @@ class Rules:
     only if it has the node's shape, type and device.
     """
 
-    def __init__(self, name: str, summary: str = "") -> None:
+    def __init__(self, name: str, summary: str = "", is_final: bool = False) -> None:
+        self._is_final = is_final
         self.__name__, self.__doc__ = name, summary
         self._by_target: dict[object, list[_Rule]] = defaultdict(list)
         self._for_any: list[_Rule] = []
@@ -139,7 +140,7 @@ class Rules:
         return register
 
     def __call__(self, graph: Graph) -> int:
-        build, strided, count = Builder(graph), read_by_strides(graph), 0
+        build, strided, count = Builder(graph, self._is_final), read_by_strides(graph), 0
         pending = graph.nodes[::-1]
         most = _MOST_REWRITES_PER_NODE * len(pending)
         while pending and count < most:

@@ -3,6 +3,7 @@
 It checks structure, types and sizes. What the tensors hold is checked inside the graph.
 """
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -28,7 +29,7 @@ class Reader:
         self._schema, self._names, self._as_spelled = schema, arguments.names, as_spelled
         self._reads = [self._read(tree, ports, name) for name, tree in zip(arguments.names, arguments.children)]
         self._all_positional = schema.positional[: len(self._names)] == self._names
-        self.check_sizes = _size_check(schema)
+        self.check_sizes = (lambda flat: None) if as_spelled else _size_check(schema)
 
     def __call__(self, args: tuple[object, ...], kwargs: dict[str, object]) -> list[Tensor]:
         if kwargs or len(args) != len(self._reads) or not self._all_positional:
@@ -36,8 +37,7 @@ class Reader:
         flat: list[Tensor] = []
         for read, value in zip(self._reads, args):
             read(value, flat)
-        if not self._as_spelled:
-            self.check_sizes(flat)
+        self.check_sizes(flat)
         return flat
 
     def _bind(self, args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[object, ...]:
@@ -65,11 +65,31 @@ class Reader:
                 return lambda value, flat: flat.extend(conformed_jagged(value, own, where, skip))
             return _keyed_jagged(tree.names, own, where, self._schema.on_bad_id)
         reads = [self._read(child, ports, f"{where}.{name}") for name, child in zip(tree.names, tree.children)]
-        return _container(tree, reads, where)
+        one_by_one = _container(tree, reads, where)
+        is_flat = len(reads) > 1 and all(child.kind in ("tensor", "unread") for child in tree.children)
+        return (
+            _dict_of_tensors(tree, one_by_one) if self._as_spelled and is_flat and tree.kind == "dict" else one_by_one
+        )
 
 
 def _all_of(spell: Spell) -> Read:
     return lambda value, flat: flat.extend(spell(value))
+
+
+def _dict_of_tensors(tree: Tree, one_by_one: Read) -> Read:
+    """Model libraries take a tensor for each feature, which would cost as much to read as a small batch to run."""
+    names = [name for name, child in zip(tree.names, tree.children) if child.kind == "tensor"]
+    if len(names) < 2:
+        return one_by_one
+    entries = operator.itemgetter(*names)
+
+    def read(value: object, flat: list[Tensor]) -> None:
+        try:
+            flat.extend(entries(value)) if type(value) is dict else one_by_one(value, flat)
+        except KeyError:
+            one_by_one(value, flat)
+
+    return read
 
 
 def _any_tensor(port: Port) -> Read:

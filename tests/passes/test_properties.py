@@ -7,10 +7,11 @@ import pytest
 import torch
 from batches import KEYS, Requests, assert_same, kjt_of
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from models import DIM, MODELS, Apply, bag_collection, randomized, sequence_collection
 from natively import natively
+from random_programs import examples
 from tbes import FORMATS, bag_by_bag, random_tbe
 from torch import nn
 from torchrec import KeyedJaggedTensor
@@ -18,12 +19,6 @@ from torchrec import KeyedJaggedTensor
 import recexport
 from recexport.backends.native.fuse.stage import fuse
 from recexport.passes.runner import Runner
-
-
-def examples(count):
-    return settings(
-        max_examples=count, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
-    )
 
 
 @examples(25)

@@ -5,6 +5,7 @@ import random
 
 import torch
 import torch.nn.functional as F
+from hypothesis import HealthCheck, settings
 from torch import nn
 
 LETTERS = "abcdefg"
@@ -129,3 +130,9 @@ class RandomProgram(nn.Module):
         for step, first, second in self.steps:
             pool.append(step(self, pool[first], pool[second], lengths))
         return pool[-1], pool[-2], pool[len(pool) // 2 + 1]
+
+
+def examples(count):
+    return settings(
+        max_examples=count, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )

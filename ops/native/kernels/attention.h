@@ -27,15 +27,20 @@ struct QueryBlock {
     tile = {sample, 0, positions, width, positions[width - 1] - positions[0] == width - 1 && count == width, nullptr, 0};
   }
 
-  // Notes one key's row of a mask. Returns whether the key reaches any query.
-  ALWAYS_INLINE bool meet(const float* keeps) {
-    Floats any = load(keeps);
-    seen[0] += any;
-    if (tile.width > kLanes) any += load(keeps + kLanes), seen[1] += load(keeps + kLanes);
-    return any_of(any != 0.f);
+  // Notes a tile's mask. Returns a bit for each key that reaches any query, and whether each reaches them all.
+  std::pair<std::uint32_t, bool> meet(const float* keeps, int64_t count) {
+    const int64_t width = tile.width, second = width - kLanes;
+    Floats sums[2] = {};
+    std::uint32_t reached = 0;
+    for (int64_t key = 0; key < count; ++key, keeps += width) {
+      const Floats a = load(keeps), b = load(keeps + second);
+      sums[0] += a, sums[1] += b, reached |= std::uint32_t(any_of(a + b != 0.f)) << key;
+    }
+    seen[0] += sums[0], seen[1] += sums[1];
+    return {reached, !any_of(sums[0] + sums[1] != float(2 * __builtin_popcount(reached)))};
   }
 
-  bool has_blind_query() const { return any_of(seen[0] == 0.f) || (tile.width > kLanes && any_of(seen[1] == 0.f)); }
+  bool has_blind_query() const { return any_of((seen[0] == 0.f) | (seen[1] == 0.f)); }
 };
 
 // A formula that a call may lack, with its views for one run.
@@ -169,16 +174,11 @@ class Attention : public Call {
         const float* mask = keeps ? keeps->shared(tile) : nullptr;
         int64_t low = 0;
         if (mask) {
-          int64_t high = 0;
-          for (int64_t at = 0; at < tile.count; ++at) {
-            if (block.meet(mask + at * width)) low = high ? low : at, high = at + 1;
-          }
-          if (!high) continue;
-          std::memmove(positions_ + count, positions_ + count + low, (high - low) * sizeof(int64_t));
-          mask += low * width, tile.count = high - low;
-          Ints is_masked{};
-          for (int64_t at = 0; at < tile.size(); at += kLanes) is_masked |= load(mask + at) == 0.f;
-          if (!any_of(is_masked)) mask = nullptr;
+          const auto [reached, is_whole] = block.meet(mask, tile.count);
+          if (!reached) continue;
+          low = __builtin_ctz(reached), tile.count = 32 - __builtin_clz(reached) - low;
+          if (low) std::memmove(positions_ + count, positions_ + count + low, tile.count * sizeof(int64_t));
+          mask = is_whole && __builtin_popcount(reached) == tile.count ? nullptr : mask + low * width;
         }
         const float* keys[kTileKeys];
         for (int64_t at = 0; at < tile.count; ++at) {
@@ -288,8 +288,9 @@ class Reach : public Call {
             tile.keys = keys, tile.count = std::min(kTileKeys, width - start);
             if (!std::memchr(reached + start, 0, tile.count) && !(is_soft_ && block.has_blind_query())) continue;
             std::iota(keys, keys + tile.count, start);
-            const float* const kept = keeps.shared(tile);
-            for (int64_t at = 0; at < tile.count; ++at) reached[start + at] |= block.meet(kept + at * tile.width);
+            for (auto found = block.meet(keeps.shared(tile), tile.count).first; found; found &= found - 1) {
+              reached[start + __builtin_ctz(found)] = 1;
+            }
           }
           if (is_soft_ && block.has_blind_query()) return void(std::memset(reached, 1, width));
         }

@@ -24,7 +24,7 @@ struct PairTile {
 
 class Formula {
   struct Instruction {
-    enum Kind { function, load, lookup, score } kind;
+    enum Kind { function, tensor, lookup, score } kind;
     bool gives_integers = false;
     Operation operation;
     std::vector<std::size_t> operands;  // earlier instructions
@@ -122,7 +122,7 @@ class Formula {
     if (found.kind == Instruction::function) {
       const Operation& operation = found.operation = Operation(fields);
       arity = operation.arity, reads_integers = operation.reads_integers, found.gives_integers = operation.gives_integers;
-    } else if (found.kind == Instruction::load) {
+    } else if (found.kind == Instruction::tensor) {
       found.view.emplace(fields["view"], scope, 4), found.gives_integers = fields["in"].choice({"float32", "int64"});
     } else if (found.kind == Instruction::lookup) {
       found.view.emplace(fields["view"], scope, 4), found.wraps = fields["wraps"].flag();
@@ -143,29 +143,37 @@ class Formula {
   template <class From, class To>
   static void load_tile(const Strided& view, const PairTile& tile, To* __restrict to) {
     const char* const start = start_of(view, tile);
-    const int64_t by_key = view.strides[2], by_query = view.strides[3], width = tile.width;
+    const int64_t by_key = view.strides[2], by_query = view.strides[3], width = tile.width, count = tile.count;
+    const int64_t* const keys = tile.keys;
     const auto value_at = [](const char* place) {
       return std::is_same_v<From, std::uint8_t> ? To(read<From>(place) != 0) : To(read<From>(place));
     };
     // `fill(row, first, to)` writes a vector's worth of one key's pairs.
     const auto each_vector = [&](auto fill) {
-      for (int64_t key = 0; key < tile.count; ++key) {
-        for (int64_t first = 0; first < width; first += kLanes) {
-          fill(start + tile.keys[key] * by_key, first, to + key * width + first);
-        }
+      for (int64_t key = 0; key < count; ++key, to += width) {
+        const char* const row = start + keys[key] * by_key;
+        fill(row, 0, to);
+        if (width > kLanes) fill(row, kLanes, to + kLanes);
+      }
+    };
+    // In whole vectors, or a load of what has just been stored would wait for it.
+    const auto copy = [](To* lanes, const void* from) {
+      UNROLL
+      for (std::size_t at = 0; at < sizeof(To) / 4 * kLanes; at += kLanes) {
+        store(reinterpret_cast<float*>(lanes) + at, load(static_cast<const float*>(from) + at));
       }
     };
     if (!by_query) {
       each_vector([&](const char* row, int64_t, To* lanes) { std::fill_n(lanes, kLanes, value_at(row)); });
     } else if (!by_key) {
-      To own[kTileQueries];
+      To own[kTileQueries] = {};
       for (int64_t at = 0; at < width; ++at) own[at] = value_at(start + tile.queries[at] * by_query);
-      each_vector([&](const char*, int64_t first, To* lanes) { std::memcpy(lanes, own + first, kLanes * sizeof(To)); });
+      each_vector([&](const char*, int64_t first, To* lanes) { copy(lanes, own + first); });
     } else if (tile.is_run && by_query == sizeof(From)) {
       each_vector([&, skipped = tile.queries[0]](const char* row, int64_t first, To* lanes) {
         const auto* from = reinterpret_cast<const std::uint8_t*>(row) + (skipped + first) * sizeof(From);
         if constexpr (sizeof(From) == 1) store(lanes, truth(widen<std::uint8_t>(from, kLanes) != 0));
-        else std::memcpy(lanes, from, kLanes * sizeof(To));
+        else copy(lanes, from);
       });
     } else {
       each_vector([&](const char* row, int64_t first, To* lanes) {

@@ -49,10 +49,6 @@ struct Layer : Packed {
     kind == bf16 ? product<Bf16>(rows, team) : product<Int8>(rows, team);
   }
 
-  // How many steps of this size make the largest of a row.
-  static constexpr float kSteps = 127.f;
-
- private:
   static bool has_unsigned_inputs() {
 #if RECEXPORT_AVX512
     return __builtin_cpu_supports("avx512vnni");
@@ -61,6 +57,7 @@ struct Layer : Packed {
 #endif
   }
 
+ private:
   // Four rows share the reading of the weights, and the adding up of lanes.
   void dot_products(const LayerRows& rows) const {
     for (int64_t first = 0; first < rows.count; first += 4) {
@@ -105,7 +102,7 @@ struct Layer : Packed {
       const Ints size = Ints(magnitude(load(from + at, lanes)));
       most = most > size ? most : size;
     });
-    const float scale = fold(Floats(most), [](Floats a, Floats b) { return maximum(a, b); }) / kSteps;
+    const float scale = fold(Floats(most), [](Floats a, Floats b) { return maximum(a, b); }) / 127.f;
     const float inverse = scale > 1e-30f ? 1.f / scale : 0.f;
     const int offset = has_unsigned_inputs() ? 128 : 0;
     for_each_vector(inputs, [&](int64_t at, int lanes) {

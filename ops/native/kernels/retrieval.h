@@ -19,7 +19,7 @@ class Retrieval : public Call {
     const Tensor& matrix = items_.tensor;
     fields.require(matrix.dtype == RECEXPORT_FLOAT32 && matrix.rank == 2 && elements(matrix), "has no matrix of floats");
     count_ = matrix.shape[0], depth_ = matrix.shape[1], k_ = fields["k"].number(1, count_);
-    fields.require(depth_ <= 1 << 14, "is too deep");
+    fields.require(depth_ <= 1 << 14 && count_ <= INT32_MAX, "is too large");
     if (fields.has("bias")) {
       bias_ = scope.constants.floats(fields["bias"]);
       fields.require(elements(bias_.tensor) == count_, "has a bias of another size");
@@ -75,7 +75,9 @@ class Retrieval : public Call {
     const float* row;
     float threshold = -INFINITY;  // at least k items score this much
 
-    Best(const Retrieval& call, const float* row) : row(row), call_(call), room_(2 * call.k_) {}
+    Best(const Retrieval& call, const float* row) : row(row), call_(call), room_(32 * call.k_), lows_(call.k_ + 2, -INFINITY) {
+      lows_.back() = INFINITY, candidates_.reserve(room_ / 2);
+    }
 
     // The row's int8 form has steps of this size.
     void start(float step) {
@@ -92,58 +94,79 @@ class Retrieval : public Call {
     void offer(int64_t item, float score, float margin) {
       if (score + margin < threshold) return;
       const bool is_known = std::isfinite(score + margin);
-      candidates_.push_back({is_known ? score - margin : -INFINITY, is_known ? score + margin : INFINITY, item});
+      candidates_.push_back({is_known ? score + margin : INFINITY, std::uint32_t(item)});
+      if (is_known) raise(score - margin);
       if (int64_t(candidates_.size()) < room_) return;
       prune();
-      if (int64_t(candidates_.size()) > 16 * call_.k_) settle();
-      room_ = 2 * int64_t(candidates_.size());
+      if (int64_t(candidates_.size()) > room_ / 2) settle();
     }
 
-    void absorb(const Best& other) { candidates_.insert(candidates_.end(), other.candidates_.begin(), other.candidates_.end()); }
+    void absorb(const Best& other) {
+      candidates_.insert(candidates_.end(), other.candidates_.begin(), other.candidates_.end());
+      for (int64_t at = 1; at <= call_.k_; ++at) raise(other.lows_[at]);
+    }
 
     void write(float* values, int64_t* indices) {
       prune(), settle();
-      // Only items that have been written to since they were packed can leave too few.
-      if (int64_t(candidates_.size()) < call_.k_) bad_input("the items have changed since the model was opened");
-      for (int64_t at = 0; at < call_.k_; ++at) values[at] = candidates_[at].score, indices[at] = candidates_[at].item;
+      if (int64_t(candidates_.size()) < call_.k_) damaged("the items leave too few candidates");
+      for (int64_t at = 0; at < call_.k_; ++at) values[at] = call_.score(row, indices[at] = candidates_[at].item);
     }
 
    private:
     struct Candidate {
-      float low, high;
-      int64_t item;
-      float score = 0;  // once it is settled
+      float high;  // the most that it may score
+      std::uint32_t item;
     };
 
+    // Notes that one more item scores at least this.
+    void raise(float low) {
+      if (!(low > threshold)) return;
+      float* const heap = lows_.data();
+      int64_t at = 1;
+      for (int64_t child; (child = 2 * at) <= call_.k_; at = child) {
+        child += heap[child + 1] < heap[child];
+        if (heap[child] >= low) break;
+        heap[at] = heap[child];
+      }
+      heap[at] = low, threshold = heap[1];
+    }
+
     void prune() {
-      if (int64_t(candidates_.size()) < call_.k_) return;
-      const auto last = candidates_.begin() + call_.k_ - 1;
-      std::nth_element(candidates_.begin(), last, candidates_.end(), [](auto& a, auto& b) { return a.low > b.low; });
-      threshold = std::max(threshold, last->low);
-      const auto is_out = [&](const Candidate& each) { return each.high < threshold; };
-      candidates_.erase(std::remove_if(last + 1, candidates_.end(), is_out), candidates_.end());
+      std::size_t count = 0;
+      for (const Candidate each : candidates_) candidates_[count] = each, count += !(each.high < threshold);
+      candidates_.resize(count);
     }
 
     // Keeps the best k by their exact scores, in order. NaN counts as the largest, and ties go to the earlier item.
     void settle() {
-      for (const Candidate& each : candidates_) __builtin_prefetch(call_.item(each.item));
-      for (Candidate& each : candidates_) each.score = dot(row, call_.item(each.item), call_.depth_) + call_.bias(each.item);
-      const auto end = candidates_.begin() + std::min<int64_t>(call_.k_, candidates_.size());
-      std::partial_sort(candidates_.begin(), end, candidates_.end(), [](auto& a, auto& b) {
-        if (std::isnan(a.score) != std::isnan(b.score)) return std::isnan(a.score);
-        return a.score > b.score || (!(a.score < b.score) && a.item < b.item);
-      });
-      candidates_.erase(end, candidates_.end());
+      for (const Candidate& each : candidates_) {
+        for (int64_t at = 0; at < std::min<int64_t>(call_.depth_, 64); at += 16) __builtin_prefetch(call_.item(each.item) + at);
+      }
+      std::vector<std::pair<std::uint64_t, float>> ranked;
+      ranked.reserve(candidates_.size());
+      for (const Candidate& each : candidates_) {
+        const float found = call_.score(row, each.item), score = std::isnan(found) ? NAN : found + 0.f;
+        const auto bits = read<std::uint32_t>(&score), falling = bits >> 31 ? bits : ~bits & INT32_MAX;
+        ranked.emplace_back(std::uint64_t(falling) << 32 | each.item, each.high);
+      }
+      const auto end = ranked.begin() + std::min<int64_t>(call_.k_, ranked.size());
+      const auto is_before = [](auto& a, auto& b) { return a.first < b.first; };
+      std::nth_element(ranked.begin(), end, ranked.end(), is_before), std::sort(ranked.begin(), end, is_before);
+      candidates_.clear();
+      for (auto each = ranked.begin(); each != end; ++each) candidates_.push_back({each->second, std::uint32_t(each->first)});
     }
 
     const Retrieval& call_;
     std::vector<Candidate> candidates_;
     int64_t room_;
+    std::vector<float> lows_;  // a heap, from 1 on, of what the best k score at least
     float length_ = 0, loss_ = 0;
   };
 
   const float* item(int64_t number) const { return items_.as<float>() + number * depth_; }
   float bias(int64_t number) const { return bias_.tensor.data ? bias_.as<float>()[number] : 0.f; }
+
+  float score(const float* row, int64_t number) const { return dot(row, item(number), depth_) + bias(number); }
 
   // What all items share says nothing of their order, and would only widen the bounds.
   void find_mean() {
@@ -156,12 +179,12 @@ class Retrieval : public Call {
 
   void add_chunk(int64_t first) {
     const int64_t count = std::min(kChunk, count_ - first);
-    std::vector<float> centred(count * depth_), biases(count);
+    std::vector<float> centred(round_up(count, kPanelWidth) * depth_), biases(round_up(count, kPanelWidth));
     for (int64_t number = 0; number < count; ++number) {
       for (int64_t at = 0; at < depth_; ++at) centred[number * depth_ + at] = item(first + number)[at] - mean_[at];
       biases[number] = bias(first + number);
     }
-    Chunk chunk{Layer(Packed::int8, centred.data(), count, depth_, biases.data()), {}};
+    Chunk chunk{Layer(Packed::int8, centred.data(), biases.size(), depth_, biases.data()), {}};
     for (int64_t number = 0; number < count; ++number) {
       const float step = chunk.layer.scales.as<float>()[number];
       double lost = 0, kept = 0, whole = 0;
@@ -181,28 +204,60 @@ class Retrieval : public Call {
   }
 
   void scan(Best* rows, int64_t count, int64_t first_chunk, int64_t end_chunk) const {
-    static thread_local Reusable<float> memory;
-    float* const scores = memory.with_room_for(count * kChunk);
-    std::vector<const float*> in(count);
-    std::vector<float*> out(count);
-    for (int64_t row = 0; row < count; ++row) in[row] = rows[row].row, out[row] = scores + row * kChunk;
-    const LayerRows narrowed = chunks_[0].layer.narrowed({in.data(), nullptr, out.data(), count});
+    const float* in[kMostRows];
+    float least[kMostRows];
+    for (int64_t row = 0; row < count; ++row) in[row] = rows[row].row;
+    const LayerRows narrowed = chunks_[0].layer.narrowed({in, nullptr, nullptr, count});
     for (int64_t row = 0; row < count; ++row) rows[row].start(narrowed.scales[row]);
+    static thread_local Reusable<Hit> memory;
+    Hit* const hits = memory.with_room_for(count * kChunk / kLanes + 1);
     for (int64_t number = first_chunk; number < end_chunk; ++number) {
       const Chunk& chunk = chunks_[number];
-      chunk.layer.run_narrowed(narrowed);
-      for (int64_t row = 0; row < count; ++row) {
-        Best& best = rows[row];
-        const float *const own = out[row], least = best.threshold - best.margin(chunk.most);
-        for (int64_t first = 0; first < chunk.layer.outputs; first += 4 * kLanes) {
-          const auto is_low = [&](int vector) { return load(own + first + vector * kLanes) < least; };
-          if (!any_of(~(is_low(0) & is_low(1) & is_low(2) & is_low(3)))) continue;
-          for (int64_t at = first; at < std::min<int64_t>(first + 4 * kLanes, chunk.layer.outputs); ++at) {
-            if (!(own[at] < least)) best.offer(number * kChunk + at, own[at], best.margin(errors_[number * kChunk + at]));
-          }
+      for (int64_t row = 0; row < count; ++row) least[row] = rows[row].threshold - rows[row].margin(chunk.most);
+      const Hit* end;
+#if RECEXPORT_AVX512
+      if (Layer::has_unsigned_inputs()) end = find_hits<Avx512Vnni>(chunk.layer, narrowed, least, hits);
+      else
+#endif
+        end = find_hits<Int8>(chunk.layer, narrowed, least, hits);
+      for (const Hit* hit = hits; hit < end; ++hit) {
+        Best& best = rows[hit->row];
+        for (unsigned lanes = hit->lanes; lanes; lanes &= lanes - 1) {
+          const int64_t lane = __builtin_ctz(lanes), item = number * kChunk + hit->first + lane;
+          if (item < count_) best.offer(item, hit->scores[lane], best.margin(errors_[item]));
         }
       }
     }
+  }
+
+  // A vector of one row's scores, some lanes of which are not below the least that could matter.
+  struct Hit {
+    float scores[kLanes];
+    std::uint32_t lanes;
+    std::uint16_t row, first;
+  };
+
+  template <class Math>
+  __attribute__((noinline)) static Hit* find_hits(const Layer& layer, const LayerRows& rows, const float* least, Hit* next) {
+    const int64_t depth = ceil_div(layer.inputs, 4), count = rows.count;
+    const float *const factors = layer.scales.as<float>(), *const biases = layer.bias.as<float>(), *const sums = layer.sums.as<float>();
+    const float* const steps = rows.scales;
+    const ByRows left{rows.in};
+    for (int64_t column = 0; column < layer.outputs; column += kPanelWidth) {
+      const Panel panel{layer.weights.as<float>() + column * depth, kPanelWidth, depth};
+      const auto note = [&](int64_t row, int vector, Ints sum) __attribute__((always_inline)) {
+        const int64_t at = column + vector * kLanes;
+        if (Math::kOffset) sum -= Math::kOffset * __builtin_convertvector(load(sums + at), Ints);
+        const Floats scores = to_floats(sum) * (steps[row] * load(factors + at)) + load(biases + at);
+        if (const unsigned lanes = bits_of(~(scores < least[row])); __builtin_expect(lanes != 0, 0)) {
+          store(next->scores, scores), next->lanes = lanes, next->row = std::uint16_t(row), next++->first = std::uint16_t(at);
+        }
+      };
+      int64_t row = 0;
+      for (; count - row >= 4; row += 4) multiply_block<Math, 4, kPanelVectors>(left, row, panel, note);
+      for (; row < count; ++row) multiply_block<Math, 1, kPanelVectors>(left, row, panel, note);
+    }
+    return next;
   }
 
   Stored items_, bias_;

@@ -43,16 +43,17 @@ ALWAYS_INLINE Floats select(Ints mask, Floats yes, Floats no) {
   return mask < 0 ? yes : no;
 }
 
-// Whether a comparison holds in any lane.
-ALWAYS_INLINE bool any_of(Ints mask) {
+// A bit for each lane in which a comparison holds.
+ALWAYS_INLINE unsigned bits_of(Ints mask) {
 #if RECEXPORT_AVX512
   return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
 #elif defined(__AVX2__)
   return _mm256_movemask_ps(__m256(mask));
 #else
-  return mask[0] | mask[1] | mask[2] | mask[3];
+  return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8);
 #endif
 }
+ALWAYS_INLINE bool any_of(Ints mask) { return bits_of(mask); }
 
 // Calls `visit(at, lanes)` for each vector of `count` values. The compiler knows that all but the last are whole.
 template <class Visit>

@@ -112,6 +112,8 @@ void Function::run(Frame& frame, Tensor* outputs) const {
     if (!outputs[at].data) continue;
     check_well_formed(outputs[at], "an output");
     frame.destinations[outputs_[at]] = outputs[at];
+    // Smaller memory comes from malloc's heap, and is mapped already.
+    if (bytes_of(outputs[at]) >= 32 << 20) expect_writes(outputs[at].data, bytes_of(outputs[at]));
   }
   frame.keep_temporaries(), calls_.run(frame);
 

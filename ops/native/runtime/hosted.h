@@ -32,4 +32,9 @@ struct recexport_hosted_call {
   size_t timer_count;
 };
 RECEXPORT_API int recexport_hosted_run(recexport_hosted_call* call);
+
+// Describes Python's tensors as inputs, through a DLPackExchangeAPI. The caller holds Python's lock. Returns whether
+// each has a type of ours and lies in the CPU's memory without gaps.
+RECEXPORT_API int recexport_hosted_describe(const void* exchange, void* const* tensors, size_t count,
+                                            recexport_input* inputs);
 }

@@ -1,5 +1,7 @@
 #include "tensor.h"
 
+#include <sys/mman.h>
+
 #include <cmath>
 #include <limits>
 
@@ -70,7 +72,16 @@ void with_type(int dtype, Use use) {
 Memory allocate(int64_t bytes) {
   Memory memory(std::aligned_alloc(64, round_up(std::max<int64_t>(bytes, 1), 64)));
   if (!memory) throw std::bad_alloc();
+  expect_writes(memory.get(), bytes);
   return memory;
+}
+
+void expect_writes([[maybe_unused]] void* memory, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::uintptr_t kPage = 2 << 20;
+  const auto start = std::uintptr_t(memory), first = (start + kPage - 1) / kPage * kPage;
+  if (bytes >= int64_t(2 * kPage)) madvise(reinterpret_cast<void*>(first), (start + bytes - first) / kPage * kPage, MADV_HUGEPAGE);
+#endif
 }
 
 Stored stored_like(Tensor like) {

@@ -24,6 +24,9 @@ using Memory = std::unique_ptr<void, Free>;
 // Aligned to a cache line, and never null.
 Memory allocate(int64_t bytes);
 
+// Asks for huge pages under large memory that is about to be written, whose page faults would cost more than that.
+void expect_writes(void* memory, int64_t bytes);
+
 // A tensor, with whatever keeps its memory alive.
 struct Stored {
   Tensor tensor{};

@@ -10,7 +10,7 @@ from torch import fx
 from recexport.backends.native.function import Function
 from recexport.backends.native.views import Fields
 from recexport.batch.schema import Schema, Size
-from recexport.ir.nodes import argument, dtype_of, is_call, operand, rank_of
+from recexport.ir.nodes import argument, dtype_of, is_call, operand, rank_of, value
 from recexport.ir.size_rules import Term, size_rules
 from recexport.ir.source import where_line
 
@@ -58,9 +58,9 @@ def schema_checks(schema: Schema) -> Iterator[Fields]:
         yield check | {"subject": number_of[name], "message": message + (f"\n  Where: {origin}" if origin else "")}
 
 
-def _operands(assertion: fx.Node) -> Iterable[fx.Node]:
-    """The numbers that an assertion is computed from."""
-    seen, waiting = dict.fromkeys(assertion.all_input_nodes), assertion.all_input_nodes
+def _operands(number: fx.Node) -> Iterable[fx.Node]:
+    """A number, and those that it is computed from."""
+    seen, waiting = {number: None}, [number]
     while waiting:
         if not is_call(node := waiting.pop(), aten.sym_size.int, *ITEMS):
             waiting += (new := [each for each in node.all_input_nodes if each not in seen])
@@ -68,16 +68,20 @@ def _operands(assertion: fx.Node) -> Iterable[fx.Node]:
     return seen
 
 
-def left_to_torch(assertion: fx.Node) -> list[fx.Node]:
-    """The nodes behind an assertion on sizes that a plan cannot compute."""
+def left_to_torch(number: fx.Node) -> list[fx.Node]:
+    """The nodes behind a number, or an assertion on sizes, that a plan cannot compute."""
 
     def is_arithmetic(node: fx.Node) -> bool:
         is_whole = all(isinstance(each, fx.Node) or (isinstance(each, int) and abs(each) < 2**63) for each in node.args)
+        if is_call(node, *SIZE_ASSERTIONS):
+            return True
+        if node.op == "placeholder":
+            return isinstance(value(node), torch.SymInt)
         if is_call(node, *ITEMS):
             return not dtype_of(operand(node)).is_floating_point
         return is_whole and is_call(node, aten.sym_size.int, operator.neg, torch.sym_not, *_OPERATORS)
 
-    return [node for node in _operands(assertion) if not is_arithmetic(node)]
+    return [node for node in _operands(number) if not is_arithmetic(node)]
 
 
 def expression(function: Function, node: object) -> Expression:
@@ -86,8 +90,8 @@ def expression(function: Function, node: object) -> Expression:
         return int(node)
     if is_call(node, aten.sym_size.int):
         return {"value": function.value(operand(node)), "dim": argument(node, "dim") % rank_of(operand(node))}
-    if is_call(node, *ITEMS):
-        return {"element_of": function.value(operand(node))}
+    if node.op == "placeholder" or is_call(node, *ITEMS):
+        return {"element_of": function.value(operand(node) if node.args else node)}
     operands = [expression(function, each) for each in node.args]
     if is_call(node, operator.neg, torch.sym_not):
         return applied("sub" if node.target is operator.neg else "eq", 0, *operands)

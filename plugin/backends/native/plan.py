@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, fx
 
+from recexport.backends.native import branches  # noqa: F401
 from recexport.backends.native.calls import add_steps
 from recexport.backends.native.checks import schema_checks
 from recexport.backends.native.constants import Constants, digest

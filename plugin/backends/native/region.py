@@ -111,7 +111,7 @@ class Builder:
                 continue
             if is_call(user, aten.cat.default):
                 return self.part_of(self.out(user), user, parts_of(user).index(node))
-            if is_call(user, *RESHAPES):
+            if is_call(user, *RESHAPES, aten.clone.default):
                 destination = self._destinations.get(user) or self._place_in_user(user)
                 if destination and (viewed := destination.viewed(self.shape(node))):
                     return viewed

@@ -46,7 +46,9 @@ class Schedule:
     operators on whole tensors.
     """
 
-    def __init__(self, graph: Graph, may_be_whole: bool = False, tensorwise: bool = False) -> None:
+    def __init__(
+        self, graph: Graph, may_be_whole: bool = False, tensorwise: bool = False, is_branch: bool = False
+    ) -> None:
         self.reasons: dict[fx.Node, str] = {}
         self._strided = read_by_strides(graph)
         self.rows = Rowwise(graph, self._accept)
@@ -64,7 +66,7 @@ class Schedule:
         regions = [self._region(members) for members in groups.values() if self._counts_rows(members)]
         regions += filter(None, map(self._call_of_its_own, graph.calls(SEQUENCE_LOOKUP, DISTINCT_SAMPLES)))
 
-        obstacles = self._obstacles(graph, self._outside(graph, regions))
+        obstacles = self._obstacles(graph, self._outside(graph, regions), is_branch)
         self.is_whole = may_be_whole and all(tensorwise and _is_tensorwise(node) for node in obstacles)
         if not self.is_whole:
             regions = list(filter(self._is_worthwhile, regions))
@@ -90,13 +92,13 @@ class Schedule:
         inside = self.rows.constants.union(*(region.nodes for region in regions), *(each.outputs for each in regions))
         return [node for node in graph.nodes if node not in inside and node.op not in ("placeholder", "output")]
 
-    def _obstacles(self, graph: Graph, others: list[fx.Node]) -> list[fx.Node]:
+    def _obstacles(self, graph: Graph, others: list[fx.Node], is_branch: bool) -> list[fx.Node]:
         """The nodes that keep a program from being whole."""
         found = [node for node in others if not _is_bookkeeping(node) or is_tensor(node)]
         for node in others:
             if is_call(node, *ASSERTIONS):
                 found += left_to_torch(node) if is_call(node, *SIZE_ASSERTIONS) else [node]
-        for node in (*graph.inputs, *graph.results):
+        for node in () if is_branch else (*graph.inputs, *graph.results):
             if node not in found and not (is_tensor(node) and is_describable(tensor_of(node))):
                 self.reasons[node] = "the library has no such type or rank"
                 found.append(node)

@@ -152,7 +152,7 @@ def _added_product(build: Builder, node: fx.Node) -> Replacement:
     return inlined(build, spelled, node, _VOCABULARY)
 
 
-_CONVOLUTIONS = (
+CONVOLUTIONS = (
     aten.convolution.default,
     aten.conv1d.default,
     aten.conv1d.padding,
@@ -161,7 +161,7 @@ _CONVOLUTIONS = (
 )
 
 
-@decompose.rule(Call(_CONVOLUTIONS, "x", "weight", "bias"))
+@decompose.rule(Call(CONVOLUTIONS, "x", "weight", "bias"))
 def _convolution_of_width_1(
     build: Builder, node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None
 ) -> Replacement:

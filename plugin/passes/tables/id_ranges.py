@@ -1,12 +1,14 @@
 """What the lookups of a graph say about its inputs: each key's range of ids, and the keys that nothing reads."""
 
+import dataclasses
+
 import torch
 from torch import fx
 
-from recexport.batch.schema import Schema
+from recexport.batch.schema import Port, Schema
 from recexport.ir.graph import ASSERTIONS, CHECKS, Graph
-from recexport.ir.lookups import Batch, Lookup
-from recexport.ir.nodes import argument, is_call
+from recexport.ir.lookups import Batch, Lookup, change_tables
+from recexport.ir.nodes import RESHAPES, argument, is_call, rank_of, shape_of
 from recexport.ops.lookup import LOOKUPS
 
 aten = torch.ops.aten
@@ -27,10 +29,32 @@ def record_id_ranges(graph: Graph, schema: Schema) -> None:
                 key, limit = keys[feature.key], layout.tables[feature.table].id_limit
                 port.id_limits[key] = min(limit, port.id_limits.get(key, limit))
                 read.add(key)
+        if port.role == "values" and len(port.keys) > 1:
+            _record_fields(port, node)
         if read and port.keys and all(_reads_by_key(user, port.keys, read) for at in (node, *own) for user in at.users):
             weights = [graph.inputs[index + 1]] if schema.inputs[index + 1].role == "weights" else []
             if all(_reads_by_key(user, port.keys, read) for at in weights for user in at.users):
                 port.unread_keys = [key for key in port.keys if key not in read]
+
+
+def _record_fields(port: Port, values: fx.Node) -> None:
+    """A model that cuts the ids into a row for each key, and looks each row up, has a table for each key too."""
+    for rows in values.users:
+        if not is_call(rows, *RESHAPES) or rank_of(rows) != 2 or shape_of(rows)[0] != len(port.keys):
+            continue
+        for row in rows.users:
+            if (
+                not is_call(row, aten.select.int)
+                or argument(row, "dim") != 0
+                or not isinstance(argument(row, "index"), int)
+            ):
+                continue
+            key = port.keys[argument(row, "index")]
+            for node in [user for user in row.users if is_call(user, torch.ops.recexport.row_lookup.default)]:
+                storage, layout, _, _ = Lookup.of(node)
+                limit = layout.tables[layout.features[0].table].id_limit
+                port.id_limits[key] = min(limit, port.id_limits.get(key, limit))
+                change_tables(node, storage, dataclasses.replace(layout, keys=(key,)))
 
 
 def _reads_by_key(user: fx.Node, keys: list[str], read: set[str]) -> bool:

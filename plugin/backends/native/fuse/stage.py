@@ -1,12 +1,15 @@
 """The order of the fuse stage. It writes the functions of `ops.fused`, so its graph is for this back end alone."""
 
+from recexport.backends.native.fuse.decompose import decompose_for_kernels
 from recexport.backends.native.fuse.dot_triangle import dot_triangle
 from recexport.backends.native.fuse.epilogues import fuse_epilogues
-from recexport.backends.native.fuse.kernels import choose_kernels, decompose_for_kernels
+from recexport.backends.native.fuse.kernels import choose_kernels
 from recexport.backends.native.fuse.recurrent import recurrent_layers
+from recexport.backends.native.fuse.regroup import flatten_rows, regroup_rows
 from recexport.backends.native.fuse.skip_padding import skip_padding
 from recexport.backends.native.fuse.sum_products import sum_products
 from recexport.backends.native.fuse.top_k import top_k
+from recexport.backends.native.fuse.widen import widen
 from recexport.backends.native.jagged.attention import fuse_attention
 from recexport.backends.native.jagged.prepare import prepare_sequences
 from recexport.backends.native.jagged.unpad import unpad_sequences
@@ -17,8 +20,8 @@ from recexport.passes.pipeline import canonicalize, optimize
 from recexport.passes.runner import PassStage, Runner
 
 _SEQUENCES = (prepare_sequences, recurrent_layers, fuse_attention, unpad_sequences)
-_KERNELS = (dot_triangle, sum_products, top_k, choose_kernels, skip_padding, fuse_epilogues)
-FUSE = PassStage("fuse", (decompose_for_kernels, *_SEQUENCES, *_KERNELS))
+_KERNELS = (dot_triangle, sum_products, top_k, flatten_rows, choose_kernels, skip_padding, fuse_epilogues, regroup_rows)
+FUSE = PassStage("fuse", (widen, decompose_for_kernels, *_SEQUENCES, *_KERNELS))
 
 
 def fuse(graph: Graph, shared_rows: SharedRows) -> list[str]:
@@ -26,7 +29,10 @@ def fuse(graph: Graph, shared_rows: SharedRows) -> list[str]:
     runner = Runner(graph)
     with layouts_kept(graph):
         canonicalize(runner)
-        runner.run(decompose_for_kernels, FUSE)  # early, so that what it writes is optimized like the rest
+        # Early, so that what they write is optimized like the rest.
+        if runner.run(widen, FUSE):
+            canonicalize(runner)
+        runner.run(decompose_for_kernels, FUSE)
         optimize(runner, shared_rows)
         if sum(runner.run(rewrite, FUSE) for rewrite in _SEQUENCES):
             canonicalize(runner)

@@ -5,26 +5,29 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import fx
 
 from recexport.backends.native.jagged import terms
 from recexport.backends.native.jagged.pairs import VIEWS, PairReader, Roles, is_computable, laid_out
 from recexport.backends.native.jagged.terms import DROWNS_A_SCORE, SCORE, Condition, Operand, Term, apply, number
-from recexport.backends.native.jagged.tokens import places_of, run_mask
+from recexport.backends.native.jagged.tokens import all_if_empty, places_of, run_mask
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.constants import value_of
-from recexport.ir.loops import Loops, carried, from_front, loops_over, pieces_of, product, through
+from recexport.ir.loops import Loops, Piece, carried, from_front, loops_of, loops_over, pieces_of, product, through
 from recexport.ir.nodes import argument, dtype_of, is_call, is_tensor, operand, rank_of, shape_of, tensor_of
 from recexport.ir.patterns import Call, Miss, Replacement, Rules
 from recexport.ir.rows import SOFTMAXES, is_pointwise
-from recexport.ir.views import Size
+from recexport.ir.views import Size, symbolic_dims
 from recexport.ops import fused
 from recexport.ops.formulas import PairFormulas
 from recexport.passes.canonicalize.products import MATMUL
 
 aten = torch.ops.aten
-fuse_attention = Rules("fuse_attention", "Made attention one call, which stores no scores and skips masked ones.")
+fuse_attention = Rules(
+    "fuse_attention", "Made attention one call, which stores no scores and skips masked ones.", is_final=True
+)
 _LEAST_QUERIES = 8  # fewer would leave most of a vector's lanes empty
 _MOST_HEADS, _MOST_DEPTH = 1 << 12, 1 << 14
 
@@ -38,12 +41,35 @@ class _Attention(NamedTuple):
     after: Term = SCORE
 
 
-def _roles_of(node: fx.Node, keys: int | None) -> Roles:
-    """In a product, whose rows are the queries. `keys` is their dimension, if it has one."""
-    stack = range(rank_of(node) - 2)
-    samples = [dim for dim in stack if not isinstance(shape_of(node)[dim], int)]
-    dims = samples, [dim for dim in stack if dim not in samples], [] if keys is None else [keys], [rank_of(node) - 2]
-    return tuple(loops_over(node, each) for each in dims)
+def _samples_in(values: fx.Node, dim: int) -> list[Piece]:
+    """The samples in a dimension of the stack, and then the heads, if those are folded into it as `bmm` needs."""
+    size = shape_of(values)[dim]
+    heads, samples = sympy.sympify(size).as_coeff_Mul()
+    if heads == 1 or not heads.is_Integer:
+        return [Piece(size, dim)]
+    for own, others in (
+        (Piece(samples, dim, int(heads)), Piece(int(heads), dim)),
+        (Piece(samples, dim), Piece(int(heads), dim, samples)),
+    ):
+        x, loops = values, loops_of(shape_of(values), [own])
+        while samples not in shape_of(x) and is_call(x, *VIEWS) and (inner := through(x, operand(x), loops)):
+            x, loops = operand(x), inner
+        if samples in shape_of(x) and loops == loops_over(x, [shape_of(x).index(samples)]):
+            return [own, others]
+    return [Piece(size, dim)]
+
+
+def _roles_of(node: fx.Node, values: fx.Node) -> Roles:
+    """In attention's result, which has no keys."""
+    samples, heads, shape = list[Piece](), list[Piece](), shape_of(node)
+    for dim, size in enumerate(shape[:-2]):
+        if isinstance(size, int):
+            heads.append(Piece(size, dim))
+        else:
+            own, *folded = _samples_in(values, dim) if shape_of(values)[:-2] == shape[:-2] else [Piece(size, dim)]
+            samples.append(own)
+            heads += folded
+    return loops_of(shape, samples), loops_of(shape, heads), (), loops_over(node, [len(shape) - 2])
 
 
 def _factor(result: fx.Node, x: fx.Node, roles: Roles, own_dims: dict[int, int]) -> Operand:
@@ -92,7 +118,7 @@ def _chain(weights: fx.Node) -> tuple[fx.Node, set[fx.Node]] | None:
 
 @fuse_attention.rule(MATMUL)
 def _spelled_out(build: Builder, node: fx.Node, a: fx.Node, b: fx.Node) -> Replacement:
-    if not _is_worthwhile(build, node) or (found := _chain(a)) is None:
+    if not _is_worthwhile(build, node, b) or (found := _chain(a)) is None:
         return None
     scores, chain = found
     softmaxes = [each for each in chain if is_call(each, *SOFTMAXES)]
@@ -102,7 +128,7 @@ def _spelled_out(build: Builder, node: fx.Node, a: fx.Node, b: fx.Node) -> Repla
         raise Miss("its scores or weights are used elsewhere too")
     if strange := [each for each in chain if is_pointwise(each) and not is_computable(each)]:
         raise Miss(f"{strange[0].target} comes between its products")
-    own = _roles_of(node, None)
+    own = _roles_of(node, b)
     roles = _with(_factor(node, a, own, {-2: -2}).loops, 2, loops_over(a, [rank_of(a) - 1]))
     values = Operand(b, _with(_factor(node, b, own, {}).loops, 2, loops_over(b, [rank_of(b) - 2])))
     softmax, after, last = "none", SCORE, a
@@ -128,9 +154,11 @@ def _spelled_out(build: Builder, node: fx.Node, a: fx.Node, b: fx.Node) -> Repla
 def _torchs_own(
     build: Builder, node: fx.Node, query: fx.Node, key: fx.Node, values: fx.Node, mask: fx.Node | None
 ) -> Replacement:
-    if not _is_worthwhile(build, node) or argument(node, "enable_gqa"):
+    if not _is_worthwhile(build, node, values):
         return None
-    own, scale, depth = _roles_of(node, None), argument(node, "scale"), shape_of(query)[-1]
+    if argument(node, "enable_gqa"):
+        key, values = (_for_each_head(build, x, shape_of(query)[-3]) for x in (key, values))
+    own, scale, depth = _roles_of(node, values), argument(node, "scale"), shape_of(query)[-1]
     if isinstance(scale, fx.Node) or not isinstance(depth, int) or not depth:
         return None
     of_key, of_values = (
@@ -153,10 +181,24 @@ def _torchs_own(
     return _fused(build, node, _Attention(_factor(node, query, own, {-2: -2}), of_key, of_values, logits, "safe"))
 
 
-def _is_worthwhile(build: Builder, node: fx.Node) -> bool:
+def _for_each_head(build: Builder, x: fx.Node, heads: Size) -> fx.Node:
+    """Keys or values that a group of heads shares."""
+    *stack, groups, length, depth = shape_of(x)
+    repeated = build.expand(
+        build.reshape(x, (*stack, groups, 1, length, depth)), (*stack, groups, heads // groups, length, depth)
+    )
+    return build.reshape(repeated, (*stack, heads, length, depth))
+
+
+def _is_worthwhile(build: Builder, node: fx.Node, values: fx.Node) -> bool:
+    """A region does better with a few queries, unless it cannot take them since the number of keys varies."""
     queries, depth = shape_of(node)[-2:]
     is_plain = dtype_of(node) == torch.float32 and tensor_of(node).is_cpu and node not in build.constants
-    return is_plain and isinstance(depth, int) and (not isinstance(queries, int) or queries >= _LEAST_QUERIES)
+    return (
+        is_plain
+        and isinstance(depth, int)
+        and (symbolic_dims((queries, shape_of(values)[-2])) > 0 or queries >= _LEAST_QUERIES)
+    )
 
 
 def _mask_values(build: Builder, source: Operand) -> Iterator[float]:
@@ -202,7 +244,7 @@ def _key_mask(build: Builder, condition: Condition, grid: tuple[Size, Size]) -> 
 
 
 def _fused(build: Builder, node: fx.Node, found: _Attention) -> Replacement:
-    samples, heads, _, queries = map(_size, own := _roles_of(node, None))
+    samples, heads, _, queries = map(_size, own := _roles_of(node, found.values.node))
     keys = _size(found.values.loops[2])
     dropping = _conditions(build, found)
     # Masks that are finite still weigh a query's keys if they cover them all, and `after` may mend a row of NaN.
@@ -214,10 +256,7 @@ def _fused(build: Builder, node: fx.Node, found: _Attention) -> Replacement:
     masks = [_key_mask(build, each, (samples, keys)) for each in by_key]
     masks += filter(None, [_padded_keys(build, found.values)] * (found.softmax == "none"))
     mask = functools.reduce(functools.partial(build.call, aten.logical_and.default), masks) if masks else None
-    if mask and is_soft:
-        is_empty = build.call(aten.logical_not.default, build.call(aten.any.dim, mask, 1, True))
-        mask = build.call(aten.logical_or.default, mask, is_empty)
-    places = mask and places_of(build, mask)
+    places = mask and places_of(build, all_if_empty(build, mask) if is_soft else mask)
 
     formulas = {"logits": terms.assuming(found.logits, facts), "after": found.after}
     if kept := [each.keeps() for each in dropping if is_soft or each not in by_key]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import fx
 
 from recexport.backends.native.jagged.masks import MaskedRead, masked_reads
 from recexport.backends.native.jagged.moves import PAD, UNPAD, Move, Source, move_of
-from recexport.backends.native.jagged.tokens import Tokens, TokenSets, take_rows
+from recexport.backends.native.jagged.tokens import Tokens, TokenSets, all_if_empty, take_rows
 from recexport.backends.native.tables import INDEX_TYPES
 from recexport.ir.builder import Builder
 from recexport.ir.loops import Loops, carried, loops_over, pieces_of, product, rest_of, through, to_front
@@ -68,22 +68,15 @@ class Demands:
         self.wanted: dict[fx.Node, list[Demand | None]] = defaultdict(list)  # None asks for the whole value
         self.move_of = functools.cache(functools.partial(move_of, build))
         nodes = build.graph.nodes
-        self._sequential = self._sequences(nodes)
+        # Elsewhere a sample's padded positions are few or cheap, and one region for the whole sample does better.
+        self._sequential = _computed_from(nodes, _starts_a_sequence)
+        self._nan_if_empty = _computed_from(nodes, _is_nan_without_keys)
         self._ancestors = functools.cache(ancestors)
         for node in reversed(nodes):
             for source, demand in (
                 self._visit(node) if is_tensor(node) and node not in build.constants else _all_of(node)
             ):
                 self.wanted[source].append(demand)
-
-    def _sequences(self, nodes: list[fx.Node]) -> set[fx.Node]:
-        """Elsewhere a sample's padded positions are few or cheap, and one region for the whole sample does better."""
-        found: set[fx.Node] = set()
-        for node in nodes:
-            is_start = is_call(node, *SEQUENCE_LAYERS, PAD) or (is_tensor(node) and symbolic_dims(shape_of(node)) > 1)
-            if is_start or (is_tensor(node) and not found.isdisjoint(node.all_input_nodes)):
-                found.add(node)
-        return found
 
     def fits_move(self, node: fx.Node, loops: Loops) -> Move | None:
         """The node's move, if these loops run over the rows that it moves."""
@@ -136,24 +129,28 @@ class Demands:
                         Demand(source.loops, self.sets.runs(operand(node, "offsets"), shape_of(source.node)[1])),
                     )
                 ]
-            size = product(shape_of(node)[: move.dims])
+            size, mask = product(shape_of(node)[: move.dims]), mask_behind(next(iter(move.reads), None))
+            if mask and source.loops[0].size == product(shape_of(mask)) and len(source.loops) == 1:
+                return [
+                    (source.node, Demand(source.loops, self.sets.where(mask, loops_over(mask, range(rank_of(mask))))))
+                ]
             if source.node not in self._sequential or size == product(loop.size for loop in source.loops):
                 return []
-            if mask := mask_behind(move.reads[0] if move.reads else None):
-                if len(source.loops) == 1 and product(shape_of(mask)) == source.loops[0].size:
-                    return [
-                        (
-                            source.node,
-                            Demand(source.loops, self.sets.where(mask, loops_over(mask, range(rank_of(mask))))),
-                        )
-                    ]
             found = self._through_move(node, move, Demand(own, self.sets.every(size)))
             return [(x, demand) for x, demand in found if demand]
         reads = {read.operand: read for read in reversed(list(masked_reads(node))) if read.operand in self._sequential}
         return [(x, Demand(read.loops, self._kept_by(read))) for x, read in reads.items()]
 
     def _kept_by(self, read: MaskedRead) -> Tokens:
-        return self.sets.where(*read.mask)
+        tokens, pieces = self.sets.where(*read.mask), pieces_of(shape_of(read.mask.node), read.mask.loops)
+        if not read.multiplies or read.operand not in self._nan_if_empty or not pieces:
+            return tokens
+        shape = pieces[0].size, product(piece.size for piece in pieces[1:])
+        found = self.sets.derived(
+            "or all", tokens.size, lambda: all_if_empty(self.build, self.build.reshape(tokens.mask, shape)), tokens
+        )
+        tokens.within |= {found}
+        return found
 
     def _visit(self, node: fx.Node) -> Iterator[tuple[fx.Node, Demand | None]]:
         wanted = list(dict.fromkeys(self.wanted[node]))
@@ -292,6 +289,26 @@ def mask_behind(places: fx.Node | None) -> fx.Node | None:
     """The mask, if these are its places."""
     is_places = isinstance(places, fx.Node) and places.args[1:] == (0,) and is_call(places.args[0], fused.compact)
     return operand(operand(places)) if places and is_places else None
+
+
+def _computed_from(nodes: list[fx.Node], is_start: Callable[[fx.Node], bool]) -> set[fx.Node]:
+    found: set[fx.Node] = set()
+    for node in filter(is_tensor, nodes):
+        if is_start(node) or not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def _starts_a_sequence(node: fx.Node) -> bool:
+    return is_call(node, *SEQUENCE_LAYERS, PAD) or symbolic_dims(shape_of(node)) > 1
+
+
+def _is_nan_without_keys(node: fx.Node) -> bool:
+    if not is_call(node, fused.attention):
+        return False
+    formulas = PairFormulas.parse(argument(node, "formulas"))
+    is_masked = "keeps" in formulas.programs or argument(node, "key_places") is not None
+    return formulas.softmax == "plain" and is_masked
 
 
 def _all_of(node: fx.Node) -> Iterator[tuple[fx.Node, None]]:

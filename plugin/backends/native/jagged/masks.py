@@ -25,6 +25,7 @@ class MaskedRead(NamedTuple):
     operand: fx.Node
     loops: Loops  # in the operand
     mask: Mask
+    multiplies: bool = True  # and so lets a NaN through
 
 
 def _whole(mask: fx.Node, loops: Loops, truth: bool) -> Mask | None:
@@ -83,7 +84,7 @@ def masked_reads(node: fx.Node, loops: Loops | None = None) -> Iterator[MaskedRe
         for x, mask in pairs:
             if mask and is_tensor(x) and node.args.count(x) == 1 and (in_operand := through(node, x, own)):
                 if all(loop.stride != 0 for loop in in_operand):
-                    yield MaskedRead(x, in_operand, mask)
+                    yield MaskedRead(x, in_operand, mask, node.target is aten.mul.Tensor)
 
 
 def _of_a_weighted_sum(node: fx.Node) -> Iterator[MaskedRead]:

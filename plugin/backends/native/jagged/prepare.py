@@ -6,7 +6,7 @@ from torch import fx
 from recexport.backends.native.jagged.moves import PAD
 from recexport.backends.native.jagged.tokens import places_of
 from recexport.internals import expression_of
-from recexport.ir.builder import Builder, CannotBuild
+from recexport.ir.builder import RENAMES, Builder, CannotBuild
 from recexport.ir.graph import ASSERTIONS, Graph
 from recexport.ir.loops import product
 from recexport.ir.nodes import (
@@ -61,6 +61,7 @@ def _one_name_for_a_size(build: Builder, node: fx.Node) -> Replacement:
         shape = tuple(1 if size == 1 else wanted for size, wanted in zip(own, shape_of(node)))
         if shape != own:
             renamed[x] = build.define(aten.reshape.default, (x, list(map(build.size, shape))), x, shape)
+            renamed[x].meta[RENAMES] = True
     return build.call_like(node, renamed) if renamed else None
 
 
@@ -97,7 +98,7 @@ def _feeds_an_assertion(size: fx.Node) -> bool:
 
 def prepare_sequences(graph: Graph) -> int:
     """Wrote triangles, padding and indexing by masks in the forms that the native kernels take."""
-    count, build = _rules(graph), Builder(graph)
+    count, build = _rules(graph), Builder(graph, is_final=True)
     for node in graph.nodes:
         build.visit(node)
         if node.op != "call_function" or not build.unranked.isdisjoint([node, *node.all_input_nodes]):

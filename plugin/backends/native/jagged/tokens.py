@@ -22,6 +22,12 @@ def run_mask(build: Builder, offsets: fx.Node, width: Size) -> fx.Node:
     return build.define(fused.run_mask, (offsets, build.size(width)), offsets, shape, torch.bool)
 
 
+def all_if_empty(build: Builder, mask: fx.Node) -> fx.Node:
+    """A [samples, width] mask, but true throughout for a sample where it is nowhere true."""
+    is_empty = build.call(aten.logical_not.default, build.call(aten.any.dim, mask, 1, True))
+    return build.call(aten.logical_or.default, mask, is_empty)
+
+
 def places_of(build: Builder, mask: fx.Node, count: Size | None = None) -> fx.Node:
     """The places where a mask is true. Unless it is given, their count is a new size."""
     return build.call(operator.getitem, _compacted(build, mask, count), 0)
@@ -32,7 +38,7 @@ def _compacted(build: Builder, mask: fx.Node, count: Size | None = None) -> fx.N
         sizes = build.graph.new_size() if count is None else count, product(shape_of(mask))
         return tuple(build.graph.fake(tensor_of(mask), [size], torch.int64) for size in sizes)
 
-    return build.define_several(fused.compact, (mask,), results)
+    return build.define_several(fused.compact, (mask, "" if count is None else str(count)), results)
 
 
 def take_rows(build: Builder, rows: fx.Node, index: fx.Node, fill: float | None = 0.0) -> fx.Node:

@@ -1,19 +1,31 @@
 """Computing a sequence model on the tokens that can reach its result, and on no padding."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import fx
 
 from recexport.backends.native.jagged.demands import LOOKUPS, VIEWS, Demand, Demands, table_index
-from recexport.backends.native.jagged.moves import PAD, UNPAD
+from recexport.backends.native.jagged.moves import PAD, UNPAD, Move
+from recexport.backends.native.jagged.split import split_layers
 from recexport.backends.native.jagged.tokens import Tokens, numbered, take_rows
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.graph import Graph
 from recexport.ir.loops import Loops, Piece, from_front, loops_over, pieces_of, product, rest_of, through, to_front
-from recexport.ir.nodes import Shape, argument, arguments, cat_dim, is_call, operand, parts_of, rank_of, shape_of
+from recexport.ir.nodes import (
+    Shape,
+    ancestors,
+    argument,
+    arguments,
+    cat_dim,
+    is_call,
+    operand,
+    parts_of,
+    rank_of,
+    shape_of,
+)
 from recexport.ir.patterns import note_miss
 from recexport.ir.rows import REDUCTIONS, SOFTMAXES, permutation, reduced_dims
 from recexport.ir.views import with_rank
@@ -70,18 +82,22 @@ class _Writer:
         if not self.gains(node, loops):
             return self._of_whole(node, loops, index())
         if move := self._demands.fits_move(node, loops):
-            parts = []
-            for source in move.sources:
-                moved = self._through(self._demands.moved_rows(node, source, loops), index())
-                table, own = self.rows(source.node, source.loops, moved)
-                parts.append(Rows(build.reshape(table, (shape_of(table)[0], *rest)), own))
-            if len(parts) == 1:
-                return parts[0]
-            return Rows(functools.reduce(functools.partial(build.call, aten.add.Tensor), map(self.gathered, parts)))
+            return self._moved(node, move, loops, index())
         own = self._demands.sparse[node].tokens
         if at is own:
             return Rows(self._computed[node])
         return Rows(self._computed[node], index() if own.numbers is None else self._through(own.numbers, index()))
+
+    def _moved(self, node: fx.Node, move: Move, loops: Loops, index: fx.Node | None) -> Rows:
+        build, parts = self._build, []
+        for source in move.sources:
+            table, own = self.rows(
+                source.node, source.loops, self._through(self._demands.moved_rows(node, source, loops), index)
+            )
+            parts.append(Rows(build.reshape(table, (shape_of(table)[0], *_rest(node, loops))), own))
+        if len(parts) == 1:
+            return parts[0]
+        return Rows(functools.reduce(functools.partial(build.call, aten.add.Tensor), map(self.gathered, parts)))
 
     def _through(self, numbers: fx.Node, index: fx.Node | None) -> fx.Node:
         return numbers if index is None else take_rows(self._build, numbers, index, -1)
@@ -108,7 +124,6 @@ class _Writer:
 
     def compute(self, node: fx.Node) -> None:
         build, (loops, tokens), reads = self._build, self._demands.sparse[node], self._demands.reads[node]
-        build.like = node
         if is_call(node, fused.attention, fused.recurrent):
             self._computed[node] = self._layer(node, tokens, reads)
             return
@@ -153,10 +168,11 @@ class _Writer:
             found = take_rows(build, found, self._through(computed.numbers, tokens.places))
         return build.reshape(found, (tokens.count, 1, *shape_of(node)[1:]))
 
-    def whole(self, node: fx.Node, loops: Loops) -> fx.Node:
+    def whole(self, node: fx.Node, loops: Loops, move: Move | None = None) -> fx.Node:
         """A value in its own shape, with zeros at the places that were not computed."""
         build, pieces = self._build, _pieces(node, loops)
-        table, index = self.rows(node, loops, self._demands.sets.every(product(loop.size for loop in loops)))
+        every = self._demands.sets.every(product(loop.size for loop in loops))
+        table, index = self._moved(node, move, loops, None) if move else self.rows(node, loops, every)
         if index is not None:  # with a dimension for each piece, a region for the samples can do this
             table = take_rows(build, table, build.reshape(index, [piece.size for piece in pieces]))
         return from_front(build, table, pieces, shape_of(node))
@@ -192,46 +208,53 @@ def _one_dimension_on(build: Builder, node: fx.Node, operands: dict[fx.Node, fx.
     return build.call_like(node, operands)
 
 
-def _replacements(demands: Demands) -> list[Callable[[], object]]:
-    """Builds the new nodes, and returns what puts them to use."""
-    writer, build, changes = _Writer(demands), demands.build, list[Callable[[], object]]()
+class _Replacement(NamedTuple):
+    old: fx.Node
+    new: fx.Node
+    user: fx.Node | None = None  # or all of them
+
+
+def _replacements(demands: Demands) -> Iterator[_Replacement]:
+    writer, build = _Writer(demands), demands.build
     for node in build.graph.nodes:
+        build.like = node
         if node in demands.sparse:
             writer.compute(node)
-        build.like = node
         if node in demands.whole:
-            changes.append(
-                functools.partial(node.replace_all_uses_with, writer.whole(node, demands.sparse[node].loops))
-            )
+            yield _Replacement(node, writer.whole(node, demands.sparse[node].loops))
         for x, demand in demands.roots.get(node, ()):
             if not writer.gains(x, demand.loops):
                 continue
             if move := demands.move_of(node):
-                changes.append(
-                    functools.partial(
-                        node.replace_all_uses_with, writer.whole(node, loops_over(node, range(move.dims)))
-                    )
-                )
+                yield _Replacement(node, writer.whole(node, loops_over(node, range(move.dims)), move))
             else:
-                changes.append(functools.partial(node.replace_input_with, x, writer.whole(x, demand.loops)))
-    return changes
+                yield _Replacement(x, writer.whole(x, demand.loops), node)
+
+
+def _demands_of(graph: Graph) -> Demands:
+    build = Builder(graph, is_final=True)
+    for node in graph.nodes:
+        build.visit(node)
+    return Demands(build)
 
 
 def unpad_sequences(graph: Graph) -> int:
     """Computed sequences only at the tokens that can reach a result."""
-    build = Builder(graph)
-    for node in graph.nodes:
-        build.visit(node)
-    demands = Demands(build)
     try:
-        changes = _replacements(demands) if demands.sparse or demands.roots else []
+        demands = _demands_of(graph)
+        if demands.roots and split_layers(demands):
+            graph.prune()
+            graph.sort()
+            demands = _demands_of(graph)
+        changes = [change for change in _replacements(demands) if change.new is not change.old]
     except CannotBuild:
-        note_miss(
-            build.like or graph.output, unpad_sequences.__name__, "its sizes do not divide into samples and positions"
-        )
+        note_miss(graph.results[0], unpad_sequences.__name__, "its sizes do not divide into samples and positions")
         changes = []
-    for change in changes:
-        change()
+    for old, new, user in changes:
+        behind = ancestors(new)  # may hold the old node, where the two turn out to share calls
+        for each in [user] if user else list(old.users):
+            if each not in behind:
+                each.replace_input_with(old, new)
     graph.prune()
     graph.sort()
     return len(changes)

@@ -104,11 +104,11 @@ def layer_norm(builder: Builder, node: fx.Node) -> View:
 
 @lowers(fused.largest, why_not=why_not_float, is_heavy=True)
 def largest(builder: Builder, node: fx.Node) -> View:
+    result, dim = builder.out(node), argument(node, "dim")
     source, out = (
-        view.transformed(lambda meta: meta.movedim(argument(node, "dim"), -1))
-        for view in (builder.view(operand(node)), builder.out(node))
+        view.transformed(lambda meta: meta.movedim(dim, -1)) for view in (builder.view(operand(node)), result)
     )
     (length, k), (shape, walked) = (source.shape[-1], out.shape[-1]), merged(out.shape[:-1], source, out)
     step = steps.Largest(length, k, source.meta.stride(-1), out.meta.stride(-1), shape, *walked)
     builder.emit.add(step, work=4 * k * math.prod(source.shape))
-    return out
+    return result

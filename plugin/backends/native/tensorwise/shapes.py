@@ -9,6 +9,7 @@ from recexport.internals import expression_of
 from recexport.ir.nodes import RESHAPES, argument, cat_dim, dtype_of, operand, parts_of, rank_of, shape_of, value
 from recexport.ir.rows import permutation
 from recexport.ir.views import Size
+from recexport.ops import fused
 
 aten = torch.ops.aten
 _ZEROS = (aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)
@@ -31,7 +32,7 @@ def permute(writer: Writer, node: fx.Node) -> Strided:
     return writer.view(operand(node)).permuted(permutation(node) if rank_of(node) else [])
 
 
-@computes(aten._to_copy.default, aten.clone.default, aten.alias.default, aten.detach.default)
+@computes(aten._to_copy.default, aten.clone.default, aten.alias.default, aten.detach.default, fused.regrouped)
 def convert(writer: Writer, node: fx.Node) -> Strided:
     return writer.cast(writer.view(operand(node)), dtype_of(node))
 

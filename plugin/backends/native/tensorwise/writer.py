@@ -10,10 +10,11 @@ import sympy
 import torch
 from torch import fx
 
-from recexport.backends.native.checks import Expression, applied
+from recexport.backends.native.checks import Expression, applied, expression, left_to_torch
 from recexport.backends.native.function import Function
 from recexport.backends.native.views import Fields, dtype_name
 from recexport.internals import expression_of
+from recexport.ir.loops import exactly_over
 from recexport.ir.nodes import Target, dtype_of, is_tensor, outputs_of, shape_of, tensor_of, value
 from recexport.ir.views import Size
 from recexport.ops.native.tensors import is_describable
@@ -32,7 +33,7 @@ def dense_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
 
 
 def _is_same(a: Sequence[Size], b: Sequence[Size]) -> bool:
-    return len(a) == len(b) and all(x == y or sympy.expand(x - y) == 0 for x, y in zip(a, b))
+    return len(a) == len(b) and all(x == y or exactly_over(x, y) == 1 for x, y in zip(a, b))
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,13 @@ class Writer:
                 for dim, size in enumerate(shape_of(node)):
                     self._learn(size, {"value": self.function.value(node), "dim": dim})
 
+    def learn_shapes(self, values: Iterable[Strided]) -> None:
+        """The same for the sizes that are new in these."""
+        for view in values:
+            for dim, size in enumerate(view.shape):
+                if not isinstance(size, int) and not size.free_symbols <= self._sizes.keys():
+                    self._learn(size, {"value": view.number, "dim": dim})
+
     def learn_number(self, size: Size, view: Strided) -> None:
         """Let later calls read a size from a view of one element."""
         self._learn(size, {"element_of": self.value(view)})
@@ -188,6 +196,9 @@ class Writer:
                     "constant", self.function.constants.of_node(operand), dtype_of(operand), shape_of(operand)
                 )
             return Strided.whole("value", self.function.value(operand), dtype_of(operand), shape_of(operand))
+        if isinstance(operand, fx.Node) and isinstance(value(operand), torch.SymBool) and not left_to_torch(operand):
+            truth = self.call("arange", torch.int64, (), start=expression(self.function, operand), step=1)
+            return self.cast(truth, dtype or torch.bool)
         if isinstance(operand, fx.Node):
             return self.cast(self.arange((), size_of(operand)), dtype or torch.int64)
         try:
@@ -207,10 +218,7 @@ class Writer:
         """Add a call, which defines a value of this type and shape for each of the `defined` fields."""
         views = {field: Strided.whole("value", self.function.define(), *like) for field, like in defined.items()}
         self.function.calls.append({"call": name, **{field: view.number for field, view in views.items()}, **fields})
-        for view in views.values():
-            for dim, size in enumerate(view.shape):
-                if not isinstance(size, int) and not size.free_symbols <= self._sizes.keys():
-                    self._learn(size, {"value": view.number, "dim": dim})
+        self.learn_shapes(views.values())
         return list(views.values())
 
     def call(self, name: str, dtype: torch.dtype, shape: Sequence[Size], **fields: object) -> Strided:

@@ -1,0 +1,161 @@
+"""Operators that have no kernel, in terms of those that have."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from recexport.backends.native import tensorwise  # noqa: F401
+from recexport.backends.native.support import LOWERINGS
+from recexport.backends.native.tensorwise.writer import OPERATORS
+from recexport.internals import composite_of, registered_decomposition
+from recexport.ir.builder import Builder, CannotBuild
+from recexport.ir.inlining import Vocabulary, inlined
+from recexport.ir.nodes import argument, arguments, dtype_of, is_tensor, outputs_of, rank_of, shape_of, value
+from recexport.ir.patterns import Call, Replacement, Rules
+from recexport.ir.views import symbolic_dims
+from recexport.passes.canonicalize.decompose import CONVOLUTIONS
+
+aten = torch.ops.aten
+decompose_for_kernels = Rules(
+    "decompose_for_kernels", "Wrote operators that have no kernel in terms of those that have."
+)
+# Other passes give these their kernels.
+_LATER = (aten.linear.default, aten.tril.default, aten.triu.default, aten.eye.default, aten.eye.m)
+_TYPES = (torch.float32, torch.bool, torch.int32, torch.int64)
+_MOST_TAPS, _MOST_GROUPS = 64, 16
+
+
+def _has_a_kernel(target: object) -> bool:
+    return target in LOWERINGS or target in OPERATORS or target in _LATER
+
+
+_VOCABULARY = Vocabulary(_has_a_kernel, lambda target: composite_of(target) or registered_decomposition(target))
+
+
+def _lacks_a_kernel(node: fx.Node) -> bool:
+    if not isinstance(node.target, OpOverload) or node.target.namespace != "aten" or _has_a_kernel(node.target):
+        return False
+    results = value(node) if isinstance(value(node), list | tuple) else [value(node)]
+    tensors = [*results, *map(value, filter(is_tensor, node.all_input_nodes))]
+    is_recurrent = node.target.__name__.startswith(("gru", "lstm", "rnn"))
+    return not is_recurrent and all(isinstance(each, torch.Tensor) and each.dtype in _TYPES for each in tensors)
+
+
+@decompose_for_kernels.rule(_lacks_a_kernel)
+def _by_torchs_decomposition(build: Builder, node: fx.Node) -> Replacement:
+    assert isinstance(node.target, OpOverload)
+    if node in build.constants or (definition := _VOCABULARY.definition_of(node.target)) is None:
+        return None
+    return inlined(build, definition, node, _VOCABULARY)
+
+
+@decompose_for_kernels.rule(Call((aten.group_norm.default, aten.native_group_norm.default), "x"))
+def _group_norm(build: Builder, node: fx.Node, x: fx.Node) -> Replacement:
+    given, (samples, channels, *rest) = arguments(node), shape_of(x)
+    if dtype_of(x) != torch.float32 or symbolic_dims(shape_of(x)[1:]) or 0 in shape_of(x):
+        return None
+    groups = given.get("num_groups") or given["group"]
+    grouped = build.reshape(x, (samples, groups, channels // groups * math.prod(rest)))
+    found = build.reshape(
+        build.call(aten.layer_norm.default, grouped, [shape_of(grouped)[2]], None, None, given["eps"]), shape_of(x)
+    )
+    for name, how in (("weight", aten.mul.Tensor), ("bias", aten.add.Tensor)):
+        if given[name] is not None:
+            found = build.call(how, found, build.reshape(given[name], (channels, *[1] * len(rest))))
+    return found if is_tensor(node) else [found]
+
+
+def _for_each(numbers: Sequence[int] | int, count: int) -> list[int]:
+    numbers = [numbers] if isinstance(numbers, int) else list(numbers)
+    return numbers * count if len(numbers) == 1 else numbers
+
+
+def _taps(
+    build: Builder, x: fx.Node, first: int, kernel: Sequence[int], given: dict[str, Any], filler: float
+) -> list[fx.Node]:
+    """For each place of a window that slides along the dimensions from `first` on, what it sees there."""
+    count = len(kernel)
+    strides, dilations = _for_each(given["stride"] or kernel, count), _for_each(given.get("dilation") or 1, count)
+    spans = [(size - 1) * dilation for size, dilation in zip(kernel, dilations)]
+    if given["padding"] == "same":
+        paddings = [(span // 2, span - span // 2) for span in spans]
+    else:
+        paddings = [(each, each) for each in _for_each(0 if given["padding"] == "valid" else given["padding"], count)]
+    if math.prod(kernel) > _MOST_TAPS or symbolic_dims(shape_of(x)[first : first + count]) or given.get("ceil_mode"):
+        raise CannotBuild
+    for dim, widths in enumerate(paddings, first):
+        before, after = (
+            build.expand(build.scalar(filler, x), (*shape_of(x)[:dim], width, *shape_of(x)[dim + 1 :]))
+            for width in widths
+        )
+        x = build.cat([before] * bool(widths[0]) + [x] + [after] * bool(widths[1]), dim)
+    found = []
+    for place in itertools.product(*map(range, kernel)):
+        tap = x
+        for dim, (at, stride, dilation, span) in enumerate(zip(place, strides, dilations, spans), first):
+            tap = build.call(
+                aten.slice.Tensor, tap, dim, at * dilation, int(shape_of(x)[dim]) - span + at * dilation, stride
+            )
+        found.append(tap)
+    return found
+
+
+@decompose_for_kernels.rule(Call(CONVOLUTIONS, "x", "weight", "bias"))
+def _convolution(build: Builder, node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None) -> Replacement:
+    """A linear layer over what the window sees."""
+    given, rank = arguments(node), rank_of(x)
+    if (
+        given.get("transposed")
+        or rank != rank_of(weight)
+        or dtype_of(x) != torch.float32
+        or symbolic_dims(shape_of(weight))
+    ):
+        return None
+    (outputs, inputs, *kernel), groups, last = map(int, shape_of(weight)), given["groups"], [0, *range(2, rank), 1]
+    channels_last = functools.partial(build.permute, order=last)
+    matrix = build.reshape(channels_last(weight), (outputs, math.prod(kernel) * inputs))
+    if inputs == 1 and outputs == groups:
+        taps = _taps(build, channels_last(x), 1, kernel, given, 0)
+        terms = [
+            build.call(aten.mul.Tensor, tap, build.call(aten.select.int, matrix, 1, at)) for at, tap in enumerate(taps)
+        ]
+        found = functools.reduce(functools.partial(build.call, aten.add.Tensor), terms)
+    elif groups > _MOST_GROUPS or not outputs * inputs:
+        return None
+    else:
+        parts = []
+        for group in range(groups):
+            own = build.slice(x, 1, group * inputs, (group + 1) * inputs)
+            if inputs < 8:  # too few to copy as vectors
+                seen = channels_last(build.cat(_taps(build, own, 2, kernel, given, 0), 1))
+            else:
+                seen = build.cat(_taps(build, channels_last(own), 1, kernel, given, 0), -1)
+            rows = build.slice(matrix, 0, group * outputs // groups, (group + 1) * outputs // groups)
+            parts.append(build.call(aten.linear.default, seen, rows, None))
+        found = build.cat(parts, -1)
+    found = found if bias is None else build.call(aten.add.Tensor, found, bias)
+    return build.permute(found, [0, rank - 1, *range(1, rank - 1)])
+
+
+_POOLS: dict[Any, int] = {aten.max_pool1d.default: 1, aten.avg_pool1d.default: 1, aten.max_pool2d.default: 2}
+_POOLS |= {aten.avg_pool2d.default: 2, aten.max_pool2d_with_indices.default: 2}
+
+
+@decompose_for_kernels.rule(Call(tuple(_POOLS), "x", "kernel"))
+def _pool(build: Builder, node: fx.Node, x: fx.Node, kernel: list[int]) -> Replacement:
+    given, kernel = arguments(node), _for_each(kernel, _POOLS[node.target])
+    is_mean = "count_include_pad" in given
+    if dtype_of(x) != torch.float32 or not (is_tensor(node) or list(outputs_of(node)) == [0]):
+        return None
+    if is_mean and not given["count_include_pad"] and any(_for_each(given["padding"], 1)):
+        return None
+    taps = _taps(build, x, rank_of(x) - len(kernel), kernel, given, 0 if is_mean else -math.inf)
+    found = functools.reduce(functools.partial(build.call, aten.add.Tensor if is_mean else aten.maximum.default), taps)
+    found = build.call(aten.div.Tensor, found, argument(node, "divisor_override") or len(taps)) if is_mean else found
+    return found if is_tensor(node) else [found]

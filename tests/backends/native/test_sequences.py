@@ -1,0 +1,184 @@
+"""Sequence models on their tokens: right however they pad and mask, with no work on padding and no stored scores."""
+
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from natively import Function, natively
+from random_programs import examples
+from sequences import ATTENTIONS, DIM, LAYERS, PADDINGS, READOUTS, Sequences
+from torch import fx, nn
+
+import recexport
+from recexport.backends.native.fuse.stage import fuse
+from recexport.ops import fused
+from recexport.passes.runner import Runner
+
+# An empty history, one sample, more than a block of queries, and a history that is longer than the padding.
+BATCHES = [[3, 0, 20, 1, 17], [5], [0, 1], [9, 23, 2]]
+
+
+def exported(*parts, **options):
+    torch.manual_seed(0)
+    model = Sequences(*parts, **options)
+    return model, recexport.export(model, model.batch([4, 2, 7]))
+
+
+def assert_like_eager(run, model, lengths):
+    batch = model.batch(lengths)
+    with torch.enable_grad():  # torch's fused encoder has other results for an empty history than its own modules
+        want = model(*batch).detach()
+    torch.testing.assert_close(run(*batch), want, rtol=1e-3, atol=2e-4, equal_nan=True, msg=f"{lengths}: ".__add__)
+
+
+def check(*parts):
+    model, program = exported(*parts)
+    fast = natively(program)
+    assert not [line for line in fast.explain().splitlines() if "In torch" in line or "unpad_sequences left" in line]
+    for lengths in BATCHES:
+        assert_like_eager(fast, model, lengths)
+    return fast
+
+
+def turns(names, step=1):
+    """Each layer, with the names in turn."""
+    return [list(names)[at * step % len(names)] for at in range(len(LAYERS))]
+
+
+@pytest.mark.parametrize(("layer", "padding", "readout"), list(zip(LAYERS, turns(PADDINGS), turns(READOUTS, 3))))
+def test_each_layer(layer, padding, readout):
+    report = check(padding, [layer, layer], readout).explain()
+    assert ("attention x2" in report) == (layer in ATTENTIONS), report
+
+
+@examples(20)
+@given(
+    st.sampled_from(list(PADDINGS)),
+    st.lists(st.sampled_from(list(LAYERS)), min_size=1, max_size=3),
+    st.sampled_from(list(READOUTS)),
+)
+def test_each_pass_leaves_a_random_sequence_models_results_unchanged(padding, layers, readout):
+    model, program = exported(padding, layers, readout)
+    graph = program._graph.copy()
+
+    def checked(runner, rewrite, stage, run=Runner.run):
+        if (count := run(runner, rewrite, stage)) and stage.name == "fuse":
+            graph.module.graph.lint()
+            assert_like_eager(lambda *batch: graph.bound()(*program.flatten(*batch))[0], model, BATCHES[0])
+        return count
+
+    with mock.patch.object(Runner, "run", checked), torch.no_grad():
+        fuse(graph, {})
+    fast = natively(program)
+    for lengths in BATCHES:
+        assert_like_eager(fast, model, lengths)
+
+
+def rows_of_each_layer(program, batch):
+    """How many rows each linear layer of the fused graph is given."""
+    graph, found = program._graph.copy(), []
+    fuse(graph, {})
+
+    class Counting(fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            found.extend([args[0].numel() // args[0].shape[-1]] if target is fused.linear else [])
+            return super().call_function(target, args, kwargs)
+
+    weights = [graph.weights[node.meta["weight"]] for node in graph.placeholders if "weight" in node.meta]
+    Counting(graph.module).run(*weights, *program.flatten(*batch))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("padding", "layer", "readout"),
+    [
+        ("constant", "encoder", "mean"),
+        ("longest", "filled", "max"),
+        ("fbgemm", "gated", "unpadded"),
+        ("fbgemm_longest", "sdpa_window", "selected"),
+        ("right", "multihead_causal", "flat"),
+        ("right", "gru", "last"),
+        ("left", "filled_causal", "gathered"),
+        ("left", "multihead", "weighted"),
+    ],
+)
+def test_no_layer_runs_on_padding(padding, layer, readout):
+    model, program = exported(padding, [layer, layer], readout)
+    assert max(rows_of_each_layer(program, model.batch([3, 11, 1]))) == 15
+
+
+def test_the_last_layer_computes_only_the_query_that_is_read():
+    model, program = exported("right", ["gated"], "last")
+    assert sorted(rows_of_each_layer(program, model.batch([3, 11]))) == [2, 2, 2, 14, 14]
+
+
+@pytest.mark.parametrize("layer", ["filled_causal", "mended", "time_buckets", "sdpa_window", "both_ways"])
+def test_long_sequences_on_two_threads(layer):
+    torch.set_num_threads(2)
+    model, program = exported("left", [layer], "max", width=300)
+    assert_like_eager(natively(program), model, [300, 0, 97, 33, 1, 256, 129] * 2)
+
+
+def test_a_bad_id_is_refused_though_no_token_reads_it():
+    model, program = exported("right", ["gru"], "gathered")
+    ids, kjt = model.batch([3, 2])
+    ids[1, 19] = -4
+    with pytest.raises(recexport.InputError, match="-4"):
+        program.compile()(ids, kjt)
+    with pytest.raises(ValueError, match="the kernels refused"):
+        natively(program)(ids, kjt)
+
+
+def test_attention_is_native_in_a_program_that_needs_torch():
+    model = Sequences("fbgemm_longest", ["filled_causal", "gru"], "last")
+    outer = Function(lambda self, *batch: self.model(*batch).logcumsumexp(0), model=model)
+    fast = natively(recexport.export(outer, model.batch([4, 2, 7])))
+    assert {"One native call: attention", "One native call: recurrent"} <= set(
+        map(str.strip, fast.explain().splitlines())
+    )
+    batch = model.batch(BATCHES[0])
+    torch.testing.assert_close(fast(*batch), outer(*batch).detach(), rtol=1e-3, atol=2e-4)
+
+
+def test_scores_that_are_returned_stay_stored():
+    model = Function(lambda self, x: self.layer(x, x, x), layer=nn.MultiheadAttention(DIM, 2, batch_first=True)).eval()
+    fast = natively(recexport.export(model, (x := torch.randn(3, 9, DIM),)))
+    assert "its scores or weights are used elsewhere too" in fast.explain()
+    torch.testing.assert_close(fast(x), model(x))
+
+
+MEASURE = """
+import resource, sys, numpy, recexport
+predictor, length = recexport.Predictor(sys.argv[1]), int(sys.argv[2])
+def ask(length):
+    predictor.predict({"x": numpy.ones((length * 2, 12), "float32"), "offsets": numpy.array([0, length, 2 * length])})
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+print(-ask(1) + ask(length))
+"""
+
+
+def test_memory_grows_with_the_tokens(tmp_path):
+    def attend(self, x, offsets):
+        width = offsets.diff().max().item()
+        padded = torch.ops.fbgemm.jagged_to_padded_dense(self.layer(x), [offsets], [width])
+        mixed = ((padded @ padded.transpose(1, 2)).sigmoid() * torch.ones(width, width).tril()) @ padded
+        return torch.ops.fbgemm.dense_to_jagged(mixed, [offsets], x.shape[0])[0]
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(DIM, 64)
+
+        forward = attend
+
+    recexport.export(Model(), (torch.randn(9, DIM), torch.tensor([0, 2, 5, 9]))).compile().save(tmp_path / "m.pt2")
+    short, long = (
+        int(subprocess.check_output([sys.executable, "-c", MEASURE, tmp_path / "m.pt2", str(length)]))
+        for length in (1000, 10000)
+    )
+    # In kilobytes. The scores alone would be 800,000.
+    assert long < 15 * max(short, 2000)
