@@ -11,7 +11,8 @@ import warnings
 from pathlib import Path
 
 import torch
-from rankers import RANKERS, Ranker, Request
+from encoders import MODELS
+from rankers import Ranker, Request
 from routes import OURS, STOCK, Serve, fresh
 
 ROUNDS, DISTINCT_REQUESTS, SECONDS_PER_TURN = 5, 16, 0.12
@@ -49,7 +50,11 @@ def moved(request: Request, device: str) -> Request:
 
 def contenders(name: str, ranker: Ranker, labels: list[str], device: str) -> dict[str, Serve]:
     """The routes that build, and that agree with eager."""
-    model, example, probe = ranker.make().eval(), ranker.request(256), ranker.request(ranker.batches[-1])
+    model, example, probe = (
+        ranker.make().eval(),
+        ranker.request(min(256, ranker.batches[-1])),
+        ranker.request(ranker.batches[-1]),
+    )
     want, ready = model(*fresh(*probe)), {}
     for label in labels:
         try:
@@ -105,14 +110,14 @@ def draw(results: dict[str, dict[str, dict[str, float]]], labels: list[str], pat
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(RANKERS), help=f"of: {', '.join(RANKERS)}")
+    parser.add_argument("models", nargs="*", default=list(MODELS), help=f"of: {', '.join(MODELS)}")
     parser.add_argument("--routes", default=",".join([*STOCK, "recexport"]), help=f"of: {', '.join(STOCK | OURS)}")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--callers", type=int, default=torch.get_num_threads(), help="for the throughput")
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="the folder for the chart and the JSON")
     options = parser.parse_args()
     labels = options.routes.split(",")
-    if unknown := (set(labels) - (STOCK | OURS).keys()) | (set(options.models) - RANKERS.keys()):
+    if unknown := (set(labels) - (STOCK | OURS).keys()) | (set(options.models) - MODELS.keys()):
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
     if options.device != "cpu" and not torch.cuda.is_available():
         parser.error(f"--device {options.device} needs a GPU, and there is none")
@@ -123,9 +128,9 @@ def main() -> None:
     print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads, {options.callers} callers")
     results = {}
     for name in options.models:
-        ready = contenders(name, RANKERS[name], labels, options.device)
-        for batch in RANKERS[name].batches:
-            requests = [moved(RANKERS[name].request(batch), options.device) for _ in range(DISTINCT_REQUESTS)]
+        ready = contenders(name, MODELS[name], labels, options.device)
+        for batch in MODELS[name].batches:
+            requests = [moved(MODELS[name].request(batch), options.device) for _ in range(DISTINCT_REQUESTS)]
             routes = results[f"{name}, batch {batch}"] = measure(ready, requests, options.callers)
             best = min((found["median_us"] for label, found in routes.items() if label in STOCK), default=None)
             print(f"\n{f'{name}, batch {batch}':<28}{'median us':>10}{'p99 us':>10}{'samples/s':>12}")

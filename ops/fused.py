@@ -74,6 +74,11 @@ def compact(mask: Tensor, count: str = "") -> tuple[Tensor, Tensor]:
     return flat.nonzero()[:, 0], torch.where(flat, flat.cumsum(0) - 1, -1)
 
 
+def column_lookup(storage: list[Tensor], layout: str, ids: Tensor, first: int, count: int) -> Tensor:
+    """[samples, count, dim]: a lookup of some columns of a matrix, whose ids may be floats."""
+    return torch.ops.recexport.row_lookup(storage, layout, ids[:, first : first + count].long())
+
+
 def row_lookup_at(storage: list[Tensor], layout: str, ids: Tensor, places: Tensor) -> Tensor:
     return torch.ops.recexport.row_lookup(storage, layout, ids).flatten(0, -2)[places]
 

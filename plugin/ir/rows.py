@@ -41,7 +41,14 @@ class Axis(NamedTuple):
 
 
 # These make samples out of tensors that they index themselves.
-SOURCES = (*BY_SAMPLE, ops.row_lookup.default, fused.take_rows, fused.row_lookup_at, fused.padded_lookup_at)
+SOURCES = (
+    *BY_SAMPLE,
+    ops.row_lookup.default,
+    fused.take_rows,
+    fused.column_lookup,
+    fused.row_lookup_at,
+    fused.padded_lookup_at,
+)
 FILLS = (aten.zeros_like.default, aten.ones_like.default, aten.full_like.default)
 SOFTMAXES = (aten.softmax.int, aten._softmax.default, aten._safe_softmax.default)
 REDUCTIONS = (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default)

@@ -132,6 +132,30 @@ def _beyond_regions(self, dense, kjt):
     return self.table(ranks * 7 % ROWS).cumsum(0), ranks.sum(0) // dense.shape[0]
 
 
+def _on_tokens(self, dense, kjt):
+    history, places = self.sparse(kjt)["item"], torch.arange(9)
+    x, keep = (
+        history.to_padded_dense(9) + self.table(places * history.lengths()[:, None] % ROWS),
+        places < history.lengths()[:, None],
+    )
+    scores = (
+        x @ x.transpose(1, 2)
+        + self.table.weight[:, 0][(places[:, None] * history.lengths()[:, None, None] - places) % ROWS]
+    )
+    x = self.norm(scores.masked_fill(~keep[:, None] | (places[:, None] < places), -1e9).softmax(2) @ x)
+    return self.items(x[:, 4]).topk(2).values, self.table(dense[:, 1:3].abs().clamp(max=9).long()).topk(1, 2).values
+
+
+def _of_varying_width(self, dense, kjt):
+    history = self.sparse(kjt)["item"]
+    x, lengths = history.to_padded_dense(history.lengths().max().item() + 1), history.lengths()
+    pooled = (x.sum(2).softmax(1)[:, None] @ x)[:, 0].scatter_add(1, dense[:, :2].argsort(1), dense)
+    owners = torch.repeat_interleave(lengths)
+    rows = torch.ops.fbgemm.dense_to_jagged(x.cumsum(1), [history.offsets()])[0]
+    chosen = torch.cond(lengths.sum() > 3, lambda x: x + 1, lambda x: x * 2, [pooled])
+    return chosen, rows, torch.bucketize(owners, lengths.cumsum(0)), kjt["user"].values()
+
+
 # Between them, these have each call and step that a plan can.
 PLANS = MODELS | {
     "beyond_regions": Case(
@@ -141,7 +165,17 @@ PLANS = MODELS | {
             gru=nn.GRU(DIM, 3, batch_first=True),
             table=nn.Embedding(ROWS, 2),
         )
-    )
+    ),
+    "on_tokens": Case(
+        lambda: Apply(
+            _on_tokens,
+            sparse=sequence_collection(),
+            table=nn.Embedding(ROWS, DIM),
+            norm=nn.LayerNorm(DIM),
+            items=nn.Linear(DIM, 4100),
+        )
+    ),
+    "of_varying_width": Case(lambda: Apply(_of_varying_width, sparse=sequence_collection())),
 }
 
 

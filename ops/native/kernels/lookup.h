@@ -270,6 +270,7 @@ struct Rows : Step {
   int64_t value = -1;  // of the ids, unless they are a constant
   Stored constant;
   int64_t width, places;
+  int64_t first_column = 0, columns = 0;  // if the ids are some columns of a matrix, which may be of any type
   bool skips_bad_ids;
   Blocks blocks;
   View out;
@@ -283,11 +284,16 @@ struct Rows : Step {
     } else {
       constant = copy_of(scope.function.constants.to_copy(ids["constant"]).tensor, RECEXPORT_INT64);
     }
+    if (fields.has("columns")) {
+      columns = fields["columns"]["in_all"].number(width, kMostElements);
+      first_column = fields["columns"]["first"].number(0, columns - width);
+      fields.require(value >= 0 && places < 0, "has no matrix to read");
+    }
   }
 
   int64_t prepare(const Frame& frame, int64_t rows) const override {
-    const Tensor& ids = value < 0 ? constant.tensor : frame.indices(value);
-    if (places < 0 && elements(ids) != rows * width) bad_input(name, " has shape ", shape_text(ids), " for ", rows, " rows");
+    const Tensor& ids = value < 0 ? constant.tensor : columns ? frame.at(value) : frame.indices(value);
+    if (places < 0 && elements(ids) != rows * std::max(width, columns)) bad_input(name, " has shape ", shape_text(ids), " for ", rows, " rows");
     if (places < 0) return 0;
     check_places(frame.indices(places, 1), rows, elements(ids));
     // An id is bad even where no token reads it.
@@ -300,13 +306,14 @@ struct Rows : Step {
   }
 
   void run(const Tile& tile) const override {
-    const Tensor& ids = value < 0 ? constant.tensor : tile.values[value];
+    const Tensor& ids = columns ? collected(tile) : value < 0 ? constant.tensor : tile.values[value];
+    const int64_t skipped = columns ? tile.first * width : 0;
     for (const Block& block : blocks) {
       const int64_t each = places < 0 ? width : 1;
       Addresses addresses(tile.rows * each);
       const auto append = [&](int64_t first, int64_t count) {
-        if (const int64_t bad = addresses.append(block, ids, first, count); bad >= 0) {
-          block.table->refuse_id(name, index_at(ids, bad), bad, bad / width);
+        if (const int64_t bad = addresses.append(block, ids, first - skipped, count); bad >= 0) {
+          block.table->refuse_id(name, index_at(ids, bad), bad + skipped, (bad + skipped) / width);
         }
       };
       if (places < 0) append(tile.first * width, tile.rows * width);
@@ -317,6 +324,25 @@ struct Rows : Step {
         copy_rows(block, addresses.take(width), width, out.at(tile) + row * out.row_stride, out.strides[1]);
       }
     }
+  }
+
+ private:
+  // The tile's own columns, as int64.
+  const Tensor& collected(const Tile& tile) const {
+    static thread_local Reusable<int64_t> memory;
+    static thread_local Tensor ids;
+    const Tensor& matrix = tile.values[value];
+    int64_t* to = memory.with_room_for(tile.rows * width);
+    ids = {to, RECEXPORT_INT64, 1, {tile.rows * width}};
+    for (int64_t row = tile.first; row < tile.first + tile.rows; ++row) {
+      for (int64_t at = row * columns + first_column, end = at + width; at < end; ++at, ++to) {
+        const char* const from = static_cast<const char*>(matrix.data) + at * element_size(matrix.dtype);
+        if (is_index(matrix.dtype)) *to = index_at(matrix, at);
+        else if (matrix.dtype == RECEXPORT_FLOAT32 && std::abs(read<float>(from)) < 0x1p62f) *to = int64_t(read<float>(from));
+        else convert(from, matrix.dtype, to, RECEXPORT_INT64, 1);
+      }
+    }
+    return ids;
   }
 };
 

@@ -8,7 +8,7 @@
 
 namespace recexport {
 
-constexpr int64_t kFormatVersion = 2, kPlanVersion = 1;
+constexpr int64_t kFormatVersion = 2, kPlanVersion = 2;
 
 // A plan's functions, with one set of weights packed.
 struct Binding {

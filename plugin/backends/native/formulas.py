@@ -98,7 +98,9 @@ def _whole(name: str) -> Callable[..., object]:
 
 
 def _filler(x: fx.Node, number: Any) -> object:
-    if isinstance(number, fx.Node) or dtype_of(x).is_floating_point:
+    if isinstance(number, fx.Node):
+        return call("ne", number, 0) if dtype_of(x) == torch.bool else number
+    if dtype_of(x).is_floating_point:
         return number
     return bool(number) if dtype_of(x) == torch.bool else int(number)
 

@@ -29,7 +29,7 @@ from recexport.ir.printing import operator_counts
 from recexport.ops.errors import ExportError
 from recexport.passes.optimize.share_lookups import SharedRows
 
-PLAN_VERSION = 1
+PLAN_VERSION = 2
 _PLAN, _LITERALS = "native/plan.json", "native/literals"
 
 
@@ -68,6 +68,8 @@ class Plan:
         try:
             fields = json.loads(records[_PLAN])
             if fields["version"] > PLAN_VERSION or ("in_torch" in fields and "residual" not in fields):
+                return None
+            if fields["version"] == 1 and b'"recurrent"' in records[_PLAN]:  # then a step, and now a call
                 return None
             residual = Residual.from_fields(fields.pop("residual")) if "residual" in fields else None
             return Plan(fields, records[_LITERALS], residual)

@@ -44,7 +44,10 @@ _OURS: dict[str, Callable[..., Any]] = {
     "take_rows": fused.take_rows,
     "expand_rows": fused.take_rows,
     **{each.__name__: each for each in (fused.largest, fused.run_mask, fused.mark, fused.compact)},
-    **{each.__name__: each for each in (fused.regrouped, fused.row_lookup_at, fused.padded_lookup_at)},
+    **{
+        each.__name__: each
+        for each in (fused.regrouped, fused.column_lookup, fused.row_lookup_at, fused.padded_lookup_at)
+    },
 }
 
 

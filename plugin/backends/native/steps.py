@@ -48,6 +48,9 @@ class Rows(NamedTuple):
     ids: dict[str, int]  # a "value" or a "constant"
     width: int
     places: int | None
+    columns: (
+        dict[str, int] | None
+    )  # the "first" and how many there are "in_all", if the ids are some columns of a matrix
     features: list[Feature]
     skips_bad_ids: bool
     out: Operand

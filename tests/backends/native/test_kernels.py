@@ -1,10 +1,11 @@
 """The native kernels against torch. These and the property tests are what `make sanitize` runs."""
 
+import copy
 import math
 
 import pytest
 import torch
-from models import MODELS
+from models import MODELS, randomized
 from natively import Function, assert_all_native, natively
 from torch import nn
 from torch.nn import functional as F
@@ -168,8 +169,9 @@ def test_the_definition_of_a_scan(kind, cell):
     layer, x = kind(5, 3, batch_first=True, bidirectional=True), torch.randn(2, 4, 5)
     *_, (from_input, from_state, input_bias, bias) = layer.all_weights
     state = torch.zeros(2, 3 if cell == "gru" else 6)
-    scanned = fused.recurrent(F.linear(x, from_input, input_bias), state, from_state, bias, cell, True)
-    torch.testing.assert_close(scanned[..., :3], layer(x)[0][..., 3:])
+    gates = F.linear(x, from_input, input_bias).flatten(0, 1)
+    scanned = fused.recurrent(gates, None, None, 4, state, from_state, bias, cell, True)
+    torch.testing.assert_close(scanned[:, :3], layer(x)[0][..., 3:].flatten(0, 1))
 
 
 DERIVED = [
@@ -209,15 +211,72 @@ def test_whole_models_need_nothing_of_torch(name):
 def test_what_mixes_samples_runs_in_torch_between_regions():
     def mixing(self, x):
         hidden = self.first(x)
-        return self.second(torch.cat([hidden - hidden.mean(0), hidden.cumsum(0), hidden.softmax(0)], 1)) / x.size(0)
+        return self.second(torch.cat([hidden - hidden.mean(0), hidden.logcumsumexp(0), hidden.softmax(0)], 1)) / x.size(
+            0
+        )
 
     model, x = Function(mixing, first=nn.Linear(3, 4), second=nn.Linear(12, 2)), torch.randn(300, 3)
     fast = natively(recexport.export(model, (x[:5],)))
     torch.testing.assert_close(fast(x), model(x).detach())
-    assert fast.explain().count("One native call") == 2 and "cumsum" in fast.explain().partition("In torch")[2]
+    assert fast.explain().count("One native call") == 2 and "logcumsumexp" in fast.explain().partition("In torch")[2]
 
 
 def test_ids_are_never_rounded_to_floats():
     model = Function(lambda self, x, ids: self.layer(x).masked_fill(ids == 2**24 + 1, 0), layer=nn.Linear(1, 2))
     inputs = torch.ones(2, 1), torch.tensor([[2**24, 2**24 + 1]] * 2)
     torch.testing.assert_close(natively(recexport.export(model, inputs))(*inputs), model(*inputs).detach())
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Conv1d(9, 5, 3, padding=2, dilation=2), (9, 7)),
+        (nn.Conv1d(8, 8, 4, padding="same", groups=8), (8, 7)),
+        (nn.Sequential(nn.Conv1d(4, 6, 2, 2, groups=2, bias=False), nn.MaxPool1d(2, padding=1)), (4, 9)),
+        (nn.Sequential(nn.Conv2d(1, 3, (4, 1)), nn.AvgPool2d(2), nn.MaxPool2d((2, 1), 1)), (1, 9, 6)),
+        (nn.Sequential(nn.GroupNorm(2, 6), nn.AdaptiveMaxPool1d(1)), (6, 5)),
+        (nn.LayerNorm([3, 7]), (2, 3, 7)),
+    ],
+    ids=["dilated", "depthwise", "grouped", "two_dimensions", "group_norm", "layer_norm"],
+)
+def test_convolutions_pools_and_norms(layer, shape):
+    assert_all_native(
+        randomized(Function(lambda self, x: self.layer(x), layer=layer)), lambda batch: (torch.randn(batch, *shape),)
+    )
+
+
+def test_k_max_pooling_counts_nan_as_the_largest():
+    def inputs(batch):
+        return (
+            torch.tensor([math.nan, -math.inf, -1.0, 0.0, 2.0, 2.0, 5.0, math.inf])[torch.randint(8, (batch, 9, 11))],
+        )
+
+    assert_all_native(Function(lambda self, x: (x.topk(3, 1).values, x.topk(11).values)), inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_16_bit_model_is_computed_in_float32(dtype):
+    def forward(self, x, ids):
+        hidden = self.norm(self.layer(x) + self.table(ids)).relu()
+        return self.layer(hidden), (hidden @ hidden.transpose(1, 2)).softmax(2).float()
+
+    model = Function(forward, layer=nn.Linear(8, 8), table=nn.Embedding(9, 8), norm=nn.LayerNorm(8)).to(dtype)
+    x, ids = torch.randn(5, 3, 8).to(dtype), torch.randint(9, (5, 3))
+    fast = natively(recexport.export(model, (x[:2], ids[:2])))
+    assert "In torch" not in fast.explain()
+    scores, weights = copy.deepcopy(model).float()(x.float(), ids)
+    torch.testing.assert_close(fast(x, ids), (scores.to(dtype), weights))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32, torch.int64], ids=str)
+def test_ids_are_read_where_they_lie_in_a_matrix(dtype):
+    def forward(self, x):
+        return self.table(x[:, 1:2].long())[:, 0] + self.table(x.long()[:, -1]) + self.table(x[:, 2:5].long()).sum(1)
+
+    model, x = Function(forward, table=nn.Embedding(9, 4)), (torch.rand(700, 6) * 9).to(dtype)
+    fast = (program := recexport.export(model, (x[:3],))).compile()
+    assert "column_lookup x3" in fast.explain() and "whole tensors" not in fast.explain()
+    torch.testing.assert_close(natively(program)(x), model(x))
+    x[650, 3] = 9
+    with pytest.raises(recexport.InputError, match="id 9"):
+        fast(x)

@@ -1,6 +1,7 @@
 """The calls on whole tensors against torch: exact integers, views, indices, and steps that mix samples."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -211,7 +212,53 @@ def test_a_weight_that_is_indexed_is_read_in_place_and_replaced():
 
 
 def test_one_operator_without_a_kernel_leaves_them_all_to_torch():
-    model, x = Function(lambda self, x: (x.long() + 1, x.div(3, rounding_mode="floor"))), torch.randn(4, 2) * 9
+    model, x = Function(lambda self, x: (x.long() + 1, x.double() * 3)), torch.randn(4, 2) * 9
     fast = natively(recexport.export(model, (x,)))
     torch.testing.assert_close(fast(x), model(x))
     assert "In torch" in fast.explain() and "whole tensors" not in fast.explain()
+
+
+def test_one_user_beside_many_candidates():
+    def forward(self, user, history, candidates):
+        pairs = candidates[:, None] * self.first(history)
+        weights = self.score(pairs.relu()).squeeze(2).softmax(1)
+        return self.second(self.first(user).tanh()) + weights @ history
+
+    def inputs(count):
+        return torch.randn(1, 8), torch.randn(count % 7 + 1, 8), torch.randn(count, 8)
+
+    model = Function(forward, first=nn.Linear(8, 8), second=nn.Linear(8, 8), score=nn.Linear(8, 1))
+    assert_all_native(model, inputs)
+
+
+def test_both_sides_of_a_branch_are_native():
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, lambda x: self.first(x).relu(), lambda x: self.second(x) * x.shape[0], [x]) + 1
+
+    model = Function(forward, first=nn.Linear(3, 2), second=nn.Linear(3, 2))
+    assert_all_native(model, lambda batch: (torch.rand(batch, 3) * (-1) ** batch,), batches=(1, 2, 51))
+
+
+def test_bags_with_offsets():
+    def inputs(batch):
+        return torch.randint(9, (2 * batch + 1,)), torch.arange(batch) * 2
+
+    assert_all_native(Function(lambda self, ids, starts: self.bag(ids, starts), bag=nn.EmbeddingBag(9, 4)), inputs)
+
+
+@pytest.mark.parametrize("in_torch", [False, True])
+def test_explain_times_each_step(in_torch):
+    def forward(self, x):
+        found = self.wide(x).tanh().cumsum(0)
+        return self.narrow(found.logcumsumexp(0) if in_torch else found)
+
+    model, x = Function(forward, wide=nn.Linear(8, 64), narrow=nn.Linear(64, 2)), torch.randn(9, 8)
+    fast = recexport.export(model, (x,)).compile()
+    with mock.patch("recexport.runtime.timing._LEAST_SHARE", 0):
+        report, _, timing = fast.explain(x).partition("\nTime on this batch")
+    assert report == fast.explain()
+    assert {"linear [n, 64] in Linear (wide)", "outside the native steps"} <= {
+        line.partition("%  ")[2] for line in timing.splitlines()
+    }
+    with pytest.raises(recexport.InputError):
+        fast.explain(x[:, :3])

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from paths import ROOT
 
-from operators import references, samples
+from operators import core, references, samples
 from operators.samples import GROUPING, KEYS, Draw, ints, longs
 
 CPU = torch.device("cpu")
@@ -84,6 +84,7 @@ TABLE = {
         ),
         ours("row_lookup", lambda d: (*samples.tables(d, ["none"]), d.below(samples.ROWS, d.count, 2))),
         ours("pad_by_offsets", lambda d: (d.rows(2), d.offsets(3)[1:-1], 3, -1.5)),
+        ours("unpad_by_offsets", lambda d: (d.floats(d.batch, 2, 3), d.offsets(), d.count)),
         ours("key_lengths", lambda d: (d.ids(), d.keyed_lengths(), None, None, 1)),
         ours("key_lengths", lambda d: (d.ids(), *d.variable_batch(), 2), "variable batch"),
         ours("distinct_samples", lambda d: (d.variable_batch()[2], [2, 1])),
@@ -322,4 +323,4 @@ def page():
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    PAGE.write_text(f"{page()}\n{core.section()}")

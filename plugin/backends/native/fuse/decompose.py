@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +28,8 @@ decompose_for_kernels = Rules(
 )
 # Other passes give these their kernels.
 _LATER = (aten.linear.default, aten.tril.default, aten.triu.default, aten.eye.default, aten.eye.m)
+# torch writes these as loops, or as gathers that are slower than its own kernels.
+_BETTER_WHOLE = re.compile("^(gru|lstm|rnn)|upsample|grid_sampler|pool|(reflection|replication)_pad|col2im|im2col|dist")
 _TYPES = (torch.float32, torch.bool, torch.int32, torch.int64)
 _MOST_TAPS, _MOST_GROUPS = 64, 16
 
@@ -43,8 +46,9 @@ def _lacks_a_kernel(node: fx.Node) -> bool:
         return False
     results = value(node) if isinstance(value(node), list | tuple) else [value(node)]
     tensors = [*results, *map(value, filter(is_tensor, node.all_input_nodes))]
-    is_recurrent = node.target.__name__.startswith(("gru", "lstm", "rnn"))
-    return not is_recurrent and all(isinstance(each, torch.Tensor) and each.dtype in _TYPES for each in tensors)
+    return not _BETTER_WHOLE.search(node.target.__name__) and all(
+        isinstance(each, torch.Tensor) and each.dtype in _TYPES for each in tensors
+    )
 
 
 @decompose_for_kernels.rule(_lacks_a_kernel)
@@ -69,6 +73,34 @@ def _group_norm(build: Builder, node: fx.Node, x: fx.Node) -> Replacement:
         if given[name] is not None:
             found = build.call(how, found, build.reshape(given[name], (channels, *[1] * len(rest))))
     return found if is_tensor(node) else [found]
+
+
+_SPREADS = (aten.var.correction, aten.var.dim, aten.std.correction, aten.std.dim, aten.var_mean.correction)
+
+
+@decompose_for_kernels.rule(Call(_SPREADS, "x", "dims"))
+def _variance(build: Builder, node: fx.Node, x: fx.Node, dims: list[int] | None) -> Replacement:
+    if dtype_of(x) != torch.float32 or not rank_of(x):
+        return None
+    dims, correction = list(dims or range(rank_of(x))), argument(node, "correction")
+    correction = int(argument(node, "unbiased") is not False) if correction is None else correction
+    if not isinstance(count := math.prod(shape_of(x)[dim] for dim in dims), int) or count <= correction:
+        return None
+    centred = build.call(aten.sub.Tensor, x, mean := build.call(aten.mean.dim, x, dims, True))
+    squares = build.call(
+        aten.sum.dim_IntList, build.call(aten.mul.Tensor, centred, centred), dims, argument(node, "keepdim")
+    )
+    found = build.call(aten.div.Tensor, squares, count - correction)
+    if node.target is aten.var_mean.correction:
+        return [found, build.reshape(mean, shape_of(found))]
+    return build.call(aten.sqrt.default, found) if node.target in (aten.std.correction, aten.std.dim) else found
+
+
+@decompose_for_kernels.rule(Call((aten.adaptive_avg_pool1d.default, aten.adaptive_max_pool1d.default), "x", [1]))
+def _global_pool(build: Builder, node: fx.Node, x: fx.Node) -> Replacement:
+    if is_tensor(node):
+        return build.call(aten.mean.dim, x, [-1], True)
+    return [build.call(aten.amax.default, x, [-1], True)] if list(outputs_of(node)) == [0] else None
 
 
 def _for_each(numbers: Sequence[int] | int, count: int) -> list[int]:

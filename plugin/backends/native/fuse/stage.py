@@ -1,5 +1,6 @@
 """The order of the fuse stage. It writes the functions of `ops.fused`, so its graph is for this back end alone."""
 
+from recexport.backends.native.fuse.columns import read_columns
 from recexport.backends.native.fuse.decompose import decompose_for_kernels
 from recexport.backends.native.fuse.dot_triangle import dot_triangle
 from recexport.backends.native.fuse.epilogues import fuse_epilogues
@@ -20,7 +21,17 @@ from recexport.passes.pipeline import canonicalize, optimize
 from recexport.passes.runner import PassStage, Runner
 
 _SEQUENCES = (prepare_sequences, recurrent_layers, fuse_attention, unpad_sequences)
-_KERNELS = (dot_triangle, sum_products, top_k, flatten_rows, choose_kernels, skip_padding, fuse_epilogues, regroup_rows)
+_KERNELS = (
+    dot_triangle,
+    sum_products,
+    top_k,
+    read_columns,
+    flatten_rows,
+    choose_kernels,
+    skip_padding,
+    fuse_epilogues,
+    regroup_rows,
+)
 FUSE = PassStage("fuse", (widen, decompose_for_kernels, *_SEQUENCES, *_KERNELS))
 
 

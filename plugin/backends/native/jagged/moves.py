@@ -88,7 +88,9 @@ def _of_one_source(build: Builder, node: fx.Node) -> tuple[int, Callable[[fx.Nod
             build.expand(build.reshape(index, shape_of(index)[:dims]), shape_of(node)[:dims]),
         )
     if is_call(node, aten.index_select.default, aten.select.int, aten.slice.Tensor, aten.flip.default):
-        given = argument(node, "dims") or [argument(node, "dim")]
+        given = argument(node, "dims") if node.target is aten.flip.default else [argument(node, "dim")]
+        if not given or not rank_of(x):
+            return None
         dim, *others = (each % rank_of(x) for each in given)
         dims = 2 if dim or isinstance(shape_of(x)[0], int) else 1
         if others or dim > 1 or given[0] < 0 or (dims == 1 and not is_call(node, aten.index_select.default)):

@@ -24,7 +24,8 @@ def why_not_lookup(node: fx.Node, rows: Rowwise) -> str | None:
     lookup = Lookup.of(node)
     if not rows.constants.issuperset(lookup.storage):
         return "its table is computed from the inputs"
-    if any(dtype_of(each) not in INDEX_TYPES or each in rows.constants for each in lookup.batch if each is not None):
+    batch = () if node.target is fused.column_lookup else filter(None, lookup.batch)
+    if any(dtype_of(each) not in INDEX_TYPES or each in rows.constants for each in batch):
         return "its ids or lengths are constants, or neither int32 nor int64"
     if any(feature.pooling == "max" for feature in lookup.layout.features):
         return "it pools by maximum"
@@ -72,7 +73,7 @@ def padded(builder: Builder, node: fx.Node) -> View:
     return out
 
 
-@lowers(ops.row_lookup.default, fused.row_lookup_at, why_not=why_not_lookup, is_heavy=True)
+@lowers(ops.row_lookup.default, fused.row_lookup_at, fused.column_lookup, why_not=why_not_lookup, is_heavy=True)
 def rows(builder: Builder, node: fx.Node) -> View:
     lookup, out = Lookup.of(node), builder.out(node)
     if out.viewed([-1, out.shape[-1]]) is None:
@@ -85,6 +86,7 @@ def rows(builder: Builder, node: fx.Node) -> View:
         ids=builder.integers(ids),
         width=positions.shape[0] if places is None else each,
         places=places,
+        columns={"first": argument(node, "first"), "in_all": each} if node.target is fused.column_lookup else None,
         features=[builder.tables.feature(lookup, 0)],
         skips_bad_ids=lookup.layout.skip_bad_ids,
         out=unmerged(positions, 1),

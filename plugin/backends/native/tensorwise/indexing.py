@@ -111,8 +111,8 @@ _BY_VECTOR = (aten.index_add.default, aten.index_copy.default, aten.index_fill.i
 )
 def scatter(writer: Writer, node: fx.Node) -> Strided:
     function = "sum" if argument(node, "accumulate") else argument(node, "reduce") or _COMBINES.get(node.target, "set")
-    if function == "mean" or argument(node, "alpha") not in (None, 1):
-        raise NoKernel("it averages or scales what it writes")
+    if function == "mean":
+        raise NoKernel("it averages what it writes")
     old, dtype = writer.view(operand(node)), dtype_of(node)
     given = next(
         each for each in (argument(node, name) for name in ("src", "source", "values", "value")) if each is not None
@@ -120,6 +120,8 @@ def scatter(writer: Writer, node: fx.Node) -> Strided:
     updates = writer.cast(writer.view(given, dtype), dtype)
     if function != "set":
         old, updates = widened(writer, old), widened(writer, updates)
+    if (alpha := argument(node, "alpha")) not in (None, 1):
+        updates = writer.map("mul", old.dtype, old.dtype, updates.shape, updates, writer.view(alpha, old.dtype))
     whole = Strided.whole("value", -1, old.dtype, old.shape)
     if node.target is aten.index_put.default:
         indexed = _by_several(writer, whole, argument(node, "indices"))

@@ -1,0 +1,70 @@
+"""Top-k fused into its product. The first scores are rough, and the result must still be the exact one."""
+
+import math
+
+import pytest
+import torch
+from natively import Function, natively
+
+import recexport
+from recexport.ops import fused
+
+COUNT, DEPTH = 5003, 21
+
+
+def compiled(items, bias=None, k=40):
+    def forward(self, users):
+        return (users @ self.items.T + self.bias).topk(k) if bias is not None else (users @ self.items.T).topk(k)
+
+    model = Function(forward, items=items, **({} if bias is None else {"bias": bias}))
+    fast = natively(recexport.export(model, (torch.randn(3, DEPTH),)))
+    assert "retrieval" in fast.explain() and "In torch" not in fast.explain()
+    return fast, model
+
+
+ITEMS = {
+    "plain": lambda items: items,
+    "far_from_the_origin": lambda items: items / 100 + 5,
+    "of_many_lengths": lambda items: items * torch.randn(COUNT, 1).mul(3).exp(),
+    "with_one_large_column": lambda items: items * torch.tensor([1e3] + [1.0] * (DEPTH - 1)),
+    "nearly_equal": lambda items: items[:7].repeat(COUNT, 1)[:COUNT] + items * 1e-3,
+    "rising": lambda items: items.abs() * torch.linspace(1, 9, COUNT)[:, None],
+    "tiny": lambda items: items * 1e-33,
+}
+
+
+@pytest.mark.parametrize("kind", ITEMS)
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_the_scores_are_the_best(kind, has_bias):
+    torch.set_num_threads(2)
+    items = ITEMS[kind](torch.randn(COUNT, DEPTH))
+    fast, model = compiled(items, torch.randn(COUNT) * items.std() if has_bias else None)
+    for batch in (1, 5, 130):
+        users = torch.randn(batch, DEPTH) * torch.randn(batch, DEPTH).exp()
+        (scores, ids), every = fast(users), users.double() @ items.double().T + (model.bias if has_bias else 0)
+        # Each is measured against the largest term of any sum, which is what float32 rounds.
+        scale = (users.abs() @ items.abs().T).amax(1, keepdim=True) + every.abs().amax(1, keepdim=True)
+        for want in (every.topk(40).values, every.gather(1, ids)):
+            assert ((scores - want) / scale).abs().max() < 1e-6
+        assert all(len(set(row)) == 40 for row in ids.tolist())
+
+
+def test_ties_and_values_that_are_not_finite():
+    items, users = torch.randint(-2, 3, (COUNT, DEPTH)).float(), torch.randint(-2, 3, (5, DEPTH)).float()
+    users[1], users[2, 0], users[3, 0] = 0, math.nan, math.inf
+    for spoiled in (False, True):
+        if spoiled:
+            items[17, 3], items[4000, 5] = math.nan, -math.inf
+        got, want = compiled(items)[0](users), fused.retrieval(users, items, None, 40)
+        torch.testing.assert_close(tuple(got), want, equal_nan=True)
+
+
+def test_new_items_take_effect(tmp_path):
+    fast, model = compiled(torch.randn(COUNT, DEPTH))
+    fast.save(tmp_path / "model.pt2")
+    served, users = recexport.Predictor(tmp_path / "model.pt2"), torch.randn(2, DEPTH)
+    model.items.data = torch.randn(COUNT, DEPTH)
+    for each in (fast, served):
+        each.update(weights={"items": model.items.numpy()})
+        scores, _ = each.predict({each.schema["inputs"][0]["name"]: users.numpy()}).values()
+        torch.testing.assert_close(torch.from_numpy(scores), model(users).values)
