@@ -21,7 +21,7 @@ file(GLOB runtime CONFIGURE_DEPENDS runtime/*.cpp)
 add_library(recexport SHARED ${runtime})
 target_include_directories(recexport SYSTEM PRIVATE ${NLOHMANN_JSON_INCLUDE_DIR})
 target_include_directories(recexport INTERFACE include)
-target_link_libraries(recexport PRIVATE Threads::Threads ZLIB::ZLIB)
+target_link_libraries(recexport PRIVATE Threads::Threads ZLIB::ZLIB ${CMAKE_DL_LIBS})
 # Quantized rows must round as they do in torch.
 target_compile_options(recexport PRIVATE -ffp-contract=off)
 if(NOT APPLE)

@@ -29,8 +29,7 @@ from recexport.ops.native.library import (
 
 CODES: dict[torch.dtype, int] = {getattr(torch, name): code for code, name in enumerate(DTYPES)}
 _PACK_CALL = struct.Struct("=QiiiiQQQQQ").pack
-_PAUSE_SOFT, _MOVED = 1, 7
-_MANY_INPUTS = 4  # fewer are described more quickly one by one
+_PAUSE_SOFT, _MOVED, _NOT_PLAIN = 1, 7, 8
 
 
 class Refused(InputError):
@@ -72,20 +71,31 @@ def _torchs_openmp() -> int:
 _PARALLEL = _torchs_openmp()
 
 
+class KeyNames(bytes):
+    """An array of C strings."""
+
+    held: "ctypes.Array[ctypes.c_char_p]"
+
+
 class Spelled(NamedTuple):
     """Lengths, offsets or inverse indices as a request has them, for the library to bring into the schema's form."""
 
     tensor: Tensor
-    keys: "ctypes.Array[ctypes.c_char_p] | None"  # None for the schema's own
+    keys: KeyNames | None  # None for the schema's own
     holds_offsets: bool
     shape: tuple[int, ...]  # in the schema's form, as far as the sizes of results depend on it
 
 
+_KNOWN_OBJECTS = (Tensor, Spelled, Tensor.is_neg, True, None)  # as recexport_hosted_python has them
+
+
 @functools.lru_cache(maxsize=256)
-def key_names(keys: tuple[str, ...]) -> "ctypes.Array[ctypes.c_char_p]":
+def key_names(keys: tuple[str, ...]) -> KeyNames:
     if not all(isinstance(key, str) and "\0" not in key for key in keys):
         raise Refused("a key is not a C string")
-    return (ctypes.c_char_p * len(keys))(*(key.encode(errors="surrogatepass") for key in keys))
+    held = (ctypes.c_char_p * len(keys))(*(key.encode(errors="surrogatepass") for key in keys))
+    (names := KeyNames(held)).held = held
+    return names
 
 
 def is_describable(tensor: Tensor) -> bool:
@@ -98,108 +108,97 @@ def packed_weight(weight: Tensor) -> bytes:
     return PACK_TENSOR[len(shape)](weight.data_ptr(), CODES[dtype], len(shape), *shape)
 
 
-@functools.cache
-def _describer(count: int) -> Callable[[Sequence[Any]], bytes | None]:
-    """A function from this many inputs to their packed form, or to None unless all are plain and contiguous tensors."""
-    if count < _MANY_INPUTS or (capsule := getattr(Tensor, "__dlpack_c_exchange_api__", None)) is None:
-        return lambda inputs: None
-    # These hold Python's lock.
-    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    signature = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_char_p)
-    exchange, describe = (
-        pointer_of(capsule, b"dlpack_exchange_api"),
-        signature(("recexport_hosted_describe", library())),
-    )
-    pack, room_for = struct.Struct(f"={count}Q").pack, ctypes.c_char * (count * len(PACK_INPUT[0](0, 0, 0)))
-    plain, is_neg = {Tensor}, Tensor.is_neg
-
-    def described(inputs: Sequence[Any]) -> bytes | None:
-        if set(map(type, inputs)) != plain or any(map(is_neg, inputs)):
-            return None
-        try:
-            return room.raw if describe(exchange, pack(*map(id, inputs)), count, room := room_for()) else None
-        except (RuntimeError, BufferError):  # a tensor without memory of its own
-            return None
-
-    return described
+def _packed_input(given: Tensor | Spelled, held: list[Tensor]) -> bytes:
+    held.append(tensor := (given.tensor if isinstance(given, Spelled) else given).contiguous())
+    if not tensor.is_cpu or tensor.is_neg():
+        raise Refused("a tensor's values are not in the CPU's memory")
+    fields = tensor.data_ptr(), CODES[tensor.dtype], tensor.dim(), *tensor.shape
+    if not isinstance(given, Spelled):
+        return PACK_INPUT[tensor.dim()](*fields)
+    keys = (0, 0) if given.keys is None else (ctypes.addressof(given.keys.held), len(given.keys.held))
+    return PACK_KEYED_INPUT[tensor.dim()](*fields, *keys, given.holds_offsets)
 
 
-def _allocator(output: dict[str, Any]) -> Callable[[Sequence[Any]], tuple[Tensor, bytes]] | None:
-    """A function from the inputs to the memory for an output, or None if their sizes do not tell its own."""
+def _packed_output(result: Tensor | None) -> bytes:
+    if result is None:
+        return NO_TENSOR
+    # An empty tensor has no address, and nothing is written to the one that stands in.
+    return PACK_TENSOR[result.dim()](result.data_ptr() or 64, CODES[result.dtype], result.dim(), *result.shape)
+
+
+def _allocator(output: dict[str, Any]) -> Callable[[Sequence[Any]], Tensor | None]:
+    """A function from the inputs to the memory for an output, or to None if their sizes do not tell its own."""
     if None in (sizes := output["shape"]):
-        return None
-    dtype = getattr(torch, output["dtype"])
-    code, rank, pack, cpu = CODES[dtype], len(sizes), PACK_TENSOR[len(sizes)], torch.device("cpu")
+        return lambda inputs: None
+    with torch.inference_mode(False):
+        new_empty = torch.empty(0, dtype=getattr(torch, output["dtype"]), device="cpu").new_empty
     ratios = {dim: size for dim, size in enumerate(sizes) if type(size) is dict}
     varying = [(dim, size["input"], size["dim"], size["times"], size["over"]) for dim, size in ratios.items()]
 
-    def allocate(inputs: Sequence[Any]) -> tuple[Tensor, bytes]:
+    def allocate(inputs: Sequence[Any]) -> Tensor:
         shape = sizes.copy()
         for dim, source, source_dim, times, over in varying:
             shape[dim] = inputs[source].shape[source_dim] * times // over
         if math.prod(shape) > MAX_ELEMENTS:
             raise Refused("a result is too large")
-        tensor = torch.empty(shape, dtype=dtype, device=cpu)
-        # An empty tensor has no address, and nothing is written to the one that stands in.
-        return tensor, pack(tensor.data_ptr() or 64, code, rank, *shape)
+        return new_empty(shape)
 
     return allocate
 
 
+def _on_objects(call: bytes) -> Callable[[tuple[Any, ...], tuple[Any, ...], int], int]:
+    """`recexport_hosted_run_objects` for this packed call, which takes the inputs, the outputs and the threads."""
+    if (capsule := getattr(Tensor, "__dlpack_c_exchange_api__", None)) is None:
+        return lambda inputs, outputs, threads: _NOT_PLAIN
+    objects, pointer = ctypes.py_object, ctypes.c_void_p
+    address_of = ctypes.PYFUNCTYPE(pointer, objects, ctypes.c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+    host = struct.pack("=6Q", address_of(capsule, b"dlpack_exchange_api"), *map(id, _KNOWN_OBJECTS)) + call
+    signature = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_char_p, objects, objects, ctypes.c_int32)
+    return functools.partial(signature(("recexport_hosted_run_objects", library())), host)
+
+
 def caller(
     handle: Handle, number: int, outputs: list[dict[str, Any]], watches: Any = None, seconds: Any = None
-) -> Callable[..., list[Tensor]]:
+) -> Callable[..., Sequence[Tensor]]:
     """The plan's function of this number, whose `outputs` these are. It takes tensors and `Spelled`s.
 
-    `watches` are from `watches_on`, and the handle must hold them and their tables. Each call adds to
-    `seconds`, an array of doubles that the caller keeps alive.
+    `watches` are from `watches_on`, and the handle must hold them and their tables. Each call adds to `seconds`, an
+    array of doubles that the caller keeps alive.
     """
     watching = (ctypes.addressof(watches), len(watches) // 2) if watches else (0, 0)
-    watching += (ctypes.addressof(seconds), len(seconds)) if seconds else (0, 0)
-    run, threads, allocators = library().recexport_hosted_run, torch.get_num_threads, list(map(_allocator, outputs))
-    dtypes = [getattr(torch, output["dtype"]) for output in outputs]
-    left_to_library = [at for at, allocate in enumerate(allocators) if allocate is None]
+    timing = (ctypes.addressof(seconds), len(seconds)) if seconds else (0, 0)
+    threads, allocators = torch.get_num_threads, list(map(_allocator, outputs))
+    only = allocators[0] if len(allocators) == 1 else None
 
-    def call(*inputs: Any) -> list[Tensor]:
-        parts, held = (
-            [_PACK_CALL(handle.address, number, threads(), len(inputs), len(outputs), _PARALLEL, *watching)],
-            [],
-        )
-        results: list[Any] = []
+    def header(input_count: int) -> bytes:
+        return _PACK_CALL(handle.address, number, threads(), input_count, len(outputs), _PARALLEL, *watching, *timing)
+
+    def on_packed(inputs: Sequence[Any], results: Sequence[Tensor | None]) -> tuple[int, Sequence[Any]]:
+        held: list[Tensor] = []
+        parts = [header(len(inputs)), *(_packed_input(given, held) for given in inputs), *map(_packed_output, results)]
+        arguments = ctypes.create_string_buffer(packed := b"".join(parts), len(packed))
+        if status := library().recexport_hosted_run(arguments):
+            return status, ()
+
+        def allocated(at: int) -> Tensor:
+            tensor = torch.from_numpy(allocated_array(arguments, len(packed) - (len(outputs) - at) * TENSOR.size))
+            return tensor.view(torch.bfloat16) if outputs[at]["dtype"] == "bfloat16" else tensor
+
+        return 0, [allocated(at) if result is None else result for at, result in enumerate(results)]
+
+    on_objects = _on_objects(header(0))
+
+    def call(*inputs: Any) -> Sequence[Tensor]:
+        results: Any
         try:
-            if together := _describer(len(inputs))(inputs):
-                parts.append(together)
-            for given in () if together else inputs:
-                is_spelled = type(given) is Spelled
-                held.append(tensor := (given.tensor if is_spelled else given).contiguous())
-                if not tensor.is_cpu or tensor.is_neg():
-                    raise Refused("a tensor's values are not in the CPU's memory")
-                rank = len(shape := tensor.shape)
-                if is_spelled:
-                    keys = (0, 0) if given.keys is None else (ctypes.addressof(given.keys), len(given.keys))
-                    fields = tensor.data_ptr(), CODES[tensor.dtype], rank, *shape, *keys, given.holds_offsets
-                    parts.append(PACK_KEYED_INPUT[rank](*fields))
-                else:
-                    parts.append(PACK_INPUT[rank](tensor.data_ptr(), CODES[tensor.dtype], rank, *shape))
-            for allocate in allocators:
-                result, part = allocate(inputs) if allocate else (None, NO_TENSOR)
-                results.append(result)
-                parts.append(part)
+            results = (only(inputs),) if only else tuple([allocate(inputs) for allocate in allocators])
+            if (status := on_objects(inputs, results, threads())) == _NOT_PLAIN:
+                status, results = on_packed(inputs, results)
         except (KeyError, IndexError):
             raise Refused("a tensor has a type or a rank that the plan does not take") from None
-        arguments: Any = b"".join(parts)
-        if left_to_library:
-            arguments = ctypes.create_string_buffer(arguments, len(arguments))
-        if status := run(arguments):
+        if status:
             error = Moved() if status == _MOVED else error_of(status)
             raise Refused(*error.args) if isinstance(error, InputError | MemoryError) else error
-        for at in left_to_library:
-            array = allocated_array(arguments, len(arguments) - (len(outputs) - at) * TENSOR.size)
-            results[at] = torch.from_numpy(array)
-            if dtypes[at] is torch.bfloat16:
-                results[at] = results[at].view(torch.bfloat16)
         return results
 
     return call

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "packing.h"
+#include "sparse.h"
 #include "threads.h"
 
 namespace recexport {
@@ -18,6 +19,7 @@ struct LayerRows {
 struct Layer : Packed {
   using Packed::Packed;
   bool rectifies = false;
+  bool skips_zeros = false;  // the inputs come from a ReLU, and no weight times 0 is NaN
 
   void run(const LayerRows& rows, const Team& team = {}) const { run_narrowed(narrowed(rows), team); }
 
@@ -41,7 +43,7 @@ struct Layer : Packed {
 
   void run_narrowed(const LayerRows& rows, const Team& team = {}) const {
     if (kind == dots) return dot_products(rows);
-    if (kind == fp32) return product<Fp32>(rows, team);
+    if (kind == fp32) return skips_zeros && is_sparse(rows) ? sparse_product(rows, team) : product<Fp32>(rows, team);
 #if RECEXPORT_AVX512
     if (kind == bf16 && __builtin_cpu_supports("avx512bf16")) return product<Avx512Bf16>(rows, team);
     if (kind == int8 && has_unsigned_inputs()) return product<Avx512Vnni>(rows, team);
@@ -112,20 +114,56 @@ struct Layer : Packed {
     return scale;
   }
 
-  template <class Math>
-  void product(const LayerRows& rows, const Team& team) const {
-    const int64_t panels = ceil_div(outputs, kPanelWidth);
+  // Calls `work(first, end)` for each thread's share of `count` parts of the outputs.
+  template <class Work>
+  void share_outputs(const Team& team, int64_t count, const Work& work) const {
     // Starting threads costs about as much as streaming this many weights.
-    const int shares = inputs * outputs < 1 << 16 ? 1 : int(std::min<int64_t>(team.size, panels));
-    const auto multiply_share = [&](int share) {
-      for (int64_t panel = panels * share / shares; panel < panels * (share + 1) / shares; ++panel) {
+    const int shares = inputs * outputs < 1 << 16 ? 1 : int(std::min<int64_t>(team.size, count));
+    if (shares == 1) work(0, count);
+    else team.run(shares, [&](int share) { work(count * share / shares, count * (share + 1) / shares); });
+  }
+
+  template <class Math>
+  void product(const LayerRows& rows, const Team& team, int64_t first_panel = 0) const {
+    share_outputs(team, ceil_div(outputs, kPanelWidth) - first_panel, [&](int64_t first, int64_t end) {
+      for (int64_t panel = first_panel + first; panel < first_panel + end; ++panel) {
         const int64_t column = panel * kPanelWidth;
         const bool is_whole = column + kPanelWidth <= outputs || outputs % kLanes == 0;
         is_whole ? product_with_panel<Math, true>(rows, column) : product_with_panel<Math, false>(rows, column);
       }
-    };
-    if (shares == 1) multiply_share(0);
-    else team.run(shares, multiply_share);
+    });
+  }
+
+  // Judged by a few of the rows.
+  bool is_sparse(const LayerRows& rows) const {
+    int64_t kept = 0, seen = 0;
+    for (int64_t row = 0; row < rows.count; row += 1 + rows.count / 4, seen += inputs) {
+      for_each_vector(inputs, [&](int64_t at, int lanes) { kept += __builtin_popcount(bits_of(load(rows.in[row] + at, lanes) != 0.f)); });
+    }
+    return kept * 100 < seen * (outputs >= 4 * kSparseWidth ? 66 : 56);
+  }
+
+  void sparse_product(const LayerRows& rows, const Team& team) const {
+    const int64_t strips = outputs / kSparseWidth;
+    share_outputs(team, strips, [&](int64_t first, int64_t end) {
+      for (int64_t start = 0; start < inputs; start += kSparseDepth) {
+        const Nonzeros nonzeros(rows.in, rows.count, start, std::min(kSparseDepth, inputs - start));
+        const Floats floor = splat(rectifies && start + kSparseDepth >= inputs ? 0.f : -INFINITY);
+        for (int64_t column = first * kSparseWidth; column < end * kSparseWidth; column += kSparseWidth) {
+          const float* const panels = weights.as<float>() + column * inputs + start * kPanelWidth;
+          const bool is_last = column + kSparseWidth == end * kSparseWidth;
+          const float* const next = is_last ? panels - (column - first * kSparseWidth) * inputs + kSparseDepth * kPanelWidth : panels + kSparseWidth * inputs;
+          multiply_nonzeros(
+              nonzeros, panels, inputs * kPanelWidth, next,
+              [&](int64_t row, int64_t at) {
+                if (start) return load(rows.out[row] + column + at);
+                return load(bias.as<float>() + column + at) + (rows.addend ? load(rows.addend[row] + column + at) : Floats{});
+              },
+              [&](int64_t row) { return rows.out[row] + column; }, floor);
+        }
+      }
+    });
+    if (strips * kSparseWidth < outputs) product<Fp32>(rows, {}, strips * kSparseWidth / kPanelWidth);
   }
 
   // A panel `IsWhole` if it ends with a whole vector.

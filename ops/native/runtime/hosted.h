@@ -33,8 +33,14 @@ struct recexport_hosted_call {
 };
 RECEXPORT_API int recexport_hosted_run(recexport_hosted_call* call);
 
-// Describes Python's tensors as inputs, through a DLPackExchangeAPI. The caller holds Python's lock. Returns whether
-// each has a type of ours and lies in the CPU's memory without gaps.
-RECEXPORT_API int recexport_hosted_describe(const void* exchange, void* const* tensors, size_t count,
-                                            recexport_input* inputs);
+// The same for Python's own objects, which spares Python packing them. It holds Python's lock but for the run itself.
+struct recexport_hosted_python {
+  const void* exchange;                                  // torch's DLPackExchangeAPI
+  void *tensor_type, *spelled_type, *is_neg, *yes, *none;  // Python's objects
+  recexport_hosted_call call;                            // whose threads and counts are not read
+};
+constexpr int kHostedNotPlain = 8;  // a status: an object is not a plain, contiguous tensor on the CPU
+// `inputs` is a tuple of tensors and `Spelled`s, and `outputs` one of tensors.
+RECEXPORT_API int recexport_hosted_run_objects(const recexport_hosted_python* host, void* inputs, void* outputs,
+                                               int32_t threads);
 }

@@ -74,6 +74,7 @@ class Linear(NamedTuple):
     weight: int  # this and the bias are constants
     bias: int | None
     rectifies: bool
+    is_rectified: bool  # whether the source comes from a ReLU, and so has many zeros
     shape: list[int]
     source: Operand
     addend: Operand

@@ -14,7 +14,7 @@ from recexport.backends.native.region import Builder
 from recexport.backends.native.registry import lowers
 from recexport.backends.native.views import View, merged, unmerged
 from recexport.ir.constants import is_static
-from recexport.ir.nodes import argument, arguments, dtype_of, operand, shape_of, value
+from recexport.ir.nodes import argument, arguments, dtype_of, is_call, operand, shape_of, value
 from recexport.ir.rows import MATMULS, Rowwise
 from recexport.ops import fused
 
@@ -27,6 +27,12 @@ def _why_not_linear(node: fx.Node, rows: Rowwise) -> str | None:
     if not is_static(value(node)) and (rows.axis(x) is None or (argument(node, "live") and not rows.is_plain(x))):
         return "its input has no samples of its own"
     return why_not_float(node, rows)
+
+
+def _is_rectified(x: fx.Node) -> bool:
+    while is_call(x, aten.reshape.default, aten.permute.default, aten.slice.Tensor):
+        x = operand(x)
+    return is_call(x, aten.relu.default) or (is_call(x, fused.linear) and argument(x, "relu"))
 
 
 @lowers(fused.linear, why_not=_why_not_linear, is_heavy=True)
@@ -47,6 +53,7 @@ def linear(builder: Builder, node: fx.Node) -> View:
         weight=builder.constants.of_node(weight),
         bias=bias and builder.constants.of_node(bias),
         rectifies=argument(node, "relu"),
+        is_rectified=_is_rectified(operand(node)),
         shape=shape,
         source=walked_source,
         addend=walked_addend,
