@@ -24,7 +24,8 @@ struct QueryBlock {
       : first(first), count(std::min(kTileQueries, queries.first(sample + 1) - first)) {
     const int64_t width = round_up(count, kLanes);
     for (int64_t at = 0; at < width; ++at) positions[at] = queries.position(sample, first + std::min(at, count - 1));
-    tile = {sample, 0, positions, width, positions[width - 1] - positions[0] == width - 1 && count == width, nullptr, 0};
+    tile = {sample,  0, positions, width, positions[width - 1] - positions[0] == width - 1 && count == width,
+            nullptr, 0};
   }
 
   // Notes a tile's mask. Returns a bit for each key that reaches any query, and whether each reaches them all.
@@ -70,8 +71,9 @@ inline std::optional<Formula> formula_from(const Fields& fields, const char* nam
 class Attention : public Call {
  public:
   Attention(const Fields& fields, Scope& scope)
-      : value_(scope.value(fields["value"])), samples_(fields["samples"], scope), heads_(fields["heads"].number(1, 1 << 12)),
-        depth_(fields["depth"].number(1, 1 << 14)), value_depth_(fields["value_depth"].number(1, 1 << 14)),
+      : value_(scope.value(fields["value"])), samples_(fields["samples"], scope),
+        heads_(fields["heads"].number(1, 1 << 12)), depth_(fields["depth"].number(1, 1 << 14)),
+        value_depth_(fields["value_depth"].number(1, 1 << 14)),
         softmax_(Softmax(fields["softmax"].choice({"none", "plain", "safe"}))), query_tokens_(fields["queries"], scope),
         key_tokens_(fields["keys"], scope), queries_(fields["query"], scope), keys_(fields["key"], scope),
         values_(fields["values"], scope), keeps_(formula_from(fields, "keeps", scope)),
@@ -82,7 +84,8 @@ class Attention : public Call {
 
   void run(Frame& frame) const override {
     const Tokens queries(query_tokens_, samples_(frame), frame), keys(key_tokens_, queries.samples, frame);
-    const Tensor& out = frame.define(value_, bounded({nullptr, RECEXPORT_FLOAT32, 3, {queries.count, heads_, value_depth_}}));
+    const Tensor& out =
+        frame.define(value_, bounded({nullptr, RECEXPORT_FLOAT32, 3, {queries.count, heads_, value_depth_}}));
     if (!queries.count || !keys.width) return void(std::memset(out.data, 0, bytes_of(out)));
     const Tensor pairs{nullptr, 0, 4, {queries.samples, heads_, keys.width, queries.width}};
     const Job job{queries,
@@ -107,7 +110,9 @@ class Attention : public Call {
     }
     bounded({nullptr, 0, 3, {heads_, longest, kTileQueries}});
     run_tasks(frame.team, threads_for(frame.team, work), count, [&] {
-      return [&, worker = Worker(*this, job, longest)](int64_t block) { worker.run(blocks[2 * block], blocks[2 * block + 1]); };
+      return [&, worker = Worker(*this, job, longest)](int64_t block) {
+        worker.run(blocks[2 * block], blocks[2 * block + 1]);
+      };
     });
   }
 
@@ -125,7 +130,8 @@ class Attention : public Call {
     using Evaluator = std::optional<Formula::Evaluator>;
 
    public:
-    Worker(const Attention& call, const Job& job, int64_t longest) : call_(call), job_(job), pitch_(longest * kTileQueries) {
+    Worker(const Attention& call, const Job& job, int64_t longest)
+        : call_(call), job_(job), pitch_(longest * kTileQueries) {
       static thread_local Reusable<float> floats;
       static thread_local Reusable<int64_t> positions;
       static thread_local Reusable<const float*> rows;
@@ -145,7 +151,8 @@ class Attention : public Call {
       QueryBlock block(job_.query_tokens, sample, first);
       const float* rows[kTileQueries];
       for (int64_t at = 0; at < block.tile.width; ++at) rows[at] = job_.queries[first + std::min(at, block.count - 1)];
-      transpose_rows([&](int64_t row) { return rows[row]; }, panel_, block.tile.width, block.tile.width, call_.heads_ * call_.depth_);
+      transpose_rows([&](int64_t row) { return rows[row]; }, panel_, block.tile.width, block.tile.width,
+                     call_.heads_ * call_.depth_);
 
       int64_t count = score(block, keeps_, logits_);
       if (keeps_ && unmasked_ && block.has_blind_query()) count = score(block, std::nullopt, unmasked_);
@@ -155,7 +162,8 @@ class Attention : public Call {
           PairTile tile = block.tile;
           tile.keys = positions_ + start, tile.count = std::min(kTileKeys, count - start);
           after_->shared(tile);
-          for (; tile.head < call_.heads_; ++tile.head) after_->apply(tile, weights_ + tile.head * pitch_ + start * tile.width);
+          for (; tile.head < call_.heads_; ++tile.head)
+            after_->apply(tile, weights_ + tile.head * pitch_ + start * tile.width);
         }
       }
       for (int64_t head = 0; head < call_.heads_; ++head) mix(block, head, count);
@@ -170,7 +178,8 @@ class Attention : public Call {
       for (int64_t start = job_.key_tokens.first(sample); start < end; start += kTileKeys) {
         PairTile tile = block.tile;
         tile.keys = positions_ + count, tile.count = std::min(kTileKeys, end - start);
-        for (int64_t at = 0; at < tile.count; ++at) positions_[count + at] = job_.key_tokens.position(sample, start + at);
+        for (int64_t at = 0; at < tile.count; ++at)
+          positions_[count + at] = job_.key_tokens.position(sample, start + at);
         const float* mask = keeps ? keeps->shared(tile) : nullptr;
         int64_t low = 0;
         if (mask) {
@@ -188,8 +197,9 @@ class Attention : public Call {
         for (; tile.head < call_.heads_; ++tile.head) {
           float* const to = weights_ + tile.head * pitch_ + count * width;
           const int64_t column = tile.head * call_.depth_;
-          multiply<Fp32, 2>(ByRows{keys, column}, tile.count, {panel_ + column * width, width, call_.depth_}, int(width / kLanes),
-                            [=](int64_t key, int vector, Floats sum) { store(to + key * width + vector * kLanes, sum); });
+          multiply<Fp32, 2>(
+              ByRows{keys, column}, tile.count, {panel_ + column * width, width, call_.depth_}, int(width / kLanes),
+              [=](int64_t key, int vector, Floats sum) { store(to + key * width + vector * kLanes, sum); });
           if (logits) logits->apply(tile, to);
           for (int64_t at = 0; mask && at < tile.size(); at += kLanes) {
             store(to + at, select(load(mask + at) != 0.f, load(to + at), nothing));
@@ -206,7 +216,8 @@ class Attention : public Call {
         float* const column = weights_ + head * pitch_ + first;
         Floats even = splat(-INFINITY), odd = even, total{};
         for (int64_t key = 0; key < count; key += 2) {
-          even = larger(even, load(column + key * width)), odd = larger(odd, load(column + std::min(key + 1, count - 1) * width));
+          even = larger(even, load(column + key * width)),
+          odd = larger(odd, load(column + std::min(key + 1, count - 1) * width));
         }
         const Floats most = larger(even, odd);
         const Ints is_empty = (most == -INFINITY) & -(call_.softmax_ == safe);
@@ -218,7 +229,8 @@ class Attention : public Call {
         }
         const Floats scale = select(is_empty, Floats{}, 1.f / total);
         store(scales_ + first, scale);
-        for (int64_t key = 0; divides && key < count; ++key) store(column + key * width, load(column + key * width) * scale);
+        for (int64_t key = 0; divides && key < count; ++key)
+          store(column + key * width, load(column + key * width) * scale);
       }
     }
 
@@ -232,13 +244,15 @@ class Attention : public Call {
       for (int64_t start = 0; start < count || !start; start += kSlab) {
         const Panel panel{weights_ + head * pitch_ + start * width, width, std::min(kSlab, count - start)};
         const float* const scales = is_scaled && start + kSlab >= count ? scales_ : nullptr;
-        multiply<Fp32, 2>(ByColumns{values_ + start, head * depth}, depth, panel, int(width / kLanes), [=](int64_t row, int vector, Floats sum) {
-          float* const to = sums + row * width + vector * kLanes;
-          if (start) sum += load(to);
-          store(to, scales ? sum * load(scales + vector * kLanes) : sum);
-        });
+        multiply<Fp32, 2>(ByColumns{values_ + start, head * depth}, depth, panel, int(width / kLanes),
+                          [=](int64_t row, int vector, Floats sum) {
+                            float* const to = sums + row * width + vector * kLanes;
+                            if (start) sum += load(to);
+                            store(to, scales ? sum * load(scales + vector * kLanes) : sum);
+                          });
       }
-      transpose(sums, width, job_.out + (block.first * call_.heads_ + head) * depth, call_.heads_ * depth, depth, block.count);
+      transpose(sums, width, job_.out + (block.first * call_.heads_ + head) * depth, call_.heads_ * depth, depth,
+                block.count);
     }
 
     const Attention& call_;
@@ -265,7 +279,8 @@ class Reach : public Call {
   Reach(const Fields& fields, Scope& scope)
       : result_(fields, scope), queries_(fields["queries"], scope), keeps_(std::in_place, fields["keeps"], scope),
         is_soft_(fields["is_soft"].flag()) {
-    fields.require(result_.rank() == 2 && result_.dtype == RECEXPORT_BOOL && !keeps_->is_by_head(), "is no mask of keys");
+    fields.require(result_.rank() == 2 && result_.dtype == RECEXPORT_BOOL && !keeps_->is_by_head(),
+                   "is no mask of keys");
   }
 
   void run(Frame& frame) const override {

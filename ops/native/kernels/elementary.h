@@ -59,7 +59,8 @@ ALWAYS_INLINE Floats bounded_exponential(Floats x) {
   x = smaller(splat(88.7f), larger(splat(-88.f), x));
   const Floats shifted = x * 1.44269504f + (12582912.f + 127), n = shifted - (12582912.f + 127);
   const Floats r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
-  return polynomial(r, 1.f, 0.999999701f, 0.499991506f, 0.166676521f, 0.0418978221f, 0.00828929059f) * Floats(Words(shifted) << 23);
+  return polynomial(r, 1.f, 0.999999701f, 0.499991506f, 0.166676521f, 0.0418978221f, 0.00828929059f) *
+         Floats(Words(shifted) << 23);
 }
 
 // x = 2^n * (1 + f), and log(1 + f) = 2 atanh(s) with s = f / (2 + f). The small terms are added first.
@@ -94,7 +95,8 @@ ALWAYS_INLINE Floats hyperbolic_tangent(Floats x) {
 // erfc of a magnitude, to 1.5e-7: Abramowitz and Stegun, 7.1.26.
 ALWAYS_INLINE Floats error_tail(Floats size) {
   const Floats t = 1.f / (1.f + 0.3275911f * size);
-  return t * polynomial(t, 0.254829592f, -0.284496736f, 1.421413741f, -1.453152027f, 1.061405429f) * bounded_exponential(-size * size);
+  return t * polynomial(t, 0.254829592f, -0.284496736f, 1.421413741f, -1.453152027f, 1.061405429f) *
+         bounded_exponential(-size * size);
 }
 
 // With the Taylor series where the tail cancels.

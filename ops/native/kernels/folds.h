@@ -13,7 +13,8 @@ struct Fold : Call {
   int64_t source, value, given_dim;
 
   Fold(const Fields& fields, Scope& scope)
-      : kind(Kind(fields["function"].choice({"sum", "prod", "amin", "amax", "cumsum", "cumprod", "softmax", "safe_softmax"}))),
+      : kind(Kind(fields["function"].choice(
+            {"sum", "prod", "amin", "amax", "cumsum", "cumprod", "softmax", "safe_softmax"}))),
         source(scope.value(fields["source"])), value(scope.value(fields["value"])),
         given_dim(fields.has("dim") ? fields["dim"].number() : -1) {}
 
@@ -21,7 +22,8 @@ struct Fold : Call {
     const Tensor& from = frame.at(source);
     const int64_t dim = given_dim < 0 ? from.rank - 1 : given_dim;
     const bool is_float = from.dtype == RECEXPORT_FLOAT32;
-    if (dim < 0 || dim >= from.rank || !(is_float || from.dtype == RECEXPORT_INT64) || (kind >= softmax && (!is_float || dim + 1 < from.rank))) {
+    if (dim < 0 || dim >= from.rank || !(is_float || from.dtype == RECEXPORT_INT64) ||
+        (kind >= softmax && (!is_float || dim + 1 < from.rank))) {
       damaged("the plan folds ", type_text(from));
     }
     const int64_t length = from.shape[dim];
@@ -36,7 +38,8 @@ struct Fold : Call {
     for (int at = 0; at < from.rank; ++at) (at < dim ? outer : inner) *= at == dim ? 1 : from.shape[at];
     if (kind >= softmax) {
       for (int64_t row = 0; row < outer; ++row) {
-        softmax_of(static_cast<const float*>(from.data) + row * length, static_cast<float*>(to) + row * length, length, kind == safe_softmax);
+        softmax_of(static_cast<const float*>(from.data) + row * length, static_cast<float*>(to) + row * length, length,
+                   kind == safe_softmax);
       }
     } else if (is_float) {  // torch too keeps a running total in double
       fold<float, double>(from.data, to, outer, length, inner);
@@ -73,8 +76,11 @@ struct Fold : Call {
     using Limits = std::numeric_limits<T>;
     if (kind == sum || kind == cumsum) each(Total(0), [](Total x, Total y) { return x + y; });
     else if (kind == prod || kind == cumprod) each(Total(1), [](Total x, Total y) { return x * y; });
-    else if (kind == amin) each(Limits::has_infinity ? Limits::infinity() : Limits::max(), [](T x, T y) { return x < y || x != x ? x : y; });
-    else each(Limits::has_infinity ? -Limits::infinity() : Limits::min(), [](T x, T y) { return x > y || x != x ? x : y; });
+    else if (kind == amin)
+      each(Limits::has_infinity ? Limits::infinity() : Limits::max(), [](T x, T y) { return x < y || x != x ? x : y; });
+    else
+      each(Limits::has_infinity ? -Limits::infinity() : Limits::min(),
+           [](T x, T y) { return x > y || x != x ? x : y; });
   }
 };
 

@@ -60,7 +60,8 @@ class Formula {
       if (!each.view) continue;
       found[at] = each.view->over(pairs, frame, each.size ? times(each.size - 1, each.stride) : 0);
       const int dtype = found[at].dtype;
-      if (each.gives_integers ? dtype != RECEXPORT_INT64 : dtype != RECEXPORT_FLOAT32 && (dtype != RECEXPORT_BOOL || each.size)) {
+      if (each.gives_integers ? dtype != RECEXPORT_INT64
+                              : dtype != RECEXPORT_FLOAT32 && (dtype != RECEXPORT_BOOL || each.size)) {
         damaged("a formula reads ", dtype_name(dtype));
       }
     }
@@ -102,7 +103,8 @@ class Formula {
         float* const to = place_of(at);
         if (each.kind == Instruction::function) each.operation.apply(to, operands, tile.size());
         else if (each.kind == Instruction::score) continue;
-        else if (each.kind == Instruction::lookup) look_up(each, views_[at], tile, static_cast<const int64_t*>(operands[0]), to);
+        else if (each.kind == Instruction::lookup)
+          look_up(each, views_[at], tile, static_cast<const int64_t*>(operands[0]), to);
         else if (each.gives_integers) load_tile<int64_t>(views_[at], tile, reinterpret_cast<int64_t*>(to));
         else if (views_[at].dtype == RECEXPORT_BOOL) load_tile<std::uint8_t>(views_[at], tile, to);
         else load_tile<float>(views_[at], tile, to);
@@ -121,7 +123,8 @@ class Formula {
     std::size_t arity = found.kind == Instruction::lookup;
     if (found.kind == Instruction::function) {
       const Operation& operation = found.operation = Operation(fields);
-      arity = operation.arity, reads_integers = operation.reads_integers, found.gives_integers = operation.gives_integers;
+      arity = operation.arity, reads_integers = operation.reads_integers,
+      found.gives_integers = operation.gives_integers;
     } else if (found.kind == Instruction::tensor) {
       found.view.emplace(fields["view"], scope, 4), found.gives_integers = fields["in"].choice({"float32", "int64"});
     } else if (found.kind == Instruction::lookup) {

@@ -138,7 +138,9 @@ struct Layer : Packed {
   bool is_sparse(const LayerRows& rows) const {
     int64_t kept = 0, seen = 0;
     for (int64_t row = 0; row < rows.count; row += 1 + rows.count / 4, seen += inputs) {
-      for_each_vector(inputs, [&](int64_t at, int lanes) { kept += __builtin_popcount(bits_of(load(rows.in[row] + at, lanes) != 0.f)); });
+      for_each_vector(inputs, [&](int64_t at, int lanes) {
+        kept += __builtin_popcount(bits_of(load(rows.in[row] + at, lanes) != 0.f));
+      });
     }
     return kept * 100 < seen * (outputs >= 4 * kSparseWidth ? 66 : 56);
   }
@@ -152,12 +154,15 @@ struct Layer : Packed {
         for (int64_t column = first * kSparseWidth; column < end * kSparseWidth; column += kSparseWidth) {
           const float* const panels = weights.as<float>() + column * inputs + start * kPanelWidth;
           const bool is_last = column + kSparseWidth == end * kSparseWidth;
-          const float* const next = is_last ? panels - (column - first * kSparseWidth) * inputs + kSparseDepth * kPanelWidth : panels + kSparseWidth * inputs;
+          const float* const next = is_last
+                                        ? panels - (column - first * kSparseWidth) * inputs + kSparseDepth * kPanelWidth
+                                        : panels + kSparseWidth * inputs;
           multiply_nonzeros(
               nonzeros, panels, inputs * kPanelWidth, next,
               [&](int64_t row, int64_t at) {
                 if (start) return load(rows.out[row] + column + at);
-                return load(bias.as<float>() + column + at) + (rows.addend ? load(rows.addend[row] + column + at) : Floats{});
+                return load(bias.as<float>() + column + at) +
+                       (rows.addend ? load(rows.addend[row] + column + at) : Floats{});
               },
               [&](int64_t row) { return rows.out[row] + column; }, floor);
         }
@@ -186,16 +191,18 @@ struct Layer : Packed {
         if (Math::kPacked == 4) factors[v] = load(scales.as<float>() + column + v * kLanes);
         if (Math::kOffset && is_first) excess[v] = float(Math::kOffset) * load(sums.as<float>() + column + v * kLanes);
       }
-      multiply<Math>(ByRows{rows.in, start}, rows.count, panel, vectors, [=](int64_t row, int v, typename Math::Sum sum) {
-        const int64_t at = column + v * kLanes;
-        const int lanes = IsWhole ? kLanes : lanes_at(v * kLanes, width);
-        Floats result;
-        if constexpr (Math::kPacked != 4) result = sum + offsets[v];
-        else if constexpr (Math::kOffset) result = (to_floats(sum) - excess[v]) * (row_scales[row] * factors[v]) + offsets[v];
-        else result = to_floats(sum) * (row_scales[row] * factors[v]) + offsets[v];
-        if (plus) result += load(plus[row] + at, lanes);
-        store(to[row] + at, larger(splat(floor), result), lanes);
-      });
+      multiply<Math>(ByRows{rows.in, start}, rows.count, panel, vectors,
+                     [=](int64_t row, int v, typename Math::Sum sum) {
+                       const int64_t at = column + v * kLanes;
+                       const int lanes = IsWhole ? kLanes : lanes_at(v * kLanes, width);
+                       Floats result;
+                       if constexpr (Math::kPacked != 4) result = sum + offsets[v];
+                       else if constexpr (Math::kOffset)
+                         result = (to_floats(sum) - excess[v]) * (row_scales[row] * factors[v]) + offsets[v];
+                       else result = to_floats(sum) * (row_scales[row] * factors[v]) + offsets[v];
+                       if (plus) result += load(plus[row] + at, lanes);
+                       store(to[row] + at, larger(splat(floor), result), lanes);
+                     });
     }
   }
 };

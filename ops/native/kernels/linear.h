@@ -18,9 +18,11 @@ struct Linear : Step {
         in(fields["source"], scope, Access::read, shape, {{layer.inputs}}), addend(shape.size()),
         out(fields["out"], scope, Access::write, shape, {{layer.outputs}}), live(1) {
     layer.rectifies = fields["rectifies"].flag();
-    if (fields.has("is_rectified") && fields["is_rectified"].flag() && layer.outputs >= kSparseWidth && layer.inputs >= 64) {
+    if (fields.has("is_rectified") && fields["is_rectified"].flag() && layer.outputs >= kSparseWidth &&
+        layer.inputs >= 64) {
       const float* const weights = layer.weights.as<float>();
-      layer.skips_zeros = std::all_of(weights, weights + elements(layer.weights.tensor), [](float x) { return std::isfinite(x); });
+      layer.skips_zeros =
+          std::all_of(weights, weights + elements(layer.weights.tensor), [](float x) { return std::isfinite(x); });
     }
     if (fields.has("addend")) addend = View(fields["addend"], scope, Access::read, shape, {{layer.outputs}});
     if (fields.has("live")) {

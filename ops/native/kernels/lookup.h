@@ -277,7 +277,8 @@ struct Rows : Step {
 
   Rows(const Fields& fields, StepScope& scope)
       : name(fields["name"].word()), width(fields["width"].number(1, kMostElements)),
-        places(places_from(fields, scope)), skips_bad_ids(fields["skips_bad_ids"].flag()), blocks(fields, scope.function.constants, 1),
+        places(places_from(fields, scope)), skips_bad_ids(fields["skips_bad_ids"].flag()),
+        blocks(fields, scope.function.constants, 1),
         out(fields["out"], scope, Access::write, {1, places < 0 ? width : 1}, {{blocks.width}}) {
     if (const Fields ids = fields["ids"]; ids.has("value")) {
       value = scope.function.value(ids["value"]);
@@ -293,7 +294,8 @@ struct Rows : Step {
 
   int64_t prepare(const Frame& frame, int64_t rows) const override {
     const Tensor& ids = value < 0 ? constant.tensor : columns ? frame.at(value) : frame.indices(value);
-    if (places < 0 && elements(ids) != rows * std::max(width, columns)) bad_input(name, " has shape ", shape_text(ids), " for ", rows, " rows");
+    if (places < 0 && elements(ids) != rows * std::max(width, columns))
+      bad_input(name, " has shape ", shape_text(ids), " for ", rows, " rows");
     if (places < 0) return 0;
     check_places(frame.indices(places, 1), rows, elements(ids));
     // An id is bad even where no token reads it.
@@ -317,7 +319,8 @@ struct Rows : Step {
         }
       };
       if (places < 0) append(tile.first * width, tile.rows * width);
-      for (int64_t row = 0; places >= 0 && row < tile.rows; ++row) append(index_at(tile.values[places], tile.first + row), 1);
+      for (int64_t row = 0; places >= 0 && row < tile.rows; ++row)
+        append(index_at(tile.values[places], tile.first + row), 1);
       addresses.start();
       if (each == 1) copy_rows(block, addresses.take(tile.rows), tile.rows, out.at(tile), out.row_stride);
       for (int64_t row = 0; each > 1 && row < tile.rows; ++row) {
@@ -338,7 +341,8 @@ struct Rows : Step {
       for (int64_t at = row * columns + first_column, end = at + width; at < end; ++at, ++to) {
         const char* const from = static_cast<const char*>(matrix.data) + at * element_size(matrix.dtype);
         if (is_index(matrix.dtype)) *to = index_at(matrix, at);
-        else if (matrix.dtype == RECEXPORT_FLOAT32 && std::abs(read<float>(from)) < 0x1p62f) *to = int64_t(read<float>(from));
+        else if (matrix.dtype == RECEXPORT_FLOAT32 && std::abs(read<float>(from)) < 0x1p62f)
+          *to = int64_t(read<float>(from));
         else convert(from, matrix.dtype, to, RECEXPORT_INT64, 1);
       }
     }

@@ -32,7 +32,8 @@ struct Map : Step {
     };
     if (strides[Arity] == 1 && dense) {
       each_run([&](auto at) {
-        for_each_vector(count, [&](int64_t i, int lanes) { store(at[Arity] + i, function(load(at[N] + i, lanes)...), lanes); });
+        for_each_vector(
+            count, [&](int64_t i, int lanes) { store(at[Arity] + i, function(load(at[N] + i, lanes)...), lanes); });
       });
     } else if (strides[Arity] == 1 && repeats) {
       each_run([&](auto at) {

@@ -42,7 +42,8 @@ inline Panel panel_of(const float* right, int64_t stride, int64_t column_stride,
   float* padded = memory.with_room_for(depth * pitch);
   if (column_stride != 1) transpose(right, column_stride, padded, pitch, columns, depth);
   for (int64_t k = 0; column_stride == 1 && k < depth; ++k) {
-    for_each_vector(columns, [&](int64_t at, int lanes) { store(padded + k * pitch + at, load(right + k * stride + at, lanes)); });
+    for_each_vector(
+        columns, [&](int64_t at, int lanes) { store(padded + k * pitch + at, load(right + k * stride + at, lanes)); });
   }
   return {padded, pitch, depth};
 }
@@ -69,7 +70,8 @@ struct WholeMatmul : Call {
     of_left.shape[stack + 1] = of_right.shape[stack] = inner;
     const Strided a = left.over(of_left, frame), b = right.over(of_right, frame);
     const int64_t column_stride = columns == 1 ? 1 : b.strides[stack + 1] / 4;
-    if (a.dtype != out.dtype || b.dtype != out.dtype || (inner > 1 && (a.strides[stack + 1] != 4 || (column_stride != 1 && b.strides[stack] != 4)))) {
+    if (a.dtype != out.dtype || b.dtype != out.dtype ||
+        (inner > 1 && (a.strides[stack + 1] != 4 || (column_stride != 1 && b.strides[stack] != 4)))) {
       damaged("the plan multiplies matrices with gaps");
     }
     constexpr int64_t kRows = 96;
@@ -82,8 +84,8 @@ struct WholeMatmul : Call {
           x += rest % out.shape[dim] * a.strides[dim], y += rest % out.shape[dim] * b.strides[dim];
         }
         multiply_plain(row_addresses(reinterpret_cast<const float*>(x), a.strides[stack] / 4, some), some,
-                       panel_of(reinterpret_cast<const float*>(y), b.strides[stack] / 4, column_stride, inner, columns), columns,
-                       static_cast<float*>(out.data) + (matrix * rows + first) * columns, columns);
+                       panel_of(reinterpret_cast<const float*>(y), b.strides[stack] / 4, column_stride, inner, columns),
+                       columns, static_cast<float*>(out.data) + (matrix * rows + first) * columns, columns);
       };
     });
   }

@@ -24,8 +24,10 @@ class Recurrent : public Call {
 
   void run(Frame& frame) const override {
     const Tokens tokens(tokens_, samples_(frame), frame);
-    const TokenRows given(gates_, tokens.count, layer_.outputs, frame), firsts(states_, tokens.samples, state_size_, frame);
-    auto* const out = static_cast<float*>(frame.define(value_, bounded({nullptr, RECEXPORT_FLOAT32, 2, {tokens.count, state_size_}})).data);
+    const TokenRows given(gates_, tokens.count, layer_.outputs, frame),
+        firsts(states_, tokens.samples, state_size_, frame);
+    auto* const out = static_cast<float*>(
+        frame.define(value_, bounded({nullptr, RECEXPORT_FLOAT32, 2, {tokens.count, state_size_}})).data);
     if (!tokens.count) return;
     // Samples of about one length go together, so that their product keeps its rows to the end.
     auto* const order = static_cast<int64_t*>(frame.temporary(vector_of(RECEXPORT_INT64, tokens.samples)).data);
@@ -45,7 +47,8 @@ class Recurrent : public Call {
           while (turn >= tokens.length(samples[count - 1])) --count;
           layer_.run({states, nullptr, shares, count});
           for (int64_t at = 0; at < count; ++at) {
-            const int64_t token = is_reversed_ ? tokens.first(samples[at] + 1) - 1 - turn : tokens.first(samples[at]) + turn;
+            const int64_t token =
+                is_reversed_ ? tokens.first(samples[at] + 1) - 1 - turn : tokens.first(samples[at]) + turn;
             advance(given[token], shares[at], states[at], out + token * state_size_);
             states[at] = out + token * state_size_;
           }
@@ -62,7 +65,8 @@ class Recurrent : public Call {
     const int64_t width = width_;
     const auto squash = [&](int64_t first, int64_t count) {
       for_each_vector(count, [&](int64_t at, int lanes) {
-        store(from_state + first + at, sigmoid(load(from_input + first + at, lanes) + load(from_state + first + at, lanes)), lanes);
+        store(from_state + first + at,
+              sigmoid(load(from_input + first + at, lanes) + load(from_state + first + at, lanes)), lanes);
       });
     };
     squash(0, 2 * width);

@@ -117,8 +117,10 @@ struct LayerNorm : Step {
 
   LayerNorm(const Fields& fields, const StepScope& scope)
       : length(fields["length"].number(1)), epsilon(fields["epsilon"].real()), shape(loops_from(fields["shape"])),
-        in(fields["source"], scope, Access::read, shape, {{length}}), weight(fields["weight"], scope, Access::read, shape, {{length}}),
-        bias(fields["bias"], scope, Access::read, shape, {{length}}), out(fields["out"], scope, Access::write, shape, {{length}}) {}
+        in(fields["source"], scope, Access::read, shape, {{length}}),
+        weight(fields["weight"], scope, Access::read, shape, {{length}}),
+        bias(fields["bias"], scope, Access::read, shape, {{length}}),
+        out(fields["out"], scope, Access::write, shape, {{length}}) {}
 
   // Four rows go together, since each sum of one row would wait for the one before.
   void run(const Tile& tile) const override {
@@ -190,7 +192,8 @@ struct Largest : Step {
           if (step < k) best[step] = next;
         }
         for (int64_t place = 0; place < k; ++place) {
-          store_strided(at[1] + place * out_stride + first * out.inner(), out.inner(), Floats(ordered(best[place])), lanes);
+          store_strided(at[1] + place * out_stride + first * out.inner(), out.inner(), Floats(ordered(best[place])),
+                        lanes);
         }
       });
     });

@@ -17,7 +17,8 @@ class Retrieval : public Call {
       : items_(scope.constants.to_copy(fields["weight"])), source_(fields["source"], scope),
         values_(scope.value(fields["values"])), indices_(scope.value(fields["indices"])) {
     const Tensor& matrix = items_.tensor;
-    fields.require(matrix.dtype == RECEXPORT_FLOAT32 && matrix.rank == 2 && elements(matrix), "has no matrix of floats");
+    fields.require(matrix.dtype == RECEXPORT_FLOAT32 && matrix.rank == 2 && elements(matrix),
+                   "has no matrix of floats");
     count_ = matrix.shape[0], depth_ = matrix.shape[1], k_ = fields["k"].number(1, count_);
     fields.require(depth_ <= 1 << 14 && count_ <= INT32_MAX, "is too large");
     if (fields.has("bias")) {
@@ -32,19 +33,22 @@ class Retrieval : public Call {
     const Tensor& source = frame.at(source_.value);
     const int64_t rows = source.rank ? source.shape[0] : 0;
     const TokenRows from(source_, rows, depth_, frame);
-    auto* const values = static_cast<float*>(frame.define(values_, bounded({nullptr, RECEXPORT_FLOAT32, 2, {rows, k_}})).data);
+    auto* const values =
+        static_cast<float*>(frame.define(values_, bounded({nullptr, RECEXPORT_FLOAT32, 2, {rows, k_}})).data);
     auto* const indices = static_cast<int64_t*>(frame.define(indices_, {nullptr, RECEXPORT_INT64, 2, {rows, k_}}).data);
     const int threads = threads_for(frame.team, double(std::max<int64_t>(rows, 4)) * double(count_ * depth_) / 2);
     for (int64_t start = 0; start < rows; start += kMostRows * threads) {
       // Threads share the rows if there are enough of them, and else the items.
-      const int64_t some = std::min(rows - start, kMostRows * threads), groups = std::clamp<int64_t>(some / 8, 1, threads);
+      const int64_t some = std::min(rows - start, kMostRows * threads),
+                    groups = std::clamp<int64_t>(some / 8, 1, threads);
       const int64_t parts = std::min<int64_t>(threads / groups, chunks_.size()), chunks = chunks_.size();
       std::vector<Best> found;
       for (int64_t at = 0; at < parts * some; ++at) found.emplace_back(*this, from[start + at % some]);
       run_tasks(frame.team, threads, groups * parts, [&] {
         return [&](int64_t task) {
           const int64_t group = task / parts, part = task % parts, first = some * group / groups;
-          scan(&found[part * some + first], some * (group + 1) / groups - first, chunks * part / parts, chunks * (part + 1) / parts);
+          scan(&found[part * some + first], some * (group + 1) / groups - first, chunks * part / parts,
+               chunks * (part + 1) / parts);
         };
       });
       run_tasks(frame.team, threads, some, [&] {
@@ -75,7 +79,8 @@ class Retrieval : public Call {
     const float* row;
     float threshold = -INFINITY;  // at least k items score this much
 
-    Best(const Retrieval& call, const float* row) : row(row), call_(call), room_(32 * call.k_), lows_(call.k_ + 2, -INFINITY) {
+    Best(const Retrieval& call, const float* row)
+        : row(row), call_(call), room_(32 * call.k_), lows_(call.k_ + 2, -INFINITY) {
       lows_.back() = INFINITY, candidates_.reserve(room_ / 2);
     }
 
@@ -140,7 +145,8 @@ class Retrieval : public Call {
     // Keeps the best k by their exact scores, in order. NaN counts as the largest, and ties go to the earlier item.
     void settle() {
       for (const Candidate& each : candidates_) {
-        for (int64_t at = 0; at < std::min<int64_t>(call_.depth_, 64); at += 16) __builtin_prefetch(call_.item(each.item) + at);
+        for (int64_t at = 0; at < std::min<int64_t>(call_.depth_, 64); at += 16)
+          __builtin_prefetch(call_.item(each.item) + at);
       }
       std::vector<std::pair<std::uint64_t, float>> ranked;
       ranked.reserve(candidates_.size());
@@ -153,7 +159,8 @@ class Retrieval : public Call {
       const auto is_before = [](auto& a, auto& b) { return a.first < b.first; };
       std::nth_element(ranked.begin(), end, ranked.end(), is_before), std::sort(ranked.begin(), end, is_before);
       candidates_.clear();
-      for (auto each = ranked.begin(); each != end; ++each) candidates_.push_back({each->second, std::uint32_t(each->first)});
+      for (auto each = ranked.begin(); each != end; ++each)
+        candidates_.push_back({each->second, std::uint32_t(each->first)});
     }
 
     const Retrieval& call_;
@@ -195,7 +202,8 @@ class Retrieval : public Call {
       }
       // Either way of scoring rounds in float32 too.
       const double rounding = double(depth_ + 8) * 0x1p-23 * (std::sqrt(whole) + std::sqrt(kept));
-      const Error own{float(1.01 * std::sqrt(lost) + rounding), float(std::sqrt(kept)), std::abs(biases[number]) * 0x1p-21f};
+      const Error own{float(1.01 * std::sqrt(lost) + rounding), float(std::sqrt(kept)),
+                      std::abs(biases[number]) * 0x1p-21f};
       const auto raise = [](float& most, float size) { most = std::isnan(size) ? INFINITY : std::max(most, size); };
       raise(chunk.most.loss, own.loss), raise(chunk.most.length, own.length), raise(chunk.most.bias, own.bias);
       errors_.push_back(own);
@@ -238,9 +246,11 @@ class Retrieval : public Call {
   };
 
   template <class Math>
-  __attribute__((noinline)) static Hit* find_hits(const Layer& layer, const LayerRows& rows, const float* least, Hit* next) {
+  __attribute__((noinline)) static Hit* find_hits(const Layer& layer, const LayerRows& rows, const float* least,
+                                                  Hit* next) {
     const int64_t depth = ceil_div(layer.inputs, 4), count = rows.count;
-    const float *const factors = layer.scales.as<float>(), *const biases = layer.bias.as<float>(), *const sums = layer.sums.as<float>();
+    const float *const factors = layer.scales.as<float>(), *const biases = layer.bias.as<float>(),
+                       *const sums = layer.sums.as<float>();
     const float* const steps = rows.scales;
     const ByRows left{rows.in};
     for (int64_t column = 0; column < layer.outputs; column += kPanelWidth) {
@@ -250,7 +260,8 @@ class Retrieval : public Call {
         if (Math::kOffset) sum -= Math::kOffset * __builtin_convertvector(load(sums + at), Ints);
         const Floats scores = to_floats(sum) * (steps[row] * load(factors + at)) + load(biases + at);
         if (const unsigned lanes = bits_of(~(scores < least[row])); __builtin_expect(lanes != 0, 0)) {
-          store(next->scores, scores), next->lanes = lanes, next->row = std::uint16_t(row), next++->first = std::uint16_t(at);
+          store(next->scores, scores), next->lanes = lanes, next->row = std::uint16_t(row),
+                                       next++->first = std::uint16_t(at);
         }
       };
       int64_t row = 0;

@@ -33,7 +33,8 @@ struct Nonzeros {
   int64_t count, start;
   std::uint8_t* places;  // for each row, how many there are, and then each
 
-  Nonzeros(const float* const* rows, int64_t count, int64_t start, int64_t depth) : rows(rows), count(count), start(start) {
+  Nonzeros(const float* const* rows, int64_t count, int64_t start, int64_t depth)
+      : rows(rows), count(count), start(start) {
     static constexpr KeptLanes kept;
     static thread_local Reusable<std::uint8_t> memory;
     places = memory.with_room_for(count * kPitch);
@@ -43,7 +44,8 @@ struct Nonzeros {
       for_each_vector(depth, [&](int64_t at, int lanes) {
         const unsigned bits = bits_of(load(from + at, lanes) != 0.f);
         for (int half = 0; half < kLanes; half += 8) {
-          const std::uint64_t eight = read<std::uint64_t>(kept.lanes[bits >> half & 255]) + (at + half) * 0x0101010101010101;
+          const std::uint64_t eight =
+              read<std::uint64_t>(kept.lanes[bits >> half & 255]) + (at + half) * 0x0101010101010101;
           std::memcpy(to, &eight, 8), to += __builtin_popcount(bits >> half & 255);
         }
       });
@@ -55,8 +57,9 @@ struct Nonzeros {
 // A strip is some panels, `apart` floats from each other. A row's sums start as `initial(row, column)`, and end at
 // `result(row)`, at no less than `floor`. `next` is the strip that will follow.
 template <class Initial, class Result>
-__attribute__((noinline)) void multiply_nonzeros(const Nonzeros& left, const float* strip, int64_t apart, const float* next,
-                                                 const Initial initial, const Result result, Floats floor) {
+__attribute__((noinline)) void multiply_nonzeros(const Nonzeros& left, const float* strip, int64_t apart,
+                                                 const float* next, const Initial initial, const Result result,
+                                                 Floats floor) {
   constexpr int kPanels = kSparseVectors / kPanelVectors;
   constexpr int64_t kLines = kSparseDepth * kPanelWidth / 16;
   const int64_t lines_for_each = left.count < 12 ? 0 : ceil_div(kLines, left.count);
@@ -75,7 +78,8 @@ __attribute__((noinline)) void multiply_nonzeros(const Nonzeros& left, const flo
       const Floats a = splat(values[*place]);
       const float* const right = strip + *place * kPanelWidth;
       UNROLL
-      for (int v = 0; v < kSparseVectors; ++v) sums[v] += a * load(right + v / kPanelVectors * apart + v % kPanelVectors * kLanes);
+      for (int v = 0; v < kSparseVectors; ++v)
+        sums[v] += a * load(right + v / kPanelVectors * apart + v % kPanelVectors * kLanes);
     }
     float* const to = result(row);
     UNROLL

@@ -39,9 +39,7 @@ ALWAYS_INLINE Floats splat(float value) { return value - Floats{}; }
 ALWAYS_INLINE Floats load(const float* from) { return read<Floats>(from); }
 ALWAYS_INLINE void store(float* to, Floats values) { std::memcpy(to, &values, sizeof values); }
 ALWAYS_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
-ALWAYS_INLINE Floats select(Ints mask, Floats yes, Floats no) {
-  return mask < 0 ? yes : no;
-}
+ALWAYS_INLINE Floats select(Ints mask, Floats yes, Floats no) { return mask < 0 ? yes : no; }
 
 // A bit for each lane in which a comparison holds.
 ALWAYS_INLINE unsigned bits_of(Ints mask) {
@@ -247,7 +245,8 @@ void transpose_rows(RowAt row_at, float* to, int64_t to_stride, int64_t rows, in
   }
 }
 
-inline void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride, int64_t rows, int64_t columns) {
+inline void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride, int64_t rows,
+                      int64_t columns) {
   transpose_rows([=](int64_t row) { return from + row * from_stride; }, to, to_stride, rows, columns);
 }
 

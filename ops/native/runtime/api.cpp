@@ -142,6 +142,8 @@ int recexport_hosted_run(recexport_hosted_call* call) {
     auto* outputs = reinterpret_cast<recexport_tensor*>(inputs + call->input_count);
     Team team = team_of(call->threads);
     team.parallel = call->parallel;
-    model_of(call->model).run(call->function, inputs, call->input_count, outputs, call->output_count, team, {call->seconds, call->timer_count});
+    model_of(call->model)
+        .run(call->function, inputs, call->input_count, outputs, call->output_count, team,
+             {call->seconds, call->timer_count});
   });
 }

@@ -28,7 +28,8 @@ class Expression {
     if (kind_ == number) return number_;
     if (kind_ == element) {
       const Tensor& value = frame.at(number_);
-      if (elements(value) != 1) bad_input("the batch does not fit the model's shapes: ", type_text(value), " is no number");
+      if (elements(value) != 1)
+        bad_input("the batch does not fit the model's shapes: ", type_text(value), " is no number");
       int64_t found;
       convert(value.data, value.dtype, &found, RECEXPORT_INT64, 1);
       return found;

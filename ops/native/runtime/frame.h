@@ -28,7 +28,9 @@ struct Scope {
   }
 };
 
-inline double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+inline double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 
 struct Frame {
   std::vector<Tensor> values;        // one that is not yet computed has rank -1
@@ -78,7 +80,8 @@ struct Frame {
   const Tensor& define(int64_t value, const Tensor& like) {
     if (values[value].rank >= 0) damaged("the plan computes value ", value, " twice");
     const Tensor& given = destinations[value];
-    void* const data = given.data && given.dtype == like.dtype && same_shape(given, like) ? given.data : arena_.take(bytes_of(like));
+    void* const data =
+        given.data && given.dtype == like.dtype && same_shape(given, like) ? given.data : arena_.take(bytes_of(like));
     values[value] = like, values[value].data = data;
     return values[value];
   }

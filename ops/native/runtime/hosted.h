@@ -35,9 +35,9 @@ RECEXPORT_API int recexport_hosted_run(recexport_hosted_call* call);
 
 // The same for Python's own objects, which spares Python packing them. It holds Python's lock but for the run itself.
 struct recexport_hosted_python {
-  const void* exchange;                                  // torch's DLPackExchangeAPI
+  const void* exchange;                                    // torch's DLPackExchangeAPI
   void *tensor_type, *spelled_type, *is_neg, *yes, *none;  // Python's objects
-  recexport_hosted_call call;                            // whose threads and counts are not read
+  recexport_hosted_call call;                              // whose threads and counts are not read
 };
 constexpr int kHostedNotPlain = 8;  // a status: an object is not a plain, contiguous tensor on the CPU
 // `inputs` is a tuple of tensors and `Spelled`s, and `outputs` one of tensors.

@@ -150,7 +150,8 @@ struct Runs : Call {
     if (!same_shape(firsts, lengths)) damaged("the plan has a run without a start");
     int64_t total = 0;
     for (int64_t run = 0; run < lengths.shape[0]; ++run) {
-      if (index_at(lengths, run) < 0) bad_input("length ", index_at(lengths, run), " at position ", run, " is negative");
+      if (index_at(lengths, run) < 0)
+        bad_input("length ", index_at(lengths, run), " at position ", run, " is negative");
       total = std::min(total + std::min(index_at(lengths, run), kLargest), kLargest);
     }
     auto* to = static_cast<std::uint64_t*>(frame.define(value, bounded(vector_of(RECEXPORT_INT64, total))).data);

@@ -86,7 +86,8 @@ bool read_input(const Python& python, const recexport_hosted_python& host, void*
 int recexport_hosted_run_objects(const recexport_hosted_python* host, void* inputs, void* outputs, int32_t threads) {
   static const Python python;
   if (!python.PyTuple_Size) return kHostedNotPlain;
-  const int32_t input_count = int32_t(python.PyTuple_Size(inputs)), output_count = int32_t(python.PyTuple_Size(outputs));
+  const int32_t input_count = int32_t(python.PyTuple_Size(inputs)),
+                output_count = int32_t(python.PyTuple_Size(outputs));
   const std::unique_ptr<void, recexport::Free> memory(
       std::malloc(sizeof host->call + input_count * sizeof(recexport_input) + output_count * sizeof(recexport_tensor)));
   if (!memory) return kHostedNotPlain;

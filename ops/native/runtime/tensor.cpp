@@ -80,7 +80,8 @@ void expect_writes([[maybe_unused]] void* memory, [[maybe_unused]] int64_t bytes
 #ifdef MADV_HUGEPAGE
   constexpr std::uintptr_t kPage = 2 << 20;
   const auto start = std::uintptr_t(memory), first = (start + kPage - 1) / kPage * kPage;
-  if (bytes >= int64_t(2 * kPage)) madvise(reinterpret_cast<void*>(first), (start + bytes - first) / kPage * kPage, MADV_HUGEPAGE);
+  if (bytes >= int64_t(2 * kPage))
+    madvise(reinterpret_cast<void*>(first), (start + bytes - first) / kPage * kPage, MADV_HUGEPAGE);
 #endif
 }
 

@@ -108,7 +108,8 @@ ALWAYS_INLINE int64_t index_at(const Tensor& tensor, int64_t position) {
 // A negative index counts from the end if it `wraps`.
 ALWAYS_INLINE int64_t checked_index(int64_t index, int64_t size, bool wraps) {
   if (index >= size || index < -size * wraps) {
-    bad_input("the batch does not fit the model's shapes or indices: index ", index, " is outside a dimension of ", size);
+    bad_input("the batch does not fit the model's shapes or indices: index ", index, " is outside a dimension of ",
+              size);
   }
   return index + (index < 0) * size;
 }

@@ -13,7 +13,8 @@ class TopK : public Call {
   TopK(const Fields& fields, Scope& scope)
       : source_(scope.value(fields["source"])), values_(scope.value(fields["values"])),
         indices_(scope.value(fields["indices"])), k_(fields["k"], scope), largest_(fields["largest"].flag()),
-        sorted_(fields["sorted"].flag()), stable_(fields.has("stable") && fields["stable"].flag()), takes_nan_(fields.has("takes_nan") && fields["takes_nan"].flag()) {}
+        sorted_(fields["sorted"].flag()), stable_(fields.has("stable") && fields["stable"].flag()),
+        takes_nan_(fields.has("takes_nan") && fields["takes_nan"].flag()) {}
 
   void run(Frame& frame) const override {
     const Tensor& source = frame.at(source_);
@@ -71,7 +72,9 @@ class TopK : public Call {
     for (int64_t at = 0; at < (is_few(k, length) ? k : length); ++at) best[at] = {row[at], at};
     if (stable_) {
       // torch's argmin takes a NaN too.
-      const auto first = [&](const Entry<T>& a, const Entry<T>& b) { return takes_nan_ && (a.value != a.value || b.value != b.value) ? above(a.value, b.value) : before(a, b); };
+      const auto first = [&](const Entry<T>& a, const Entry<T>& b) {
+        return takes_nan_ && (a.value != a.value || b.value != b.value) ? above(a.value, b.value) : before(a, b);
+      };
       if (k == 1) best[0] = *std::min_element(best, best + length, first);
       else std::stable_sort(best, best + length, first);
       return;
