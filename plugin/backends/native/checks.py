@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -79,6 +79,8 @@ def left_to_torch(number: fx.Node) -> list[fx.Node]:
             return isinstance(value(node), torch.SymInt)
         if is_call(node, *ITEMS):
             return not dtype_of(operand(node)).is_floating_point
+        if is_call(node, operator.pow):
+            return isinstance(node.args[1], int) and 0 < node.args[1] <= 8
         return is_whole and is_call(node, aten.sym_size.int, operator.neg, torch.sym_not, *_OPERATORS)
 
     return [node for node in _operands(number) if not is_arithmetic(node)]
@@ -93,6 +95,8 @@ def expression(function: Function, node: object) -> Expression:
     if node.op == "placeholder" or is_call(node, *ITEMS):
         return {"element_of": function.value(operand(node) if node.args else node)}
     operands = [expression(function, each) for each in node.args]
+    if is_call(node, operator.pow):
+        return applied("mul", *[operands[0]] * cast(int, operands[1]))
     if is_call(node, operator.neg, torch.sym_not):
         return applied("sub" if node.target is operator.neg else "eq", 0, *operands)
     return applied(_OPERATORS[node.target], *operands)

@@ -78,6 +78,8 @@ class Schedule:
         others = self._outside(graph, regions)
         self.reasons |= {node: "too little would share its native call" for node in others if node in self._native}
         outside = [node for node in others if not _is_bookkeeping(node)] or obstacles * may_be_whole
+        if may_be_whole and tensorwise:  # arithmetic on sizes may be what keeps the rest in torch
+            outside += [node for node in obstacles if not _is_tensorwise(node) and node not in outside]
         self.tensorwise, self.in_torch = (outside, []) if self.is_whole else ([], outside)
         position = {node: at for at, node in enumerate(graph.nodes)}
 
