@@ -53,7 +53,7 @@ class PairFormulas(NamedTuple):
 
     def evaluate(self, name: str, tensors: Sequence[Tensor], score: Tensor) -> Tensor:
         """A program's result, or `score` if there is no such program."""
-        found = []
+        found: list[Tensor] = []
         for each in self.programs[name]["instructions"] if name in self.programs else ():
             operands = [found[at] for at in each["operands"]]
             if each["kind"] == "function":

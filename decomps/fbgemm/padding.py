@@ -80,7 +80,7 @@ def _unpadded_whole(dense: Tensor, offsets: Sequence[Tensor], total: Any = None)
 
 
 # For capture, which keeps each conversion of one jagged dimension as one operator, so that a pass can fuse it.
-AS_ONE_OPERATOR: dict[object, Callable[..., Tensor]] = {
+AS_ONE_OPERATOR: dict[object, Callable[..., object]] = {
     padded: _padded_whole,
     unpadded: _unpadded_whole,
     dense_to_jagged: lambda dense, offsets, total=None: (

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -79,12 +79,12 @@ def spelled_kjt(ports: dict[str, Port]) -> Spell:
     return spell
 
 
-def native_conformer(ports: dict[str, Port], on_bad_id: str) -> Callable[[Any], list[Tensor] | None]:
+def native_conformer(ports: dict[str, Port], on_bad_id: str) -> Callable[[Any], Sequence[Tensor] | None]:
     """A function from a KeyedJaggedTensor to its tensors in the example's form, or None if the library refuses it."""
     spell, count = spelled_kjt(ports), len(ports)
 
     @functools.cache
-    def identity() -> Callable[..., list[Tensor]]:
+    def identity() -> Callable[..., Sequence[Tensor]]:
         outputs = [{"value": at, "dtype": port.dtype, "shape": [None]} for at, port in enumerate(ports.values())]
         function = {"inputs": count, "values": count, "batches": [], "calls": [], "outputs": outputs}
         plan = {"version": 1, "weights": [], "constants": [], "tables": [], "functions": [function]}
@@ -94,7 +94,7 @@ def native_conformer(ports: dict[str, Port], on_bad_id: str) -> Callable[[Any], 
         handle = Handle.of_plan(json.dumps(plan).encode(), b"", schema, [], None)
         return caller(handle, 0, outputs)
 
-    def conform(kjt: Any) -> list[Tensor] | None:
+    def conform(kjt: Any) -> Sequence[Tensor] | None:
         try:
             fields = spell(kjt)
             return identity()(*fields) if type(fields[0]) is Tensor else None

@@ -72,7 +72,7 @@ def binds_a_size(node: fx.Node) -> bool:
 
 
 class Builder:
-    """Inserts calls ahead of the node `before`, and lists them in `added`. They come from the line that it, or `like`, does."""
+    """Inserts calls ahead of the node `before`, and lists them in `added`. They get its source line, or `like`'s."""
 
     def __init__(self, graph: Graph, is_final: bool = False) -> None:
         """A graph that `is_final` is never traced again, so torch need not be able to prove that a reshape fits."""

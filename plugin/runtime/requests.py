@@ -162,7 +162,7 @@ def _keyed_jagged(keys: list[str], ports: dict[str, Port], where: str, on_bad_id
 
     def read(value: object, flat: list[Tensor]) -> None:
         try:
-            tensors = as_is(value)
+            tensors: Sequence[Tensor] | None = as_is(value)
             types = [tensor.dtype for tensor in tensors or ()]
         except AttributeError:
             raise wrong_type(where, "a KeyedJaggedTensor of tensors", value) from None

@@ -49,6 +49,23 @@ struct Int8 {
   }
 };
 
+// The same where no byte on the left is negative, which saves x86 half of the work.
+template <int Offset>
+struct PositiveInt8 : Int8 {
+  static constexpr int kOffset = Offset;
+#if RECEXPORT_AVX512
+  static ALWAYS_INLINE Sum add(Sum sum, Floats a, Floats b) {
+    return sum + Ints(_mm512_madd_epi16(_mm512_maddubs_epi16(__m512i(a), __m512i(b)), _mm512_set1_epi16(1)));
+  }
+#elif defined(__AVX2__)
+  static ALWAYS_INLINE Sum add(Sum sum, Floats a, Floats b) {
+    sum += Ints(_mm256_madd_epi16(_mm256_maddubs_epi16(__m256i(a), __m256i(b)), _mm256_set1_epi16(1)));
+    asm("" : "+x"(sum));
+    return sum;
+  }
+#endif
+};
+
 #if RECEXPORT_AVX512
 // Only some CPUs with AVX-512 have these instructions. Unlike an intrinsic, asm does not let the compiler use them
 // elsewhere.

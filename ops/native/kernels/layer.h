@@ -14,6 +14,7 @@ struct LayerRows {
   float* const* out;
   int64_t count;
   const float* scales = nullptr;  // of rows that are narrowed to int8
+  bool has_negatives = false;     // among those
 };
 
 struct Layer : Packed {
@@ -24,7 +25,10 @@ struct Layer : Packed {
   void run(const LayerRows& rows, const Team& team = {}) const { run_narrowed(narrowed(rows), team); }
 
   // The rows in the type of the weights. They last until this thread's next call of it.
-  LayerRows narrowed(LayerRows rows) const {
+  LayerRows narrowed(LayerRows rows) const { return narrowed(rows, 127, has_unsigned_inputs() ? 128 : 0); }
+
+  // In int8, a value is at most `steps` steps from `offset`.
+  LayerRows narrowed(LayerRows rows, int steps, int offset) const {
     if (kind != bf16 && kind != int8) return rows;
     static thread_local Reusable<float> memory;
     static thread_local Reusable<const float*> addresses;
@@ -34,7 +38,7 @@ struct Layer : Packed {
     for (int64_t row = 0; row < rows.count; ++row) {
       auto* to = reinterpret_cast<char*>(words + row * pitch);
       if (kind == bf16) to_bf16(rows.in[row], to);
-      else row_scales[row] = to_int8(rows.in[row], to);
+      else row_scales[row] = to_int8(rows.in[row], to, steps, offset, rows.has_negatives);
       in[row] = words + row * pitch;
     }
     rows.in = in, rows.scales = row_scales;
@@ -48,7 +52,8 @@ struct Layer : Packed {
     if (kind == bf16 && __builtin_cpu_supports("avx512bf16")) return product<Avx512Bf16>(rows, team);
     if (kind == int8 && has_unsigned_inputs()) return product<Avx512Vnni>(rows, team);
 #endif
-    kind == bf16 ? product<Bf16>(rows, team) : product<Int8>(rows, team);
+    if (kind == bf16) return product<Bf16>(rows, team);
+    rows.has_negatives ? product<Int8>(rows, team) : product<PositiveInt8<0>>(rows, team);
   }
 
   static bool has_unsigned_inputs() {
@@ -98,15 +103,16 @@ struct Layer : Packed {
   }
 
   // Symmetric, with a scale for the row, which it returns.
-  float to_int8(const float* from, char* to) const {
-    Ints most{};  // as integers, NaN is the largest magnitude
+  float to_int8(const float* from, char* to, int steps, int offset, bool& has_negatives) const {
+    Ints most{}, negative{};  // as integers, NaN is the largest magnitude
     for_each_vector(inputs, [&](int64_t at, int lanes) {
-      const Ints size = Ints(magnitude(load(from + at, lanes)));
-      most = most > size ? most : size;
+      const Floats values = load(from + at, lanes);
+      const Ints size = Ints(magnitude(values));
+      most = most > size ? most : size, negative |= ~(values >= 0.f);
     });
-    const float scale = fold(Floats(most), [](Floats a, Floats b) { return maximum(a, b); }) / 127.f;
+    has_negatives |= bits_of(negative) != 0;
+    const float scale = fold(Floats(most), [](Floats a, Floats b) { return maximum(a, b); }) / float(steps);
     const float inverse = scale > 1e-30f ? 1.f / scale : 0.f;
-    const int offset = has_unsigned_inputs() ? 128 : 0;
     for_each_vector(inputs, [&](int64_t at, int lanes) {
       // The sum's lowest bits are the nearest integer.
       store_low_bytes(to + at, Ints(load(from + at, lanes) * inverse + 12582912.f) + offset);

@@ -215,7 +215,9 @@ class Retrieval : public Call {
     const float* in[kMostRows];
     float least[kMostRows];
     for (int64_t row = 0; row < count; ++row) in[row] = rows[row].row;
-    const LayerRows narrowed = chunks_[0].layer.narrowed({in, nullptr, nullptr, count});
+    // Without VNNI, rows of seven bits are twice as quick, and leave only a few more candidates.
+    const int offset = Layer::has_unsigned_inputs() ? 128 : 64;
+    const LayerRows narrowed = chunks_[0].layer.narrowed({in, nullptr, nullptr, count}, offset - 1, offset);
     for (int64_t row = 0; row < count; ++row) rows[row].start(narrowed.scales[row]);
     static thread_local Reusable<Hit> memory;
     Hit* const hits = memory.with_room_for(count * kChunk / kLanes + 1);
@@ -227,7 +229,7 @@ class Retrieval : public Call {
       if (Layer::has_unsigned_inputs()) end = find_hits<Avx512Vnni>(chunk.layer, narrowed, least, hits);
       else
 #endif
-        end = find_hits<Int8>(chunk.layer, narrowed, least, hits);
+        end = find_hits<PositiveInt8<64>>(chunk.layer, narrowed, least, hits);
       for (const Hit* hit = hits; hit < end; ++hit) {
         Best& best = rows[hit->row];
         for (unsigned lanes = hit->lanes; lanes; lanes &= lanes - 1) {

@@ -49,8 +49,8 @@ def _calls(outer: Writer, module: fx.GraphModule, operands: list[int | str], res
 
 @computes(torch.ops.higher_order.cond)
 def branch(writer: Writer, node: fx.Node) -> list[Strided]:
-    _, *bodies, given = node.args
-    assert isinstance(given, list | tuple) and (owner := node.graph.owning_module) is not None
+    (_, *bodies, given), owner = node.args, node.graph.owning_module
+    assert isinstance(given, list | tuple) and owner is not None
     if not all(isinstance(each, torch.Tensor) for each in value(node)):
         raise NoKernel("it gives a number")
     holds, operands = _condition(writer, node), [weight_name(each) or writer.value(writer.view(each)) for each in given]

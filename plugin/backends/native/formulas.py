@@ -106,9 +106,9 @@ def _filler(x: fx.Node, number: Any) -> object:
 
 
 for _name in (
-    "abs exp erf log log1p sqrt mul sigmoid silu tanh expm1 log2 log10 sin cos tan asin acos atan sinh cosh asinh "
-    "acosh atanh atan2 fmod remainder"
-).split():
+    "abs", "exp", "erf", "log", "log1p", "sqrt", "mul", "sigmoid", "silu", "tanh", "expm1", "log2", "log10", "sin",
+    "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "atan2", "fmod", "remainder",
+):  # fmt: skip
     _define(_name)
 for _name in ("floor", "ceil", "trunc", "round"):
     _define(_name, _whole(_name))

@@ -14,7 +14,7 @@ from recexport.ir.source import module_of
 
 def label_of(node: fx.Node) -> str:
     sizes = [str(size) if isinstance(size, int) else "n" for size in shape_of(node)] if is_tensor(node) else None
-    parts = operator_name(node.target).rpartition(".")[2], sizes is not None and f"[{', '.join(sizes)}]"
+    parts = operator_name(node.target).rpartition(".")[2], None if sizes is None else f"[{', '.join(sizes)}]"
     return " ".join(filter(None, (*parts, (module := module_of(node)) and f"in {module}")))
 
 

@@ -152,6 +152,28 @@ def test_linear_layers_of_awkward_sizes(precision, error, threads):
     assert precision == "fp32" or not torch.allclose(fast(x)[-1], model(x)[-1], atol=1e-4)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-5), ("int8", 5e-2)])
+def test_layers_after_a_relu(precision, error, threads):
+    def forward(self, x):
+        hidden = self.first(x).relu()
+        return self.last(self.second(hidden).relu()) + hidden[:, :150]
+
+    torch.set_num_threads(threads)
+    model = Function(forward, first=nn.Linear(9, 301), second=nn.Linear(301, 530), last=nn.Linear(530, 150)).eval()
+    fast = natively(recexport.export(model, (torch.randn(2, 9),)), precision=precision)
+    for batch in (1, 2, 13, 203):
+        x = torch.randn(batch, 9)
+        x[5::6, 0] = math.nan
+        torch.testing.assert_close(fast(x), model(x).detach(), rtol=0, atol=error, equal_nan=True)
+
+
+def test_an_infinite_weight_after_a_relu_makes_nan_of_a_zero():
+    model = nn.Sequential(nn.Linear(9, 256), nn.ReLU(), nn.Linear(256, 256)).requires_grad_(False)
+    model[2].weight[3, 7] = math.inf
+    assert_all_native(model, lambda batch: (torch.randn(batch, 9),))
+
+
 @pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
 @pytest.mark.parametrize(
     "options", [{"batch_first": True}, {"num_layers": 2, "bidirectional": True, "bias": False}], ids=["plain", "deep"]

@@ -1,4 +1,4 @@
-"""torch's operators on the native engine, against eager on torch's own OpInfo samples: as they are, tied, and extreme."""
+"""torch's operators on the native engine, against eager on its OpInfo samples: as they are, tied, and extreme."""
 
 import contextlib
 import functools
@@ -24,8 +24,8 @@ from recexport.ops.native.tensors import caller
 HEADING = "## torch's operators on the native engine\n"
 INTRODUCTION = f"""{HEADING}
 The measure is torch 2.14's list of Core ATen operators, without those that serve gradients or only ask for a size.
-Some of torch's own OpInfo samples of each are compiled, in float32, int64, int32 and bool. Each that is wholly native is
-compared with eager: as it is, with ties, and with extreme values. A sample that is not runs in torch, as `explain()` says.
+Some of torch's own OpInfo samples of each are compiled, in float32, int64, int32 and bool. Each that is wholly native
+is compared with eager: as it is, with ties, and with extreme values. The others run in torch, as `explain()` says.
 Most of those have no elements or no dimensions, or take an option that has no kernel.
 """
 TYPES = (torch.float32, torch.int64, torch.int32, torch.bool)
@@ -206,7 +206,8 @@ def section():
         [
             INTRODUCTION,
             table(name for name in found if name not in BEYOND_THE_CORE),
-            f"Also native, and tested in models: {listed(TESTED_ELSEWHERE)}. In torch, and with no oracle: {listed(NO_ORACLE)}.\n",
+            f"Also native, and tested in models: {listed(TESTED_ELSEWHERE)}. "
+            f"In torch, and with no oracle: {listed(NO_ORACLE)}.\n",
             "Of the other operators, these are checked in the same way:\n",
             table(BEYOND_THE_CORE),
         ]

@@ -34,10 +34,10 @@ def widen(graph: Graph) -> int:
     narrow = {node: None for node in graph.nodes[:-1] if _is_narrow(node) and not _only_rounds(node)}
     for node in graph.nodes[:-1]:
         is_known = getattr(node.target, "namespace", None) in ("aten", "recexport") or node.target is operator.getitem
-        if node.op == "call_function" and (not is_known or is_call(node, *_READ_THE_BITS)):
-            if node in narrow or not narrow.keys().isdisjoint(node.all_input_nodes):
-                note_miss(node, widen.__name__, "it may depend on the type")
-                return 0
+        is_opaque = node.op == "call_function" and (not is_known or is_call(node, *_READ_THE_BITS))
+        if is_opaque and not narrow.keys().isdisjoint([node, *node.all_input_nodes]):
+            note_miss(node, widen.__name__, "it may depend on the type")
+            return 0
     types = [dtype_of(result) if is_tensor(result) else None for result in graph.results]
     first = next(node for node in graph.nodes if node.op != "placeholder")
 

@@ -103,7 +103,7 @@ class Demands:
             size, count = (product(loop.size for loop in each) for each in (source.loops, demand.loops))
             is_few = (
                 demand.tokens.make_mask is None
-                and symbolic_dims([count]) == 1
+                and symbolic_dims((count,)) == 1
                 and count != size
                 and not is_call(node, UNPAD)
             )

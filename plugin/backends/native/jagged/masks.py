@@ -51,7 +51,7 @@ def _zero_unless(x: object, loops: Loops | None) -> Mask | None:
         return _whole(found.mask, loops, bool(chosen)) if bool(otherwise) != bool(chosen) else None
     if is_call(x, aten.where.self) and 0 in (fillers := [fill_of(each) for each in x.args[1:]]):
         inner = through(x, operand(x), loops)
-        return inner and _whole(operand(x), inner, fillers[1] == 0) or None
+        return (inner and _whole(operand(x), inner, fillers[1] == 0)) or None
     if is_call(x, aten.mul.Tensor):
         return of(x.args[0]) or of(x.args[1])
     return of(x.args[0]) if is_call(x, aten.div.Tensor) else None
@@ -76,15 +76,15 @@ def masked_reads(node: fx.Node, loops: Loops | None = None) -> Iterator[MaskedRe
     for own in _grids(node) if loops is None else [loops]:
         if node.target is aten.where.self:
             inner = through(node, operand(node), own)
-            masks = [inner and _whole(operand(node), inner, truth) for truth in (True, False)]
+            masks = [_whole(operand(node), inner, truth) if inner else None for truth in (True, False)]
             pairs = zip(node.args[1:], masks)
         else:
             of = [_zero_unless(x, through(node, x, own)) if is_tensor(x) else None for x in node.args]
             pairs = zip(node.args, [of[1], None] if of[1] else [None, of[0]])
         for x, mask in pairs:
-            if mask and is_tensor(x) and node.args.count(x) == 1 and (in_operand := through(node, x, own)):
-                if all(loop.stride != 0 for loop in in_operand):
-                    yield MaskedRead(x, in_operand, mask, node.target is aten.mul.Tensor)
+            in_operand = through(node, x, own) if mask and is_tensor(x) and node.args.count(x) == 1 else None
+            if mask and is_tensor(x) and in_operand and all(loop.stride != 0 for loop in in_operand):
+                yield MaskedRead(x, in_operand, mask, node.target is aten.mul.Tensor)
 
 
 def _of_a_weighted_sum(node: fx.Node) -> Iterator[MaskedRead]:

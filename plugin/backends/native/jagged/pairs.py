@@ -82,7 +82,7 @@ class PairReader:
             return number(filler, dtype_of(node))
         if is_call(node, *VIEWS):
             inner = roles_through(node, operand(node), roles)
-            return inner and self.term(operand(node), inner)
+            return self.term(operand(node), inner) if inner else None
         if node.op != "call_function" or not self._is_worth_computing(node, roles):
             return None
         if is_call(node, aten.index.Tensor, aten.index_select.default):

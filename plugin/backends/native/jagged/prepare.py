@@ -1,4 +1,4 @@
-"""The forms that the passes on sequences expect: triangles as comparisons, one kind of padding, and no mask as an index."""
+"""What the passes on sequences expect: triangles as comparisons, one kind of padding, and no mask as an index."""
 
 import torch
 from torch import fx

@@ -26,7 +26,7 @@ def _cut_dims(part: fx.Node, nodes: list[fx.Node]) -> dict[fx.Node, Piece] | Non
     for node in reversed(nodes):
         if not loops or len(pieces := pieces_of(shape_of(node), loops) or []) != 1:
             return None
-        found[node], loops = pieces[0], node is not nodes[0] and through(node, operand(node), loops) or None
+        found[node], loops = pieces[0], (node is not nodes[0] and through(node, operand(node), loops)) or None
     return found
 
 

@@ -35,13 +35,13 @@ aten, ops = torch.ops.aten, torch.ops.recexport
 
 
 class Rows(NamedTuple):
-    """A value at some tokens: `table[index]`, with zeros for a negative index, or else the table itself.
+    """A value at some tokens: `table[picks]`, with zeros for a negative pick, or else the table itself.
 
     After its first dimension the table has the value's own, with the grid's divided out.
     """
 
     table: fx.Node
-    index: fx.Node | None = None
+    picks: fx.Node | None = None
 
 
 def _pieces(node: fx.Node, loops: Loops) -> list[Piece]:
@@ -112,7 +112,7 @@ class _Writer:
         return Rows(table, self._through(spread, index))
 
     def gathered(self, rows: Rows) -> fx.Node:
-        return rows.table if rows.index is None else take_rows(self._build, rows.table, rows.index)
+        return rows.table if rows.picks is None else take_rows(self._build, rows.table, rows.picks)
 
     def _operand(self, node: fx.Node, x: fx.Node, demand: Demand, own: Tokens) -> fx.Node:
         build = self._build
