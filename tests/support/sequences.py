@@ -131,6 +131,7 @@ LAYERS = ATTENTIONS | {
     "zeroed": lambda m, s, x: (x + m.out(F.gelu(m.norm(x)))) * s.keep[..., None],
     "filled_rows": lambda m, s, x: m.out(x).masked_fill(~s.keep[..., None], 0.5),
     "shifted": lambda m, s, x: x + F.pad(m.out(x), (0, 0, 1, 0))[:, :-1],
+    "rms": lambda m, s, x: m.out(F.rms_norm(x, [DIM], m.norm.weight)),
     "normalized": lambda m, s, x: F.normalize(x + x.sum(1, keepdim=True) / 9, dim=2),
     "integers": lambda m, s, x: x + m.table((s.places * 2**40 // 7 + s.lengths[:, None]) % ROWS),
 }

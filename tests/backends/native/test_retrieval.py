@@ -49,6 +49,27 @@ def test_the_scores_are_the_best(kind, has_bias):
         assert all(len(set(row)) == 40 for row in ids.tolist())
 
 
+AFTER_THE_PRODUCT = {
+    "a_temperature": lambda self, scores: scores / 0.05,
+    "a_learned_one": lambda self, scores: (scores + self.bias) * self.scale.exp(),
+    "a_distance": lambda self, scores: -2 * scores,
+    "a_probability": lambda self, scores: (scores / 9).sigmoid(),
+}
+
+
+@pytest.mark.parametrize("name", AFTER_THE_PRODUCT)
+def test_what_may_come_between(name):
+    model = Function(
+        lambda self, users: AFTER_THE_PRODUCT[name](self, users @ self.items.T).topk(9),
+        items=torch.randn(COUNT, DEPTH),
+        bias=torch.randn(COUNT),
+        scale=torch.tensor(0.3),
+    )
+    fast, users = natively(recexport.export(model, (torch.randn(3, DEPTH),))), torch.randn(2, DEPTH)
+    assert "retrieval" in fast.explain()
+    torch.testing.assert_close(tuple(fast(users)), tuple(model(users)))
+
+
 def test_ties_and_values_that_are_not_finite():
     items, users = torch.randint(-2, 3, (COUNT, DEPTH)).float(), torch.randint(-2, 3, (5, DEPTH)).float()
     users[1], users[2, 0], users[3, 0] = 0, math.nan, math.inf

@@ -111,6 +111,16 @@ def test_no_layer_runs_on_padding(padding, layer, readout):
     assert max(rows_of_each_layer(program, model.batch([3, 11, 1]))) == 15
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_a_mask_that_the_request_holds_as_numbers(dtype):
+    inner = Sequences("right", ["filled"], "whole")
+    model = Function(lambda self, mask, *batch: (self.inner(*batch) * mask[..., None].float()).sum(1), inner=inner)
+    example, batch = ((3 * (ids > 0).to(dtype), ids, kjt) for ids, kjt in map(inner.batch, ([4, 2, 7], [3, 11])))
+    program = recexport.export(model, example)
+    assert max(rows_of_each_layer(program, batch)) == 14
+    torch.testing.assert_close(natively(program)(*batch), model(*batch).detach(), rtol=1e-3, atol=2e-4)
+
+
 def test_the_last_layer_computes_only_the_query_that_is_read():
     model, program = exported("right", ["gated"], "last")
     assert sorted(rows_of_each_layer(program, model.batch([3, 11]))) == [2, 2, 2, 14, 14]

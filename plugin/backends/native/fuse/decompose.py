@@ -75,6 +75,19 @@ def _group_norm(build: Builder, node: fx.Node, x: fx.Node) -> Replacement:
     return found if is_tensor(node) else [found]
 
 
+@decompose_for_kernels.rule(Call(aten.rms_norm.default, "x", "shape", "weight", "eps"))
+def _rms_norm(
+    build: Builder, node: fx.Node, x: fx.Node, shape: list[int], weight: fx.Node | None, eps: float | None
+) -> Replacement:
+    if dtype_of(x) != torch.float32:
+        return None
+    dims = list(range(rank_of(x) - len(shape), rank_of(x)))
+    squares = build.call(aten.mean.dim, build.call(aten.mul.Tensor, x, x), dims, True)
+    squares = build.call(aten.add.Tensor, squares, torch.finfo(torch.float32).eps if eps is None else eps)
+    found = build.call(aten.mul.Tensor, x, build.call(aten.rsqrt.default, squares))
+    return found if weight is None else build.call(aten.mul.Tensor, found, weight)
+
+
 _SPREADS = (aten.var.correction, aten.var.dim, aten.std.correction, aten.std.dim, aten.var_mean.correction)
 
 

@@ -69,7 +69,7 @@ class Demands:
         self.move_of = functools.cache(functools.partial(move_of, build))
         nodes = build.graph.nodes
         # Elsewhere a sample's padded positions are few or cheap, and one region for the whole sample does better.
-        self._sequential = _computed_from(nodes, _starts_a_sequence)
+        self._sequential = sequential(nodes)
         self._nan_if_empty = _computed_from(nodes, _is_nan_without_keys)
         self._ancestors = functools.cache(ancestors)
         for node in reversed(nodes):
@@ -299,8 +299,8 @@ def _computed_from(nodes: list[fx.Node], is_start: Callable[[fx.Node], bool]) ->
     return found
 
 
-def _starts_a_sequence(node: fx.Node) -> bool:
-    return is_call(node, *SEQUENCE_LAYERS, PAD) or symbolic_dims(shape_of(node)) > 1
+def sequential(nodes: list[fx.Node]) -> set[fx.Node]:
+    return _computed_from(nodes, lambda node: is_call(node, *SEQUENCE_LAYERS, PAD) or symbolic_dims(shape_of(node)) > 1)
 
 
 def _is_nan_without_keys(node: fx.Node) -> bool:

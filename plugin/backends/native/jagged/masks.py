@@ -1,11 +1,13 @@
 """The operands that a node reads only where a mask over samples and positions lets it."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import fx
 
+from recexport.ir.builder import Builder
 from recexport.ir.loops import Loops, carried, loops_over, pieces_of, rest_of, through
 from recexport.ir.nodes import argument, dtype_of, is_call, is_tensor, operand, rank_of, shape_of
 from recexport.ir.views import squeezed, symbolic_dims
@@ -55,6 +57,26 @@ def _zero_unless(x: object, loops: Loops | None) -> Mask | None:
     if is_call(x, aten.mul.Tensor):
         return of(x.args[0]) or of(x.args[1])
     return of(x.args[0]) if is_call(x, aten.div.Tensor) else None
+
+
+def _is_from_the_request(x: fx.Node) -> bool:
+    while is_call(x, aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten._to_copy.default):
+        x = operand(x)
+    return x.op == "placeholder"
+
+
+def name_zero_weights(build: Builder, sequential: Collection[fx.Node]) -> None:
+    """A request may hold its mask as numbers. A product with those gets a `where` that says so."""
+    for node in build.graph.nodes:
+        build.visit(node)
+        if not is_call(node, aten.mul.Tensor, aten.matmul.default) or any(masked_reads(node)):
+            continue
+        for x, weights in itertools.permutations(node.all_input_nodes, 2):
+            if x not in sequential or not is_tensor(weights) or not _is_from_the_request(weights):
+                continue
+            if len(squeezed(shape_of(weights))) == 2 < len(squeezed(shape_of(x))):
+                kept = build.call(aten.ne.Scalar, weights, 0)
+                node.replace_input_with(weights, build.call(aten.where.self, kept, weights, build.scalar(0, weights)))
 
 
 def _grids(node: fx.Node) -> Iterator[Loops]:

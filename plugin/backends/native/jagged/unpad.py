@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from recexport.backends.native.jagged.demands import LOOKUPS, VIEWS, Demand, Demands, table_index
+from recexport.backends.native.jagged.demands import LOOKUPS, VIEWS, Demand, Demands, sequential, table_index
+from recexport.backends.native.jagged.masks import name_zero_weights
 from recexport.backends.native.jagged.moves import PAD, UNPAD, Move
 from recexport.backends.native.jagged.split import split_layers
 from recexport.backends.native.jagged.tokens import Tokens, numbered, take_rows
@@ -241,6 +242,7 @@ def _demands_of(graph: Graph) -> Demands:
 def unpad_sequences(graph: Graph) -> int:
     """Computed sequences only at the tokens that can reach a result."""
     try:
+        name_zero_weights(Builder(graph), sequential(graph.nodes))
         demands = _demands_of(graph)
         if demands.roots and split_layers(demands):
             graph.prune()
