@@ -53,6 +53,7 @@ AFTER_THE_PRODUCT = {
     "a_temperature": lambda self, scores: scores / 0.05,
     "a_learned_one": lambda self, scores: (scores + self.bias) * self.scale.exp(),
     "a_distance": lambda self, scores: -2 * scores,
+    "a_slice": lambda self, scores: (scores + self.bias)[:, 1:],
     "a_probability": lambda self, scores: (scores / 9).sigmoid(),
 }
 
@@ -68,6 +69,29 @@ def test_what_may_come_between(name):
     fast, users = natively(recexport.export(model, (torch.randn(3, DEPTH),))), torch.randn(2, DEPTH)
     assert "retrieval" in fast.explain()
     torch.testing.assert_close(tuple(fast(users)), tuple(model(users)))
+
+
+@pytest.mark.parametrize("best", [lambda x: [each[:, :9] for each in x.sort(1, True)], lambda x: (-x).argsort()[:, :9]])
+def test_the_first_of_a_sort(best):
+    model = Function(lambda self, users: best(users @ self.items.T), items=torch.randn(COUNT, DEPTH))
+    fast, users = natively(recexport.export(model, (torch.randn(3, DEPTH),))), torch.randn(2, DEPTH)
+    assert "top_k" in fast.explain() and "In torch" not in fast.explain()
+    torch.testing.assert_close(fast(users), model(users))
+
+
+def test_items_that_are_left_out():
+    model = Function(
+        lambda self, users, seen: (users @ self.items.T).scatter_(1, seen, -math.inf).topk(9),
+        items=torch.randn(COUNT, DEPTH),
+    )
+    users = torch.randn(4, DEPTH)
+    seen = (users @ model.items.T).topk(12).indices[:, [0, 0, 1, 2, 5, 8, 11]]
+    fast = natively(recexport.export(model, (users[:3], seen[:3])))
+    assert "retrieval" in fast.explain() and "In torch" not in fast.explain()
+    torch.testing.assert_close(tuple(fast(users, seen)), tuple(model(users, seen)))
+    seen[1, 3] = COUNT
+    with pytest.raises(ValueError, match="the kernels refused"):
+        fast(users, seen)
 
 
 def test_ties_and_values_that_are_not_finite():

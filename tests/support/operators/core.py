@@ -73,6 +73,7 @@ BEYOND_THE_CORE = """
     bitwise_left_shift bitwise_right_shift matmul new_full new_zeros repeat_interleave reshape rsub searchsorted
     std take_along_dim transpose tril triu nn.functional.conv2d nn.functional.max_pool1d nn.functional.silu
     nn.functional.softplus nn.functional.normalize nn.functional.scaled_dot_product_attention
+    nn.functional.rms_norm nn.functional.bilinear
 """.split()  # noqa: SIM905
 # Sums of extreme values cancel, so their order shows.
 _SUMS = """

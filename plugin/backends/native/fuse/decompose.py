@@ -88,6 +88,19 @@ def _rms_norm(
     return found if weight is None else build.call(aten.mul.Tensor, found, weight)
 
 
+@decompose_for_kernels.rule(Call(aten.bilinear.default, "a", "b", "weight", "bias"))
+def _bilinear(
+    build: Builder, node: fx.Node, a: fx.Node, b: fx.Node, weight: fx.Node, bias: fx.Node | None
+) -> Replacement:
+    (outputs, of_a, of_b), stack = shape_of(weight), shape_of(a)[:-1]
+    half = build.call(aten.linear.default, b, build.reshape(weight, (outputs * of_a, of_b)))
+    terms = build.call(
+        aten.mul.Tensor, build.reshape(half, (*stack, outputs, of_a)), build.reshape(a, (*stack, 1, of_a))
+    )
+    found = build.call(aten.sum.dim_IntList, terms, [len(stack) + 1])
+    return found if bias is None else build.call(aten.add.Tensor, found, bias)
+
+
 _SPREADS = (aten.var.correction, aten.var.dim, aten.std.correction, aten.std.dim, aten.var_mean.correction)
 
 

@@ -5,16 +5,18 @@ import operator
 import torch
 from torch import fx
 
+from recexport.backends.native.jagged.terms import DROWNS_A_SCORE
 from recexport.ir.builder import Builder
 from recexport.ir.loops import product
 from recexport.ir.nodes import argument, dtype_of, is_call, is_tensor, operand, outputs_of, rank_of, shape_of, tensor_of
 from recexport.ir.patterns import Call, Miss, Replacement, Rules
 from recexport.ir.views import squeezed, symbolic_dims
 from recexport.ops import fused
+from recexport.ops.checks import BAD_BATCH
 
 aten = torch.ops.aten
 top_k = Rules("top_k", "Fused a top-k into the product before it, or into a region.")
-_LEAST_ITEMS, _MOST_DEPTH = 4096, 1 << 14
+_LEAST_ITEMS, _MOST_DEPTH, _MOST_LEFT_OUT = 4096, 1 << 14, 512
 _RISING = (aten.sigmoid.default, aten.tanh.default, aten.exp.default)
 _MOST_KEPT, _MOST_COMPARISONS = 64, 2048
 
@@ -27,48 +29,106 @@ def _scales_every_item(node: fx.Node) -> bool:
     return isinstance(by, int | float) or (is_tensor(by) and not squeezed(shape_of(by)) and rank_of(by) < 2)
 
 
-@top_k.rule(Call(aten.topk.default, "scores", "k", "dim", True))
-def _of_a_layer(build: Builder, node: fx.Node, scores: fx.Node, k: object, dim: int) -> Replacement:
-    between, layer = [], scores
-    while is_call(layer, aten.reshape.default, *_RISING) or _scales_every_item(layer):
-        between.append(layer)
-        layer = operand(layer)
-    rising = [each for each in between if is_call(each, *_RISING)]
-    scalings = list(filter(_scales_every_item, between))
-    if dtype_of(scores) != torch.float32 or (rising and scalings and max(scalings) > min(rising)):
-        return None
+def _scores_items(build: Builder, layer: fx.Node) -> bool:
     if not is_call(layer, aten.linear.default) or dtype_of(layer) != torch.float32 or not tensor_of(layer).is_cpu:
-        return None
-    x, weight, bias = (argument(layer, name) for name in ("input", "weight", "bias"))
-    if (
-        dim % rank_of(scores) != rank_of(scores) - 1
-        or shape_of(scores)[-1:] != shape_of(weight)[:1]
-        or x in build.constants
-    ):
-        return None
-    if not build.constants.issuperset(filter(None, (weight, bias))) or (
-        bias and shape_of(bias) != shape_of(weight)[:1]
-    ):
-        return None
+        return False
+    weight, bias = argument(layer, "weight"), argument(layer, "bias")
+    if layer in build.constants or not build.constants.issuperset(filter(None, (weight, bias))) or rank_of(weight) != 2:
+        return False
     items, depth = shape_of(weight)
-    if not isinstance(k, int) or not 0 < 16 * k <= items or items < _LEAST_ITEMS or not 0 < depth <= _MOST_DEPTH:
+    return items >= _LEAST_ITEMS and 0 < depth <= _MOST_DEPTH and (not bias or shape_of(bias) == (items,))
+
+
+def _path_to_a_layer(build: Builder, scores: fx.Node, k: object, dim: int) -> list[fx.Node] | None:
+    """The nodes from the scores back to their layer, if its best k can be found without them."""
+    path = [scores]
+    while is_call(path[-1], aten.reshape.default, *_RISING) or _scales_every_item(path[-1]):
+        path.append(operand(path[-1]))
+    if dtype_of(scores) != torch.float32 or not _scores_items(build, path[-1]):
         return None
-    if bias and not all(build.constants.issuperset(each.all_input_nodes[1:]) for each in scalings):
+    items, scalings = shape_of(path[-1])[-1], list(filter(_scales_every_item, path))
+    if dim % rank_of(scores) != rank_of(scores) - 1 or shape_of(scores)[-1] != items:
         return None
-    if any(len(each.users) > 1 for each in (*between, layer)):
+    if not isinstance(k, int) or not 0 < 16 * k <= items:
+        return None
+    # A scale goes into the layer, since it may be negative, and a rising function after the choice.
+    if any(is_call(node, *_RISING) and node < scaling for node in path for scaling in scalings):
+        return None
+    if argument(path[-1], "bias") and not all(build.constants.issuperset(x.all_input_nodes[1:]) for x in scalings):
+        return None
+    if any(len(each.users) > 1 for each in path):
         raise Miss("its scores are used elsewhere too")
-    for each in scalings:
+    return path
+
+
+def _retrieved(build: Builder, path: list[fx.Node], k: int) -> list[fx.Node]:
+    x, weight, bias = (argument(path[-1], name) for name in ("input", "weight", "bias"))
+    for each in filter(_scales_every_item, path):
         x, bias = (part and build.call(each.target, part, each.args[1]) for part in (x, bias))
-    rows, shape = build.reshape(x, (product(shape_of(x)[:-1]), depth)), (*shape_of(scores)[:-1], k)
+    rows, shape = build.reshape(x, (product(shape_of(x)[:-1]), shape_of(x)[-1])), (*shape_of(path[0])[:-1], k)
 
     def results() -> list[torch.Tensor]:
         return [build.graph.fake(tensor_of(x), (shape_of(rows)[0], k), each) for each in (torch.float32, torch.int64)]
 
     best = build.define_several(fused.retrieval, (rows, weight, bias, k), results)
     values, indices = (build.reshape(build.call(operator.getitem, best, at), shape) for at in range(2))
-    for each in reversed(rising):
-        values = build.call(each.target, values)
+    for each in reversed(path):
+        values = build.call(each.target, values) if is_call(each, *_RISING) else values
     return [values, indices]
+
+
+@top_k.rule(Call(aten.topk.default, "scores", "k", "dim", True))
+def _of_a_layer(build: Builder, node: fx.Node, scores: fx.Node, k: int, dim: int) -> Replacement:
+    return _retrieved(build, path, k) if (path := _path_to_a_layer(build, scores, k, dim)) else None
+
+
+@top_k.rule(Call(aten.topk.default, Call(aten.scatter.value, "scores", "along", "seen", "filler"), "k", "dim", True))
+def _without_some_items(
+    build: Builder, node: fx.Node, scores: fx.Node, along: int, seen: fx.Node, filler: object, k: int, dim: int
+) -> Replacement:
+    """The best k of the others are among the best k + n of all, if n are left out."""
+    count, rank = shape_of(seen)[-1] if rank_of(seen) else 0, rank_of(scores)
+    if not isinstance(filler, int | float) or not filler <= DROWNS_A_SCORE or len(operand(node).users) > 1:
+        return None
+    if not isinstance(count, int) or not isinstance(k, int) or not 0 < count <= _MOST_LEFT_OUT:
+        return None
+    if (along - dim) % rank or shape_of(seen)[:-1] != shape_of(scores)[:-1]:
+        return None
+    if (path := _path_to_a_layer(build, scores, k + count, dim)) is None:
+        return None
+    outside = build.call(aten.ne.Tensor, seen, build.call(aten.clamp.default, seen, 0, shape_of(scores)[-1] - 1))
+    is_inside = build.call(aten.logical_not.default, build.call(aten.any.default, outside))
+    build.call(aten._assert_async.msg, is_inside, f"{BAD_BATCH}an item to leave out is out of range")
+    values, indices = _retrieved(build, path, k + count)
+    pairs = build.reshape(indices, (*shape_of(indices), 1)), build.reshape(seen, (*shape_of(seen)[:-1], 1, count))
+    is_seen = build.call(aten.any.dim, build.call(aten.eq.Tensor, *pairs), rank)
+    best = build.call(aten.topk.default, build.call(aten.where.self, is_seen, build.scalar(filler, values), values), k)
+    values, places = (build.call(operator.getitem, best, at) for at in range(2))
+    return [values, build.call(aten.gather.default, indices, rank - 1, places)]
+
+
+@top_k.rule(Call(aten.slice.Tensor, "layer", "dim", "start", "end", 1))
+def _some_items(build: Builder, node: fx.Node, layer: fx.Node, dim: int, start: object, end: object) -> Replacement:
+    if not _scores_items(build, layer) or len(layer.users) > 1 or dim % rank_of(layer) != rank_of(layer) - 1:
+        return None
+    if not isinstance(start, int) or not isinstance(end, int):
+        return None
+    parts = (each and build.slice(each, 0, start, end) for each in (argument(layer, "weight"), argument(layer, "bias")))
+    return build.call(aten.linear.default, operand(layer, "input"), *parts)
+
+
+@top_k.rule(Call(aten.slice.Tensor, "x", "dim", 0, "k", 1))
+def _first_of_a_sort(build: Builder, node: fx.Node, x: fx.Node, dim: int, k: object) -> Replacement:
+    sort, at = (operand(x), x.args[1]) if is_call(x, operator.getitem) else (x, 1)
+    if not is_call(sort, aten.sort.default, aten.argsort.default) or not isinstance(k, int):
+        return None
+    size, ends = shape_of(x)[dim], [x] if sort is x else sort.users
+    if (argument(sort, "dim") - dim) % rank_of(x) or not isinstance(size, int) or not 0 < k < size:
+        return None
+    if any(user.target is not node.target or user.args[1:] != node.args[1:] for end in ends for user in end.users):
+        return None
+    best = build.call(aten.topk.default, operand(sort), k, dim, argument(sort, "descending"))
+    return build.call(operator.getitem, best, at)
 
 
 @top_k.rule(Call(aten.topk.default, "x", "k", "dim", True, True))
