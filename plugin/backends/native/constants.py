@@ -11,6 +11,7 @@ from recexport.backends.native.views import Fields, dtype_name
 from recexport.files.archive import bytes_of
 from recexport.ir.constants import value_of, weights_behind
 from recexport.ir.nodes import weight_name
+from recexport.ir.rows import Rowwise
 from recexport.ops.native.tensors import is_describable
 from recexport.passes.fold_constants import base_of
 
@@ -39,6 +40,7 @@ class Constants:
         self._numbers: dict[object, int] = {}
         self._values: dict[fx.Node, Any] = {}
         self._fixed: set[str] = set()
+        self.rows_of: dict[fx.Graph, Rowwise] = {}  # the program's graph, and each branch's
 
     def _add(self, key: object, record: Callable[[], Fields]) -> int:
         if key not in self._numbers:

@@ -59,13 +59,13 @@ def _copy_of_view(constants: Constants, name: str, view: torch.Tensor) -> Fields
     return emit.fields()
 
 
-def derivation(constants: Constants, tables: Tables, rows: Rowwise, result: fx.Node) -> Fields | None:
+def derivation(constants: Constants, tables: Tables, result: fx.Node) -> Fields | None:
     """The region that computes `result`, or None if the kernels cannot."""
     if found := constants.view_of_weight(result):
         name, view = found
         is_exact = view.dtype == constants.weights[name].dtype and view.dtype in (torch.float32, torch.bool)
         return _copy_of_view(constants, name, view) if is_exact and view.numel() <= _MOST_ELEMENTS else None
-    if not _has_steps(result, rows):
+    if not _has_steps(result, rows := constants.rows_of[result.graph]):
         return None
     members: dict[fx.Node, None] = {}
 

@@ -102,7 +102,8 @@ class Planner:
             return self._plan(weights)
 
     def _plan(self, weights: dict[str, Tensor]) -> Plan:
-        constants = Constants(weights, lambda known, node: derivation(known, tables, self._schedule.rows, node))
+        constants = Constants(weights, lambda known, node: derivation(known, tables, node))
+        constants.rows_of[self._graph.module.graph] = self._schedule.rows
         tables = Tables(constants)
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             if self._schedule.is_whole:

@@ -36,7 +36,7 @@ struct PackedLinear {
           sum += offset ? load(offset + vector * kLanes) : load(to, lanes);
           store(to, clips ? relu(sum) : sum, lanes);
         };
-        multiply<FusedFp32>(rows, count, start, panel, int(ceil_div(width, kLanes)), finish);
+        multiply<FusedFp32>(ByRows{rows, start}, count, panel, int(ceil_div(width, kLanes)), finish);
       }
     }
   }
