@@ -64,7 +64,7 @@ def _path_to_a_layer(build: Builder, scores: fx.Node, k: object, dim: int) -> li
 def _retrieved(build: Builder, path: list[fx.Node], k: int) -> list[fx.Node]:
     x, weight, bias = (argument(path[-1], name) for name in ("input", "weight", "bias"))
     for each in filter(_scales_every_item, path):
-        x, bias = (part and build.call(each.target, part, each.args[1]) for part in (x, bias))
+        x, bias = (part and build.call_like(each, {operand(each): part}) for part in (x, bias))
     rows, shape = build.reshape(x, (product(shape_of(x)[:-1]), shape_of(x)[-1])), (*shape_of(path[0])[:-1], k)
 
     def results() -> list[torch.Tensor]:
@@ -73,7 +73,7 @@ def _retrieved(build: Builder, path: list[fx.Node], k: int) -> list[fx.Node]:
     best = build.define_several(fused.retrieval, (rows, weight, bias, k), results)
     values, indices = (build.reshape(build.call(operator.getitem, best, at), shape) for at in range(2))
     for each in reversed(path):
-        values = build.call(each.target, values) if is_call(each, *_RISING) else values
+        values = build.call_like(each, {operand(each): values}) if is_call(each, *_RISING) else values
     return [values, indices]
 
 
