@@ -55,6 +55,16 @@ def _with_known_slices(tensor: Tensor, index: Any) -> Any:
     return tuple(items)
 
 
+def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    """As torch defines it, whose own way fixes every size."""
+    if dim is None:
+        return input.reshape(-1).gather(0, indices.reshape(-1))
+    sizes = [b if expression_of(a) == 1 else a for a, b in zip(input.shape, indices.shape, strict=True)]
+    picked = list(sizes)
+    sizes[dim], picked[dim] = input.shape[dim], indices.shape[dim]
+    return input.expand(sizes).gather(dim, (indices % sizes[dim]).expand(picked))
+
+
 class Interception(TorchFunctionMode):
     def __init__(self, on_squeeze: Callable[[sympy.Basic], None]) -> None:
         """`on_squeeze` hears of each varying size that a `squeeze` takes not to be 1."""
@@ -69,6 +79,8 @@ class Interception(TorchFunctionMode):
         try:
             if name in ("squeeze", "squeeze_"):
                 return self._squeeze(func, *args, **(kwargs or {}))
+            if name == "take_along_dim" and "out" not in (kwargs or {}):
+                return _take_along_dim(*args, **(kwargs or {}))
             if func == Tensor.data.__get__:  # type: ignore[attr-defined]
                 return args[0].detach()  # the trace would lose sight of it
             if name in _RECURRENT and not isinstance(args[3], Sequence):

@@ -192,3 +192,10 @@ def test_memory_grows_with_the_tokens(tmp_path):
     )
     # In kilobytes. The scores alone would be 800,000.
     assert long < 15 * max(short, 2000)
+
+
+def test_take_along_dim_leaves_the_batch_free():
+    model = Function(lambda self, x, last: x.take_along_dim(last.view(-1, 1, 1), dim=1))
+    fast = natively(recexport.export(model, (torch.randn(3, 5, DIM), torch.tensor([4, 0, 2]))))
+    batch = torch.randn(2, 5, DIM), torch.tensor([1, -1])
+    torch.testing.assert_close(fast(*batch), model(*batch))
