@@ -6,7 +6,6 @@ import pickle
 import platform
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -39,17 +38,30 @@ def test_eight_threads_get_the_serial_results(name):
         assert_same(list(pool.map(lambda batch: fast(*batch), batches * 20)), serial * 20, rtol=0, atol=0)
 
 
+CALLS = """
+import ctypes, pathlib
+ctypes.CDLL(None).prctl(41, 1, 0, 0, 0)  # PR_SET_THP_DISABLE: the kernel fills huge pages in when it likes
+import torch
+from models import MODELS
+torch.set_num_threads(1)
+case = MODELS["vbe_dlrm"]
+fast, batches = case.export(case.build()).compile(), [case.requests.draw(size, size) for size in range(1, 9)]
+
+def pages_after(calls):
+    for call in range(calls):
+        fast(*batches[call % len(batches)])
+    return int(pathlib.Path("/proc/self/statm").read_text().split()[1])
+
+before, after = pages_after(2000), pages_after(100_000)
+assert after - before < 256, (before, after)
+"""
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_stays_flat_over_100_000_calls():
-    case = MODELS["vbe_dlrm"]
-    fast, batches = case.export(case.build()).compile(), [case.requests.draw(size, size) for size in range(1, 9)]
-
-    def pages_after(calls):
-        for call in range(calls):
-            fast(*batches[call % len(batches)])
-        return int(Path("/proc/self/statm").read_text().split()[1])
-
-    assert -pages_after(2000) + pages_after(100_000) < 256
+    """In a process of its own, whose resident pages are not those that other tests left."""
+    run_python(CALLS)
 
 
 SERVER = """
