@@ -86,6 +86,15 @@ def _bench(command: argparse.ArgumentParser) -> None:
     command.add_argument("--seconds", type=_above_zero(float), default=1.0, metavar="S", help="for each timing")
 
 
+def _triton(command: argparse.ArgumentParser) -> None:
+    command.add_argument("file", metavar="FILE", help="a .pt2 that recexport wrote")
+    again = "a model that is already there gets a new version"
+    command.add_argument("folder", metavar="FOLDER", help=f"the model repository; {again}")
+    command.add_argument("--name", help="the model's name; by default the file's stem")
+    at_once = "calls that run at once; by default one for each CPU of the server"
+    command.add_argument("--instances", type=_above_zero(int), metavar="N", help=at_once)
+
+
 def parser() -> argparse.ArgumentParser:
     top = _Parser(prog="recexport", description="Export a TorchRec model to a fast artifact, and check the result.")
     top.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
@@ -95,6 +104,7 @@ def parser() -> argparse.ArgumentParser:
         ("inspect", _inspect, "describe a file's inputs, tables and graph"),
         ("verify", _verify, "compare a file with its model on edge batches"),
         ("bench", _bench, "time a file at several batch sizes"),
+        ("triton", _triton, "write a model repository for Triton Inference Server"),
         ("doctor", None, "check that torch, FBGEMM, TorchRec, the native library and TensorRT fit together"),
     ):
         command = commands.add_parser(
