@@ -271,6 +271,15 @@ class ColumnReader:
         for column in columns:
             column.names = [name for name in column.names if claims[name] == 1 or name in column.own]
 
+    def column_names(self) -> dict[str, bool]:
+        """Each name that a request by column may use, and whether its entries are bags."""
+        return {
+            name: isinstance(argument, _Jagged)
+            for argument in self._arguments
+            for column in argument.columns
+            for name in column.names
+        }
+
     def __call__(self, columns: object) -> list[np.ndarray]:
         request = _Request(columns)
         return [array for argument in self._arguments for array in argument.read(request)]

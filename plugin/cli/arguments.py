@@ -86,6 +86,17 @@ def _bench(command: argparse.ArgumentParser) -> None:
     command.add_argument("--seconds", type=_above_zero(float), default=1.0, metavar="S", help="for each timing")
 
 
+def _predict(command: argparse.ArgumentParser) -> None:
+    command.add_argument("file", metavar="FILE", help="a .pt2 that recexport wrote")
+    command.add_argument("requests", metavar="REQUESTS", help="a .parquet, .jsonl or .ndjson file, one sample a row")
+    beside = "by default NAME.predictions.SUFFIX, beside REQUESTS"
+    command.add_argument("-o", "--output", metavar="FILE", help=f"the file to write, of any of those kinds; {beside}")
+    copied = "columns to copy to the output, such as ids"
+    command.add_argument("--keep", nargs="+", action="extend", default=[], metavar="COLUMN", help=copied)
+    rows = "the most rows in one call (default: 1024)"
+    command.add_argument("--batch", type=_above_zero(int), default=1024, metavar="N", help=rows)
+
+
 def _triton(command: argparse.ArgumentParser) -> None:
     command.add_argument("file", metavar="FILE", help="a .pt2 that recexport wrote")
     again = "a model that is already there gets a new version"
@@ -104,6 +115,7 @@ def parser() -> argparse.ArgumentParser:
         ("inspect", _inspect, "describe a file's inputs, tables and graph"),
         ("verify", _verify, "compare a file with its model on edge batches"),
         ("bench", _bench, "time a file at several batch sizes"),
+        ("predict", _predict, "score a Parquet or JSON Lines file"),
         ("triton", _triton, "write a model repository for Triton Inference Server"),
         ("doctor", None, "check that torch, FBGEMM, TorchRec, the native library and TensorRT fit together"),
     ):

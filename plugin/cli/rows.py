@@ -1,0 +1,146 @@
+"""A Parquet or JSON Lines file of requests, read a chunk of rows at a time."""
+
+import contextlib
+import json
+import os
+from collections import Counter
+from collections.abc import Collection, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from tqdm import tqdm
+
+from recexport.batch.cells import Cells
+from recexport.cli.console import CommandError
+
+ABSENT = object()  # the cell of a line that lacks a column which other lines have
+
+
+def is_parquet(path: str) -> bool:
+    """Tell the two kinds apart by suffix, and refuse any other."""
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix not in (".parquet", ".jsonl", ".ndjson"):
+        raise CommandError(f"{path}: the name must end in .parquet for Parquet, or in .jsonl or .ndjson for JSON Lines")
+    return suffix == ".parquet"
+
+
+def listed(cells: Cells) -> list[Any]:
+    return cells if isinstance(cells, list) else cells.to_pylist()
+
+
+@dataclass
+class Chunk:
+    """Some rows of a file, by column."""
+
+    path: str
+    unit: str  # "line" or "row"
+    numbers: Sequence[int]  # each row's place in the file, from 1
+    columns: dict[str, Cells]  # of those that were asked for
+    others: Collection[str]  # names that the file also has, to suggest for a missing one
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def take(self, rows: Sequence[int]) -> "Chunk":
+        columns = {
+            name: [cells[at] for at in rows] if isinstance(cells, list) else cells.take(list(rows))
+            for name, cells in self.columns.items()
+        }
+        return Chunk(self.path, self.unit, [self.numbers[at] for at in rows], columns, self.others)
+
+    def refusal(self, at: int, column: str | None, why: str) -> CommandError:
+        where = f"{self.path}, {self.unit} {self.numbers[at]}" + f", column {column!r}" * (column is not None)
+        return CommandError(f"{where}: {why}")
+
+    def kept(self, name: str) -> Cells:
+        """A column that goes to the output, which every row must have."""
+        cells = self.columns.get(name, [ABSENT])
+        if isinstance(cells, list) and ABSENT in cells:
+            raise self.refusal(cells.index(ABSENT), name, "it is missing, and --keep names it")
+        return cells
+
+
+class ParquetRows:
+    def __init__(self, path: str, file: BinaryIO, wanted: Collection[str]) -> None:
+        self.path = path
+        with self._reading():
+            # Without a buffer, a whole row group's bytes would be read at once.
+            self._file = pq.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True)
+            self.schema = self._file.schema_arrow
+        self._names = [name for name in self.schema.names if name in wanted]
+        if repeated := [name for name, copies in Counter(self._names).items() if copies > 1]:
+            raise CommandError(f"{path} has several columns named {repeated[0]!r}")
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (pa.ArrowException, OSError) as error:
+            raise CommandError(f"{self.path} cannot be read as Parquet: {error}") from error
+
+    def chunks(self, size: int, doing: str) -> Generator[Chunk, None, None]:
+        total, first, others = self._file.metadata.num_rows, 1, self.schema.names
+        with tqdm(desc=doing, total=total, unit=" rows", unit_scale=True, **_pace()) as bar, self._reading():
+            for batch in self._file.iter_batches(min(size, total or 1), columns=self._names, use_threads=False):
+                columns = {name: batch.column(name) for name in self._names}
+                yield Chunk(self.path, "row", range(first, first := first + len(batch)), columns, others)
+                bar.update(len(batch))
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(row := dict(pairs)) != len(pairs):
+        raise ValueError(f"{Counter(name for name, _ in pairs).most_common(1)[0][0]!r} is given more than once")
+    return row
+
+
+class JsonRows:
+    """Lines go through `json`. Arrow's reader needs one type for each column, and does not count lines."""
+
+    def __init__(self, path: str, file: BinaryIO, wanted: Collection[str]) -> None:
+        self.path, self._file, self._wanted = path, file, set(wanted)
+        self._decode = json.JSONDecoder(object_pairs_hook=_without_repeats).decode
+
+    def _row(self, line: bytes, number: int) -> dict[str, Any] | None:
+        """None stands for a blank line."""
+        try:
+            if not (text := line.decode("utf-8-sig").rstrip()):
+                return None
+            if isinstance(row := self._decode(text), dict):
+                return row
+            why = "each line must be one JSON object, with a key for each column"
+        except UnicodeDecodeError:
+            why = "it is not UTF-8 text"
+        except json.JSONDecodeError as error:
+            why = f"it is not one JSON object: {error.msg.removesuffix(' at')} at character {error.pos + 1}"
+        except RecursionError:
+            why = "it is nested too deeply"
+        except ValueError as error:
+            why = str(error)
+        raise CommandError(f"{self.path}, line {number}: {why}")
+
+    def _chunk(self, rows: dict[int, dict[str, Any]]) -> Chunk:
+        names = set[str]().union(*rows.values())
+        columns = {name: [row.get(name, ABSENT) for row in rows.values()] for name in sorted(names & self._wanted)}
+        return Chunk(self.path, "line", list(rows), columns, names)
+
+    def chunks(self, size: int, doing: str) -> Generator[Chunk, None, None]:
+        self._file.seek(0)
+        rows: dict[int, dict[str, Any]] = {}
+        with tqdm(desc=doing, total=os.path.getsize(self.path), unit="B", unit_scale=True, **_pace()) as bar:
+            for number, line in enumerate(self._file, 1):
+                if (row := self._row(line, number)) is not None:
+                    rows[number] = row
+                if len(rows) == size:
+                    yield self._chunk(rows)
+                    rows = {}
+                    bar.update(self._file.tell() - bar.n)
+            if rows:
+                yield self._chunk(rows)
+            bar.update(self._file.tell() - bar.n)
+
+
+def _pace() -> dict[str, float]:
+    """A log keeps each drawing of the bar, so it gets few."""
+    return {} if os.isatty(2) else {"mininterval": 30, "maxinterval": 60}
