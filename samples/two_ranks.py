@@ -57,7 +57,7 @@ def train(rank, scratch, output):
     expected = dmp.eval()(*request)
     program = recexport.export(dmp, batch(2))  # every rank calls it, and rank 0 gets the program
     if program is not None:
-        program.save(output)
+        program.compile().save(output)  # compiled, so that a Predictor opens it
         error = (recexport.load(output)(*request) - expected).abs().max()
         print(f"Live job to {output}: it differs from the sharded model by at most {error:.1e}", flush=True)
     dist.destroy_process_group()

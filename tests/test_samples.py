@@ -1,6 +1,7 @@
 """The samples, run as their users run them."""
 
 import contextlib
+import http.client
 import importlib
 import json
 import os
@@ -10,8 +11,6 @@ import socket
 import subprocess
 import sys
 import time
-import urllib.error
-import urllib.request
 import zipfile
 from pathlib import Path
 
@@ -82,61 +81,126 @@ def test_two_ranks(tmp_path):
     assert live < 1e-5
     assert 0 < quantized < 1e-2
     assert [path.name for path in tmp_path.iterdir()] == ["two_ranks.pt2"]
+    assert recexport.Predictor(tmp_path / "two_ranks.pt2").schema["outputs"][0]["name"] == "output"
+    bodies = re.findall(r"-d '(.*)'", (SAMPLES / "serve_http.py").read_text())
+    with Server(tmp_path / "two_ranks.pt2") as server:
+        by_column, nested = (server.post(body.encode())[1] for body in bodies)
+    assert by_column["output"] == nested["scores"]
 
 
-@contextlib.contextmanager
-def serving(path):
-    """Yields a function from a request to its status and its answer."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    client, log = urllib.request.build_opener(urllib.request.ProxyHandler({})), path.with_suffix(".log")
+class Server:
+    """serve_http.py, on a free port."""
 
-    def post(body):
-        headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"http://127.0.0.1:{port}/predict", json.dumps(body).encode(), headers)
-        try:
-            with client.open(request, timeout=120) as response:
-                return response.status, json.load(response)
-        except urllib.error.HTTPError as refusal:
-            return refusal.code, json.load(refusal)
+    def __init__(self, path, *flags):
+        pytest.importorskip("fastapi")
+        pytest.importorskip("uvicorn")
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self.port = probe.getsockname()[1]
+        self.log = path.with_suffix(f".{self.port}.log")
+        command = [sys.executable, SAMPLES / "serve_http.py", path, "--port", str(self.port), *flags]
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(command, cwd=path.parent, stdout=log, stderr=log, start_new_session=True)
 
-    command = [sys.executable, SAMPLES / "serve_http.py", path, "--port", str(port)]
-    with log.open("w") as stream:
-        server = subprocess.Popen(command, cwd=path.parent, stdout=stream, stderr=stream, start_new_session=True)
-    try:
-        deadline = time.monotonic() + 600
-        while True:
-            with contextlib.suppress(OSError), client.open(f"http://127.0.0.1:{port}/health", timeout=10):
-                break
-            assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-3000:]
-            time.sleep(0.5)
-        yield post
-    finally:
+    def __enter__(self):
+        with contextlib.ExitStack() as on_failure:
+            on_failure.push(self)
+            deadline = time.monotonic() + 300
+            while True:
+                with contextlib.suppress(OSError):
+                    assert self.ask("GET", "/health") == (200, b"ok")
+                    on_failure.pop_all()
+                    return self
+                assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()[-3000:]
+                time.sleep(0.1)
+
+    def __exit__(self, *_):
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)  # the server and its workers
-        server.wait()
+            os.killpg(self.process.pid, signal.SIGKILL)  # the server and its workers
+        self.process.wait()
+
+    def ask(self, *request):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)) as connection:
+            connection.request(*request)
+            response = connection.getresponse()
+            return response.status, response.read()
+
+    def post(self, body, kind="application/json"):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        status, answer = self.ask("POST", "/predict", body, {"Content-Type": kind} if kind else {})
+        return status, json.loads(answer)
+
+
+GOOD = {"dense_features": [[0.5] * WIDTH, [1] * WIDTH], "user": [[7], [8]], "item": [[1, 2], []], "tags": [[], [4]]}
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """A folder with a DLRM, compiled and not, and its scores for GOOD."""
+    folder, model = tmp_path_factory.mktemp("served"), MODELS["dlrm"].build()
+    program = MODELS["dlrm"].export(model)
+    program.save(folder / "program.pt2")
+    program.compile().save(folder / "model.pt2")
+    scores = model(torch.tensor(GOOD["dense_features"]), kjt_of({key: GOOD[key] for key in KEYS}))
+    return folder, [[pytest.approx(score, abs=1e-4)] for (score,) in scores.tolist()]
 
 
 @pytest.mark.slow
-def test_serve_http(tmp_path):
-    pytest.importorskip("litserve")
-    model = MODELS["dlrm"].build()
-    program = MODELS["dlrm"].export(model)
-    program.compile().save(tmp_path / "model.pt2")
-    dense, good = torch.randn(2, WIDTH), {key: [[1, 2], [at]] for at, key in enumerate(reversed(KEYS))}
-    bad = good | {"item": [[], [999]]}
-    with pytest.raises(recexport.InputError, match="999") as refusal:
-        program(dense, kjt_of(bad))
+@pytest.mark.parametrize("name", ["model.pt2", "program.pt2"])
+def test_serve_http_answers_both_forms(served, name):
+    folder, scores = served
+    nested = {"dense": GOOD["dense_features"], "sparse": {key: GOOD[key] for key in reversed(KEYS)}}
+    with Server(folder / name) as server:
+        assert server.post(GOOD, "Application/JSON; charset=utf-8") == (200, {"output": scores})
+        assert server.post(nested) == (200, {"scores": scores})
+        if sys.platform == "linux":
+            assert ("libtorch" in Path(f"/proc/{server.process.pid}/maps").read_text()) == (name == "program.pt2")
 
-    with serving(tmp_path / "model.pt2") as post:
-        assert post({"dense": dense.tolist(), "sparse": bad}) == (400, {"detail": str(refusal.value)})
-        for sparse in (good | {"item": [[1]]}, good | {"item": [[1.5], []]}, good | {"item": [[2**70], []]}, {}, 3):
-            assert post({"dense": dense.tolist(), "sparse": sparse})[0] == 400
-        assert post({})[0] == 400
-        status, answer = post({"dense": dense.tolist(), "sparse": good})
-    assert status == 200
-    torch.testing.assert_close(torch.tensor(answer["scores"]), model(dense, kjt_of(good)), rtol=1e-4, atol=1e-5)
+
+@pytest.mark.slow
+def test_serve_http_answers_a_malformed_request_with_a_400(served):
+    folder, scores = served
+    text = json.dumps(GOOD).encode()
+    bodies = [b"", b"{", text[:-1], text + b"x", b"\xff" + text, text.decode().encode("utf-16"), b"[" * 100_000]
+    numbers = [b"NaN", b"-Infinity", b"1e999", b"1e39", b"9" * 400, b"9" * 5000, b"null", b'"\\ud800"']
+    bodies += [text.replace(b"0.5", number, 1) for number in (*numbers, b"[" * 500 + b"]" * 500)]
+    bodies += [None, 3, "text", [GOOD], {}, {name: [] for name in GOOD}, GOOD | {"dense_features": [[1], [2]]}]
+    for item in (None, 3, "ab", {}, [[1]], *([[id], []] for id in (-1, 999, 1.5, 2**70, True, "1", None, [1], {}))):
+        bodies += [GOOD | {"item": item}, {"dense": GOOD["dense_features"], "sparse": GOOD | {"item": item}}]
+    bodies += [{"dense": GOOD["dense_features"], "sparse": sparse} for sparse in ({}, 3, [], None)]
+    bodies += [GOOD | {"sparse_features_values": [1], "sparse_features_lengths": [9, -8, 0, 0, 0, 0]}]
+    with Server(folder / "model.pt2") as server:
+        assert [str(body)[:200] for body in bodies if server.post(body)[0] != 400] == []
+        assert [server.post(GOOD, kind)[0] for kind in (None, "text/plain", "multipart/form-data")] == [400] * 3
+        assert "column 'item', sample 1: id 999" in server.post(GOOD | {"item": [[], [999]]})[1]["detail"]
+        assert server.post(GOOD) == (200, {"output": scores})
+    assert "Traceback" not in server.log.read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
+def test_serve_http_leaves_nothing_after_sigterm(served, workers):
+    psutil = pytest.importorskip("psutil")
+
+    def is_alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    with Server(served[0] / "model.pt2", "--workers", str(workers)) as server, socket.socket() as stalled:
+        stalled.connect(("127.0.0.1", server.port))
+        stalled.sendall(b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{")
+        assert server.post(GOOD)[0] == 200
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        assert len(children) >= workers if workers > 1 else not children
+        server.process.terminate()
+        server.process.wait(60)
+        deadline = time.monotonic() + 5  # multiprocessing's resource tracker ends just after its parent
+        while any(map(is_alive, children)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert list(filter(is_alive, children)) == []
+        with pytest.raises(ConnectionRefusedError):
+            server.ask("GET", "/health")
 
 
 @pytest.mark.slow
