@@ -77,6 +77,8 @@ def _score(options: argparse.Namespace, output: str, stack: contextlib.ExitStack
 
 
 def run(options: argparse.Namespace) -> Outcome:
+    if os.path.isdir(options.requests):
+        raise CommandError(f"{options.requests} is a folder, and predict reads one file: run it on each part")
     output = _output_of(options)
     try:
         with _unwinding_on_sigterm(), contextlib.ExitStack() as stack:

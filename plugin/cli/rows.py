@@ -113,7 +113,8 @@ class JsonRows:
         except UnicodeDecodeError:
             why = "it is not UTF-8 text"
         except json.JSONDecodeError as error:
-            why = f"it is not one JSON object: {error.msg.removesuffix(' at')} at character {error.pos + 1}"
+            near = error.doc[max(0, error.pos - 20) : error.pos + 20]
+            why = f"each line must be one JSON object. {error.msg}: character {error.pos + 1}, near {near!r}"
         except RecursionError:
             why = "it is nested too deeply"
         except ValueError as error:

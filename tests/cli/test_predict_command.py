@@ -118,6 +118,8 @@ def test_the_output_goes_beside_the_requests_and_never_over_them(predict, export
     assert "would replace the model" in predict("in.jsonl -o link.jsonl", 1)
     assert "must end in .parquet" in predict("in.jsonl -o out.csv", 1)
     assert "gone.jsonl: No such file" in predict("gone.jsonl", 1)
+    os.mkdir("parts.parquet")
+    assert "run it on each part" in predict("parts.parquet", 1)
 
 
 def loosely(at, row):
@@ -183,7 +185,7 @@ def test_a_bad_row_is_named_and_the_old_output_stays(predict, name, cell, why):
 @pytest.mark.parametrize(
     ("line", "why"),
     [
-        (b'{"user": [1', "not one JSON object"),
+        (b'{"user": [1', """character 12, near '{"user": [1'"""),
         (b"[1]", "must be one JSON object"),
         (b'{"note": "\xe9"}', "not UTF-8"),
         (b'{"user": 1, "user": 2}', "'user' is given more than once"),
