@@ -13,7 +13,7 @@ STAMP := $(VENV)/.recexport-$(STACK)-$(firstword $(shell pwd | cksum))
 
 LIBRARY := ops/native/librecexport.so
 
-.PHONY: setup demo test test-core test-gpu test-arm sanitize fuzz lint bench
+.PHONY: setup demo triton serve test test-core test-gpu test-arm sanitize fuzz lint bench
 
 setup: $(STAMP) $(LIBRARY)
 
@@ -29,7 +29,18 @@ $(STAMP): pyproject.toml setup.py packaging/cpu/setup.py Makefile
 demo: setup
 	$(BIN)/python samples/demo.py
 
-test: setup
+# NVIDIA's wheel of PyTriton holds Triton Inference Server 2.51. Its own needs would clash with ours, so it lies apart.
+TRITON := build/triton/pytriton/tritonserver
+triton: $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(TRITON)/backends/python/triton_python_backend_stub)
+
+$(TRITON)/backends/python/triton_python_backend_stub: | $(STAMP)
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target build/triton nvidia-pytriton==0.7.0
+	cp $(TRITON)/python_backend_stubs/$$($(BIN)/python -c "import sys; print(*sys.version_info[:2], sep='.')")/* $(@D)
+
+serve: setup triton
+	$(BIN)/python samples/triton_server.py
+
+test: setup triton
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 test-core: setup

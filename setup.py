@@ -1,4 +1,4 @@
-"""Builds the C library with the package. pyproject.toml has everything else."""
+"""Builds the C library and the back end for Triton with the package. pyproject.toml has everything else."""
 
 import os
 import sys
@@ -36,7 +36,7 @@ class BuildLibrary(build_ext):
         self.spawn([*cmake, "--build", str(folder), "--parallel", str(os.cpu_count() or 1)])
         target = Path(self.get_ext_fullpath(extension.name))
         target.parent.mkdir(parents=True, exist_ok=True)
-        self.copy_file(str(next(folder.glob("librecexport.*"))), str(target))
+        self.copy_file(str(next(folder.glob(f"{target.stem}.*"))), str(target))
 
 
 class AnyPython(bdist_wheel):
@@ -45,7 +45,8 @@ class AnyPython(bdist_wheel):
 
 
 sources = [str(path) for pattern in ("CMakeLists.txt", "*/*.cpp", "*/*.h") for path in sorted(SOURCE.glob(pattern))]
+libraries = ["librecexport", *["libtriton_recexport"] * (sys.platform == "linux")]
 setup(
-    ext_modules=[Extension("recexport.ops.native.librecexport", sources)],
+    ext_modules=[Extension(f"recexport.ops.native.{name}", sources) for name in libraries],
     cmdclass={"build_ext": BuildLibrary, "bdist_wheel": AnyPython},
 )

@@ -26,6 +26,7 @@ LAYERS = [
     {"capture"},
     {"exporting", "training", "verification", "testing", "dynamo"},
     {"__init__"},
+    {"triton_server"},
     {"cli", "__main__"},
 ]
 LAYER_OF = {part: number for number, layer in enumerate(LAYERS) for part in layer}

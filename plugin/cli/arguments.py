@@ -102,7 +102,7 @@ def _triton(command: argparse.ArgumentParser) -> None:
     again = "a model that is already there gets a new version"
     command.add_argument("folder", metavar="FOLDER", help=f"the model repository; {again}")
     command.add_argument("--name", help="the model's name; by default the file's stem")
-    at_once = "calls that run at once; by default one for each CPU of the server"
+    at_once = "calls that run at once; by default 1"
     command.add_argument("--instances", type=_above_zero(int), metavar="N", help=at_once)
 
 

@@ -1,6 +1,7 @@
 """Random tables, graphs and corruptions."""
 
 import functools
+import tempfile
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ from batches import KEYS, Requests, assert_same, kjt_of
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
 from hypothesis import given
 from hypothesis import strategies as st
+from merging import assert_as_alone, flat_request
 from models import DIM, MODELS, Apply, bag_collection, randomized, sequence_collection
 from natively import natively
 from random_programs import examples
@@ -129,7 +131,12 @@ def test_each_pass_leaves_a_random_graphs_results_unchanged(steps, variable):
         with mock.patch.object(Runner, "run", checked):
             fuse(graph, program._schema.shared_rows)
         assert_same(program.portable()(*batch), want, **tolerance)
-        assert_same(natively(program)(*batch), want, **tolerance)
+        assert_same((fast := natively(program))(*batch), want, **tolerance)
+    if "In torch" not in fast.explain():
+        with tempfile.NamedTemporaryFile() as file:
+            fast.save(file.name)
+            predictor = recexport.Predictor(file.name)
+        assert_as_alone(predictor, [flat_request(program, *requests.draw(size, size)) for size in (1, 4, 2, 9)])
 
 
 @functools.cache

@@ -106,6 +106,21 @@ RECEXPORT_API recexport_status recexport_run(const recexport_model* model, const
                                              int32_t threads);
 RECEXPORT_API void recexport_free(void* data);
 
+/* Takes the answer to request number `request`, which ran in one call of `together` requests. The outputs last until it
+ * returns. After a failure they are NULL, and recexport_last_error() has the message. */
+typedef void (*recexport_answer)(void* context, size_t request, size_t together, recexport_status status,
+                                 const recexport_tensor* outputs);
+
+/* Answers several requests, whose inputs follow each other in `inputs`, `input_count` for each. They run as one call
+ * where the plan proves that samples are independent, and else one by one. Either way each gets the outputs or the
+ * failure that recexport_run would give it.
+ *
+ * It calls `answer` on this thread, once for each request and in any order. If it fails itself, it has answered none.
+ */
+RECEXPORT_API recexport_status recexport_run_many(const recexport_model* model, const recexport_input* inputs,
+                                                  size_t input_count, size_t request_count, int32_t threads,
+                                                  recexport_answer answer, void* context);
+
 /* Makes all of the changes or none. A call in flight sees all of the old values or all of the new. The values are
  * copied, and the file is never written. */
 RECEXPORT_API recexport_status recexport_update(recexport_model* model, const recexport_change* changes, size_t count);

@@ -90,6 +90,7 @@ struct Panel {
   const float* words;
   int64_t stride, depth;
   int64_t following = 0;  // words after these that will be multiplied next
+  int64_t apart = 0;      // words to the panel beside it, for a block that is wider than one
 };
 
 // The left operand, as an address for each of its rows. They are read from `start` on.
@@ -117,12 +118,22 @@ struct ByColumns {
   }
 };
 
-// `finish(row, vector, sum)` gets each vector of left[first...] x panel.
-template <class Math, int Rows, int Vectors, class Left, class Finish>
-ALWAYS_INLINE void multiply_block(Left whole, int64_t first, Panel panel, const Finish& finish) {
-  // A small block keeps several sets of sums, or each addition would wait for the one before.
-  constexpr int kSets = Rows * Vectors <= 2 ? 4 : Rows * Vectors <= 4 ? 2 : 1;
+struct FromZero {};
+
+// `finish(row, vector, sum)` gets each vector of left[first...] x panel. Given `start(row, vector)`, each sum starts
+// from that and takes its terms in order, so that it rounds alike in a block of any size.
+template <class Math, int Rows, int Vectors, class Left, class Finish, class Start = FromZero>
+ALWAYS_INLINE void multiply_block(Left whole, int64_t first, Panel panel, const Finish& finish,
+                                  const Start& start = {}) {
+  constexpr bool kIsOrdered = !std::is_same_v<Start, FromZero>;
+  // Else a small block keeps several sets of sums, or each addition would wait for the one before.
+  constexpr int kSets = kIsOrdered ? 1 : Rows * Vectors <= 2 ? 4 : Rows * Vectors <= 4 ? 2 : 1;
   typename Math::Sum sums[kSets][Rows][Vectors] = {};
+  if constexpr (kIsOrdered) {
+    UNROLL
+    for (int at = 0; at < Rows * Vectors; ++at)
+      sums[0][at / Vectors][at % Vectors] = start(first + at / Vectors, at % Vectors);
+  }
   const auto left = whole.template block<Rows>(first);
   const float* right = panel.words;
   // Each block of rows fetches its share of the next panel, a cache line for each step.
@@ -132,7 +143,7 @@ ALWAYS_INLINE void multiply_block(Left whole, int64_t first, Panel panel, const 
   const auto step = [&](int set, int64_t k) __attribute__((always_inline)) {
     Floats b[Vectors];
     UNROLL
-    for (int v = 0; v < Vectors; ++v) b[v] = load(right + v * kLanes);
+    for (int v = 0; v < Vectors; ++v) b[v] = load(right + v / kPanelVectors * panel.apart + v % kPanelVectors * kLanes);
     UNROLL
     for (int r = 0; r < Rows; ++r) {
       const Floats a = Math::kPacked == 1 ? splat(*left(r, k)) : Floats(read<std::uint32_t>(left(r, k)) + Words{});
@@ -163,23 +174,37 @@ ALWAYS_INLINE void multiply_block(Left whole, int64_t first, Panel panel, const 
   }
 }
 
-template <class Math, int Vectors, class Left, class Finish>
-__attribute__((noinline)) void multiply_rows(Left left, int64_t count, Panel panel, const Finish finish) {
+template <class Math, int Vectors, class Left, class Finish, class Start>
+__attribute__((noinline)) void multiply_rows(Left left, int64_t count, Panel panel, const Finish finish,
+                                             const Start start) {
   constexpr int kRows = Vectors == kPanelVectors ? Math::kRows : 8;
   int64_t row = 0;
-  // Two blocks of four keep the multipliers busier than one of six and one of two.
-  for (; kRows > 4 && count - row >= kRows && (kRows == 8 || count - row != 8); row += kRows) {
-    multiply_block<Math, kRows, Vectors>(left, row, panel, finish);
+  const auto block = [&](auto rows) __attribute__((always_inline)) {
+    multiply_block<Math, rows(), Vectors>(left, row, panel, finish, start), row += rows();
+  };
+  // Two blocks of four keep the multipliers busier than one of six and one of two. Ordered sums take as long for one
+  // row as for four, so they have blocks of three and five too.
+  constexpr bool kIsOrdered = !std::is_same_v<Start, FromZero>;
+  const auto is_awkward = [](int64_t left_over) { return left_over == 8 || (kIsOrdered && left_over == 7); };
+  while (kRows > 4 && count - row >= kRows && (kRows == 8 || !is_awkward(count - row))) {
+    block(std::integral_constant<int, kRows>());
   }
-  for (; count - row >= 4; row += 4) multiply_block<Math, 4, Vectors>(left, row, panel, finish);
-  if (count - row >= 2) multiply_block<Math, 2, Vectors>(left, row, panel, finish), row += 2;
-  if (count > row) multiply_block<Math, 1, Vectors>(left, row, panel, finish);
+  if constexpr (kIsOrdered) {
+    if (count - row == 5) block(std::integral_constant<int, 5>());
+  }
+  while (count - row >= 4) block(std::integral_constant<int, 4>());
+  if constexpr (kIsOrdered) {
+    if (count - row == 3) block(std::integral_constant<int, 3>());
+  }
+  if (count - row >= 2) block(std::integral_constant<int, 2>());
+  if (count > row) block(std::integral_constant<int, 1>());
 }
 
-template <class Math, int Most = kPanelVectors, class Left, class Finish>
-ALWAYS_INLINE void multiply(Left left, int64_t count, Panel panel, int vectors, const Finish& finish) {
-  if (vectors == Most) return multiply_rows<Math, Most>(left, count, panel, finish);
-  if constexpr (Most > 1) multiply<Math, Most - 1>(left, count, panel, vectors, finish);
+template <class Math, int Most = kPanelVectors, class Left, class Finish, class Start = FromZero>
+ALWAYS_INLINE void multiply(Left left, int64_t count, Panel panel, int vectors, const Finish& finish,
+                            const Start& start = {}) {
+  if (vectors == Most) return multiply_rows<Math, Most>(left, count, panel, finish, start);
+  if constexpr (Most > 1) multiply<Math, Most - 1>(left, count, panel, vectors, finish, start);
 }
 
 ALWAYS_INLINE float dot(const float* a, const float* b, int64_t count) {

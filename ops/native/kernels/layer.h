@@ -1,4 +1,6 @@
 // The product of some rows with packed weights, with a bias, an addend and a ReLU fused in.
+//
+// Every way through it adds a row's terms in the same order, so that no result depends on the rest of its batch.
 #pragma once
 
 #include "packing.h"
@@ -72,17 +74,12 @@ struct Layer : Packed {
       for (int r = 0; r < 4; ++r) from[r] = rows.in[std::min(first + r, rows.count - 1)];
       for (int64_t n = 0; n < outputs; ++n) {
         const float* const own = weights.as<float>() + n * inputs;
-        Floats found;
-        if (first + 1 == rows.count) {
-          found = splat(dot(from[0], own, inputs));
-        } else {
-          Floats sums[4] = {};
-          for_each_vector(inputs, [&](int64_t at, int lanes) {
-            UNROLL
-            for (int r = 0; r < 4; ++r) sums[r] += load(from[r] + at, lanes) * load(own + at, lanes);
-          });
-          found = four_sums(sums);
-        }
+        Floats sums[4] = {};
+        for_each_vector(inputs, [&](int64_t at, int lanes) {
+          UNROLL
+          for (int r = 0; r < 4; ++r) sums[r] += load(from[r] + at, lanes) * load(own + at, lanes);
+        });
+        const Floats found = four_sums(sums);
         for (int64_t row = first; row < std::min(first + 4, rows.count); ++row) {
           const float sum = found[row - first] + bias.as<float>()[n] + (rows.addend ? rows.addend[row][n] : 0.f);
           rows.out[row][n] = rectifies && sum < 0.f ? 0.f : sum;
@@ -132,12 +129,37 @@ struct Layer : Packed {
   template <class Math>
   void product(const LayerRows& rows, const Team& team, int64_t first_panel = 0) const {
     share_outputs(team, ceil_div(outputs, kPanelWidth) - first_panel, [&](int64_t first, int64_t end) {
-      for (int64_t panel = first_panel + first; panel < first_panel + end; ++panel) {
-        const int64_t column = panel * kPanelWidth;
+      int64_t column = (first_panel + first) * kPanelWidth;
+      const int64_t last = std::min(outputs, (first_panel + end) * kPanelWidth);
+      if constexpr (Math::kPacked != 4) {
+        if (rows.count == 1)
+          column = product_of_few<Math, 1, 4>(rows, product_of_few<Math, 1, 8>(rows, column, last), last);
+        if (rows.count == 2) column = product_of_few<Math, 2, 4>(rows, column, last);
+      }
+      for (; column < last; column += kPanelWidth) {
         const bool is_whole = column + kPanelWidth <= outputs || outputs % kLanes == 0;
         is_whole ? product_with_panel<Math, true>(rows, column) : product_with_panel<Math, false>(rows, column);
       }
     });
+  }
+
+  // So few rows keep the multipliers busy only with several panels at once. Returns the first column that is left.
+  template <class Math, int Rows, int Vectors>
+  int64_t product_of_few(const LayerRows& rows, int64_t column, int64_t last) const {
+    const int64_t depth = ceil_div(inputs, Math::kPacked);
+    const Floats floor = splat(rectifies ? 0.f : -INFINITY);
+    for (; column + Vectors * kLanes <= last; column += Vectors * kLanes) {
+      multiply_block<Math, Rows, Vectors>(
+          ByRows{rows.in}, 0, {weights.as<float>() + column * depth, kPanelWidth, depth, 0, depth * kPanelWidth},
+          [&](int64_t row, int v, Floats sum) { store(rows.out[row] + column + v * kLanes, larger(floor, sum)); },
+          [&](int64_t row, int v) { return first_term(rows, row, column + v * kLanes); });
+    }
+    return column;
+  }
+
+  ALWAYS_INLINE Floats first_term(const LayerRows& rows, int64_t row, int64_t column) const {
+    const Floats own = load(bias.as<float>() + column);
+    return rows.addend ? own + load(rows.addend[row] + column) : own;
   }
 
   // Judged by a few of the rows.
@@ -166,9 +188,7 @@ struct Layer : Packed {
           multiply_nonzeros(
               nonzeros, panels, inputs * kPanelWidth, next,
               [&](int64_t row, int64_t at) {
-                if (start) return load(rows.out[row] + column + at);
-                return load(bias.as<float>() + column + at) +
-                       (rows.addend ? load(rows.addend[row] + column + at) : Floats{});
+                return start ? load(rows.out[row] + column + at) : first_term(rows, row, column + at);
               },
               [&](int64_t row) { return rows.out[row] + column; }, floor);
         }
@@ -197,18 +217,21 @@ struct Layer : Packed {
         if (Math::kPacked == 4) factors[v] = load(scales.as<float>() + column + v * kLanes);
         if (Math::kOffset && is_first) excess[v] = float(Math::kOffset) * load(sums.as<float>() + column + v * kLanes);
       }
-      multiply<Math>(ByRows{rows.in, start}, rows.count, panel, vectors,
-                     [=](int64_t row, int v, typename Math::Sum sum) {
-                       const int64_t at = column + v * kLanes;
-                       const int lanes = IsWhole ? kLanes : lanes_at(v * kLanes, width);
-                       Floats result;
-                       if constexpr (Math::kPacked != 4) result = sum + offsets[v];
-                       else if constexpr (Math::kOffset)
-                         result = (to_floats(sum) - excess[v]) * (row_scales[row] * factors[v]) + offsets[v];
-                       else result = to_floats(sum) * (row_scales[row] * factors[v]) + offsets[v];
-                       if (plus) result += load(plus[row] + at, lanes);
-                       store(to[row] + at, larger(splat(floor), result), lanes);
-                     });
+      const auto lanes_of = [=](int v) { return IsWhole ? kLanes : lanes_at(v * kLanes, width); };
+      const auto so_far = [=](int64_t row, int v) {
+        return plus ? offsets[v] + load(plus[row] + column + v * kLanes, lanes_of(v)) : offsets[v];
+      };
+      const auto keep = [=](int64_t row, int v, Floats sum) {
+        store(to[row] + column + v * kLanes, larger(splat(floor), sum), lanes_of(v));
+      };
+      if constexpr (Math::kPacked != 4) {
+        multiply<Math>(ByRows{rows.in, start}, rows.count, panel, vectors, keep, so_far);
+      } else {
+        multiply<Math>(ByRows{rows.in, start}, rows.count, panel, vectors, [=](int64_t row, int v, Ints sum) {
+          const Floats whole = Math::kOffset ? to_floats(sum) - excess[v] : to_floats(sum);
+          keep(row, v, multiply_add(whole, row_scales[row] * factors[v], so_far(row, v)));
+        });
+      }
     }
   }
 };

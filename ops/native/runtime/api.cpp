@@ -1,6 +1,7 @@
 // The entry points. No exception leaves them.
 #include <cerrno>
 #include <shared_mutex>
+#include <utility>
 
 #include "hosted.h"
 #include "model.h"
@@ -57,6 +58,49 @@ Team team_of(int threads) {
   return {std::min(threads > 0 ? threads : cpus, kMostThreads)};
 }
 
+// One call of recexport_run_many. The caller's function runs with no lock held.
+struct Many {
+  const Model& model;
+  const recexport_input* inputs;
+  Team team;
+  recexport_answer answer;
+  void* context;
+  std::vector<Tensor> outputs = std::vector<Tensor>(model.output_names.size());
+  Frame memory = {};
+
+  const recexport_input* inputs_of(std::size_t request) const { return inputs + request * model.input_names.size(); }
+
+  void run(const recexport_input* given) {
+    model.run(0, given, model.input_names.size(), outputs.data(), outputs.size(), team);
+  }
+
+  void free_outputs() {
+    for (Tensor& output : outputs) std::free(std::exchange(output, {}).data);
+  }
+
+  void run_alone(std::size_t request) {
+    const recexport_status status = guarded("the file", [&] { run(inputs_of(request)); });
+    answer(context, request, 1, status, status ? nullptr : outputs.data()), free_outputs();
+  }
+
+  // A call that fails is tried again in halves, until each request at fault is alone.
+  void run_together(Group group) {
+    if (group.size == 1) return run_alone(group.first->number);
+    std::vector<Tensor> parts;
+    const recexport_status status = guarded("the file", [&] {
+      run(model.merger()->joined(group, memory).data());
+      parts = model.merger()->split(group, outputs, memory);
+    });
+    for (std::size_t at = 0; !status && at < group.size; ++at) {
+      answer(context, group.first[at].number, group.size, status, &parts[at * outputs.size()]);
+    }
+    free_outputs();
+    if (const std::size_t half = group.size / 2; status) {
+      run_together({group.first, half}), run_together({group.first + half, group.size - half});
+    }
+  }
+};
+
 }  // namespace
 
 const char* recexport_last_error(void) { return last_error.c_str(); }
@@ -108,6 +152,37 @@ recexport_status recexport_run(const recexport_model* model, const recexport_inp
     if (threads < 0) bad_input("threads must be at least 0, not ", threads);
     model_of(model).run(0, inputs, input_count, outputs, output_count, team_of(threads));
   });
+}
+
+recexport_status recexport_run_many(const recexport_model* model, const recexport_input* inputs, size_t input_count,
+                                    size_t request_count, int32_t threads, recexport_answer answer, void* context) {
+  std::optional<Many> many;
+  std::vector<std::size_t> alone;
+  std::vector<Admitted> admitted;
+  std::vector<Group> groups;
+  const recexport_status status = guarded("the file", [&] {
+    require_given(model && answer && (inputs || !input_count || !request_count));
+    if (threads < 0) bad_input("threads must be at least 0, not ", threads);
+    const Model& own = model_of(model);
+    if (input_count != own.input_names.size()) {
+      bad_input("the model has ", own.input_names.size(), " inputs, not ", input_count);
+    }
+    many.emplace(Many{own, inputs, team_of(threads), answer, context});
+    const Merger* const merger = request_count > 1 ? own.merger() : nullptr;
+    for (std::size_t request = 0; request < request_count; ++request) {
+      std::optional<Admitted> found;
+      try {
+        if (merger) found = own.admit(request, many->inputs_of(request), many->memory);
+      } catch (const Error&) {  // its own call will say why
+      }
+      found ? admitted.push_back(std::move(*found)) : alone.push_back(request);
+    }
+    if (merger) groups = merger->grouped(admitted);
+  });
+  if (status) return status;
+  for (const Group& group : groups) many->run_together(group);
+  for (std::size_t request : alone) many->run_alone(request);
+  return RECEXPORT_OK;
 }
 
 void recexport_free(void* data) { std::free(data); }

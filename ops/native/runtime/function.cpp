@@ -98,6 +98,13 @@ void Calls::run(Frame& frame) const {
   }
 }
 
+void Calls::run_checks(Frame& frame) const {
+  for (const Entry& entry : entries_) {
+    if (typeid(*entry.call) != typeid(Check)) return;
+    entry.call->run(frame);
+  }
+}
+
 Function::Function(const Fields& fields, Constants& constants)
     : value_count_(fields["values"].number(0, 1 << 16)), input_count_(fields["inputs"].number(0, value_count_)) {
   Scope scope{constants, value_count_, input_count_, {}, kNever};

@@ -13,6 +13,8 @@ class Calls {
   // `scope` has read all of the function.
   void find_lifetimes(const Scope& scope);
   void run(Frame& frame) const;
+  // Only the checks on sizes that come first, which hold the schema's.
+  void run_checks(Frame& frame) const;
 
  private:
   struct Entry {
@@ -34,6 +36,7 @@ class Function {
 
   // Readies a frame, whose first values the caller then sets to the inputs.
   void start(Frame& frame) const { frame.start(value_count_, batch_count_); }
+  void check_sizes(Frame& frame) const { calls_.run_checks(frame); }
   // `outputs` are as recexport_run takes them.
   void run(Frame& frame, Tensor* outputs) const;
 

@@ -34,6 +34,14 @@ Model::Model(Fields plan, std::string schema_json, Stored literals, std::vector<
   plan_.require(functions.size() == 1 && functions[0].input_count() == input_names.size() &&
                     functions[0].output_count() == output_names.size(),
                 "does not fit the schema");
+  if (plan_.has("merge")) merger_.emplace(plan_["merge"], reader_->ports(), output_names.size());
+}
+
+std::optional<Admitted> Model::admit(std::size_t number, const recexport_input* inputs, Frame& frame) const {
+  const std::shared_lock guard(calls_);
+  const Function& function = binding_->functions[0];
+  function.start(frame), reader_->read(inputs, frame), function.check_sizes(frame);
+  return merger_->admit(number, frame);
 }
 
 void Model::run(std::size_t number, const recexport_input* inputs, std::size_t input_count, Tensor* outputs,

@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "function.h"
-#include "request.h"
+#include "merge.h"
 
 namespace recexport {
 
@@ -34,6 +34,10 @@ class Model {
 
   void run(std::size_t function, const recexport_input* inputs, std::size_t input_count, Tensor* outputs,
            std::size_t output_count, Team team, Timers timers = {}) const;
+  // Null unless the plan proves that samples are independent.
+  const Merger* merger() const { return merger_ ? &*merger_ : nullptr; }
+  // Checks one request for merging. What it rearranges lasts as long as the frame's memory.
+  std::optional<Admitted> admit(std::size_t number, const recexport_input* inputs, Frame& frame) const;
   void update(const recexport_change* changes, std::size_t count);
   void read_weight(const char* name, Tensor& weight) const;
 
@@ -47,6 +51,7 @@ class Model {
   const Fields plan_;
   Stored literals_;
   std::optional<RequestReader> reader_;
+  std::optional<Merger> merger_;
   std::vector<bool> is_fixed_;  // of each weight: whether the plan was written for its values
   std::unique_ptr<const Binding> binding_;
   mutable ReadWriteLock calls_;  // an update takes it only to put its finished work in place

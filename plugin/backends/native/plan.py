@@ -14,6 +14,8 @@ from recexport.backends.native.constants import Constants, digest
 from recexport.backends.native.derive import derivation
 from recexport.backends.native.function import Function
 from recexport.backends.native.fuse.stage import fuse
+from recexport.backends.native.merge.joins import Unproven
+from recexport.backends.native.merge.proof import merge_rule
 from recexport.backends.native.region import Region
 from recexport.backends.native.residual import Residual, residual_of
 from recexport.backends.native.schedule import Schedule
@@ -87,9 +89,19 @@ class Planner:
         self._plain, self._precision, self._schema = Graph(graph.module, {}), precision, schema
         self._graph = graph.copy()
         self._graph.prune()
-        self._passes = fuse(self._graph, shared_rows)
+        self._merge: Fields | None = None
+        self._why_alone = ""
+        self._passes = fuse(self._graph, shared_rows, self._prove_independence)
         self._graph.weights = {}
         self._use(Schedule(self._graph, may_be_whole=schema is not None, tensorwise=True))
+
+    def _prove_independence(self) -> None:
+        if self._schema is None:
+            return
+        try:
+            self._merge = merge_rule(self._graph, self._schema)
+        except Unproven as why:
+            self._why_alone = " ".join(str(why).split())
 
     def _use(self, schedule: Schedule) -> None:
         self._schedule, self._residual = schedule, None if schedule.is_whole else residual_of(self._graph, schedule)
@@ -120,6 +132,8 @@ class Planner:
         }
         if not self._schedule.is_whole:
             fields["in_torch"] = "; ".join(self._in_torch(names_first=True))
+        elif self._schema is not None:
+            fields |= {"merge": self._merge} if self._merge else {"alone": self._why_alone}
         return Plan(fields, bytes(constants.literals), self._residual)
 
     def _part(self, region: Region, constants: Constants, tables: Tables) -> Fields:

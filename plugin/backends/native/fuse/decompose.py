@@ -19,7 +19,7 @@ from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.inlining import Vocabulary, inlined
 from recexport.ir.nodes import argument, arguments, dtype_of, is_tensor, outputs_of, rank_of, shape_of, value
 from recexport.ir.patterns import Call, Replacement, Rules
-from recexport.ir.views import symbolic_dims
+from recexport.ir.views import inverse_of, symbolic_dims
 from recexport.passes.canonicalize.decompose import CONVOLUTIONS
 
 aten = torch.ops.aten
@@ -57,6 +57,15 @@ def _by_torchs_decomposition(build: Builder, node: fx.Node) -> Replacement:
     if node in build.constants or (definition := _VOCABULARY.definition_of(node.target)) is None:
         return None
     return inlined(build, definition, node, _VOCABULARY)
+
+
+@decompose_for_kernels.rule(Call(torch.ops.recexport.row_lookup.default, "storage", "layout", "ids"))
+def _samples_first(build: Builder, node: fx.Node, storage: list[fx.Node], layout: str, ids: fx.Node) -> Replacement:
+    """The kernel reads each sample's ids together, and a model may hold them time first."""
+    order = sorted(range(rank_of(ids)), key=lambda dim: isinstance(shape_of(ids)[dim], int))
+    if symbolic_dims(shape_of(ids)) != 1 or order[0] == 0:
+        return None
+    return build.permute(build.call_like(node, {ids: build.permute(ids, order)}), [*inverse_of(order), len(order)])
 
 
 @decompose_for_kernels.rule(Call((aten.group_norm.default, aten.native_group_norm.default), "x"))

@@ -1,5 +1,7 @@
 """The order of the fuse stage. It writes the functions of `ops.fused`, so its graph is for this back end alone."""
 
+from collections.abc import Callable
+
 from recexport.backends.native.fuse.columns import read_columns
 from recexport.backends.native.fuse.decompose import decompose_for_kernels
 from recexport.backends.native.fuse.dot_triangle import dot_triangle
@@ -35,8 +37,8 @@ _KERNELS = (
 FUSE = PassStage("fuse", (widen, decompose_for_kernels, *_SEQUENCES, *_KERNELS))
 
 
-def fuse(graph: Graph, shared_rows: SharedRows) -> list[str]:
-    """Run all three stages on `graph`. Returns lines for `explain()`."""
+def fuse(graph: Graph, shared_rows: SharedRows, when_optimized: Callable[[], None] = lambda: None) -> list[str]:
+    """Run all three stages on `graph`, and `when_optimized` after the second. Returns lines for `explain()`."""
     runner = Runner(graph)
     with layouts_kept(graph):
         canonicalize(runner)
@@ -45,6 +47,7 @@ def fuse(graph: Graph, shared_rows: SharedRows) -> list[str]:
             canonicalize(runner)
         runner.run(decompose_for_kernels, FUSE)
         optimize(runner, shared_rows)
+        when_optimized()
         if sum(runner.run(rewrite, FUSE) for rewrite in _SEQUENCES):
             canonicalize(runner)
         for rewrite in _KERNELS:

@@ -1,0 +1,1 @@
+"""Whether requests may run as one batch, and how they are then joined and cut apart."""

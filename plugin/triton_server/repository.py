@@ -1,0 +1,138 @@
+"""Writing a file into a model repository, as a new model or as the next version of one."""
+
+import contextlib
+import filecmp
+import json
+import os
+import re
+import secrets
+import shutil
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import recexport
+from recexport.files.atomic import replacing
+from recexport.ops.errors import ExportError
+from recexport.ops.native.library import PATH
+from recexport.triton_server.config import Fields, config_text, quoted_interface
+
+BACKEND = PATH.with_name("libtriton_recexport.so")
+_PYTHON_MODEL = "from recexport.triton_server.python_model import TritonPythonModel  # noqa: F401\n"
+
+
+class Version(NamedTuple):
+    folder: Path
+    schema: Fields
+    backend: str  # "recexport" or "python"
+    why_alone: str | None  # why requests run one by one
+
+
+def _record(file: Path, name: str) -> Fields:
+    with zipfile.ZipFile(file) as archive:
+        return json.loads(archive.read(f"model/{name}"))
+
+
+def _is_native(file: Path) -> bool:
+    try:
+        recexport.Predictor(file, verify_tables=True)
+    except ExportError:
+        return False
+    return True
+
+
+def _is_for_a_gpu(file: Path) -> bool:
+    """Such a file may be deployed from a machine that cannot load it."""
+    try:
+        device = _record(file, "extra/recexport_manifest.json")["compiled"]["device"]
+        with zipfile.ZipFile(file) as archive:
+            return str(device).startswith("cuda") and archive.testzip() is None
+    except (zipfile.BadZipFile, LookupError, ValueError):  # `load` says what is wrong
+        return False
+
+
+def _save_compiled(source: Path, target: Path) -> None:
+    """Also gives a plan to a file that an earlier release compiled."""
+    from recexport.runtime.program import Program  # imports torch, which a native file does without
+
+    program = recexport.load(source, verify_tables=True)
+    (program.compile() if isinstance(program, Program) and not program._is_portable else program).save(target)
+
+
+def _write_model(source: Path, folder: Path) -> Version:
+    with replacing(file := folder / "model.pt2") as draft:
+        if _is_native(source) or _is_for_a_gpu(source):
+            shutil.copyfile(source, draft)
+        else:
+            _save_compiled(source, draft)
+    schema = _record(file, "extra/recexport.json")
+    if not _is_native(file):
+        return Version(folder, schema, "python", "the program needs torch")
+    plan = _record(file, "recexport/native/plan.json")
+    return Version(folder, schema, "recexport", None if "merge" in plan else plan.get("alone", "its plan is too old"))
+
+
+@contextlib.contextmanager
+def _appearing(folder: Path) -> Iterator[Path]:
+    """A folder to fill, which takes this name once it is whole. A server may be polling for it."""
+    draft = folder.with_name(f".{secrets.token_hex(6)}")
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _add_runner(backend: str, model: Path, version: Path) -> None:
+    """Triton looks for a back end beside the version first, and then beside the config."""
+    if backend == "python":
+        (version / "model.py").write_text(_PYTHON_MODEL)
+    elif not BACKEND.exists():
+        raise ExportError(f"{BACKEND} is missing", hint="install recexport on Linux, which Triton needs")
+    elif not (shared := model / BACKEND.name).exists():
+        shutil.copyfile(BACKEND, shared)
+    elif not filecmp.cmp(BACKEND, shared, shallow=False):  # an older one may not read this file
+        shutil.copyfile(BACKEND, version / BACKEND.name)
+
+
+def _new_model(source: Path, model: Path, instances: int | None) -> Version:
+    with _appearing(model) as draft:
+        (draft / "1").mkdir()
+        version = _write_model(source, draft / "1")
+        _add_runner(version.backend, draft, draft / "1")
+        config = config_text(version.schema, version.backend, version.why_alone is None, instances)
+        (draft / "config.pbtxt").write_text(config)
+    return version._replace(folder=model / "1")
+
+
+def _next_version(source: Path, model: Path) -> Version:
+    """The config stays as it is, with whatever the user has changed in it."""
+    config = (model / "config.pbtxt").read_text(errors="replace")
+    number = max((int(name) for name in os.listdir(model) if name.isdecimal()), default=0) + 1
+    with _appearing(model / str(number)) as draft:
+        version = _write_model(source, draft)
+        if quoted_interface(version.schema) not in config:
+            raise ValueError(f"{source} has other tensors or keys than the model in {model}: give it another --name")
+        if re.search(r"""(?m)^\s*backend\s*:\s*["']python["']""", config):
+            version = version._replace(backend="python", why_alone="the model's config names the Python backend")
+        elif version.backend == "python":
+            raise ValueError(f"{source} needs torch, and the model in {model} runs without: give it another --name")
+        elif not re.search(r"(?m)^\s*dynamic_batching\b", config):
+            version = version._replace(why_alone=version.why_alone or "the model's config has no dynamic_batching")
+        _add_runner(version.backend, model, draft)
+    return version._replace(folder=model / str(number))
+
+
+def add_version(source: Path, repository: Path, name: str, instances: int | None = None) -> Version:
+    if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
+        raise ValueError(f"{name!r} cannot be in a model's URL: give a --name of letters, digits, _, . and -")
+    if (repository / "config.pbtxt").exists():
+        raise ValueError(f"{repository} is one model's folder: give the repository that holds it")
+    model = repository / name
+    if not model.is_dir() or not any(model.iterdir()):
+        return _new_model(source, model, instances)
+    if instances is not None:
+        raise ValueError(f"{model} has a config already: change its instance_group, and leave out --instances")
+    return _next_version(source, model)
