@@ -1,6 +1,8 @@
 """A model's config.pbtxt, from its schema."""
 
+import ast
 import json
+import re
 from typing import Any
 
 Fields = dict[str, Any]
@@ -32,8 +34,14 @@ def interface_of(schema: Fields) -> Fields:
     }
 
 
-def quoted_interface(schema: Fields) -> str:
+def _quoted_interface(schema: Fields) -> str:
     return _quoted(json.dumps(interface_of(schema), separators=(",", ":")))
+
+
+def interface_in(config: str) -> Fields | None:
+    """As a config records it, however an editor or protobuf's own printer has laid it out."""
+    found = re.search(r"""["']interface["'].*?string_value\s*:\s*((["'])(?:\\.|(?!\2).)*\2)""", config, re.DOTALL)
+    return json.loads(ast.literal_eval(found[1])) if found else None
 
 
 def _tensor(side: str, port: Fields) -> str:
@@ -57,6 +65,6 @@ def config_text(schema: Fields, backend: str, merges: bool, instances: int | Non
         *(_tensor("output", port) for port in schema["outputs"]),
         "",
         "# A version with other tensors, or with other keys, is refused.",
-        f'parameters {{ key: "interface" value {{ string_value: {quoted_interface(schema)} }} }}',
+        f'parameters {{ key: "interface" value {{ string_value: {_quoted_interface(schema)} }} }}',
     ]
     return "\n".join(lines) + "\n"

@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import shutil
+import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +17,7 @@ import recexport
 from recexport.files.atomic import replacing
 from recexport.ops.errors import ExportError
 from recexport.ops.native.library import PATH
-from recexport.triton_server.config import Fields, config_text, quoted_interface
+from recexport.triton_server.config import Fields, config_text, interface_in, interface_of
 
 BACKEND = PATH.with_name("libtriton_recexport.so")
 _PYTHON_MODEL = "from recexport.triton_server.python_model import TritonPythonModel  # noqa: F401\n"
@@ -97,23 +98,26 @@ def _add_runner(backend: str, model: Path, version: Path) -> None:
         shutil.copyfile(BACKEND, version / BACKEND.name)
 
 
-def _new_model(source: Path, model: Path, instances: int | None) -> Version:
-    with _appearing(model) as draft:
-        (draft / "1").mkdir()
-        version = _write_model(source, draft / "1")
-        _add_runner(version.backend, draft, draft / "1")
-        config = config_text(version.schema, version.backend, version.why_alone is None, instances)
-        (draft / "config.pbtxt").write_text(config)
+def _first_version(source: Path, model: Path, instances: int | None) -> Version:
+    with _appearing(model / "1") as draft:
+        version = _write_model(source, draft)
+        _add_runner(version.backend, model, draft)
+        with replacing(model / "config.pbtxt") as config:
+            config.write_text(config_text(version.schema, version.backend, version.why_alone is None, instances))
     return version._replace(folder=model / "1")
+
+
+def _versions_in(model: Path) -> list[int]:
+    return [int(name) for name in os.listdir(model) if name.isdecimal()] if model.is_dir() else []
 
 
 def _next_version(source: Path, model: Path) -> Version:
     """The config stays as it is, with whatever the user has changed in it."""
     config = (model / "config.pbtxt").read_text(errors="replace")
-    number = max((int(name) for name in os.listdir(model) if name.isdecimal()), default=0) + 1
+    number = max(_versions_in(model), default=0) + 1
     with _appearing(model / str(number)) as draft:
         version = _write_model(source, draft)
-        if quoted_interface(version.schema) not in config:
+        if interface_of(version.schema) != interface_in(config):
             raise ValueError(f"{source} has other tensors or keys than the model in {model}: give it another --name")
         if re.search(r"""(?m)^\s*backend\s*:\s*["']python["']""", config):
             version = version._replace(backend="python", why_alone="the model's config names the Python backend")
@@ -122,6 +126,8 @@ def _next_version(source: Path, model: Path) -> Version:
         elif not re.search(r"(?m)^\s*dynamic_batching\b", config):
             version = version._replace(why_alone=version.why_alone or "the model's config has no dynamic_batching")
         _add_runner(version.backend, model, draft)
+    if re.search(r"(?m)^[^#\n]*\bspecific\b", config):
+        warnings.warn(f"the config names the versions to serve: add {number} to its version_policy", stacklevel=2)
     return version._replace(folder=model / str(number))
 
 
@@ -131,8 +137,11 @@ def add_version(source: Path, repository: Path, name: str, instances: int | None
     if (repository / "config.pbtxt").exists():
         raise ValueError(f"{repository} is one model's folder: give the repository that holds it")
     model = repository / name
-    if not model.is_dir() or not any(model.iterdir()):
-        return _new_model(source, model, instances)
+    if not model.exists():
+        with _appearing(model) as draft:
+            return _first_version(source, draft, instances)._replace(folder=model / "1")
+    if not (model / "config.pbtxt").exists() and not _versions_in(model):
+        return _first_version(source, model, instances)
     if instances is not None:
         raise ValueError(f"{model} has a config already: change its instance_group, and leave out --instances")
     return _next_version(source, model)

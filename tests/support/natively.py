@@ -9,6 +9,7 @@ from wire import replayed
 
 import recexport
 from recexport.backends.base import WholeRun
+from recexport.backends.native.plan import PROOF_FAILED
 
 
 class Function(nn.Module):
@@ -30,6 +31,7 @@ def natively(program, **options):
     With RECEXPORT_TEST_REPLAY, that command runs each program that is wholly native, from its file.
     """
     fast = program.compile(**options)
+    assert PROOF_FAILED not in (why := fast._executable._plan.fields.get("alone", "")), why
 
     def refused(*inputs):
         raise ValueError("the kernels refused the batch")

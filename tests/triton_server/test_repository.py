@@ -8,13 +8,15 @@ import zipfile
 import pytest
 import torch
 from batches import Requests
+from google.protobuf import text_format
 from models import MODELS, bag_collection, pooled
 from natively import Function
 from paths import SUPPORT
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 import recexport
 from recexport.cli.main import main
-from recexport.triton_server.repository import BACKEND
+from recexport.triton_server.repository import BACKEND, add_version
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux")
 
@@ -89,6 +91,26 @@ def test_a_refusal_changes_nothing(triton, files, tmp_path, arguments, message):
     assert sorted(tmp_path.rglob("*")) == before
 
 
+def test_a_folder_that_waits_for_its_model(triton, tmp_path):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    (elsewhere / ".gitkeep").touch()
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/dlrm").symlink_to(elsewhere)
+    assert triton("dlrm.pt2")["version"] == 1
+    assert tree(elsewhere) == [".gitkeep", "1/model.pt2", "config.pbtxt", BACKEND.name]
+
+
+def test_a_config_that_protobuf_has_printed_again(triton, files, tmp_path):
+    triton("dlrm.pt2")
+    path = tmp_path / "models/dlrm/config.pbtxt"
+    config = text_format.Parse(path.read_text(), ModelConfig())
+    config.version_policy.specific.versions.append(1)
+    config.parameters["threads"].string_value = "2"
+    path.write_text(text_format.MessageToString(config))
+    with pytest.warns(UserWarning, match="add 2 to its version_policy"):
+        assert add_version(files / "dlrm.pt2", tmp_path / "models", "dlrm").why_alone is None
+
+
 def test_a_models_folder_is_no_repository(triton, tmp_path):
     triton("dlrm.pt2")
     assert "is one model's folder" in triton("dlrm.pt2", folder=tmp_path / "models/dlrm")
@@ -116,15 +138,14 @@ def test_it_says_why_requests_run_one_by_one(tmp_path, capfd):
 
 
 def test_keys_stay_text_in_the_config(triton, files, tmp_path):
-    text_format = pytest.importorskip("google.protobuf.text_format")
-    config = pytest.importorskip("tritonclient.grpc.model_config_pb2").ModelConfig()
+    config = ModelConfig()
     keys = ("it's \"} }\nbackend: 'x' #", "back\\slash", "größe")
     model = pooled(bag_collection(keys=("a", "b", "c")))
     for table, key in zip(model.sparse.embedding_bag_configs(), keys):
         table.feature_names[:] = [key]
     model = pooled(type(model.sparse)(model.sparse.embedding_bag_configs()))
     recexport.export(model, Requests(keys=keys).example()).save(files / "odd.pt2")
-    triton("odd.pt2")
+    assert [triton("odd.pt2")["version"] for _ in range(2)] == [1, 2]
     text_format.Parse((tmp_path / "models/odd/config.pbtxt").read_text(), config)
     assert config.backend == "recexport"
     assert json.loads(config.parameters["interface"].string_value)["inputs"][1]["keys"] == list(keys)

@@ -32,6 +32,7 @@ from recexport.ops.errors import ExportError
 from recexport.passes.optimize.share_lookups import SharedRows
 
 PLAN_VERSION = 2
+PROOF_FAILED = "the proof of their independence failed"
 _PLAN, _LITERALS = "native/plan.json", "native/literals"
 
 
@@ -102,6 +103,8 @@ class Planner:
             self._merge = merge_rule(self._graph, self._schema)
         except Unproven as why:
             self._why_alone = " ".join(str(why).split())
+        except Exception as error:  # no program should fail to compile for want of this
+            self._why_alone = f"{PROOF_FAILED}: {error!r}"
 
     def _use(self, schedule: Schedule) -> None:
         self._schedule, self._residual = schedule, None if schedule.is_whole else residual_of(self._graph, schedule)

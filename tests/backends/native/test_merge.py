@@ -9,7 +9,7 @@ import torch
 from batches import KEYS, ROWS, WIDTH, Requests, kjt_of
 from merging import assert_as_alone, flat_request
 from models import MODELS, PLANS, Apply, bag_collection, pooled, randomized, sequence_collection
-from natively import Function
+from natively import Function, natively
 from torch import nn
 from torchrec import KeyedJaggedTensor
 
@@ -22,7 +22,7 @@ SIZES = (1, 2, 1, 3, 1, 7, 1, 1, 5, 1, 13, 1)
 def served(tmp_path):
     def serve(model, example, precision="fp32", **options):
         program = recexport.export(randomized(model), example, **options)
-        program.compile(precision=precision).save(tmp_path / "model.pt2")
+        natively(program, precision=precision).save(tmp_path / "model.pt2")
         return program, recexport.Predictor(tmp_path / "model.pt2", threads=1)
 
     return serve
@@ -116,7 +116,22 @@ def _candidate(self, dense, kjt):
     return torch.cat([self.sparse(kjt)["user"].values(), dense], 1)
 
 
+def _by_key(self, dense, kjt):
+    item = kjt["item"]
+    return self.bags(item.values(), item.offsets()[:-1]) + self.table(kjt["tags"].to_padded_dense(4)).sum(1)
+
+
+def _offsets_by_hand(self, ids, lengths):
+    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    return self.bags(ids, lengths.cumsum(0) - lengths) * (offsets[1:] - offsets[:-1])[:, None]
+
+
 JAGGED = {
+    "a key's own ids": (
+        lambda: Apply(_by_key, bags=nn.EmbeddingBag(ROWS, 4), table=nn.Embedding(ROWS, 4)),
+        Requests().draw,
+    ),
+    "offsets by hand": (lambda: Function(_offsets_by_hand, bags=nn.EmbeddingBag(ROWS, 4)), lambda *at: bags(*at)[:2]),
     "weights": (lambda: pooled(bag_collection(weighted=True)), Requests(weighted=True).draw),
     "weights of a variable batch": (
         lambda: pooled(bag_collection(weighted=True)),
@@ -191,6 +206,59 @@ def test_the_last_token_of_an_empty_history_is_a_neighbours(served):
     histories = [[1], [2]], [[], [3]]
     requests = [flat_request(program, torch.ones(2, WIDTH), kjt_of(dict.fromkeys(KEYS, each))) for each in histories]
     assert assert_as_alone(predictor, requests) == [1, 1]
+
+
+def with_lengths(size, seed):
+    kjt = Requests().draw(size, seed)[1]
+    return kjt, kjt.lengths().view(3, -1).sum(0)
+
+
+def with_as_many(size, seed):
+    kjt, lengths = with_lengths(size, seed)
+    return kjt, kjt_of({"user": [[1]] * size, "item": [[2] * n for n in lengths.tolist()], "tags": [[]] * size})
+
+
+def padded(rows, offsets):
+    return torch.ops.fbgemm.jagged_to_padded_dense(rows, [offsets], [4])
+
+
+def _bounded_sum(self, x):
+    torch._check(x.sum().item() <= 1000)
+    return x * 2
+
+
+def _leading_zeros(self, dense, kjt):
+    history = self.sparse(kjt)["item"]
+    return torch.cat([torch.zeros(history.values().shape[0], dtype=torch.int64), history.lengths().cumsum(0)])
+
+
+def _tokens_beside_all_ids(self, kjt, other):
+    history = self.sparse(other)["item"]
+    return padded(history.values() * self.table(kjt.values()), history.offsets())
+
+
+def offsets_of(lengths):
+    return torch.ops.fbgemm.asynchronous_complete_cumsum(lengths)
+
+
+SUBTLE = {
+    "lengths across keys": (lambda self, kjt, n: padded(self.table(kjt.values()).relu(), offsets_of(n)), with_lengths),
+    "offsets across keys": (
+        lambda self, kjt, offsets: padded(self.table(kjt.values()).relu(), offsets),
+        lambda *at: (with_lengths(*at)[0], offsets_of(with_lengths(*at)[1])),
+    ),
+    "tokens beside all ids": (_tokens_beside_all_ids, with_as_many),
+    "its own boundaries": (lambda self, x: torch.bucketize(x, x), lambda *at: (floats(*at)[0][:, 0, 0].sort().values,)),
+    "a bound on a sum of any sign": (_bounded_sum, lambda *at: (bags(*at)[1] - 2,)),
+    "leading zeros": (_leading_zeros, Requests().draw),
+}
+
+
+@pytest.mark.parametrize("name", SUBTLE)
+def test_what_only_looks_independent_runs_one_by_one(served, name):
+    function, draw = SUBTLE[name]
+    model = Function(function, sparse=sequence_collection(), table=nn.Embedding(ROWS, 8))
+    assert_merged(*served(model, draw(5, 0)), draw, merges=False)
 
 
 def test_the_others_still_merge_beside_a_bad_id(served):

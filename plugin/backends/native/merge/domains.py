@@ -32,7 +32,8 @@ class Domains:
 
     def __init__(self, graph: Graph, joins: Joins) -> None:
         of_inputs = {axis.samples for axis in joins.axes.values()} | {each.samples for each in joins.offsets.values()}
-        self._inputs = {shape_of(node)[axis.dim]: joins.inputs.index(node) for node, axis in joins.axes.items()}
+        in_order = {node: axis for node, axis in joins.axes.items() if node not in joins.by_key}
+        self._inputs = {shape_of(node)[axis.dim]: joins.inputs.index(node) for node, axis in in_order.items()}
         self._counted: dict[Size, Hashable] = {size: size for size in of_inputs}
         bounds = {size: graph.ranges[size].lower for size in of_inputs if size in graph.ranges}
         self._least = {size: least for size, least in bounds.items() if least.is_Integer}

@@ -10,7 +10,18 @@ from torch import fx
 from recexport.backends.native.views import Fields
 from recexport.batch.schema import Schema
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import RESHAPES, argument, arguments, dtype_of, is_call, operand, parts_of, rank_of, shape_of
+from recexport.ir.nodes import (
+    RESHAPES,
+    argument,
+    arguments,
+    dtype_of,
+    is_call,
+    is_tensor,
+    operand,
+    parts_of,
+    rank_of,
+    shape_of,
+)
 from recexport.ir.rows import Axis
 from recexport.ir.views import Size, symbolic_dims
 from recexport.ops.lookup import LOOKUPS
@@ -18,7 +29,7 @@ from recexport.ops.lookup import LOOKUPS
 aten, ops = torch.ops.aten, torch.ops.recexport
 # Each has `ids` or `values`, which its `lengths` or `offsets` cut into bags.
 _READS_BAGS = (*LOOKUPS, ops.key_lengths.default, ops.checked_lengths.default, ops.to_padded.default)
-_INDICES = (torch.int32, torch.int64)
+INDICES = {torch.int32, torch.int64}
 
 
 class Unproven(Exception):
@@ -63,7 +74,10 @@ def _source_of(node: fx.Node) -> tuple[fx.Node, int]:
             node = next((part for part in parts_of(node) if symbolic_dims(shape_of(part))), parts_of(node)[0])
         elif is_call(node, ops.checked_lengths.default):
             node = operand(node, "lengths")
-        elif is_call(node, *RESHAPES, aten._to_copy.default, aten.diff.default, aten.cumsum.default):
+        elif is_call(node, aten.sub.Tensor) and is_tensor(node.args[0]):
+            differences += is_call(node.args[1], aten.slice.Tensor)  # offsets[1:] - offsets[:-1]
+            node = operand(node)
+        elif is_call(node, *RESHAPES, aten._to_copy.default, aten.slice.Tensor, aten.diff.default, aten.cumsum.default):
             differences += is_call(node, aten.diff.default) - is_call(node, aten.cumsum.default)
             node = operand(node)
         else:
@@ -100,11 +114,20 @@ class Joins:
         ids, own = self.axes[bags.values], set(filter(None, (bags.values, bags.weights)))
         if bags.keys == 1:
             return
+        cut = [*(each.values for each in self.bags if each is not bags), *(each.ids for each in self.offsets.values())]
+        if not own.isdisjoint(cut):
+            raise Unproven(f"the ids in {bags.values.name} are cut up both by key and by sample")
         if ids.inner == bags.keys and not bags.strides:
             self.of_single_ids.append(number)
             self.axes |= dict.fromkeys(own, ids._replace(inner=1))
         elif ids.inner > 1 or any(axis.samples == ids.samples for node, axis in self.axes.items() if node not in own):
             raise Unproven(f"the ids in {bags.values.name} do not lie key by key alone")
+
+    @property
+    def by_key(self) -> set[fx.Node]:
+        """The inputs in which a request's rows do not stay together."""
+        found = {node for bags in self.bags if bags.keys > 1 for node in (bags.values, bags.weights) if node}
+        return found | {bags.lengths for bags in self.bags if bags.strides}
 
     def _find_containers(self, schema: Schema) -> None:
         found: list[tuple[int, dict[str, fx.Node]]] = []
@@ -117,7 +140,7 @@ class Joins:
         for bags in self.bags:
             if (bags.strides is None) != (bags.inverse is None):
                 raise Unproven(f"the bags of {bags.values.name} belong to no sample")
-            if any(dtype_of(each) not in _INDICES for each in (bags.lengths, bags.strides, bags.inverse) if each):
+            if any(dtype_of(each) not in INDICES for each in (bags.lengths, bags.strides, bags.inverse) if each):
                 raise Unproven(f"the lengths of {bags.values.name} are neither int32 nor int64")
 
     def _find_plain_bags(self, reader: fx.Node) -> None:
@@ -129,7 +152,7 @@ class Joins:
         source, differences = _source_of(cuts)
         taken = {*self.offsets, *(node for bags in self.bags for node in bags[1:])}
         along = [node for node in self.inputs if node is not source and shape_of(node)[:1] == shape_of(ids)[:1]]
-        if source not in self.inputs or source in taken or dtype_of(source) not in _INDICES or not along:
+        if source not in self.inputs or source in taken or dtype_of(source) not in INDICES or not along:
             return
         keys = shape_of(cuts)[0] if rank_of(cuts) == 2 else 1
         if differences + ("offsets" in given) == 1 and keys == 1 and rank_of(source) == 1:
@@ -143,12 +166,10 @@ class Joins:
 
     def counted_by(self, samples: Size) -> int | None:
         """An input that has a request's rows in one piece, and as many as `samples` or a multiple."""
-        by_key = {node for bags in self.bags if bags.keys > 1 for node in (bags.values, bags.weights)}
-        by_key |= {bags.lengths for bags in self.bags if bags.strides}
         for number, node in enumerate(self.inputs):
             if node in self.offsets and self.offsets[node].samples == samples:
                 return number
-            if node in self.axes and node not in by_key and self.axes[node].samples == samples:
+            if node in self.axes and node not in self.by_key and self.axes[node].samples == samples:
                 return number
         return None
 

@@ -6,8 +6,7 @@ import torch
 from torch import fx
 
 from recexport.backends.native.merge.joins import uniform_axis
-from recexport.ir.constants import is_static
-from recexport.ir.nodes import argument, is_call, is_tensor, operand, picked_index, rank_of, shape_of, value
+from recexport.ir.nodes import argument, is_call, is_tensor, operand, picked_index, rank_of, shape_of
 from recexport.ir.rows import Axis, Rowwise
 from recexport.ir.views import Size
 
@@ -72,7 +71,8 @@ class SampleRules(Rowwise):
             return None
         rank = rank_of(operand(call))
         if name in _ON_LAST:
-            return axis if axis.dim < rank - _ON_LAST[name] and is_static(list(map(value, operands[1:]))) else None
+            others = filter(is_tensor, call.args[1:])
+            return axis if axis.dim < rank - _ON_LAST[name] and self.constants.issuperset(others) else None
         dims = argument(call, "dim") if argument(call, "dims") is None else argument(call, "dims")
         if name not in _ALONG or dims in (None, []):
             return None
