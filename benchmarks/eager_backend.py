@@ -20,8 +20,12 @@ class TritonPythonModel:
             [torch.from_dlpack(triton.get_input_tensor_by_name(each, name).to_dlpack())[0] for each in requests]
             for name in self.names
         )
-        parts = [KeyedJaggedTensor(self.keys, ids, lengths=own.flatten()) for ids, own in zip(values, lengths)]
-        scores = self.model(torch.cat(dense), KeyedJaggedTensor.concat(parts) if len(parts) > 1 else parts[0])
+        ids = torch.cat(values)
+        if len(requests) > 1:  # key by key
+            key_of_each = torch.repeat_interleave(torch.stack(lengths).sum(2).flatten()) % len(self.keys)
+            ids = ids[key_of_each.argsort(stable=True)]
+        kjt = KeyedJaggedTensor(self.keys, ids, lengths=torch.cat(lengths, 1).flatten())
+        scores = self.model(torch.cat(dense), kjt)
         return [
             triton.InferenceResponse([triton.Tensor.from_dlpack("output", torch.to_dlpack(own[None].contiguous()))])
             for own in scores.split(list(map(len, dense)))

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from clients import answers, encoded
-from rankers import FIELDS, RANKERS
+from rankers import FIELDS, RANKERS, Ranker, dlrm
 
 import recexport
 from recexport.ops.native.library import instruction_set
@@ -25,14 +25,21 @@ from recexport.triton_server.repository import add_version
 sys.path.append(str(Path(__file__).parents[1] / "samples"))
 from local_triton import LocalTriton
 
-CPUS, ROUNDS = len(os.sched_getaffinity(0)), 3
+CPUS, ROUNDS = len(os.sched_getaffinity(0)), 5
+MODELS = {
+    "dlrm": RANKERS["dlrm"],
+    "dlrm_wide": Ranker(
+        lambda: dlrm(128, 20_000, [512, 256], [1024, 1024, 512, 256]), 20_000, RANKERS["dlrm"].bag_sizes
+    ),
+}
 # Each one's back end, whether Triton gathers requests for it, and its instances.
 ROUTES = {
     "eager": ("python", False, CPUS),
     "eager_merged": ("python", True, CPUS),
     "eager_merged_one_instance": ("python", True, 1),
-    "recexport_not_merged": ("recexport", False, None),
-    "recexport": ("recexport", True, None),
+    "recexport_not_merged": ("recexport", False, CPUS),
+    "recexport_not_merged_one_instance": ("recexport", False, 1),
+    "recexport": ("recexport", True, 1),
 }
 
 
@@ -51,7 +58,7 @@ def write_repository(model: torch.nn.Module, program: CompiledProgram, folder: P
 
 
 def latencies(port: int, requests: list[bytes], clients: int, seconds: float) -> list[float]:
-    found, start = [], time.perf_counter() + 0.2  # after a warm-up
+    found, start = [], time.perf_counter() + 0.1  # after a warm-up
     with contextlib.closing(answers(port, requests, clients)) as stream:
         while (answer := next(stream)).received < start + seconds:
             assert answer.status == 200, answer.error
@@ -73,20 +80,19 @@ def race(server: LocalTriton, requests: dict[str, list[bytes]], clients: int, se
     for name, times in found.items():
         (asked, calls), (median, tail) = counts(server, name) - before[name], np.percentile(times, [50, 99]) * 1e3
         print(f"| {clients} | {name} | {len(times) / seconds:,.0f} | {median:.2f} | {tail:.2f} | {asked / calls:.1f} |")
-    peer = max(len(times) for name, times in found.items() if ROUTES[name][0] == "python")
-    ours, unmerged = len(found["recexport"]), len(found["recexport_not_merged"])
-    print(f"{clients} at once: {ours / peer:.1f}x the best eager route, and {ours / unmerged:.2f}x ours unmerged")
+    peers = {
+        "eager": ["eager"],
+        "eager with merging written by hand": ["eager_merged", "eager_merged_one_instance"],
+        "ours not merged": ["recexport_not_merged", "recexport_not_merged_one_instance"],
+    }
+    for label, names in peers.items():
+        print(f"  {len(found['recexport']) / max(len(found[name]) for name in names):.2f}x {label}")
 
 
 @torch.no_grad()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--clients", type=int, nargs="+", default=[1, 16])
-    parser.add_argument("--seconds", type=float, default=6, help="for each route and number of clients")
-    options = parser.parse_args()
-    logging.disable(logging.WARNING)
+def measure(title: str, client_counts: list[int], seconds: float) -> None:
     torch.manual_seed(0)
-    ranker = RANKERS["dlrm"]
+    ranker = MODELS[title]
     model, batches = ranker.make(), [ranker.request(1) for _ in range(512)]
     program = recexport.export(model, ranker.request(8)).compile()
     names = [port["name"] for port in program.schema["inputs"]]
@@ -96,13 +102,21 @@ def main() -> None:
         for name in ROUTES:
             with contextlib.closing(answers(server.http_port, requests[name], 16)) as stream:
                 for _, answer in zip(range(64), stream):
+                    assert answer.status == 200, answer.error
                     wanted = model(*batches[answer.request]).numpy()
                     np.testing.assert_allclose(answer.result.as_numpy("output")[0], wanted, rtol=1e-4, atol=1e-5)
-        print(f"dlrm over HTTP, on {CPUS} CPUs with {instruction_set()}, which the clients share")
+        print(f"{title} over HTTP, on {CPUS} CPUs with {instruction_set()}, which the clients share")
         print("| Clients | Route | Requests a second | p50, ms | p99, ms | Requests in a call |")
-        for clients in options.clients:
-            race(server, requests, clients, options.seconds)
+        for clients in client_counts:
+            race(server, requests, clients, seconds)
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", choices=MODELS, nargs="+", default=list(MODELS))
+    parser.add_argument("--clients", type=int, nargs="+", default=[1, 16])
+    parser.add_argument("--seconds", type=float, default=4, help="for each route and number of clients")
+    options = parser.parse_args()
+    logging.disable(logging.WARNING)
+    for title in options.models:
+        measure(title, options.clients, options.seconds)

@@ -138,7 +138,8 @@ ALWAYS_INLINE void multiply_block(Left whole, int64_t first, Panel panel, const 
   const float* right = panel.words;
   // Each block of rows fetches its share of the next panel, a cache line for each step.
   const int64_t share = first / Rows * panel.depth * 16;
-  const bool fetches = Rows >= 6 && share < panel.following;
+  constexpr bool kMayFetch = Rows >= (kIsOrdered ? 3 : 6);
+  const bool fetches = kMayFetch && share < panel.following;
   auto ahead = reinterpret_cast<std::uintptr_t>(right) + (fetches ? 4 * (panel.depth * panel.stride + share) : 0);
   const auto step = [&](int set, int64_t k) __attribute__((always_inline)) {
     Floats b[Vectors];
@@ -160,7 +161,7 @@ ALWAYS_INLINE void multiply_block(Left whole, int64_t first, Panel panel, const 
     }
   }
   for (; k < panel.depth; ++k, ahead += 64) {
-    if (Rows >= 6) __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+    if (kMayFetch) __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
     step(0, k);
   }
   UNROLL

@@ -121,7 +121,7 @@ struct Layer : Packed {
   template <class Work>
   void share_outputs(const Team& team, int64_t count, const Work& work) const {
     // Starting threads costs about as much as streaming this many weights.
-    const int shares = inputs * outputs < 1 << 16 ? 1 : int(std::min<int64_t>(team.size, count));
+    const int shares = inputs * outputs < team.reluctance << 16 ? 1 : int(std::min<int64_t>(team.size, count));
     if (shares == 1) work(0, count);
     else team.run(shares, [&](int share) { work(count * share / shares, count * (share + 1) / shares); });
   }

@@ -167,7 +167,9 @@ recexport_status recexport_run_many(const recexport_model* model, const recexpor
     if (input_count != own.input_names.size()) {
       bad_input("the model has ", own.input_names.size(), " inputs, not ", input_count);
     }
-    many.emplace(Many{own, inputs, team_of(threads), answer, context});
+    Team team = team_of(threads);
+    team.reluctance = 32;  // a server has other work for its cores, which a helper that spins would take
+    many.emplace(Many{own, inputs, team, answer, context});
     const Merger* const merger = request_count > 1 ? own.merger() : nullptr;
     for (std::size_t request = 0; request < request_count; ++request) {
       std::optional<Admitted> found;

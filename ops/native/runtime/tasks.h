@@ -11,7 +11,9 @@
 namespace recexport {
 
 // Work is counted in multiply-adds, of which a core does some tens in a nanosecond.
-inline int threads_for(const Team& team, double work) { return int(std::clamp<double>(work / 400'000, 1, team.size)); }
+inline int threads_for(const Team& team, double work) {
+  return int(std::clamp<double>(work / (400'000 * team.reluctance), 1, team.size));
+}
 
 // Each thread calls `start()` once, and what that returns for each task that it takes. The error of the earliest task
 // is the one that is thrown, whichever thread meets it.

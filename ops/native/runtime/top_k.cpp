@@ -45,8 +45,8 @@ class TopK : public Call {
   template <class T>
   void select(Frame& frame, const Tensor& source, int64_t length, int64_t k, void* values, int64_t* indices) const {
     const int64_t rows = elements(source) / length, room = is_few(k, length) ? k + 1 : length;
-    const int shares =
-        int(std::clamp<int64_t>(std::min(rows, elements(source) / kElementsPerThread), 1, frame.team.size));
+    const int shares = int(std::clamp<int64_t>(
+        std::min(rows, elements(source) / (kElementsPerThread * frame.team.reluctance)), 1, frame.team.size));
     auto* const entries = static_cast<Entry<T>*>(frame.temporary(vector_of(RECEXPORT_INT64, 2 * room * shares)).data);
     const auto work = [&](int share) {
       Entry<T>* const best = entries + share * room;
