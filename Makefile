@@ -46,9 +46,14 @@ test: setup triton
 test-core: setup
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
 
-test-gpu: setup
-	$(BIN)/python -m pytest -m gpu
-	$(BIN)/python benchmarks/bench.py --device cuda --routes eager,fbgemm,recexport,recexport_inductor
+# In an environment of its own, with FBGEMM's CUDA build for the baselines. TensorRT's tests run if it is added there.
+test-gpu: .venv-gpu/.recexport
+	.venv-gpu/bin/python -m pytest -m gpu
+	.venv-gpu/bin/python benchmarks/bench.py --device cuda --routes eager,fbgemm,recexport,recexport_inductor
+
+.venv-gpu/.recexport: pyproject.toml setup.py
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/python -m pip install "torch==2.14.*" "fbgemm-gpu==1.9.*" "torchrec==1.9.*" -e ".[dev]" && touch $@
 
 # Builds the library and its test programs in build/$(1), with the options $(2).
 PACKAGES = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('platlib'))")

@@ -103,6 +103,11 @@ class Executable(abc.ABC):
         return {}
 
     @classmethod
+    def unsupported(cls, device: torch.device) -> dict[str, str]:
+        """Why what is installed cannot run on this GPU, each with what to install instead."""
+        return {}
+
+    @classmethod
     def takes_whole_program(cls, settings: Settings, devices: Sequence[torch.device]) -> bool:
         """Whether it compiles a program on these devices uncut, with its lookups and its checks."""
         return False

@@ -13,6 +13,7 @@ from importlib import metadata
 from typing import Any, NamedTuple
 
 import recexport
+from recexport.backends.registry import backend_named
 from recexport.cli.console import describe_error
 from recexport.ops.fbgemm import loading
 from recexport.ops.fbgemm.loading import FBGEMM_FOR_TORCH, installed_release
@@ -152,6 +153,9 @@ def _tensorrt() -> Finding:
     if flavours == ["torch-tensorrt"] and not torch.cuda.is_available():
         return Finding("warning", f"{found} builds nothing without a GPU; the RTX flavour does", _install_tensorrt())
     recexport.export(*_small_model()).tensorrt_plans(max_batch=8)
+    for index in range(torch.cuda.device_count()):
+        for why, cure in backend_named("tensorrt").unsupported(torch.device("cuda", index)).items():
+            return Finding("warning", f"{why}, so compile() uses Inductor there", cure)
     return Finding("ok", f"{found} builds plans" + ", which need a GPU to run" * (not torch.cuda.is_available()))
 
 

@@ -5,9 +5,11 @@ import re
 import torch
 from torch import Tensor, fx
 
+from recexport.backends.devices import CPU, on_device
+from recexport.backends.split.indices import index_range, indices_of
 from recexport.batch.schema import Schema
 from recexport.ir.graph import ASSERTIONS, Graph
-from recexport.ir.nodes import is_call, weight_name
+from recexport.ir.nodes import is_call, is_tensor, value, weight_name
 from recexport.ir.source import locate_node
 from recexport.ops.checks import BAD_BATCH, check_jagged, first_true
 from recexport.ops.errors import InputError
@@ -41,12 +43,17 @@ def _check_against_schema(schema: Schema, flat: list[Tensor]) -> None:
 
 
 class _Replay(fx.Interpreter):
-    """Runs a graph, and knows the node that it has reached."""
+    """Runs a graph, and knows the node that it has reached. No operator meets a bad index."""
 
     reached: fx.Node | None = None
 
     def run_node(self, n: fx.Node) -> object:
         self.reached, self.extra_traceback = n, False
+        for dim, index in indices_of(n):
+            least, size = index_range(n, dim, lambda each: self.env[each] if isinstance(each, fx.Node) else each)
+            numbers = self.env[index].flatten().long()  # type: ignore[union-attr]
+            if (at := first_true((numbers < least) | (numbers >= size))) is not None:
+                raise IndexError(f"index {int(numbers[at])} is out of bounds for dimension {dim} with size {size}")
         return super().run_node(n)
 
 
@@ -54,19 +61,21 @@ def blame(graph: Graph, schema: Schema, flat: list[Tensor], error: Exception) ->
     """The error to raise for a batch that made a program raise `error`, or None if the batch is not to blame."""
     if isinstance(error, torch.OutOfMemoryError):
         return None
-    device = next((weight.device for weight in graph.weights.values()), None)
-    replay = _Replay(graph.module)
+    # On the CPU, where a failure is an exception. On a GPU it would end the process's CUDA context.
+    flat, replay = [tensor.cpu() for tensor in flat], None
+    is_on_a_gpu = not all(value(node).is_cpu for node in graph.placeholders if is_tensor(node))
     try:
-        flat = [tensor.to(device) for tensor in flat]
-        if not any(graph.lookups()):
+        if is_on_a_gpu or not any(graph.lookups()):  # most bad batches then need no copy of the tables
             _check_against_schema(schema, flat)
+        graph = on_device(graph, CPU) if is_on_a_gpu else graph
+        replay = _Replay(graph.module)
         with torch.no_grad():
             replay.run(*(graph.weights[name] for name in map(weight_name, graph.placeholders) if name), *flat)
     except InputError as precise:
         return precise
     except Exception as plain:
         said = str(plain).strip().partition("\n")[0]
-        node = replay.reached
+        node = replay.reached if replay else None
         where = f"\n  Where: {place}" if node and (place := locate_node(node)) else ""
         if BAD_BATCH in said:
             return InputError(said.partition(BAD_BATCH)[2] + where)

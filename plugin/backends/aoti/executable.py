@@ -171,15 +171,19 @@ class AotiExecutable(Executable):
     def _derived(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         return self._derivation(weights) if self._derivation else {}
 
+    def _device_of(self, entry: dict[str, Any]) -> torch.device:
+        """The code goes to this process's GPU, whose number may not be that of the one it was compiled on."""
+        return self._device if entry["device"] != "cpu" else torch.device("cpu")
+
     def _constant(self, entry: dict[str, Any], weights: dict[str, Tensor]) -> Tensor:
         dtype = getattr(torch, entry["dtype"])
         if entry["weight"] is None:
             content = torch.tensor(bytearray(self._records[_EXTRAS + entry["name"]]), dtype=torch.uint8)
-            return content.view(dtype).view(entry["shape"]).to(entry["device"])
+            return content.view(dtype).view(entry["shape"]).to(self._device_of(entry))
         weight = weights[entry["weight"]]
         if (weight.dtype, list(weight.shape)) != (dtype, entry["shape"]):
             raise ValueError(f"weight {entry['weight']!r} must be {entry['dtype']}, of shape {entry['shape']}")
-        weight = weight.detach().to(entry["device"]).contiguous()
+        weight = weight.detach().to(self._device_of(entry)).contiguous()
         # Triton's kernels are compiled for aligned pointers.
         return weight.clone() if weight.is_cuda and weight.data_ptr() % 16 else weight
 

@@ -34,6 +34,8 @@ _OPTIONS = {
     # As many threads as the server has, and not as many as suited the example.
     "cpp.dynamic_threads": True,
     "assert_indirect_indexing": True,
+    # No GPU kernel is timed, so each is compiled in its likeliest configuration alone.
+    "triton.autotune_pointwise": False,
 }
 _OPTIONS_IF_KNOWN = {"aot_inductor.enable_line_tables": False}
 _compiling = threading.Lock()
@@ -61,12 +63,26 @@ def _sizes_left_dynamic(module: fx.GraphModule) -> Iterator[None]:
             raise ExportError(f"Inductor's code holds only while {guard.expr}", hint="use another back end")
 
 
+def _save_kernels_unlaunched(wrapper: Any) -> None:
+    """In place of timing each GPU kernel on zeros and made-up sizes, on which an index leaves its tensor."""
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    defined: dict[str, Any] = {}
+    exec(f"{wrapper.kernel_autotune_defs.getvalue()}\nasync_compile.wait(globals())", defined)
+    for kernel in defined.values():
+        if isinstance(kernel, CachingAutotuner):
+            if not kernel.launchers:
+                kernel.precompile()
+            kernel.save_gpu_kernel(None, kernel.launchers[0])
+
+
 def compile_library(
     module: fx.GraphModule, inputs: list[Tensor], checks: list[str]
 ) -> tuple[dict[str, bytes], list[Constant]]:
     """The files that run `module` on tensors like these fake ones, by name, and the constants that they lack."""
     from torch._inductor import aot_compile, config
     from torch._inductor.codecache import AotCodeCompiler
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 
     build = AotCodeCompiler.compile
     constants: list[Constant] = []
@@ -93,6 +109,7 @@ def compile_library(
         failures_explained("AOTInductor", "use compile() for a CPU, save_torchscript or save_onnx"),
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(AotCodeCompiler, "compile", edited),
+        mock.patch.object(PythonWrapperCodegen, "generate_and_run_autotune_block", _save_kernels_unlaunched),
         _sizes_left_dynamic(module),
         torch.random.fork_rng(devices=[]),  # Inductor draws its magic number from the user's generator
         torch.no_grad(),

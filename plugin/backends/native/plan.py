@@ -40,6 +40,11 @@ def _dumps(fields: Fields) -> bytes:
     return json.dumps(fields, separators=(",", ":"), allow_nan=False).encode()
 
 
+def _steps_of(plan: Fields) -> set[str]:
+    calls = (call for function in plan["functions"] for call in function["calls"])
+    return {step["step"] for call in calls for step in call.get("steps", ())}
+
+
 @dataclass
 class Plan:
     fields: Fields
@@ -72,7 +77,7 @@ class Plan:
             fields = json.loads(records[_PLAN])
             if fields["version"] > PLAN_VERSION or ("in_torch" in fields and "residual" not in fields):
                 return None
-            if fields["version"] == 1 and b'"recurrent"' in records[_PLAN]:  # then a step, and now a call
+            if fields["version"] == 1 and "recurrent" in _steps_of(fields):  # then a step, and now a call
                 return None
             residual = Residual.from_fields(fields.pop("residual")) if "residual" in fields else None
             return Plan(fields, records[_LITERALS], residual)

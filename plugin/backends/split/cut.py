@@ -9,7 +9,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from recexport.backends.split.indices import GATHERS, check_index, indices_of
+from recexport.backends.split.indices import GATHERS, check_index, indices_of, is_surely_inside
 from recexport.backends.split.retrace import retraced
 from recexport.backends.split.sizes import Sizes, reads_a_size
 from recexport.batch.schema import Schema
@@ -42,25 +42,33 @@ def _weight_under(node: object) -> str | None:
     return weight_name(node)
 
 
-def _checked_indices(graph: Graph) -> Graph:
-    graph = graph.copy()
+def _check_indices(graph: Graph, late_ones_too: bool) -> bool:
+    """Returns whether it added a check that the stages of format version 1 lacked."""
     late = _descendants(graph, filter(is_matmul, graph.nodes))
-    from_batch = _descendants(graph, graph.inputs) - late
-    for node in graph.calls(*GATHERS):
-        if not is_or_was(node, "recexport.") and not is_or_was(node, "fbgemm."):
-            for dim, index in list(indices_of(node)):
-                if index in from_batch:
-                    check_index(graph, node, dim, index, from_batch)
-    return graph
+    from_batch, is_newer = _descendants(graph, graph.inputs), False
+    for node in graph.nodes:
+        for dim, index in [] if is_or_was(node, "recexport.") or is_or_was(node, "fbgemm.") else [*indices_of(node)]:
+            if index in from_batch and (
+                index not in late or (late_ones_too and not is_surely_inside(node, dim, index))
+            ):
+                check_index(graph, node, dim, index, from_batch - late)
+                is_newer |= index in late or not is_call(node, *GATHERS)
+    return is_newer
 
 
 class Cut:
     """Assigns a graph's nodes to sides for the partitioner: dense stages are delegated, and sparse ones are not."""
 
-    def __init__(self, graph: Graph, schema: Schema, *, optimize: bool = True) -> None:
-        """A portable graph is optimized already. Doing it again would mix its dissolved lookups with the model."""
+    def __init__(
+        self, graph: Graph, schema: Schema, *, optimize: bool = True, checks_late_indices: bool = False
+    ) -> None:
+        """A portable graph is optimized already. Doing it again would mix its dissolved lookups with the model.
+
+        Checking an index that follows from a product takes a stage after the dense one, which one cut does not have.
+        """
         graph, self.report = optimized(graph, schema.shared_rows) if optimize else (graph, [])
-        self.graph = _checked_indices(graph)
+        self.graph = graph.copy()
+        self.has_newer_checks = _check_indices(self.graph, checks_late_indices)
         self.sizes = Sizes(self.graph, schema)
         self._varying = _descendants(self.graph, self.graph.inputs)
         self._lookups = set(filter(self._is_lookup, self.graph.nodes))

@@ -1,70 +1,113 @@
 """Checks on the indices that a model takes from its batch. An engine reads zeros for a bad one, and CUDA aborts."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import fx
 
+from recexport.internals import expression_of
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import Target, argument, is_call, operand, value
+from recexport.ir.nodes import Target, argument, arguments, is_call, is_view, operand, shape_of, value
 from recexport.ops.checks import BAD_BATCH
 
 aten = torch.ops.aten
 GATHERS = (aten.index.Tensor, aten.index_select.default, aten.gather.default)
+# By name, for all of their overloads. These take `indices`, as in `x[i, j]`, and those a `dim` and an `index`.
+_BY_INDICES = {"index", "index_put", "_unsafe_index", "_unsafe_index_put"}
+_ALONG_A_DIM = {"index_select", "gather", "scatter", "scatter_add", "scatter_reduce"}
+_ALONG_A_DIM |= {"index_add", "index_copy", "index_fill", "index_reduce"}
+# The argument that holds the indices of each other one.
+_OTHERS = {"one_hot": "self", "take": "index", "put": "index", "embedding": "indices"}
+_TAKE_NEGATIVES = {*_BY_INDICES, "take", "put", "index_fill"}
+_FIND_PLACES = {"argmax", "argmin", "argsort", "topk", "sort", "max", "min", "kthvalue", "median", "mode"}
 
 
-def indices_of(gather: fx.Node) -> Iterator[tuple[int, fx.Node]]:
-    """Each integer index tensor, with the dimension that it runs along."""
-    if not is_call(gather, aten.index.Tensor):
-        yield argument(gather, "dim"), operand(gather, "index")
-        return
+def _name_of(node: object) -> str:
+    target = getattr(node, "target", None)
+    return target._opname if isinstance(target, torch._ops.OpOverload) and target.namespace == "aten" else ""
+
+
+def indices_of(node: fx.Node) -> Iterator[tuple[int, fx.Node]]:
+    """Each integer index tensor of any call, with the dimension that it runs along."""
+    name = _name_of(node)
+    if name in _ALONG_A_DIM:
+        yield argument(node, "dim"), operand(node, "index")
+    elif name in _OTHERS and argument(node, "num_classes") != -1:
+        yield 0, operand(node, _OTHERS[name])
     dim = 0
-    for index in argument(gather, "indices"):
+    for index in argument(node, "indices") if name in _BY_INDICES else ():
         is_mask = index is not None and value(index).dtype in (torch.bool, torch.uint8)
         if index is not None and not is_mask:
             yield dim, index
         dim += value(index).dim() if is_mask else 1
 
 
-def size_along(graph: Graph, gather: fx.Node, dim: int) -> int | fx.Node:
-    size = value(operand(gather)).shape[dim]
-    return size if isinstance(size, int) else graph.call(gather, aten.sym_size.int, operand(gather), dim)
+def index_range(node: fx.Node, dim: int, get: Callable[[Any], Any] = value) -> tuple[Any, Any]:
+    """The least index, and one more than the most. `get` gives an argument's value: by default, a fake one."""
+    name, source = _name_of(node), get(node.args[0])
+    if name == "one_hot":
+        return 0, get(argument(node, "num_classes"))
+    size = source.numel() if name in ("take", "put") else source.shape[dim] if source.dim() else 1
+    return -size * (name in _TAKE_NEGATIVES), size
 
 
-def replace_index(gather: fx.Node, dim: int, new: fx.Node) -> None:
-    if not is_call(gather, aten.index.Tensor):
-        return gather.update_arg(2, new)
-    indices = list(argument(gather, "indices"))
-    old = dict(indices_of(gather))
-    places = [at for at, index in enumerate(indices) if index in old.values()]
-    indices[dict(zip(old, places))[dim]] = new
-    return gather.update_arg(1, indices)
+def is_surely_inside(node: fx.Node, dim: int, index: fx.Node) -> bool:
+    """Whether the index is a place along a dimension that is no longer, as from `argmax`."""
+    while is_view(index):
+        index = operand(index)
+    is_picked = is_call(index, operator.getitem)
+    finder = operand(index) if is_picked else index
+    if _name_of(finder) not in _FIND_PLACES or argument(finder, "dim") is None or (is_picked and index.args[1] != 1):
+        return False
+    length, size = shape_of(operand(finder))[argument(finder, "dim")], expression_of(index_range(node, dim)[1])
+    return length == size or (isinstance(length, int) and isinstance(size, int) and length <= size)
 
 
-def _known_size(graph: Graph, gather: fx.Node, dim: int, early: set[fx.Node]) -> int | fx.Node:
+def size_along(graph: Graph, node: fx.Node, dim: int) -> int | fx.Node:
+    if isinstance(size := index_range(node, dim)[1], int):
+        return size
+    if _name_of(node) == "one_hot":
+        return argument(node, "num_classes")
+    if _name_of(node) in ("take", "put"):
+        return graph.call(node, aten.sym_numel.default, operand(node))
+    return graph.call(node, aten.sym_size.int, operand(node), dim)
+
+
+def replace_index(node: fx.Node, dim: int, new: fx.Node) -> None:
+    name, given = _name_of(node), arguments(node)
+    if name in _BY_INDICES:
+        indices, old = list(given["indices"]), dict(indices_of(node))
+        places = [at for at, index in enumerate(indices) if index in old.values()]
+        indices[dict(zip(old, places))[dim]] = new
+        return node.update_arg(1, indices)
+    return node.update_arg(list(given).index(_OTHERS.get(name, "index")), new)
+
+
+def _known_size(graph: Graph, node: fx.Node, dim: int, early: set[fx.Node]) -> int | fx.Node:
     """The size along `dim`, read from a tensor in `early`, so that the check need not wait for the dense side."""
-    size = value(operand(gather)).shape[dim]
+    size = index_range(node, dim)[1]
     if isinstance(size, int):
         return size
-    for node in graph.nodes[: graph.nodes.index(gather)]:
-        for at, other in enumerate(getattr(value(node), "shape", ()) if node in early else ()):
+    for earlier in graph.nodes[: graph.nodes.index(node)]:
+        for at, other in enumerate(getattr(value(earlier), "shape", ()) if earlier in early else ()):
             if str(other) == str(size):
-                return graph.call(gather, aten.sym_size.int, node, at)
-    return size_along(graph, gather, dim)
+                return graph.call(node, aten.sym_size.int, earlier, at)
+    return size_along(graph, node, dim)
 
 
-def check_index(graph: Graph, gather: fx.Node, dim: int, index: fx.Node, early: set[fx.Node]) -> None:
+def check_index(graph: Graph, node: fx.Node, dim: int, index: fx.Node, early: set[fx.Node]) -> None:
     """Assert that `index` is in range, and make it harmless if it is not."""
 
     def call(target: Target, *args: fx.node.Argument) -> fx.Node:
-        return graph.call(gather, target, *args)
+        return graph.call(node, target, *args)
 
-    size = _known_size(graph, gather, dim, early)
+    size = _known_size(graph, node, dim, early)
     least: int | fx.Node = 0
-    if is_call(gather, aten.index.Tensor):
+    if _name_of(node) in _TAKE_NEGATIVES:
         least = -size if isinstance(size, int) else call(operator.mul, size, -1)
     inside = call(aten.logical_and.default, call(aten.ge.Scalar, index, least), call(aten.lt.Scalar, index, size))
     call(aten._assert_async.msg, call(aten.all.default, inside), BAD_BATCH + "an index is out of range")
     harmless = call(aten.masked_fill.Scalar, index, call(aten.logical_not.default, inside), 0)
-    replace_index(gather, dim, harmless)
+    replace_index(node, dim, harmless)

@@ -51,7 +51,7 @@ def _is_version_1(job: Job) -> bool:
 def cut_for(job: Job) -> Cut:
     # Finding a variable batch's distinct samples waits for a GPU, which is what `validate=False` is there to avoid.
     schema = job.schema if job.settings.validate else dataclasses.replace(job.schema, shared_rows={})
-    return Cut(job.graph, schema, optimize=not (_is_version_1(job) or job.settings.portable))
+    return Cut(job.graph, schema, optimize=not (_is_version_1(job) or job.settings.portable), checks_late_indices=True)
 
 
 class StagedExecutable(Executable):
@@ -88,6 +88,8 @@ class StagedExecutable(Executable):
         """Whether a stage's records were compiled from this graph, which another release may write otherwise."""
         if not self._is_version_1:
             return digest == _digest(stage.graph)
+        if self._cut.has_newer_checks:
+            return False
         is_decomposed = any(getattr(node.target, "namespace", None) == "recexport" for node in stage.graph.nodes)
         return not is_decomposed or self._where(stage).device == CPU  # the native engine's records suit any graph
 

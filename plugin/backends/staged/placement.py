@@ -75,7 +75,10 @@ def place(graph: Graph, tables: set[str], settings: Settings) -> Placement:
     if device.type == "cpu":
         return Placement(CPU, CPU, name)
     device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+    name = PREFERRED if settings.dense == "auto" else name
+    placement, backend = _on_gpu(graph, tables, device, name), backend_named(name)
+    if not (missing := backend.missing_packages() or backend.unsupported(device)):
+        return placement
     if settings.dense != "auto":
-        return _on_gpu(graph, tables, device, name)
-    placement, missing = _on_gpu(graph, tables, device, PREFERRED), backend_named(PREFERRED).missing_packages()
-    return placement.falling_back(", and ".join(missing)) if missing else placement
+        raise ExportError(f"cannot run dense={name!r}: {', and '.join(missing)}", hint="; ".join(missing.values()))
+    return placement.falling_back(", and ".join(f"{what} ({cure})" for what, cure in missing.items()))

@@ -44,9 +44,15 @@ def log_softmax(logits: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return shifted - shifted.exp().sum(dim, keepdim=True).log()
 
 
+def prelu(x: Tensor, slopes: Tensor) -> Tensor:
+    """The converter fails for some shapes of slopes."""
+    return torch.where(x > 0, x, x * slopes)
+
+
 def corrected(table: Decompositions) -> Decompositions:
     ours: Decompositions = {
         aten.scaled_dot_product_attention.default: attention,
         aten._log_softmax.default: log_softmax,
+        aten._prelu_kernel.default: prelu,
     }
     return {target: function for target, function in table.items() if target not in _LEFT_WHOLE} | ours

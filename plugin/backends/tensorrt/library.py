@@ -10,18 +10,24 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
+from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from recexport.backends.tensorrt.operators import why_not_exact
 from recexport.backends.tensorrt.stubs import cuda_queries_stubbed
 from recexport.decomps.registry import Decompositions
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import value
 from recexport.ops.errors import ExportError
+from recexport.ops.fbgemm.loading import installed_release
 
+Shapes = Sequence[tuple[list[int], list[int]]]  # the least and the most of each input
+_NO_ENGINE = "TensorRT's log says more; dense='inductor' needs no engine"
 _TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int8, torch.bool)
 _in_use = threading.RLock()  # its registry of converters holds the settings of the current compilation
 
@@ -29,6 +35,19 @@ _in_use = threading.RLock()  # its registry of converters holds the settings of 
 def has_tensorrt() -> bool:
     """Both flavours install a package of this name."""
     return importlib.util.find_spec("torch_tensorrt") is not None
+
+
+def unsupported(device: torch.device) -> dict[str, str]:
+    """Why the installed flavour cannot run there, and the cure. The RTX one knows only some GPUs, and not the H100."""
+    if installed_release("torch-tensorrt-rtx") is None:
+        return {}
+    import tensorrt_rtx
+
+    major, minor = torch.cuda.get_device_capability(device)
+    if hasattr(tensorrt_rtx.ComputeCapability, f"SM{major}{minor}"):
+        return {}
+    why = f"TensorRT-RTX does not support {torch.cuda.get_device_name(device)}, of capability {major}.{minor}"
+    return {why: "uninstall torch-tensorrt-rtx, and install torch-tensorrt from NVIDIA's index"}
 
 
 def missing_packages() -> dict[str, str]:
@@ -70,6 +89,16 @@ def _import() -> ModuleType:
     return torch_tensorrt
 
 
+def _with_types(module: fx.GraphModule) -> fx.GraphModule:
+    """Some converters read types from `tensor_meta`, and refuse without it."""
+    from torch.fx.passes.shape_prop import _extract_tensor_metadata
+
+    for node in module.graph.nodes:
+        if isinstance(value(node), torch.Tensor):
+            node.meta["tensor_meta"] = _extract_tensor_metadata(value(node), include_contiguity=False)
+    return module
+
+
 class Library:
     """Torch-TensorRT's lowering, conversion and building, for one precision. Get one from `opened`."""
 
@@ -84,6 +113,7 @@ class Library:
             device=self._package.Device(gpu_id=torch.cuda.current_device()),
             min_block_size=1,
             disable_tf32=precision != "tf32",
+            use_fp32_acc=True,  # or a sum of fp16 products may itself be in fp16
             **keep_masks,
         )
         self._converters = DYNAMO_CONVERTERS
@@ -113,14 +143,9 @@ class Library:
 
     def after_decomposing(self, module: fx.GraphModule) -> fx.GraphModule:
         """Folds constants, among other things. It changes `module`."""
-        from torch.fx.passes.shape_prop import _extract_tensor_metadata
         from torch_tensorrt.dynamo.lowering import post_lowering
 
-        module = post_lowering(module, self.settings)
-        for node in module.graph.nodes:
-            if isinstance(value(node), torch.Tensor):  # some converters read types from here, and refuse without it
-                node.meta["tensor_meta"] = _extract_tensor_metadata(value(node), include_contiguity=False)
-        return module
+        return _with_types(post_lowering(module, self.settings))
 
     def why_not(self, node: fx.Node) -> str | None:
         """Why no engine can run this call."""
@@ -130,18 +155,16 @@ class Library:
                 return f"TensorRT does not compute in {str(dtype).removeprefix('torch.')}"
         if node.target not in self._converters:
             return "Torch-TensorRT has no converter for it"
+        if reason := why_not_exact(node):
+            return reason
         if (found := self._converters.get(node)) is None:
             return "Torch-TensorRT's converter refuses these arguments or dynamic sizes"
         return "TensorRT would size its result on the device" if found[2].get("requires_output_allocator") else None
 
-    def build(self, module: fx.GraphModule, shapes: Sequence[tuple[list[int], list[int]]]) -> bytes:
-        """Build the serialized plan of a module, given the least and the most shape of each input."""
+    def convert(self, module: fx.GraphModule, shapes: Shapes) -> Any:
+        """Torch-TensorRT's interpreter, which holds the module's network."""
         from torch_tensorrt.dynamo.conversion import TRTInterpreter
         from torch_tensorrt.dynamo.conversion._conversion import infer_module_output_dtypes
-
-        if not self._is_rtx and not torch.cuda.is_available():
-            hint = "torch-tensorrt-rtx builds plans without one"
-            raise ExportError("this flavour of TensorRT builds on a CUDA GPU, and there is none", hint=hint)
 
         class Interpreter(TRTInterpreter):
             def output(self, target: str, args: tuple[Sequence[object]], kwargs: dict[str, object]) -> object:
@@ -156,15 +179,24 @@ class Library:
             else self._package.Input(min_shape=least, opt_shape=most, max_shape=most, dtype=value(node).dtype)
             for node, (least, most) in zip(module.graph.find_nodes(op="placeholder"), shapes, strict=True)
         ]
-        hint = "TensorRT's log says more; dense='inductor' needs no engine"
         try:
-            interpreter = Interpreter(module, inputs, infer_module_output_dtypes(module), self.settings)
-            interpreter._construct_trt_network_def()
+            interpreter = Interpreter(_with_types(module), inputs, infer_module_output_dtypes(module), self.settings)
+            # Each call has passed `why_not`. A cast that only joins an input to an output has another converter.
+            with mock.patch.object(self.settings, "assume_dynamic_shape_support", True):
+                interpreter._construct_trt_network_def()
         except Exception as error:
-            raise ExportError(f"Torch-TensorRT failed to convert the dense part: {error}", hint=hint) from error
+            raise ExportError(f"Torch-TensorRT failed to convert the dense part: {error}", hint=_NO_ENGINE) from error
+        return interpreter
+
+    def build(self, module: fx.GraphModule, shapes: Shapes) -> bytes:
+        """Build the serialized plan of a module."""
+        if not self._is_rtx and not torch.cuda.is_available():
+            hint = "torch-tensorrt-rtx builds plans without one"
+            raise ExportError("this flavour of TensorRT builds on a CUDA GPU, and there is none", hint=hint)
+        interpreter = self.convert(module, shapes)
         config = interpreter._populate_trt_builder_config()
         if (plan := interpreter.builder.build_serialized_network(interpreter.ctx.net, config)) is None:
-            raise ExportError("TensorRT failed to build the dense part", hint=hint)
+            raise ExportError("TensorRT failed to build the dense part", hint=_NO_ENGINE)
         return bytes(plan)
 
     def load(self, plan: bytes, module: fx.GraphModule) -> Callable[..., Tensor | Sequence[Tensor]]:

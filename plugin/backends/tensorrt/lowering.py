@@ -11,6 +11,7 @@ from recexport.backends.split.indices import indices_of, replace_index, size_alo
 from recexport.backends.split.sizes import symbols_of
 from recexport.backends.tensorrt.decompositions import corrected
 from recexport.backends.tensorrt.library import Library
+from recexport.backends.tensorrt.promotion import promote_types
 from recexport.internals import general_sizes, is_from_data
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import is_number, weight_name
@@ -65,6 +66,7 @@ def decomposed(library: Library, graph: Graph, precision: str) -> Graph:
     with failures_explained("lowering for TensorRT", 'use dense="inductor"'), general_sizes():
         graph = Graph.from_exported(program.run_decompositions(corrected(library.decompositions())))
     _wrap_negative_indices(graph)
+    promote_types(graph)
     if precision in NARROW_TYPES:
         narrow_matmuls(graph, NARROW_TYPES[precision])
     return graph

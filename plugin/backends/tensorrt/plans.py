@@ -27,7 +27,8 @@ def build_plan(library: Library, engine: Graph, bounds: Sequence[Bound]) -> byte
 
 def fingerprint(library: Library, engine: Graph, bounds: Sequence[Bound]) -> str:
     """A hash of all that a plan depends on: the network, its weights, its shapes and the machine."""
-    digest = hashlib.sha256(repr((library.version, library.settings.disable_tf32, _shapes(engine, bounds))).encode())
+    settings = library.settings.disable_tf32, library.settings.use_fp32_acc
+    digest = hashlib.sha256(repr((library.version, settings, _shapes(engine, bounds))).encode())
     digest.update(engine.module.code.encode())
     for node in engine.module.graph.find_nodes(op="get_attr"):
         constant = getattr(engine.module, node.target).detach()

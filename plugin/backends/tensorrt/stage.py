@@ -2,13 +2,14 @@
 
 import warnings
 
+import torch
 from torch import Tensor
 
 from recexport.backends.base import Executable, Job, Settings, Stage
 from recexport.backends.devices import on_device, weights_on
 from recexport.backends.tensorrt.bounds import Unbounded, bounds_of, fits_an_engine
 from recexport.backends.tensorrt.engine import Engine
-from recexport.backends.tensorrt.library import Library, missing_packages, opened
+from recexport.backends.tensorrt.library import Library, missing_packages, opened, unsupported
 from recexport.backends.tensorrt.lowering import decomposed, is_engine, partitioned
 from recexport.backends.tensorrt.plans import build_plan, fingerprint
 from recexport.ir.graph import Graph
@@ -25,6 +26,10 @@ class TensorRTStage(Executable):
     @classmethod
     def missing_packages(cls) -> dict[str, str]:
         return missing_packages()
+
+    @classmethod
+    def unsupported(cls, device: torch.device) -> dict[str, str]:
+        return unsupported(device)
 
     @classmethod
     def why_not(cls, job: Job) -> str | None:

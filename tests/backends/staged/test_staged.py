@@ -27,7 +27,9 @@ CUDA = torch.device("cuda", 0)
 
 @pytest.fixture
 def machine(monkeypatch):
-    def describe(gpus=1, tensorrt=True, free=2**30):
+    def describe(gpus=1, tensorrt=True, free=2**30, capability=(8, 9)):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "this GPU")
         monkeypatch.setattr(library, "has_tensorrt", lambda: tensorrt)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
         monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
@@ -49,6 +51,15 @@ def test_auto_picks_tensorrt_on_a_gpu_where_it_is_installed(machine):
     machine(tensorrt=False)
     assert placed(device="cuda").backend == "inductor"
     assert "Torch-TensorRT is not installed" in placed(device="cuda").notes[0]
+
+
+def test_the_rtx_flavour_is_not_used_on_a_gpu_that_it_does_not_know(machine):
+    pytest.importorskip("tensorrt_rtx")
+    machine(capability=(9, 0))
+    placement = placed(device="cuda")
+    assert placement.backend == "inductor" and "of capability 9.0 (uninstall" in placement.notes[0]
+    with pytest.raises(recexport.ExportError, match="install torch-tensorrt from NVIDIA's index"):
+        placed(dense="tensorrt")
 
 
 def test_tables_that_are_too_large_stay_on_the_cpu(machine):

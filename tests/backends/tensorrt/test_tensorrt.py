@@ -14,14 +14,13 @@ import torch.nn.functional as F
 from batches import Requests, assert_same
 from cut_models import CUT_ONCE, exported, through
 from models import MODELS, Apply
+from networks import run_networks_on_the_cpu
 from paths import ROOT
 from torch import nn
 
 import recexport
 from recexport.backends.devices import CPU
 from recexport.backends.split.cut import Cut
-from recexport.backends.staged import executable as staged
-from recexport.backends.staged.placement import Placement
 from recexport.backends.tensorrt import decompositions, stage
 from recexport.backends.tensorrt.library import Library, opened
 from recexport.backends.tensorrt.lowering import decomposed, partitioned
@@ -38,25 +37,16 @@ TOLERANCES = {"fp32": {}, "fp16": {"rtol": 2e-2, "atol": 2e-2}, "bf16": {"rtol":
 
 
 @pytest.fixture
-def engines_in_torch(monkeypatch):
-    """`compile` builds real plans, and then runs on the CPU the module that each was built from. Gives the plans."""
-    loaded = []
-
-    def load(self, plan, module):
-        loaded.append(plan)
-        return lambda *inputs: (results := module(*inputs))[0 if len(results) == 1 else slice(None)]
-
-    monkeypatch.setattr(Library, "load", load)
-    monkeypatch.setattr(staged, "place", lambda *_: Placement(CPU, CPU, "tensorrt"))
-    return loaded
+def plans_on_the_cpu(monkeypatch):
+    return run_networks_on_the_cpu(monkeypatch)
 
 
 @pytest.mark.parametrize("name", CUT_ONCE)
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_the_dense_side_is_one_engine_that_agrees_with_eager(name, precision, engines_in_torch):
+def test_the_dense_side_is_one_engine_that_agrees_with_eager(name, precision, plans_on_the_cpu):
     case, model, program = exported(name)
     compiled = program.compile(dense="tensorrt", precision=precision, **BOUNDS)
-    assert [plan[1:4] for plan in engines_in_torch] == [PLAN_MAGIC]
+    assert [plan[1:4] for plan in plans_on_the_cpu] == [PLAN_MAGIC]
     assert "In torch" not in compiled.explain().split("dense, tensorrt")[1]
     case.check(compiled, model, **TOLERANCES[precision])
 
@@ -108,11 +98,11 @@ def test_a_plan_holds_no_table():
         ("routed", 2, "Stage 4, dense, tensorrt"),
     ],
 )
-def test_explain_says_what_no_engine_runs(name, engines, line, engines_in_torch):
+def test_explain_says_what_no_engine_runs(name, engines, line, plans_on_the_cpu):
     case, model, program = exported(name)
     compiled = program.compile(dense="tensorrt", **BOUNDS)
     assert line in compiled.explain()
-    assert len(engines_in_torch) == engines
+    assert len(plans_on_the_cpu) == engines
     case.check(compiled, model)
 
 
@@ -170,7 +160,7 @@ def test_log_softmax_stays_finite():
     torch.testing.assert_close(decompositions.log_softmax(logits, 1, False), logits.log_softmax(1))
 
 
-def test_bad_batches_never_reach_an_engine(engines_in_torch):
+def test_bad_batches_never_reach_an_engine(plans_on_the_cpu):
     case, model, program = exported("longest")
     compiled = program.compile(dense="tensorrt", max_batch=6, max_length=4)
     with pytest.raises(recexport.InputError, match=r"the batch size is 7, but .* max_batch=6"):
@@ -187,29 +177,29 @@ def test_a_length_that_varies_needs_a_bound():
         exported("longest")[2].tensorrt_plans(max_batch=8)
 
 
-def test_a_file_holds_its_plans(engines_in_torch, monkeypatch, tmp_path):
+def test_a_file_holds_its_plans(plans_on_the_cpu, monkeypatch, tmp_path):
     case, model, program = exported("routed")
     program.compile(dense="tensorrt", **BOUNDS).save(tmp_path / "model.pt2")
     with monkeypatch.context() as patch:
         patch.setattr(stage, "build_plan", lambda *_: pytest.fail("built a plan again"))
         case.check(recexport.load(tmp_path / "model.pt2"), model)
-    assert engines_in_torch[:2] == engines_in_torch[2:]
+    assert plans_on_the_cpu[:2] == plans_on_the_cpu[2:]
 
     monkeypatch.setattr(Library, "version", "another TensorRT")
     with pytest.warns(UserWarning, match="rebuilding a TensorRT engine"):
         case.check(recexport.load(tmp_path / "model.pt2"), model)
 
 
-def test_new_weights_rebuild_an_engine_only_if_it_holds_them(engines_in_torch):
+def test_new_weights_rebuild_an_engine_only_if_it_holds_them(plans_on_the_cpu):
     case, model, program = exported("dlrm")
     executable = program.compile(dense="tensorrt", **BOUNDS)._executable
     old, weights = executable.bind(program._graph.weights), dict(program._graph.weights)
     for part, plans in (("table", 1), ("linear", 2)):
         weights = {name: weight * 0.5 if part in name else weight for name, weight in weights.items()}
         case.check(through(program, executable.bind(weights)), through(program, program._graph.bound(weights)))
-        assert len(engines_in_torch) == plans
+        assert len(plans_on_the_cpu) == plans
     records = executable.records(weights)
-    assert [plan for name, plan in records.items() if name.endswith(".plan")] == engines_in_torch[-1:]
+    assert [plan for name, plan in records.items() if name.endswith(".plan")] == plans_on_the_cpu[-1:]
     case.check(through(program, old), model)
 
 

@@ -8,6 +8,7 @@ import zipfile
 
 import numpy as np
 import pytest
+from merging import together
 from models import MODELS, PLANS
 
 import recexport
@@ -65,6 +66,7 @@ def test_a_damaged_plan_is_an_error_or_gives_an_answer(name, tmp_path):
         for request in requests:
             with contextlib.suppress(recexport.InputError, recexport.ExportError, MemoryError):
                 served.predict(request)
+        assert len(together(served, requests)) == len(requests)
         with contextlib.suppress(recexport.InputError):
             served.update(rows={"item_table": ([0, 29], np.ones((2, 8)))})
     assert 100 < refused < 500
