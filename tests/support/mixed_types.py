@@ -86,6 +86,7 @@ OF_ONE = {
         torch.addmm(weight(a, 2), a[:, 0], weight(a, 6, 2)),
         a[:, 0].mv(weight(a, 6)),
         a.bmm(a.mT),
+        a[:, 0].mm(a[0].T),
         F.conv1d(a, weight(a, 2, 4, 3), weight(a, 2), padding=1),
     ),
     "norms": lambda a: (

@@ -7,42 +7,64 @@ import pytest
 import torch
 from mixed_types import OF_ONE, OF_TWO, defined_for, drawn
 from natively import Function
-from networks import run_networks_on_the_cpu
+from networks import evaluated, run_networks_on_the_cpu
 from torch import bool as mask
 from torch import float32, int32, int64
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_structure, tree_unflatten
 
 import recexport
-from recexport.backends.tensorrt.library import Library
+from recexport.backends.tensorrt.library import opened
+from recexport.backends.tensorrt.lowering import decomposed, is_engine, partitioned
 from recexport.backends.tensorrt.operators import TYPES_OF, entry_of
+from recexport.ir.graph import Graph
+from recexport.ir.nodes import shape_of
+from recexport.ir.partition import chained
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="needs torch-tensorrt-rtx")
 TYPES = (float32, int64, int32, mask)
 MIXES = [*zip(TYPES), *zip(TYPES, TYPES), (int32, int64), (float32, int64), (mask, int32), (int32, float32)]
 
 
+def inputs(mix, samples):
+    return tuple(drawn(dtype, samples, seed) for seed, dtype in enumerate(mix))
+
+
+def model_for(mix, only=None):
+    expressions = defined_for(OF_ONE if len(mix) == 1 else OF_TWO, *inputs(mix, 3))
+    expressions = {only: expressions[only]} if only else expressions
+    return Function(lambda self, *tensors: {name: tree_leaves(each(*tensors)) for name, each in expressions.items()})
+
+
+def assert_agree(got, want):
+    assert [name for name in want if not all(map(agrees, got[name], want[name]))] == []
+
+
 @functools.cache
-def in_engines(mix):
-    """Checks every expression for these types. Returns the operators that engines held, each with its type."""
+def in_engines(mix, varying=None):
+    """Checks the expressions as they are spelled, at fixed sizes, where the most converters apply.
 
-    def inputs(samples):
-        return tuple(drawn(dtype, samples, seed) for seed, dtype in enumerate(mix))
+    Or else one of them, `varying`, whose operators are folded away at fixed sizes. Returns the operators that engines
+    held, each with its type.
+    """
+    model, tensors, held = model_for(mix, varying), inputs(mix, 3), set()
+    sizes = varying and (({0: torch.export.Dim("batch", min=2, max=8)},),)
+    want, graph = model(*tensors), Graph.from_exported(torch.export.export(model, tensors, dynamic_shapes=sizes))
+    with opened("fp32") as library:
+        stage = partitioned(library, decomposed(library, graph, "fp32"), {}, set())
 
-    expressions, held = defined_for(OF_ONE if len(mix) == 1 else OF_TWO, *inputs(3)), set()
-    model = Function(lambda self, *tensors: {name: tree_leaves(each(*tensors)) for name, each in expressions.items()})
-    with pytest.MonkeyPatch.context() as patch:
-        run_networks_on_the_cpu(patch)
-        build = Library.build
+        def run_of(subgraph):
+            if not is_engine(subgraph):
+                return subgraph.graph.bound()
+            held.update(map(entry_of, subgraph.graph.nodes))
+            shapes = [
+                [[size if isinstance(size, int) else bound for size in shape_of(node)] for bound in (2, 8)]
+                for node in subgraph.graph.inputs
+            ]
+            converted = library.convert(subgraph.graph.module, shapes)
+            return lambda *given: evaluated(converted.ctx.net, given)
 
-        def noting(library, module, shapes):
-            held.update(map(entry_of, module.graph.nodes))
-            return build(library, module, shapes)
-
-        patch.setattr(Library, "build", noting)
-        compiled = recexport.export(model, inputs(3)).compile(dense="tensorrt", max_batch=8)
-        for samples in (1, 7):
-            got, want = compiled(*inputs(samples)), model(*inputs(samples))
-            assert [name for name in want if not all(map(agrees, got[name], want[name]))] == []
+        got = chained(stage.graph, stage.subgraphs, list(map(run_of, stage.subgraphs)))(*tensors)
+    assert_agree(tree_unflatten(got, tree_structure(want)), want)
     return held
 
 
@@ -57,9 +79,17 @@ def test_expressions_agree_with_eager(mix):
     assert len(in_engines(mix)) > 10
 
 
+@pytest.mark.parametrize("mix", [(float32,), (int64,), (mask,), (int64, int64), (int32, float32)], ids=str)
+def test_so_they_do_when_compiled_for_any_batch(mix, monkeypatch):
+    run_networks_on_the_cpu(monkeypatch)
+    compiled = recexport.export(model := model_for(mix), inputs(mix, 3)).compile(dense="tensorrt", max_batch=8)
+    for samples in (1, 7):
+        assert_agree(compiled(*inputs(mix, samples)), model(*inputs(mix, samples)))
+
+
 def test_each_operator_that_an_engine_may_hold_has_been_evaluated_in_each_of_its_types():
     allowed = {(name, kind) for name, kinds in TYPES_OF.items() for kind in kinds}
-    unseen = allowed.difference(*map(in_engines, MIXES))
+    unseen = allowed.difference(*map(in_engines, MIXES), *(in_engines(mix, "fills") for mix in zip(TYPES)))
     assert not unseen, " ".join(f"{name}:{kind}" for name, kind in sorted(unseen))
 
 
