@@ -146,16 +146,32 @@ struct Layer : Packed {
   // So few rows keep the multipliers busy only with several panels at once. Returns the first column that is left.
   template <class Math, int Rows, int Vectors>
   int64_t product_of_few(const LayerRows& rows, int64_t column, int64_t last) const {
-    const int64_t depth = ceil_div(inputs, Math::kPacked);
-    const Floats floor = splat(rectifies ? 0.f : -INFINITY);
+    const int64_t depth = ceil_div(inputs, Math::kPacked), slab = slab_of(depth);
     for (; column + Vectors * kLanes <= last; column += Vectors * kLanes) {
-      multiply_block<Math, Rows, Vectors>(
-          ByRows{rows.in}, 0, {weights.as<float>() + column * depth, kPanelWidth, depth, 0, depth * kPanelWidth},
-          [&](int64_t row, int v, Floats sum) { store(rows.out[row] + column + v * kLanes, larger(floor, sum)); },
-          [&](int64_t row, int v) { return first_term(rows, row, column + v * kLanes); });
+      for (int64_t start = 0; start < depth; start += slab) {
+        const Floats floor = splat(rectifies && start + slab >= depth ? 0.f : -INFINITY);
+        const Panel panels{weights.as<float>() + column * depth + start * kPanelWidth, kPanelWidth,
+                           std::min(slab, depth - start), 0, depth * kPanelWidth};
+        const bool is_apart = sums_apart(start);
+        const auto out = [&](int64_t row, int v) { return rows.out[row] + column + v * kLanes; };
+        multiply_block<Math, Rows, Vectors>(
+            ByRows{rows.in, start}, 0, panels,
+            [&](int64_t row, int v, Floats sum) {
+              store(out(row, v), larger(floor, is_apart ? sum + load(out(row, v)) : sum));
+            },
+            [&](int64_t row, int v) {
+              return is_apart ? Floats{} : start ? load(out(row, v)) : first_term(rows, row, column + v * kLanes);
+            });
+      }
     }
     return column;
   }
+
+  // A deep panel goes in slabs that stay in cache while all the rows pass.
+  static int64_t slab_of(int64_t depth) { return depth <= 512 ? depth : ceil_div(depth, ceil_div(depth, 512)); }
+
+  // A later slab that is summed from zero rounds less. But the kernel that skips zeros has one running sum.
+  bool sums_apart(int64_t start) const { return start && !skips_zeros; }
 
   ALWAYS_INLINE Floats first_term(const LayerRows& rows, int64_t row, int64_t column) const {
     const Floats own = load(bias.as<float>() + column);
@@ -202,8 +218,7 @@ struct Layer : Packed {
   void product_with_panel(const LayerRows& rows, int64_t column) const {
     const int64_t depth = ceil_div(inputs, Math::kPacked), width = std::min<int64_t>(kPanelWidth, outputs - column);
     const int vectors = int(ceil_div(width, kLanes));
-    // A deep panel goes in slabs that stay in cache while all the rows pass.
-    const int64_t slab = depth <= 512 ? depth : ceil_div(depth, ceil_div(depth, 512));
+    const int64_t slab = slab_of(depth);
     for (int64_t start = 0; start < depth; start += slab) {
       const bool is_first = start == 0;
       const Panel panel{weights.as<float>() + column * depth + start * vectors * kLanes, vectors * kLanes,
@@ -225,7 +240,11 @@ struct Layer : Packed {
         store(to[row] + column + v * kLanes, larger(splat(floor), sum), lanes_of(v));
       };
       if constexpr (Math::kPacked != 4) {
-        multiply<Math>(ByRows{rows.in, start}, rows.count, panel, vectors, keep, so_far);
+        const bool is_apart = sums_apart(start);
+        multiply<Math>(
+            ByRows{rows.in, start}, rows.count, panel, vectors,
+            [=](int64_t row, int v, Floats sum) { keep(row, v, is_apart ? sum + so_far(row, v) : sum); },
+            [=](int64_t row, int v) { return is_apart ? Floats{} : so_far(row, v); });
       } else {
         multiply<Math>(ByRows{rows.in, start}, rows.count, panel, vectors, [=](int64_t row, int v, Ints sum) {
           const Floats whole = Math::kOffset ? to_floats(sum) - excess[v] : to_floats(sum);
