@@ -73,20 +73,6 @@ ALWAYS_INLINE Floats logarithm(Floats x) {
   return select((x > 0.f) & (x < INFINITY), result, select(x == 0.f, splat(-INFINITY), select(x < 0.f, splat(NAN), x)));
 }
 
-// The compiler may fuse a * b + c in one copy of a loop and not in another, which then round differently.
-ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
-#if RECEXPORT_AVX512
-  return Floats(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(c)));
-#elif defined(__AVX2__)
-  return Floats(_mm256_fmadd_ps(__m256(a), __m256(b), __m256(c)));
-#elif defined(__aarch64__)
-  for (int lane = 0; lane < kLanes; ++lane) c[lane] = std::fma(a[lane], b[lane], c[lane]);
-  return c;
-#else
-  return a * b + c;
-#endif
-}
-
 ALWAYS_INLINE Floats square_root(Floats x) {
 #if RECEXPORT_AVX512
   return Floats(_mm512_maskz_sqrt_ps(-1, __m512(x)));

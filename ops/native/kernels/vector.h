@@ -250,5 +250,19 @@ inline void transpose(const float* from, int64_t from_stride, float* to, int64_t
   transpose_rows([=](int64_t row) { return from + row * from_stride; }, to, to_stride, rows, columns);
 }
 
+// A compiler may fuse a * b + c in one copy of a loop and not in another, and Inductor's flags fuse none.
+ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if RECEXPORT_AVX512
+  return Floats(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(c)));
+#elif defined(__AVX2__) && defined(__FMA__)
+  return Floats(_mm256_fmadd_ps(__m256(a), __m256(b), __m256(c)));
+#elif defined(__aarch64__)
+  for (int lane = 0; lane < kLanes; ++lane) c[lane] = std::fma(a[lane], b[lane], c[lane]);
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+
 }  // namespace
 }  // namespace recexport

@@ -34,17 +34,6 @@ float* new_floats(const int64_t (&sizes)[Rank], AtenTensorHandle* tensor) {
   return data_of<float>(*tensor);
 }
 
-// Inductor builds without contraction, so that its own arithmetic rounds as eager's does.
-ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
-#if RECEXPORT_AVX512
-  return Floats(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(sum)));
-#elif defined(__AVX2__) && defined(__FMA__)
-  return Floats(_mm256_fmadd_ps(__m256(a), __m256(b), __m256(sum)));
-#else
-  return sum + a * b;
-#endif
-}
-
 // Calls `work(task)` for each task, on all threads if that is `worthwhile`. It must not throw.
 template <class Work>
 void for_each_task(int64_t tasks, bool worthwhile, const Work& work) {
