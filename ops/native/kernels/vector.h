@@ -257,7 +257,7 @@ ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #elif defined(__AVX2__) && defined(__FMA__)
   return Floats(_mm256_fmadd_ps(__m256(a), __m256(b), __m256(c)));
 #elif defined(__aarch64__)
-  for (int lane = 0; lane < kLanes; ++lane) c[lane] = std::fma(a[lane], b[lane], c[lane]);
+  for (int lane = 0; lane < kLanes; ++lane) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
   return c;
 #else
   return a * b + c;
