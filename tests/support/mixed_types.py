@@ -8,6 +8,7 @@ UNARY = (
     *("abs", "neg", "sign", "floor", "ceil", "round", "trunc", "exp", "expm1", "erf", "sin", "cos", "atan", "asinh"),
     *("sigmoid", "tanh", "relu", "isnan", "isinf", "logical_not", "bitwise_not", "clone", "square", "nan_to_num"),
 )
+UNARY += ("signbit", "isposinf", "isfinite")  # torch runs these, whose results say nothing of their operands' types
 OF_POSITIVES = ("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal")
 ACTIVATIONS = ("gelu", "silu", "elu", "selu", "leaky_relu", "softplus", "hardsigmoid", "hardswish", "hardtanh", "mish")
 BINARY = (

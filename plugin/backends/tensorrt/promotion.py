@@ -5,6 +5,7 @@ import functools
 import torch
 from torch import Tensor, fx
 
+from recexport.backends.tensorrt.operators import TYPES_OF
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import dtype_of, is_call, is_number, is_tensor, value
 from recexport.ir.rows import is_pointwise_operator
@@ -13,14 +14,14 @@ aten = torch.ops.aten
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _LOGICAL = ("logical_and", "logical_or", "logical_xor", "logical_not")
 # Each converts its operands to the type of its result first.
-_BY_RESULT = ("cat", "sum", "prod", "cumsum", "mean", "floor_divide")
-_KEEP_THEIR_OPERANDS = ("_to_copy", "clone", "alias", "detach", "copy", "isnan", "isinf")
+_BY_RESULT = ("cat", "sum", "prod", "mean", "floor_divide")
+_KEEP_THEIR_OPERANDS = ("_to_copy", "clone", "isnan", "isinf")
 
 
 def _computing_type(node: fx.Node) -> torch.dtype | None:
     name = node.target._opname if isinstance(node.target, torch._ops.OpOverload) else None
-    if name is None or name in _KEEP_THEIR_OPERANDS or name.endswith("_like") or not is_tensor(node):
-        return None
+    if name not in (*TYPES_OF, "remainder") or name in _KEEP_THEIR_OPERANDS or not is_tensor(node):
+        return None  # torch runs any other, and promotes by itself
     if name in _COMPARISONS:
         left, right = (_stand_in(value(each)) for each in node.args)
         return torch.int32 if (common := torch.result_type(left, right)) == torch.bool else common
