@@ -58,6 +58,9 @@ def _of_counting(facts: Facts, node: fx.Node, known: Counting) -> Counting | Non
         return known if uniform_axis(node) == known.axis else None
     if known.kind == "offsets" and _span_of(node) in ((0, -1), (1, None)):
         return known._replace(kind="starts" if _span_of(node) == (0, -1) else "ends")
+    if known.kind == "ends" and is_call(node, aten.pad.default):  # torch 2.13 leaves it whole
+        is_one_zero = list(argument(node, "pad")) == [1, 0] and argument(node, "mode") == "constant"
+        return known._replace(kind="offsets") if is_one_zero and not argument(node, "value") else None
     if known.kind == "ends" and _is_subtraction(node) and is_call(operand(node), aten.cumsum.default):
         return known._replace(kind="starts") if operand(operand(node)) is node.args[1] else None
     is_last = is_call(node, aten.select.int) and argument(node, "index") == -1

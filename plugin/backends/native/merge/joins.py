@@ -74,7 +74,7 @@ def _source_of(node: fx.Node) -> tuple[fx.Node, int]:
             node = next((part for part in parts_of(node) if symbolic_dims(shape_of(part))), parts_of(node)[0])
         elif is_call(node, ops.checked_lengths.default):
             node = operand(node, "lengths")
-        elif is_call(node, aten.sub.Tensor) and is_tensor(node.args[0]):
+        elif is_call(node, aten.sub.Tensor, aten.pad.default) and is_tensor(node.args[0]):
             differences += is_call(node.args[1], aten.slice.Tensor)  # offsets[1:] - offsets[:-1]
             node = operand(node)
         elif is_call(node, *RESHAPES, aten._to_copy.default, aten.slice.Tensor, aten.diff.default, aten.cumsum.default):
