@@ -78,6 +78,12 @@ def is_call(node: object, *targets: Target) -> bool:
     return isinstance(node, fx.Node) and node.op == "call_function" and node.target in targets
 
 
+def aten_name(node: object) -> str:
+    """The name of a call's operator, whatever its overload. It is empty for anything but one of ATen's."""
+    target = getattr(node, "target", None)
+    return target._opname if isinstance(target, torch._ops.OpOverload) and target.namespace == "aten" else ""
+
+
 def is_view(node: fx.Node) -> bool:
     return getattr(node.target, "is_view", False)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, fx
 
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import value
+from recexport.ir.nodes import aten_name, value
 
 aten = torch.ops.aten
 NARROW_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -19,12 +19,8 @@ _LAYERS = {"scaled_dot_product_attention", "_native_multi_head_attention", "_tra
 _LAYERS |= {"gru", "lstm", "rnn_tanh", "rnn_relu", "mkldnn_rnn_layer", "dot"}
 
 
-def _name(node: fx.Node) -> str:
-    return getattr(node.target, "__name__", "").partition(".")[0]
-
-
 def is_matmul(node: fx.Node) -> bool:
-    return _name(node) in _PRODUCTS or _name(node) in _LAYERS
+    return aten_name(node) in _PRODUCTS or aten_name(node) in _LAYERS
 
 
 def _is_fp32(node: Any) -> bool:
@@ -33,7 +29,7 @@ def _is_fp32(node: Any) -> bool:
 
 def narrow_matmuls(graph: Graph, dtype: torch.dtype) -> int:
     """Ran matrix products in a 16-bit type."""
-    products = [node for node in graph.nodes if _name(node) in _PRODUCTS and _is_fp32(node)]
+    products = [node for node in graph.nodes if aten_name(node) in _PRODUCTS and _is_fp32(node)]
     for node in products:
         narrow = {
             operand: graph.call(node, aten._to_copy.default, operand, dtype=dtype)

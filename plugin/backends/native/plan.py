@@ -1,4 +1,4 @@
-"""A program as data, which the C library runs. docs/plan.md has the format."""
+"""A program as data, which the C library runs. docs/reference.md has the format."""
 
 import json
 from collections.abc import Iterator, Sequence

@@ -9,7 +9,7 @@ from torch import fx
 
 from recexport.internals import expression_of
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import Target, argument, arguments, is_call, is_view, operand, shape_of, value
+from recexport.ir.nodes import Target, argument, arguments, aten_name, is_call, is_view, operand, shape_of, value
 from recexport.ops.checks import BAD_BATCH
 
 aten = torch.ops.aten
@@ -24,14 +24,9 @@ _TAKE_NEGATIVES = {*_BY_INDICES, "take", "put", "index_fill"}
 _FIND_PLACES = {"argmax", "argmin", "argsort", "topk", "sort", "max", "min", "kthvalue", "median", "mode"}
 
 
-def _name_of(node: object) -> str:
-    target = getattr(node, "target", None)
-    return target._opname if isinstance(target, torch._ops.OpOverload) and target.namespace == "aten" else ""
-
-
 def indices_of(node: fx.Node) -> Iterator[tuple[int, fx.Node]]:
     """Each integer index tensor of any call, with the dimension that it runs along."""
-    name = _name_of(node)
+    name = aten_name(node)
     if name in _ALONG_A_DIM:
         yield argument(node, "dim"), operand(node, "index")
     elif name in _OTHERS and argument(node, "num_classes") != -1:
@@ -46,7 +41,7 @@ def indices_of(node: fx.Node) -> Iterator[tuple[int, fx.Node]]:
 
 def index_range(node: fx.Node, dim: int, get: Callable[[Any], Any] = value) -> tuple[Any, Any]:
     """The least index, and one more than the most. `get` gives an argument's value: by default, a fake one."""
-    name, source = _name_of(node), get(node.args[0])
+    name, source = aten_name(node), get(node.args[0])
     if name == "one_hot":
         return 0, get(argument(node, "num_classes"))
     size = source.numel() if name in ("take", "put") else source.shape[dim] if source.dim() else 1
@@ -54,29 +49,33 @@ def index_range(node: fx.Node, dim: int, get: Callable[[Any], Any] = value) -> t
 
 
 def is_surely_inside(node: fx.Node, dim: int, index: fx.Node) -> bool:
-    """Whether the index is a place along a dimension that is no longer, as from `argmax`."""
+    """Whether the index is a place along a dimension that is no longer, as from `argmax` or `arange`."""
     while is_view(index):
         index = operand(index)
     is_picked = is_call(index, operator.getitem)
     finder = operand(index) if is_picked else index
-    if _name_of(finder) not in _FIND_PLACES or argument(finder, "dim") is None or (is_picked and index.args[1] != 1):
+    if is_call(finder, aten.arange.default):
+        length = shape_of(finder)[0]
+    elif aten_name(finder) in _FIND_PLACES and argument(finder, "dim") is not None and (not is_picked or index.args[1]):
+        length = shape_of(operand(finder))[argument(finder, "dim")]
+    else:
         return False
-    length, size = shape_of(operand(finder))[argument(finder, "dim")], expression_of(index_range(node, dim)[1])
+    size = expression_of(index_range(node, dim)[1])
     return length == size or (isinstance(length, int) and isinstance(size, int) and length <= size)
 
 
 def size_along(graph: Graph, node: fx.Node, dim: int) -> int | fx.Node:
     if isinstance(size := index_range(node, dim)[1], int):
         return size
-    if _name_of(node) == "one_hot":
+    if aten_name(node) == "one_hot":
         return argument(node, "num_classes")
-    if _name_of(node) in ("take", "put"):
+    if aten_name(node) in ("take", "put"):
         return graph.call(node, aten.sym_numel.default, operand(node))
     return graph.call(node, aten.sym_size.int, operand(node), dim)
 
 
 def replace_index(node: fx.Node, dim: int, new: fx.Node) -> None:
-    name, given = _name_of(node), arguments(node)
+    name, given = aten_name(node), arguments(node)
     if name in _BY_INDICES:
         indices, old = list(given["indices"]), dict(indices_of(node))
         places = [at for at, index in enumerate(indices) if index in old.values()]
@@ -105,7 +104,7 @@ def check_index(graph: Graph, node: fx.Node, dim: int, index: fx.Node, early: se
 
     size = _known_size(graph, node, dim, early)
     least: int | fx.Node = 0
-    if _name_of(node) in _TAKE_NEGATIVES:
+    if aten_name(node) in _TAKE_NEGATIVES:
         least = -size if isinstance(size, int) else call(operator.mul, size, -1)
     inside = call(aten.logical_and.default, call(aten.ge.Scalar, index, least), call(aten.lt.Scalar, index, size))
     call(aten._assert_async.msg, call(aten.all.default, inside), BAD_BATCH + "an index is out of range")

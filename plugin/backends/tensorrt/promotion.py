@@ -7,7 +7,7 @@ from torch import Tensor, fx
 
 from recexport.backends.tensorrt.operators import TYPES_OF
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import dtype_of, is_call, is_number, is_tensor, value
+from recexport.ir.nodes import aten_name, dtype_of, is_call, is_number, is_tensor, value
 from recexport.ir.rows import is_pointwise_operator
 
 aten = torch.ops.aten
@@ -19,7 +19,7 @@ _KEEP_THEIR_OPERANDS = ("_to_copy", "clone", "isnan", "isinf")
 
 
 def _computing_type(node: fx.Node) -> torch.dtype | None:
-    name = node.target._opname if isinstance(node.target, torch._ops.OpOverload) else None
+    name = aten_name(node)
     if name not in (*TYPES_OF, "remainder") or name in _KEEP_THEIR_OPERANDS or not is_tensor(node):
         return None  # torch runs any other, and promotes by itself
     if name in _COMPARISONS:

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from recexport.backends.native.jagged.terms import DROWNS_A_SCORE
 from recexport.ir.builder import Builder
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import (
@@ -31,6 +30,7 @@ from recexport.ir.patterns import Call, match, note_miss
 from recexport.ir.rows import SOFTMAXES, is_pointwise, permutation
 from recexport.ir.views import squeezed
 from recexport.ops import fused
+from recexport.passes.attention.terms import DROWNS_A_SCORE
 from recexport.passes.canonicalize.masks import two_valued
 
 aten = torch.ops.aten

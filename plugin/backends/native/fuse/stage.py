@@ -13,11 +13,11 @@ from recexport.backends.native.fuse.skip_padding import skip_padding
 from recexport.backends.native.fuse.sum_products import sum_products
 from recexport.backends.native.fuse.top_k import top_k
 from recexport.backends.native.fuse.widen import widen
-from recexport.backends.native.jagged.attention import fuse_attention
 from recexport.backends.native.jagged.prepare import prepare_sequences
 from recexport.backends.native.jagged.unpad import unpad_sequences
 from recexport.ir.graph import Graph
 from recexport.ir.layouts import layouts_kept
+from recexport.passes.attention.fuse import fuse_attention
 from recexport.passes.optimize.share_lookups import SharedRows
 from recexport.passes.pipeline import canonicalize, optimize
 from recexport.passes.runner import PassStage, Runner

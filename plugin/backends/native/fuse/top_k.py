@@ -5,7 +5,6 @@ import operator
 import torch
 from torch import fx
 
-from recexport.backends.native.jagged.terms import DROWNS_A_SCORE
 from recexport.ir.builder import Builder
 from recexport.ir.loops import product
 from recexport.ir.nodes import argument, dtype_of, is_call, is_tensor, operand, outputs_of, rank_of, shape_of, tensor_of
@@ -13,6 +12,7 @@ from recexport.ir.patterns import Call, Miss, Replacement, Rules
 from recexport.ir.views import squeezed, symbolic_dims
 from recexport.ops import fused
 from recexport.ops.checks import BAD_BATCH
+from recexport.passes.attention.terms import DROWNS_A_SCORE
 
 aten = torch.ops.aten
 top_k = Rules("top_k", "Fused a top-k into the product before it, or into a region.")

@@ -10,7 +10,6 @@ from torch import fx
 
 from recexport.backends.native.jagged.masks import MaskedRead, masked_reads
 from recexport.backends.native.jagged.moves import PAD, UNPAD, Move, Source, move_of
-from recexport.backends.native.jagged.tokens import Tokens, TokenSets, all_if_empty, take_rows
 from recexport.backends.native.tables import INDEX_TYPES
 from recexport.ir.builder import Builder
 from recexport.ir.loops import Loops, carried, loops_over, pieces_of, product, rest_of, through, to_front
@@ -28,6 +27,7 @@ from recexport.ir.nodes import (
 )
 from recexport.ir.patterns import match
 from recexport.ir.rows import FILLS, is_pointwise
+from recexport.ir.tokens import Tokens, TokenSets, all_if_empty, take_rows
 from recexport.ir.views import squeezed, symbolic_dims
 from recexport.ops import fused
 from recexport.ops.formulas import PairFormulas

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from recexport.backends.native.jagged.tokens import numbered
 from recexport.backends.native.tables import INDEX_TYPES
 from recexport.ir.builder import Builder
 from recexport.ir.loops import Loops, from_front, loops_over, pieces_of, product
@@ -26,6 +25,7 @@ from recexport.ir.nodes import (
     shape_of,
     tensor_of,
 )
+from recexport.ir.tokens import numbered
 from recexport.ir.views import symbolic_dims
 
 aten, ops = torch.ops.aten, torch.ops.recexport

@@ -4,7 +4,6 @@ import torch
 from torch import fx
 
 from recexport.backends.native.jagged.moves import PAD
-from recexport.backends.native.jagged.tokens import places_of
 from recexport.internals import expression_of
 from recexport.ir.builder import RENAMES, Builder, CannotBuild
 from recexport.ir.graph import ASSERTIONS, Graph
@@ -20,36 +19,15 @@ from recexport.ir.nodes import (
     tensor_of,
     value,
 )
-from recexport.ir.patterns import Call, Replacement, Rules
+from recexport.ir.patterns import Replacement, Rules
 from recexport.ir.rows import is_pointwise
+from recexport.ir.tokens import places_of
 from recexport.ir.views import with_rank
 from recexport.ops.checks import BAD_BATCH
+from recexport.passes.attention.triangles import compare_positions
 
 aten, ops = torch.ops.aten, torch.ops.recexport
 _rules = Rules("prepare_sequences")
-
-
-def _compared(build: Builder, node: fx.Node, how: torch._ops.OpOverload, diagonal: object) -> fx.Node:
-    """Each column's number against its row's plus `diagonal`."""
-    rows, columns = (
-        build.call(aten.arange.default, build.size(size), device=tensor_of(node).device) for size in shape_of(node)[-2:]
-    )
-    rows = build.call(aten.add.Tensor, rows, diagonal) if diagonal else rows  # type: ignore[arg-type]
-    return build.call(how, columns, build.reshape(rows, (*shape_of(rows), 1)))
-
-
-@_rules.rule(Call((aten.tril.default, aten.triu.default), "x", "diagonal"))
-def _triangle(build: Builder, node: fx.Node, x: fx.Node, diagonal: object) -> Replacement:
-    inside = _compared(build, node, aten.le.Tensor if node.target is aten.tril.default else aten.ge.Tensor, diagonal)
-    if dtype_of(x) != torch.bool:
-        return build.call(aten.where.self, inside, x, build.scalar(0, x))
-    is_true = is_call(x, aten.ones.default, aten.new_ones.default, aten.ones_like.default)
-    return build.expand(inside, shape_of(x)) if is_true else build.call(aten.logical_and.default, x, inside)
-
-
-@_rules.rule(Call((aten.eye.default, aten.eye.m)))
-def _identity(build: Builder, node: fx.Node) -> Replacement:
-    return build.cast(_compared(build, node, aten.eq.Tensor, 0), dtype_of(node))
 
 
 @_rules.rule(lambda node: is_tensor(node) and is_pointwise(node))
@@ -98,7 +76,7 @@ def _feeds_an_assertion(size: fx.Node) -> bool:
 
 def prepare_sequences(graph: Graph) -> int:
     """Wrote triangles, padding and indexing by masks in the forms that the native kernels take."""
-    count, build = _rules(graph), Builder(graph, is_final=True)
+    count, build = compare_positions(graph) + _rules(graph), Builder(graph, is_final=True)
     for node in graph.nodes:
         build.visit(node)
         if node.op != "call_function" or not build.unranked.isdisjoint([node, *node.all_input_nodes]):

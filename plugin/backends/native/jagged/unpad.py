@@ -11,7 +11,6 @@ from recexport.backends.native.jagged.demands import LOOKUPS, VIEWS, Demand, Dem
 from recexport.backends.native.jagged.masks import name_zero_weights
 from recexport.backends.native.jagged.moves import PAD, UNPAD, Move
 from recexport.backends.native.jagged.split import split_layers
-from recexport.backends.native.jagged.tokens import Tokens, numbered, take_rows
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.graph import Graph
 from recexport.ir.loops import Loops, Piece, from_front, loops_over, pieces_of, product, rest_of, through, to_front
@@ -29,6 +28,7 @@ from recexport.ir.nodes import (
 )
 from recexport.ir.patterns import note_miss
 from recexport.ir.rows import REDUCTIONS, SOFTMAXES, permutation, reduced_dims
+from recexport.ir.tokens import Tokens, numbered, take_rows
 from recexport.ir.views import with_rank
 from recexport.ops import fused
 

@@ -3,11 +3,11 @@
 import torch
 from torch import fx
 
-from recexport.backends.native.formulas import DEFINITIONS, Call, call, formula_of, function_in
 from recexport.backends.native.lower.dtypes import why_not_float, why_not_logic, why_not_readable, why_not_selection
 from recexport.backends.native.region import Builder
 from recexport.backends.native.registry import lowers
 from recexport.backends.native.views import View
+from recexport.ir.formulas import DEFINITIONS, Call, call, formula_of, function_in
 from recexport.ir.nodes import argument, dtype_of, operand
 from recexport.ir.rows import FILLS
 

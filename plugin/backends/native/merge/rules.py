@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from recexport.backends.native.merge.joins import uniform_axis
-from recexport.ir.nodes import argument, is_call, is_tensor, operand, picked_index, rank_of, shape_of
+from recexport.ir.nodes import argument, aten_name, is_call, is_tensor, operand, picked_index, rank_of, shape_of
 from recexport.ir.rows import Axis, Rowwise
 from recexport.ir.views import Size
 
@@ -15,16 +15,12 @@ aten = torch.ops.aten
 _ALONG = {
     *("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "sort", "argsort", "topk", "flip", "diff"),
     *("log_softmax", "_log_softmax", "gather", "scatter", "scatter_add", "scatter_reduce"),
-    *("slice_scatter",),
+    "slice_scatter",
     *("max", "min", "argmax", "argmin", "any", "all", "prod", "logsumexp", "linalg_vector_norm", "var", "std"),
 }
 # These work on this many last dimensions.
 _ON_LAST = {"tril": 2, "triu": 2, "one_hot": 0, "bucketize": 0}
 _FILLS = {"expand", "full", "zeros", "ones", "new_full", "new_zeros", "new_ones"}
-
-
-def _name_of(node: fx.Node) -> str:
-    return node.target._opname if isinstance(node.target, torch._ops.OpOverload) else ""
 
 
 class SampleRules(Rowwise):
@@ -41,7 +37,7 @@ class SampleRules(Rowwise):
         """Each tensor operand has its axis already, or is a constant."""
         if is_call(node, operator.getitem):
             axis = self._picked(operand(node), picked_index(node), node)
-        elif _name_of(node) in _FILLS and (_name_of(node) != "expand" or operand(node) in self.constants):
+        elif aten_name(node) in _FILLS and (aten_name(node) != "expand" or operand(node) in self.constants):
             uses_size = isinstance(argument(node, "fill_value"), fx.Node)
             axis = None if uses_size else uniform_axis(node)
         else:
@@ -62,7 +58,7 @@ class SampleRules(Rowwise):
         return (steps._replace(dim=1) if index else steps) if is_sound else None
 
     def _of_any_operator(self, call: fx.Node, result: fx.Node) -> Axis | None:
-        name, operands = _name_of(call), call.all_input_nodes
+        name, operands = aten_name(call), call.all_input_nodes
         if not call.args or not all(map(is_tensor, [call.args[0], *operands])):
             return None
         if name in ("index", "index_select") and operand(call) in self.constants:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from recexport.backends.native.formulas import DEFINITIONS, Call, domain_of, formula_of, function_in
 from recexport.backends.native.tensorwise.writer import NoKernel, Strided, Writer, computes
+from recexport.ir.formulas import DEFINITIONS, Call, domain_of, formula_of, function_in
 from recexport.ir.nodes import dtype_of, operand, shape_of
 from recexport.ir.source import where_line
 from recexport.ops.checks import BAD_BATCH

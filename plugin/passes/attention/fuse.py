@@ -9,19 +9,19 @@ import sympy
 import torch
 from torch import fx
 
-from recexport.backends.native.jagged import terms
-from recexport.backends.native.jagged.pairs import VIEWS, PairReader, Roles, is_computable, laid_out
-from recexport.backends.native.jagged.terms import DROWNS_A_SCORE, SCORE, Condition, Operand, Term, apply, number
-from recexport.backends.native.jagged.tokens import all_if_empty, places_of, run_mask
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.constants import value_of
 from recexport.ir.loops import Loops, Piece, carried, from_front, loops_of, loops_over, pieces_of, product, through
 from recexport.ir.nodes import argument, dtype_of, is_call, is_tensor, operand, rank_of, shape_of, tensor_of
 from recexport.ir.patterns import Call, Miss, Replacement, Rules
 from recexport.ir.rows import SOFTMAXES, is_pointwise
+from recexport.ir.tokens import all_if_empty, places_of, run_mask
 from recexport.ir.views import Size, symbolic_dims
 from recexport.ops import fused
 from recexport.ops.formulas import PairFormulas
+from recexport.passes.attention import terms
+from recexport.passes.attention.pairs import VIEWS, PairReader, Roles, is_computable, laid_out
+from recexport.passes.attention.terms import DROWNS_A_SCORE, SCORE, Condition, Operand, Term, apply, number
 from recexport.passes.canonicalize.products import MATMUL
 
 aten = torch.ops.aten

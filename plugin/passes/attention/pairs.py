@@ -5,13 +5,13 @@ import math
 import torch
 from torch import fx
 
-from recexport.backends.native.formulas import DEFINITIONS, Call, domain_of, formula_of, function_in
-from recexport.backends.native.jagged.terms import Operand, Term, apply, cast, number
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.constants import weights_behind
+from recexport.ir.formulas import DEFINITIONS, Call, domain_of, formula_of, function_in
 from recexport.ir.loops import Loops, Piece, carried, pieces_of, product, rest_of, through, to_front
 from recexport.ir.nodes import argument, dtype_of, is_call, is_tensor, operand, rank_of, shape_of, tensor_of, value
 from recexport.ir.views import Size
+from recexport.passes.attention.terms import Operand, Term, apply, cast, number
 from recexport.passes.canonicalize.arithmetic import fill_of
 from recexport.passes.canonicalize.masks import two_valued
 

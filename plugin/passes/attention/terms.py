@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from recexport.backends.native.formulas import COMPARISONS, function_in
+from recexport.ir.formulas import COMPARISONS, function_in
 from recexport.ir.loops import Loops
 from recexport.ops.formulas import applied
 
