@@ -41,15 +41,15 @@ serve: setup triton
 	$(BIN)/python samples/triton_server.py
 
 test: setup triton
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not kernels"
+	TRITON_INTERPRET=1 $(BIN)/python -m pytest -n 2 -m kernels tests/backends/aoti/gpu
 
 test-core: setup
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow and not kernels"
 
-# In an environment of its own, with FBGEMM's CUDA build for the baselines. TensorRT's tests run if it is added there.
+# In an environment of its own, with FBGEMM's CUDA build for the baselines. TensorRT is checked if it is added there.
 test-gpu: .venv-gpu/.recexport
-	.venv-gpu/bin/python -m pytest -m gpu
-	.venv-gpu/bin/python benchmarks/bench.py --device cuda --routes eager,fbgemm,recexport,recexport_inductor
+	.venv-gpu/bin/python benchmarks/gpu.py
 
 .venv-gpu/.recexport: pyproject.toml setup.py
 	$(PYTHON) -m venv .venv-gpu

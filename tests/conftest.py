@@ -12,6 +12,10 @@ library.PATH = os.environ.get("RECEXPORT_TEST_LIBRARY", library.PATH)  # for `ma
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("kernels") and not torch.cuda.is_available():
+        pytest.importorskip("triton")
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            pytest.skip("needs a CUDA device, or TRITON_INTERPRET=1 as `make test` sets for them")
 
 
 @pytest.fixture(autouse=True)

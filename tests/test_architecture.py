@@ -31,7 +31,7 @@ LAYERS = [
 ]
 LAYER_OF = {part: number for number, layer in enumerate(LAYERS) for part in layer}
 # What all back ends may use. Anything else in backends/ is a back end, and private to itself.
-SHARED = {"base", "registry", "devices", "choice", "split"}
+SHARED = {"base", "registry", "devices", "choice", "split", "verdicts"}
 # But the staged executable is chosen directly, and each route to a file is a method of a program.
 ENTRIES = {
     ("recexport.backends.choice", "staged"),

@@ -1,7 +1,8 @@
 """The interface of a back end: what it is asked to compile, and the class that it implements."""
 
 import abc
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -94,7 +95,7 @@ class Executable(abc.ABC):
 
     device_types: ClassVar[tuple[str, ...]] = ("cpu", "cuda")  # the first is the default
     hint_without_gpu: ClassVar[str] = "use device='cpu'"
-    reads_tables_in_place: ClassVar[bool] = False  # whether a row that is overwritten takes effect with no new `bind`
+    reads_tables_in_place: bool = False  # whether a row that is overwritten takes effect with no new `bind`
     own_passes: ClassVar[Sequence[PassStage]] = ()  # the stages that it runs after those of every route
 
     @classmethod
@@ -127,6 +128,14 @@ class Executable(abc.ABC):
 
         On a bad batch it raises InputError, or any RuntimeError, for which `blame` then finds the message.
         """
+
+    def rebind(self, run: Run, weights: dict[str, Tensor], changed: Collection[str]) -> Run:
+        """`bind`, for weights that are those of an earlier `run` but for the `changed` ones."""
+        return self.bind(weights)
+
+    def writing(self, run: Run) -> contextlib.AbstractContextManager[Mapping[str, Tensor]]:
+        """Entered with no call in flight. Gives the copies of tables that `run` reads, which need new rows too."""
+        return contextlib.nullcontext({})
 
     def timed(self, weights: dict[str, Tensor]) -> Timed | None:
         """None if it cannot see inside a call."""

@@ -1,6 +1,8 @@
 """A program that a back end has compiled."""
 
+import contextlib
 import dataclasses
+from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
@@ -26,6 +28,12 @@ class CompiledProgram(Runnable):
 
     def _bind(self, weights: dict[str, Tensor]) -> Run:
         return self._executable.bind(weights)
+
+    def _rebind(self, weights: dict[str, Tensor], changed: Collection[str]) -> Run:
+        return self._executable.rebind(self._run, weights, changed)
+
+    def _copies_to_write(self, run: Run) -> contextlib.AbstractContextManager[Mapping[str, Tensor]]:
+        return self._executable.writing(run)
 
     def _reads_tables_in_place(self) -> bool:
         return self._executable.reads_tables_in_place

@@ -4,7 +4,7 @@ import contextlib
 import json
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,13 @@ class Runnable:
         """The function from flat inputs to flat outputs, with these weights."""
         raise NotImplementedError
 
+    def _rebind(self, weights: dict[str, Tensor], changed: Collection[str]) -> Run:
+        return self._bind(weights)
+
+    def _copies_to_write(self, run: Run) -> contextlib.AbstractContextManager[Mapping[str, Tensor]]:
+        """As `Executable.writing`."""
+        return contextlib.nullcontext({})
+
     def _reads_tables_in_place(self) -> bool:
         """Whether a row that is written in place takes effect without binding again."""
         return True
@@ -120,7 +127,7 @@ class Runnable:
 
     @property
     def schema(self) -> dict[str, Any]:
-        """What the program takes and returns, as its artifacts carry it. docs/inputs.md has the layout."""
+        """What the program takes and returns, as its artifacts carry it. docs/reference.md has the layout."""
         return json.loads(self._schema.dumps())
 
     def predict(self, request: object) -> dict[str, np.ndarray]:
@@ -173,11 +180,13 @@ class Runnable:
                 if write.name in fresh:
                     write.apply(fresh[write.name])
             graph = Graph(old.module, old.weights | fresh, old.ranges)
-            run = self._bind(graph.weights) if fresh else self._run
-            with self._exclusive(), _COMMITTING:
+            run = self._rebind(graph.weights, fresh.keys()) if fresh else self._run
+            with self._exclusive(), _COMMITTING, self._copies_to_write(run) as copies:
                 for write in writes:
                     if write.name not in fresh:
                         write.apply(graph.weights[write.name])
+                        if write.name in copies:
+                            write.apply(copies[write.name])
                 self._graph, self._run = graph, run
                 self._owned |= fresh.keys()
 

@@ -31,7 +31,7 @@ class Write(NamedTuple):
 
     def apply(self, weight: Tensor) -> None:
         matrix = shard_matrix([weight], Shard(0, self.shard.rows, self.shard.dim, self.shard.pitch, self.shard.offset))
-        matrix[self.rows, : self.content.shape[1]] = self.content
+        matrix[self.rows.to(weight.device), : self.content.shape[1]] = self.content.to(weight.device)
 
 
 def _tensor_of(value: object, what: str) -> Tensor:

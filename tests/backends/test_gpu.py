@@ -1,4 +1,4 @@
-"""Engines and Inductor's CUDA code, executed. `make test-gpu` runs these."""
+"""Engines and Inductor's CUDA code, executed. `pytest -m gpu` runs these."""
 
 import importlib.util
 from concurrent.futures import ThreadPoolExecutor

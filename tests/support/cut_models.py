@@ -2,13 +2,17 @@
 
 import dataclasses
 import functools
+import itertools
 
 import torch
 import torch.nn.functional as F
 from batches import KEYS, ROWS, WIDTH, Requests, kjt_of
-from models import DIM, MODELS, Apply, Case, bag_collection, sequence_collection
+from models import DIM, MODELS, Apply, Case, Transformer, bag_collection, quantized, sequence_collection
 from torch import nn
 from torchrec import JaggedTensor
+from torchrec.models.dlrm import DLRM
+
+FIELDS = tuple(f"field{number}" for number in range(26))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +78,13 @@ def unconvertible(self, dense, kjt):
     return self.head(torch.lgamma(self.first(self.sparse(kjt).values()).abs() + 1))
 
 
+def mixed_dlrm():
+    """26 tables, in each format that TorchRec quantizes to."""
+    formats = itertools.cycle([torch.int8, torch.quint4x2, torch.float16, torch.quint2x4, torch.float32])
+    model = DLRM(bag_collection(keys=FIELDS, dim=16), WIDTH, [12, 16], [20, 1])
+    return quantized(model, {f"{key}_table": format for key, format in zip(FIELDS, formats)})
+
+
 def _on_sequences(function, requests=None, **layers):
     def make():
         return Apply(function, sparse=sequence_collection(), **{name: nn.Linear(*io) for name, io in layers.items()})
@@ -101,13 +112,15 @@ CASES = CUT_ONCE | {
     "tied": _on_bags(tied, query=(DIM, DIM)),
     "unconvertible": _on_bags(unconvertible, first=(3 * DIM, 4), head=(4, 1)),
 }
+LARGE = {"mixed_dlrm": Case(mixed_dlrm, Requests(FIELDS)), "long_transformer": Case(lambda: Transformer(50))}
 
 
 @functools.cache
 def exported(name):
     """The case, its model and its program, for tests that change none of them."""
-    model = CASES[name].build()
-    return CASES[name], model, CASES[name].export(model)
+    case = (CASES | LARGE)[name]
+    model = case.build()
+    return case, model, case.export(model)
 
 
 def through(program, run):

@@ -1,6 +1,8 @@
 """Compiling a program's stages for a CUDA device that is only described. Real cubins come out, and nothing runs.
 
-    python described_gpu.py NAME...    prints, as JSON, what each stage of these models in cut_models launches
+    python described_gpu.py NAME...    prints, as JSON, what the stages of these models launch and wait for
+
+A name is one of `cut_models`, and may end in the numbers of the only stages to build, as in `dlrm:0`.
 
 It changes torch for good, and so has a process of its own.
 """
@@ -92,16 +94,27 @@ def compiled(stage):
     internals.edit_wrapper = lambda source, checks: sources.append(source) or edit(source, checks)
     made = InductorStage(stage.graph, CUDA, Settings())
     internals.edit_wrapper, body = edit, sources[0].partition("::run_impl(")[2]
+    # A number that is read from a copy on the host costs no further wait.
+    copies, items = (
+        re.findall(rf"\baoti_torch_{call}\((?:[\w(]*\()?(buf\d+)", body) for call in ("copy_", r"item_\w+")
+    )
     return {
         "cubins": sum(name.endswith(".cubin") for name in made.records({})),
-        "launches": len(re.findall(r"\b(?:call_triton|aoti_torch_cuda_|aoti_torch_proxy)\w*\(", body)),
-        "waits": len(re.findall(r"\baoti_torch_item_\w+\(", body)) + bool(made._messages),
+        "launches": re.findall(r"\b(?:call_|aoti_torch_cuda_|aoti_torch_(?=proxy))(\w+?)(?:_\d+)?\(", body),
+        "waits": len(copies) + len(set(items) - set(copies)),
+        "checks": len(made._checks),
     }
 
 
+def stages_of(asked):
+    name, _, numbers = asked.partition(":")
+    program = exported(name)[2]
+    stages = cut_for(Job(program._graph, program._schema, Settings())).stages()
+    return [stage for stage in stages if not numbers or str(stage.number) in numbers]
+
+
 if __name__ == "__main__":
-    programs = {name: exported(name)[2] for name in sys.argv[1:]}
-    stages = {name: cut_for(Job(each._graph, each._schema, Settings())).stages() for name, each in programs.items()}
+    stages = {name: stages_of(name) for name in sys.argv[1:]}
     with tempfile.TemporaryDirectory() as folder:
         describe_gpu(folder)
         print(json.dumps({name: list(map(compiled, own)) for name, own in stages.items()}))

@@ -79,15 +79,15 @@ class TargetAttention(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self):
+    def __init__(self, length=6):
         super().__init__()
-        self.sparse = sequence_collection()
+        self.length, self.sparse = length, sequence_collection()
         self.encoder = nn.TransformerEncoderLayer(DIM, 2, 16, activation="gelu", batch_first=True)
 
     def forward(self, dense, kjt):
         history = self.sparse(kjt)["item"]
-        padding = torch.arange(6) >= history.lengths().clamp(min=1)[:, None]
-        return self.encoder(history.to_padded_dense(6), src_key_padding_mask=padding)[:, 0]
+        padding = torch.arange(self.length) >= history.lengths().clamp(min=1)[:, None]
+        return self.encoder(history.to_padded_dense(self.length), src_key_padding_mask=padding)[:, 0]
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,7 @@ def _(layer, x):
 @layer_of("MATRIX_MULTIPLY")
 def _(layer, a, b):
     of_one_type(a, b)
-    assert a.is_floating_point()
+    assert a.is_floating_point() and a.dtype != torch.float16  # TensorRT might then sum in fp16
     left = {"NONE": a, "TRANSPOSE": a.transpose(-1, -2 % a.dim()), "VECTOR": a.unsqueeze(-2)}[layer.op0.name]
     right = {"NONE": b, "TRANSPOSE": b.transpose(-1, -2 % b.dim()), "VECTOR": b.unsqueeze(-1)}[layer.op1.name]
     return (left @ right).squeeze([dim for dim, op in ((-2, layer.op0), (-1, layer.op1)) if op.name == "VECTOR"])

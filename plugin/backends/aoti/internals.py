@@ -38,6 +38,8 @@ _OPTIONS = {
     "triton.autotune_pointwise": False,
 }
 _OPTIONS_IF_KNOWN = {"aot_inductor.enable_line_tables": False}
+# Calls that a library can have on a GPU at once, sharing its weights. A further one waits for the oldest to finish.
+_GPU_RUNNERS = 8
 _compiling = threading.Lock()
 
 
@@ -126,8 +128,8 @@ def compile_library(
 
 def open_package(path: Path, device: torch.device, constants: dict[str, Tensor]) -> Any:
     """A function from a list of inputs to a list of outputs. It reads `constants` in place: keep them alive."""
-    index = -1 if device.index is None else device.index
-    loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, index)
+    index, runners = -1 if device.index is None else device.index, 1 if device.type == "cpu" else _GPU_RUNNERS
+    loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, runners, index)
     if constants:
         loader.load_constants(constants, False, True, True)
     return loader.boxed_run

@@ -1,7 +1,10 @@
 """One stage through AOTInductor, in a form that suits a GPU."""
 
 import dataclasses
+import hashlib
 from collections.abc import Sequence
+from importlib import resources
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,50 +12,76 @@ from torch import Tensor
 from recexport.backends.aoti.executable import AotiExecutable
 from recexport.backends.base import Executable, Job, Settings
 from recexport.backends.devices import on_device, weights_on
+from recexport.backends.verdicts import Check, enforce
 from recexport.decomps import decompositions
+from recexport.ir.constants import constants
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import argument, operand
+from recexport.ir.nodes import argument, is_call, operand, shape_of
 from recexport.ir.partition import Run
+from recexport.ops.gpu.descriptor import Descriptor
 from recexport.passes.canonicalize.simplify import simplify
 from recexport.passes.narrow_matmuls import NARROW_TYPES, narrow_matmuls
 from recexport.passes.pipeline import run_passes
-from recexport.passes.tables.stack_tables import stack_tables
 
 aten = torch.ops.aten
+_KERNELS = "kernels.sha256"
 
 
-def _stacked(graph: Graph, weights: dict[str, Tensor]) -> Graph:
-    graph = graph.copy()
-    graph.weights = {name: weights[name] for name in graph.weights}
-    run_passes(graph, [stack_tables])
-    return graph
+def _kernels_digest() -> bytes:
+    """Saved code reads descriptors as the release that compiled it wrote them."""
+    files = (resources.files("recexport.ops.gpu") / name for name in ("descriptor.py", "rows.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
 
-def lowered(graph: Graph, device: torch.device) -> Graph:
-    """Decompose a graph into torch's own operators, on `device`, so that none of them reads a size off a GPU."""
+class Lowered(NamedTuple):
+    graph: Graph
+    descriptors: dict[str, Descriptor]  # the weights that hold the addresses of tables, which the graph then lacks
+    reads_tables_in_place: bool
+    notes: list[str]
+
+
+def lowered(graph: Graph, device: torch.device, precision: str = "fp32", with_kernels: bool = True) -> Lowered:
+    """A graph of torch's own operators and, `with_kernels`, our launches, on `device`."""
+    descriptors, notes, table = dict[str, Descriptor](), list[str](), decompositions()
+    if with_kernels:
+        from recexport.backends.aoti.gpu.attention import with_attention
+        from recexport.backends.aoti.gpu.lookups import launch_lookups
+        from recexport.ops.gpu.lookups import DECOMPOSITIONS
+
+        graph, notes = with_attention(graph, precision) if not any(graph.lookups()) else (graph, [])
+        descriptors, table = launch_lookups(graph := graph.copy()), table | DECOMPOSITIONS
+    if descriptors:
+        tables = {name for descriptor in descriptors.values() for name in descriptor.weights}
+        notes.append(f"Lookups x{len(descriptors)} are one launch each, and read {len(tables)} weights in place")
+    # Folding may copy a small table that a decomposition reads.
+    is_in_place = constants(graph).issuperset(graph.lookups())
     graph = on_device(graph, device)
-    if any(getattr(node.target, "namespace", None) == "recexport" for node in graph.nodes):
-        graph = on_device(graph.decomposed(decompositions()), device)
+    if any(getattr(node.target, "namespace", "").startswith("recexport") for node in graph.nodes):
+        graph = on_device(graph.decomposed(table), device)
         run_passes(graph, [simplify])
-    return graph
+    return Lowered(graph, descriptors, is_in_place, notes)
 
 
-def assertions_to_flags(graph: Graph, keep: bool) -> list[str]:
-    """Make the assertions one more result, with an entry for each of the messages that are returned.
+def assertions_to_flags(graph: Graph, keep: bool) -> list[Check]:
+    """Make the assertions one more result, with an entry for each of the checks that are returned.
 
     A failed assertion on a GPU ends the process's CUDA context. What follows ours is safe without them.
     """
-    flags, messages, end = [], [], graph.output
-    for check in graph.calls(aten._assert_async.msg):
-        if keep:
-            holds = graph.call(end, aten._to_copy.default, operand(check), dtype=torch.bool)
-            flags.append(graph.call(end, aten.reshape.default, holds, [1]))
-            messages.append(argument(check, "assert_msg"))
-        graph.module.graph.erase_node(check)
-    if flags:
+    assertions, end = list(graph.calls(aten._assert_async.msg)), graph.output
+    claims = [operand(each) for each in assertions if keep]
+    checks = [Check(True, argument(each, "assert_msg")) for each in assertions if keep]
+    if len(claims) == 1 and is_call(claims[0], aten.eq.Scalar) and shape_of(claims[0]) == (1,):
+        word, passing = claims[0].args
+        if isinstance(passing, int):  # the host can compare, which saves a launch
+            end.args, checks, claims = ((*graph.results, word),), [checks[0]._replace(passing=passing)], []
+    if claims:
+        truths = (graph.call(end, aten._to_copy.default, claim, dtype=torch.bool) for claim in claims)
+        flags = [graph.call(end, aten.reshape.default, truth, [1]) for truth in truths]
         end.args = ((*graph.results, graph.call(end, aten.cat.default, flags)),)
+    for assertion in assertions:
+        graph.module.graph.erase_node(assertion)
     graph.prune()
-    return messages
+    return checks
 
 
 class InductorStage(Executable):
@@ -69,36 +98,45 @@ class InductorStage(Executable):
     def __init__(
         self, graph: Graph, device: torch.device, settings: Settings, saved: dict[str, bytes] | None = None
     ) -> None:
-        self._graph, self._device, self._precision = graph, device, settings.precision
-        stacked = _stacked(graph, graph.weights)
-        ready = lowered(stacked, device)
+        self._device, self._precision, self._has_kernels = device, settings.precision, self._takes_kernels(device)
+        if saved and self._has_kernels and saved.get(_KERNELS) != _kernels_digest():
+            # Code from before there were kernels still holds where it has no lookups.
+            self._has_kernels = _KERNELS in saved or any(graph.lookups())
+            saved = None if self._has_kernels else saved
+        ready, self._descriptors, self.reads_tables_in_place, self._notes = lowered(
+            graph, device, settings.precision, self._has_kernels
+        )
         if settings.precision in NARROW_TYPES:
             narrow_matmuls(ready, NARROW_TYPES[settings.precision])
-        self._messages = assertions_to_flags(ready, keep=settings.validate or device.type == "cpu")
-        self._constants = {name: weight for name, weight in ready.weights.items() if name not in stacked.weights}
+        self._checks = assertions_to_flags(ready, keep=settings.validate or device.type == "cpu")
+        self._constants = {name: weight for name, weight in ready.weights.items() if name not in graph.weights}
         self._executable = AotiExecutable(ready, dataclasses.replace(settings, device=str(device)), saved)
 
-    def bind(self, weights: dict[str, Tensor]) -> Run:
-        held = weights_on(_stacked(self._graph, weights).weights, self._device)
-        run, messages = self._executable.bind(held | self._constants), self._messages
-        if not messages:
-            return run
+    @staticmethod
+    def _takes_kernels(device: torch.device) -> bool:
+        return device.type == "cuda"
 
-        def checked(*inputs: Tensor) -> Sequence[Tensor]:
-            *results, passed = run(*inputs)
-            if False in (held := passed.tolist()):  # the one wait for the device
-                raise RuntimeError(messages[held.index(False)])
-            return results
+    def bind(self, weights: dict[str, Tensor]) -> Run:
+        held, checks = weights_on(weights, self._device), self._checks
+        addresses = {name: descriptor.numbers(held) for name, descriptor in self._descriptors.items()}
+        run = self._executable.bind(held | self._constants | addresses)
+        tables = [held[name] for descriptor in self._descriptors.values() for name in descriptor.weights]
+
+        def checked(*inputs: Tensor, _alive: object = tables) -> Sequence[Tensor]:
+            results = run(*inputs)
+            if checks:
+                enforce(results[-1], checks)
+            return results[:-1] if checks else results
 
         return checked
 
     def records(self, weights: dict[str, Tensor]) -> dict[str, bytes]:
-        return self._executable.records(weights)
+        return self._executable.records(weights) | ({_KERNELS: _kernels_digest()} if self._has_kernels else {})
 
     def explain(self) -> list[str]:
-        lines = self._executable.explain()
-        if self._messages:
-            lines.append(f"The results of {len(self._messages)} input checks are read at once")
+        lines = [*self._executable.explain(), *self._notes]
+        if self._checks:
+            lines.append(f"Input checks x{len(self._checks)} are read at once, with the call's results")
         if self._precision == "tf32":
             lines.append("Inductor's products use TF32 only while torch.backends.cuda.matmul allows it")
         return lines

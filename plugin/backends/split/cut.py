@@ -1,4 +1,4 @@
-"""The cut between a graph's sparse side, of lookups and ragged sizes, and its dense side. See docs/tensorrt.md."""
+"""The cut between a graph's sparse side, of lookups and ragged sizes, and its dense side. See docs/gpu.md."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -14,6 +14,7 @@ from recexport.backends.split.retrace import retraced
 from recexport.backends.split.sizes import Sizes, reads_a_size
 from recexport.batch.schema import Schema
 from recexport.decomps import decompositions
+from recexport.ir.constants import constants
 from recexport.ir.graph import ASSERTIONS, Graph
 from recexport.ir.nodes import is_call, is_number, is_view, operand, weight_name
 from recexport.ir.partition import Assignment, Partition, Subgraph
@@ -46,13 +47,13 @@ def _check_indices(graph: Graph, late_ones_too: bool) -> bool:
     """Returns whether it added a check that the stages of format version 1 lacked."""
     late = _descendants(graph, filter(is_matmul, graph.nodes))
     from_batch, is_newer = _descendants(graph, graph.inputs), False
+    known = constants(graph)
     for node in graph.nodes:
         for dim, index in [] if is_or_was(node, "recexport.") or is_or_was(node, "fbgemm.") else [*indices_of(node)]:
-            if index in from_batch and (
-                index not in late or (late_ones_too and not is_surely_inside(node, dim, index))
-            ):
+            is_early = index in from_batch and index not in late
+            if is_early or (late_ones_too and index not in known and not is_surely_inside(node, dim, index)):
                 check_index(graph, node, dim, index, from_batch - late)
-                is_newer |= index in late or not is_call(node, *GATHERS)
+                is_newer |= not is_early or not is_call(node, *GATHERS)
     return is_newer
 
 
@@ -64,7 +65,7 @@ class Cut:
     ) -> None:
         """A portable graph is optimized already. Doing it again would mix its dissolved lookups with the model.
 
-        Checking an index that follows from a product takes a stage after the dense one, which one cut does not have.
+        Checking an index that follows from a product, or from a size, may take a stage that one cut does not have.
         """
         graph, self.report = optimized(graph, schema.shared_rows) if optimize else (graph, [])
         self.graph = graph.copy()

@@ -1,8 +1,9 @@
 """Compiling a program's stages with their back ends, and running them in turn."""
 
+import contextlib
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,11 +14,14 @@ from recexport.backends.devices import CPU, weights_on
 from recexport.backends.registry import backend_named
 from recexport.backends.split.cut import Cut
 from recexport.backends.staged.placement import place
+from recexport.backends.staged.streams import Streams
+from recexport.backends.verdicts import read_together
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import weight_name
 from recexport.ir.partition import Run, Subgraph, chained
 from recexport.ir.printing import graph_text
 from recexport.ops.errors import ExportError
+from recexport.ops.gpu.descriptor import ALIGNMENT
 
 _DIGEST = "graph.sha256"
 
@@ -41,6 +45,24 @@ def _copied_to(tensor: Tensor, device: torch.device) -> Tensor:
 
 def _with_inputs_on(device: torch.device, run: Run) -> Run:
     return lambda *inputs: run(*[_copied_to(tensor, device) for tensor in inputs])
+
+
+def _table_on(device: torch.device, table: Tensor) -> Tensor:
+    """The table itself if a stage can read it where it is, as a GPU can one in its managed memory."""
+    table = table.to(device).contiguous()
+    return table.clone() if device != CPU and table.data_ptr() % ALIGNMENT else table
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Bound:
+    """A staged program's run, with the parts that a change of other weights leaves as they are."""
+
+    call: Run
+    stages: list[Run]
+    copies: dict[str, Tensor]  # of the tables that lookups cannot read where they are
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return self.call(*inputs)
 
 
 def _is_version_1(job: Job) -> bool:
@@ -73,6 +95,14 @@ class StagedExecutable(Executable):
         self._executables = [
             backend_named(self._where(stage).backend).compile(self._job(stage, job)) for stage in self._stages
         ]
+        holders = [own for stage, own in zip(self._stages, self._executables) if self._tables_of(stage)]
+        self.reads_tables_in_place = all(holder.reads_tables_in_place for holder in holders)
+        self._stream: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+        if self._placement.dense.type == "cuda" and job.settings.validate:  # otherwise no caller waits
+            self._stream = Streams(self._placement.dense).own
+
+    def _tables_of(self, stage: Subgraph) -> set[str]:
+        return set() if stage.is_delegated else self._cut.tables & stage.graph.weights.keys()
 
     def _where(self, stage: Subgraph) -> _Where:
         if stage.is_delegated:
@@ -102,18 +132,46 @@ class StagedExecutable(Executable):
         return dataclasses.replace(whole, graph=stage.graph, saved=own or None, stage=context)
 
     def bind(self, weights: dict[str, Tensor]) -> Run:
+        return self._bound(weights, weights.keys(), None)
+
+    def rebind(self, run: Run, weights: dict[str, Tensor], changed: Collection[str]) -> Run:
+        assert isinstance(run, _Bound)
+        return self._bound(weights, changed, run)
+
+    def _bound(self, weights: dict[str, Tensor], changed: Collection[str], old: _Bound | None) -> _Bound:
+        copies = {name: copy for name, copy in old.copies.items() if name not in changed} if old else {}
+        for name in set().union(*map(self._tables_of, self._stages)).intersection(changed):
+            if (table := _table_on(self._placement.sparse, weights[name])) is not weights[name]:
+                copies[name] = table
         runs = []
-        for stage, executable in zip(self._stages, self._executables):
+        for at, (stage, executable) in enumerate(zip(self._stages, self._executables)):
+            if old and stage.graph.weights.keys().isdisjoint(changed):
+                runs.append(old.stages[at])
+                continue
             device, own = self._where(stage).device, {name: weights[name] for name in stage.graph.weights}
-            # A back end on a GPU moves its weights itself, after it has stacked or folded them.
+            own |= {name: copies[name] for name in self._tables_of(stage) & copies.keys()}
+            # A back end on a GPU moves its other weights itself, after it has folded them.
             runs.append(_with_inputs_on(device, executable.bind(weights_on(own, CPU) if device == CPU else own)))
-        run, result_device = chained(self._cut.graph, self._stages, runs), self._placement.dense
+        run, result_device, stream = chained(self._cut.graph, self._stages, runs), self._placement.dense, self._stream
+        self._wait_for_device()  # callers' streams know nothing of the one that has moved the weights
 
         @torch.no_grad()
         def call(*inputs: Tensor) -> Sequence[Tensor]:
-            return [result.to(result_device) for result in run(*inputs)]
+            with stream(), read_together():
+                return [result.to(result_device) for result in run(*inputs)]
 
-        return call
+        return _Bound(call, runs, copies)
+
+    def _wait_for_device(self) -> None:
+        if self._placement.dense.type == "cuda":
+            torch.cuda.synchronize(self._placement.dense)
+
+    @contextlib.contextmanager
+    def writing(self, run: Run) -> Iterator[Mapping[str, Tensor]]:
+        assert isinstance(run, _Bound)
+        self._wait_for_device()  # a call that has returned may still be running there
+        yield run.copies
+        self._wait_for_device()
 
     def records(self, weights: dict[str, Tensor]) -> dict[str, bytes]:
         found: dict[str, bytes] = {}

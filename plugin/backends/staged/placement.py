@@ -10,7 +10,7 @@ from recexport.backends.registry import backend_named
 from recexport.ir.graph import Graph
 from recexport.ops.errors import ExportError
 
-# Of a GPU's free memory. Compiling, and later replacing weights, each hold two copies of the tables for a while.
+# Of a GPU's free memory. Replacing weights holds two copies of the tables for a while.
 _SHARE_FOR_TABLES = 0.45
 # dense="auto" takes the first on a GPU, and the second where the first cannot serve.
 PREFERRED, FALLBACK = "tensorrt", "inductor"
@@ -57,8 +57,8 @@ def _require(device: torch.device, settings: Settings, name: str) -> None:
 
 
 def _on_gpu(graph: Graph, tables: set[str], device: torch.device, backend: str) -> Placement:
-    # Stacking copies the tables, even those that are on this GPU already.
-    needed, (free, _) = sum(graph.weights[name].nbytes for name in tables), torch.cuda.mem_get_info(device)
+    needed = sum(graph.weights[name].nbytes for name in tables if graph.weights[name].device != device)
+    free, _ = torch.cuda.mem_get_info(device)
     if needed <= free * _SHARE_FOR_TABLES:
         return Placement(device, device, backend)
     room = f"{device} has room for {free * _SHARE_FOR_TABLES / 1e9:.1f}"

@@ -7,9 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from batches import kjt_of
+from kernels import Uncompiled
 from models import DIM, sequence_collection
 from natively import Function
 from torch import nn
+from torch.export import Dim
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import recexport
@@ -32,14 +34,6 @@ PICKS = {
 }
 
 
-class InTorch:
-    def __init__(self, graph, settings, saved):
-        self.bind = graph.bound
-
-    def explain(self):
-        return []
-
-
 class FailedKernels(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -57,7 +51,7 @@ def staged(pick, monkeypatch):
     def forward(self, kjt, at):
         return pick(self.mix(self.sparse(kjt)["item"].to_padded_dense(4)), at)
 
-    monkeypatch.setattr(stage, "AotiExecutable", InTorch)
+    monkeypatch.setattr(stage, "AotiExecutable", Uncompiled)
     model = Function(forward, sparse=sequence_collection(), mix=nn.Linear(DIM, DIM))
     batch = kjt_of({"user": [[1], [2]], "item": [[1, 2], [3, 4, 5]], "tags": [[], []]}), torch.tensor([1, 2])
     compiled = recexport.export(model, batch).compile(dense="inductor")
@@ -77,3 +71,16 @@ def test_a_bad_index_is_refused_before_any_kernel_meets_it(name, monkeypatch):
 def test_a_place_that_the_dense_side_finds_needs_no_stage_to_check_it(monkeypatch):
     compiled, _ = staged(lambda x, at: x[:, 0].gather(1, x[:, 1].topk(2).indices), monkeypatch)
     assert "Stage 3" not in compiled.explain()
+
+
+def test_an_index_that_follows_from_a_size_is_checked_too(monkeypatch):
+    def forward(self, x):
+        return self.mix(x) + self.mix.weight[torch.arange(x.shape[1]) * 2]
+
+    monkeypatch.setattr(stage, "AotiExecutable", Uncompiled)
+    model, sizes = Function(forward, mix=nn.Linear(DIM, DIM)), (({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},),)
+    compiled = recexport.export(model, (torch.randn(2, 3, DIM),), dynamic_shapes=sizes).compile(dense="inductor")
+    torch.testing.assert_close(compiled(x := torch.randn(5, 4, DIM)), model(x))
+    with FailedKernels() as kernels, pytest.raises(recexport.InputError, match="is out of bounds"):
+        compiled(torch.randn(2, 5, DIM))
+    assert kernels.failed == []

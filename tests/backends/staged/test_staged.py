@@ -1,5 +1,7 @@
 """Where stages run, and the Inductor ones: on the CPU, and traced for a CUDA device that need not exist."""
 
+from unittest import mock
+
 import pytest
 import torch
 from batches import Requests, assert_same
@@ -17,9 +19,8 @@ from recexport.backends.staged.executable import cut_for
 from recexport.backends.staged.placement import Placement, place
 from recexport.backends.tensorrt import library
 from recexport.internals import fake_mode_of
+from recexport.ir.graph import Graph
 from recexport.ir.nodes import value
-from recexport.passes.pipeline import run_passes
-from recexport.passes.tables.stack_tables import stack_tables
 
 aten = torch.ops.aten
 CUDA = torch.device("cuda", 0)
@@ -62,6 +63,12 @@ def test_the_rtx_flavour_is_not_used_on_a_gpu_that_it_does_not_know(machine):
         placed(dense="tensorrt")
 
 
+def test_tables_that_are_on_the_gpu_already_need_no_room_there(machine):
+    machine(free=0)
+    graph = Graph(None, {"managed": mock.Mock(device=CUDA, nbytes=2**40)})
+    assert place(graph, {"managed"}, Settings()).sparse == CUDA
+
+
 def test_tables_that_are_too_large_stay_on_the_cpu(machine):
     machine(free=3000)
     placement = placed(device="cuda")
@@ -94,17 +101,17 @@ def test_an_error_says_what_is_missing(has, settings, says, machine):
     ("name", "validate", "reads"),
     [("dlrm", True, 0), ("quantized_dlrm", True, 0), ("dcn", True, 0), ("vbe_dlrm", False, 0), ("vbe_dlrm", True, 1)],
 )
-def test_a_pooled_lookup_on_a_gpu_waits_only_for_the_number_of_users(name, validate, reads, monkeypatch):
+def test_a_decomposed_lookup_on_a_gpu_waits_only_for_the_number_of_users(name, validate, reads, monkeypatch):
+    """As one is that no kernel takes."""
     program = exported(name)[2]
     graph = cut_for(Job(program._graph, program._schema, Settings(validate=validate))).stages()[0].graph
-    run_passes(graph, [stack_tables])
     with fake_mode_of([value(node) for node in graph.inputs]):
         graph.weights = {key: torch.empty(w.shape, dtype=w.dtype, device=CUDA) for key, w in graph.weights.items()}
     # The decompositions' own constants are real, and only a driver could move them.
     monkeypatch.setattr(devices, "weights_on", lambda weights, device: weights)
     for module in ("torch.fx.experimental.proxy_tensor", "torch._subclasses.fake_tensor"):
         monkeypatch.setattr(f"{module}.CONSTANT_NUMEL_LIMIT", 0)
-    graph = lowered(graph, CUDA)
+    graph = lowered(graph, CUDA, with_kernels=False).graph
     assert assertions_to_flags(graph, keep=True)
 
     calls = [node for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
@@ -119,13 +126,13 @@ def test_a_pooled_lookup_on_a_gpu_waits_only_for_the_number_of_users(name, valid
 @pytest.mark.parametrize("keep", [True, False])
 def test_a_bad_batch_runs_to_its_end_without_the_assertions(keep):
     program = exported("quantized_dlrm")[2]
-    graph = lowered(Cut(program._graph, program._schema).stages()[0].graph, CPU)
-    messages = assertions_to_flags(graph, keep)
+    graph = lowered(Cut(program._graph, program._schema).stages()[0].graph, CPU, with_kernels=False).graph
+    checks = assertions_to_flags(graph, keep)
     _, ids, lengths = program.flatten(*Requests().draw(4))
     for batch, fault in (((ids, lengths), None), ((ids + 10**6, lengths), "an id"), ((ids, -lengths), "lengths")):
         pooled, *verdict = graph.bound()(*batch)
         assert pooled.isfinite().all() and len(verdict) == keep
-        failed = [message for message, held in zip(messages, *verdict) if not held]
+        failed = [check.otherwise for check, held in zip(checks, *verdict) if not held]
         assert fault in failed[0] if keep and fault else not failed
 
 

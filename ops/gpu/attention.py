@@ -1,0 +1,132 @@
+"""`ops.fused.attention` as one launch. A program has a block of one sample's queries, and goes over its keys in blocks.
+
+No score is stored, and a block whose pairs are all masked costs only its mask. `formulas.py` writes the functions of a
+pair, and the kernel that hands them to `attend`.
+"""
+
+import triton
+import triton.language as tl
+
+from recexport.ops.gpu.bags import any_of
+
+QUERIES, KEYS = tl.constexpr(32), tl.constexpr(32)  # in a block
+
+
+@triton.jit
+def _tokens_of(offsets: tl.tensor, sample: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    if offsets is None:
+        return sample * width, (sample + 1) * width
+    else:
+        return tl.load(offsets + sample), tl.load(offsets + sample + 1)
+
+
+@triton.jit
+def _positions(
+    places: tl.tensor, tokens: tl.tensor, wanted: tl.tensor, sample: tl.tensor, width: tl.tensor
+) -> tl.tensor:
+    """A token that is not wanted has position 0, so that formulas read inside their tensors."""
+    own = tokens if places is None else tl.load(places + tokens, wanted, other=0)
+    return tl.where(wanted, own - sample * width, 0)
+
+
+@triton.jit
+def _load_tokens(
+    source: tl.tuple, tokens: tl.tensor, wanted: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, DEPTH: tl.constexpr
+) -> tl.tensor:
+    """[tokens, room], from (rows, index or None, range(room))."""
+    rows = tokens if source[1] is None else tl.load(source[1] + tokens, wanted, other=-1).to(tl.int64)
+    inside = (wanted & (rows >= 0))[:, None] & (source[2] < DEPTH)[None, :]
+    return tl.load(source[0] + ((rows * HEADS + head) * DEPTH)[:, None] + source[2][None, :], inside, other=0)
+
+
+@triton.jit
+def attend(
+    out: tl.tensor,
+    query: tl.tuple,
+    key: tl.tuple,
+    values: tl.tuple,
+    query_tokens: tl.tuple,
+    key_tokens: tl.tuple,
+    tensors: tl.tuple,
+    logits: tl.constexpr,
+    keeps: tl.constexpr,
+    after: tl.constexpr,
+    unmasked: tl.constexpr,
+    SOFTMAX: tl.constexpr,
+    HEADS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    VALUES_DEPTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """The tokens of each side are (places, each sample's offset among those, width), with None twice for all places."""
+    queries, keys = query_tokens[2], key_tokens[2]
+    program, blocks = tl.program_id(0).to(tl.int64), queries // QUERIES + 1
+    sample, head = program // blocks // HEADS, program // blocks % HEADS
+    first_query, end_of_queries = _tokens_of(query_tokens[1], sample, queries)
+    first_key, end_of_keys = _tokens_of(key_tokens[1], sample, keys)
+    first_query += program % blocks * QUERIES
+    end_of_keys = tl.where(first_query < end_of_queries, end_of_keys, first_key)
+    own = first_query + tl.arange(0, QUERIES)
+    is_query = own < end_of_queries
+    rows = _positions(query_tokens[0], own, is_query, sample, queries)[:, None]
+    asked, every = _load_tokens(query, own, is_query, head, HEADS, DEPTH), tl.full([1, 1], 1, tl.float32)
+
+    # A finite mask that covers all of a query's keys leaves them their weights.
+    is_alone = tl.zeros([QUERIES, 1], tl.int1)
+    if unmasked is not None:
+        has_key = tl.zeros([QUERIES, KEYS], tl.int1)
+        for first in range(first_key, end_of_keys, KEYS):
+            tokens = first + tl.arange(0, KEYS)
+            columns = _positions(key_tokens[0], tokens, tokens < end_of_keys, sample, keys)[None, :]
+            kept = keeps(tensors, sample, head, columns, rows, keys, queries, every) != 0
+            has_key |= kept & (tokens < end_of_keys)[None, :]
+        is_alone = tl.max(has_key.to(tl.int32), 1)[:, None] == 0
+
+    # A softmax is kept relative to the largest logit so far. One that a function follows is finished first.
+    largest, total = tl.full([QUERIES, 1], float("-inf"), tl.float32), tl.zeros([QUERIES, 1], tl.float32)
+    mixed = tl.zeros([QUERIES, values[2].shape[0]], tl.float32)
+    for lap in tl.static_range(1 if after is None else 2):
+        for first in range(first_key, end_of_keys, KEYS):
+            tokens = first + tl.arange(0, KEYS)
+            is_key = tokens < end_of_keys
+            columns = _positions(key_tokens[0], tokens, is_key, sample, keys)[None, :]
+            is_pair = is_query[:, None] & is_key[None, :]
+            counts = is_pair & ((keeps(tensors, sample, head, columns, rows, keys, queries, every) != 0) | is_alone)
+            is_needed = any_of(counts)
+            if lap == 1 and SOFTMAX == "plain":  # `after` sees the NaN of a query with no weight at every key
+                is_needed |= any_of(is_pair & (total == 0))
+            if is_needed:
+                answers = _load_tokens(key, tokens, is_key, head, HEADS, DEPTH)
+                scores = tl.dot(asked, tl.trans(answers), input_precision=PRECISION)
+                weights = logits(tensors, sample, head, columns, rows, keys, queries, scores)
+                if unmasked is not None:
+                    others = unmasked(tensors, sample, head, columns, rows, keys, queries, scores)
+                    weights = tl.where(is_alone, others, weights)
+                weights = tl.where(counts, weights, 0.0 if SOFTMAX == "none" else float("-inf"))
+                if SOFTMAX != "none":
+                    earlier = largest
+                    if lap == 0:
+                        largest = tl.maximum(largest, tl.max(weights, 1)[:, None])
+                    origin = tl.where(largest == float("-inf"), 0.0, largest)
+                    weights = tl.exp(weights - origin)
+                    if lap == 0:
+                        shrinks = tl.exp(earlier - origin)
+                        total, mixed = total * shrinks + tl.sum(weights, 1)[:, None], mixed * shrinks
+                if lap == 1:
+                    weights /= tl.where(total == 0, 1.0, total) if SOFTMAX == "safe" else total
+                    weights = tl.where(
+                        is_pair, after(tensors, sample, head, columns, rows, keys, queries, weights), 0.0
+                    )
+                if lap == 1 or after is None:
+                    heard = _load_tokens(values, tokens, is_key, head, HEADS, VALUES_DEPTH)
+                    mixed = tl.dot(weights, heard, mixed, input_precision=PRECISION)
+        if lap == 0 and after is not None:
+            mixed = tl.zeros(mixed.shape, tl.float32)
+    if SOFTMAX != "none" and after is None:
+        mixed /= tl.where((total == 0) & ((keys == 0) | (SOFTMAX == "safe")), 1.0, total)
+    depths = values[2][None, :]
+    tl.store(
+        out + ((own * HEADS + head) * VALUES_DEPTH)[:, None] + depths,
+        mixed,
+        is_query[:, None] & (depths < VALUES_DEPTH),
+    )

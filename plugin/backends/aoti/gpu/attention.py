@@ -1,0 +1,76 @@
+"""A stage's attention as launches of our kernel, found by the pass that finds it for the native engine."""
+
+import torch
+from torch import fx
+
+from recexport.backends.devices import CPU, on_device
+from recexport.ir.builder import Builder
+from recexport.ir.graph import Graph
+from recexport.ir.layouts import layouts_kept
+from recexport.ir.loops import product
+from recexport.ir.nodes import argument, arguments, is_call, operand, outputs_of, retarget, shape_of, tensor_of
+from recexport.ops import fused
+from recexport.ops.formulas import PairFormulas
+from recexport.ops.gpu.formulas import MOST_DEPTH, Form, has_kernel
+from recexport.passes.attention.fuse import fuse_attention
+from recexport.passes.attention.triangles import compare_positions
+from recexport.passes.for_tracing import unsqueeze_again
+from recexport.passes.pipeline import canonicalize
+from recexport.passes.runner import PassStage, Runner
+
+aten = torch.ops.aten
+_STAGE = PassStage("fuse", (fuse_attention,))
+
+
+def _has_kernel(node: fx.Node) -> bool:
+    depths = (shape_of(operand(node, name))[2] for name in ("query", "values"))
+    return max(depths) <= MOST_DEPTH and has_kernel(PairFormulas.parse(argument(node, "formulas")))
+
+
+def _places_without_waiting(build: Builder, mask: fx.Node) -> fx.Node:
+    """Where the mask is true, and then its size for as many places as it is not."""
+    size, device = build.size(product(shape_of(mask))), tensor_of(mask).device
+    flat, every = build.call(aten.reshape.default, mask, [size]), build.call(aten.arange.default, size, device=device)
+    found = build.call(aten.cumsum.default, flat, 0)
+    # Each place goes somewhere else, so that the scatter has one result: the true ones from the front, others the back.
+    beyond = build.call(aten.full.default, [size], size, dtype=torch.int64, device=device)
+    from_back = build.call(aten.sub.Tensor, beyond, build.call(aten.sub.Tensor, every, found))
+    target = build.call(aten.sub.Tensor, build.call(aten.where.self, flat, found, from_back), 1)
+    return build.call(aten.scatter.src, beyond, 0, target, build.call(aten.where.self, flat, every, beyond))
+
+
+def as_kernel(node: fx.Node, precision: str) -> None:
+    """Make a call of `fused.attention` one of the operator."""
+    *given, tensors, formulas = arguments(node).values()
+
+    def kind(x: fx.Node) -> float | list[bool]:
+        is_number = is_call(x, aten.full.default) and shape_of(x) == (1,) * 4 and not x.all_input_nodes
+        return argument(x, "fill_value") if is_number else [size != 1 for size in shape_of(x)[:4]]
+
+    # Three TF32 products are as exact as one in fp32, and use the tensor cores.
+    form = Form(formulas, list(map(kind, tensors)), "tf32x3" if precision == "fp32" else "tf32")
+    passed = [x for x, own in zip(tensors, form.tensors) if isinstance(own, list)]
+    retarget(node, torch.ops.recexport_gpu.attention.default, *given, passed, form.dumps())
+
+
+def with_attention(graph: Graph, precision: str) -> tuple[Graph, list[str]]:
+    """The graph itself, unless it has attention and the kernel can compute all of that. Also lines for `explain()`."""
+    runner = Runner(on_device(graph.copy(), CPU))
+    with layouts_kept(runner.graph):
+        canonicalize(runner)
+        runner.run(compare_positions)
+        count = runner.run(fuse_attention, _STAGE)
+    calls = list(runner.graph.calls(fused.attention))
+    if not count:
+        return graph, []
+    if not all(map(_has_kernel, calls)):
+        return graph, [f"Attention is Inductor's: a head is deeper than {MOST_DEPTH}, or the kernel lacks a function"]
+    build = Builder(runner.graph)
+    for compact in runner.graph.calls(fused.compact):
+        build.before = compact
+        outputs_of(compact)[0].replace_all_uses_with(_places_without_waiting(build, operand(compact)))
+    for node in calls:
+        as_kernel(node, precision)
+    runner.graph.prune()
+    unsqueeze_again(runner.graph)
+    return runner.graph, [f"Attention x{count} is one launch each, which stores no scores and skips masked blocks"]
