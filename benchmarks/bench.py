@@ -24,7 +24,8 @@ def latencies(serve: Serve, requests: list[Request], seconds: float) -> list[flo
     while len(found) < 4 or time.perf_counter() < deadline:
         request = fresh(*requests[len(found) % len(requests)])
         start = time.perf_counter()
-        serve(*request).cpu()  # waits for a GPU
+        if serve(*request).is_cuda:
+            torch.cuda.current_stream().synchronize()
         found.append(time.perf_counter() - start)
     return found
 
@@ -85,7 +86,7 @@ def measure(ready: dict[str, Serve], requests: list[Request], callers: int) -> d
         label: {
             "median_us": statistics.median(own) * 1e6,
             "p99_us": statistics.quantiles(own, n=100, method="inclusive")[-1] * 1e6,
-            "samples_per_s": samples_per_second(ready[label], requests, callers),
+            "samples_per_s": samples_per_second(ready[label], requests, callers) if callers else 0,
         }
         for label, own in times.items()
     }

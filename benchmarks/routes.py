@@ -74,11 +74,14 @@ def stock_export(model: nn.Module, example: Request) -> torch.export.ExportedPro
         )
 
 
-def aotinductor(model: nn.Module, example: Request) -> Serve:
-    program = stock_export(on_fbgemm(model, example), example)
+def packaged(program: torch.export.ExportedProgram) -> Serve:
     package = torch._inductor.aoti_compile_and_package(program, inductor_configs={"freezing": True})
     run = torch._inductor.aoti_load_package(package)
     return lambda dense, kjt: run(dense, kjt.values(), kjt.lengths())
+
+
+def aotinductor(model: nn.Module, example: Request) -> Serve:
+    return packaged(stock_export(on_fbgemm(model, example), example))
 
 
 def onnx_session(model: bytes | str) -> "onnxruntime.InferenceSession":
