@@ -22,6 +22,12 @@ class BuildLibrary(build_ext):
         """ctypes loads it, so its name has no tag of Python's."""
         return os.path.join(*fullname.split(".")) + ".so"
 
+    def run(self) -> None:
+        """A checkout's libraries serve each environment that it is installed in."""
+        built, edited = [SOURCE / f"{name}.so" for name in libraries], max(map(os.path.getmtime, [__file__, *sources]))
+        if not self.inplace or self.force or not all(path.exists() and path.stat().st_mtime > edited for path in built):
+            super().run()
+
     def build_extension(self, extension: Extension) -> None:
         # CMake refuses a build folder that has moved with its checkout.
         folder = Path(self.build_temp, f"native-{zlib.crc32(os.getcwdb())}")

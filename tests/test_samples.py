@@ -205,7 +205,7 @@ def test_serve_http_leaves_nothing_after_sigterm(served, workers):
 
 @pytest.mark.slow
 def test_the_c_sample_builds_by_the_manuals_commands(tmp_path):
-    commands = re.search(r"```sh\n(.*?)```", (SAMPLES.parent / "docs/c-library.md").read_text(), re.DOTALL)[1]
+    commands = re.search(r"```sh\n(.*?)```", (SAMPLES.parent / "docs/serving.md").read_text(), re.DOTALL)[1]
     MODELS["dlrm"].export(model := MODELS["dlrm"].build()).compile().save(tmp_path / "model.pt2")
     (tmp_path / "samples").symlink_to(SAMPLES)
     variables = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

@@ -1,4 +1,4 @@
-/* Runs a file that recexport's compile().save() wrote, with no Python and no torch. docs/c-library.md has a tour.
+/* Runs a file that recexport's compile().save() wrote, with no Python and no torch. docs/serving.md has a tour.
  *
  * Any number of threads may use one model at once, until recexport_close. A process may fork at any time.
  */

@@ -1,4 +1,4 @@
-// From a .pt2 to a model. docs/files.md has the layout.
+// From a .pt2 to a model. docs/reference.md has the layout.
 #include "archive.h"
 #include "model.h"
 

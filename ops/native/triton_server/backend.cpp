@@ -1,4 +1,4 @@
-// recexport's back end for Triton Inference Server. docs/triton.md has the layout of its tensors.
+// recexport's back end for Triton Inference Server. docs/serving.md has the layout of its tensors.
 #include <algorithm>
 #include <chrono>
 #include <cstring>
