@@ -454,7 +454,13 @@ def deserialize_program(model: bytes, weights: dict[str, Tensor]) -> ExportedPro
 
     found = serialize._bytes_to_dataclass(schema.ExportedProgram, model)
     with general_sizes():
-        return serialize.ExportedProgramDeserializer().deserialize(found, weights, {}, b"")
+        program = serialize.ExportedProgramDeserializer().deserialize(found, weights, {}, b"")
+    # torch also gives a size such as `3*batch` a range, and its next trace takes that for a symbol.
+    fake = next((node.meta["val"] for node in program.graph.nodes if is_fake(node.meta.get("val"))), None)
+    ranges = {} if fake is None else fake.fake_mode.shape_env.var_to_range
+    for size in [size for size in ranges if not size.is_Symbol]:
+        del ranges[size]
+    return program
 
 
 def saved_tensors(config: bytes) -> Iterator[tuple[str, str, torch.dtype, list[int], list[int], int, torch.device]]:

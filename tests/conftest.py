@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,12 @@ from recexport.ops.native import library
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 library.PATH = os.environ.get("RECEXPORT_TEST_LIBRARY", library.PATH)  # for `make sanitize`
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and each collection of them would also go over all that torch has imported."""
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 10)
 
 
 def pytest_runtest_setup(item):

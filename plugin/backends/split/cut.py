@@ -69,8 +69,9 @@ class Cut:
         """
         graph, self.report = optimized(graph, schema.shared_rows) if optimize else (graph, [])
         self.graph = graph.copy()
-        self.has_newer_checks = _check_indices(self.graph, checks_late_indices)
+        has_newer_checks = _check_indices(self.graph, checks_late_indices)
         self.sizes = Sizes(self.graph, schema)
+        self.differs_from_version_1 = has_newer_checks or self.sizes.has_fixed_bags
         self._varying = _descendants(self.graph, self.graph.inputs)
         self._lookups = set(filter(self._is_lookup, self.graph.nodes))
         sources = pytree.tree_leaves([node.args[:1] for node in self._lookups])

@@ -42,7 +42,7 @@ class Sizes:
             symbol: (max(int(span.lower), 0) if span.lower.is_Integer else 0, _finite(span.upper))
             for symbol, span in graph.ranges.items()
         }
-        self._equal = _asserted_equal(graph)
+        self._equal, self.has_fixed_bags = _asserted_equal(graph), False
         of_inputs = self._add_inputs(graph, schema)
         for node in graph.calls(torch.ops.recexport.distinct_samples.default):
             count = expression_of(value(node)[0].shape[1])  # at most the batch
@@ -69,6 +69,8 @@ class Sizes:
                     self.kinds.setdefault(symbol, LENGTH if dim else BATCH)
                     if port.role == "inverse" or (port.role == "lengths" and (dim or not port.keys)):
                         batches.add(symbol)
+                    elif port.role == "values" and named.scale > 1:  # the model takes as many ids from each sample
+                        self.has_fixed_bags = True
                     elif port.role != "tensor" and not dim:
                         counts.add(symbol)
         found = set(self.kinds)

@@ -118,7 +118,7 @@ class StagedExecutable(Executable):
         """Whether a stage's records were compiled from this graph, which another release may write otherwise."""
         if not self._is_version_1:
             return digest == _digest(stage.graph)
-        if self._cut.has_newer_checks:
+        if self._cut.differs_from_version_1:
             return False
         is_decomposed = any(getattr(node.target, "namespace", None) == "recexport" for node in stage.graph.nodes)
         return not is_decomposed or self._where(stage).device == CPU  # the native engine's records suit any graph

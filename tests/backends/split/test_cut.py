@@ -3,7 +3,7 @@
 
 import pytest
 import torch
-from batches import KEYS, WIDTH, Requests
+from batches import KEYS, WIDTH, Requests, kjt_of
 from cut_models import CUT_ONCE, exported, through
 from expecttest import assert_expected_inline
 from models import DIM, Apply, Case, bag_collection, sequence_collection
@@ -182,3 +182,21 @@ def test_a_number_read_from_the_data_stays_out_of_the_dense_half():
     stages = cut.stages()
     assert [stage.is_delegated for stage in stages] == [False, True, False]
     case.check(through(program, chained(cut.graph, stages, [stage.graph.bound() for stage in stages])), model)
+
+
+def test_a_loaded_model_with_one_id_for_each_feature_keeps_its_dense_side(tmp_path):
+    """Its count of ids is a multiple of the batch."""
+
+    def forward(self, dense, kjt):
+        return self.head(torch.cat([dense, *map(self.table, kjt.values().view(len(KEYS), -1))], 1))
+
+    def request(samples):
+        return torch.randn(samples, WIDTH), kjt_of({key: [[at] for at in range(samples)] for key in KEYS})
+
+    model = Apply(forward, table=nn.Embedding(9, DIM), head=nn.Linear(WIDTH + len(KEYS) * DIM, 1))
+    recexport.export(model, request(4)).save(tmp_path / "model.pt2")
+    program, given = recexport.load(tmp_path / "model.pt2"), request(7)
+    stages = Cut(program._graph, program._schema).stages()
+    assert [any(map(is_matmul, stage.graph.nodes)) for stage in stages] == [False, True]
+    for run in (program.portable(), composed(program)):
+        torch.testing.assert_close(run(*given), model(*given))
