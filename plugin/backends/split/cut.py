@@ -9,14 +9,14 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from recexport.backends.split.indices import GATHERS, check_index, indices_of, is_surely_inside
+from recexport.backends.split.indices import GATHERS, check_index, indices_of, is_clamped_inside, is_surely_inside
 from recexport.backends.split.retrace import retraced
 from recexport.backends.split.sizes import Sizes, reads_a_size
 from recexport.batch.schema import Schema
 from recexport.decomps import decompositions
 from recexport.ir.constants import constants
 from recexport.ir.graph import ASSERTIONS, Graph
-from recexport.ir.nodes import is_call, is_number, is_view, operand, weight_name
+from recexport.ir.nodes import is_call, is_number, is_view, operand, tensor_of, weight_name
 from recexport.ir.partition import Assignment, Partition, Subgraph
 from recexport.ir.source import is_or_was, locate_node
 from recexport.ops.errors import ExportError
@@ -26,6 +26,7 @@ from recexport.passes.pipeline import optimized
 aten = torch.ops.aten
 # These may follow a product, and then go into the dense half as torch's own operators.
 _FBGEMM_PADDING = (torch.ops.recexport.pad_by_offsets.default, torch.ops.recexport.unpad_by_offsets.default)
+_MOST_BIASES = 1 << 12
 
 
 def _descendants(graph: Graph, roots: Iterable[fx.Node]) -> set[fx.Node]:
@@ -43,13 +44,23 @@ def _weight_under(node: object) -> str | None:
     return weight_name(node)
 
 
-def _check_indices(graph: Graph, late_ones_too: bool) -> bool:
+def _is_bucketed_bias(node: fx.Node) -> bool:
+    """A few weights by a clamped index, such as one for each pair of timestamps. Attention looks it up as it goes."""
+    if not is_call(node, *GATHERS) or _weight_under(operand(node)) is None:
+        return False
+    is_small = tensor_of(operand(node)).numel() <= _MOST_BIASES
+    return is_small and all(is_clamped_inside(node, dim, index) for dim, index in indices_of(node))
+
+
+def _check_indices(graph: Graph, late_ones_too: bool, safe: set[fx.Node]) -> bool:
     """Returns whether it added a check that the stages of format version 1 lacked."""
     late = _descendants(graph, filter(is_matmul, graph.nodes))
     from_batch, is_newer = _descendants(graph, graph.inputs), False
     known = constants(graph)
     for node in graph.nodes:
-        for dim, index in [] if is_or_was(node, "recexport.") or is_or_was(node, "fbgemm.") else [*indices_of(node)]:
+        if node in safe or is_or_was(node, "recexport.") or is_or_was(node, "fbgemm."):
+            continue
+        for dim, index in [*indices_of(node)]:
             is_early = index in from_batch and index not in late
             if is_early or (late_ones_too and index not in known and not is_surely_inside(node, dim, index)):
                 check_index(graph, node, dim, index, from_batch - late)
@@ -69,11 +80,12 @@ class Cut:
         """
         graph, self.report = optimized(graph, schema.shared_rows) if optimize else (graph, [])
         self.graph = graph.copy()
-        has_newer_checks = _check_indices(self.graph, checks_late_indices)
+        biases = set(filter(_is_bucketed_bias, self.graph.nodes if optimize else ()))
+        has_newer_checks = _check_indices(self.graph, checks_late_indices, biases)
         self.sizes = Sizes(self.graph, schema)
         self.differs_from_version_1 = has_newer_checks or self.sizes.has_fixed_bags
         self._varying = _descendants(self.graph, self.graph.inputs)
-        self._lookups = set(filter(self._is_lookup, self.graph.nodes))
+        self._lookups = set(filter(self._is_lookup, self.graph.nodes)) - biases
         sources = pytree.tree_leaves([node.args[:1] for node in self._lookups])
         self.tables = {name for name in map(_weight_under, sources) if name is not None}
 

@@ -48,11 +48,22 @@ def index_range(node: fx.Node, dim: int, get: Callable[[Any], Any] = value) -> t
     return -size * (name in _TAKE_NEGATIVES), size
 
 
-def is_surely_inside(node: fx.Node, dim: int, index: fx.Node) -> bool:
-    """Whether the index is a place along a dimension that is no longer, as from `argmax` or `arange`."""
+def _unviewed(index: fx.Node) -> fx.Node:
     while is_view(index):
         index = operand(index)
-    is_picked = is_call(index, operator.getitem)
+    return index
+
+
+def is_clamped_inside(node: fx.Node, dim: int, index: fx.Node) -> bool:
+    if not is_call(index := _unviewed(index), aten.clamp.default):
+        return False
+    low, high, (least, size) = argument(index, "min"), argument(index, "max"), index_range(node, dim)
+    return all(isinstance(each, int) for each in (low, high, size)) and least <= low <= high < size
+
+
+def is_surely_inside(node: fx.Node, dim: int, index: fx.Node) -> bool:
+    """Whether the index is a place along a dimension that is no longer, as from `argmax` or `arange`."""
+    is_picked = is_call(index := _unviewed(index), operator.getitem)
     finder = operand(index) if is_picked else index
     if is_call(finder, aten.arange.default):
         length = shape_of(finder)[0]

@@ -54,6 +54,10 @@ def retraced(graph: Graph, sizes: Sizes, *, nonempty: bool = False) -> Graph:
                 for dim, low in dims.items():
                     torch._check(tensor.shape[dim] >= low)
                     torch._check(tensor.shape[dim] == first.setdefault(shape[dim], tensor.shape[dim]))
+            for size, found in first.items():  # a flattened batch stays a multiple of the batch
+                factor, symbol = size.as_coeff_Mul()
+                if factor.is_Integer and factor > 1 and symbol in first:
+                    torch._check(found == int(factor) * first[symbol])
             return tuple(fx.Interpreter(graph.module).run(*tensors))
 
     def example_of(node: fx.Node) -> Tensor:

@@ -3,11 +3,14 @@
 import pytest
 import torch
 from kernels import DEVICE, compiled, launches, on_kernels  # noqa: F401
+from natively import Function
 from sequences import ATTENTIONS, Sequences
 from torch import fx
 
 import recexport
 from recexport.backends.native.fuse.stage import fuse
+from recexport.ir.constants import constants
+from recexport.ir.nodes import is_tensor, shape_of
 from recexport.ops import fused
 from recexport.ops.formulas import PairFormulas, applied
 
@@ -60,6 +63,21 @@ def test_on_the_tokens_of_the_native_engine(parts):
     as_kernel(node, "fp32")
     node.target = launch
     check(lambda *batch: graph.bound()(*program.flatten(*batch))[0], model)
+
+
+def test_a_bias_by_timestamps_is_looked_up_in_the_kernel():
+    def forward(self, x, times):
+        buckets = (times[:, :, None] - times[:, None]).abs().clamp(min=1).log().long().clamp(0, 20)
+        bias = self.bias.index_select(0, buckets.flatten()).view(buckets.shape)
+        return torch.nn.functional.silu(x @ x.transpose(1, 2) + bias).tril() @ x
+
+    model = Function(forward, bias=torch.randn(21))
+    batch = torch.randn(2, WIDTH, 8), torch.randint(2**40, 2**40 + 10**6, (2, WIDTH))
+    fast = compiled(recexport.export(model, batch))
+    assert launches(fast) == [["attention"]]
+    graph = fast._executable._executables[0]._executable.graph
+    assert not [x for x in set(graph.nodes) - constants(graph) if is_tensor(x) and shape_of(x).count(WIDTH) > 1]
+    torch.testing.assert_close(fast(*batch).cpu(), model(*batch), rtol=1e-3, atol=2e-4)
 
 
 def attend(programs, tensors, query, key, values, softmax="none"):
