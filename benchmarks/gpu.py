@@ -26,7 +26,7 @@ from rankers import FIELDS, Ranker, Request, bags
 from routes import Serve, fresh, packaged, stock_export
 from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
-from torchrec.inference.modules import quantize_inference_model, shard_quant_model
+from torchrec.inference.modules import quantize_inference_model
 
 import recexport
 
@@ -60,11 +60,8 @@ class Routes:
     def __init__(self, name: str, device: str, folder: Path) -> None:
         (self.ranker, self.dtype), self.device, self.file = RACED[name], device, folder / f"{name}.pt2"
         self.floats, self.example = self.ranker.make().eval(), self.ranker.request(256)
-        self.model = self.floats if self.dtype == torch.float32 else self.quantized()
+        self.model = self.floats if self.dtype == torch.float32 else self.on_fbgemm("cpu")
         self.program = recexport.export(self.model, fresh(*self.example))
-
-    def quantized(self) -> nn.Module:
-        return quantize_inference_model(copy.deepcopy(self.floats), quantization_dtype=self.dtype)
 
     def compiled(self, dense: str = "inductor", **options: object) -> Serve:
         return self.program.compile(device=self.device, dense=dense, max_batch=max(BATCHES), **options)
@@ -76,12 +73,15 @@ class Routes:
     def eager(self) -> nn.Module:
         return copy.deepcopy(self.floats).to(self.device)
 
-    def fbgemm(self) -> nn.Module:
-        sharded, _ = shard_quant_model(self.quantized(), compute_device=self.device, sharding_device=self.device)
-        return sharded.to(self.device)
+    def on_fbgemm(self, device: str) -> nn.Module:
+        return quantize_inference_model(copy.deepcopy(self.floats).to(device), quantization_dtype=self.dtype)
 
     def all(self) -> dict[str, Callable[[], Serve]]:
-        found = {"recexport": self.saved, "recexport, loaded": lambda: recexport.load(self.file), "FBGEMM": self.fbgemm}
+        found = {
+            "recexport": self.saved,
+            "recexport, loaded": lambda: recexport.load(self.file),
+            "FBGEMM": functools.partial(self.on_fbgemm, self.device),
+        }
         if self.dtype == torch.float32:
             example = fresh(*moved(self.example, self.device))
             found |= {
