@@ -25,7 +25,7 @@ from encoders import MODELS
 from rankers import FIELDS, Ranker, Request, bags
 from routes import Serve, fresh, packaged, stock_export
 from torch import Tensor, nn
-from torchrec import KeyedJaggedTensor
+from torchrec import EmbeddingCollection, KeyedJaggedTensor
 from torchrec.inference.modules import quantize_inference_model
 
 import recexport
@@ -77,24 +77,24 @@ class Routes:
         return quantize_inference_model(copy.deepcopy(self.floats).to(device), quantization_dtype=self.dtype)
 
     def all(self) -> dict[str, Callable[[], Serve]]:
-        found = {
-            "recexport": self.saved,
-            "recexport, loaded": lambda: recexport.load(self.file),
-            "FBGEMM": functools.partial(self.on_fbgemm, self.device),
-        }
+        ours = {"recexport": self.saved, "recexport, loaded": lambda: recexport.load(self.file)}
+        stock = {"FBGEMM": functools.partial(self.on_fbgemm, self.device)}
+        if importlib.util.find_spec("torch_tensorrt") and self.device != "cpu":
+            ours["recexport TensorRT"] = functools.partial(self.compiled, "tensorrt")
+        ours["recexport unchecked"] = functools.partial(self.compiled, validate=False)
         if self.dtype == torch.float32:
-            example = fresh(*moved(self.example, self.device))
-            found |= {
-                "eager": self.eager,
-                "AOTInductor": lambda: packaged(stock_export(self.eager(), example)),
+            example = moved(self.example, self.device)
+            ours |= {
                 "recexport fp16": functools.partial(self.compiled, precision="fp16"),
-                "recexport, not compiled": lambda: recexport.export(self.eager(), example),
-                "recexport package": lambda: recexport.export(self.eager(), example).portable().compile(),
+                "recexport, not compiled": lambda: recexport.export(self.eager(), fresh(*example)),
+                "recexport package": lambda: recexport.export(self.eager(), fresh(*example)).portable().compile(),
                 "recexport torch.compile": lambda: torch.compile(self.eager(), backend="recexport", dynamic=True),
             }
-        if importlib.util.find_spec("torch_tensorrt") and self.device != "cpu":
-            found["recexport TensorRT"] = functools.partial(self.compiled, "tensorrt")
-        return found | {"recexport unchecked": functools.partial(self.compiled, validate=False)}
+            stock |= {"eager": self.eager}
+            # It tries its kernels on made-up sizes, which costs a model with sequences its CUDA context.
+            if not any(isinstance(module, EmbeddingCollection) for module in self.floats.modules()):
+                stock["AOTInductor"] = lambda: packaged(stock_export(self.eager(), fresh(*example)))
+        return ours | stock
 
     def check(self, label: str, serve: Serve) -> None:
         if label in REFUSE_BAD_BATCHES:

@@ -12,6 +12,7 @@ from recexport.ops.errors import InputError
 MAX_ELEMENTS = 2**30
 # Starts the message of an assertion that blames the batch.
 BAD_BATCH = "bad batch: "
+BAD_LOOKUP = BAD_BATCH + "a lookup has set the error word"
 
 
 def require(holds: Tensor, otherwise: str) -> None:

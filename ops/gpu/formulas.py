@@ -26,10 +26,11 @@ _OF_BOTH |= {"copy": "{0}", "abs": "tl.abs({0})", "where": "tl.where({0} != 0, {
 _IS_ROUNDED_UP = "(({0} % {1} != 0) & (({0} < 0) != ({1} < 0))).to(tl.int64)"
 FUNCTIONS = {
     "float32": _OF_BOTH
-    | {name: f"tl.{name}({{0}})" for name in ("exp", "log", "log2", "sqrt", "erf", "sin", "cos", "floor", "ceil")}
+    | {name: f"tl.{name}({{0}})" for name in ("exp", "log", "log2", "erf", "sin", "cos", "floor", "ceil")}
     | {name: f"tl.{name}({{0}}, {{1}}, tl.PropagateNan.ALL)" for name in ("maximum", "minimum")}
     | {
         "cast": "{0}.to(tl.int64)",
+        "sqrt": "tl.sqrt_rn({0})",  # rounded as torch does, since a bucket may hang on the last bit
         "div": "tl.div_rn({0}, {1})",
         "muladd": "{0} * {1} + {2}",
         "relu": "tl.where({0} < 0, 0.0, {0})",

@@ -270,10 +270,9 @@ def _sequences(
     keys: list[int],
     dims: list[int],
 ) -> list[Tensor]:
-    """[ids of its key, dim] for each feature, and then the word. The host waits once, for the counts of all keys."""
+    """[ids of its key, dim] for each feature, and then the word."""
     counts = count_ids(index, max(keys) + 1)
-    known = counts.cpu()
-    rows = {key: known[key].item() for key in dict.fromkeys(keys)}
+    rows = {key: counts[key].item() for key in dict.fromkeys(keys)}
     for count in rows.values():
         torch._check(count >= 0)
     sizes = [rows[key] * dim for key, dim in zip(keys, dims)]

@@ -37,5 +37,10 @@ def on_device(graph: Graph, device: torch.device) -> Graph:
     return Graph(_module_on(graph.module, device), weights_on(graph.weights, device), dict(graph.ranges))
 
 
+def aligned(tensor: Tensor, unit: int) -> Tensor:
+    """A GPU's kernels assume that a tensor starts at a multiple of so many bytes, which a view need not."""
+    return tensor.clone() if not tensor.is_cpu and tensor.data_ptr() % unit else tensor
+
+
 def weights_on(weights: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
     return {name: weight.to(device) for name, weight in weights.items()}

@@ -101,7 +101,7 @@ def compiled(stage):
     return {
         "cubins": sum(name.endswith(".cubin") for name in made.records({})),
         "launches": re.findall(r"\b(?:call_|aoti_torch_cuda_|aoti_torch_(?=proxy))(\w+?)(?:_\d+)?\(", body),
-        "waits": len(copies) + len(set(items) - set(copies)),
+        "waits": len(copies) + sum(item not in copies for item in items),
         "checks": len(made._checks),
     }
 

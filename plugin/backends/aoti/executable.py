@@ -20,12 +20,14 @@ from recexport.backends.aoti.recurrent import with_scans
 from recexport.backends.aoti.shims import pack_linears, sum_bags
 from recexport.backends.aoti.source import input_checks
 from recexport.backends.base import Executable, Job, Settings
+from recexport.backends.devices import aligned
 from recexport.batch.schema import SCHEMA_FILE, Schema
 from recexport.files import archive
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import shape_of, value, weight_name
 from recexport.ir.size_rules import size_rules, traced_size_rules
 from recexport.ops.errors import ExportError
+from recexport.ops.gpu.descriptor import ALIGNMENT
 from recexport.passes.fold_constants import Derivation, split_constants
 from recexport.passes.narrow_matmuls import NARROW_TYPES, narrow_matmuls
 from recexport.passes.pipeline import run_passes
@@ -183,9 +185,7 @@ class AotiExecutable(Executable):
         weight = weights[entry["weight"]]
         if (weight.dtype, list(weight.shape)) != (dtype, entry["shape"]):
             raise ValueError(f"weight {entry['weight']!r} must be {entry['dtype']}, of shape {entry['shape']}")
-        weight = weight.detach().to(self._device_of(entry)).contiguous()
-        # Triton's kernels are compiled for aligned pointers.
-        return weight.clone() if weight.is_cuda and weight.data_ptr() % 16 else weight
+        return aligned(weight.detach().to(self._device_of(entry)).contiguous(), ALIGNMENT)
 
     def bind(self, weights: dict[str, Tensor]) -> Callable[..., Sequence[Tensor]]:
         weights = weights | self._derived(weights)

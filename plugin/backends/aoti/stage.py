@@ -16,8 +16,9 @@ from recexport.backends.verdicts import Check, enforce
 from recexport.decomps import decompositions
 from recexport.ir.constants import constants
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import argument, is_call, operand, shape_of
+from recexport.ir.nodes import argument, operand
 from recexport.ir.partition import Run
+from recexport.ops.checks import BAD_LOOKUP
 from recexport.ops.gpu.descriptor import Descriptor
 from recexport.passes.canonicalize.simplify import simplify
 from recexport.passes.narrow_matmuls import NARROW_TYPES, narrow_matmuls
@@ -29,7 +30,10 @@ _KERNELS = "kernels.sha256"
 
 def _kernels_digest() -> bytes:
     """Saved code reads descriptors as the release that compiled it wrote them."""
-    files = (resources.files("recexport.ops.gpu") / name for name in ("descriptor.py", "rows.py"))
+    files = (
+        resources.files("recexport.ops.gpu") / "descriptor.py",
+        resources.files("recexport.backends.aoti.gpu") / "lookups.py",
+    )
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
 
@@ -45,10 +49,11 @@ def lowered(graph: Graph, device: torch.device, precision: str = "fp32", with_ke
     descriptors, notes, table = dict[str, Descriptor](), list[str](), decompositions()
     if with_kernels:
         from recexport.backends.aoti.gpu.attention import with_attention
-        from recexport.backends.aoti.gpu.lookups import launch_lookups
+        from recexport.backends.aoti.gpu.lookups import launch_lookups, read_counts_at_once
         from recexport.ops.gpu.lookups import DECOMPOSITIONS
 
-        graph, notes = with_attention(graph, precision) if not any(graph.lookups()) else (graph, [])
+        if not any(graph.lookups()):
+            graph, notes = with_attention(graph, precision)
         descriptors, table = launch_lookups(graph := graph.copy()), table | DECOMPOSITIONS
     if descriptors:
         tables = {name for descriptor in descriptors.values() for name in descriptor.weights}
@@ -59,6 +64,8 @@ def lowered(graph: Graph, device: torch.device, precision: str = "fp32", with_ke
     if any(getattr(node.target, "namespace", "").startswith("recexport") for node in graph.nodes):
         graph = on_device(graph.decomposed(table), device)
         run_passes(graph, [simplify])
+    if descriptors:
+        read_counts_at_once(graph)
     return Lowered(graph, descriptors, is_in_place, notes)
 
 
@@ -70,10 +77,8 @@ def assertions_to_flags(graph: Graph, keep: bool) -> list[Check]:
     assertions, end = list(graph.calls(aten._assert_async.msg)), graph.output
     claims = [operand(each) for each in assertions if keep]
     checks = [Check(True, argument(each, "assert_msg")) for each in assertions if keep]
-    if len(claims) == 1 and is_call(claims[0], aten.eq.Scalar) and shape_of(claims[0]) == (1,):
-        word, passing = claims[0].args
-        if isinstance(passing, int):  # the host can compare, which saves a launch
-            end.args, checks, claims = ((*graph.results, word),), [checks[0]._replace(passing=passing)], []
+    if [check.otherwise for check in checks] == [BAD_LOOKUP]:  # the host can compare the word, which saves a launch
+        end.args, checks, claims = ((*graph.results, operand(claims[0])),), [Check(0, BAD_LOOKUP)], []
     if claims:
         truths = (graph.call(end, aten._to_copy.default, claim, dtype=torch.bool) for claim in claims)
         flags = [graph.call(end, aten.reshape.default, truth, [1]) for truth in truths]

@@ -9,7 +9,15 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from recexport.backends.split.indices import GATHERS, check_index, indices_of, is_clamped_inside, is_surely_inside
+from recexport.backends.split.indices import (
+    GATHERS,
+    check_index,
+    index_range,
+    indices_of,
+    is_clamped_inside,
+    is_surely_inside,
+    refuse_an_empty_source,
+)
 from recexport.backends.split.retrace import retraced
 from recexport.backends.split.sizes import Sizes, reads_a_size
 from recexport.batch.schema import Schema
@@ -62,7 +70,9 @@ def _check_indices(graph: Graph, late_ones_too: bool, safe: set[fx.Node]) -> boo
             continue
         for dim, index in [*indices_of(node)]:
             is_early = index in from_batch and index not in late
-            if is_early or (late_ones_too and index not in known and not is_surely_inside(node, dim, index)):
+            is_fixed = index in known and isinstance(index_range(node, dim)[1], int)
+            if is_early or (late_ones_too and not is_fixed and not is_surely_inside(node, dim, index)):
+                is_newer |= late_ones_too and refuse_an_empty_source(graph, node, dim, index, from_batch - late)
                 check_index(graph, node, dim, index, from_batch - late)
                 is_newer |= not is_early or not is_call(node, *GATHERS)
     return is_newer

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from recexport.internals import expression_of
 from recexport.ir.graph import Graph
@@ -105,6 +106,20 @@ def _known_size(graph: Graph, node: fx.Node, dim: int, early: set[fx.Node]) -> i
             if str(other) == str(size):
                 return graph.call(node, aten.sym_size.int, earlier, at)
     return size_along(graph, node, dim)
+
+
+def refuse_an_empty_source(graph: Graph, node: fx.Node, dim: int, index: fx.Node, early: set[fx.Node]) -> bool:
+    """No index is harmless there, so the host must know before a launch. Returns whether that can happen."""
+    if statically_known_true(index_range(node, dim)[1] >= 1):
+        return False
+    size = _known_size(graph, node, dim, early)
+    if statically_known_true(value(index).numel() >= 1):
+        holds = graph.call(node, operator.ge, size, 1)
+    else:
+        count = graph.call(node, aten.sym_numel.default, index)
+        holds = graph.call(node, operator.le, count, graph.call(node, operator.mul, size, count))
+    graph.call(node, aten._assert_scalar.default, holds, BAD_BATCH + "an index is into an empty tensor")
+    return True
 
 
 def check_index(graph: Graph, node: fx.Node, dim: int, index: fx.Node, early: set[fx.Node]) -> None:

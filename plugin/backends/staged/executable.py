@@ -2,15 +2,16 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from recexport.backends.base import Executable, Job, Stage
-from recexport.backends.devices import CPU, weights_on
+from recexport.backends.devices import CPU, aligned, weights_on
 from recexport.backends.registry import backend_named
 from recexport.backends.split.cut import Cut
 from recexport.backends.staged.placement import place
@@ -40,7 +41,7 @@ def _digest(graph: Graph) -> bytes:
 def _copied_to(tensor: Tensor, device: torch.device) -> Tensor:
     # CUDA has taken pageable memory by the time a copy returns. The caller may reuse pinned memory too early.
     need_not_wait = device != CPU and tensor.is_cpu and not tensor.is_pinned()
-    return tensor.to(device, non_blocking=need_not_wait).contiguous()
+    return aligned(tensor.to(device, non_blocking=need_not_wait).contiguous(), ALIGNMENT)
 
 
 def _with_inputs_on(device: torch.device, run: Run) -> Run:
@@ -49,8 +50,7 @@ def _with_inputs_on(device: torch.device, run: Run) -> Run:
 
 def _table_on(device: torch.device, table: Tensor) -> Tensor:
     """The table itself if a stage can read it where it is, as a GPU can one in its managed memory."""
-    table = table.to(device).contiguous()
-    return table.clone() if device != CPU and table.data_ptr() % ALIGNMENT else table
+    return aligned(table.to(device).contiguous(), ALIGNMENT)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -97,9 +97,8 @@ class StagedExecutable(Executable):
         ]
         holders = [own for stage, own in zip(self._stages, self._executables) if self._tables_of(stage)]
         self.reads_tables_in_place = all(holder.reads_tables_in_place for holder in holders)
-        self._stream: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-        if self._placement.dense.type == "cuda" and job.settings.validate:  # otherwise no caller waits
-            self._stream = Streams(self._placement.dense).own
+        waits = self._placement.dense.type == "cuda" and job.settings.validate
+        self._streams = Streams(self._placement.dense) if waits else None
 
     def _tables_of(self, stage: Subgraph) -> set[str]:
         return set() if stage.is_delegated else self._cut.tables & stage.graph.weights.keys()
@@ -152,15 +151,15 @@ class StagedExecutable(Executable):
             own |= {name: copies[name] for name in self._tables_of(stage) & copies.keys()}
             # A back end on a GPU moves its other weights itself, after it has folded them.
             runs.append(_with_inputs_on(device, executable.bind(weights_on(own, CPU) if device == CPU else own)))
-        run, result_device, stream = chained(self._cut.graph, self._stages, runs), self._placement.dense, self._stream
+        run, result_device = chained(self._cut.graph, self._stages, runs), self._placement.dense
         self._wait_for_device()  # callers' streams know nothing of the one that has moved the weights
 
         @torch.no_grad()
         def call(*inputs: Tensor) -> Sequence[Tensor]:
-            with stream(), read_together():
+            with read_together():
                 return [result.to(result_device) for result in run(*inputs)]
 
-        return _Bound(call, runs, copies)
+        return _Bound(functools.partial(self._streams.run, call) if self._streams else call, runs, copies)
 
     def _wait_for_device(self) -> None:
         if self._placement.dense.type == "cuda":

@@ -1,26 +1,29 @@
 """A CUDA stream for each calling thread, so that one caller's wait for its checks is no wait for the others' work."""
 
-import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
+
+from recexport.ir.partition import Run
 
 
 class Streams(threading.local):
     def __init__(self, device: torch.device) -> None:
         self._device, self._own = device, torch.cuda.Stream(device)
 
-    @contextlib.contextmanager
-    def own(self) -> Iterator[None]:
+    def run(self, call: Run, *inputs: Tensor) -> Sequence[Tensor]:
         """To the caller, the work is on its stream. One that has chosen a stream keeps it."""
         callers = torch.cuda.current_stream(self._device)
         if callers != torch.cuda.default_stream(self._device):
-            yield
-            return
+            return call(*inputs)
         self._own.wait_stream(callers)
         try:
             with torch.cuda.stream(self._own):
-                yield
+                results = call(*inputs)
         finally:
             callers.wait_stream(self._own)
+        for result in results:  # or this thread's next call could take a result's memory while another still reads it
+            result.record_stream(callers)
+        return results

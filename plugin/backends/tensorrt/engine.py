@@ -6,6 +6,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from recexport.backends.devices import aligned
+
+_BINDING_ALIGNMENT = 256
+
 
 class Engine:
     """An engine has one execution context, with one set of bindings and one workspace.
@@ -23,6 +27,6 @@ class Engine:
         with self._lock, torch.cuda.device(self._device if self._device.type == "cuda" else -1):
             stream = self._cuda.current_stream(self._device)
             self._finished.wait(stream)
-            results = self._run(*inputs)
+            results = self._run(*[aligned(tensor, _BINDING_ALIGNMENT) for tensor in inputs])
             self._finished.record(stream)
         return (results,) if isinstance(results, Tensor) else results

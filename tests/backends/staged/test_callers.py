@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -54,27 +55,32 @@ def cuda(monkeypatch):
 def test_a_caller_waits_for_its_inputs_and_not_for_another_callers_work(cuda):
     streams, waits, together = Streams(torch.device("cuda")), {}, threading.Barrier(2)
     cuda.default_stream().pending.add("inputs")
+    result = mock.Mock()
 
     def call(name):
-        with streams.own():
-            cuda.current_stream().pending.add(name)
-            together.wait(10)
-            waits[name] = set(cuda.current_stream().pending)
+        cuda.current_stream().pending.add(name)
+        together.wait(10)
+        waits[name] = set(cuda.current_stream().pending)
+        return [result]
 
-    threads = [threading.Thread(target=call, args=[name]) for name in "ab"]
+    threads = [threading.Thread(target=streams.run, args=[call, name]) for name in "ab"]
     for step in (threading.Thread.start, threading.Thread.join):
         list(map(step, threads))
     assert waits == {"a": {"inputs", "a"}, "b": {"inputs", "b"}}
     assert cuda.default_stream().pending == {"inputs", "a", "b"}
+    result.record_stream.assert_called_with(cuda.default_stream())
 
 
 def test_a_call_that_raises_still_holds_back_what_follows_it(cuda):
-    with pytest.raises(KeyError), Streams(torch.device("cuda")).own():
+    def call():
         cuda.current_stream().pending.add("reads the inputs")
         raise KeyError
+
+    with pytest.raises(KeyError):
+        Streams(torch.device("cuda")).run(call)
     assert cuda.default_stream().pending == {"reads the inputs"}
 
 
 def test_a_stream_that_the_caller_chose_is_kept(cuda):
-    with cuda.stream(chosen := Stream()), Streams(torch.device("cuda")).own():
-        assert cuda.current_stream() is chosen
+    with cuda.stream(chosen := Stream()):
+        assert Streams(torch.device("cuda")).run(lambda: [cuda.current_stream()]) == [chosen]

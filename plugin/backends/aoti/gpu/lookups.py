@@ -29,7 +29,7 @@ from recexport.ir.nodes import (
     value,
     weight_name,
 )
-from recexport.ops.checks import BAD_BATCH
+from recexport.ops.checks import BAD_LOOKUP
 from recexport.ops.gpu.descriptor import Descriptor, Read
 
 aten, ops, kernels = torch.ops.aten, torch.ops.recexport, torch.ops.recexport_gpu
@@ -196,8 +196,18 @@ class _Launches:
     def finish(self) -> None:
         if self._word is not None:
             self._build.before = self._graph.output
-            self._call(aten._assert_async.msg, self._call(aten.eq.Scalar, self._word, 0), BAD_BATCH + "ids or lengths")
+            self._call(aten._assert_async.msg, self._call(aten.eq.Scalar, self._word, 0), BAD_LOOKUP)
         self._graph.prune()
+
+
+def read_counts_at_once(graph: Graph) -> None:
+    """The host reads the keys' counts of ids from one copy, and so waits once. Call it when all else is on the GPU."""
+    for counts in graph.calls(kernels.count_ids.default):
+        picks = [user for user in counts.users if is_call(user, aten.select.int)]
+        copy = graph.call(counts.next, aten._to_copy.default, counts, device=torch.device("cpu"))
+        for pick in picks:
+            pick.replace_all_uses_with(graph.call(pick, aten.select.int, copy, *pick.args[1:]))
+    graph.prune()
 
 
 def launch_lookups(graph: Graph) -> dict[str, Descriptor]:

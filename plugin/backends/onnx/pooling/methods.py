@@ -1,4 +1,9 @@
-"""The ways to pool bags, and the choice among them for each request. docs/onnx.md describes them."""
+"""The ways to pool bags, and the choice among them for each request, by `If` nodes.
+
+Bags of at most one id are one Gather. Others are padded to the longest, gathered, and summed by a MatMul: all at once
+if they are few, then key by key, which keeps a thread to a few tables, and in chunks once their rows outgrow the cache.
+Where padding would more than triple the work, each class of lengths is padded alone.
+"""
 
 import itertools
 from collections.abc import Callable

@@ -9,7 +9,7 @@ import torch
 from batches import KEYS, ROWS, Requests, assert_same
 from cut_models import CASES, exported
 from kernels import DEVICE, compiled, launches, on_kernels  # noqa: F401
-from models import DIM, Apply, bag_collection, dlrm, randomized
+from models import DIM, Apply, bag_collection, dlrm, randomized, sequence_collection
 from operators import references
 from torch import nn
 
@@ -278,3 +278,23 @@ def test_new_rows_are_all_that_an_update_sends(monkeypatch):
         own.sparse_arch.embedding_bag_collection.embedding_bags[f"{key}_table"].weight.data[rows] = values
         assert len(sent) == tables_sent
         assert_same(fast(*given).cpu(), own(*given))
+
+
+@pytest.mark.parametrize("after_a_product", [False, True])
+def test_no_index_reaches_rows_of_which_there_are_none(after_a_product):
+    """A batch whose lengths are bad has none either, and its error word is read only later."""
+
+    def forward(self, dense, kjt):
+        history = self.sparse(kjt)["item"]
+        rows = self.mix(history.values()) if after_a_product else history.values()
+        return self.mix(rows[history.offsets()[1:] - 1])
+
+    model, good = Apply(forward, sparse=sequence_collection(), mix=nn.Linear(DIM, DIM)), Requests().draw(9)
+    fast = compiled(recexport.export(model, good))
+    assert_same(fast(*good).cpu(), model(*good))
+    good[1].lengths()[0] += 1
+    for bad in (good, Requests().draw(3, empty=["item"])):
+        with pytest.raises(RuntimeError, match=r"Runtime assertion failed|into an empty tensor"):
+            fast._run(*fast.flatten(*bad))
+        with pytest.raises(recexport.InputError):
+            fast(*bad)
