@@ -14,9 +14,10 @@ from recexport.backends.native.sequences import (
     add_distinct_samples,
     add_sequence_lookup,
 )
-from recexport.backends.native.tensorwise.writer import OPERATORS, Writer
+from recexport.backends.native.tensorwise.writer import OPERATORS, NoKernel, Writer
 from recexport.backends.native.timing import label_of
 from recexport.ir.nodes import is_call, is_tensor
+from recexport.ir.printing import operator_name
 
 
 def _add_region(writer: Writer, schedule: Schedule, region: Region) -> None:
@@ -41,7 +42,10 @@ def add_steps(writer: Writer, schedule: Schedule, steps: Iterable[Region | fx.No
         elif is_call(step, *SIZE_ASSERTIONS):
             add_assertion(writer.function, step)
         elif is_tensor(step) or step.target in OPERATORS:
-            writer.add(step)
+            try:
+                writer.add(step)
+            except NoKernel as why:
+                raise NoKernel(f"{operator_name(step.target)}, since {why}") from None
         for call in calls[count:]:
             if "steps" not in call:
                 is_copy = isinstance(step, Region) and step.nodes[0].target in LOWERINGS

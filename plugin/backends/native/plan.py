@@ -100,6 +100,9 @@ class Planner:
         self._passes = fuse(self._graph, shared_rows, self._prove_independence)
         self._graph.weights = {}
         self._use(Schedule(self._graph, may_be_whole=schema is not None, tensorwise=True))
+        # What keeps the rest in torch, which may be much more.
+        lacking = [node.target for node in self._schedule.without_kernels if node.op == "call_function"]
+        self._obstacles = [f"{operator_counts(lacking)}, since the library has no such call"] if lacking else []
 
     def _prove_independence(self) -> None:
         if self._schema is None:
@@ -117,7 +120,8 @@ class Planner:
     def plan(self, weights: dict[str, Tensor]) -> Plan:
         try:
             return self._plan(weights)
-        except NoKernel:
+        except NoKernel as why:
+            self._obstacles = [str(why)]
             self._use(Schedule(self._graph, may_be_whole=True))
             return self._plan(weights)
 
@@ -139,7 +143,7 @@ class Planner:
             "report": [*self._passes, *self._calls(), *(f"In torch, since {line}" for line in self._in_torch())],
         }
         if not self._schedule.is_whole:
-            fields["in_torch"] = "; ".join(self._in_torch(names_first=True))
+            fields["in_torch"] = "; ".join([*self._obstacles, *self._in_torch(names_first=True)])
         elif self._schema is not None:
             fields |= {"merge": self._merge} if self._merge else {"alone": self._why_alone}
         return Plan(fields, bytes(constants.literals), self._residual)
@@ -173,6 +177,7 @@ class Planner:
     def _calls(self) -> Iterator[str]:
         for region in self._schedule.regions:
             yield f"One native call: {operator_counts([node.target for node in region.nodes])}"
+        yield from (f"Not wholly native because of {obstacle}" for obstacle in self._obstacles)
         if tensorwise := self._schedule.tensorwise:
             yield f"Natively, on whole tensors: {operator_counts([node.target for node in tensorwise])}"
 

@@ -68,6 +68,7 @@ class Schedule:
 
         obstacles = self._obstacles(graph, self._outside(graph, regions), is_branch)
         self.is_whole = may_be_whole and all(tensorwise and _is_tensorwise(node) for node in obstacles)
+        self.without_kernels = [node for node in obstacles if may_be_whole and not _is_tensorwise(node)]
         if not self.is_whole:
             regions = list(filter(self._is_worthwhile, regions))
             regions += [self._alone(node) for node in graph.calls(*_SLOW_IN_TORCH)]

@@ -1,10 +1,12 @@
 """The calls on whole tensors against torch: exact integers, views, indices, and steps that mix samples."""
 
 import math
+import re
 from unittest import mock
 
 import pytest
 import torch
+from batches import Requests
 from natively import Function, assert_all_native, natively
 from torch import nn
 from torch.nn import functional as F
@@ -216,6 +218,26 @@ def test_one_operator_without_a_kernel_leaves_them_all_to_torch():
     fast = natively(recexport.export(model, (x,)))
     torch.testing.assert_close(fast(x), model(x))
     assert "In torch" in fast.explain() and "whole tensors" not in fast.explain()
+    assert re.search(r"Not wholly native because of mul, since \w", fast.explain())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, rows, ids: x.index_put([rows, ids], x.new_tensor(-math.inf)),
+        lambda x, rows, ids: x.index_put([rows, ids], ids.float(), accumulate=True),
+        lambda x, rows, ids: x.index_put([rows], x[ids % 2], accumulate=True),
+    ],
+)
+def test_indices_whose_counts_the_trace_has_not_compared(function):
+    def forward(self, x, kjt):
+        return function(x, torch.repeat_interleave(kjt["item"].lengths()), kjt["item"].values() % x.shape[1])
+
+    model = Function(forward)
+    fast = natively(recexport.export(model, Requests().example()))
+    assert "In torch" not in fast.explain()
+    for batch in Requests().edges()[2:]:
+        torch.testing.assert_close(fast(*batch), model(*batch))
 
 
 def test_one_user_beside_many_candidates():

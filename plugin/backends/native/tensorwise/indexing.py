@@ -31,7 +31,7 @@ class _Indexed(NamedTuple):
         if any(index.dtype not in INDEX_TYPES for index in self.indices.values()):
             raise NoKernel("it indexes by a mask")
         indexes = [
-            writer.operand(index.expanded(self.shape))
+            writer.operand(writer.broadcast(index, self.shape))
             | {"size": writer.size(whole.shape[dim]), "stride": writer.size(whole.strides[dim])}
             for dim, index in self.indices.items()
         ]
@@ -138,7 +138,7 @@ def scatter(writer: Writer, node: fx.Node) -> Strided:
             updates = updates.restrided(indexed.shape, updates.strides)
 
     def written(source: Strided, function: str, updates: Strided) -> Strided:
-        fields = {"source": writer.value(source), "updates": writer.operand(updates.expanded(indexed.shape))}
+        fields = {"source": writer.value(source), "updates": writer.operand(writer.broadcast(updates, indexed.shape))}
         result = dataclasses.replace(whole, number=writer.function.define())
         target, others = indexed.fields(writer, result)
         described = {

@@ -168,6 +168,16 @@ class Writer:
     def require_equal(self, a: Expression, b: Expression, otherwise: str) -> None:
         self.function.calls.append({"call": "check", "holds": applied("eq", a, b), "message": otherwise})
 
+    def broadcast(self, view: Strided, shape: Sequence[Size]) -> Strided:
+        """As `expanded`, but two counts that the trace has not compared are compared on each call."""
+        sizes = list(view.shape)
+        for dim in range(-min(len(sizes), len(shape)), 0):
+            if not isinstance(sizes[dim], int) and not _is_same([sizes[dim]], [shape[dim]]):
+                message = "the batch does not fit the model's shapes or indices: two indices differ in length"
+                self.require_equal(self.size(sizes[dim]), self.size(shape[dim]), message)
+                sizes[dim] = shape[dim]
+        return view.restrided(sizes, view.strides).expanded(shape)
+
     def add(self, node: fx.Node) -> None:
         if node in self._views:  # a `getitem`
             return
