@@ -1,5 +1,6 @@
 """Export TorchRec's DLRM as it is, check it, save it, load it, and race it against the model."""
 
+import logging
 import statistics
 import tempfile
 import time
@@ -12,6 +13,8 @@ from torchrec.models.dlrm import DLRM
 import recexport
 
 KEYS, ROWS = [f"feature_{index}" for index in range(26)], 50_000
+# torch 2.14 warns of a call that TorchRec makes for each KeyedJaggedTensor.
+logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
 
 
 def request(batch: int) -> tuple[torch.Tensor, KeyedJaggedTensor]:

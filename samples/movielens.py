@@ -8,7 +8,6 @@ import bisect
 import collections
 import multiprocessing
 import statistics
-import subprocess
 import tempfile
 import timeit
 from concurrent.futures import ProcessPoolExecutor
@@ -117,14 +116,8 @@ def serve(path, test, candidates):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", default="grouplens", help="grouplens (the default), recbole, or a path")
     parser.add_argument("--steps", type=int, default=600)
-    options = parser.parse_args()
-    try:
-        ratings = movielens_data.ratings(options.data)
-    except (OSError, subprocess.CalledProcessError) as error:
-        parser.exit(1, f"Cannot get the data: {error}\n--data takes grouplens, recbole or a path.\n")
-    print(movielens_data.CREDIT)
+    options, ratings = movielens_data.from_command_line(parser)
 
     events = events_of(ratings)
     past, test = events[: len(events) * 9 // 10], events[len(events) * 9 // 10 :]

@@ -5,6 +5,7 @@ https://grouplens.org/datasets/movielens/100k/. F. Maxwell Harper and Joseph A. 
 History and Context", ACM Transactions on Interactive Intelligent Systems 5(4), 2015.
 """
 
+import argparse
 import os
 import subprocess
 import sys
@@ -46,3 +47,15 @@ def ratings(source: str) -> list[tuple[int, int, int, int]]:
         raise FileNotFoundError(f"{path} holds no {' or '.join(RATINGS)}")
     rows = (map(int, line.split()) for line in found[0].splitlines() if line[:1].isdigit())
     return [(user, movie, stars, time) for user, movie, stars, time in rows]
+
+
+def from_command_line(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, list[tuple[int, int, int, int]]]:
+    """A sample's options, with --data among them, and the ratings."""
+    parser.add_argument("--data", default="grouplens", help="grouplens (the default), recbole, or a path")
+    options = parser.parse_args()
+    try:
+        found = ratings(options.data)
+    except (OSError, subprocess.CalledProcessError) as error:
+        parser.exit(1, f"Cannot get the data: {error}\n--data takes grouplens, recbole or a path.\n")
+    print(CREDIT)
+    return options, found

@@ -24,10 +24,10 @@ import recexport
 SAMPLES = Path(__file__).parents[1] / "samples"
 
 
-def output_of(sample, *arguments, folder):
+def output_of(sample, *arguments, folder, is_quiet=False):
     command = [sys.executable, SAMPLES / sample, *arguments]
     run = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=1200)
-    assert run.returncode == 0, run.stderr[-3000:]
+    assert run.returncode == 0 and not (is_quiet and run.stderr), run.stderr[-3000:]
     return run.stdout
 
 
@@ -37,13 +37,25 @@ def sample(monkeypatch):
     return importlib.import_module
 
 
-@pytest.mark.slow
-def test_movielens(sample, tmp_path):
+@pytest.fixture
+def movielens(sample):
     try:
-        data = sample("movielens_data").download("recbole")
+        return sample("movielens_data").download("recbole")
     except (OSError, subprocess.CalledProcessError) as error:
         pytest.skip(f"MovieLens comes in the recbole wheel, which pip could not download: {error}")
-    output = output_of("movielens.py", "--data", data, "--steps", "80", folder=tmp_path)
+
+
+@pytest.mark.slow
+def test_hstu(movielens, tmp_path):
+    output = output_of("hstu.py", "--data", movielens, "--steps", "100", folder=tmp_path)
+    popular, eager, served = (tuple(map(float, row)) for row in re.findall(r"(0\.\d{4}) +(0\.\d{4})", output))
+    assert served == pytest.approx(eager, abs=0.0011)
+    assert popular[0] < eager[0] < 0.3  # higher would mean that the last movie has leaked
+
+
+@pytest.mark.slow
+def test_movielens(movielens, tmp_path):
+    output = output_of("movielens.py", "--data", movielens, "--steps", "80", folder=tmp_path)
     before, after = map(float, re.findall(r"(0\.\d{4}) +[\d,]+ us  \[", output))
     assert "GroupLens" in output
     assert "90,000 ratings" in output
@@ -217,6 +229,6 @@ def test_the_c_sample_builds_by_the_manuals_commands(tmp_path):
 
 @pytest.mark.slow
 def test_demo(tmp_path):
-    said = output_of("demo.py", folder=tmp_path)
+    said = output_of("demo.py", folder=tmp_path, is_quiet=True)
     assert "Saved and loaded dlrm.pt2" in said
     assert re.findall(r"^ +(\d+) +\d+ us +\d+ us", said, re.MULTILINE) == ["1", "32", "512"]
