@@ -13,7 +13,7 @@ STAMP := $(VENV)/.recexport-$(STACK)-$(firstword $(shell pwd | cksum))
 
 LIBRARY := ops/native/librecexport.so
 
-.PHONY: setup demo triton serve test test-core test-gpu test-arm sanitize fuzz lint bench
+.PHONY: setup demo triton serve test test-core test-gpu test-arm sanitize fuzz lint bench bench-libraries
 
 setup: $(STAMP) $(LIBRARY)
 
@@ -101,3 +101,9 @@ lint: setup
 
 bench: setup
 	$(BIN)/python benchmarks/bench.py $(ARGS)
+
+# Their trainers' needs are installed only so that they import, and lie apart from ours.
+bench-libraries: setup
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target build/libraries \
+	torch-rechub==0.9.0 deepctr-torch==0.3.0 scikit-learn==1.7.2 scipy joblib threadpoolctl
+	PYTHONPATH=build/libraries $(BIN)/python benchmarks/libraries.py $(ARGS)

@@ -25,17 +25,19 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 Serve = Callable[..., Tensor]
 
 
-def fresh(dense: Tensor, kjt: KeyedJaggedTensor) -> Request:
-    """The request as it arrives, before anything has filled its caches."""
-    strides = kjt.stride_per_key_per_rank() or None
-    arrived = KeyedJaggedTensor(
+def _arrived(kjt: KeyedJaggedTensor) -> KeyedJaggedTensor:
+    return KeyedJaggedTensor(
         kjt.keys(),
         kjt.values(),
         lengths=kjt.lengths(),
-        stride_per_key_per_rank=strides,
+        stride_per_key_per_rank=kjt.stride_per_key_per_rank() or None,
         inverse_indices=kjt.inverse_indices_or_none(),
     )
-    return dense, arrived
+
+
+def fresh(*request: object) -> tuple:
+    """The request as it arrives, before anything has filled its caches."""
+    return tuple(_arrived(part) if isinstance(part, KeyedJaggedTensor) else part for part in request)
 
 
 def on_fbgemm(model: nn.Module, example: Request) -> nn.Module:
