@@ -15,7 +15,12 @@ __all__ = ["assert_matches", "snapshot"]
 
 
 def snapshot(program: Runnable | ExportedProgram | Graph) -> str:
-    """The graph as text for an expect test: one line for each input and each call, and none for size assertions."""
+    """The graph as text for an expect test: one line for each input and each call, and none for size assertions.
+
+    `relu#2: f32[s0, 8]` is the second relu, with its type and shape. `s0` is a size of an input, and `u0` one that
+    depends on the data. Weights appear by name, and arguments at their defaults are left out. The text depends on
+    neither the run nor the example's sizes.
+    """
     if isinstance(program, ExportedProgram):
         held = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs if spec.target is not None}
         names = {node: held[node.name] for node in program.graph.nodes if node.name in held}

@@ -1,4 +1,12 @@
-"""Finding the shapes for which a model's graph is right, with one trace for each way that its sizes lead it."""
+"""Finding the shapes for which a model's graph is right, with one trace for each way that its sizes lead it.
+
+A guard that is an equality or a check is a fact about valid requests, which `sizes/` solves for the schema. Any other
+has a second side, which is traced too: if the model raises there the guard is a bound, and else `branches.py` joins the
+two graphs. Only an operator's shortcut at size 0 or 1 is ignored, since its general way gives the same result.
+
+The first trace is the plain one. It is made again with symbolic builtins, with views of the batch, or over several
+calls, only if that one converted a size, wrote to a part, or set an attribute.
+"""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,8 @@
-"""Writing the kept columns and a model's outputs, as Parquet or JSON Lines."""
+"""Writing the kept columns and a model's outputs, as Parquet or JSON Lines.
+
+A kept column goes from JSON Lines to Parquet only if one type holds all its values, and finding it reads the file
+twice. The other way, dates, times and decimals become strings, and bytes become base64.
+"""
 
 import base64
 import contextlib

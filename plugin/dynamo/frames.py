@@ -2,6 +2,8 @@
 
 torch.compile calls a backend only after tracing, and gives it no say in how that is done. So the function that
 compiles a frame is wrapped, once, and the wrapper steps aside for every other backend.
+
+Past the limit on recompilations a call fails, since Dynamo would otherwise run stock TorchRec, which checks nothing.
 """
 
 import contextlib

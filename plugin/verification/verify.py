@@ -152,7 +152,10 @@ def verify(
 
     program: a Program, a compiled or a loaded one, or anything else that is called like the model.
     tolerance: an element may be off by this share of its own size plus its output's usual size. By default it
-        suits the precision with which the program was compiled.
+        suits the precision with which the program was compiled. Integers must be equal.
+
+    The batches are the same in every run, and stay within the program's bounds. Where the model refuses other lengths
+    of a feature than the example's, or needs two features' lengths to be equal, they are kept so.
     """
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple of the model's arguments, not a {type(args).__name__}")
