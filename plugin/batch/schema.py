@@ -1,4 +1,4 @@
-"""What a program takes and returns. Every artifact carries this as JSON; docs/inputs.md gives the layout."""
+"""What a program takes and returns. Every artifact carries this as JSON; docs/reference.md gives the layout."""
 
 import builtins
 import dataclasses

@@ -1,4 +1,8 @@
-"""Our files: a standard .pt2 whose weights are aligned, uncompressed records that `read` maps. See docs/files.md."""
+"""Our files: a standard .pt2 whose weights are aligned, uncompressed records that `read` maps.
+
+docs/reference.md has the layout. A package's weights lie at the end of its library: the manifest's `embedded` gives
+each one's record and offset, and `checksums` its CRC-32.
+"""
 
 import contextlib
 import errno

@@ -1,4 +1,4 @@
-"""The order of the passes that every route shares. docs/passes.md says what each stage does."""
+"""The order of the passes that every route shares. docs/internals.md says what each stage does."""
 
 import functools
 from collections.abc import Sequence

@@ -31,7 +31,8 @@ class Predictor:
     threads: the most that one call uses. By default, one for each CPU that the process may use.
     verify_tables: check the tables' checksums too, which reads the whole file.
 
-    A file whose program has steps in torch is an `ExportError` that names them.
+    A file whose program has steps in torch is an `ExportError` that names them. A predictor is pickled as its path,
+    so not once it has been updated or its file replaced.
     """
 
     def __init__(self, path: str | os.PathLike[str], threads: int | None = None, verify_tables: bool = False) -> None:
@@ -51,7 +52,7 @@ class Predictor:
 
     @property
     def schema(self) -> dict[str, Any]:
-        """What the model takes and returns, as docs/inputs.md lays it out."""
+        """What the model takes and returns, as docs/reference.md lays it out."""
         return json.loads(library().recexport_schema(self._handle.address))
 
     def predict(self, request: object) -> dict[str, np.ndarray]:
