@@ -71,7 +71,7 @@ class WeightTracker:
     def __init__(self, graph: Graph, bind: Bind, places: dict[str, int], reads_in_place: bool) -> None:
         """`places` says where among a call's arguments each weight is. The others are constants.
 
-        On a GPU the executable stacks copies of the tables. They are too large to compare, so their versions count.
+        On a GPU the executable may read copies of the tables. They are too large to compare, so their versions count.
         """
         self._constants = {name: weight for name, weight in graph.weights.items() if name not in places}
         self._graph, self._bind, self._places = dataclasses.replace(graph, weights={}), bind, places
