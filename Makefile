@@ -13,7 +13,7 @@ STAMP := $(VENV)/.recexport-$(STACK)-$(firstword $(shell pwd | cksum))
 
 LIBRARY := ops/native/librecexport.so
 
-.PHONY: setup demo triton serve test test-core test-gpu test-arm sanitize fuzz lint bench bench-libraries
+.PHONY: setup demo triton serve test test-long test-core test-gpu test-arm sanitize fuzz lint bench bench-libraries
 
 setup: $(STAMP) $(LIBRARY)
 
@@ -40,8 +40,12 @@ $(TRITON)/backends/python/triton_python_backend_stub: | $(STAMP)
 serve: setup triton
 	$(BIN)/python samples/triton_server.py
 
-test: setup triton
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not kernels"
+test: setup
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not (slow or exhaustive or kernels)"
+
+# All that `test` leaves out. Triton chooses between its compiler and its interpreter as it is imported.
+test-long: setup triton
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "(slow or exhaustive) and not kernels"
 	TRITON_INTERPRET=1 $(BIN)/python -m pytest -n 2 -m kernels tests/backends/aoti/gpu
 
 test-core: setup

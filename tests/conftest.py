@@ -22,7 +22,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("kernels") and not torch.cuda.is_available():
         pytest.importorskip("triton")
         if os.environ.get("TRITON_INTERPRET") != "1":
-            pytest.skip("needs a CUDA device, or TRITON_INTERPRET=1 as `make test` sets for them")
+            pytest.skip("needs a CUDA device, or TRITON_INTERPRET=1 as `make test-long` sets for them")
 
 
 @pytest.fixture(autouse=True)

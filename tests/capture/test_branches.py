@@ -10,6 +10,8 @@ from torch.export import Dim
 
 import recexport
 
+pytestmark = pytest.mark.exhaustive
+
 
 def centres_unless_alone(self, x):
     x = self.first(x)

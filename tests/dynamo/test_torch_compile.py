@@ -16,6 +16,7 @@ from torchrec import EmbeddingBagCollection, KeyedJaggedTensor, PoolingType
 import recexport
 from recexport import InputError
 
+pytestmark = pytest.mark.exhaustive
 BAGS = {"user": [[1, 2], [3]], "item": [[], [4, 5, 6]], "tags": [[7], [8, 9]]}
 DENSE = torch.ones(2, WIDTH)
 

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from recexport.decomps import decompositions
 from recexport.ops.fbgemm.fakes import FAKES
 
+pytestmark = pytest.mark.exhaustive
 OURS = [case for case in CASES if case.namespace == "recexport"]
 THROUGH_DYNAMO = {
     "jagged_index_select-sized",

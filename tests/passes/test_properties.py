@@ -22,7 +22,10 @@ import recexport
 from recexport.backends.native.fuse.stage import fuse
 from recexport.passes.runner import Runner
 
+pytestmark = pytest.mark.exhaustive
 
+
+@pytest.mark.slow
 @examples(25)
 @given(st.data())
 def test_random_tables_against_the_bag_by_bag_reference(data):
@@ -108,6 +111,7 @@ SHARING = kjt_of(
 )
 
 
+@pytest.mark.slow
 @examples(25)
 @given(st.lists(STEP, min_size=2, max_size=7), st.booleans())
 def test_each_pass_leaves_a_random_graphs_results_unchanged(steps, variable):

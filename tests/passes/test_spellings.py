@@ -15,6 +15,7 @@ from recexport.ir.constants import constants
 from recexport.ir.nodes import arguments, shape_of
 from recexport.passes.pipeline import optimized
 
+pytestmark = pytest.mark.exhaustive
 L, D, K = 5, 4, 3
 ROWS, COLUMNS = torch.triu_indices(L, L, 1)
 aten = torch.ops.aten

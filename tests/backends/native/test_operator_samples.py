@@ -5,6 +5,8 @@ import torch
 from operators import core
 from operators.table import PAGE
 
+pytestmark = pytest.mark.exhaustive
+
 
 @pytest.mark.parametrize("name", core.names())
 def test_operator(name):

@@ -18,6 +18,7 @@ from recexport.backends.native.fuse.stage import fuse
 from recexport.ops import fused
 from recexport.passes.runner import Runner
 
+pytestmark = pytest.mark.exhaustive
 # An empty history, one sample, more than a block of queries, and a history that is longer than the padding.
 BATCHES = [[3, 0, 20, 1, 17], [5], [0, 1], [9, 23, 2]]
 
@@ -55,6 +56,7 @@ def test_each_layer(layer, padding, readout):
     assert ("attention x2" in report) == (layer in ATTENTIONS), report
 
 
+@pytest.mark.slow
 @examples(20)
 @given(
     st.sampled_from(list(PADDINGS)),

@@ -11,7 +11,7 @@ pytest.importorskip("onnx_ir")
 from onnx_sweep import assert_same_results, session_of
 from opinfo import as_function, spread, variants
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.exhaustive, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 SAMPLES = {torch.float32: 4, torch.int64: 2, torch.bool: 1, torch.float64: 1, torch.float16: 1}
 OPERATORS = """

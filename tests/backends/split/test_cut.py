@@ -15,6 +15,8 @@ from recexport.ir.partition import chained
 from recexport.passes.narrow_matmuls import is_matmul
 from recexport.testing import snapshot
 
+pytestmark = pytest.mark.exhaustive
+
 
 def composed(program):
     sparse, dense = (half.module() for half in program.split())

@@ -20,7 +20,10 @@ from recexport.ir.graph import Graph
 from recexport.ir.nodes import shape_of
 from recexport.ir.partition import chained
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="needs torch-tensorrt-rtx")
+pytestmark = [
+    pytest.mark.exhaustive,
+    pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="needs torch-tensorrt-rtx"),
+]
 TYPES = (float32, int64, int32, mask)
 MIXES = [*zip(TYPES), *zip(TYPES, TYPES), (int32, int64), (float32, int64), (mask, int32), (int32, float32)]
 

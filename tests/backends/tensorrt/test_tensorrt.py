@@ -26,11 +26,14 @@ from recexport.backends.tensorrt.library import Library, opened
 from recexport.backends.tensorrt.lowering import decomposed, partitioned
 from recexport.backends.tensorrt.stubs import cuda_queries_stubbed
 
-pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("torch_tensorrt")
-    or not (torch.cuda.is_available() or importlib.util.find_spec("tensorrt_rtx")),
-    reason="needs torch-tensorrt-rtx, or torch-tensorrt and a GPU",
-)
+pytestmark = [
+    pytest.mark.exhaustive,
+    pytest.mark.skipif(
+        not importlib.util.find_spec("torch_tensorrt")
+        or not (torch.cuda.is_available() or importlib.util.find_spec("tensorrt_rtx")),
+        reason="needs torch-tensorrt-rtx, or torch-tensorrt and a GPU",
+    ),
+]
 BOUNDS = {"max_batch": 150, "max_length": 19}
 PLAN_MAGIC = b"trt"  # after one byte for the flavour
 TOLERANCES = {"fp32": {}, "fp16": {"rtol": 2e-2, "atol": 2e-2}, "bf16": {"rtol": 0.1, "atol": 0.15}}

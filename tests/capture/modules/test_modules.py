@@ -34,6 +34,7 @@ from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCo
 
 import recexport
 
+pytestmark = pytest.mark.exhaustive
 EXPAND = {"expand_sequences": True}
 SHUFFLED = Requests(keys=("tags", "unused", "user", "item"))
 

@@ -10,6 +10,8 @@ from torchrec import JaggedTensor
 
 import recexport
 
+pytestmark = pytest.mark.exhaustive
+
 
 def jagged(*lengths):
     return randn(sum(lengths), 4), torch.tensor(lengths)

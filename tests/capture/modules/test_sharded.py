@@ -28,6 +28,7 @@ from torchrec.quant.embedding_modules import (
 import recexport
 from recexport.testing import snapshot
 
+pytestmark = pytest.mark.exhaustive
 PLANS = {
     "table_wise": lambda index: sharding_plan.table_wise(index % 2, device="cpu", compute_kernel="quant"),
     "row_wise": lambda index: sharding_plan.row_wise(compute_kernel="quant"),

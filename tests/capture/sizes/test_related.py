@@ -15,6 +15,8 @@ from torchrec import JaggedTensor, KeyedJaggedTensor
 
 import recexport
 
+pytestmark = pytest.mark.exhaustive
+
 
 def bags(count, longest=3):
     lengths = torch.randint(longest + 1, (count,))
