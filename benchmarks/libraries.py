@@ -75,7 +75,7 @@ def columns() -> list:
 
 CASES = {
     "rechub DeepFM": Case(lambda: ranking.DeepFM(fields() + numbers(), fields(), hidden()), by_name),
-    "rechub DCNv2": Case(lambda: ranking.DCNv2(fields() + numbers(), 3, hidden()), by_name),
+    "rechub DCNv2": Case(lambda: ranking.DCNv2(fields() + numbers(), 3, hidden(), use_low_rank_mixture=False), by_name),
     "rechub FiBiNet": Case(lambda: ranking.FiBiNet(fields(), hidden()), lambda samples: by_name(samples, IDS, [])),
     "rechub MMOE": Case(
         lambda: multi_task.MMOE(fields() + numbers(), ["classification"] * 2, 4, hidden(), [hidden(64), hidden(64)]),
