@@ -247,7 +247,7 @@ def test_whole_models(name):
 
 
 def test_one_id_for_each_sample_is_checked():
-    with pytest.raises(recexport.InputError, match="ids for 5 samples"):
+    with pytest.raises(recexport.InputError, match="does not fit the model's shapes"):
         compiled(exported("interest")[2])(*Requests().draw(5, longest=9))
 
 
