@@ -1,7 +1,7 @@
 """A stage's lookups as launches: one for each batch's lengths, and one for all that read a batch in the same way."""
 
-import functools
 import itertools
+import math
 import operator
 import struct
 from collections.abc import Hashable, Iterator, Sequence
@@ -76,16 +76,15 @@ def _kind(node: fx.Node) -> Hashable:
 
 def _side_by_side(members: Sequence[fx.Node]) -> Iterator[tuple[fx.Node | None, list[fx.Node]]]:
     """The results of a launch. Lookups that the model only concatenates are one, and come with their concatenation."""
-    left = list(members)
-    while left:
-        cat, *others = left[0].users
-        parts = parts_of(cat) if not others and is_call(cat, aten.cat.default) else []
-        run = parts[parts.index(left[0]) :] if parts and cat_dim(cat) == rank_of(cat) - 1 else []
-        fits = lambda part: part in left and len(part.users) == 1 == parts.count(part)  # noqa: B023, E731
-        before = list(itertools.takewhile(fits, reversed(parts[: len(parts) - len(run)]))) if run else []
-        run = before[::-1] + list(itertools.takewhile(fits, run)) if fits(left[0]) else []
-        yield (cat, run) if len(run) > 1 else (None, run := left[:1])
-        left = [node for node in left if node not in run]
+    alone = dict.fromkeys(members)
+    for cat in dict.fromkeys(user for node in members for user in node.users if is_call(user, aten.cat.default)):
+        parts = parts_of(cat) if cat_dim(cat) == rank_of(cat) - 1 else []
+        only_there = {part for part in parts if part in alone and len(part.users) == parts.count(part) == 1}
+        for joins, neighbours in itertools.groupby(parts, only_there.__contains__):
+            if joins and len(run := list(neighbours)) > 1:
+                alone = {node: None for node in alone if node not in run}
+                yield cat, run
+    yield from ((None, [node]) for node in alone)
 
 
 class _Launches:
@@ -103,8 +102,11 @@ class _Launches:
         return size if isinstance(size, int) else self._call(aten.sym_size.int, x, dim % rank_of(x))
 
     def _times(self, *sizes: fx.Node | int) -> fx.Node | int:
-        multiply = lambda a, b: a * b if isinstance(a, int) and isinstance(b, int) else self._call(operator.mul, a, b)  # noqa: E731
-        return functools.reduce(multiply, sizes)
+        product: fx.Node | int = math.prod(size for size in sizes if isinstance(size, int))
+        for size in sizes:
+            if isinstance(size, fx.Node):
+                product = self._call(operator.mul, size, product)
+        return product
 
     def _index(self, batch: Batch) -> fx.Node:
         if (key := (shape_of(batch.ids), *batch[1:])) not in self._indexes:
