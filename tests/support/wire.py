@@ -39,7 +39,10 @@ def replayed(command, program):
             [*command, file.name, str(torch.get_num_threads())], input=dumped(inputs), capture_output=True
         )
         if done.returncode:
-            raise ValueError(f"{command} ended with {done.returncode}: {done.stderr.decode(errors='replace')}")
+            what = (
+                "the kernels refused the batch" if done.returncode == 1 else f"{command} ended with {done.returncode}"
+            )
+            raise ValueError(f"{what}: {done.stderr.decode(errors='replace')}")
         return list(parsed(done.stdout))
 
     return run
