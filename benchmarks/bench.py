@@ -18,6 +18,12 @@ from routes import OURS, STOCK, Serve, fresh
 ROUNDS, DISTINCT_REQUESTS, SECONDS_PER_TURN = 5, 16, 0.12
 
 
+def quiet_and_seeded() -> None:
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
+    torch.manual_seed(0)
+
+
 def latencies(serve: Serve, requests: list[Request], seconds: float) -> list[float]:
     found: list[float] = []
     deadline = time.perf_counter() + seconds
@@ -122,9 +128,7 @@ def main() -> None:
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
     if options.device != "cpu" and not torch.cuda.is_available():
         parser.error(f"--device {options.device} needs a GPU, and there is none")
-    warnings.simplefilter("ignore")
-    logging.disable(logging.ERROR)
-    torch.manual_seed(0)
+    quiet_and_seeded()
 
     print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads, {options.callers} callers")
     results = {}

@@ -10,17 +10,15 @@ import fcntl
 import functools
 import importlib.util
 import json
-import logging
 import multiprocessing
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from bench import DISTINCT_REQUESTS, measure, moved
+from bench import DISTINCT_REQUESTS, measure, moved, quiet_and_seeded
 from encoders import MODELS
 from rankers import FIELDS, Ranker, Request, bags
 from routes import Serve, fresh, packaged, stock_export
@@ -115,9 +113,7 @@ class Routes:
 @torch.no_grad()
 def race(name: str, device: str, only: list[str] | None, folder: Path, builds_until: float) -> None:
     """Keeps a file up to date with each route's microseconds at each batch, or with why it has none."""
-    warnings.simplefilter("ignore")
-    logging.disable(logging.ERROR)
-    torch.manual_seed(0)
+    quiet_and_seeded()
     found: dict[str, str | list[float]] = {}
 
     def note(label: str, result: str | list[float]) -> None:

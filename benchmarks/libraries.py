@@ -1,16 +1,14 @@
 """Unmodified models of torch-rechub and deepctr-torch, beside eager and ONNX Runtime: `make bench-libraries`."""
 
 import argparse
-import logging
 import statistics
 import sys
 import types
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from bench import DISTINCT_REQUESTS, measure
+from bench import DISTINCT_REQUESTS, measure, quiet_and_seeded
 from routes import Serve, onnx_session
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
@@ -124,9 +122,7 @@ def main() -> None:
     names = parser.parse_args().models
     if unknown := set(names) - CASES.keys():
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
-    warnings.simplefilter("ignore")
-    logging.disable(logging.ERROR)
-    torch.manual_seed(0)
+    quiet_and_seeded()
     print(f"torch {torch.__version__}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")
     gains = {}
     for name in names:
