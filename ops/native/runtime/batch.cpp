@@ -1,5 +1,7 @@
 #include "batch.h"
 
+#include <numeric>
+
 #include "frame.h"
 
 namespace recexport {
@@ -44,8 +46,9 @@ void find_first_bags(const std::vector<std::string>& keys, const Tensor* strides
   bad_input("there are ", bags, " lengths, which ", count, " keys cannot share");
 }
 
-void check_lengths(const std::vector<std::string>& keys, const int64_t* first_bag, const Tensor& lengths,
-                   int64_t count) {
+// Refuses lengths that do not cut `count` ids into bags.
+static void check_lengths(const std::vector<std::string>& keys, const int64_t* first_bag, const Tensor& lengths,
+                          int64_t count) {
   const int64_t bags = first_bag[keys.size()];
   if (const int64_t bag = first_outside(lengths, 0, bags, std::min(count + 1, kLongestBag)); bag >= 0) {
     const int64_t key = std::upper_bound(first_bag, first_bag + keys.size(), bag) - first_bag - 1;
@@ -61,6 +64,17 @@ void check_lengths(const std::vector<std::string>& keys, const int64_t* first_ba
   });
   if (total != count)
     bad_input("the lengths of ", some_of(keys), " add up to ", total, ", but there are ", count, " ids");
+}
+
+void find_first_ids(const std::vector<std::string>& keys, const int64_t* first_bag, const Tensor& lengths,
+                    int64_t count, int64_t* first_id) {
+  check_lengths(keys, first_bag, lengths, count);
+  first_id[0] = 0;
+  with_indices(lengths, [&](auto* each) {
+    for (std::size_t key = 0; key < keys.size(); ++key) {
+      first_id[key + 1] = std::accumulate(each + first_bag[key], each + first_bag[key + 1], first_id[key]);
+    }
+  });
 }
 
 void Bags::index(const Batch& of, const Frame& frame) {

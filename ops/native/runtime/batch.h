@@ -27,9 +27,9 @@ int64_t first_outside(const Tensor& tensor, int64_t first, int64_t count, int64_
 
 // Key k has the bags from first_bag[k] to first_bag[k + 1]. Without strides, each key has as many.
 void find_first_bags(const std::vector<std::string>& keys, const Tensor* strides, int64_t bags, int64_t* first_bag);
-// Refuses lengths that do not cut `count` ids into bags.
-void check_lengths(const std::vector<std::string>& keys, const int64_t* first_bag, const Tensor& lengths,
-                   int64_t count);
+// Key k has the ids from first_id[k] to first_id[k + 1]. Refuses lengths that do not cut `count` ids into bags.
+void find_first_ids(const std::vector<std::string>& keys, const int64_t* first_bag, const Tensor& lengths,
+                    int64_t count, int64_t* first_id);
 
 struct Bags {
   const Batch* batch = nullptr;  // null until it is indexed

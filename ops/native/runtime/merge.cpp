@@ -109,22 +109,17 @@ bool Merger::admit_bags(const Jagged& container, const Frame& frame, Admitted& r
   const int64_t ids = frame.values[container.values].shape[0];
   if (container.weights >= 0 && frame.values[container.weights].shape[0] != ids) return false;
   find_first_bags(keys, strides, elements(lengths), first_bag);
-  check_lengths(keys, first_bag, lengths, ids);
-  with_indices(lengths, [&](auto* each) {
-    for (std::size_t key = 0; key < keys.size(); ++key) {
-      first_id[key + 1] = std::accumulate(each + first_bag[key], each + first_bag[key + 1], first_id[key]);
-    }
-  });
+  find_first_ids(keys, first_bag, lengths, ids, first_id);
   const Tensor* const inverse = strides ? &frame.values[container.inverse] : nullptr;
   if (inverse && (inverse->rank != 2 || inverse->shape[0] != int64_t(keys.size()))) return false;
   if (lengths.rank == 2 && lengths.shape[0] != int64_t(keys.size())) return false;
+  const auto ids_of = [&](std::size_t key) { return first_id[key + 1] - first_id[key]; };
   for (int64_t key = 0; key < int64_t(keys.size()); ++key) {
     const int64_t bags = first_bag[key + 1] - first_bag[key], samples = inverse ? inverse->shape[1] : bags;
     if (inverse && (bags > samples || first_outside(*inverse, key * samples, samples, bags) >= 0)) return false;
     if (!container.is_single[key]) continue;
-    if (first_id[key + 1] - first_id[key] != bags || first_outside(lengths, first_bag[key], bags, 2) >= 0) return false;
+    if (ids_of(key) != bags || first_outside(lengths, first_bag[key], bags, 2) >= 0) return false;
   }
-  const auto ids_of = [&](std::size_t key) { return first_id[key + 1] - first_id[key]; };
   for (const auto& [key, other] : container.as_key) {
     if (ids_of(key) != ids_of(other)) return false;
   }

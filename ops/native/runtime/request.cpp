@@ -180,12 +180,7 @@ std::vector<int64_t> RequestReader::reorder(const Container& container, const re
 
   std::vector<int64_t> first_bag(keys.size() + 1), first_id(keys.size() + 1);
   find_first_bags(keys, strides, lengths.shape[0], first_bag.data());
-  check_lengths(keys, first_bag.data(), lengths, frame.values[container.values].shape[0]);
-  with_indices(lengths, [&](auto* each) {
-    for (std::size_t key = 0; key < keys.size(); ++key) {
-      first_id[key + 1] = std::accumulate(each + first_bag[key], each + first_bag[key + 1], first_id[key]);
-    }
-  });
+  find_first_ids(keys, first_bag.data(), lengths, frame.values[container.values].shape[0], first_id.data());
   for (int64_t port : {container.values, container.weights}) {
     if (port >= 0) frame.values[port] = gathered(frame.values[port], first_id.data(), places, 0, frame);
   }
@@ -242,17 +237,13 @@ void RequestReader::refuse_unfit(std::size_t at, int64_t position, int64_t value
   for (const Container& container : containers_) {
     if (container.values != int64_t(at) || container.keys.empty() || frame.values[at].rank != 1) continue;
     const Tensor& lengths = frame.indices(container.lengths);
-    std::vector<int64_t> first_bag(container.keys.size() + 1);
+    std::vector<int64_t> first_bag(container.keys.size() + 1), first_id(first_bag.size());
     const Tensor* strides = container.strides < 0 ? nullptr : &frame.indices(container.strides);
     find_first_bags(container.keys, strides, elements(lengths), first_bag.data());
-    check_lengths(container.keys, first_bag.data(), lengths, frame.values[at].shape[0]);
-    for (int64_t key = 0, end = 0;; ++key) {
-      const int64_t start = end;
-      for (int64_t bag = first_bag[key]; bag < first_bag[key + 1]; ++bag) end += index_at(lengths, bag);
-      if (position >= end) continue;
-      bad_input("feature ", in_quotes(container.keys[key]), ": id ", value, " at position ", position - start,
-                " does not fit ", type, ", the type of the ids at export");
-    }
+    find_first_ids(container.keys, first_bag.data(), lengths, frame.values[at].shape[0], first_id.data());
+    const int64_t key = std::upper_bound(first_id.begin(), first_id.end(), position) - first_id.begin() - 1;
+    bad_input("feature ", in_quotes(container.keys[key]), ": id ", value, " at position ", position - first_id[key],
+              " does not fit ", type, ", the type of the ids at export");
   }
   bad_input(ports_[at].name, ": ", value, " at position ", position, " does not fit ", type);
 }
