@@ -78,7 +78,7 @@ def _layout(fake: Any) -> tuple[object, ...] | None:
 
 
 def sizes_may_be_0() -> contextlib.AbstractContextManager[Any]:
-    """Even so, a size's symbol is made positive, and `if ids.numel() == 0` is decided without a guard. Undo that."""
+    """Let sizes be 0. torch makes their symbols positive, and so decides `ids.numel() == 0` without a guard."""
     make: Any = symbolic_shapes.make_symbol
 
     def maybe_zero(*args: Any, positive: Any = None, **assumptions: Any) -> Any:
@@ -222,7 +222,7 @@ def computed(expression: sympy.Basic, numbers: dict[sympy.Symbol, Any]) -> Any:
 
 def divisions_in(expression: sympy.Basic) -> list[tuple[sympy.Expr, sympy.Expr]]:
     """The dividend and the divisor of each quotient and remainder."""
-    return [division.args for division in expression.atoms(FloorDiv, Max, Mod, PythonMod)]
+    return [division.args for division in expression.atoms(FloorDiv, Mod, PythonMod)]
 
 
 def remainder_of(condition: sympy.Basic) -> tuple[sympy.Expr, sympy.Expr] | None:

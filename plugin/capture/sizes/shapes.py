@@ -38,6 +38,14 @@ def is_polynomial(size: sympy.Basic) -> bool:
     return size.is_Symbol or size.is_Integer or (is_compound and all(map(is_polynomial, size.args)))
 
 
+def _says_a_product_is_not_0(condition: sympy.Basic) -> bool:
+    """Whether it holds wherever each size is at least 1, as `a*b >= 1` does, and `2*a >= b` does not."""
+    if not isinstance(condition, sympy.Ge | sympy.Gt) or not condition.lhs.is_Mul or not condition.rhs.is_Integer:
+        return False
+    grows = is_polynomial(condition) and not condition.lhs.has(sympy.Add) and condition.lhs.as_coeff_Mul()[0] > 0
+    return bool(grows) and holds_at(condition, dict.fromkeys(condition.free_symbols, 1))
+
+
 @dataclass(frozen=True)
 class InputShapes:
     """Conditions go in and out in the symbols of `dims`, so they mean the same however those are related."""
@@ -196,7 +204,7 @@ class InputShapes:
 
     def _bounded(self, condition: sympy.Basic) -> "InputShapes | None":
         """With narrower bounds, if `condition` holds on an interval."""
-        if isinstance(condition, sympy.Ge | sympy.Gt) and condition.lhs.is_Mul and self._needs_a_factor(condition):
+        if _says_a_product_is_not_0(condition):
             ones = {s: Bounds(1, self.bounds_of(s).most) for s in condition.free_symbols if not self.bounds_of(s).least}
             return replace(self, bounds=self.bounds | ones)
         if len(condition.free_symbols) != 1 or not isinstance(condition, sympy.Rel):
@@ -226,8 +234,3 @@ class InputShapes:
         if least == most:
             return self._substituted(symbol, sympy.Integer(least))
         return replace(self, bounds=self.bounds | {symbol: Bounds(least, most)})
-
-    @staticmethod
-    def _needs_a_factor(condition: sympy.Basic) -> bool:
-        """Whether it says only that a product is not 0."""
-        return is_polynomial(condition) and holds_at(condition, dict.fromkeys(condition.free_symbols, 1))
