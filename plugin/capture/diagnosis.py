@@ -40,6 +40,11 @@ class Code(NamedTuple):
         return Code(frame.f_globals, frame.f_code.co_names)
 
 
+def module_place(module: nn.Module, path: str | None) -> str:
+    """How an error names a module."""
+    return f"{type(module).__name__} ({path or 'the model'})"
+
+
 def users_frame(frames: Sequence[FrameType]) -> FrameType | None:
     """The innermost of the model's frames, which are given from the inside out. A library's is the second choice."""
     inside = itertools.takewhile(lambda frame: frame.f_code.co_name != "call_model", frames)
@@ -57,7 +62,7 @@ def locate(frames: Iterable[tuple[FrameType, int]], paths: dict[nn.Module, str])
     own = [index for index in theirs if not any(part in inside[index][0].f_code.co_filename for part in LIBRARIES)]
     selves = [frame.f_locals.get("self") for frame, _ in inside]
     modules = [found for found in selves[: (own or theirs or [len(inside)])[-1] + 1] if isinstance(found, nn.Module)]
-    module = f"{type(modules[-1]).__name__} ({paths.get(modules[-1]) or 'the model'})" if modules else None
+    module = module_place(modules[-1], paths.get(modules[-1])) if modules else None
     if not theirs:
         return module
     line = traceback.StackSummary.extract([inside[(own or theirs)[-1]]])[0]

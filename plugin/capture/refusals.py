@@ -7,7 +7,7 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
-from recexport.capture.diagnosis import UNUSUAL_TENSOR_HINT
+from recexport.capture.diagnosis import UNUSUAL_TENSOR_HINT, module_place
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import argument, value, weight_name
 from recexport.ir.source import is_machinery, locate_node, refuse_operators
@@ -22,7 +22,7 @@ def refuse_meta_weights(model: object) -> None:
             module.named_parameters(recurse=False), module.named_buffers(recurse=False)
         ):
             if tensor.device.type == "meta" and tensor.numel():
-                where = f"{type(module).__name__} ({path or 'the model'})"
+                where = module_place(module, path)
                 full = f"{path}.{name}".lstrip(".")
                 raise ExportError(f"{full} is on the meta device, and has no values", where=where, hint=_LOAD_HINT)
 

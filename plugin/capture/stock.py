@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 from torchrec import KeyedJaggedTensor
 
 from recexport.batch.jagged import bags_of, fields_of
+from recexport.batch.tree import one_level
 from recexport.capture.inlining import replacements_inlined
 from recexport.capture.scope import plain_buffers, prepared_for_export, tracing
 from recexport.capture.substitution import Options, is_capturing, keeps_views, patched, with_views
@@ -85,7 +86,7 @@ def _dims(value: object) -> object:
         return [_dims(values), _dims(weights), _dims(lengths), None, fixed, None if inverse is None else {1: Dim.AUTO}]
     if isinstance(value, Tensor):
         return {0: Dim.AUTO} if value.dim() else {}
-    children, spec = pytree.tree_flatten(value, is_leaf=lambda node: node is not value)
+    children, spec = one_level(value)
     if spec.is_leaf():
         return None
     dims = [_dims(child) for child in children]

@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import warnings
+from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from torch.distributed.checkpoint.planner import LoadItemType
 from torchrec.models.dlrm import InteractionArch
 from torchrec.modules.mc_modules import ManagedCollisionModule
 
+from recexport.capture.diagnosis import module_place
 from recexport.capture.distributed.chunks import Chunk, StoredWeight
 from recexport.capture.distributed.model import held_tensors, walk
 from recexport.ops.errors import ExportError
@@ -90,11 +92,11 @@ class _Folder:
 
 def _prefix_of(names: Collection[str], keys: Collection[str]) -> str:
     """The prefix that the checkpoint puts before the model's names, or the closest one if none fits them all."""
-    found: dict[str, int] = {}
+    found = Counter[str]()
     for key in keys:
         for start in (0, *(at + 1 for at, letter in enumerate(key) if letter == ".")):
             if key[start:] in names:
-                found[key[:start]] = found.get(key[:start], 0) + 1
+                found[key[:start]] += 1
     complete = [prefix for prefix, count in found.items() if count == len(names)]
     if len(complete) > 1:
         raise ExportError(
@@ -113,7 +115,7 @@ def _refuse_sharded_collisions(model: nn.Module, weights: dict[Tensor, StoredWei
         if isinstance(module, ManagedCollisionModule) and any(len(weights[own].chunks) > 1 for own in module.buffers()):
             raise ExportError(
                 "each rank has saved its own managed collision map, and together they are not the map of one module",
-                where=f"{type(module).__name__} ({path})",
+                where=module_place(module, path),
                 hint="train this collection unsharded, or remap its ids before the model",
             )
 
@@ -123,8 +125,9 @@ def _refuse_load_hooks(model: nn.Module) -> None:
     for path, module in walk(model):
         for hook in (*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values()):
             if getattr(hook, "__module__", "").partition(".")[0] not in ("torch", "torchrec"):
-                where = f"{type(module).__name__} ({path or 'the model'})"
-                raise ExportError("a hook of load_state_dict would not run", where=where, hint=_LOAD_IT_FIRST)
+                raise ExportError(
+                    "a hook of load_state_dict would not run", where=module_place(module, path), hint=_LOAD_IT_FIRST
+                )
 
 
 def _unsaved_constants(model: nn.Module) -> dict[Tensor, StoredWeight]:

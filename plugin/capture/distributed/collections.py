@@ -5,7 +5,6 @@ TorchRec's quantized collections would not do: they want all their tables at onc
 
 import functools
 from collections.abc import Container
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +12,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingCollection, JaggedTensor, 
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 
 from recexport.batch.jagged import bags_of
-from recexport.capture.modules.float_collections import Collection, configs_of
+from recexport.capture.modules.float_collections import Collection, configs_of, members_of
 from recexport.capture.modules.lookups import as_kjt, collection_layout, pooled, pooling_of, sequences
 from recexport.ops.errors import ExportError
 from recexport.ops.segments import run_of_each, take
@@ -45,11 +44,6 @@ class QuantizedTable(nn.Module):
 
     def forward(self, *args: object, **kwargs: object) -> Tensor:
         raise self._misused()
-
-
-def members_of(collection: Collection) -> Any:
-    """The `nn.ModuleDict` of a collection's tables."""
-    return collection.embedding_bags if hasattr(collection, "embedding_bags") else collection.embeddings
 
 
 def _table(name: str, index: int, member: QuantizedTable | nn.Embedding | nn.EmbeddingBag) -> tuple[Tensor, Table]:

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection, FusedEmbeddingCollection
 
+from recexport.capture.diagnosis import module_place
 from recexport.capture.distributed.chunks import StoredWeight, quantized, whole
-from recexport.capture.distributed.collections import QuantizedTable, members_of, trained_kind
-from recexport.capture.modules.float_collections import Collection
+from recexport.capture.distributed.collections import QuantizedTable, trained_kind
+from recexport.capture.modules.float_collections import Collection, members_of
 from recexport.capture.modules.lookups import runs_as
 from recexport.capture.modules.tbe.tables import TBE
 from recexport.ops.errors import ExportError
@@ -48,7 +49,7 @@ def held_tensors(model: nn.Module) -> dict[Tensor, str]:
         if any(isinstance(part, TBE) for part in (module, *getattr(module, "_emb_modules", ()))):
             raise ExportError(
                 "the model is quantized already",
-                where=f"{type(module).__name__} ({path or 'the model'})",
+                where=module_place(module, path),
                 hint="give the float model and `quantize`, or give this one to recexport.export",
             )
     return {registry[key]: name for name, _, registry, key in _places(model)}

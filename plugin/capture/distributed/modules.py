@@ -17,8 +17,10 @@ from torchrec.distributed.quant_state import ShardedQuantEmbeddingModuleState
 from torchrec.distributed.types import ShardedModule, ShardedTensor
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 
-from recexport.capture.distributed.collections import TrainedBags, TrainedSequences, members_of
+from recexport.capture.diagnosis import module_place
+from recexport.capture.distributed.collections import TrainedBags, TrainedSequences
 from recexport.capture.distributed.model import walk
+from recexport.capture.modules.float_collections import members_of
 from recexport.ops.errors import ExportError
 
 _KERNELS_WITH_TENSORS = ("dense", "fused", "fused_uvm", "fused_uvm_caching")
@@ -102,7 +104,7 @@ def unsharded(model: nn.Module) -> Iterator[tuple[nn.Module, dict[Tensor, Tensor
     made: dict[nn.Module, nn.Module] = {}
 
     def convert(module: nn.Module, path: str) -> nn.Module:
-        where = f"{type(module).__name__} ({path or 'the model'})"
+        where = module_place(module, path)
         if isinstance(module, DistributedModelParallel):
             return convert(module._dmp_wrapped_module, path)
         if isinstance(module, nn.parallel.DistributedDataParallel):

@@ -7,7 +7,7 @@ from torch import Tensor
 from torchrec import JaggedTensor, KeyedJaggedTensor
 
 from recexport.batch.jagged import Bags, bags_of, keyed
-from recexport.capture.modules.containers import split
+from recexport.capture.modules.containers import cat_for_ids, split
 from recexport.capture.modules.processors import only_keys
 from recexport.capture.substitution import static
 from recexport.ops.segments import constant, ids_per_key, offsets_of, take
@@ -58,6 +58,5 @@ def remapped_by_shard(collisions: Any, features: KeyedJaggedTensor) -> KeyedJagg
             rows = rows.index_copy(0, places, modules[table]({table: given})[table].values().to(rows.dtype))
         values.append(rows)
     bags = bags_of(kjt)
-    # The tables' ids are as many as the batch's. This says so without a sum of symbols to prove.
-    joined = torch.cat(values).index_select(0, torch.arange(bags.values.shape[0], device=bags.values.device))
+    joined = cat_for_ids(values, bags.values)
     return keyed(kjt.keys(), Bags(joined, bags.weights, bags.lengths, bags.strides, bags.inverse))

@@ -147,6 +147,12 @@ def get_item(self: KeyedJaggedTensor, key: str) -> JaggedTensor:
     return JaggedTensor(one.values, one.weights, bags.lengths[index] if bags.strides is None else one.lengths)
 
 
+def cat_for_ids(parts: list[Tensor], ids: Tensor) -> Tensor:
+    """Concatenate parts that have a row for each of `ids`. The trace knows that size, with no sum to prove."""
+    joined = torch.cat(parts)
+    return joined.index_select(0, torch.arange(ids.shape[0], device=joined.device))
+
+
 def _views(tensors: Sequence[Tensor], counts: Tensor) -> list[list[Tensor]]:
     """Each run of `counts`, of each tensor."""
     require(counts.sum() == tensors[0].shape[0], "the lengths do not add up to the values")

@@ -1,6 +1,6 @@
 """TorchRec's collections of float tables, plain and fused."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
@@ -28,10 +28,14 @@ def configs_of(collection: Collection) -> list[BaseEmbeddingConfig]:
     return collection.embedding_bag_configs() if is_pooled else collection.embedding_configs()
 
 
+def members_of(collection: Collection) -> Any:
+    """The `nn.ModuleDict` of a collection's tables."""
+    return collection.embedding_bags if hasattr(collection, "embedding_bags") else collection.embeddings
+
+
 def _members(collection: Collection) -> list[tuple[BaseEmbeddingConfig, nn.Embedding | nn.EmbeddingBag]]:
     """Each table's configuration and module."""
-    modules = collection.embedding_bags if hasattr(collection, "embedding_bags") else collection.embeddings
-    return [(config, modules[config.name]) for config in configs_of(collection)]
+    return [(config, members_of(collection)[config.name]) for config in configs_of(collection)]
 
 
 @static

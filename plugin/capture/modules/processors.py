@@ -8,7 +8,7 @@ from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.modules import feature_processor_, fp_embedding_modules, mc_modules
 
 from recexport.batch.jagged import Bags, bags_of, flat_lengths, keyed
-from recexport.capture.modules.containers import permute, split, to_dict
+from recexport.capture.modules.containers import cat_for_ids, permute, split, to_dict
 from recexport.capture.substitution import eagerly, is_exporting, static, stock, substitutes
 from recexport.ops.errors import ExportError
 from recexport.ops.segments import ids_per_key, positions_in_runs
@@ -33,8 +33,7 @@ def _weights_by_position(key: str, weights: Tensor, jagged: JaggedTensor) -> Ten
 
 def _reweighted(kjt: KeyedJaggedTensor, weights: list[Tensor]) -> KeyedJaggedTensor:
     bags = bags_of(kjt)
-    # The keys' weights are as many as the ids. This says so without a sum of symbols to prove.
-    joined = torch.cat(weights).index_select(0, torch.arange(bags.values.shape[0], device=bags.values.device))
+    joined = cat_for_ids(weights, bags.values)
     return keyed(kjt.keys(), Bags(bags.values, joined, bags.lengths, bags.strides, bags.inverse))
 
 

@@ -11,6 +11,7 @@ from torchrec.quant import embedding_modules as quantized
 
 from recexport.batch.jagged import lengths_between
 from recexport.batch.vbe import expand_vbe
+from recexport.capture.modules.containers import cat_for_ids
 from recexport.capture.modules.lookups import collection_layout, pooled, pooling_of, runs_as, sequences
 from recexport.capture.modules.tbe.tables import TBE, storage_of, tables_of
 from recexport.capture.substitution import expands_sequences, static, stock, substitutes
@@ -60,9 +61,7 @@ def forward_impl(self: TBE, indices: Tensor, offsets: Tensor, per_sample_weights
     if _is_pooled(self):
         result = ops.pooled_lookup(storage, layout, indices, lengths, per_sample_weights, None, None)
     else:
-        rows = torch.cat(ops.sequence_lookup(storage, layout, indices, lengths, None))
-        # The features' rows are as many as the ids. This says so without a sum of symbols to prove.
-        result = rows.index_select(0, torch.arange(indices.shape[0], device=rows.device))
+        result = cat_for_ids(ops.sequence_lookup(storage, layout, indices, lengths, None), indices)
     return result.to(storage[0].device, output_dtype(self))
 
 

@@ -9,9 +9,9 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocati
 from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen as TBE
 from fbgemm_gpu.split_table_batched_embeddings_ops_inference import rounded_row_size_in_bytes
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from recexport.capture.substitution import patched, static
+from recexport.internals import outside_the_trace
 from recexport.ops.errors import ExportError
 from recexport.ops.tables.formats import INT8
 from recexport.ops.tables.layout import Pruning, Shard, Table
@@ -38,7 +38,7 @@ def _maps(tbe: TBE) -> _Maps:
     if tbe in _read_before_tracing:
         return _read_before_tracing[tbe]
     on_cpu, table = tbe.index_remapping_hash_table_cpu, tbe.index_remapping_hash_table
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    with outside_the_trace(), torch._C.DisableTorchFunction():
         if on_cpu is None and not table.numel():
             has_array = tbe.index_remappings_array.numel() > 0
             sizes = tbe.index_remappings_array_offsets.diff().tolist() if has_array else [0] * len(tbe.embedding_specs)
