@@ -16,8 +16,8 @@ from recexport.passes.tables.id_ranges import record_id_ranges
 from recexport.runtime.program import Program
 
 
-def of_a_job(program_of: Callable[[nn.Module], Program]) -> Callable[[nn.Module], Program]:
-    """`program_of`, for a model that was trained sharded."""
+def with_job_warnings(program_of: Callable[[nn.Module], Program]) -> Callable[[nn.Module], Program]:
+    """`program_of`, which also warns where the program may differ from the sharded job that trained the model."""
 
     def warning(plain: nn.Module) -> Program:
         program = program_of(plain)
@@ -56,4 +56,6 @@ def export(
         schema.state_dict = aliases_of(plain, graph.weights)
         return Program(graph, schema)
 
-    return program_of(model) if process_group_of(model) is None else on_first_rank(model, None, of_a_job(program_of))
+    if process_group_of(model) is None:
+        return program_of(model)
+    return on_first_rank(model, None, with_job_warnings(program_of))

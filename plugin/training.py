@@ -15,7 +15,7 @@ from recexport.capture.distributed.modules import process_group_of
 from recexport.capture.distributed.order import warn_if_order_matters
 from recexport.capture.distributed.ranks import on_first_rank
 from recexport.capture.substitution import Options
-from recexport.exporting import of_a_job
+from recexport.exporting import with_job_warnings
 from recexport.runtime.program import Program
 
 __all__ = ["export"]
@@ -55,11 +55,11 @@ def export(
     if process_group_of(model) is not None:
         if checkpoint is not None:
             raise ValueError("a checkpoint goes with the unsharded model, which may be on the meta device")
-        return on_first_rank(model, quantize, of_a_job(program_of))
+        return on_first_rank(model, quantize, with_job_warnings(program_of))
     if checkpoint is None:
         with filled(model, {tensor: StoredWeight.of(tensor) for tensor in held_tensors(model)}, quantize):
             return program_of(model)
     with filled(model, in_checkpoint(model, checkpoint, prefix), quantize):
-        program = of_a_job(program_of)(model)
+        program = with_job_warnings(program_of)(model)
         warn_if_order_matters(model, args, kwargs or {}, options)
         return program

@@ -56,7 +56,7 @@ def _state(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def aliases_of(model: object, weights: dict[str, Tensor]) -> dict[str, Any]:
-    """An entry that has no place here is one that an update refuses."""
+    """The schema's `state_dict`. An entry of the model's state that is left out is one that an update refuses."""
     if not isinstance(model, nn.Module):
         return {}
     sharing: dict[object, list[str]] = {}

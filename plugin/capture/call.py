@@ -89,7 +89,7 @@ class Call:
         leaves: list[Leaf] = []
         self.tree = describe(dict(zip(self.positional, args)) | kwargs, leaves, is_argument=True)
         self.originals = [leaf.tensor for leaf in leaves]
-        self.leaves = leaves
+        self.leaves = leaves  # `_as_input` reads them, through `fields`
         self.leaves = [self._as_input(leaf) for leaf in leaves]
         self.names = identifiers(leaf.path for leaf in self.leaves)
         self._paths = {id(tree): path for path, tree in _subtrees(self.tree)}

@@ -127,7 +127,9 @@ class Search:
         self._needs_views, self._branches = False, 0
         self._first: Trace | None = None
 
-    def _calling(self, trace: Trace) -> Trace:
+    def _run_model(self, trace: Trace) -> None:
+        """Trace one call, note the attributes that it sets, and put them back."""
+
         def call_once(tensors: list[Tensor], results: list[Leaf]) -> Tree:
             attributes = Attributes(self._call.model)
             try:
@@ -137,7 +139,7 @@ class Search:
                 attributes.restore()
 
         with self._scope():
-            return trace.run(call_once, self._like)
+            trace.run(call_once, self._like)
 
     @contextlib.contextmanager
     def _scope(self) -> Iterator[None]:
@@ -149,7 +151,7 @@ class Search:
         trace, failure = Trace(self._call.model, shapes), None
         self._first = self._first or trace
         try:
-            self._calling(trace)
+            self._run_model(trace)
         except ExportError as error:
             failure = error
         if not failure and not self._needs_views and writes_to_a_part(trace.program.graph):

@@ -32,7 +32,7 @@ def _is_same(old: object, new: object) -> bool:
 
 
 class Attributes:
-    """A snapshot."""
+    """A snapshot of those attributes, to find what a call changed and to undo it."""
 
     def __init__(self, model: object) -> None:
         self._held: dict[int, tuple[str, Any, Any]] = {}  # a name, a container, and a copy of it
