@@ -34,8 +34,7 @@ struct Fold : Call {
     if (kind < cumsum) std::copy(from.shape + dim + 1, from.shape + from.rank, like.shape + dim), --like.rank;
     void* const to = frame.define(value, bounded(like)).data;
     if (!elements(like)) return;
-    int64_t outer = 1, inner = 1;
-    for (int at = 0; at < from.rank; ++at) (at < dim ? outer : inner) *= at == dim ? 1 : from.shape[at];
+    const int64_t outer = size_of(from, 0, dim), inner = size_of(from, dim + 1, from.rank);
     if (kind >= softmax) {
       for (int64_t row = 0; row < outer; ++row) {
         softmax_of(static_cast<const float*>(from.data) + row * length, static_cast<float*>(to) + row * length, length,

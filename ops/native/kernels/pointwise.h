@@ -24,7 +24,7 @@ struct Map : Step {
 
   template <std::size_t... N>
   void run(const Tile& tile, std::index_sequence<N...>) const {
-    const int64_t count = shape.size() == 1 ? shape[0] * tile.rows : shape.back();
+    const int64_t count = last_loop(tile, shape);
     const int64_t strides[] = {views[N].inner()..., views[Arity].inner()};
     const bool dense = ((strides[N] == 1) && ...), repeats = ((strides[N] <= 1) && ...);
     const auto each_run = [&](auto visit) {

@@ -45,7 +45,7 @@ struct Reduce : Step {
         *at[2] = fold(total, combine) * factor;
       });
     }
-    const int64_t count = rank == 1 ? shape[0] * tile.rows : shape.back();
+    const int64_t count = last_loop(tile, shape);
     walk<3>(tile, shape, rank - 1, {&a, &b, &out}, [&](auto at) {
       int64_t i = 0;
       for (; i + 4 * kLanes <= count; i += 4 * kLanes) across<4>(at, i, kLanes, neutral, combine);
@@ -176,7 +176,7 @@ struct Largest : Step {
         out(fields["out"], scope, Access::write, shape, {{k, out_stride}}) {}
 
   void run(const Tile& tile) const override {
-    const int64_t count = shape.size() == 1 ? shape[0] * tile.rows : shape.back();
+    const int64_t count = last_loop(tile, shape);
     // These integers are in the order of their floats, with NaN as the largest. It is its own inverse.
     const auto ordered = [](Ints bits) { return bits ^ Ints(Words(bits >> 31) >> 1); };
     walk<2>(tile, shape, int(shape.size()) - 1, {&in, &out}, [&](auto at) {

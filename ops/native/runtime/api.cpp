@@ -54,6 +54,7 @@ const char* name_at(const std::vector<std::string>& names, size_t index) {
 }
 
 Team team_of(int threads) {
+  if (threads < 0) bad_input("threads must be at least 0, not ", threads);
   static const int cpus = usable_cpus();
   return {std::min(threads > 0 ? threads : cpus, kMostThreads)};
 }
@@ -149,7 +150,6 @@ recexport_status recexport_run(const recexport_model* model, const recexport_inp
                                recexport_tensor* outputs, size_t output_count, int32_t threads) {
   return guarded("the file", [&] {
     require_given(model && (inputs || !input_count) && (outputs || !output_count));
-    if (threads < 0) bad_input("threads must be at least 0, not ", threads);
     model_of(model).run(0, inputs, input_count, outputs, output_count, team_of(threads));
   });
 }
@@ -162,13 +162,12 @@ recexport_status recexport_run_many(const recexport_model* model, const recexpor
   std::vector<Group> groups;
   const recexport_status status = guarded("the file", [&] {
     require_given(model && answer && (inputs || !input_count || !request_count));
-    if (threads < 0) bad_input("threads must be at least 0, not ", threads);
+    Team team = team_of(threads);
+    team.reluctance = 32;  // a server has other work for its cores, which a helper that spins would take
     const Model& own = model_of(model);
     if (input_count != own.input_names.size()) {
       bad_input("the model has ", own.input_names.size(), " inputs, not ", input_count);
     }
-    Team team = team_of(threads);
-    team.reluctance = 32;  // a server has other work for its cores, which a helper that spins would take
     many.emplace(Many{own, inputs, team, answer, context});
     const Merger* const merger = request_count > 1 ? own.merger() : nullptr;
     for (std::size_t request = 0; request < request_count; ++request) {

@@ -49,6 +49,11 @@ const Stored& Constants::to_copy(const Fields& index) {
   return value;
 }
 
+Stored Constants::copy(const Fields& index) {
+  const Tensor& source = to_copy(index).tensor;
+  return copy_of(source, source.dtype);
+}
+
 const Stored& Constants::floats(const Fields& index) {
   const Stored& value = to_copy(index);
   const std::size_t number = index.index(values_.size());

@@ -16,6 +16,8 @@ class Constants {
   const Stored& in_place(const Fields& index);
   // For a caller that packs or copies it. A write to the weight behind it then needs a new binding.
   const Stored& to_copy(const Fields& index);
+  // A copy in its own type, for this caller alone.
+  Stored copy(const Fields& index);
   // A copy in float32, shared by all who ask.
   const Stored& floats(const Fields& index);
   std::shared_ptr<const Table> table(const Fields& index);

@@ -14,12 +14,8 @@ struct Constant : Call {
   int64_t value;
 
   Constant(const Fields& fields, Scope& scope) : value(scope.value(fields["value"])) {
-    if (fields.has("is_table")) {
-      values = scope.constants.in_place(fields["constant"]);
-    } else {
-      const Tensor& source = scope.constants.to_copy(fields["constant"]).tensor;
-      values = copy_of(source, source.dtype);
-    }
+    const Fields index = fields["constant"];
+    values = fields.has("is_table") ? scope.constants.in_place(index) : scope.constants.copy(index);
   }
 
   void run(Frame& frame) const override { frame.alias(value, values.tensor, values.tensor.data); }

@@ -8,9 +8,7 @@ namespace {
 // The bytes in each entry of a tensor's first `dims` dimensions.
 int64_t row_bytes(const Tensor& tensor, int dims) {
   if (tensor.rank < dims) damaged("the plan takes rows of ", type_text(tensor));
-  int64_t bytes = element_size(tensor.dtype);
-  for (int dim = dims; dim < tensor.rank; ++dim) bytes *= tensor.shape[dim];
-  return bytes;
+  return size_of(tensor, dims, tensor.rank) * element_size(tensor.dtype);
 }
 
 void require_same_rows(const Tensor& a, int a_dims, const Tensor& b, int b_dims) {

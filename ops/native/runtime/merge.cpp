@@ -1,16 +1,10 @@
 #include "merge.h"
 
-#include <numeric>
-
 namespace recexport {
 namespace {
 
 // A call of this many rows has nothing more to gain, and its first request would wait for its last.
 constexpr int64_t kEnoughRows = 256;
-
-int64_t size_of(const Tensor& tensor, int64_t first_dim, int64_t end_dim) {
-  return std::accumulate(tensor.shape + first_dim, tensor.shape + end_dim, int64_t(1), std::multiplies());
-}
 
 // For each block in turn, every request's part of it. `start(request, block)` counts steps along `dim`.
 template <class Start>

@@ -88,7 +88,7 @@ int recexport_hosted_run_objects(const recexport_hosted_python* host, void* inpu
   if (!python.PyTuple_Size) return kHostedNotPlain;
   const int32_t input_count = int32_t(python.PyTuple_Size(inputs)),
                 output_count = int32_t(python.PyTuple_Size(outputs));
-  const std::unique_ptr<void, recexport::Free> memory(
+  const recexport::Memory memory(
       std::malloc(sizeof host->call + input_count * sizeof(recexport_input) + output_count * sizeof(recexport_tensor)));
   if (!memory) return kHostedNotPlain;
   auto* const call = new (memory.get()) recexport_hosted_call(host->call);

@@ -28,9 +28,7 @@ Tensor shape_for(const Buffer& buffer, int64_t rows) {
 
 // How many blocks of each row lie apart from each other in the value.
 int64_t blocks_of(const Buffer& buffer) {
-  int64_t count = buffer.dim < 0 ? 1 : buffer.like.shape[buffer.dim] / buffer.inner;
-  for (int64_t dim = 0; dim < buffer.dim; ++dim) count *= buffer.like.shape[dim];
-  return count;
+  return buffer.dim < 0 ? 1 : size_of(buffer.like, 0, buffer.dim) * (buffer.like.shape[buffer.dim] / buffer.inner);
 }
 
 bool is_as_steps_want(const Buffer& buffer) { return buffer.like.dtype == RECEXPORT_FLOAT32 && blocks_of(buffer) == 1; }

@@ -53,6 +53,11 @@ using Loops = std::vector<int64_t>;
 constexpr std::size_t kMostLoops = 8;
 Loops loops_from(const Fields& shape);
 
+// The size of the innermost loop, over all of a tile's rows if it is also the first.
+ALWAYS_INLINE int64_t last_loop(const Tile& tile, const Loops& shape) {
+  return shape.size() == 1 ? shape[0] * tile.rows : shape.back();
+}
+
 // A dimension that a step walks by itself, inside its loops.
 struct Extent {
   int64_t size, stride = 1;

@@ -51,8 +51,7 @@ class Operand {
     } else if (is_table) {
       constant_ = scope.constants.in_place(fields["constant"]);
     } else {
-      const Tensor& source = scope.constants.to_copy(fields["constant"]).tensor;
-      constant_ = copy_of(source, source.dtype);
+      constant_ = scope.constants.copy(fields["constant"]);
     }
   }
 

@@ -55,11 +55,13 @@ inline bool is_index(int dtype) { return dtype == RECEXPORT_INT64 || dtype == RE
 const char* dtype_name(int dtype);
 int dtype_from(const Fields& name);
 
-inline int64_t elements(const Tensor& tensor) {
+// The product of the sizes in [first_dim, end_dim).
+inline int64_t size_of(const Tensor& tensor, int64_t first_dim, int64_t end_dim) {
   int64_t count = 1;
-  for (int dim = 0; dim < tensor.rank; ++dim) count *= tensor.shape[dim];
+  for (int64_t dim = first_dim; dim < end_dim; ++dim) count *= tensor.shape[dim];
   return count;
 }
+inline int64_t elements(const Tensor& tensor) { return size_of(tensor, 0, tensor.rank); }
 inline int64_t bytes_of(const Tensor& tensor) { return elements(tensor) * element_size(tensor.dtype); }
 inline bool same_shape(const Tensor& a, const Tensor& b) {
   return a.rank == b.rank && std::equal(a.shape, a.shape + a.rank, b.shape);

@@ -35,7 +35,7 @@ struct Concat : Call {
 
   void run(Frame& frame) const override {
     Tensor like = frame.at(parts[0]);
-    int64_t total = 0, outer = 1;
+    int64_t total = 0;
     for (int64_t number : parts) {
       const Tensor& part = frame.at(number);
       like.shape[dim] = part.shape[dim];
@@ -47,8 +47,7 @@ struct Concat : Call {
     like.shape[dim] = total;
     char* to = static_cast<char*>(frame.define(value, bounded(like)).data);
     if (!elements(like)) return;
-    for (int at = 0; at < dim; ++at) outer *= like.shape[at];
-    const int64_t pitch = bytes_of(like) / outer;
+    const int64_t outer = size_of(like, 0, dim), pitch = bytes_of(like) / outer;
     for (int64_t number : parts) {
       const Tensor& part = frame.at(number);
       const int64_t bytes = bytes_of(part) / outer;
