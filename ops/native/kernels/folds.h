@@ -28,7 +28,7 @@ struct Fold : Call {
     }
     const int64_t length = from.shape[dim];
     if (!length && (kind == amin || kind == amax)) {
-      bad_input("the batch does not fit the model's shapes: it takes an extreme of nothing");
+      bad_shapes("it takes an extreme of nothing");
     }
     Tensor like = from;
     if (kind < cumsum) std::copy(from.shape + dim + 1, from.shape + from.rank, like.shape + dim), --like.rank;

@@ -74,7 +74,7 @@ struct BySample : Step {
 
   int64_t prepare(const Frame& frame, int64_t rows) const override {
     const int64_t samples = frame.all_bags()[batch].samples;
-    if (samples != rows) bad_input("the batch does not fit the model's shapes: ", samples, " bags for ", rows, " rows");
+    if (samples != rows) bad_shapes(samples, " bags for ", rows, " rows");
     return frame.all_bags()[batch].count * kWorkPerId;
   }
 

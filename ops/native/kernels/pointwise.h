@@ -105,7 +105,7 @@ struct GatherRows : Step {
   int64_t prepare(const Frame& frame, int64_t rows) const override {
     const Tensor& from = frame.at(source);
     if (elements(frame.indices(index)) != rows * count || from.rank == 0 || elements(from) / width != from.shape[0]) {
-      bad_input("the batch does not fit the model's shapes: it repeats rows of ", type_text(from));
+      bad_shapes("it repeats rows of ", type_text(from));
     }
     return 0;
   }

@@ -59,7 +59,7 @@ class TokenRows {
     const int64_t held = rows.rank ? rows.shape[0] : 0;
     const bool fits = source.index < 0 ? held == count : frame.indices(source.index, 1).shape[0] == count;
     if (!fits || rows.dtype != RECEXPORT_FLOAT32 || elements(rows) % pitch || elements(rows) / pitch != held) {
-      bad_input("the batch does not fit the model's shapes: it gives ", type_text(rows), " for ", count, " tokens");
+      bad_shapes("it gives ", type_text(rows), " for ", count, " tokens");
     }
     data_ = static_cast<const float*>(rows.data);
     if (source.index < 0) return;

@@ -48,6 +48,11 @@ template <class... Parts>
 }
 
 template <class... Parts>
+[[noreturn]] __attribute__((noinline, cold)) void bad_shapes(Parts... parts) {
+  bad_input("the batch does not fit the model's shapes: ", parts...);
+}
+
+template <class... Parts>
 [[noreturn]] __attribute__((noinline, cold)) void damaged(Parts... parts) {
   throw Error(RECEXPORT_BAD_FILE, text("is truncated or damaged: ", parts...));
 }

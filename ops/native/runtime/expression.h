@@ -28,8 +28,7 @@ class Expression {
     if (kind_ == number) return number_;
     if (kind_ == element) {
       const Tensor& value = frame.at(number_);
-      if (elements(value) != 1)
-        bad_input("the batch does not fit the model's shapes: ", type_text(value), " is no number");
+      if (elements(value) != 1) bad_shapes(type_text(value), " is no number");
       int64_t found;
       convert(value.data, value.dtype, &found, RECEXPORT_INT64, 1);
       return found;
@@ -71,7 +70,7 @@ class Expression {
       case both: return a & b;
       default: return a | b;
     }
-    if (fails) bad_input("the batch does not fit the model's shapes: a size overflows, or is divided by zero");
+    if (fails) bad_shapes("a size overflows, or is divided by zero");
     return result;
   }
 

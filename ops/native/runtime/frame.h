@@ -55,7 +55,7 @@ struct Frame {
   const Tensor& indices(int64_t value, int rank = -1) const {
     const Tensor& found = at(value);
     if (!is_index(found.dtype) || (rank >= 0 && found.rank != rank)) {
-      bad_input("the batch does not fit the model's shapes: it gives ", type_text(found), " for indices");
+      bad_shapes("it gives ", type_text(found), " for indices");
     }
     return found;
   }

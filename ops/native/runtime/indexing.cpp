@@ -136,7 +136,7 @@ struct SearchSorted : Call {
     const Tensor &bounds = frame.at(sorted), &wanted = frame.at(keys);
     if (bounds.rank != 2 || wanted.rank != 2 || bounds.shape[0] != wanted.shape[0] || bounds.dtype != wanted.dtype ||
         bounds.dtype > RECEXPORT_INT64) {
-      bad_input("the batch does not fit the model's shapes: it seeks ", type_text(wanted), " in ", type_text(bounds));
+      bad_shapes("it seeks ", type_text(wanted), " in ", type_text(bounds));
     }
     Tensor like = wanted;
     like.dtype = RECEXPORT_INT64;

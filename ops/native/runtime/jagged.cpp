@@ -13,7 +13,7 @@ int64_t row_bytes(const Tensor& tensor, int dims) {
 
 void require_same_rows(const Tensor& a, int a_dims, const Tensor& b, int b_dims) {
   if (a.dtype != b.dtype || row_bytes(a, a_dims) != row_bytes(b, b_dims)) {
-    bad_input("the batch does not fit the model's shapes: it moves rows from ", type_text(a), " to ", type_text(b));
+    bad_shapes("it moves rows from ", type_text(a), " to ", type_text(b));
   }
 }
 

@@ -55,7 +55,7 @@ float* floats_for(const Buffer& buffer, Frame& frame, int64_t rows) {
   const Tensor like = shape_for(buffer, rows);
   const Tensor& value = is_input ? frame.at(buffer.value) : frame.define(buffer.value, like);
   if (value.dtype != like.dtype || !same_shape(value, like)) {
-    bad_input("the batch does not fit the model's shapes: it gives ", type_text(value), " for ", type_text(like));
+    bad_shapes("it gives ", type_text(value), " for ", type_text(like));
   }
   if (is_as_steps_want(buffer)) return static_cast<float*>(value.data);
   auto* floats = static_cast<float*>(frame.temporary(vector_of(RECEXPORT_FLOAT32, elements(value))).data);
@@ -98,7 +98,7 @@ int64_t Region::count_rows(const Frame& frame) const {
   if (batch_ >= 0) return frame.all_bags()[batch_].ids_of(key_);
   if (value_ < 0) return 1;
   const Tensor& value = frame.at(value_);
-  if (dim_ >= value.rank) bad_input("the batch does not fit the model's shapes: it gives ", type_text(value));
+  if (dim_ >= value.rank) bad_shapes("it gives ", type_text(value));
   return value.shape[dim_] / per_row_;
 }
 

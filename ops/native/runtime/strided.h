@@ -68,7 +68,7 @@ class Operand {
       if (fits) last += stride * (like.shape[dim] - 1), view.strides[dim] = stride * size;
     }
     if (!fits || last >= count) {
-      bad_input("the batch does not fit the model's shapes: ", type_text(whole), " has no view of ", shape_text(like));
+      bad_shapes(type_text(whole), " has no view of ", shape_text(like));
     }
     view.data = static_cast<const char*>(whole.data) + offset * size;
     return view;

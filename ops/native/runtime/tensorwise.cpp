@@ -40,7 +40,7 @@ struct Concat : Call {
       const Tensor& part = frame.at(number);
       like.shape[dim] = part.shape[dim];
       if (dim >= like.rank || part.dtype != like.dtype || !same_shape(part, like)) {
-        bad_input("the batch does not fit the model's shapes: it joins ", type_text(part), " to ", type_text(like));
+        bad_shapes("it joins ", type_text(part), " to ", type_text(like));
       }
       total = std::min(total + part.shape[dim], kLargest);
     }

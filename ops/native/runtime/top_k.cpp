@@ -23,8 +23,7 @@ class TopK : public Call {
     }
     Tensor like = source;
     const int64_t length = source.shape[source.rank - 1], k = like.shape[like.rank - 1] = k_(frame);
-    if (k < 0 || k > length)
-      bad_input("the batch does not fit the model's shapes: it takes the top ", k, " of ", length);
+    if (k < 0 || k > length) bad_shapes("it takes the top ", k, " of ", length);
     void* const values = frame.define(values_, like).data;
     like.dtype = RECEXPORT_INT64;
     auto* const indices = static_cast<int64_t*>(frame.define(indices_, like).data);
