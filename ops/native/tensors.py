@@ -47,7 +47,10 @@ def _offset_of_address() -> int:
 
 
 def watches_on(tables: Sequence[Tensor]) -> "ctypes.Array[ctypes.c_uint64]":
-    """recexport_hosted_watches. Asking torch for each address on each call would cost as much as a small batch."""
+    """A recexport_hosted_watch for each table, by which the library notices that its memory has moved.
+
+    Asking torch for each address on each call would cost as much as a small batch.
+    """
     storages = [table.untyped_storage() for table in tables]
     words = [word for storage in storages for word in (storage._cdata + _offset_of_address(), storage.data_ptr())]
     return (ctypes.c_uint64 * len(words))(*words)

@@ -64,7 +64,7 @@ inline std::optional<Formula> formula_from(const Fields& fields, const char* nam
   return fields.has(name) ? std::optional<Formula>(std::in_place, fields[name], scope) : std::nullopt;
 }
 
-// weights = after(softmax(logits(query . key))), where the softmax and each formula may be left out.
+// weights = after(softmax(logits(query . key))). Each formula may be left out, and without `after` so may the softmax.
 //
 // A pair outside `keeps` has no weight, and `logits` need hold only for the others. But a softmax over nothing but
 // finite masks does weigh them, so a query that keeps no key is computed by `unmasked` instead, if there is one.

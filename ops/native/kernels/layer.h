@@ -178,7 +178,7 @@ struct Layer : Packed {
     return rows.addend ? own + load(rows.addend[row] + column) : own;
   }
 
-  // Judged by a few of the rows.
+  // Whether enough of the inputs are zero for skipping them to pay, judged by a few of the rows.
   bool is_sparse(const LayerRows& rows) const {
     int64_t kept = 0, seen = 0;
     for (int64_t row = 0; row < rows.count; row += 1 + rows.count / 4, seen += inputs) {

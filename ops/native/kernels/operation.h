@@ -96,7 +96,9 @@ class Operation {
     define("le", [](I x, I y) { return x <= y; });
     define("gt", [](I x, I y) { return x > y; });
     define("ge", [](I x, I y) { return x >= y; });
-    define(name == "div" ? "div" : "trunc_div", [](I x, I y) { return divided<toward_zero, false>(x, y); });
+    const auto truncated = [](I x, I y) { return divided<toward_zero, false>(x, y); };
+    define("div", truncated);
+    define("trunc_div", truncated);
     define("floor_div", [](I x, I y) { return divided<down, false>(x, y); });
     define("fmod", [](I x, I y) { return divided<toward_zero, true>(x, y); });
     define("remainder", [](I x, I y) { return divided<down, true>(x, y); });

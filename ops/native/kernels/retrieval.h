@@ -64,13 +64,13 @@ class Retrieval : public Call {
   static constexpr int64_t kChunk = 256, kMostRows = 48;
 
   // A rough score is off by at most the row's length x `loss`, plus the row's own loss x `length`.
-  struct Error {
+  struct ErrorBound {
     float loss = 0, length = 0, bias = 0;  // the last is what adding the bias may round away
   };
 
   struct Chunk {
     Layer layer;
-    Error most;
+    ErrorBound most;
   };
 
   // The items that may be among one row's best. Scores leave out the row's product with the mean item.
@@ -94,7 +94,9 @@ class Retrieval : public Call {
       length_ = float(std::sqrt(squares)), loss_ = float(1.01 * std::sqrt(lost) + 1e-6 * length_);
     }
 
-    float margin(const Error& error) const { return length_ * error.loss + loss_ * error.length + error.bias + 1e-30f; }
+    float margin(const ErrorBound& error) const {
+      return length_ * error.loss + loss_ * error.length + error.bias + 1e-30f;
+    }
 
     void offer(int64_t item, float score, float margin) {
       if (score + margin < threshold) return;
@@ -202,8 +204,8 @@ class Retrieval : public Call {
       }
       // Either way of scoring rounds in float32 too.
       const double rounding = double(depth_ + 8) * 0x1p-23 * (std::sqrt(whole) + std::sqrt(kept));
-      const Error own{float(1.01 * std::sqrt(lost) + rounding), float(std::sqrt(kept)),
-                      std::abs(biases[number]) * 0x1p-21f};
+      const ErrorBound own{float(1.01 * std::sqrt(lost) + rounding), float(std::sqrt(kept)),
+                           std::abs(biases[number]) * 0x1p-21f};
       const auto raise = [](float& most, float size) { most = std::isnan(size) ? INFINITY : std::max(most, size); };
       raise(chunk.most.loss, own.loss), raise(chunk.most.length, own.length), raise(chunk.most.bias, own.bias);
       errors_.push_back(own);
@@ -278,7 +280,7 @@ class Retrieval : public Call {
   int64_t values_, indices_, count_, depth_, k_;
   std::vector<float> mean_;
   std::vector<Chunk> chunks_;
-  std::vector<Error> errors_;
+  std::vector<ErrorBound> errors_;
 };
 
 }  // namespace

@@ -17,7 +17,8 @@ struct Scope {
   std::vector<std::shared_ptr<const Batch>> batches;
 
   std::size_t call = 0;  // the number of the one that is being read
-  mutable std::vector<std::size_t> last_calls = std::vector<std::size_t>(value_count);  // to name each value
+  // For each value, the last call that names it.
+  mutable std::vector<std::size_t> last_calls = std::vector<std::size_t>(value_count);
   std::size_t timers = 0;  // one for each step, and for each other call
   int depth = 0;           // of branches
 

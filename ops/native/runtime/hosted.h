@@ -1,5 +1,5 @@
-// Entry points for library.py alone, which may change with any release. They let torch's process bring its own weights
-// and threads, and run a plan's functions one at a time.
+// Entry points for library.py and tensors.py alone, which may change with any release. They let torch's process bring
+// its own weights and threads, and run a plan's functions one at a time.
 #pragma once
 
 #include "recexport.h"

@@ -1,4 +1,4 @@
-// The calls on whole tensors that need no vectors. Each function gives null for a name that it does not know.
+// The calls on whole tensors that need no vectors. A function that takes a name gives null for an unknown one.
 #pragma once
 
 #include "frame.h"
