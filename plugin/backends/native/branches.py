@@ -36,7 +36,6 @@ def _calls(outer: Writer, module: fx.GraphModule, operands: list[int | str], res
         fuse(graph, {})
     if not (schedule := Schedule(graph, may_be_whole=True, tensorwise=True, is_branch=True)).is_whole:
         raise NoKernel("a branch needs torch")
-    function.constants.rows_of[graph.module.graph] = schedule.rows
     around, function.calls = function.calls, []
     (writer := outer.for_a_branch(schedule.rows.constants)).learn_sizes(graph.inputs)
     add_steps(writer, schedule, schedule.order)

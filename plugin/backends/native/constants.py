@@ -1,6 +1,5 @@
 """A plan's constants: parts of weights, what the library derives from weights, and literals."""
 
-import functools
 import hashlib
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +10,6 @@ from recexport.backends.native.views import Fields, dtype_name
 from recexport.files.archive import bytes_of
 from recexport.ir.constants import value_of, weights_behind
 from recexport.ir.nodes import weight_name
-from recexport.ir.rows import Rowwise
 from recexport.ops.native.tensors import is_describable
 from recexport.passes.fold_constants import base_of
 
@@ -40,7 +38,6 @@ class Constants:
         self._numbers: dict[object, int] = {}
         self._values: dict[fx.Node, Any] = {}
         self._fixed: set[str] = set()
-        self.rows_of: dict[fx.Graph, Rowwise] = {}  # the program's graph, and each branch's
 
     def _add(self, key: object, record: Callable[[], Fields]) -> int:
         if key not in self._numbers:
@@ -96,7 +93,7 @@ class Constants:
         if (found := self.view_of_weight(node)) and found[1].is_contiguous():
             return self.of_weight(*found)
         if weights_behind(node) and (region := self._derive(self, node)):
-            return self._add(node, functools.partial(dict, region=region))
+            return self._add(node, lambda: {"region": region})
         return self.of_literal(self.fixed_value(node))
 
     def weight_records(self, in_tables: set[int]) -> list[Fields]:

@@ -14,20 +14,26 @@ from recexport.backends.native.function import Function
 from recexport.backends.native.lower.products import linear_of_constants
 from recexport.backends.native.region import Builder, Region
 from recexport.backends.native.registry import LOWERINGS
-from recexport.backends.native.support import operands_read, why_not_one_row
+from recexport.backends.native.support import data_operands, operands_read, why_not_one_row
 from recexport.backends.native.tables import Tables, why_not_native
 from recexport.backends.native.views import Fields, View
 from recexport.ir.constants import weights_behind
 from recexport.ir.lookups import Lookup
-from recexport.ir.nodes import argument, dtype_of, is_call, is_tensor, operand, rank_of, shape_of
+from recexport.ir.nodes import ancestors, argument, dtype_of, is_call, is_tensor, operand, rank_of, shape_of
 from recexport.ir.rows import Rowwise
 from recexport.ops import fused
 
 aten = torch.ops.aten
 _ROW_LOOKUP = torch.ops.recexport.row_lookup.default
 _LINEARS = (aten.linear.default, fused.linear)
-_PICKS = (aten.index.Tensor, aten.index_select.default)
 _MOST_ELEMENTS = 1 << 26  # a larger one is stored, so that processes share it as they share a table
+
+
+class _AllConstant(Rowwise):
+    """The nodes behind a constant: each is a constant too, so none has samples."""
+
+    def __init__(self, result: fx.Node) -> None:
+        self.constants, self.axes = ancestors(result), {}
 
 
 def _has_steps(node: fx.Node, rows: Rowwise) -> bool:
@@ -37,7 +43,7 @@ def _has_steps(node: fx.Node, rows: Rowwise) -> bool:
         return False
     if is_call(node, _ROW_LOOKUP):
         return why_not_native(Lookup.of(node).layout) is None
-    operands = [operand(node)] if is_call(node, *_PICKS) else node.all_input_nodes
+    operands = data_operands(node)
     if not all(map(is_tensor, operands)):
         return False
     if is_call(node, aten._to_copy.default) and dtype_of(operand(node)).is_floating_point:
@@ -65,7 +71,7 @@ def derivation(constants: Constants, tables: Tables, result: fx.Node) -> Fields 
         name, view = found
         is_exact = view.dtype == constants.weights[name].dtype and view.dtype in (torch.float32, torch.bool)
         return _copy_of_view(constants, name, view) if is_exact and view.numel() <= _MOST_ELEMENTS else None
-    if not _has_steps(result, rows := constants.rows_of[result.graph]):
+    if not _has_steps(result, rows := _AllConstant(result)):
         return None
     members: dict[fx.Node, None] = {}
 

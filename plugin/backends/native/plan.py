@@ -70,14 +70,14 @@ class Plan:
 
     @staticmethod
     def from_records(records: dict[str, bytes]) -> "Plan | None":
-        """None for a file of format version 1, which holds machine code instead. That is never loaded."""
-        if _PLAN not in records:
+        """None if the records hold no plan that this version can run, so that the graph must be planned again."""
+        if _PLAN not in records:  # format version 1 holds machine code instead, which is never loaded
             return None
         try:
             fields = json.loads(records[_PLAN])
             if fields["version"] > PLAN_VERSION or ("in_torch" in fields and "residual" not in fields):
                 return None
-            if fields["version"] == 1 and "recurrent" in _steps_of(fields):  # then a step, and now a call
+            if fields["version"] == 1 and "recurrent" in _steps_of(fields):  # the library has it only as a call
                 return None
             residual = Residual.from_fields(fields.pop("residual")) if "residual" in fields else None
             return Plan(fields, records[_LITERALS], residual)
@@ -95,8 +95,7 @@ class Planner:
         self._plain, self._precision, self._schema = Graph(graph.module, {}), precision, schema
         self._graph = graph.copy()
         self._graph.prune()
-        self._merge: Fields | None = None
-        self._why_alone = ""
+        self._merging: Fields = {}  # the plan's "merge", or else its "alone", which says why requests run one by one
         self._passes = fuse(self._graph, shared_rows, self._prove_independence)
         self._graph.weights = {}
         self._use(Schedule(self._graph, may_be_whole=schema is not None, tensorwise=True))
@@ -108,11 +107,11 @@ class Planner:
         if self._schema is None:
             return
         try:
-            self._merge = merge_rule(self._graph, self._schema)
+            self._merging = {"merge": merge_rule(self._graph, self._schema)}
         except Unproven as why:
-            self._why_alone = " ".join(str(why).split())
+            self._merging = {"alone": " ".join(str(why).split())}
         except Exception as error:  # no program should fail to compile for want of this
-            self._why_alone = f"{PROOF_FAILED}: {error!r}"
+            self._merging = {"alone": f"{PROOF_FAILED}: {error!r}"}
 
     def _use(self, schedule: Schedule) -> None:
         self._schedule, self._residual = schedule, None if schedule.is_whole else residual_of(self._graph, schedule)
@@ -127,7 +126,6 @@ class Planner:
 
     def _plan(self, weights: dict[str, Tensor]) -> Plan:
         constants = Constants(weights, lambda known, node: derivation(known, tables, node))
-        constants.rows_of[self._graph.module.graph] = self._schedule.rows
         tables = Tables(constants)
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             if self._schedule.is_whole:
@@ -142,10 +140,10 @@ class Planner:
             "functions": functions,
             "report": [*self._passes, *self._calls(), *(f"In torch, since {line}" for line in self._in_torch())],
         }
-        if not self._schedule.is_whole:
+        if self._schedule.is_whole:
+            fields |= self._merging
+        else:
             fields["in_torch"] = "; ".join([*self._obstacles, *self._in_torch(names_first=True)])
-        elif self._schema is not None:
-            fields |= {"merge": self._merge} if self._merge else {"alone": self._why_alone}
         return Plan(fields, bytes(constants.literals), self._residual)
 
     def _part(self, region: Region, constants: Constants, tables: Tables) -> Fields:

@@ -13,7 +13,6 @@ from recexport.ops import fused
 
 aten = torch.ops.aten
 _MOST_DIMENSIONS = 7
-_PICKS = (aten.index.Tensor, aten.index_select.default)
 
 
 def why_not(node: fx.Node, rows: Rowwise) -> str | None:
@@ -30,7 +29,7 @@ def why_not(node: fx.Node, rows: Rowwise) -> str | None:
 
 def why_not_one_row(node: fx.Node, rows: Rowwise) -> str | None:
     """The same for a node of a fixed shape, which a region of one row would compute."""
-    operands = [operand(node)] if is_call(node, *_PICKS) else node.all_input_nodes
+    operands = data_operands(node)
     if not all(is_tensor(each) and is_static(value(each)) for each in operands) or node.target in SOURCES:
         return "it reads a size that varies"
     ranks = set(map(rank_of, operands))
@@ -38,6 +37,11 @@ def why_not_one_row(node: fx.Node, rows: Rowwise) -> str | None:
     if (0 in ranks and not takes_scalars) or (1 in ranks and is_call(node, *MATMULS)) or is_call(node, fused.dot_pairs):
         return "it has too few dimensions"
     return why_not(node, rows)
+
+
+def data_operands(node: fx.Node) -> list[fx.Node]:
+    """The inputs of a node, without the indices of an `index` or an `index_select`."""
+    return [operand(node)] if is_call(node, aten.index.Tensor, aten.index_select.default) else node.all_input_nodes
 
 
 def operands_read(node: fx.Node) -> list[fx.Node]:
