@@ -26,6 +26,7 @@ _OPERATORS: dict[Any, str] = {
     torch.sym_min: "min",
     torch.sym_max: "max",
 }
+DOES_NOT_FIT = "the batch does not fit the model's shapes or indices: "
 ITEMS = (aten.item.default, aten._local_scalar_dense.default)
 SIZE_ASSERTIONS = (aten._assert_scalar.default, aten.sym_constrain_range_for_size.default)
 
@@ -43,7 +44,7 @@ def schema_checks(schema: Schema) -> Iterator[Fields]:
 
     def product(term: Term) -> Expression:
         sizes = [{"value": number_of[name], "dim": dim} for name, dim in term.dimensions]
-        return applied("mul", *[term.factor] * (term.factor != 1 or not sizes), *sizes)
+        return applied("mul", *sizes) if sizes and term.factor == 1 else applied("mul", term.factor, *sizes)
 
     for rule in size_rules(schema):
         total = applied("add", *map(product, rule.terms))
@@ -110,5 +111,4 @@ def add_assertion(function: Function, node: fx.Node) -> None:
         least, most = argument(node, "min") or 0, argument(node, "max")
         below_most = [] if most is None else [applied("le", holds, most)]
         holds = applied("and", applied("ge", holds, least), *below_most)
-    message = f"the batch does not fit the model's shapes or indices: {said}{where_line(node)}"
-    function.calls.append({"call": "check", "holds": holds, "message": message})
+    function.check(holds, f"{DOES_NOT_FIT}{said}{where_line(node)}")

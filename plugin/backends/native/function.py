@@ -51,6 +51,14 @@ class Function:
         self.calls.append({"call": "constant", "constant": constant, "is_table": True, "value": self.define()})
         return self._count - 1
 
+    def check(self, holds: int | Fields, otherwise: str) -> None:
+        """Refuse a request unless this expression of sizes is true."""
+        self.calls.append({"call": "check", "holds": holds, "message": otherwise})
+
+    def require(self, mask: int, otherwise: str) -> None:
+        """Refuse a request unless this value is true throughout."""
+        self.calls.append({"call": "require", "source": mask, "message": otherwise})
+
     def floats(self, node: fx.Node) -> int:
         if dtype_of(node) == torch.float32:
             return self.value(node)

@@ -39,5 +39,5 @@ def require(writer: Writer, node: fx.Node) -> list[Strided]:
         said.removeprefix(BAD_BATCH) if said.startswith(BAD_BATCH) else f"the batch fails a check of the model: {said}"
     )
     source = writer.value(writer.cast(writer.view(operand(node)), torch.bool))
-    writer.function.calls.append({"call": "require", "source": source, "message": message + where_line(node)})
+    writer.function.require(source, message + where_line(node))
     return []

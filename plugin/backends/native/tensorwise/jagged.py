@@ -106,12 +106,9 @@ def repeat_interleave(writer: Writer, node: fx.Node) -> Strided:
     counts, (total,) = writer.view(operand(node)), shape_of(node)
     found = _runs(writer, writer.arange(counts.shape, 0), counts, 0, total)
     if (given := argument(node, "output_size")) is not None:
-        _require_size(writer, found, size_of(given), "the repeats do not add up to the output's size")
+        size = writer.size(size_of(given))
+        writer.require_equal({"value": found.number, "dim": 0}, size, "the repeats do not add up to the output's size")
     return writer.cast(found, dtype_of(node))
-
-
-def _require_size(writer: Writer, vector: Strided, size: Size, otherwise: str) -> None:
-    writer.require_equal({"value": vector.number, "dim": 0}, writer.size(size), otherwise)
 
 
 def _starts(writer: Writer, lengths: Strided, total: Size) -> Strided:
@@ -124,9 +121,7 @@ def _starts(writer: Writer, lengths: Strided, total: Size) -> Strided:
     clamped = writer.map("minimum", torch.int64, torch.int64, lengths.shape, lengths, writer.view(2**31))
     clamped = writer.map("maximum", torch.int64, torch.int64, lengths.shape, clamped, writer.view(0))
     is_plain = writer.map("eq", torch.int64, torch.bool, lengths.shape, lengths, clamped)
-    writer.function.calls.append(
-        {"call": "require", "source": is_plain.number, "message": "a length is negative or too large"}
-    )
+    writer.function.require(is_plain.number, "a length is negative or too large")
     return writer.map("sub", torch.int64, torch.int64, lengths.shape, ends, lengths)
 
 

@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch import fx
 
-from recexport.backends.native.checks import Expression, applied, expression, left_to_torch
+from recexport.backends.native.checks import DOES_NOT_FIT, Expression, applied, expression, left_to_torch
 from recexport.backends.native.function import Function
 from recexport.backends.native.views import Fields, dtype_name
 from recexport.internals import expression_of
@@ -162,18 +162,17 @@ class Writer:
         at, limit = self.size(index), self.size(size)
         if not (sympy.sympify(index).is_nonnegative and sympy.sympify(size - index).is_positive):
             holds = applied("and", applied("le", 0, at), applied("gt", limit, at))
-            message = "the batch does not fit the model's shapes or indices: an index is out of range"
-            self.function.calls.append({"call": "check", "holds": holds, "message": message})
+            self.function.check(holds, f"{DOES_NOT_FIT}an index is out of range")
 
     def require_equal(self, a: Expression, b: Expression, otherwise: str) -> None:
-        self.function.calls.append({"call": "check", "holds": applied("eq", a, b), "message": otherwise})
+        self.function.check(applied("eq", a, b), otherwise)
 
     def broadcast(self, view: Strided, shape: Sequence[Size]) -> Strided:
         """As `expanded`, but two counts that the trace has not compared are compared on each call."""
         sizes = list(view.shape)
         for dim in range(-min(len(sizes), len(shape)), 0):
             if not isinstance(sizes[dim], int) and not _is_same([sizes[dim]], [shape[dim]]):
-                message = "the batch does not fit the model's shapes or indices: two indices differ in length"
+                message = f"{DOES_NOT_FIT}two indices differ in length"
                 self.require_equal(self.size(sizes[dim]), self.size(shape[dim]), message)
                 sizes[dim] = shape[dim]
         return view.restrided(sizes, view.strides).expanded(shape)
