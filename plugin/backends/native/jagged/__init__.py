@@ -1,1 +1,1 @@
-"""The passes that keep work off padding: attention as one call, and sequences as their tokens."""
+"""The passes that keep work off padding, by computing sequences at their tokens only."""

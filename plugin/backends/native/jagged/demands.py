@@ -35,7 +35,7 @@ from recexport.passes.optimize.share_lookups import EXPANSION
 
 aten, ops = torch.ops.aten, torch.ops.recexport
 VIEWS = (aten.reshape.default, aten.permute.default, aten.expand.default, aten.slice.Tensor, aten.select.int)
-LOOKUPS = (ops.row_lookup.default, ops.padded_lookup.default)
+TOKEN_LOOKUPS = (ops.row_lookup.default, ops.padded_lookup.default)  # these can read some tokens only
 SEQUENCE_LAYERS = (fused.attention, fused.recurrent)
 _LAYERS = (aten.linear.default, aten.layer_norm.default)
 _MOST_PARTS = 12  # of a union. More come of a loop over the positions, which needs them all.
@@ -131,15 +131,16 @@ class Demands:
                 ]
             size, mask = product(shape_of(node)[: move.dims]), mask_behind(next(iter(move.reads), None))
             if mask and source.loops[0].size == product(shape_of(mask)) and len(source.loops) == 1:
-                return [
-                    (source.node, Demand(source.loops, self.sets.where(mask, loops_over(mask, range(rank_of(mask))))))
-                ]
+                return [(source.node, Demand(source.loops, self._where_true(mask)))]
             if source.node not in self._sequential or size == product(loop.size for loop in source.loops):
                 return []
             found = self._through_move(node, move, Demand(own, self.sets.every(size)))
             return [(x, demand) for x, demand in found if demand]
         reads = {read.operand: read for read in reversed(list(masked_reads(node))) if read.operand in self._sequential}
         return [(x, Demand(read.loops, self._kept_by(read))) for x, read in reads.items()]
+
+    def _where_true(self, mask: fx.Node) -> Tokens:
+        return self.sets.where(mask, loops_over(mask, range(rank_of(mask))))
 
     def _kept_by(self, read: MaskedRead) -> Tokens:
         tokens, pieces = self.sets.where(*read.mask), pieces_of(shape_of(read.mask.node), read.mask.loops)
@@ -184,7 +185,7 @@ class Demands:
         yield from ((x, None) for x in node.all_input_nodes if x not in dict(roots))
 
     def _own(self, node: fx.Node, wanted: list[Demand | None]) -> Demand | None:
-        """The tokens at which to compute a node, if not its whole value will do."""
+        """The tokens at which to compute a node, or None to leave it as it is."""
         demands = [each for each in wanted if each]
         if len(demands) == len(wanted) and len({each.loops for each in demands}) == 1:
             tokens = self.sets.union(each.tokens for each in demands)
@@ -206,7 +207,7 @@ class Demands:
             return None
         if is_call(node, *SEQUENCE_LAYERS):
             return self._reads_of_a_layer(node, own) if own.loops == loops_over(node, [0]) else None
-        if is_call(node, *LOOKUPS):
+        if is_call(node, *TOKEN_LOOKUPS):
             is_by_id = own.loops == loops_over(node, range(rank_of(node) - 1))
             return (
                 {}
@@ -252,7 +253,7 @@ class Demands:
             return {"gates": rows("gates", self.steps_before(node, tokens))}
         size, formulas = shape_of(operand(node, "key"))[0], argument(node, "formulas")
         if mask := mask_behind(argument(node, "key_places")):
-            keys = self.sets.where(mask, loops_over(mask, range(rank_of(mask))))
+            keys = self._where_true(mask)
         elif tokens.make_mask and "keeps" in PairFormulas.parse(formulas).programs:
             grid, tensors = argument(node, "grid"), argument(node, "tensors")
 
@@ -300,6 +301,7 @@ def _computed_from(nodes: list[fx.Node], is_start: Callable[[fx.Node], bool]) ->
 
 
 def sequential(nodes: list[fx.Node]) -> set[fx.Node]:
+    """The tensors that come from attention, a recurrent layer, padding, or a value with several varying sizes."""
     return _computed_from(nodes, lambda node: is_call(node, *SEQUENCE_LAYERS, PAD) or symbolic_dims(shape_of(node)) > 1)
 
 

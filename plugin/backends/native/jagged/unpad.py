@@ -7,7 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from recexport.backends.native.jagged.demands import LOOKUPS, VIEWS, Demand, Demands, sequential, table_index
+from recexport.backends.native.jagged.demands import (
+    SEQUENCE_LAYERS,
+    TOKEN_LOOKUPS,
+    VIEWS,
+    Demand,
+    Demands,
+    sequential,
+    table_index,
+)
 from recexport.backends.native.jagged.masks import name_zero_weights
 from recexport.backends.native.jagged.moves import PAD, UNPAD, Move
 from recexport.backends.native.jagged.split import split_layers
@@ -125,11 +133,11 @@ class _Writer:
 
     def compute(self, node: fx.Node) -> None:
         build, (loops, tokens), reads = self._build, self._demands.sparse[node], self._demands.reads[node]
-        if is_call(node, fused.attention, fused.recurrent):
+        if is_call(node, *SEQUENCE_LAYERS):
             self._computed[node] = self._layer(node, tokens, reads)
             return
         shape = (tokens.count, *_rest(node, loops))
-        if is_call(node, *LOOKUPS):
+        if is_call(node, *TOKEN_LOOKUPS):
             found = self._lookup(node, tokens)
         elif index := table_index(build, node):
             own = self.gathered(self.rows(index, reads[index].loops, tokens))

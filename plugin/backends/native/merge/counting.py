@@ -6,7 +6,8 @@ import torch
 from torch import fx
 
 from recexport.backends.native.merge.facts import Counting, Facts, keeps_integers
-from recexport.backends.native.merge.joins import INDICES, uniform_axis
+from recexport.backends.native.merge.joins import uniform_axis
+from recexport.backends.native.tables import INDEX_TYPES
 from recexport.ir.constants import is_constant_call
 from recexport.ir.nodes import RESHAPES, argument, dtype_of, is_call, is_tensor, operand, parts_of, rank_of, shape_of
 from recexport.ir.rows import reduced_dims
@@ -70,7 +71,7 @@ def _of_counting(facts: Facts, node: fx.Node, known: Counting) -> Counting | Non
 def _of_rows(facts: Facts, node: fx.Node, source: fx.Node) -> Counting | None:
     if is_call(node, aten.all.default):
         return Counting("every row")
-    if dtype_of(node) not in INDICES:
+    if dtype_of(node) not in INDEX_TYPES:
         return None
     is_sum = is_call(node, aten.sum.default, aten.sum.dim_IntList)
     if is_sum and source in facts.lengths and rank_of(source) == 2 and rank_of(node) == 1:
@@ -91,7 +92,8 @@ def reads_counting_soundly(facts: Facts, node: fx.Node) -> bool:
         if _span_of(node) == (0, 1):  # always 0
             facts.constants.add(node)
             for each in node.graph.nodes:
-                facts.constants.update([each] * is_constant_call(each, facts.constants))
+                if is_constant_call(each, facts.constants):
+                    facts.constants.add(each)
             return True
         facts.lengths[node] = offsets.domain
         return is_call(node, aten.diff.default) and len(node.args) == 1 and facts.note(node, offsets.axis)

@@ -61,7 +61,8 @@ class Domains:
             condition = ids._asdict() | {"input": self._inputs[other]}
         else:
             return False
-        self.equal_counts += [condition] * (condition not in self.equal_counts)
+        if condition not in self.equal_counts:
+            self.equal_counts.append(condition)
         return True
 
     def holds_for_each(self, assertion: fx.Node) -> bool:

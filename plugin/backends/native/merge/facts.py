@@ -7,8 +7,9 @@ import torch
 from torch import fx
 
 from recexport.backends.native.merge.domains import Domains, KeyIds
-from recexport.backends.native.merge.joins import INDICES, Bags, Joins, Unproven, multiple_of
+from recexport.backends.native.merge.joins import Bags, Joins, Unproven, multiple_of
 from recexport.backends.native.merge.rules import SampleRules
+from recexport.backends.native.tables import INDEX_TYPES
 from recexport.ir.constants import constants
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import RESHAPES, argument, dtype_of, is_call, is_tensor, operand, shape_of
@@ -38,7 +39,7 @@ class Counting(NamedTuple):
 
 
 def keeps_integers(node: fx.Node) -> bool:
-    return is_call(node, aten._to_copy.default) and {dtype_of(node), dtype_of(operand(node))} <= INDICES
+    return is_call(node, aten._to_copy.default) and {dtype_of(node), dtype_of(operand(node))}.issubset(INDEX_TYPES)
 
 
 class Facts:

@@ -7,6 +7,7 @@ import sympy
 import torch
 from torch import fx
 
+from recexport.backends.native.tables import INDEX_TYPES
 from recexport.backends.native.views import Fields
 from recexport.batch.schema import Schema
 from recexport.ir.graph import Graph
@@ -28,8 +29,7 @@ from recexport.ops.lookup import LOOKUPS
 
 aten, ops = torch.ops.aten, torch.ops.recexport
 # Each has `ids` or `values`, which its `lengths` or `offsets` cut into bags.
-_READS_BAGS = (*LOOKUPS, ops.key_lengths.default, ops.checked_lengths.default, ops.to_padded.default)
-INDICES = {torch.int32, torch.int64}
+READS_BAGS = (*LOOKUPS, ops.key_lengths.default, ops.checked_lengths.default, ops.to_padded.default)
 
 
 class Unproven(Exception):
@@ -96,7 +96,7 @@ class Joins:
     def of(graph: Graph, schema: Schema) -> "Joins":
         joins = Joins(graph.inputs)
         joins._find_containers(schema)
-        for node in graph.calls(*_READS_BAGS, ops.pad_by_offsets.default):
+        for node in graph.calls(*READS_BAGS, ops.pad_by_offsets.default):
             joins._find_plain_bags(node)
         lengths = {bags.lengths for bags in joins.bags}
         for node, port in zip(joins.inputs, schema.inputs):
@@ -140,7 +140,7 @@ class Joins:
         for bags in self.bags:
             if (bags.strides is None) != (bags.inverse is None):
                 raise Unproven(f"the bags of {bags.values.name} belong to no sample")
-            if any(dtype_of(each) not in INDICES for each in (bags.lengths, bags.strides, bags.inverse) if each):
+            if any(dtype_of(each) not in INDEX_TYPES for each in (bags.lengths, bags.strides, bags.inverse) if each):
                 raise Unproven(f"the lengths of {bags.values.name} are neither int32 nor int64")
 
     def _find_plain_bags(self, reader: fx.Node) -> None:
@@ -152,7 +152,7 @@ class Joins:
         source, differences = _source_of(cuts)
         taken = {*self.offsets, *(node for bags in self.bags for node in bags[1:])}
         along = [node for node in self.inputs if node is not source and shape_of(node)[:1] == shape_of(ids)[:1]]
-        if source not in self.inputs or source in taken or dtype_of(source) not in INDICES or not along:
+        if source not in self.inputs or source in taken or dtype_of(source) not in INDEX_TYPES or not along:
             return
         keys = shape_of(cuts)[0] if rank_of(cuts) == 2 else 1
         if differences + ("offsets" in given) == 1 and keys == 1 and rank_of(source) == 1:

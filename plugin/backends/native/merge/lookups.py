@@ -5,14 +5,13 @@ from torch import fx
 
 from recexport.backends.native.merge.domains import KeyIds
 from recexport.backends.native.merge.facts import Counting, Facts
-from recexport.backends.native.merge.joins import Bags, uniform_axis
+from recexport.backends.native.merge.joins import READS_BAGS, Bags, uniform_axis
 from recexport.ir.constants import value_of
-from recexport.ir.lookups import BY_SAMPLE, Batch, Lookup
+from recexport.ir.lookups import Batch, Lookup
 from recexport.ir.nodes import argument, is_call, operand, rank_of, shape_of
 from recexport.ir.rows import Axis
 
 ops = torch.ops.recexport
-_READ_BAGS = (*BY_SAMPLE, ops.sequence_lookup.default, ops.checked_lengths.default, ops.to_padded.default)
 
 
 def _input_of(facts: Facts, batch: Batch) -> Bags | None:
@@ -95,7 +94,7 @@ def is_sound(facts: Facts, node: fx.Node) -> bool:
         return _pads_soundly(facts, node)
     if is_call(node, ops.segment_index.default):
         return _takes_one_key(facts, node)
-    return is_call(node, *_READ_BAGS) and _reads_bags_soundly(facts, node)
+    return is_call(node, *READS_BAGS) and _reads_bags_soundly(facts, node)
 
 
 def picks_soundly(facts: Facts, node: fx.Node, call: fx.Node, index: int) -> bool:

@@ -4,6 +4,7 @@ import sympy
 import torch
 from torch import fx
 
+from recexport.backends.native.checks import ITEMS
 from recexport.backends.native.tensorwise.writer import NoKernel, Strided, Writer, computes, size_of
 from recexport.internals import expression_of
 from recexport.ir.nodes import RESHAPES, argument, cat_dim, dtype_of, operand, parts_of, rank_of, shape_of, value
@@ -115,7 +116,7 @@ def replace(writer: Writer, node: fx.Node) -> Strided:
     return writer.cast(writer.view(node.args[1], dtype_of(node)), dtype_of(node)).expanded(shape_of(node))
 
 
-@computes(aten.item.default, aten._local_scalar_dense.default)
+@computes(*ITEMS)
 def item(writer: Writer, node: fx.Node) -> list[Strided]:
     if dtype_of(operand(node)).is_floating_point:
         raise NoKernel("it is no whole number")
