@@ -19,8 +19,6 @@ def build(
     """Compile `graph`, which is left as it is. `saved` holds the records of the same compilation, from a file."""
     devices = [torch.device(settings.device)] if settings.device else [w.device for w in graph.weights.values()]
     usual = "inductor" if settings.portable else "native"
-    backend, job = (
-        backend_named(usual if settings.dense == "auto" else settings.dense),
-        Job(graph, schema, settings, saved, reads_requests=reads_requests),
-    )
+    backend = backend_named(usual if settings.dense == "auto" else settings.dense)
+    job = Job(graph, schema, settings, saved, reads_requests=reads_requests)
     return (backend if backend.takes_whole_program(settings, devices) else StagedExecutable).compile(job)

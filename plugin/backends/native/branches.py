@@ -30,7 +30,7 @@ def _calls(outer: Writer, module: fx.GraphModule, operands: list[int | str], res
             node.meta["weight"] = given
         else:
             node.meta.pop("weight", None)
-            function.defer(node, given.__int__)
+            function.alias(node, given)
     if graph.inputs:
         graph.prune()
         fuse(graph, {})

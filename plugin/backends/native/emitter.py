@@ -29,7 +29,7 @@ def _scratch_buffers(item: object) -> Iterator[Buffer]:
 
 
 def _for_transposing(source: View, out: View) -> list[int]:
-    """An order of the dimensions that ends with the source's dense one, and then the result's."""
+    """An order of the dimensions that ends with the source's dense one and then the result's, if they are two."""
     dims = range(len(out.shape))
     ends = [
         next((dim for dim in dims if view.shape[dim] > 1 and view.meta.stride(dim) == 1), None)
@@ -41,7 +41,7 @@ def _for_transposing(source: View, out: View) -> list[int]:
 
 class Emitter:
     def __init__(self, constants: Constants) -> None:
-        self.rows: Fields | None = None  # where their number comes from, unless there is one
+        self.rows: Fields | None = None  # where the number of rows comes from; None for a region of one row
         self._constants = constants
         self.label = ""  # of the steps that are added next
         self._steps: list[steps.Step] = []
@@ -79,7 +79,7 @@ class Emitter:
         views = [operand if isinstance(operand, View) else self.constant(operand) for operand in operands]
         out = out or self.scratch(torch.broadcast_shapes(*(view.shape for view in views)))
         views = [*(view.expand(out.shape) for view in views), out]
-        if function == "copy" and len(order := _for_transposing(*views)) > 1:
+        if function == "copy" and (order := _for_transposing(*views)):
             views = [view.transformed(lambda meta: meta.permute(order)) for view in views]
         shape, walked = merged(views[-1].shape, *views)
         self.add(

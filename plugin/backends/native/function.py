@@ -31,6 +31,10 @@ class Function:
         self._count += 1
         return self._count - 1
 
+    def alias(self, node: fx.Node, number: int) -> None:
+        """Let a node stand for a value that is defined already."""
+        self._values[node] = number
+
     def defer(self, node: fx.Node, compute: Callable[[], int]) -> None:
         """Have `compute` give the node's value, if anything asks for it."""
         self._deferred[node] = compute

@@ -42,7 +42,7 @@ _OURS: dict[str, Callable[..., Any]] = {
     "dot_pairs": fused.dot_pairs,
     "sum_product": fused.sum_product,
     "take_rows": fused.take_rows,
-    "expand_rows": fused.take_rows,
+    "expand_rows": fused.take_rows,  # only read, from older files
     **{each.__name__: each for each in (fused.largest, fused.run_mask, fused.mark, fused.compact)},
     **{
         each.__name__: each

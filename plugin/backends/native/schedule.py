@@ -43,7 +43,7 @@ class Schedule:
     """`order` has the regions and the other nodes, each after what it reads. Constants are in neither.
 
     A program `is_whole` if it may be, and all that is outside its regions is checks on sizes or, with `tensorwise`,
-    operators on whole tensors.
+    operators on whole tensors. With `is_branch`, the types of the inputs and results are no obstacle.
     """
 
     def __init__(
@@ -78,7 +78,9 @@ class Schedule:
             ]
         others = self._outside(graph, regions)
         self.reasons |= {node: "too little would share its native call" for node in others if node in self._native}
-        outside = [node for node in others if not _is_bookkeeping(node)] or obstacles * may_be_whole
+        outside = [node for node in others if not _is_bookkeeping(node)]
+        if may_be_whole and not outside:
+            outside = list(obstacles)
         if may_be_whole and tensorwise:  # arithmetic on sizes may be what keeps the rest in torch
             outside += [node for node in obstacles if not _is_tensorwise(node) and node not in outside]
         self.tensorwise, self.in_torch = (outside, []) if self.is_whole else ([], outside)

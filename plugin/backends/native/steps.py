@@ -48,9 +48,7 @@ class Rows(NamedTuple):
     ids: dict[str, int]  # a "value" or a "constant"
     width: int
     places: int | None
-    columns: (
-        dict[str, int] | None
-    )  # the "first" and how many there are "in_all", if the ids are some columns of a matrix
+    columns: dict[str, int] | None  # if the ids are columns of a matrix: the "first", and how many it has "in_all"
     features: list[Feature]
     skips_bad_ids: bool
     out: Operand

@@ -11,8 +11,8 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from recexport.backends.native import tensorwise  # noqa: F401
-from recexport.backends.native.support import LOWERINGS
+from recexport.backends.native import lower, tensorwise  # noqa: F401
+from recexport.backends.native.registry import LOWERINGS
 from recexport.backends.native.tensorwise.writer import OPERATORS
 from recexport.internals import composite_of, registered_decomposition
 from recexport.ir.builder import Builder, CannotBuild

@@ -20,8 +20,8 @@ from recexport.ops import fused
 aten = torch.ops.aten
 
 
-def reduce(emit: Emitter, kind: str, a: View, b: View | None, dims: Sequence[int], out: View | None = None) -> View:
-    """The "sum", "mean", "amax" or "amin" of `a * b`. Without `out`, the reduced dimensions are kept."""
+def reduce(emit: Emitter, kind: str, a: View, b: View | None, dims: Sequence[int], out: View) -> View:
+    """The "sum", "mean", "amax" or "amin" of `a * b`."""
     b = b or emit.constant(1.0)
     shape = list(torch.broadcast_shapes(a.shape, b.shape))
     others = [dim for dim in range(len(shape)) if dim not in dims]
@@ -30,7 +30,6 @@ def reduce(emit: Emitter, kind: str, a: View, b: View | None, dims: Sequence[int
         emit.reshape(view.expand(shape).transformed(lambda meta: meta.permute(*others, *dims)), [*kept, length])
         for view in (a, b)
     )
-    out = out or emit.scratch([1 if dim in dims else size for dim, size in enumerate(shape)])
     loops, (walked_a, walked_b, walked_out) = merged(kept, a, b, out.transformed(lambda meta: meta.view(kept)))
     step = steps.Reduce(
         kind="sum" if kind == "mean" else kind,
