@@ -16,12 +16,13 @@ from recexport.ir.nodes import argument, dtype_of, is_call, is_tensor, operand, 
 from recexport.ir.patterns import Call, Miss, Replacement, Rules
 from recexport.ir.rows import SOFTMAXES, is_pointwise
 from recexport.ir.tokens import all_if_empty, places_of, run_mask
-from recexport.ir.views import Size, symbolic_dims
+from recexport.ir.views import Size, symbolic_dims, with_rank
 from recexport.ops import fused
 from recexport.ops.formulas import PairFormulas
 from recexport.passes.attention import terms
 from recexport.passes.attention.pairs import VIEWS, PairReader, Roles, is_computable, laid_out
 from recexport.passes.attention.terms import DROWNS_A_SCORE, SCORE, Condition, Operand, Term, apply, number
+from recexport.passes.attention.triangles import compared_positions
 from recexport.passes.canonicalize.products import MATMUL
 
 aten = torch.ops.aten
@@ -165,14 +166,10 @@ def _torchs_own(
         Operand(x, _with(_factor(node, x, own, {}).loops, 2, loops_over(x, [rank_of(x) - 2]))) for x in (key, values)
     )
     logits = apply("mul", SCORE, number(depth**-0.5 if scale is None else scale))
-    if argument(node, "is_causal"):
-        rows, columns = (
-            build.call(aten.arange.default, build.size(shape_of(x)[-2]), device=tensor_of(x).device)
-            for x in (query, key)
-        )
-        mask = build.call(aten.le.Tensor, columns, build.reshape(rows, (*shape_of(rows), 1)))
-    if mask is not None:
-        mask = build.reshape(mask, (1,) * (2 - rank_of(mask)) + shape_of(mask))
+    masks = [] if mask is None else [build.reshape(mask, with_rank(shape_of(mask), 2))]
+    if argument(node, "is_causal"):  # torch's CPU kernel takes a mask as well, and applies both
+        masks.append(compared_positions(build, (shape_of(query)[-2], shape_of(key)[-2]), query, aten.le.Tensor))
+    for mask in masks:
         roles = _with(_factor(node, mask, own, {-2: -2}).loops, 2, loops_over(mask, [rank_of(mask) - 1]))
         term = PairReader(build).term(mask, roles)
         if term.dtype == torch.bool:
