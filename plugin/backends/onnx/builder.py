@@ -139,7 +139,6 @@ class Builder:
 
     def __init__(self) -> None:
         self.graph = ir.Graph([], [], nodes=[], name="main", opset_imports={"": OPSET})
-        self.functions: dict[Any, ir.Function] = {}  # that nodes call, to be inlined
         self.widenings: dict[ir.Value, Value] = {}  # what each lossless cast was given
         self.source: fx.Node  # the call of a torch operator that is being translated
         self._scope = _Scope(self.graph, ChainMap())
@@ -250,7 +249,7 @@ class Builder:
         return self.call(operator, -x, -y)
 
     def node(
-        self, operator: str, inputs: Sequence[Any], dtypes: Sequence[torch.dtype], domain: str = "", **attributes: Any
+        self, operator: str, inputs: Sequence[Any], dtypes: Sequence[torch.dtype], **attributes: Any
     ) -> list[Value]:
         """A node with results of these types."""
         values = [self.vector(x) if isinstance(x, list | tuple) else x for x in inputs]
@@ -261,7 +260,7 @@ class Builder:
         if key not in self._scope.nodes:
             results = self._scope.nodes[key] = [self._value(dtype) for dtype in dtypes]
             outputs, name = [result.raw for result in results], f"{operator}_{self._names}"
-            self._scope.graph.append(ir.node(operator, raws, attributes, domain=domain, outputs=outputs, name=name))
+            self._scope.graph.append(ir.node(operator, raws, attributes, outputs=outputs, name=name))
         return self._scope.nodes[key]
 
     def branch(
@@ -311,7 +310,7 @@ class Builder:
 
 
 def number(x: Value) -> Number:
-    """`x` must have the shape [1]."""
+    """`x`, which must have the shape [1], as a number."""
     return Number(x.op, x.raw, x.dtype, (1,))
 
 

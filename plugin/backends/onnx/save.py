@@ -62,19 +62,9 @@ def _built(graph: Graph, schema: Schema) -> ir.Model:
 
 
 def assembled(op: Builder, metadata: dict[str, str]) -> ir.Model:
-    """The finished graph as a model, without functions or unused nodes, and with a name of its own for everything."""
-    model = ir.Model(
-        op.graph,
-        ir_version=_IR_VERSION,
-        producer_name="recexport",
-        functions=list(op.functions.values()),
-        metadata_props=metadata,
-    )
-    if model.functions:
-        passes.InlinePass()(model)
+    """The finished graph as a model, without unused nodes, and with a name of its own for everything."""
+    model = ir.Model(op.graph, ir_version=_IR_VERSION, producer_name="recexport", metadata_props=metadata)
     passes.RemoveUnusedNodesPass()(model)
-    for domain in set(model.opset_imports) - {""}:
-        del model.opset_imports[domain]
     for graph in model.graphs():
         for name in [name for name, held in graph.initializers.items() if not held.uses()]:
             del graph.initializers[name]
@@ -89,7 +79,7 @@ def assembled(op: Builder, metadata: dict[str, str]) -> ir.Model:
 
 
 def _try_loading(model: onnx.ModelProto, weights: dict[str, Weight]) -> None:
-    """With inputs in place of the large weights, so that none is copied."""
+    """Raise unless ONNX Runtime loads the model. Inputs stand in for the large weights, so that none is copied."""
     trial = onnx.ModelProto()
     trial.CopyFrom(model)
     for name, weight in weights.items():
@@ -104,7 +94,7 @@ def _try_loading(model: onnx.ModelProto, weights: dict[str, Weight]) -> None:
 
 
 def save_onnx(graph: Graph, schema: Schema, path: PathLike) -> None:
-    """`graph` must be portable."""
+    """Write a portable graph as an ONNX file."""
     graph = graph.copy()
     fold_constants(graph)
     _without_complex_weights(graph)

@@ -13,7 +13,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 
 def promoted(op: Builder, *operands: Operand, dtype: torch.dtype | None = None) -> list[Value]:
-    """In the result's type, widened. As in torch's kernels, a number is not first rounded to a narrow float."""
+    """The operands in the result's type, widened. As in torch, a number is not first rounded to a narrow float."""
     dtype = dtype or op.dtype
     direct = widened(dtype) if dtype.is_floating_point else dtype
     return [op.tensor(x, dtype if is_tensor(x) else direct).wide() for x in operands]
@@ -135,7 +135,8 @@ def power(op: Builder, base: Operand, exponent: Operand) -> Value:
     return result
 
 
-def _plain(name: str) -> Callable[..., Value]:
+def in_result_type(name: str) -> Callable[..., Value]:
+    """A translation that calls this ONNX operator on the promoted operands."""
     return lambda op, *operands: op.call(name, *promoted(op, *operands))
 
 
@@ -143,10 +144,10 @@ def _rounding(rounded: Callable[[Builder, Value], Value]) -> Callable[[Builder, 
     return lambda op, x: rounded(op, x.wide()) if x.dtype.is_floating_point else x
 
 
-translates(aten.neg, prims.neg)(_plain("Neg"))
-translates(aten.abs, prims.abs)(_plain("Abs"))
-translates(aten.maximum, aten.max.other, aten.clamp_min, prims.maximum)(_plain("Max"))
-translates(aten.minimum, aten.min.other, aten.clamp_max, prims.minimum)(_plain("Min"))
+translates(aten.neg, prims.neg)(in_result_type("Neg"))
+translates(aten.abs, prims.abs)(in_result_type("Abs"))
+translates(aten.maximum, aten.max.other, aten.clamp_min, prims.maximum)(in_result_type("Max"))
+translates(aten.minimum, aten.min.other, aten.clamp_max, prims.minimum)(in_result_type("Min"))
 translates(aten.floor, prims.floor)(_rounding(lambda op, x: op.Floor(x)))
 translates(aten.ceil, prims.ceil)(_rounding(lambda op, x: op.Ceil(x)))
 translates(aten.round, prims.round)(_rounding(lambda op, x: op.Round(x)))
@@ -161,7 +162,7 @@ def _(op: Builder, x: Value, *, decimals: int) -> Value:
 
 @translates(aten.sign, aten.sgn, prims.sign)
 def _(op: Builder, x: Value) -> Value:
-    """That of NaN is 0."""
+    """The sign of NaN is 0."""
     x = x.wide()
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 

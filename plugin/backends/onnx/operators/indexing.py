@@ -99,7 +99,7 @@ def _(op: Builder, x: Value, mask: Value, source: Value) -> Value:
 
 
 def _wrapped(op: Builder, index: Value, size: Size) -> Value:
-    """From the start. One that is out of range must not reach into the next row."""
+    """`index` counted from the start. It is checked, since one that is out of range would reach into the next row."""
     index, limit = index.to(torch.int64), op.tensor(size, torch.int64)
     op.check((index >= -limit) & (index < limit), "an index is out of range")
     return op.Mod(index, op.Max(limit, 1))

@@ -48,10 +48,6 @@ def _floor_division(op: Builder, x: Value, y: Value) -> Value:
     return (x - op.Mod(x, y)) / y
 
 
-def _in_result_type(name: str) -> Callable[..., Value]:
-    return lambda op, *operands: op.call(name, *arithmetic.promoted(op, *operands))
-
-
 def _as_float(name: str) -> Callable[[Builder, Value], Value]:
     return lambda op, x: op.call(name, x) if x.dtype.is_floating_point else x
 
@@ -66,15 +62,15 @@ _OPERATORS: dict[Any, Callable[..., Value]] = {
     operator.pow: arithmetic.power,
     operator.lshift: arithmetic.left_shift,
     operator.rshift: arithmetic.right_shift,
-    operator.neg: _in_result_type("Neg"),
-    operator.abs: _in_result_type("Abs"),
+    operator.neg: arithmetic.in_result_type("Neg"),
+    operator.abs: arithmetic.in_result_type("Abs"),
     operator.and_: functools.partial(arithmetic.bitwise, "And"),
     operator.or_: functools.partial(arithmetic.bitwise, "Or"),
     operator.xor: functools.partial(arithmetic.bitwise, "Xor"),
     **dict.fromkeys([operator.not_, torch.sym_not], functools.partial(arithmetic.bitwise, "Not")),
     **dict.fromkeys([operator.pos, torch.sym_float, torch.sym_int, math.trunc], lambda op, x: x),
-    **dict.fromkeys([max, torch.sym_max], _in_result_type("Max")),
-    **dict.fromkeys([min, torch.sym_min], _in_result_type("Min")),
+    **dict.fromkeys([max, torch.sym_max], arithmetic.in_result_type("Max")),
+    **dict.fromkeys([min, torch.sym_min], arithmetic.in_result_type("Min")),
     torch.sym_ite: arithmetic.where,
     math.floor: _as_float("Floor"),
     math.ceil: _as_float("Ceil"),

@@ -65,7 +65,7 @@ def _(op: Builder, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
 
 
 def _variance(op: Builder, x: Value, dims: Dims, correction: float | None, keepdim: bool) -> tuple[Value, Value]:
-    """And the mean. In float64, as torch computes them."""
+    """The variance and the mean, in float64 as torch computes them."""
     x, axes = x.to(torch.float64), _axes(x, dims)
     deviations = x - _mean(op, x, axes, True)
     freedom = op.Max(_count(op, x, axes, x.dtype) - (1 if correction is None else correction), 0)
