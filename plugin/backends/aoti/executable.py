@@ -66,7 +66,7 @@ def _on_device(graph: Graph, device: str | None) -> Graph:
 
 
 def _standalone(graph: Graph, precision: str) -> Graph:
-    """For a portable program, which has no other back end around it to cast it and to read its checks."""
+    """A copy in this precision, with its assertions on the CPU. A portable program has no stage to see to either."""
     if precision == "int8":
         raise ExportError("precision='int8' is for dense='native', on the CPU", hint="use 'fp16' or 'bf16' here")
     graph = graph.copy()
@@ -105,7 +105,7 @@ def _with_attributes(graph: Graph) -> tuple[fx.GraphModule, dict[str, str]]:
 
 
 def _compile(graph: Graph, device: torch.device, schema: Schema | None) -> dict[str, bytes]:
-    """A stage has no `schema`."""
+    """The records of a compiled graph. Its inputs are checked against `schema`, or for a stage against the trace."""
     graph = with_scans(graph).copy()
     notes = run_passes(graph, [sum_bags, pack_linears])
     derivation = split_constants(graph)
@@ -142,7 +142,7 @@ def _compile(graph: Graph, device: torch.device, schema: Schema | None) -> dict[
 
 
 class AotiExecutable(Executable):
-    """Unless `settings.portable`, the caller has given `graph` its precision."""
+    """A graph as one AOTInductor library. It applies `settings.precision` only to a portable program."""
 
     @classmethod
     def compile(cls, job: Job) -> Executable:

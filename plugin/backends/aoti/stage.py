@@ -29,7 +29,7 @@ _KERNELS = "kernels.sha256"
 
 
 def _kernels_digest() -> bytes:
-    """Saved code reads descriptors as the release that compiled it wrote them."""
+    """A hash of the code that lays descriptors out. A saved library can read only those of its own release."""
     files = (
         resources.files("recexport.ops.gpu") / "descriptor.py",
         resources.files("recexport.backends.aoti.gpu") / "lookups.py",

@@ -61,7 +61,10 @@ def _is_bucketed_bias(node: fx.Node) -> bool:
 
 
 def _check_indices(graph: Graph, late_ones_too: bool, safe: set[fx.Node]) -> bool:
-    """Returns whether it added a check that the stages of format version 1 lacked."""
+    """Check the indices that the batch gives before any product, and with `late_ones_too` all that may be bad.
+
+    Returns whether it added a check that the stages of format version 1 lacked.
+    """
     late = _descendants(graph, filter(is_matmul, graph.nodes))
     from_batch, is_newer = _descendants(graph, graph.inputs), False
     known = constants(graph)

@@ -92,8 +92,9 @@ def replace_index(node: fx.Node, dim: int, new: fx.Node) -> None:
         indices, old = list(given["indices"]), dict(indices_of(node))
         places = [at for at, index in enumerate(indices) if index in old.values()]
         indices[dict(zip(old, places))[dim]] = new
-        return node.update_arg(1, indices)
-    return node.update_arg(list(given).index(_OTHERS.get(name, "index")), new)
+        node.update_arg(1, indices)
+    else:
+        node.update_arg(list(given).index(_OTHERS.get(name, "index")), new)
 
 
 def _known_size(graph: Graph, node: fx.Node, dim: int, early: set[fx.Node]) -> int | fx.Node:
@@ -109,7 +110,7 @@ def _known_size(graph: Graph, node: fx.Node, dim: int, early: set[fx.Node]) -> i
 
 
 def refuse_an_empty_source(graph: Graph, node: fx.Node, dim: int, index: fx.Node, early: set[fx.Node]) -> bool:
-    """No index is harmless there, so the host must know before a launch. Returns whether that can happen."""
+    """Assert on the host that no index is into an empty tensor, where none is harmless. Returns whether it had to."""
     if statically_known_true(index_range(node, dim)[1] >= 1):
         return False
     size = _known_size(graph, node, dim, early)

@@ -22,11 +22,8 @@ def retraced(graph: Graph, sizes: Sizes, *, nonempty: bool = False) -> Graph:
     for node in graph.calls(aten.view.default, aten._unsafe_view.default):
         node.target = aten.reshape.default
     for node in graph.calls(aten.slice.Tensor):
-        if (
-            argument(node, "start"),
-            argument(node, "end"),
-            argument(node, "step"),
-        ) == _WHOLE:  # each would be a layer of an engine
+        # A slice of everything would still be a layer of an engine.
+        if tuple(argument(node, name) for name in ("start", "end", "step")) == _WHOLE:
             node.replace_all_uses_with(node.all_input_nodes[0])
     graph.prune()
 

@@ -45,7 +45,7 @@ def _cast(graph: Graph, user: fx.Node, dtype: torch.dtype, node: fx.Node) -> fx.
 
 
 def _chosen(graph: Graph, where: fx.Node) -> fx.Node:
-    """The converter would choose in int32, which wraps a timestamp."""
+    """An int64 `where` as arithmetic. The converter would choose in int32, which wraps a timestamp."""
     mask, yes, no = where.args
     call = functools.partial(graph.call, where)
     taken = call(aten._to_copy.default, mask, dtype=torch.int64)
@@ -53,7 +53,7 @@ def _chosen(graph: Graph, where: fx.Node) -> fx.Node:
 
 
 def _by_floor_division(graph: Graph, node: fx.Node) -> fx.Node | None:
-    """Of the divisions of integers, only this one's converter stays clear of floats."""
+    """A rounded division or a remainder of integers by `floor_divide`, whose converter alone avoids floats."""
     call = functools.partial(graph.call, node)
     if node.kwargs.get("rounding_mode") == "floor":
         return call(aten.floor_divide.default, *node.args)
