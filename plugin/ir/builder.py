@@ -1,6 +1,7 @@
 """Writing the replacement for a node: calls in their canonical form, each of which the graph holds only once."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 
@@ -145,11 +146,19 @@ class Builder:
             self._sizes[size] = self._computed(size)
         return self._sizes[size]
 
+    def times(self, *sizes: fx.Node | int) -> fx.Node | int:
+        """The product of sizes that are arguments. `size` cannot build one that sympy has expanded, such as 4*n + 4."""
+        fixed = math.prod(size for size in sizes if isinstance(size, int))
+        if not (varying := [size for size in sizes if isinstance(size, fx.Node)]):
+            return fixed
+        product = functools.reduce(functools.partial(self.call, operator.mul), varying)
+        return product if fixed == 1 else self.call(operator.mul, product, fixed)
+
     def _computed(self, size: sympy.Expr) -> fx.Node:
         if size.is_Mul and all(factor.is_integer for factor in size.args):
-            first, *others = map(self.size, reversed(size.args))
-            assert isinstance(first, fx.Node)
-            return functools.reduce(functools.partial(self.call, operator.mul), others, first)
+            product = self.times(*map(self.size, reversed(size.args)))
+            assert isinstance(product, fx.Node)
+            return product
         for node in self.graph.module.graph.nodes:
             if node is self.before:
                 break

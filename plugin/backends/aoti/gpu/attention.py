@@ -7,7 +7,6 @@ from recexport.backends.devices import CPU, on_device
 from recexport.ir.builder import Builder
 from recexport.ir.graph import Graph
 from recexport.ir.layouts import layouts_kept
-from recexport.ir.loops import product
 from recexport.ir.nodes import argument, arguments, is_call, operand, outputs_of, retarget, shape_of, tensor_of
 from recexport.ops import fused
 from recexport.ops.formulas import PairFormulas
@@ -15,6 +14,7 @@ from recexport.ops.gpu.formulas import MOST_DEPTH, Form, has_kernel
 from recexport.passes.attention.fuse import fuse_attention
 from recexport.passes.attention.triangles import compare_positions
 from recexport.passes.for_tracing import unsqueeze_again
+from recexport.passes.narrow_matmuls import is_matmul
 from recexport.passes.pipeline import canonicalize
 from recexport.passes.runner import PassStage, Runner
 
@@ -28,8 +28,8 @@ def _has_kernel(node: fx.Node) -> bool:
 
 
 def _places_without_waiting(build: Builder, mask: fx.Node) -> fx.Node:
-    """Where the mask is true, and then its size for as many places as it is not."""
-    size, device = build.size(product(shape_of(mask))), tensor_of(mask).device
+    """The places where the mask is true, padded with its size, so that the host need not read their count."""
+    size, device = build.times(*map(build.size, shape_of(mask))), tensor_of(mask).device
     flat, every = build.call(aten.reshape.default, mask, [size]), build.call(aten.arange.default, size, device=device)
     found = build.call(aten.cumsum.default, flat, 0)
     # Each place goes somewhere else, so that the scatter has one result: the true ones from the front, others the back.
@@ -54,15 +54,20 @@ def as_kernel(node: fx.Node, precision: str) -> None:
 
 
 def with_attention(graph: Graph, precision: str) -> tuple[Graph, list[str]]:
-    """The graph itself, unless it has attention and the kernel can compute all of that. Also lines for `explain()`."""
+    """A copy whose attention is our kernel's, and lines for `explain()`.
+
+    It is the graph itself if that has no attention, or any that the kernel cannot compute.
+    """
+    if not any(map(is_matmul, graph.nodes)):
+        return graph, []
     runner = Runner(on_device(graph.copy(), CPU))
     with layouts_kept(runner.graph):
         canonicalize(runner)
         runner.run(compare_positions)
         count = runner.run(fuse_attention, _STAGE)
-    calls = list(runner.graph.calls(fused.attention))
     if not count:
         return graph, []
+    calls = list(runner.graph.calls(fused.attention))
     if not all(map(_has_kernel, calls)):
         return graph, [f"Attention is Inductor's: a head is deeper than {MOST_DEPTH}, or the kernel lacks a function"]
     build = Builder(runner.graph)
