@@ -1,7 +1,6 @@
 """A stage's lookups as launches: one for each batch's lengths, and one for all that read a batch in the same way."""
 
 import itertools
-import math
 import operator
 import struct
 from collections.abc import Hashable, Iterator, Sequence
@@ -31,6 +30,7 @@ from recexport.ir.nodes import (
 )
 from recexport.ops.checks import BAD_LOOKUP
 from recexport.ops.gpu.descriptor import Descriptor, Read
+from recexport.passes.canonicalize.drop_repeated_checks import drop_repeated_checks
 
 aten, ops, kernels = torch.ops.aten, torch.ops.recexport, torch.ops.recexport_gpu
 _BY_SAMPLE = (ops.pooled_lookup.default, ops.padded_lookup.default, ops.single_lookup.default)
@@ -47,14 +47,13 @@ def _written(node: fx.Node) -> list[Read]:
     return _reads(node) if (feature := argument(node, "feature")) is None else [_reads(node)[feature]]
 
 
-def _batch_of(node: fx.Node) -> Batch:
-    """With the lengths as they came, since the scan checks them."""
+def _read_unchecked_lengths(node: fx.Node) -> None:
+    """Make `node` read the lengths as they came. The scan checks those, and one scan then serves it and their check."""
     batch = Batch.of(node)
     if batch.lengths and is_call(batch.lengths, ops.checked_lengths.default):
         checked = Batch.of(batch.lengths)
         if shape_of(checked.ids) == shape_of(batch.ids) and checked.strides is batch.strides:
-            return batch._replace(lengths=checked.lengths)
-    return batch
+            node.replace_input_with(batch.lengths, operand(batch.lengths, "lengths"))
 
 
 def _has_kernel(graph: Graph, node: fx.Node) -> bool:
@@ -71,7 +70,7 @@ def _kind(node: fx.Node) -> Hashable:
     if not is_call(node, *_BY_SAMPLE):
         return node
     form = (repr(argument(node, name)) for name in ("width", "padding"))
-    return node.target, _batch_of(node), argument(node, "weights"), dtype_of(node), *form
+    return node.target, Batch.of(node), argument(node, "weights"), dtype_of(node), *form
 
 
 def _side_by_side(members: Sequence[fx.Node]) -> Iterator[tuple[fx.Node | None, list[fx.Node]]]:
@@ -101,13 +100,6 @@ class _Launches:
         size = shape_of(x)[dim]
         return size if isinstance(size, int) else self._call(aten.sym_size.int, x, dim % rank_of(x))
 
-    def _times(self, *sizes: fx.Node | int) -> fx.Node | int:
-        product: fx.Node | int = math.prod(size for size in sizes if isinstance(size, int))
-        for size in sizes:
-            if isinstance(size, fx.Node):
-                product = self._call(operator.mul, size, product)
-        return product
-
     def _index(self, batch: Batch) -> fx.Node:
         if (key := (shape_of(batch.ids), *batch[1:])) not in self._indexes:
             scanned = self._call(kernels.scan.default, *batch[1:], self._size(batch.ids, 0))
@@ -134,12 +126,12 @@ class _Launches:
 
     def _by_sample(self, members: Sequence[fx.Node]) -> None:
         first, results = members[0], list(_side_by_side(members))
-        batch, length = _batch_of(first), argument(first, "width")
+        batch, length = Batch.of(first), argument(first, "width")
         pieces, described = self._described([[r for n in run for r in _written(n)] for _, run in results], members)
         assert batch.lengths is not None
         samples = self._size(batch.inverse or batch.lengths, -1)
         leading = [samples] if length is None else [samples, length]
-        ends = [self._times(*leading, end) for end in itertools.accumulate(described.widths, initial=0)]
+        ends = [self._build.times(*leading, end) for end in itertools.accumulate(described.widths, initial=0)]
         given = pieces, list(described.variant), ends[-1], dtype_of(first), batch.ids, self._index(batch), batch.inverse
         if is_call(first, ops.pooled_lookup.default):
             out = self._launch(kernels.pool.default, *given, samples, argument(first, "weights"))
@@ -149,7 +141,7 @@ class _Launches:
         for (cat, run), start, width in zip(results, ends, described.widths):
             part = out
             if len(results) > 1:
-                part = self._call(aten.narrow.default, out, 0, start, self._times(*leading, width))
+                part = self._call(aten.narrow.default, out, 0, start, self._build.times(*leading, width))
             part = self._call(aten.view.default, part, [*leading, width])
             if cat is None:
                 run[0].replace_all_uses_with(part)
@@ -161,12 +153,12 @@ class _Launches:
     def _rows(self, node: fx.Node) -> None:
         (pieces, described), ids = self._described([_reads(node)], [node]), operand(node, "ids")
         shape = [*(self._size(ids, dim) for dim in range(rank_of(ids))), *described.widths]
-        given = pieces, list(described.variant), self._times(*shape), dtype_of(node), ids
+        given = pieces, list(described.variant), self._build.times(*shape), dtype_of(node), ids
         node.replace_all_uses_with(self._call(aten.view.default, self._launch(kernels.gather.default, *given), shape))
 
     def _sequences(self, node: fx.Node) -> None:
         """The node stays, since it names the counts of ids."""
-        batch, reads, used = _batch_of(node), _reads(node), outputs_of(node)
+        batch, reads, used = Batch.of(node), _reads(node), outputs_of(node)
         pieces, described = self._described([[read] * (at in used) for at, read in enumerate(reads)], [node])
         index, keys, dtype = self._index(batch), [read.key for read in reads], Lookup.of(node).layout.dtype
         given = self._word, pieces, list(described.variant), dtype, batch.ids, index, keys, described.widths
@@ -175,11 +167,11 @@ class _Launches:
         self._word = self._graph.call(node.next, operator.getitem, node, len(reads))
 
     def _lengths(self, node: fx.Node) -> None:
-        batch, key = _batch_of(node), argument(node, "key")
+        batch, key = Batch.of(node), argument(node, "key")
         assert batch.lengths is not None
         source = batch.lengths if key is None else batch.inverse or batch.lengths
         shape = [self._size(source, dim) for dim in (range(rank_of(source)) if key is None else [-1])]
-        given = self._index(batch), None if key is None else batch.inverse, key or 0, self._times(*shape)
+        given = self._index(batch), None if key is None else batch.inverse, key or 0, self._build.times(*shape)
         found = self._launch(kernels.lengths.default, *given, dtype_of(node))
         node.replace_all_uses_with(self._call(aten.view.default, found, shape))
         self._graph.module.graph.erase_node(node)
@@ -213,22 +205,17 @@ def read_counts_at_once(graph: Graph) -> None:
 
 
 def launch_lookups(graph: Graph) -> dict[str, Descriptor]:
-    """Returns the weights that it adds, which hold addresses. The graph no longer has the tables that those describe.
+    """Replace lookups by launches, and their tables by weights that hold addresses. Returns those weights' descriptors.
 
     A lookup stays if its ids are constant, or its table is computed.
     """
+    drop_repeated_checks(graph)
     known, groups = constants(graph), dict[Hashable, list[fx.Node]]()
     lookups = [node for node in graph.lookups() if node not in known and _has_kernel(graph, node)]
     for node in graph.nodes:
         if node in lookups or is_call(node, ops.key_lengths.default, ops.checked_lengths.default):
+            _read_unchecked_lengths(node)
             groups.setdefault(_kind(node), []).append(node)
-    # A check of lengths that only these read is the scan's work.
-    for check in graph.calls(ops.checked_lengths.default):
-        same = (user in lookups and _batch_of(user) == Batch.of(check) for user in check.users)
-        if check.users and all(same):
-            check.replace_all_uses_with(operand(check, "lengths"))
-            graph.module.graph.erase_node(check)
-            del groups[check]
     launches = _Launches(graph)
     for members in groups.values():
         launches.add(members)
