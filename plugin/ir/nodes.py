@@ -3,6 +3,7 @@
 import functools
 import inspect
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, TypeGuard
 
@@ -123,6 +124,17 @@ def parts_of(cat: fx.Node) -> list[fx.Node]:
 
 def cat_dim(cat: fx.Node) -> int:
     return argument(cat, "dim") % rank_of(cat)
+
+
+def has_uniform_parts(cat: fx.Node) -> bool:
+    """Whether each part has the result's type and rank. torch also promotes types, and skips parts of shape [0]."""
+    return all((dtype_of(part), rank_of(part)) == (dtype_of(cat), rank_of(cat)) for part in parts_of(cat))
+
+
+def is_whole_slice(node: fx.Node) -> bool:
+    """Whether a slice is `[:]`, and so takes everything whatever the size."""
+    given = arguments(node)
+    return given["start"] in (0, None) and given["end"] in (sys.maxsize, None) and given["step"] == 1
 
 
 def outputs_of(node: fx.Node) -> dict[int, fx.Node]:

@@ -44,6 +44,11 @@ def inverse_of(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
+def spans_of(widths: Iterable[Size]) -> list[tuple[int, int]]:
+    """The start and the stop of each of these fixed widths, laid end to end."""
+    return list(itertools.pairwise(itertools.accumulate(map(int, widths), initial=0)))
+
+
 def reshaped_part(part: Shape, whole: Shape, target: Shape) -> Shape | None:
     """`part` broadcasts to `whole`. This is the shape that it needs once `whole` is reshaped to `target`.
 

@@ -97,6 +97,12 @@ def foldable(graph: Graph) -> set[fx.Node]:
     return found
 
 
+def copyable(graph: Graph) -> set[fx.Node]:
+    """The constants that a pass may store again in another arrangement: the foldable ones, but for tables."""
+    tables = table_weights(graph)
+    return {node for node in foldable(graph) if base_of(node) not in tables}
+
+
 def _stored(graph: Graph, node: fx.Node) -> fx.Node:
     """A contiguous form of `node`, from which its users then get it with the strides that they expect."""
     if tensor_of(node).is_contiguous():

@@ -3,7 +3,6 @@
 Most are defined that way in torch, so a spelling needs no rule here unless torch gives it a kernel of its own.
 """
 
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -29,7 +28,7 @@ from recexport.ir.nodes import (
 )
 from recexport.ir.patterns import Call, Replacement, Rules
 from recexport.ir.rows import FILLS, REDUCTIONS, SOFTMAXES, is_pointwise_operator, permutation
-from recexport.ir.views import Size, with_rank
+from recexport.ir.views import Size, spans_of, with_rank
 
 aten = torch.ops.aten
 decompose = Rules("decompose", "Wrote operators in terms of a few primitives.")
@@ -130,8 +129,7 @@ def _split(build: Builder, node: fx.Node, x: fx.Node, _: object, dim: int) -> Re
     sizes = [expression_of(part.shape[dim]) for part in value(node)]
     if not all(isinstance(size, int) for size in (*sizes, shape_of(x)[dim])):
         return None
-    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [build.slice(x, dim % rank_of(x), start, stop) for start, stop in bounds]
+    return [build.slice(x, dim % rank_of(x), *span) for span in spans_of(sizes)]
 
 
 @decompose.rule(Call(aten.unbind.int, "x", "dim"))

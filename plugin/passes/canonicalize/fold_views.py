@@ -1,12 +1,10 @@
 """One form for each way of looking at a tensor: at most a reshape, a permutation and a reshape."""
 
-import sys
-
 import torch
 from torch import fx
 
 from recexport.ir.builder import Builder
-from recexport.ir.nodes import argument, dtype_of, is_call, operand, rank_of, shape_of
+from recexport.ir.nodes import argument, dtype_of, is_call, is_whole_slice, operand, rank_of, shape_of
 from recexport.ir.patterns import Call, Replacement, Rules
 from recexport.ir.rows import REDUCTIONS, permutation, reduced_dims
 from recexport.ir.views import Rearrangement, squeezed
@@ -51,8 +49,7 @@ def fixed_range(node: fx.Node) -> tuple[int, int, int] | None:
 @fold_views.rule(Call(aten.slice.Tensor, "x"))
 def _slice(build: Builder, node: fx.Node, x: fx.Node) -> Replacement:
     if (found := fixed_range(node)) is None:
-        is_whole = argument(node, "start") in (0, None) and argument(node, "end") in (sys.maxsize, None)
-        return x if is_whole and argument(node, "step") == 1 else None
+        return x if is_whole_slice(node) else None
     dim, start, stop = found
     if is_call(x, aten.slice.Tensor) and (outer := fixed_range(x)) and outer[0] == dim:
         x, start, stop = operand(x), outer[1] + start, outer[1] + stop

@@ -6,19 +6,15 @@ import torch
 from torch import fx
 
 from recexport.ir.builder import Builder
-from recexport.ir.nodes import Shape, dtype_of, rank_of, shape_of, tensor_of
+from recexport.ir.nodes import dtype_of, rank_of, shape_of
 from recexport.ir.patterns import Call, Replacement, Rules
 from recexport.ir.rows import permutation
+from recexport.ir.tokens import numbered
 from recexport.ir.views import symbolic_dims
 
 aten = torch.ops.aten
 indexing = Rules("indexing", "Wrote indexing by fixed indices as one selection.")
 _MOST_PLACES = 1 << 20
-
-
-def _places(build: Builder, x: fx.Node, shape: Shape) -> fx.Node:
-    """The number of each place in a block of `x`. Indexing it wraps negative indices, and refuses wrong ones."""
-    return build.reshape(build.call(aten.arange.default, math.prod(shape), device=tensor_of(x).device), shape)
 
 
 @indexing.rule(Call(aten.index.Tensor, "x", "indices"))
@@ -55,11 +51,10 @@ def _fixed_indices(build: Builder, node: fx.Node, x: fx.Node, indices: list[fx.N
         return None
     if any(dtype_of(index) not in (torch.int32, torch.int64) for index in given):
         return None
-    places = build.call(aten.index.Tensor, _places(build, x, block), given)
-    flat, places = (
-        build.reshape(x, (*before, math.prod(block), *after)),
-        build.reshape(places, [math.prod(shape_of(places))]),
-    )
+    # Indexing the block's numbers wraps negative indices, and refuses wrong ones.
+    places = build.call(aten.index.Tensor, numbered(build, block, x), given)
+    flat = build.reshape(x, (*before, math.prod(block), *after))
+    places = build.reshape(places, [math.prod(shape_of(places))])
     return build.reshape(build.call(aten.index_select.default, flat, len(before), places), shape_of(node))
 
 
@@ -85,11 +80,10 @@ def _before_a_permutation(
     ):
         return None
     first, own = min(block), shape_of(x)
-    if shape_of(flat) != (*sizes[:dim], math.prod(sizes[dim : dim + count]), *sizes[dim + count :]) or symbolic_dims(
-        own[first : first + count]
-    ):
+    flattened = (*sizes[:dim], math.prod(sizes[dim : dim + count]), *sizes[dim + count :])
+    if shape_of(flat) != flattened or symbolic_dims(own[first : first + count]):
         return None
-    places = build.permute(_places(build, x, own[first : first + count]), [each - first for each in block])
+    places = build.permute(numbered(build, own[first : first + count], x), [each - first for each in block])
     places = build.call(aten.index_select.default, build.reshape(places, [shape_of(flat)[dim]]), 0, index)
     picked = build.reshape(x, (*own[:first], shape_of(flat)[dim], *own[first + count :]))
     rest = [each if each < first else each - count + 1 for each in order[:dim] + order[dim + count :]]

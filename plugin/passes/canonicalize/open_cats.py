@@ -6,17 +6,13 @@ import torch
 from torch import fx
 
 from recexport.ir.builder import Builder
-from recexport.ir.nodes import cat_dim, dtype_of, is_call, operand, parts_of, rank_of, shape_of
+from recexport.ir.nodes import cat_dim, dtype_of, has_uniform_parts, is_call, operand, parts_of, rank_of, shape_of
 from recexport.ir.patterns import Call, Replacement, Rules
 from recexport.passes.canonicalize.fold_views import fixed_range
 
 aten = torch.ops.aten
 open_cats = Rules("open_cats", "Read the parts of a concatenation where they are.")
 _REPEATS_FOR_A_BROADCAST = 3
-
-
-def _is_plain(cat: fx.Node) -> bool:
-    return all((dtype_of(part), rank_of(part)) == (dtype_of(cat), rank_of(cat)) for part in parts_of(cat))
 
 
 @open_cats.rule(Call(aten.cat.default, "parts"))
@@ -27,7 +23,7 @@ def _flatten(build: Builder, node: fx.Node, parts: list[fx.Node]) -> Replacement
         # One that others read as a whole is built anyway.
         is_nested = is_call(part, aten.cat.default) and cat_dim(part) == dim and len(part.users) == 1
         if rank_of(part) == rank_of(node) and shape_of(part)[dim] != 0:
-            flat += parts_of(part) if is_nested and _is_plain(part) and part not in build.unranked else [part]
+            flat += parts_of(part) if is_nested and has_uniform_parts(part) and part not in build.unranked else [part]
     return build.cat([build.cast(part, dtype_of(node)) for part in flat], dim) if flat else None
 
 
@@ -57,7 +53,7 @@ def _stacked_rows(build: Builder, node: fx.Node, parts: list[fx.Node]) -> Replac
             return False
         return shape_of(operand(part))[:-1] == shape_of(node)[:dim]
 
-    fits = 0 < dim < rank_of(node) - 1 and _is_plain(node) and all(map(is_opened, parts))
+    fits = 0 < dim < rank_of(node) - 1 and has_uniform_parts(node) and all(map(is_opened, parts))
     return build.reshape(_along_the_last(build, node), shape_of(node)) if fits else None
 
 
@@ -65,12 +61,12 @@ def _stacked_rows(build: Builder, node: fx.Node, parts: list[fx.Node]) -> Replac
 def _flattened(build: Builder, node: fx.Node, joined: fx.Node) -> Replacement:
     dim = cat_dim(joined)
     fits = 0 < dim < rank_of(joined) - 1 and shape_of(node)[:-1] == shape_of(joined)[:dim]
-    return _along_the_last(build, joined) if fits and _is_plain(joined) else None
+    return _along_the_last(build, joined) if fits and has_uniform_parts(joined) else None
 
 
 def _part_that_holds(joined: fx.Node, dim: int, start: int, stop: int) -> tuple[fx.Node, int] | None:
     """The part that holds this range of a concatenation, and where the range starts in it."""
-    for part in parts_of(joined) if dim == cat_dim(joined) and _is_plain(joined) else ():
+    for part in parts_of(joined) if dim == cat_dim(joined) and has_uniform_parts(joined) else ():
         width = shape_of(part)[dim]
         if start >= 0 and stop <= width:
             return part, start

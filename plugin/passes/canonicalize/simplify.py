@@ -1,14 +1,22 @@
 """Remove calls that give back what they were given, strides included. The rest of the graph stays as it was traced."""
 
-import sys
-
 import torch
 from torch import fx
 
 from recexport.internals import expression_of
 from recexport.ir.graph import Graph
 from recexport.ir.layouts import is_alias, of_unknown_rank
-from recexport.ir.nodes import RESHAPES, argument, is_call, operand, parts_of, rank_of, shape_of, tensor_of
+from recexport.ir.nodes import (
+    RESHAPES,
+    argument,
+    is_call,
+    is_whole_slice,
+    operand,
+    parts_of,
+    rank_of,
+    shape_of,
+    tensor_of,
+)
 
 aten = torch.ops.aten
 _COPIES = (aten.clone.default, aten.lift_fresh_copy.default, aten._to_copy.default)
@@ -28,8 +36,7 @@ def _source(node: fx.Node) -> fx.Node | None:
         first, *others = parts_of(node)
         return first if not others and _interchangeable(node, first) else None
     if is_call(node, aten.slice.Tensor):
-        start, end, step = argument(node, "start"), argument(node, "end"), argument(node, "step")
-        return operand(node) if start in (0, None) and end in (sys.maxsize, None) and step == 1 else None
+        return operand(node) if is_whole_slice(node) else None
     if is_call(node, aten.permute.default):
         return operand(node) if argument(node, "dims") == list(range(rank_of(node))) else None
     if is_call(node, *_MAYBE_IDENTITIES):

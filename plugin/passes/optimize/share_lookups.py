@@ -1,6 +1,5 @@
 """In a variable batch, features that repeat together are looked up once for each distinct sample."""
 
-import itertools
 import operator
 from collections.abc import Mapping, Sequence
 
@@ -12,6 +11,7 @@ from recexport.ir.graph import Graph
 from recexport.ir.lookups import BY_SAMPLE, Batch, Lookup
 from recexport.ir.nodes import argument, arguments, is_call
 from recexport.ir.patterns import Call
+from recexport.ir.views import spans_of
 
 aten, ops = torch.ops.aten, torch.ops.recexport
 MOST_GROUPS = 4  # each costs a search for its distinct samples
@@ -49,8 +49,8 @@ def _shared(build: Builder, node: fx.Node, groups: Sequence[Sequence[int]]) -> f
     for group in dict.fromkeys(own):
         members = [index for index, theirs in enumerate(own) if theirs == group]
         part = _looked_up(build, node, group, layout=layout.only(members).dumps())
-        bounds = itertools.pairwise(itertools.accumulate((layout.dims[index] for index in members), initial=0))
-        columns |= {index: build.slice(part, 1, *span) for index, span in zip(members, bounds)}
+        spans = spans_of(layout.dims[index] for index in members)
+        columns |= {index: build.slice(part, 1, *span) for index, span in zip(members, spans)}
     return build.cat([columns[index] for index in range(len(own))], 1)
 
 

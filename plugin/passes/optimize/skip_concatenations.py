@@ -1,13 +1,22 @@
 """A narrow layer over a wide concatenation: adding up the products of its parts moves less than joining them."""
 
-import itertools
-
 import torch
 from torch import fx
 
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import argument, cat_dim, dtype_of, is_call, operand, parts_of, rank_of, shape_of
-from recexport.passes.fold_constants import base_of, foldable, table_weights
+from recexport.ir.nodes import (
+    argument,
+    cat_dim,
+    dtype_of,
+    has_uniform_parts,
+    is_call,
+    operand,
+    parts_of,
+    rank_of,
+    shape_of,
+)
+from recexport.ir.views import spans_of
+from recexport.passes.fold_constants import copyable
 
 aten = torch.ops.aten
 _LEAST_WIDTH = 32
@@ -15,19 +24,17 @@ _LEAST_WIDTH = 32
 
 def _parts(x: fx.Node) -> list[fx.Node]:
     """The tensors that are joined along the last dimension of `x` for no other use."""
-    if not is_call(x, aten.cat.default) or len(x.users) > 1 or cat_dim(x) != rank_of(x) - 1:
-        return [x]
-    if any((dtype_of(part), rank_of(part)) != (dtype_of(x), rank_of(x)) for part in parts_of(x)):
+    if not is_call(x, aten.cat.default) or len(x.users) > 1 or cat_dim(x) != rank_of(x) - 1 or not has_uniform_parts(x):
         return [x]
     return [inner for part in parts_of(x) for inner in (_parts(part) if len(parts_of(x)) < 8 else [part])]
 
 
 def skip_concatenations(graph: Graph) -> int:
     """Multiplied the wide parts of a concatenation where they are, and added up the products."""
-    count, known, tables = 0, foldable(graph), table_weights(graph)
+    count, known = 0, copyable(graph)
     for node in graph.calls(aten.linear.default):
         parts, weight = _parts(operand(node)), operand(node, "weight")
-        if weight not in known or base_of(weight) in tables or rank_of(weight) != 2 or dtype_of(node).itemsize < 4:
+        if weight not in known or rank_of(weight) != 2 or dtype_of(node).itemsize < 4:
             continue
         widths = [shape_of(part)[-1] for part in parts]
         if len(parts) == 1 or not all(isinstance(width, int) for width in widths):
@@ -37,18 +44,13 @@ def skip_concatenations(graph: Graph) -> int:
         groups = [[at] for at in range(len(parts)) if at not in narrow] + [narrow] * bool(narrow)
         if len(groups) == 1:
             continue
-        spans, total = list(itertools.pairwise(itertools.accumulate(widths, initial=0))), None
+        spans, total = spans_of(widths), None
         for group in groups:
             columns = [graph.call(node, aten.slice.Tensor, weight, 1, *spans[at]) for at in group]
-            x = (
-                parts[group[0]]
-                if len(group) == 1
-                else graph.call(node, aten.cat.default, [parts[at] for at in group], -1)
-            )
-            own, bias = (
-                graph.call(node, aten.cat.default, columns, 1),
-                argument(node, "bias") if total is None else None,
-            )
+            members = [parts[at] for at in group]
+            x = members[0] if len(members) == 1 else graph.call(node, aten.cat.default, members, -1)
+            own = graph.call(node, aten.cat.default, columns, 1)
+            bias = argument(node, "bias") if total is None else None
             product = graph.call(node, aten.linear.default, x, own, bias)
             total = product if total is None else graph.call(node, aten.add.Tensor, product, total)
         assert total is not None

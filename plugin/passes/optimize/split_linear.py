@@ -1,7 +1,6 @@
 """A linear layer over a concatenation is a sum of layers over its parts, and some parts need far fewer rows."""
 
 import functools
-import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,11 +9,22 @@ from torch import fx
 
 from recexport.ir.builder import Builder
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import Shape, cat_dim, dtype_of, is_call, is_tensor, operand, parts_of, rank_of, shape_of
+from recexport.ir.nodes import (
+    Shape,
+    cat_dim,
+    dtype_of,
+    has_uniform_parts,
+    is_call,
+    is_tensor,
+    operand,
+    parts_of,
+    rank_of,
+    shape_of,
+)
 from recexport.ir.patterns import Call, Miss, Replacement, Rules, match
 from recexport.ir.printing import operator_name
 from recexport.ir.rows import Rowwise
-from recexport.ir.views import reshaped_part, with_rank
+from recexport.ir.views import reshaped_part, spans_of, with_rank
 from recexport.passes.canonicalize.sink_views import is_elementwise
 from recexport.passes.optimize.expand_late import repeated
 
@@ -52,8 +62,7 @@ class _Parts:
             return [x]
         if not is_call(x, aten.cat.default):
             return self._of_elementwise(x) if is_elementwise(x) and len(x.users) == 1 else [x]
-        is_plain = all((dtype_of(part), rank_of(part)) == (dtype_of(x), rank_of(x)) for part in parts_of(x))
-        if not is_plain or cat_dim(x) != rank_of(x) - 1 or not isinstance(shape_of(x)[-1], int):
+        if not has_uniform_parts(x) or cat_dim(x) != rank_of(x) - 1 or not isinstance(shape_of(x)[-1], int):
             return [x]
         opened = {part: self.of(part) for part in parts_of(x)}
         return [inner for part in parts_of(x) for inner in (opened[part] if self.differ(opened[part]) else [part])]
@@ -64,11 +73,10 @@ class _Parts:
         varying = [x for x in node.all_input_nodes if x not in build.constants]
         if len(varying) != 1 or not is_tensor(varying[0]) or shape_of(varying[0]) != shape_of(node):
             return [node]
-        vectors = [x for x in node.all_input_nodes if x in build.constants and shape_of(x)[-1:] not in ((), (1,))]
-        if any(rank_of(x) > 1 for x in node.all_input_nodes if x in build.constants) or not self.differ(
-            parts := self.of(varying[0])
-        ):
+        fixed = [x for x in node.all_input_nodes if x in build.constants]
+        if any(rank_of(x) > 1 for x in fixed) or not self.differ(parts := self.of(varying[0])):
             return [node]
+        vectors = [x for x in fixed if shape_of(x) not in ((), (1,))]
         found = []
         for part, span in zip(parts, _spans(parts)):
             own = build.call_like(node, {varying[0]: part} | {x: build.slice(x, 0, *span) for x in vectors})
@@ -78,7 +86,7 @@ class _Parts:
 
 
 def _spans(parts: list[fx.Node]) -> list[tuple[int, int]]:
-    return list(itertools.pairwise(itertools.accumulate((int(shape_of(part)[-1]) for part in parts), initial=0)))
+    return spans_of(shape_of(part)[-1] for part in parts)
 
 
 def _terms(build: Builder, part: fx.Node) -> tuple[fx.Node, list[fx.Node]] | None:

@@ -4,7 +4,6 @@ Where only linear layers read the result, it is their weights that are shuffled,
 """
 
 import dataclasses
-import itertools
 
 import torch
 from torch import fx
@@ -13,7 +12,8 @@ from recexport.decomps.pooling import feature_groups
 from recexport.ir.graph import Graph
 from recexport.ir.lookups import Lookup, change_tables
 from recexport.ir.nodes import argument, cat_dim, is_call, operand, parts_of, shape_of, tensor_of
-from recexport.passes.fold_constants import base_of, foldable, table_weights
+from recexport.ir.views import spans_of
+from recexport.passes.fold_constants import copyable
 
 aten = torch.ops.aten
 
@@ -43,13 +43,10 @@ def group_features(graph: Graph) -> int:
     for node in graph.calls(torch.ops.recexport.pooled_lookup.default):
         storage, layout = Lookup.of(node)[:2]
         order = [index for _, group in feature_groups(list(map(tensor_of, storage)), layout) for index in group]
-        if order == sorted(order):
+        if order == sorted(order) or not (readers := _linear_readers(node, copyable(graph))):
             continue
-        tables = table_weights(graph)
-        if not (readers := _linear_readers(node, {each for each in foldable(graph) if base_of(each) not in tables})):
-            continue
-        starts = list(itertools.accumulate(layout.dims, initial=0))
-        moved = torch.cat([torch.arange(starts[index], starts[index + 1]) for index in order])
+        spans = spans_of(layout.dims)
+        moved = torch.cat([torch.arange(*spans[index]) for index in order])
         for layer, start in readers:
             weight = operand(layer, "weight")
             columns = torch.arange(tensor_of(weight).shape[-1])

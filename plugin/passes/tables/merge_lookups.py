@@ -1,7 +1,6 @@
 """A model that calls an `nn.Embedding` or an `nn.EmbeddingBag` for each field gets one lookup for all of them."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -13,8 +12,8 @@ from recexport.ir.builder import Builder, CannotBuild, binds_a_size
 from recexport.ir.constants import constants
 from recexport.ir.graph import Graph
 from recexport.ir.lookups import Lookup
-from recexport.ir.nodes import argument, dtype_of, is_call, operand, shape_of, tensor_of, weight_name
-from recexport.ir.views import Size, symbolic_dims
+from recexport.ir.nodes import argument, dtype_of, is_call, operand, rank_of, shape_of, tensor_of, weight_name
+from recexport.ir.views import Size, spans_of, symbolic_dims
 from recexport.ops.checks import BAD_BATCH
 from recexport.ops.lookup import LOOKUPS
 from recexport.ops.tables.layout import Feature, Layout, Table
@@ -178,10 +177,10 @@ def merge_lookups(graph: Graph) -> int:
             continue
         lookups, build.before = list(map(Lookup.of, nodes)), nodes[0]
         _hoist((source for node in nodes for source in node.all_input_nodes), nodes[0])
-        widths = (lookup.layout.dims[0] for lookup in lookups)
+        spans = spans_of(lookup.layout.dims[0] for lookup in lookups)
         try:
             merged = (_gathered if stacked and is_call(nodes[0], _ROWS) else _pooled)(build, lookups)
-            spans, last = itertools.pairwise(itertools.accumulate(widths, initial=0)), len(shape_of(merged)) - 1
+            last = rank_of(merged) - 1
             parts = [
                 build.reshape(build.slice(merged, last, *span), shape_of(node)) for node, span in zip(nodes, spans)
             ]
