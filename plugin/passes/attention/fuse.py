@@ -20,8 +20,21 @@ from recexport.ir.views import Size, symbolic_dims, with_rank
 from recexport.ops import fused
 from recexport.ops.formulas import PairFormulas
 from recexport.passes.attention import terms
-from recexport.passes.attention.pairs import VIEWS, PairReader, Roles, is_computable, laid_out
-from recexport.passes.attention.terms import DROWNS_A_SCORE, SCORE, Condition, Operand, Term, apply, number
+from recexport.passes.attention.pairs import VIEWS, PairReader, is_computable, laid_out
+from recexport.passes.attention.terms import (
+    DROWNS_A_SCORE,
+    HEAD,
+    KEY,
+    QUERY,
+    SAMPLE,
+    SCORE,
+    Condition,
+    Operand,
+    Roles,
+    Term,
+    apply,
+    number,
+)
 from recexport.passes.attention.triangles import compared_positions
 from recexport.passes.canonicalize.products import MATMUL
 
@@ -61,7 +74,7 @@ def _samples_in(values: fx.Node, dim: int) -> list[Piece]:
 
 
 def _roles_of(node: fx.Node, values: fx.Node) -> Roles:
-    """In attention's result, which has no keys."""
+    """Where the samples, heads and queries lie in attention's result `node`, which has no keys."""
     samples, heads, shape = list[Piece](), list[Piece](), shape_of(node)
     for dim, size in enumerate(shape[:-2]):
         if isinstance(size, int):
@@ -86,8 +99,9 @@ def _factor(result: fx.Node, x: fx.Node, roles: Roles, own_dims: dict[int, int])
     return Operand(x, tuple(loops for loops in found if loops is not None))
 
 
-def _with(roles: Roles, at: int, loops: Loops) -> Roles:
-    return (*roles[:at], loops, *roles[at + 1 :])
+def _with_keys(x: Operand, dim: int) -> Operand:
+    """`x`, with the keys along `dim`, which counts from the end."""
+    return Operand(x.node, (*x.loops[:KEY], loops_over(x.node, [rank_of(x.node) + dim]), *x.loops[KEY + 1 :]))
 
 
 def _size(loops: Loops) -> Size:
@@ -130,13 +144,13 @@ def _spelled_out(build: Builder, node: fx.Node, a: fx.Node, b: fx.Node) -> Repla
     if strange := [each for each in chain if is_pointwise(each) and not is_computable(each)]:
         raise Miss(f"{strange[0].target} comes between its products")
     own = _roles_of(node, b)
-    roles = _with(_factor(node, a, own, {-2: -2}).loops, 2, loops_over(a, [rank_of(a) - 1]))
-    values = Operand(b, _with(_factor(node, b, own, {}).loops, 2, loops_over(b, [rank_of(b) - 2])))
+    roles = _with_keys(_factor(node, a, own, {-2: -2}), -1).loops
+    values = _with_keys(_factor(node, b, own, {}), -2)
     softmax, after, last = "none", SCORE, a
     if softmaxes:
         (start,), reader = softmaxes, PairReader(build, chain, softmaxes[0])
         after, roles, last = reader.term(a, roles), reader.start_roles or (), operand(start)
-        if roles[2] != loops_over(start, [argument(start, "dim") % rank_of(start)]):
+        if roles[KEY] != loops_over(start, [argument(start, "dim") % rank_of(start)]):
             raise Miss("its softmax is not over the keys")
         softmax = "safe" if start.target is aten._safe_softmax.default else "plain"
     logits = (reader := PairReader(build, chain, scores)).term(last, roles)
@@ -145,9 +159,9 @@ def _spelled_out(build: Builder, node: fx.Node, a: fx.Node, b: fx.Node) -> Repla
     left, right = (operand(scores, name) for name in ("self", "other"))
     factors = [_factor(scores, left, in_scores, {-2: -2}), _factor(scores, right, in_scores, {-1: -1})]
     rows, columns = (loops_over(scores, [rank_of(scores) - at]) for at in (2, 1))
-    if (in_scores[3], in_scores[2]) not in ((rows, columns), (columns, rows)):
+    if (in_scores[QUERY], in_scores[KEY]) not in ((rows, columns), (columns, rows)):
         return None
-    query, key = factors if in_scores[3] == rows else factors[::-1]
+    query, key = factors if in_scores[QUERY] == rows else factors[::-1]
     return _fused(build, node, _Attention(query, key, values, logits, softmax, after))
 
 
@@ -162,15 +176,13 @@ def _torchs_own(
     own, scale, depth = _roles_of(node, values), argument(node, "scale"), shape_of(query)[-1]
     if isinstance(scale, fx.Node) or not isinstance(depth, int) or not depth:
         return None
-    of_key, of_values = (
-        Operand(x, _with(_factor(node, x, own, {}).loops, 2, loops_over(x, [rank_of(x) - 2]))) for x in (key, values)
-    )
+    of_key, of_values = (_with_keys(_factor(node, x, own, {}), -2) for x in (key, values))
     logits = apply("mul", SCORE, number(depth**-0.5 if scale is None else scale))
     masks = [] if mask is None else [build.reshape(mask, with_rank(shape_of(mask), 2))]
     if argument(node, "is_causal"):  # torch's CPU kernel takes a mask as well, and applies both
         masks.append(compared_positions(build, (shape_of(query)[-2], shape_of(key)[-2]), query, aten.le.Tensor))
     for mask in masks:
-        roles = _with(_factor(node, mask, own, {-2: -2}).loops, 2, loops_over(mask, [rank_of(mask) - 1]))
+        roles = _with_keys(_factor(node, mask, own, {-2: -2}), -1).loops
         term = PairReader(build).term(mask, roles)
         if term.dtype == torch.bool:
             term = apply("where", terms.cast(term, torch.float32), number(0), number(-math.inf))
@@ -199,7 +211,7 @@ def _is_worthwhile(build: Builder, node: fx.Node, values: fx.Node) -> bool:
 
 
 def _mask_values(build: Builder, source: Operand) -> Iterator[float]:
-    """A guess suffices, since each pair is tested as it is computed."""
+    """The values by which a tensor of floats may mask a pair. A guess suffices, since the kernel tests each pair."""
     if source.node not in build.constants:
         yield from (0, DROWNS_A_SCORE)
         return
@@ -218,7 +230,7 @@ def _conditions(build: Builder, found: _Attention) -> list[Condition]:
 
 def _padded_keys(build: Builder, values: Operand) -> fx.Node | None:
     """The mask of the keys whose values are not zeros that padding put there."""
-    x, loops = values.node, values.loops[0] + values.loops[2]
+    x, loops = values.node, values.loops[SAMPLE] + values.loops[KEY]
     while is_call(x, *VIEWS, aten.slice.Tensor, aten.select.int) and (inner := through(x, operand(x), loops)):
         x, loops = operand(x), inner
     if not is_call(x, torch.ops.recexport.pad_by_offsets.default) or argument(x, "padding") != 0:
@@ -226,7 +238,7 @@ def _padded_keys(build: Builder, values: Operand) -> fx.Node | None:
     is_grid = pieces_of(shape_of(x), loops) == pieces_of(shape_of(x), loops_over(x, [0, 1]))
     return (
         run_mask(build, operand(x, "offsets"), shape_of(x)[1])
-        if is_grid and _size(values.loops[2]) == shape_of(x)[1]
+        if is_grid and _size(values.loops[KEY]) == shape_of(x)[1]
         else None
     )
 
@@ -242,7 +254,7 @@ def _key_mask(build: Builder, condition: Condition, grid: tuple[Size, Size]) -> 
 
 def _fused(build: Builder, node: fx.Node, found: _Attention) -> Replacement:
     samples, heads, _, queries = map(_size, own := _roles_of(node, found.values.node))
-    keys = _size(found.values.loops[2])
+    keys = _size(found.values.loops[KEY])
     dropping = _conditions(build, found)
     # Masks that are finite still weigh a query's keys if they cover them all, and `after` may mend a row of NaN.
     is_soft = found.softmax != "none" and (found.after != SCORE or any(each.result > -math.inf for each in dropping))
@@ -274,7 +286,7 @@ def _fused(build: Builder, node: fx.Node, found: _Attention) -> Replacement:
         programs["unmasked"] = terms.program(found.logits, tensor_number)
 
     def rows(x: Operand, role: int) -> fx.Node:
-        laid = laid_out(build, Operand(x.node, (x.loops[0], x.loops[role], x.loops[1])), (True,) * 3)
+        laid = laid_out(build, Operand(x.node, (x.loops[SAMPLE], x.loops[role], x.loops[HEAD])), (True,) * 3)
         if (
             not isinstance(depth := shape_of(laid)[-1], int)
             or not 0 < depth <= _MOST_DEPTH
@@ -283,7 +295,7 @@ def _fused(build: Builder, node: fx.Node, found: _Attention) -> Replacement:
             raise CannotBuild
         return build.reshape(laid, (product(shape_of(laid)[:2]), heads, depth))
 
-    query, key, values = rows(found.query, 3), rows(found.key, 2), rows(found.values, 2)
+    query, key, values = rows(found.query, QUERY), rows(found.key, KEY), rows(found.values, KEY)
     grid: Any = [build.size(size) for size in (samples, queries, keys)]
     given = query, None, key, places, values, places, None, places, grid, list(tensors)
     result = build.define(
@@ -292,5 +304,5 @@ def _fused(build: Builder, node: fx.Node, found: _Attention) -> Replacement:
         node,
         (*shape_of(query)[:2], shape_of(values)[2]),
     )
-    pieces = pieces_of(shape_of(node), own[0] + own[3] + own[1])
+    pieces = pieces_of(shape_of(node), own[SAMPLE] + own[QUERY] + own[HEAD])
     return None if pieces is None else from_front(build, result, pieces, shape_of(node))

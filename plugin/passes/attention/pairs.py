@@ -8,10 +8,10 @@ from torch import fx
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.constants import weights_behind
 from recexport.ir.formulas import DEFINITIONS, Call, domain_of, formula_of, function_in
-from recexport.ir.loops import Loops, Piece, carried, pieces_of, product, rest_of, through, to_front
+from recexport.ir.loops import Piece, carried, pieces_of, product, rest_of, through, to_front
 from recexport.ir.nodes import argument, dtype_of, is_call, is_tensor, operand, rank_of, shape_of, tensor_of, value
 from recexport.ir.views import Size
-from recexport.passes.attention.terms import Operand, Term, apply, cast, number
+from recexport.passes.attention.terms import KEY, QUERY, SCORE, Operand, Roles, Term, apply, cast, is_varying, number
 from recexport.passes.canonicalize.arithmetic import fill_of
 from recexport.passes.canonicalize.masks import two_valued
 
@@ -19,16 +19,11 @@ aten = torch.ops.aten
 VIEWS = (aten.reshape.default, aten.permute.default, aten.expand.default)
 _TYPES = (torch.float32, torch.bool, torch.int64)
 _FEW_PAIRS = 1 << 16  # a constant mask of no more is read, which is quicker than computing it
-Roles = tuple[Loops, ...]
 
 
 def roles_through(node: fx.Node, source: fx.Node, roles: Roles) -> Roles | None:
     found = [through(node, source, loops) for loops in roles]
     return None if None in found else tuple(loops for loops in found if loops is not None)
-
-
-def _varies(loops: Loops) -> bool:
-    return any(loop.stride != 0 for loop in loops)
 
 
 def is_computable(node: fx.Node) -> bool:
@@ -56,7 +51,7 @@ class PairReader:
             if self.start_roles not in (None, roles):
                 raise CannotBuild
             self.start_roles = roles
-            return Term("score", torch.float32)
+            return SCORE
         if found := self._computed(node, roles):
             return found
         if node in self._chain:
@@ -68,7 +63,7 @@ class PairReader:
     def _is_worth_computing(self, node: fx.Node, roles: Roles) -> bool:
         if node in self._chain or (dtype_of(node) != torch.bool and two_valued(node)):
             return True
-        if not (_varies(roles[2]) and _varies(roles[3])):
+        if not (is_varying(roles[KEY]) and is_varying(roles[QUERY])):
             return False
         if node not in self._build.constants:
             return True
@@ -125,7 +120,7 @@ class PairReader:
         of_index = [carried(node, index, loops, lambda dim: dim if dim < count else -1) for loops in roles]
         of_table = [carried(node, table, loops, lambda dim: dim - count + 1 if dim >= count else -1) for loops in roles]
         in_index, in_table = (tuple(loops for loops in each if loops is not None) for each in (of_index, of_table))
-        if len(in_index) + len(in_table) < 8 or _varies(in_table[2]) or _varies(in_table[3]):
+        if None in of_index + of_table or is_varying(in_table[KEY]) or is_varying(in_table[QUERY]):
             return None
         return Term("lookup", torch.float32, (self.term(index, in_index),), Operand(table, in_table), wraps)
 
@@ -149,7 +144,7 @@ def laid_out(build: Builder, source: Operand, whole: tuple[bool, ...] = (False,)
     pieces = [piece for own in by_role for piece in own]
     rest = product(rest_of(shape_of(x), pieces))
     sizes: list[list[Size]] = [
-        [piece.size if is_whole or _varies(loops) else 1 for piece in own]
+        [piece.size if is_whole or is_varying(loops) else 1 for piece in own]
         for own, loops, is_whole in zip(by_role, source.loops, whole)
     ]
     held, wanted = [1 if piece.dim is None else piece.size for piece in pieces], [size for own in sizes for size in own]

@@ -15,11 +15,17 @@ from recexport.ops.formulas import applied
 
 DROWNS_A_SCORE = -1e9  # added to any score under 1e8, its share of a softmax is exactly 0
 ROLES = ("sample", "head", "key", "query")
+SAMPLE, HEAD, KEY, QUERY = range(len(ROLES))
+Roles = tuple[Loops, ...]  # where each of the ROLES lies in a tensor
 
 
 class Operand(NamedTuple):
     node: fx.Node
-    loops: tuple[Loops, ...]  # for each of the ROLES
+    loops: Roles
+
+
+def is_varying(loops: Loops) -> bool:
+    return any(loop.stride != 0 for loop in loops)
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,7 @@ class Term:
         if self.function == "score":
             return frozenset(("score", *ROLES))
         loops = zip(ROLES, self.source.loops) if self.source else ()
-        own = frozenset(role for role, each in loops if any(loop.stride != 0 for loop in each))
+        own = frozenset(role for role, each in loops if is_varying(each))
         return own.union(*(each.varies for each in self.operands))
 
     @property
@@ -84,7 +90,7 @@ def _register_type(dtype: torch.dtype) -> torch.dtype:
 def assuming(term: Term, facts: Mapping[Term, float], drowns: bool = False) -> Term:
     """`term` simplified, given the values of some of its parts. What is multiplied by 0 is taken to be finite.
 
-    With `drowns`, so is a sum with a very large mask taken to be that mask.
+    With `drowns`, a sum with a very negative mask is taken to be that mask.
     """
     if term in facts:
         return number(facts[term], term.dtype)
