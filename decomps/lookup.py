@@ -34,7 +34,7 @@ def named(features: Sequence[Feature]) -> str:
 
 def read_stacked(storage: list[Tensor], table: Table, ids: Tensor) -> Tensor:
     """`read_rows`, from the whole matrix that holds `table`. A runtime might copy a slice of it."""
-    if (whole := whole_storage(storage, dataclasses.replace(table, padding_id=None))) is None:
+    if (whole := gathered_storage(storage, table)) is None:
         return read_rows(storage, table, ids)
     return read_rows(storage, whole, ids + first if (first := first_row_of(table.shards[0])) else ids)
 
@@ -72,6 +72,11 @@ def whole_storage(storage: list[Tensor], table: Table) -> Table | None:
         return None
     whole = dataclasses.replace(shard, offset=0, rows=matrix.shape[0], placement="")
     return dataclasses.replace(table, name="", rows=matrix.shape[0], shards=(whole,))
+
+
+def gathered_storage(storage: list[Tensor], table: Table) -> Table | None:
+    """`whole_storage` for a lookup that does not pool, and so reads the padding id's row like any other."""
+    return whole_storage(storage, dataclasses.replace(table, padding_id=None))
 
 
 def stacked_rows(layout: Layout, features: Sequence[Feature], bags: Bags) -> Tensor:

@@ -1,13 +1,11 @@
 """The operators that give one entry for each sample of a jagged batch. The optimize stage writes them."""
 
-import dataclasses
-
 import torch
 from torch import Tensor
 
 from recexport.decomps.bags import Bags, for_each_id, of_keys
 from recexport.decomps.jagged import checked_batch
-from recexport.decomps.lookup import feature_rows, read_stacked, stacked_rows, whole_storage
+from recexport.decomps.lookup import feature_rows, gathered_storage, read_stacked, stacked_rows
 from recexport.decomps.registry import decomposes
 from recexport.ops.checks import require
 from recexport.ops.padding import pad_between
@@ -96,7 +94,7 @@ def single_lookup(
 
 
 def _matrix_of(storage: list[Tensor], layout: Layout, feature: int) -> Table | None:
-    return whole_storage(storage, dataclasses.replace(layout.tables[layout.features[feature].table], padding_id=None))
+    return gathered_storage(storage, layout.tables[layout.features[feature].table])
 
 
 def can_join(storage: list[Tensor], layout: Layout) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 import torch
 from torch import fx
 
-from recexport.decomps.lookup import whole_storage
+from recexport.decomps.lookup import gathered_storage
 from recexport.ir.builder import Builder, CannotBuild, binds_a_size
 from recexport.ir.constants import constants
 from recexport.ir.graph import Graph
@@ -37,9 +37,9 @@ def _early(graph: Graph) -> set[fx.Node]:
 
 def _matrix(lookup: Lookup) -> fx.Node | None:
     """The matrix of floats that holds the table, if its rows can be gathered as they are."""
-    table = dataclasses.replace(lookup.layout.tables[0], padding_id=None)  # which only a gradient would mind
+    table = lookup.layout.tables[0]
     matrix = lookup.storage[table.shards[0].storage]
-    is_plain = whole_storage(list(map(tensor_of, lookup.storage)), table) and dtype_of(matrix).is_floating_point
+    is_plain = gathered_storage(list(map(tensor_of, lookup.storage)), table) and dtype_of(matrix).is_floating_point
     return matrix if is_plain else None
 
 
