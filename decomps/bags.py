@@ -18,11 +18,12 @@ def _repeated(numbers: Tensor, firsts: Tensor, total: Any) -> Tensor:
 
 
 def for_each_id(numbers: list[int], counts: Tensor, ids: Tensor) -> Tensor | int:
-    """The number of each id's key."""
+    """`numbers[key]` for each id, where a key has `counts[key]` ids. It is one int if all are the same."""
     return from_firsts(numbers, offsets_of(counts)[:-1], ids)
 
 
 def from_firsts(numbers: list[int], firsts: Tensor, ids: Tensor) -> Tensor | int:
+    """`for_each_id`, given where each key's ids start."""
     return numbers[0] if len(set(numbers)) == 1 else _repeated(constant(numbers, ids), firsts, ids.shape[0])
 
 

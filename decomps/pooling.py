@@ -30,10 +30,12 @@ def feature_groups(storage: list[Tensor], layout: Layout) -> list[tuple[Table, l
     return [(table, members) for (table, _, _), members in groups.items()]
 
 
-def _pool(storage: list[Tensor], table: Table, pooling: str, ids: Tensor, bags: Tensor, weights: Any, good: Any) -> Any:
+def _pool(
+    storage: list[Tensor], table: Table, pooling: str, ids: Tensor, lengths: Tensor, weights: Any, good: Any
+) -> Any:
     matrix, home = storage[table.shards[0].storage], ids.device
     # The last bag takes any ids left over, as after a failed assertion. The kernels need that.
-    offsets = torch.cat([offsets_of(bags)[:-1], bags.new_full([1], ids.shape[0])]).to(matrix.device)
+    offsets = torch.cat([offsets_of(lengths)[:-1], lengths.new_full([1], ids.shape[0])]).to(matrix.device)
     ids = ids.to(matrix.device)
     weights, good = (None if tensor is None else tensor.to(matrix.device) for tensor in (weights, good))
     if table.padding_id is not None:

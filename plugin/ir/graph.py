@@ -76,7 +76,7 @@ class Graph:
         return {name for nodes in storage for name in map(weight_name, nodes) if name is not None}
 
     def copy(self) -> "Graph":
-        """With the same weight tensors, and nodes and a fake mode of its own: tracing it leaves this graph as it is.
+        """A copy that shares the weights, but not the nodes or the fake mode: tracing it leaves this graph as it is.
 
         Symbols keep their names, so the two graphs' sizes compare as expressions. Their fake values do not mix.
         """
@@ -198,11 +198,11 @@ class Graph:
         graph = self.copy()
         inputs, results = [], list(graph.output.args[0])  # type: ignore[arg-type]
         for node in graph.placeholders:
-            node.target, argument = node.name, signatures.TensorArgument(node.name)
+            node.target = node.name
             if (name := node.meta.pop("weight", None)) is None:
                 inputs.append(signatures.InputSpec(signatures.InputKind.USER_INPUT, _argument(node), None))
             else:
-                inputs.append(signatures.InputSpec(signatures.InputKind.BUFFER, argument, name, persistent=True))
+                inputs.append(signatures.InputSpec(signatures.InputKind.BUFFER, _argument(node), name, persistent=True))
         outputs = [signatures.OutputSpec(signatures.OutputKind.USER_OUTPUT, _argument(node), None) for node in results]
         names = [node.name for node in self.inputs]
         shape = pytree.tree_structure((tuple(names), {})), pytree.tree_structure((0,) * len(results))
@@ -230,7 +230,7 @@ class Graph:
 
 
 def copied(module: fx.GraphModule, copy_fake: FakeCopier | None = None) -> fx.GraphModule:
-    """With new nodes, also in the branches of torch.cond."""
+    """A copy of `module` with new nodes, also in the branches of torch.cond."""
     nodes = fx.Graph()
     nodes.output(nodes.graph_copy(module.graph, {}))
     for node in nodes.nodes:

@@ -16,7 +16,7 @@ _READ_BY_STRIDES = (aten.as_strided.default, aten.as_strided_copy.default, aten.
 _NEED_A_LAYOUT = (aten.view.dtype, aten.view_as_complex.default)
 _PERMUTATIONS = (aten.permute.default, aten.transpose.int, aten.t.default)
 _VIEWS = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
-# Their schemas do not say so.
+# These may alias their input, though their schemas do not say so.
 _MAY_RETURN_THEIR_INPUT = (
     *(aten.dropout.default, aten.feature_dropout.default, aten.alpha_dropout.default, aten.type_as.default),
     *(aten.feature_alpha_dropout.default, aten.sum_to_size.default, aten.atleast_1d.default, aten.atleast_2d.default),
@@ -83,7 +83,7 @@ def _maybe_not_contiguous(graph: Graph) -> set[fx.Node]:
 
 
 def _sees_layouts(node: fx.Node) -> bool:
-    """The caller does, and so may an operator that is not torch's or ours."""
+    """Whether its operands' strides may show: to the caller, or to an operator that is not torch's or ours."""
     is_foreign = getattr(node.target, "namespace", "aten") not in ("aten", "prims", "recexport")
     return node.op == "output" or is_foreign or is_call(node, *_NEED_A_LAYOUT)
 

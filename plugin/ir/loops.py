@@ -37,7 +37,7 @@ class Piece(NamedTuple):
 
 
 def _without_exact_divisions(size: Size) -> sympy.Expr:
-    """A `-1` in a reshape leaves one."""
+    """`size` with its exact floor divisions worked out. A `-1` in a reshape leaves one."""
     size = sympy.sympify(size)
     if type(size).__name__ in ("FloorDiv", "CleanDiv") and (found := exactly_over(*size.args)) is not None:
         return sympy.sympify(found)
@@ -68,7 +68,7 @@ def _part_of(size: Size, divisor: Size) -> Size:
 
 
 def pieces_of(shape: Shape, loops: Loops) -> list[Piece] | None:
-    """None if a loop ends inside a dimension that it does not divide."""
+    """The loops, cut at the dimensions of `shape`. None if one ends inside a dimension that it does not divide."""
     found: list[Piece] = []
     for size, stride in reversed(loops):
         if stride == 0:
@@ -90,7 +90,7 @@ def pieces_of(shape: Shape, loops: Loops) -> list[Piece] | None:
 
 
 def loops_of(shape: Shape, pieces: Iterable[Piece]) -> Loops:
-    """With neighbours joined, so that equal loops compare as equal."""
+    """The inverse of `pieces_of`. Neighbours are joined, so that equal loops compare as equal."""
     found: list[Loop] = []
     for size, dim, inner in pieces:
         stride = 0 if dim is None else product((inner, *shape[dim + 1 :]))

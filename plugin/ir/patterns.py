@@ -104,7 +104,7 @@ def _stands_for(new: fx.Node, old: fx.Node) -> bool:
 
 
 def _erase_unused(graph: Graph, nodes: Sequence[fx.Node]) -> None:
-    """At once, since rules count a node's users."""
+    """Erase these nodes and their operands where nothing uses them. It cannot wait, since rules count users."""
     pending = list(nodes)
     while pending:
         node = pending.pop()

@@ -145,7 +145,7 @@ class Rowwise:
                 self.axes[node] = axis
 
     def axis(self, node: fx.Node) -> Axis | None:
-        """Also of a value that comes from elsewhere, whose first dimension counts as its samples."""
+        """Where a node's samples lie. For one that is not in `axes`, that is its first dimension."""
         return self.axes.get(node) or _leading(node)
 
     def is_plain(self, node: fx.Node) -> bool:
@@ -156,7 +156,8 @@ class Rowwise:
     def _fits(node: fx.Node, axis: Axis) -> bool:
         shape = shape_of(node)
         varying = [dim for dim, size in enumerate(shape) if not isinstance(size, int)]
-        return varying == [axis.dim] and (_per_sample(shape[axis.dim], axis.samples) or 0.5) % axis.inner == 0
+        count = _per_sample(shape[axis.dim], axis.samples) if varying == [axis.dim] else None
+        return count is not None and count != 0 and count % axis.inner == 0
 
     def _common(self, operands: Iterable[object], rank: int) -> Axis | None:
         """The one axis of operands that broadcast to `rank` dimensions. A static operand is the same for all."""

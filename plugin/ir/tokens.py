@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import fx
@@ -55,14 +55,14 @@ def numbered(build: Builder, shape: Iterable[Size], like: fx.Node) -> fx.Node:
 
 @dataclass(eq=False)
 class Tokens:
-    """Their nodes are built only when they are asked for. Without `make_mask`, every place is a token."""
+    """A set of tokens, whose nodes are built only when asked for. Without `make_mask`, every place is a token."""
 
     build: Builder
     size: Size  # of the grid
     make_mask: Callable[[], fx.Node] | None = None
     sources: frozenset[fx.Node] = frozenset()  # the nodes that the mask is computed from
     parts: frozenset["Tokens"] = frozenset()  # of a union
-    within: frozenset["Tokens"] = field(default_factory=frozenset)  # others that are known to hold all of these
+    within: frozenset["Tokens"] = frozenset()  # others that are known to hold all of these
     is_few: bool = False  # about one for each sample
 
     @functools.cached_property

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+from torch import Tensor
+
 from recexport.batch.schema import identifiers
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import weight_name
@@ -17,13 +19,12 @@ def _attribute_safe(name: str) -> str:
 def name_weights(graph: Graph) -> int:
     """Named weights as the model does, and tables after their weights."""
     nodes = [node for node in graph.placeholders if weight_name(node) is not None]
-    names: dict[str, None] = {}
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for node in nodes:
         name = _attribute_safe(node.meta["weight"].removeprefix("model."))
-        while name in names:
+        while name in weights:
             name += "_"
-        names[name], weights[name] = None, graph.weights[node.meta["weight"]]
+        weights[name] = graph.weights[node.meta["weight"]]
         node.meta["weight"] = name
     graph.weights = weights
 
@@ -36,5 +37,5 @@ def name_weights(graph: Graph) -> int:
             table = dataclasses.replace(layout.tables[0], name=name)
             key = ids.name if ids.op == "placeholder" else name
             lookup.update_arg(1, dataclasses.replace(layout, keys=(key,), tables=(table,)).dumps())
-    graph.rename(nodes, identifiers((("w", name) for name in names), (node.name for node in graph.inputs)))
+    graph.rename(nodes, identifiers((("w", name) for name in weights), (node.name for node in graph.inputs)))
     return len(nodes)

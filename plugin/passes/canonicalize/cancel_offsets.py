@@ -44,10 +44,11 @@ def lengths_behind(offsets: fx.Node) -> fx.Node | None:
         return None
     filler, sums = found["filler"], uncast(found["sums"])
     if isinstance(filler, fx.Node):
-        filler = fill_of(uncast(filler)) if shape_of(filler) == (1,) else 1
-        filler = 1 if filler is None else filler
+        starts_with_0 = shape_of(filler) == (1,) and fill_of(uncast(filler)) == 0
+    else:
+        starts_with_0 = not filler  # `pad` takes None for 0
     is_running_sum = is_call(sums, aten.cumsum.default) and rank_of(sums) == 1 and dtype_of(sums) in _INDEX_TYPES
-    return operand(sums) if is_running_sum and not filler and dtype_of(operand(sums)) in _INDEX_TYPES else None
+    return operand(sums) if is_running_sum and starts_with_0 and dtype_of(operand(sums)) in _INDEX_TYPES else None
 
 
 def cancel_offsets(graph: Graph) -> int:

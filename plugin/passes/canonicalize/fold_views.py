@@ -97,7 +97,7 @@ def _same_dims(dims: list[int], node: fx.Node, other: fx.Node) -> list[int] | No
 
 @fold_views.rule(Call(REDUCTIONS, "x"))
 def _reduce(build: Builder, node: fx.Node, x: fx.Node) -> Replacement:
-    """Without `keepdim`, and before any reshape that only adds or drops dimensions of size 1."""
+    """Reduce without `keepdim`, and ahead of any reshape that only adds or drops dimensions of size 1."""
     if not rank_of(x):
         return None
     dims = reduced_dims(node)
@@ -111,7 +111,7 @@ def _reduce(build: Builder, node: fx.Node, x: fx.Node) -> Replacement:
 
 @fold_views.rule(Call(aten.softmax.int, "x", "dim", None))
 def _softmax(build: Builder, node: fx.Node, x: fx.Node, dim: int) -> Replacement:
-    """Without dimensions of size 1, so that it runs along the last one where it can."""
+    """Drop dimensions of size 1 around a softmax, so that it runs along the last one where it can."""
     shape = shape_of(x)
     if not shape or shape[dim] == 1:
         return None

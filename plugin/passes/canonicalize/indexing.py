@@ -19,7 +19,7 @@ _MOST_PLACES = 1 << 20
 
 @indexing.rule(Call(aten.index.Tensor, "x", "indices"))
 def _fixed_mask(build: Builder, node: fx.Node, x: fx.Node, indices: list[fx.Node | None]) -> Replacement:
-    """Where a later layer has fixed how many places the mask keeps."""
+    """Indexing by a constant mask is a selection, once a later layer has fixed how many places the mask keeps."""
     *skipped, mask = indices
     if (
         any(skipped)

@@ -32,7 +32,9 @@ def _input_sizes(graph: Graph) -> dict[Size, tuple[fx.Node, int]]:
 
 
 def _of_certain_size(graph: Graph) -> set[fx.Node]:
-    """The trace gives a data-dependent size the name of the one that it is asserted to equal. So a name counts only
+    """The nodes whose traced sizes hold without any assertion.
+
+    The trace gives a data-dependent size the name of the one that it is asserted to equal. So a name counts only
     for what is computed from tensors whose sizes are certain.
     """
     rows, certain = Rowwise(graph), {*graph.placeholders, *graph.calls(torch.ops.recexport.checked_lengths.default)}

@@ -112,7 +112,7 @@ def _times_a_mask(build: Builder, node: fx.Node, x: object, mask: object) -> Rep
 
 @masks.rule(Call((aten.add.Tensor, aten.sub.Tensor), "x", "bias", 1))
 def _additive_mask(build: Builder, node: fx.Node, x: object, bias: object) -> Replacement:
-    """Always as a sum, and with a zero that has no sign."""
+    """A two-valued bias is always added, never subtracted, and holds no negative zero."""
     if not is_tensor(x) or not is_tensor(bias) or dtype_of(x) != dtype_of(bias) or not dtype_of(x).is_floating_point:
         return None
     choice = operand(bias) if is_call(bias, aten.reshape.default) else bias

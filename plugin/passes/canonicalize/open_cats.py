@@ -17,7 +17,7 @@ _REPEATS_FOR_A_BROADCAST = 3
 
 @open_cats.rule(Call(aten.cat.default, "parts"))
 def _flatten(build: Builder, node: fx.Node, parts: list[fx.Node]) -> Replacement:
-    """Also with parts of one type, and without the empty ones."""
+    """Splice in nested concatenations, cast the parts to one type, and drop the empty ones."""
     dim, flat = cat_dim(node), []
     for part in parts:
         # One that others read as a whole is built anyway.

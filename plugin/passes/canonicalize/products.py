@@ -107,7 +107,7 @@ def _dot_or_outer(build: Builder, node: fx.Node, a: fx.Node, b: fx.Node) -> Repl
 
 @products.rule(MATMUL)
 def _transposed_factors(build: Builder, node: fx.Node, a: fx.Node, b: fx.Node) -> Replacement:
-    """The transpose of a vector is free."""
+    """`x.T @ y.T` is `(y @ x).T`. A vector counts as transposed, since transposing it is free."""
     rows, columns = shape_of(node)[-2:]
     fits = (is_transpose(a) or rows == 1) and (is_transpose(b) or columns == 1) and (is_transpose(a) or is_transpose(b))
     return build.transpose(_matmul(build, build.transpose(b), build.transpose(a))) if fits else None

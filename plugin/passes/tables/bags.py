@@ -83,7 +83,10 @@ def _is_plain(node: fx.Node) -> bool:
 
 
 def find_bags(graph: Graph) -> Iterator[Bags]:
-    """Inserts the nodes that they name. Call `drop_unused_sizes` after replacing any."""
+    """Each plain call of torch's bag kernels, as `Bags` whose index nodes are inserted into the graph.
+
+    Call `drop_unused_sizes` after replacing any.
+    """
     for node in graph.calls(_QUANTIZED, aten._embedding_bag_forward_only.default, aten._embedding_bag.default):
         quantized = node.target is _QUANTIZED
         if not _is_plain(node) or not (quantized or set(outputs_of(node)) == {0}):
