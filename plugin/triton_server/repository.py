@@ -35,16 +35,16 @@ def _record(file: Path, name: str) -> Fields:
         return json.loads(archive.read(f"model/{name}"))
 
 
-def _is_native(file: Path) -> bool:
+def _is_native(file: Path, verify_tables: bool) -> bool:
     try:
-        recexport.Predictor(file, verify_tables=True)
+        recexport.Predictor(file, verify_tables=verify_tables)
     except ExportError:
         return False
     return True
 
 
 def _is_for_a_gpu(file: Path) -> bool:
-    """Such a file may be deployed from a machine that cannot load it."""
+    """Whether the file is undamaged and compiled for a GPU. It may be deployed from a machine that cannot load it."""
     try:
         device = _record(file, "extra/recexport_manifest.json")["compiled"]["device"]
         with zipfile.ZipFile(file) as archive:
@@ -54,7 +54,7 @@ def _is_for_a_gpu(file: Path) -> bool:
 
 
 def _save_compiled(source: Path, target: Path) -> None:
-    """Also gives a plan to a file that an earlier release compiled."""
+    """Save `source` again, compiled unless it is portable. A file that an earlier release compiled gains a plan."""
     from recexport.runtime.program import Program  # imports torch, which a native file does without
 
     program = recexport.load(source, verify_tables=True)
@@ -63,12 +63,12 @@ def _save_compiled(source: Path, target: Path) -> None:
 
 def _write_model(source: Path, folder: Path) -> Version:
     with replacing(file := folder / "model.pt2") as draft:
-        if _is_native(source) or _is_for_a_gpu(source):
+        if _is_native(source, verify_tables=True) or _is_for_a_gpu(source):
             shutil.copyfile(source, draft)
         else:
             _save_compiled(source, draft)
     schema = _record(file, "extra/recexport.json")
-    if not _is_native(file):
+    if not _is_native(file, verify_tables=False):  # either branch has checked the source's tables
         return Version(folder, schema, "python", "the program needs torch")
     plan = _record(file, "recexport/native/plan.json")
     return Version(folder, schema, "recexport", None if "merge" in plan else plan.get("alone", "its plan is too old"))
