@@ -10,7 +10,7 @@ from recexport.cli.console import CommandError, Outcome, step
 from recexport.files import archive
 from recexport.ir.graph import Graph
 from recexport.ir.lookups import Lookup
-from recexport.runtime.explain import describe_port, explain
+from recexport.runtime.explain import describe_port, explain, format_sections
 from recexport.testing import snapshot
 
 
@@ -20,10 +20,8 @@ def _ports(schema: Schema) -> dict[str, object]:
 
 
 def _listed(schema: Schema) -> str:
-    return "\n".join(
-        f"{title}\n" + "".join(f"  {describe_port(port)}\n" for port in ports)
-        for title, ports in (("Inputs", schema.inputs), ("Outputs", schema.outputs))
-    )
+    sides = {"Inputs": schema.inputs, "Outputs": schema.outputs}
+    return format_sections({title: list(map(describe_port, ports)) for title, ports in sides.items()})
 
 
 def _contents(graph: Graph) -> dict[str, object]:
@@ -52,8 +50,9 @@ def _pt2(options: argparse.Namespace) -> tuple[str, str, dict[str, object]]:
         text = explain(found.graph, found.schema, how)
     data = {**_ports(found.schema), **_contents(found.graph), "compiled": settings, "explanation": text}
     if options.graph:
-        data["graph"] = snapshot(found.graph).splitlines()
-        text += "\nCalls\n" + "".join(f"  {line}\n" for line in data["graph"])
+        calls = snapshot(found.graph).splitlines()
+        data["graph"] = calls
+        text += "\n" + format_sections({"Calls": calls})
     return format, text, data
 
 

@@ -16,8 +16,8 @@ from torch import Tensor, fx
 from recexport.ir.graph import Graph
 from recexport.ir.lookups import Lookup
 from recexport.ir.nodes import is_call, weight_name
+from recexport.ir.partition import Run
 from recexport.ops.lookup import LOOKUPS
-from recexport.runtime.runnable import Run
 
 Bind = Callable[[dict[str, Tensor]], Run]
 
@@ -51,7 +51,7 @@ class Binding:
                 self._on_host.append((weight.data_ptr(), snapshot.data_ptr(), weight.nbytes))
             else:
                 self._others.append((weight, snapshot))
-        self._snapshots = snapshots
+        self._snapshots = snapshots  # `_on_host` holds only their addresses
 
     def is_current(self) -> bool:
         return not any(_memcmp(*memory) for memory in self._on_host) and all(
@@ -92,10 +92,8 @@ class WeightTracker:
         if known is not None and known.marks == marks and known.binding.is_current():
             return known.binding
         named = {name: weight.detach() for name, weight in zip(self._places, weights)}
-        binding, bindings = (
-            Binding(self._graph, self._bind, named | self._constants, self._tables),
-            self._bindings,
-        )
+        binding = Binding(self._graph, self._bind, named | self._constants, self._tables)
+        bindings = self._bindings  # so that the callbacks do not keep `self` alive
         watchers = [weakref.ref(weight, lambda _: bindings.pop(identity, None)) for weight in weights]
         bindings[identity] = _Cached(marks, binding, watchers)
         return binding

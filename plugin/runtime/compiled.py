@@ -13,8 +13,9 @@ from recexport.files import archive
 from recexport.files.archive import Archive
 from recexport.files.atomic import PathLike
 from recexport.ir.graph import Graph
+from recexport.ir.partition import Run
 from recexport.runtime.explain import explain
-from recexport.runtime.runnable import Run, Runnable
+from recexport.runtime.runnable import Runnable
 from recexport.runtime.timing import timing_report
 
 

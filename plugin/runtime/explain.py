@@ -1,6 +1,6 @@
 """A readable report on a program."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from recexport.batch.schema import Port, Schema
 from recexport.ir.graph import Graph
@@ -45,6 +45,13 @@ def _lookups(graph: Graph) -> Iterator[str]:
             yield from _table(table, readers.get(index, []))
 
 
+def format_sections(sections: Mapping[str, Sequence[str]]) -> str:
+    """Each title over its indented lines. A section without lines is left out."""
+    return "\n".join(
+        f"{title}\n" + "".join(f"  {line}\n" for line in lines) for title, lines in sections.items() if lines
+    )
+
+
 def explain(graph: Graph, schema: Schema, compiled: Sequence[str] = (), passes: Sequence[str] = ()) -> str:
     calls = [node.target for node in graph.nodes if node.op == "call_function"]
     weight_bytes = sum(weight.nbytes for weight in graph.weights.values())
@@ -59,6 +66,4 @@ def explain(graph: Graph, schema: Schema, compiled: Sequence[str] = (), passes: 
         "Passes": list(passes),
         "Execution": list(compiled) or ["Each operator runs in torch, one at a time. compile() is the fast way."],
     }
-    return "\n".join(
-        f"{title}\n" + "".join(f"  {line}\n" for line in lines) for title, lines in sections.items() if lines
-    )
+    return format_sections(sections)

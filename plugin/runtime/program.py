@@ -13,10 +13,11 @@ from recexport.batch.schema import Schema
 from recexport.files import archive
 from recexport.files.atomic import PathLike
 from recexport.ir.graph import Graph
+from recexport.ir.partition import Run
 from recexport.passes.pipeline import to_portable
 from recexport.runtime.changes import ALSO_STACKED
 from recexport.runtime.explain import explain
-from recexport.runtime.runnable import Run, Runnable
+from recexport.runtime.runnable import Runnable
 
 if TYPE_CHECKING:
     from recexport.runtime.compiled import CompiledProgram

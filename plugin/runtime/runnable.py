@@ -4,7 +4,7 @@ import contextlib
 import json
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from recexport.batch.spelled import NOT_TAKEN
 from recexport.batch.tree import rebuild
 from recexport.files.atomic import PathLike
 from recexport.ir.graph import Graph
+from recexport.ir.partition import Run
 from recexport.ops.errors import InputError
 from recexport.ops.forks import give_locks, lock_that_fork_waits_for
 from recexport.passes.pipeline import STAGES
@@ -29,7 +30,6 @@ from recexport.runtime.changes import rows_and_values
 from recexport.runtime.requests import Reader
 from recexport.runtime.update import only_looked_up, replacements, row_writes
 
-Run = Callable[..., Sequence[Tensor]]
 _COMMITTING = lock_that_fork_waits_for()
 
 
@@ -167,7 +167,7 @@ class Runnable:
         tables: [rows, dim] floats, by table name. They are quantized as the table is.
         rows: (row numbers, [that many, dim] floats), by table name.
 
-        Anything that does not fit raises `InputError`, and nothing changes. The model, and other programs, never do.
+        Anything that does not fit raises `InputError`, and nothing changes. The model and other programs never change.
         """
         with self._writer, torch.no_grad(), torch.inference_mode(False):
             old = self._graph
