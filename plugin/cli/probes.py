@@ -29,8 +29,8 @@ class Finding(NamedTuple):
 
 class Probe(NamedTuple):
     check: Callable[[], Finding]
-    needs: tuple[str, ...] = ()
-    fix: Callable[[], str] = str  # for a check that raises or crashes
+    needs: tuple[str, ...]
+    fix: Callable[[], str]  # for a check that raises or crashes
 
 
 def _torch() -> Finding:

@@ -2,8 +2,6 @@
 
 torch.compile calls a backend only after tracing, and gives it no say in how that is done. So the function that
 compiles a frame is wrapped, once, and the wrapper steps aside for every other backend.
-
-Past the limit on recompilations a call fails, since Dynamo would otherwise run stock TorchRec, which checks nothing.
 """
 
 import contextlib
@@ -74,7 +72,7 @@ def _settings(code: CodeType) -> dict[str, int]:
     }
     if code not in _frames_with_torchrec:
         return settings
-    # Past the limit Dynamo would run stock TorchRec, which checks no batch, and misreads some.
+    # Past the limit a call must fail: Dynamo would run stock TorchRec, which checks no batch, and misreads some.
     limits: dict[str, int] = {"fail_on_recompile_limit_hit": not config.suppress_errors}
     if config.recompile_limit == _DYNAMOS_LIMIT:
         # The accumulated limit counts refused batches too.
@@ -120,15 +118,17 @@ def scope_frames_of(backend: Callable[..., object]) -> None:
         frame = its_globals, its_locals, builtins, closure
         splitter = getattr(_unwrapped(compiler), "__self__", None)
         whole = splitter.backend_compile_fn if isinstance(splitter, DDPOptimizer) else compiler
-        if getattr(_unwrapped(whole), "compiler_fn", _unwrapped(whole)) is not backend:
+        inner = _unwrapped(whole)
+        if getattr(inner, "compiler_fn", inner) is not backend:
             return compile_frame(code, *args, **kwargs)
-        with _compiling(code, its_locals, getattr(_unwrapped(whole), "kwargs", {})):
+        keywords = getattr(inner, "kwargs", {})
+        with _compiling(code, its_locals, keywords):
             traced = _forwarding(_STOCK_FRAMES[id(code)]) if id(code) in _STOCK_FRAMES else code
             # DistributedDataParallel splits a graph to overlap the reduction of gradients, when there are any.
             given = traced, *frame, compiler if torch.is_grad_enabled() else whole, *rest
             with contextlib.suppress(NeedsViews):
                 return compile_frame(*given, **kwargs)
-        with _compiling(code, its_locals, getattr(_unwrapped(whole), "kwargs", {})), with_views():
+        with _compiling(code, its_locals, keywords), with_views():
             return compile_frame(*given, **kwargs)
 
     convert_frame._compile = scoped

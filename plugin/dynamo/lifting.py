@@ -109,8 +109,6 @@ class Lifted:
         for node in graph.module.graph.find_nodes(op="get_attr"):
             if isinstance(constant := operator.attrgetter(node.target)(graph.module), Tensor):
                 node.replace_all_uses_with(graph.add_weight(node.name, constant))
-        for node in graph.calls(aten._assert_tensor_metadata.default):
-            graph.module.graph.erase_node(node)
         graph.prune()
         _read_sizes_from_tensors(graph)
         for node in graph.inputs:

@@ -57,7 +57,7 @@ class Archive:
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
-    """The bytes of a contiguous CPU tensor, without a copy."""
+    """A tensor's bytes in row-major order. Those of a contiguous CPU tensor are not copied."""
     flat = tensor.detach().cpu().contiguous()
     return flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy().data
 
@@ -217,13 +217,10 @@ def _read(records: _Records, path: PathLike, verify_tables: bool) -> Archive:
     with records.damage_reported():
         manifest, schema = _manifest(records, path), Schema.loads(records.read(_SCHEMA))
         vet_graph(model := records.read(_GRAPH))
-    config, embedded, checksums = (
-        records.read(_WEIGHTS_CONFIG),
-        manifest.pop("embedded", {}),
-        manifest.pop("checksums", {}),
-    )
-    weights, checks = {}, dict[str, tuple[str, int, int | None, int]]()
-    for name, record, dtype, sizes, _, _, device in saved_tensors(config):
+    embedded, checksums = manifest.pop("embedded", {}), manifest.pop("checksums", {})
+    weights: dict[str, Tensor] = {}
+    checks: dict[str, tuple[str, int, int | None, int]] = {}  # a weight's record, offset and size, and their CRC-32
+    for name, record, dtype, sizes, _, _, device in saved_tensors(records.read(_WEIGHTS_CONFIG)):
         if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
             raise ExportError(f"{path} has weights for {device}, which this machine lacks", hint="export on the CPU")
         with records.damage_reported():

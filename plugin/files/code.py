@@ -77,9 +77,9 @@ def _parsed(argument: Any, nodes: list[fx.Node]) -> Any:
 
 def dump_code(module: fx.GraphModule, functions: Functions) -> dict[str, Any]:
     """Nodes are numbered in order, after the inputs."""
-    inputs = module.graph.find_nodes(op="placeholder")
+    inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
     others = [node for node in module.graph.nodes if node.op not in ("placeholder", "output")]
-    numbers = {node: number for number, node in enumerate([*(n for n in module.graph.nodes if n in inputs), *others])}
+    numbers = {node: number for number, node in enumerate([*inputs, *others])}
 
     def dumped(node: fx.Node) -> dict[str, object]:
         if node.op == "get_attr" and isinstance(branch := getattr(module, str(node.target), None), fx.GraphModule):

@@ -75,6 +75,7 @@ def _tied_values_differ(first: str, second: str) -> InputError:
 
 
 def _write_parts(whole: np.ndarray, parts: dict[str, tuple[dict[str, Any], np.ndarray]]) -> None:
+    """Write each part into its view of `whole`. Parts that overlap must agree."""
     written = {}
     for name, (part, given) in parts.items():
         dtype = numpy_type(part["dtype"])
@@ -114,9 +115,9 @@ def by_weight(
             pair = array_of(its_value, f"weight {first!r}"), array_of(value, f"weight {name!r}")
             if not np.array_equal(*pair, equal_nan=True):
                 raise _tied_values_differ(first, name)
-    for weight in () if any(name.startswith("stacked_") for name in found) else found:
-        if aliases.get(weight) is ALSO_STACKED:
-            raise InputError(f"a portable program also holds {weight!r} among its stacked tables: export it again")
+    held_twice = [weight for weight in found if aliases.get(weight) is ALSO_STACKED]
+    if held_twice and not any(weight.startswith("stacked_") for weight in found):  # the stacked copy would go stale
+        raise InputError(f"a portable program also holds {held_twice[0]!r} among its stacked tables: export it again")
     values = {weight: value for weight, (_, value) in found.items()}
     for weight, own in parts.items():
         whole = np.array(array_of(current(weight), f"weight {weight!r}"), order="C")

@@ -66,10 +66,8 @@ class Reader:
             return _keyed_jagged(tree.names, own, where, self._schema.on_bad_id)
         reads = [self._read(child, ports, f"{where}.{name}") for name, child in zip(tree.names, tree.children)]
         one_by_one = _container(tree, reads, where)
-        is_flat = len(reads) > 1 and all(child.kind in ("tensor", "unread") for child in tree.children)
-        return (
-            _dict_of_tensors(tree, one_by_one) if self._as_spelled and is_flat and tree.kind == "dict" else one_by_one
-        )
+        is_flat_dict = tree.kind == "dict" and all(child.kind in ("tensor", "unread") for child in tree.children)
+        return _dict_of_tensors(tree, one_by_one) if self._as_spelled and is_flat_dict else one_by_one
 
 
 def _all_of(spell: Spell) -> Read:
@@ -77,7 +75,7 @@ def _all_of(spell: Spell) -> Read:
 
 
 def _dict_of_tensors(tree: Tree, one_by_one: Read) -> Read:
-    """Model libraries take a tensor for each feature, which would cost as much to read as a small batch to run."""
+    """Read all entries in one call. With a tensor for each feature, `one_by_one` costs as much as a small batch."""
     names = [name for name, child in zip(tree.names, tree.children) if child.kind == "tensor"]
     if len(names) < 2:
         return one_by_one
