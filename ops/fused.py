@@ -1,7 +1,8 @@
 """What the fusing passes write into a graph for the native kernels. These plain forms define them.
 
-They are functions, not operators, since such a graph is never traced again or saved. Tokens are some of the places of
-a [samples, width] grid: `places` holds `sample * width + position` for each, in rising order. None stands for all.
+They are functions, not operators, since such a graph is never traced again. A saved plan may call some of them, so
+keep their arguments. Tokens are some of the places of a [samples, width] grid: `places` holds
+`sample * width + position` for each, in rising order. None stands for all.
 """
 
 import math

@@ -20,7 +20,7 @@ from recexport.ops.tables.rows import good_ids, pool_rows, read_rows
 
 
 def _read(storage: Sequence[Tensor], layout: Layout, feature: Feature, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows of `ids`, and which of the ids are in range. Those that are not read zeros."""
+    """The rows of `ids`, and which of the ids are in range. A bad id raises, or reads zeros with `skip_bad_ids`."""
     table = layout.tables[feature.table]
     good = good_ids(storage, table, ids.long(), table.id_limit)
     if (at := first_true(~good)) is None:
@@ -40,6 +40,7 @@ def _spans(counts: list[int]) -> list[slice]:
 
 
 def _rows_read(storage: Sequence[Tensor], layout: Layout, feature: Feature, ids: Tensor) -> Tensor:
+    """The rows of `ids`, with no gradient for the padding id's."""
     rows, _ = _read(storage, layout, feature, ids)
     padding_id = layout.tables[feature.table].padding_id
     return rows if padding_id is None else torch.where((ids == padding_id)[:, None], rows.detach(), rows)

@@ -42,7 +42,7 @@ def positions_in_runs(lengths: Tensor, total: int) -> Tensor:
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:
-    """`values[index]`, with an index out of range moved to the nearest end."""
+    """`values[index]`, where an index that is too large reads zeros, and a negative one counts as 0."""
     spare = values.new_zeros(1, *values.shape[1:])  # there may be no values at all
     # Flattening a transposed index would rule out a size of 1.
     index = index.clone(memory_format=torch.contiguous_format)

@@ -79,8 +79,11 @@ def outside_dispatch_modes() -> Iterator[None]:
 
 
 def _is_true_now(condition: torch.SymBool) -> bool:
-    """AOTAutograd asks whether a saved tensor has the strides that it was traced with, and fixes them to the example's
-    if not. Obliviously the answer is always no."""
+    """`guard_or_true`, with `backed_size_oblivious` off.
+
+    AOTAutograd asks whether a saved tensor has the strides that it was traced with, and fixes them to the example's
+    if not. With that setting on, the answer is always no.
+    """
     with shape_config.patch(backed_size_oblivious=False):  # type: ignore[attr-defined]
         return guard_or_true(condition)
 
@@ -92,7 +95,7 @@ def for_training(module: fx.GraphModule, inputs: list[Tensor | int | torch.SymIn
     with (
         # The backward must be compiled while the frame's scope lasts. The cache knows nothing of our gradients.
         functorch_config.patch(force_non_lazy_backward_lowering=True, enable_autograd_cache=False),
-        # Nor may code that takes each size for at least 2 be found here.
+        # The tag keeps out cached code that takes each size to be at least 2.
         torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}recexport"),  # type: ignore[attr-defined]
         patched(graph_compile, "guard_or_true", _is_true_now),
     ):

@@ -38,7 +38,7 @@ def to_bytes(program: Runnable) -> bytes:
 
 
 def from_bytes(content: bytes) -> Program | CompiledProgram:
-    """Pickles name this function."""
+    """Load what `to_bytes` gave. Pickles name this function, so it must keep its name and module."""
     with tempfile.NamedTemporaryFile() as file:
         file.write(content)
         file.flush()

@@ -95,9 +95,8 @@ def paired(got: list[Leaf], want: list[Leaf]) -> list[Output]:
         if ours.keys and ours.keys != theirs.keys:
             raise Mismatch(f"{name} has {', '.join(ours.keys)}, not {', '.join(theirs.keys)}")
         if theirs.tensor.dim() < ours.tensor.dim() and theirs.tensor.squeeze().shape == ours.tensor.squeeze().shape:
-            theirs = theirs._replace(
-                tensor=theirs.tensor.view_as(ours.tensor)
-            )  # a final squeeze() dropped a batch of 1
+            # The model's final squeeze() dropped a batch of 1.
+            theirs = theirs._replace(tensor=theirs.tensor.view_as(ours.tensor))
         if ours.tensor.shape != theirs.tensor.shape:
             raise Mismatch(f"{name} has shape {list(ours.tensor.shape)}, not {list(theirs.tensor.shape)}")
         outputs.append(Output(name, ours.tensor, theirs.tensor))

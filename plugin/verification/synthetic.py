@@ -14,7 +14,8 @@ from recexport.batch.schema import Polynomial, Port, Schema, Size, value_of
 from recexport.batch.tree import rebuild
 from recexport.verification.features import Feature, features_of, hold_to_example, jagged_inputs, loosen
 
-_RAGGED, _LONG, _LARGE_BATCH, _PROBE_BATCH = 4, 50, 131, 11
+_RAGGED, _LONG = 4, 50  # the most ids in a bag of these kinds, unless the example has long ones
+_LARGE_BATCH, _PROBE_BATCH = 131, 11
 
 
 @dataclass(frozen=True)
