@@ -1,11 +1,12 @@
 """A model and its example, from `module:function`."""
 
 import functools
-import importlib
+import importlib.util
 import os
 import sys
 import traceback
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from recexport.cli.console import CommandError, step
@@ -25,23 +26,31 @@ def _failure(what: str, error: Exception, file: str | None) -> CommandError:
     return CommandError(f"{what} raised {type(error).__name__}{''.join(places[-1:])}: {said}")
 
 
+def _import_file(file: Path) -> ModuleType:
+    """Import by path, since the file's name may hold a dot, or be that of a module that is imported already."""
+    spec: Any = importlib.util.spec_from_file_location(file.stem, file)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules.setdefault(file.stem, module)
+    spec.loader.exec_module(module)
+    return module
+
+
 def _function(text: str) -> tuple[Any, str | None]:
     """Import the named function, from the current folder as `python -m` would, or from its file's folder."""
     name, _, attribute = text.rpartition(":")
     if not name or not attribute:
         raise CommandError(f"the source must be module:function or file.py:function, not {text!r}")
-    folder = os.getcwd()
-    if name.endswith(".py"):
-        path = Path(name).resolve(strict=True)
-        folder, name = str(path.parent), path.stem
+    file = Path(name).resolve(strict=True) if name.endswith(".py") else None
+    folder = str(file.parent) if file else os.getcwd()
     sys.path.insert(0, folder)
     require_fbgemm()  # or else the model's own import of TorchRec fails, and says less
     try:
-        module = importlib.import_module(name)
+        module = _import_file(file) if file else importlib.import_module(name)
     except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+        if not file and isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             raise CommandError(f"there is no module {name!r} in {folder} or on Python's path") from error
-        raise _failure(f"importing {name}", error, os.path.join(folder, *name.split(".")) + ".py") from error
+        place = str(file) if file else os.path.join(folder, *name.split(".")) + ".py"
+        raise _failure(f"importing {name}", error, place) from error
     try:
         return functools.reduce(getattr, attribute.split("."), module), module.__file__
     except AttributeError:

@@ -122,6 +122,13 @@ def test_inspect_runs_none_of_a_files_code_unless_asked(command, monkeypatch):
     assert tables[0] == {"name": "user_table", "rows": 30, "dim": 8, "format": "fp32"} and len(tables) == 3
 
 
+@pytest.mark.parametrize("name", ["random.py", "ranker.v2.py", "my-ranker.py"])
+def test_a_source_file_may_have_any_name(command, tmp_path, name):
+    (tmp_path / name).write_text(SOURCE)
+    command(f"verify compiled.pt2 {tmp_path / name}:dlrm")
+    assert sys.modules["random"].__file__ != str(tmp_path / name)
+
+
 def test_verify_fails_on_another_model(command):
     report = command("verify compiled.pt2 my_models:retrained --json", status=1)
     assert not report["ok"] and report["first_difference"] == "the example"
