@@ -82,6 +82,10 @@ def flattened(result: object) -> list[Leaf]:
     return [leaf._replace(tensor=leaf.tensor.detach().cpu().clone()) for leaf in leaves if leaf.role != "inverse"]
 
 
+def _as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
 def paired(got: list[Leaf], want: list[Leaf]) -> list[Output]:
     """Pair two results' tensors by name, or in order if the names differ, as when an artifact returns a flat tuple."""
     if len(got) != len(want):
@@ -99,5 +103,5 @@ def paired(got: list[Leaf], want: list[Leaf]) -> list[Output]:
             theirs = theirs._replace(tensor=theirs.tensor.view_as(ours.tensor))
         if ours.tensor.shape != theirs.tensor.shape:
             raise Mismatch(f"{name} has shape {list(ours.tensor.shape)}, not {list(theirs.tensor.shape)}")
-        outputs.append(Output(name, ours.tensor, theirs.tensor))
+        outputs.append(Output(name, *map(_as_real, (ours.tensor, theirs.tensor))))
     return outputs

@@ -322,3 +322,10 @@ def test_two_towers_keep_the_ratio_of_their_batches():
 
     report = verified(randomized(Model()), (Requests().draw(2)[1], Requests().draw(6)[1]))
     assert "skipped" not in statuses(report).values()
+
+
+def test_a_complex_result_is_compared_in_both_parts_and_within_rounding():
+    model = Apply(lambda self, dense, kjt: torch.fft.rfft(dense))
+    program = recexport.export(model, EXAMPLE)
+    assert recexport.verify(Posing(program, lambda *batch: model(*batch) * (1 + 1e-6)), model, EXAMPLE)
+    assert not recexport.verify(Posing(program, lambda *batch: model(*batch).conj()), model, EXAMPLE)
