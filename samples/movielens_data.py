@@ -12,11 +12,13 @@ import sys
 import tempfile
 import urllib.request
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
 CREDIT = "Data: MovieLens-100K, by GroupLens Research, University of Minnesota (Harper and Konstan, 2015)"
 GROUPLENS = "https://files.grouplens.org/datasets/movielens/ml-100k.zip"
 RATINGS = ("u.data", "ml-100k.inter")  # the same four columns; recbole's has a header
+Rating = tuple[int, int, int, int]  # user, movie, stars, time
 
 
 def download(source: str) -> Path:
@@ -35,27 +37,37 @@ def download(source: str) -> Path:
     return cached
 
 
-def ratings(source: str) -> list[tuple[int, int, int, int]]:
-    """(user, movie, stars, time). `source` is "grouplens", "recbole", or a ratings file, its folder or its archive."""
+def parsed(text: str) -> Iterator[Rating]:
+    for number, line in enumerate(text.splitlines(), 1):
+        if not line.strip() or line.startswith("user_id"):
+            continue
+        try:
+            user, movie, stars, time = map(int, line.split())
+        except ValueError:
+            raise ValueError(f"line {number} is not four whole numbers with tabs between: {line[:60]!r}") from None
+        yield user, movie, stars, time
+
+
+def ratings(source: str) -> list[Rating]:
+    """`source` is "grouplens", "recbole", or a ratings file, its folder or its archive."""
     path = download(source) if source in ("grouplens", "recbole") else Path(source)
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
-            found = [archive.read(name).decode() for name in archive.namelist() if Path(name).name in RATINGS]
+            found = [archive.read(name) for name in archive.namelist() if Path(name).name in RATINGS]
     else:
-        found = [file.read_text() for file in (path, *(path / name for name in RATINGS)) if file.is_file()]
+        found = [file.read_bytes() for file in (path, *(path / name for name in RATINGS)) if file.is_file()]
     if not found:
         raise FileNotFoundError(f"{path} holds no {' or '.join(RATINGS)}")
-    rows = (map(int, line.split()) for line in found[0].splitlines() if line[:1].isdigit())
-    return [(user, movie, stars, time) for user, movie, stars, time in rows]
+    return list(parsed(found[0].decode("utf-8-sig")))
 
 
-def from_command_line(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, list[tuple[int, int, int, int]]]:
+def from_command_line(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, list[Rating]]:
     """A sample's options, with --data among them, and the ratings."""
     parser.add_argument("--data", default="grouplens", help="grouplens (the default), recbole, or a path")
     options = parser.parse_args()
     try:
         found = ratings(options.data)
-    except (OSError, subprocess.CalledProcessError) as error:
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
         parser.exit(1, f"Cannot get the data: {error}\n--data takes grouplens, recbole or a path.\n")
     print(CREDIT)
     return options, found

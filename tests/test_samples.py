@@ -80,6 +80,15 @@ def test_movielens_data_from_a_file_a_folder_or_an_archive(sample, tmp_path):
         assert ratings(str(path)) == [(1, 2, 3, 4)]
 
 
+def test_movielens_data_as_an_editor_saves_it(sample, tmp_path):
+    ratings, path = sample("movielens_data").ratings, tmp_path / "u.data"
+    path.write_bytes(b"\xef\xbb\xbf1\t2\t3\t4\r\n\r\n 5\t6\t1\t8\r\n")
+    assert ratings(str(path)) == [(1, 2, 3, 4), (5, 6, 1, 8)]
+    path.write_text("1\t2\t3\t4\n5,6,1,8\n")
+    with pytest.raises(ValueError, match=r"line 2 .* '5,6,1,8'"):
+        ratings(str(path))
+
+
 def test_two_tower(sample, capsys):
     sample("two_tower").main()
     on_topic, as_the_float_model = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
