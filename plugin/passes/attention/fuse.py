@@ -178,10 +178,10 @@ def _torchs_own(
         return None
     of_key, of_values = (_with_keys(_factor(node, x, own, {}), -2) for x in (key, values))
     logits = apply("mul", SCORE, number(depth**-0.5 if scale is None else scale))
-    masks = [] if mask is None else [build.reshape(mask, with_rank(shape_of(mask), 2))]
-    if argument(node, "is_causal"):  # torch's CPU kernel takes a mask as well, and applies both
-        masks.append(compared_positions(build, (shape_of(query)[-2], shape_of(key)[-2]), query, aten.le.Tensor))
-    for mask in masks:
+    if argument(node, "is_causal"):  # torch refuses a mask beside it
+        mask = compared_positions(build, (shape_of(query)[-2], shape_of(key)[-2]), query, aten.le.Tensor)
+    if mask is not None:
+        mask = build.reshape(mask, with_rank(shape_of(mask), 2))
         roles = _with_keys(_factor(node, mask, own, {-2: -2}), -1).loops
         term = PairReader(build).term(mask, roles)
         if term.dtype == torch.bool:
