@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import importlib
 import json
 import logging
@@ -199,9 +200,17 @@ def operators_at_general_sizes(values: Any) -> contextlib.AbstractContextManager
     return on_unknown_claim(fake, lambda claim: at_general_sizes(fake, claim))
 
 
+def _composites_listed_once() -> contextlib.AbstractContextManager[Any]:
+    """torch lists all composite operators again for each namespace, which is much of a small model's export."""
+    from torch._export import utils
+
+    return mock.patch.object(utils, "_materialize_cpp_cia_ops", functools.cache(utils._materialize_cpp_cia_ops))
+
+
 def redecomposed(program: ExportedProgram, table: dict[Any, Callable[..., Any]]) -> ExportedProgram:
     """`run_decompositions`, with no assumption that a size is at least 2."""
-    with general_sizes(), operators_at_general_sizes([node.meta.get("val") for node in program.graph.nodes]):
+    fakes = [node.meta.get("val") for node in program.graph.nodes]
+    with general_sizes(), operators_at_general_sizes(fakes), _composites_listed_once():
         return program.run_decompositions(table)
 
 
