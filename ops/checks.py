@@ -13,6 +13,7 @@ MAX_ELEMENTS = 2**30
 # Starts the message of an assertion that blames the batch.
 BAD_BATCH = "bad batch: "
 BAD_LOOKUP = BAD_BATCH + "a lookup has set the error word"
+DOES_NOT_FIT = "the batch does not fit the model's shapes or indices: "
 
 
 def require(holds: Tensor, otherwise: str) -> None:

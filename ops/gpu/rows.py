@@ -19,6 +19,7 @@ PRUNING, PRUNING_BYTES, SHARDS, SHARD_COUNT = _places(Piece, "pruning pruning_by
 FORMAT, EXPONENT_BITS, EXPONENT_BIAS, VALUES, SCALE = _places(Piece, "format exponent_bits exponent_bias values scale")
 WIDTH, EARLIER, PITCH, COLUMN = _places(Piece, "width earlier pitch column")
 ADDRESS, ROW_BYTES, FIRST_ROW, SHARD_ROWS = _places(RowShard, "address pitch first_row rows")
+FORMAT_COUNT = tl.constexpr(len(FORMAT_BITS))
 FP32, FP16, BF16, FP64, FP8, INT8, INT4, INT2, TORCH_INT8 = (
     tl.constexpr(FORMAT_BITS[name])
     for name in ("fp32", "fp16", "bf16", "fp64", "fp8", "int8", "int4", "int2", "torch_int8")
@@ -140,7 +141,7 @@ def read_rows(
         is_inside = wanted & (local >= 0) & (local < tl.load(shard + SHARD_ROWS))
         starts = tl.where(is_inside, tl.load(shard + ADDRESS) + local * tl.load(shard + ROW_BYTES), starts)
     found, format = tl.zeros([rows.shape[0], COLUMNS], TYPE), tl.load(piece + FORMAT)
-    for bit in tl.static_range(9):
+    for bit in tl.static_range(FORMAT_COUNT):
         if FORMATS >> bit & 1:  # noqa: SIM102, as this is settled while compiling, and the next is not
             if format == 1 << bit:
                 found = _decode(piece, starts, starts != 0, 1 << bit, COLUMNS, ALIGNED >> bit & 1).to(TYPE)

@@ -23,7 +23,7 @@ class Format(abc.ABC):
     bits: int  # of one value
     fbgemm_code: int | None = None  # its number in FBGEMM's SparseType
     quantize_dtypes: tuple[torch.dtype, ...] = ()  # what asks for it in `quantize=`, as in TorchRec
-    has_native_decoder: bool = False  # in ops/native/runtime/table.cpp, under the same name
+    has_native_decoder: bool = False  # in ops/native/kernels/rows.h; runtime/table.cpp knows it by name
     decoded_dtype: torch.dtype = torch.float32
     bound: float = math.inf  # a row can hold the values whose magnitude is below this
 

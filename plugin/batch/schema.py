@@ -6,7 +6,7 @@ import json
 import keyword
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,11 @@ Polynomial = list[list[Any]]  # a sum of terms, each a whole factor and then the
 
 def value_of(polynomial: Polynomial, numbers: Mapping[str, Any]) -> Any:
     return sum(int(factor) * math.prod(numbers[name] for name in names) for factor, *names in polynomial)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """A type as files write it, such as "float32"."""
+    return str(dtype).removeprefix("torch.")
 
 
 @dataclass
@@ -61,6 +66,14 @@ class Port:
     @property
     def torch_dtype(self) -> torch.dtype:
         return getattr(torch, self.dtype)
+
+
+def jagged_inputs(ports: Sequence[Port]) -> Iterator[dict[str, int]]:
+    """For each jagged container, where its tensors are among the ports, by role."""
+    for start, port in enumerate(ports):
+        if port.role == "values":
+            rest = (at for at in range(start + 1, len(ports)) if ports[at].role in ("tensor", "values"))
+            yield {ports[at].role: at for at in range(start, next(rest, len(ports)))}
 
 
 @dataclass

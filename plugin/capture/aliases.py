@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from recexport.batch.schema import dtype_name
 from recexport.capture.modules.sharded import Sharded
 from recexport.internals import is_fake
 from recexport.runtime.changes import shard_by_shard, unwrapped
@@ -41,7 +42,7 @@ def _place(tensor: Tensor, name: str, weight: Tensor) -> str | dict[str, Any] | 
     is_retyped = tensor.dtype != weight.dtype and torch.bfloat16 in (tensor.dtype, weight.dtype)
     if offset < 0 or own.stop > whole.stop or rest or is_retyped or not weight.is_contiguous():
         return None
-    dtype = str(tensor.dtype).removeprefix("torch.")
+    dtype = dtype_name(tensor.dtype)
     return {"weight": name, "offset": offset, "dtype": dtype, "shape": [*tensor.shape], "strides": [*tensor.stride()]}
 
 

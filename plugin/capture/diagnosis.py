@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from recexport.ir.source import LIBRARIES, is_machinery
+from recexport.ir.source import is_library, is_machinery
 from recexport.ops.errors import ExportError
 
 _COMPILE = 'use torch.compile(model, backend="recexport")'
@@ -49,7 +49,7 @@ def users_frame(frames: Sequence[FrameType]) -> FrameType | None:
     """The innermost of the model's frames, which are given from the inside out. A library's is the second choice."""
     inside = itertools.takewhile(lambda frame: frame.f_code.co_name != "call_model", frames)
     theirs = [frame for frame in inside if not is_machinery(frame.f_code.co_filename)]
-    own = [frame for frame in theirs if not any(part in frame.f_code.co_filename for part in LIBRARIES)]
+    own = [frame for frame in theirs if not is_library(frame.f_code.co_filename)]
     return next(iter(own or theirs), None)
 
 
@@ -59,7 +59,7 @@ def locate(frames: Iterable[tuple[FrameType, int]], paths: dict[nn.Module, str])
     roots = [index for index, (frame, _) in enumerate(inside) if frame.f_code.co_name == "call_model"]
     inside = inside[roots[-1] + 1 :] if roots else []
     theirs = [index for index, (frame, _) in enumerate(inside) if not is_machinery(frame.f_code.co_filename)]
-    own = [index for index in theirs if not any(part in inside[index][0].f_code.co_filename for part in LIBRARIES)]
+    own = [index for index in theirs if not is_library(inside[index][0].f_code.co_filename)]
     selves = [frame.f_locals.get("self") for frame, _ in inside]
     modules = [found for found in selves[: (own or theirs or [len(inside)])[-1] + 1] if isinstance(found, nn.Module)]
     module = module_place(modules[-1], paths.get(modules[-1])) if modules else None

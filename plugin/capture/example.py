@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from torch import Tensor
 
-from recexport.batch.schema import Port, Schema, Size, identifiers
+from recexport.batch.schema import Port, Schema, Size, dtype_name, identifiers
 from recexport.batch.tree import Leaf, rebuild
 from recexport.capture.call import Call
 from recexport.capture.sizes.given import batch_dim
@@ -27,7 +27,7 @@ class Example:
         for name, leaf in zip(names, call.leaves):
             port = known.get((name, leaf.role, leaf.tensor.dim()))
             shape, limits = (port.shape, port.id_limits) if port else (self._shape(leaf), {})
-            dtype = str(leaf.tensor.dtype).removeprefix("torch.")
+            dtype = dtype_name(leaf.tensor.dtype)
             self.ports.append(Port(name, dtype, shape, leaf.role, list(leaf.keys), limits))
 
     def _shape(self, leaf: Leaf) -> list[int | Size | None]:

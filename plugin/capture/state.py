@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from recexport.ir.source import LIBRARIES, is_machinery
+from recexport.ir.source import is_library, is_machinery
 
 _MODULES_OWN = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
 _MOST_SEARCHED = 1000  # entries of one container: a vocabulary holds no further state
@@ -18,7 +18,7 @@ _LATE = 720_720_000
 
 def _is_users(held: object) -> bool:
     file = getattr(sys.modules.get(type(held).__module__), "__file__", None) or "<stdin>"
-    is_libraries = is_machinery(file) or file.startswith(sys.base_prefix) or any(part in file for part in LIBRARIES)
+    is_libraries = is_machinery(file) or file.startswith(sys.base_prefix) or is_library(file)
     is_instance = not isinstance(held, type | types.ModuleType | types.FunctionType | Tensor | nn.Module)
     return isinstance(held, types.SimpleNamespace) or (is_instance and not is_libraries and hasattr(held, "__dict__"))
 

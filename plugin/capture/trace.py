@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recexport.batch.schema import Port, Schema, identifiers
+from recexport.batch.schema import Port, Schema, dtype_name, identifiers
 from recexport.batch.sharing import keys_sharing_rows
 from recexport.batch.tree import Leaf
 from recexport.capture import refusals
@@ -20,10 +20,6 @@ from recexport.internals import is_fake
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import value
 from recexport.ops.errors import ExportError, InputError
-
-
-def _dtype_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
 
 
 def capture(
@@ -61,7 +57,7 @@ def capture(
 
     def ports(names: list[str], leaves: list[Leaf], tensors: list[Tensor]) -> list[Port]:
         return [
-            Port(name, _dtype_name(tensor), symbols.shape(tensor), leaf.role, list(leaf.keys))
+            Port(name, dtype_name(tensor.dtype), symbols.shape(tensor), leaf.role, list(leaf.keys))
             for name, leaf, tensor in zip(names, leaves, tensors)
         ]
 

@@ -76,4 +76,4 @@ def open_artifact(path: str, threads: int | None = None) -> Runnable | Foreign:
 def device_of(artifact: Runnable | Foreign) -> torch.device:
     """The device on which an artifact expects its inputs."""
     weights = artifact._graph.weights.values() if isinstance(artifact, Runnable) else ()
-    return next((weight.device for weight in weights), torch.device("cpu"))
+    return next((weight.device for weight in weights if not weight.is_cpu), torch.device("cpu"))

@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 
-from recexport.batch.schema import Schema
+from recexport.batch.schema import Schema, dtype_name
 from recexport.cli.artifacts import kind_of, open_artifact
 from recexport.cli.console import CommandError, Outcome, step
 from recexport.files import archive
@@ -30,7 +30,7 @@ def _contents(graph: Graph) -> dict[str, object]:
     return {
         "tables": [{name: getattr(table, name) for name in ("name", "rows", "dim", "format")} for table in tables],
         "weights": [
-            {"name": name, "dtype": str(held.dtype).removeprefix("torch."), "shape": held.shape, "bytes": held.nbytes}
+            {"name": name, "dtype": dtype_name(held.dtype), "shape": held.shape, "bytes": held.nbytes}
             for name, held in graph.weights.items()
         ],
     }

@@ -8,7 +8,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from recexport.batch.schema import Port, Schema, identifiers
+from recexport.batch.schema import Port, Schema, dtype_name, identifiers
 from recexport.batch.sharing import keys_sharing_rows
 from recexport.batch.tree import Tree
 from recexport.capture.sizes.names import SizeNames
@@ -157,7 +157,7 @@ def schema_of(graph: Graph, inputs: list[Any]) -> Schema:
     def port(name: str, node: fx.Node) -> Port:
         if not isinstance(found := value(node), Tensor):
             return Port(name, "int64", [])
-        return Port(name, str(found.dtype).removeprefix("torch."), symbols.shape(found), roles.get(node, "tensor"))
+        return Port(name, dtype_name(found.dtype), symbols.shape(found), roles.get(node, "tensor"))
 
     results = graph.results
     outputs = list(map(port, identifiers([["output"]] * len(results), names), results))

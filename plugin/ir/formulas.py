@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from recexport.ir.nodes import Target, dtype_of, is_tensor, rank_of, value
+from recexport.ir.nodes import INDEX_TYPES, Target, dtype_of, is_tensor, rank_of, value
 
 aten = torch.ops.aten
 _OVERLOADS = (
@@ -74,7 +74,7 @@ def function_in(domain: torch.dtype, function: str) -> str | None:
         return _OF_BOOLEANS.get(function)
     if domain == torch.float32:
         return None if function in _BITWISE else function
-    return function if domain in (torch.int32, torch.int64) and function in _OF_INTEGERS else None
+    return function if domain in INDEX_TYPES and function in _OF_INTEGERS else None
 
 
 def _scaled(x: object, factor: object) -> object:

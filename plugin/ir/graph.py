@@ -189,8 +189,6 @@ class Graph:
                     graph.weights[name] = held[spec.target].detach()
         results = zip(graph.output.args[0], program.graph_signature.output_specs)  # type: ignore[arg-type]
         graph.output.args = (tuple(node for node, spec in results if spec.kind == signatures.OutputKind.USER_OUTPUT),)
-        for node in graph.calls(aten._assert_tensor_metadata.default):
-            graph.module.graph.erase_node(node)
         graph.prune()
         return graph
 

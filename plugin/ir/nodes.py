@@ -16,6 +16,8 @@ from recexport.internals import expression_of
 aten = torch.ops.aten
 Target = Callable[..., Any]
 Shape = tuple[int | sympy.Expr, ...]
+INDEX_TYPES = (torch.int32, torch.int64)
+ITEMS = (aten.item.default, aten._local_scalar_dense.default)  # these read a number out of a tensor
 RESHAPES = (
     aten.view.default,
     aten._unsafe_view.default,

@@ -11,8 +11,9 @@ import sympy
 import torch
 from torch import Tensor, fx
 
+from recexport.batch.schema import dtype_name
 from recexport.internals import expression_of
-from recexport.ir.nodes import is_call, value
+from recexport.ir.nodes import ITEMS, is_call, value
 from recexport.ops import fused
 from recexport.ops.lookup import LOOKUPS
 from recexport.ops.tables.layout import Layout, parse
@@ -26,7 +27,6 @@ _INCIDENTAL = (
     aten.sym_constrain_range_for_size.default,
 )
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int)
-_READ_A_VALUE = (aten.item.default, aten._local_scalar_dense.default)
 _PLACEMENT = ("device", "layout", "pin_memory")
 _TO_THE_END = 2**63 - 1
 _MOST_LISTED = 4
@@ -37,13 +37,13 @@ _MOST_NUMBERS = 8
 
 def _is_size(node: fx.Node) -> bool:
     """Whether `node` is arithmetic on sizes, which is spelled where it is used. Reading a tensor's value is not."""
-    return node.op == "call_function" and isinstance(value(node), _NUMBERS) and not is_call(node, *_READ_A_VALUE)
+    return node.op == "call_function" and isinstance(value(node), _NUMBERS) and not is_call(node, *ITEMS)
 
 
 def _incidental_nodes(graph: fx.Graph) -> set[fx.Node]:
     found: set[fx.Node] = set()
     for node in reversed(graph.nodes):
-        if is_call(node, *_READ_A_VALUE):
+        if is_call(node, *ITEMS):
             continue  # sizes are spelled with the symbol that it introduces
         if is_call(node, *_INCIDENTAL) or (found.issuperset(node.users) and (node.users or _is_size(node))):
             found.add(node)
@@ -154,7 +154,7 @@ class _Printer:
 
     def _type(self, result: Any) -> str:
         if isinstance(result, Tensor):
-            dtype = str(result.dtype).removeprefix("torch.").replace("float", "f").replace("uint", "u")
+            dtype = dtype_name(result.dtype).replace("float", "f").replace("uint", "u")
             return f"{dtype.replace('int', 'i')}[{', '.join(map(self._size, result.shape))}]"
         if isinstance(result, list | tuple):
             return f"({', '.join(map(self._type, result))})"

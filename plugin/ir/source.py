@@ -24,17 +24,21 @@ def _folders(*packages: ModuleType) -> tuple[str, ...]:
 
 
 _MACHINERY = (*_folders(torch, numpy, sympy, recexport, ops, decomps), contextlib.__file__, "<")
-LIBRARIES = (f"{os.sep}torchrec{os.sep}", f"{os.sep}fbgemm_gpu{os.sep}")
+_LIBRARIES = (f"{os.sep}torchrec{os.sep}", f"{os.sep}fbgemm_gpu{os.sep}")
 
 
 def is_machinery(file: str) -> bool:
     return file.startswith(_MACHINERY) and not file.startswith(("<stdin", "<string", "<ipython"))
 
 
+def is_library(file: str) -> bool:
+    return any(part in file for part in _LIBRARIES)
+
+
 def _users_line(stack_trace: str) -> str | None:
     lines = re.findall(r'File "(.*)", line (\d+), in \S+\n\s*(.*)', stack_trace)
     theirs = [line for line in lines if not is_machinery(line[0])]
-    own = [line for line in theirs if not any(part in line[0] for part in LIBRARIES)] or theirs
+    own = [line for line in theirs if not is_library(line[0])] or theirs
     return "{}:{}: {}".format(*own[-1]) if own else None
 
 

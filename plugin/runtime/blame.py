@@ -7,11 +7,11 @@ from torch import Tensor, fx
 
 from recexport.backends.devices import CPU, on_device
 from recexport.backends.split.indices import index_range, indices_of
-from recexport.batch.schema import Schema
+from recexport.batch.schema import Schema, jagged_inputs
 from recexport.ir.graph import ASSERTIONS, Graph
 from recexport.ir.nodes import is_call, is_tensor, value, weight_name
 from recexport.ir.source import locate_node
-from recexport.ops.checks import BAD_BATCH, check_jagged, first_true
+from recexport.ops.checks import BAD_BATCH, DOES_NOT_FIT, check_jagged, first_true
 from recexport.ops.errors import InputError
 from recexport.ops.lookup import bad_id
 from recexport.ops.segments import ids_per_key
@@ -25,14 +25,11 @@ _ABOUT_THE_BATCH = re.compile(
 
 def _check_against_schema(schema: Schema, flat: list[Tensor]) -> None:
     """Check a batch against the schema. A portable graph's own assertions cannot name a feature or a value."""
+    containers = {places["values"]: places for places in jagged_inputs(schema.inputs)}
     for index, port in enumerate(schema.inputs):
-        fields = {"values": flat[index]}
-        for other, tensor in zip(schema.inputs[index + 1 :], flat[index + 1 :]):
-            if port.role != "values" or other.role in ("tensor", "values"):
-                break
-            fields[other.role] = tensor
         keys, runs = port.keys or [port.name], [flat[index].flatten()]
-        if port.role == "values":
+        if index in containers:
+            fields = {role: flat[at] for role, at in containers[index].items()}
             lengths, strides = fields["lengths"] if port.keys else fields["lengths"][None], fields.get("strides")
             check_jagged(keys, flat[index], lengths, strides, fields.get("inverse"))
             runs = flat[index].split(ids_per_key(lengths, strides).tolist())
@@ -80,5 +77,5 @@ def blame(graph: Graph, schema: Schema, flat: list[Tensor], error: Exception) ->
         if BAD_BATCH in said:
             return InputError(said.partition(BAD_BATCH)[2] + where)
         if is_call(node, *ASSERTIONS) or _ABOUT_THE_BATCH.search(said):
-            return InputError(f"the batch does not fit the model's shapes or indices: {said}{where}")
+            return InputError(DOES_NOT_FIT + said + where)
     return None

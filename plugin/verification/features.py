@@ -1,6 +1,6 @@
 """An example's jagged inputs, feature by feature, and which lengths its model can take for each."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -33,14 +33,6 @@ class Feature:
         if self.longest is not None:
             return f"bags of {self.shortest} to {self.longest}"
         return f"bags of at least {self.shortest}" if self.shortest else None
-
-
-def jagged_inputs(ports: Sequence[Port]) -> Iterator[dict[str, int]]:
-    """For each jagged container, where its tensors are among the ports, by role."""
-    for start, port in enumerate(ports):
-        if port.role == "values":
-            rest = (at for at in range(start + 1, len(ports)) if ports[at].role in ("tensor", "values"))
-            yield {ports[at].role: at for at in range(start, next(rest, len(ports)))}
 
 
 def features_of(values: Port, tensors: dict[str, Tensor]) -> list[Feature]:

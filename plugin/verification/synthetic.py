@@ -10,9 +10,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from recexport.batch.schema import Polynomial, Port, Schema, Size, value_of
+from recexport.batch.schema import Polynomial, Port, Schema, Size, jagged_inputs, value_of
 from recexport.batch.tree import rebuild
-from recexport.verification.features import Feature, features_of, hold_to_example, jagged_inputs, loosen
+from recexport.verification.features import Feature, features_of, hold_to_example, loosen
 
 _RAGGED, _LONG = 4, 50  # the most ids in a bag of these kinds, unless the example has long ones
 _LARGE_BATCH, _PROBE_BATCH = 131, 11

@@ -21,7 +21,7 @@ from recexport.backends.aoti.shims import pack_linears, sum_bags
 from recexport.backends.aoti.source import input_checks
 from recexport.backends.base import Executable, Job, Settings
 from recexport.backends.devices import aligned
-from recexport.batch.schema import SCHEMA_FILE, Schema
+from recexport.batch.schema import SCHEMA_FILE, Schema, dtype_name
 from recexport.files import archive
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import shape_of, value, weight_name
@@ -126,7 +126,7 @@ def _compile(graph: Graph, device: torch.device, schema: Schema | None) -> dict[
                 "name": constant.name,
                 "weight": names.get(constant.name),
                 "size": constant.size,
-                "dtype": str(tensor.dtype).removeprefix("torch."),
+                "dtype": dtype_name(tensor.dtype),
                 "shape": list(tensor.shape),
                 "device": str(tensor.device),
             }

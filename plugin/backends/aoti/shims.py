@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import argument, dtype_of, is_call, operand, rank_of, tensor_of
 from recexport.ops.tables.formats import TORCH_INT8
-from recexport.passes.fold_constants import base_of, foldable, table_weights
+from recexport.passes.fold_constants import copyable, foldable
 from recexport.passes.tables.bags import drop_unused_sizes, find_bags
 
 aten = torch.ops.aten
@@ -94,12 +94,12 @@ def _packed_product(graph: Graph, node: fx.Node, input: fx.Node, weight: fx.Node
 
 def pack_linears(graph: Graph) -> int:
     """Packed the weights of linear layers for the library's own product."""
-    known, tables, count = foldable(graph), table_weights(graph), 0
+    known, packable, count = foldable(graph), copyable(graph), 0
     for node in graph.calls(aten.linear.default, aten.addmm.default, aten.mm.default, aten.matmul.default):
         if node in known or not _is_cpu_fp32(node) or (found := _as_linear(node)) is None:
             continue
         input, weight, bias = found
-        if weight not in known or base_of(weight) in tables or rank_of(weight) != 2:
+        if weight not in packable or rank_of(weight) != 2:
             continue
         outputs = tensor_of(node).shape[-1]
         if not tensor_of(weight).numel() or (bias is not None and tensor_of(bias).shape != (outputs,)):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from recexport.batch.schema import dtype_name
 from recexport.ir.size_rules import SizeRule
 from recexport.ops.errors import ExportError
 
@@ -70,7 +71,7 @@ def input_checks(inputs: dict[str, Tensor], rules: Iterable[SizeRule]) -> list[s
     """C++ that refuses tensors unlike these fake ones. Inductor's code would read them out of bounds."""
     lines = []
     for index, (name, fake) in enumerate(inputs.items()):
-        dtype = str(fake.dtype).removeprefix("torch.")
+        dtype = dtype_name(fake.dtype)
         kind = f"aoti_torch_dtype_{dtype}(), aoti_torch_device_type_{fake.device.type}(), {fake.dim()}"
         otherwise = f"bad batch: {name} must be {dtype}, of {fake.dim()} dimensions, on {fake.device.type}"
         lines.append(

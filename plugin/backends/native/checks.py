@@ -10,9 +10,10 @@ from torch import fx
 from recexport.backends.native.function import Function
 from recexport.backends.native.views import Fields
 from recexport.batch.schema import Schema, Size
-from recexport.ir.nodes import argument, dtype_of, is_call, operand, rank_of, value
+from recexport.ir.nodes import ITEMS, argument, dtype_of, is_call, operand, rank_of, value
 from recexport.ir.size_rules import Term, size_rules
 from recexport.ir.source import where_line
+from recexport.ops.checks import DOES_NOT_FIT
 
 aten = torch.ops.aten
 Expression = int | Fields
@@ -26,8 +27,6 @@ _OPERATORS: dict[Any, str] = {
     torch.sym_min: "min",
     torch.sym_max: "max",
 }
-DOES_NOT_FIT = "the batch does not fit the model's shapes or indices: "
-ITEMS = (aten.item.default, aten._local_scalar_dense.default)
 SIZE_ASSERTIONS = (aten._assert_scalar.default, aten.sym_constrain_range_for_size.default)
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from recexport.backends.native.views import Fields, dtype_name
+from recexport.backends.native.views import Fields
+from recexport.batch.schema import dtype_name
 from recexport.files.archive import bytes_of
 from recexport.ir.constants import value_of, weights_behind
 from recexport.ir.nodes import weight_name

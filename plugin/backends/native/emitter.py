@@ -10,7 +10,8 @@ from torch import Tensor
 
 from recexport.backends.native import steps
 from recexport.backends.native.constants import Constants
-from recexport.backends.native.views import Buffer, Fields, Operand, View, dtype_name, merged, real, view_of
+from recexport.backends.native.views import Buffer, Fields, Operand, View, merged, real, view_of
+from recexport.batch.schema import dtype_name
 from recexport.ir.rows import Axis
 
 _FLOATS_PER_LINE = 16

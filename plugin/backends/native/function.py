@@ -8,7 +8,8 @@ from torch import fx
 
 from recexport.backends.native.constants import Constants
 from recexport.backends.native.tables import Tables
-from recexport.backends.native.views import Fields, dtype_name
+from recexport.backends.native.views import Fields
+from recexport.batch.schema import dtype_name
 from recexport.ir.lookups import Batch
 from recexport.ir.nodes import dtype_of, is_tensor, shape_of
 from recexport.ir.views import Size

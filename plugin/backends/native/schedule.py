@@ -11,13 +11,12 @@ from recexport.backends.native.region import Region
 from recexport.backends.native.registry import LOWERINGS
 from recexport.backends.native.sequences import DISTINCT_SAMPLES, SEQUENCE_LOOKUP
 from recexport.backends.native.support import operands_read, why_not, why_not_one_row
-from recexport.backends.native.tables import INDEX_TYPES
 from recexport.backends.native.tensorwise.writer import OPERATORS
 from recexport.ir.constants import is_static
 from recexport.ir.graph import ASSERTIONS, Graph
 from recexport.ir.layouts import read_by_strides
 from recexport.ir.lookups import BY_SAMPLE, Batch
-from recexport.ir.nodes import dtype_of, is_call, is_tensor, is_view, operand, shape_of, tensor_of, value
+from recexport.ir.nodes import INDEX_TYPES, dtype_of, is_call, is_tensor, is_view, operand, shape_of, tensor_of, value
 from recexport.ir.partition import Assignment, Partition
 from recexport.ir.rows import SOURCES, Rowwise
 from recexport.ir.views import Size

@@ -10,10 +10,8 @@ from recexport.backends.native import steps
 from recexport.backends.native.constants import Constants
 from recexport.backends.native.views import Fields, real
 from recexport.ir.lookups import Lookup
-from recexport.ir.nodes import dtype_of, shape_of
+from recexport.ir.nodes import INDEX_TYPES, dtype_of, shape_of
 from recexport.ops.tables.layout import Layout, Shard, Table
-
-INDEX_TYPES = (torch.int32, torch.int64)
 
 
 def why_not_native(layout: Layout) -> str | None:

@@ -16,10 +16,6 @@ def real(number: float) -> float | str:
     return number if math.isfinite(number) else str(number)
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 @dataclass(eq=False)
 class Buffer:
     space: str  # "scratch", "input", "output" or "constant"

@@ -17,6 +17,7 @@ from recexport.backends.split.indices import (
     is_clamped_inside,
     is_surely_inside,
     refuse_an_empty_source,
+    unviewed,
 )
 from recexport.backends.split.retrace import retraced
 from recexport.backends.split.sizes import Sizes, reads_a_size
@@ -24,7 +25,7 @@ from recexport.batch.schema import Schema
 from recexport.decomps import decompositions
 from recexport.ir.constants import constants
 from recexport.ir.graph import ASSERTIONS, Graph
-from recexport.ir.nodes import is_call, is_number, is_view, operand, tensor_of, weight_name
+from recexport.ir.nodes import is_call, is_number, operand, tensor_of, weight_name
 from recexport.ir.partition import Assignment, Partition, Subgraph
 from recexport.ir.source import is_or_was, locate_node
 from recexport.ops.errors import ExportError
@@ -47,9 +48,7 @@ def _descendants(graph: Graph, roots: Iterable[fx.Node]) -> set[fx.Node]:
 
 
 def _weight_under(node: object) -> str | None:
-    while isinstance(node, fx.Node) and is_view(node):
-        node = operand(node)
-    return weight_name(node)
+    return weight_name(unviewed(node)) if isinstance(node, fx.Node) else None
 
 
 def _is_bucketed_bias(node: fx.Node) -> bool:

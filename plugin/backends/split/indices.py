@@ -49,14 +49,14 @@ def index_range(node: fx.Node, dim: int, get: Callable[[Any], Any] = value) -> t
     return -size * (name in _TAKE_NEGATIVES), size
 
 
-def _unviewed(index: fx.Node) -> fx.Node:
-    while is_view(index):
-        index = operand(index)
-    return index
+def unviewed(node: fx.Node) -> fx.Node:
+    while is_view(node):
+        node = operand(node)
+    return node
 
 
 def is_clamped_inside(node: fx.Node, dim: int, index: fx.Node) -> bool:
-    if not is_call(index := _unviewed(index), aten.clamp.default):
+    if not is_call(index := unviewed(index), aten.clamp.default):
         return False
     low, high, (least, size) = argument(index, "min"), argument(index, "max"), index_range(node, dim)
     return all(isinstance(each, int) for each in (low, high, size)) and least <= low <= high < size
@@ -64,7 +64,7 @@ def is_clamped_inside(node: fx.Node, dim: int, index: fx.Node) -> bool:
 
 def is_surely_inside(node: fx.Node, dim: int, index: fx.Node) -> bool:
     """Whether the index is a place along a dimension that is no longer, as from `argmax` or `arange`."""
-    is_picked = is_call(index := _unviewed(index), operator.getitem)
+    is_picked = is_call(index := unviewed(index), operator.getitem)
     finder = operand(index) if is_picked else index
     if is_call(finder, aten.arange.default):
         length = shape_of(finder)[0]

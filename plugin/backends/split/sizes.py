@@ -9,6 +9,7 @@ from torch.utils import _pytree as pytree
 
 from recexport.batch.schema import Schema, Size
 from recexport.internals import expression_of, is_from_data
+from recexport.ir.builder import binds_a_size
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import is_number, is_view, shape_of, value
 
@@ -30,7 +31,7 @@ def symbols_of(node: fx.Node) -> set[sympy.Symbol]:
 def reads_a_size(node: fx.Node) -> bool:
     """Whether a size or a number that this node gives comes from a tensor's values."""
     is_item = is_number(node) and torch.Tag.data_dependent_output in getattr(node.target, "tags", ())
-    return is_item or (bool(node.meta.get("unbacked_bindings")) and not is_view(node))
+    return is_item or (binds_a_size(node) and not is_view(node))
 
 
 class Sizes:

@@ -7,6 +7,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
+from recexport.batch.schema import dtype_name
 from recexport.ir.nodes import is_tensor, rank_of, value
 
 _FLOATS, _INTEGERS, _MASKS = ("float",), ("int32", "int64"), ("bool",)
@@ -38,7 +39,7 @@ def entry_of(node: fx.Node) -> tuple[str, str] | None:
     operands = [value(each) for each in node.all_input_nodes if is_tensor(each)]
     is_by_result = name in ("where", "arange", "full") or not operands
     dtype = (pytree.tree_leaves(value(node)) if is_by_result else operands)[0].dtype
-    return name, "float" if dtype.is_floating_point else str(dtype).removeprefix("torch.")
+    return name, "float" if dtype.is_floating_point else dtype_name(dtype)
 
 
 def why_not_exact(node: fx.Node) -> str | None:

@@ -7,7 +7,7 @@ from torch import Tensor, fx
 
 from recexport.backends.tensorrt.operators import TYPES_OF
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import aten_name, dtype_of, is_call, is_number, is_tensor, value
+from recexport.ir.nodes import INDEX_TYPES, aten_name, dtype_of, is_call, is_number, is_tensor, value
 from recexport.ir.rows import is_pointwise_operator
 
 aten = torch.ops.aten
@@ -72,6 +72,6 @@ def promote_types(graph: Graph) -> None:
         node.args = (*node.args[:kept], *fx.node.map_arg(node.args[kept:], cast))
         if dtype == torch.int64 and is_call(node, aten.where.self):
             node.replace_all_uses_with(_chosen(graph, node))
-        elif dtype in (torch.int32, torch.int64) and (exact := _by_floor_division(graph, node)):
+        elif dtype in INDEX_TYPES and (exact := _by_floor_division(graph, node)):
             node.replace_all_uses_with(exact)
     graph.prune()

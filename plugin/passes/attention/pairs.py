@@ -9,7 +9,18 @@ from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.constants import weights_behind
 from recexport.ir.formulas import DEFINITIONS, Call, domain_of, formula_of, function_in
 from recexport.ir.loops import Piece, carried, pieces_of, product, rest_of, through, to_front
-from recexport.ir.nodes import argument, dtype_of, is_call, is_tensor, operand, rank_of, shape_of, tensor_of, value
+from recexport.ir.nodes import (
+    INDEX_TYPES,
+    argument,
+    dtype_of,
+    is_call,
+    is_tensor,
+    operand,
+    rank_of,
+    shape_of,
+    tensor_of,
+    value,
+)
 from recexport.ir.views import Size
 from recexport.passes.attention.terms import KEY, QUERY, SCORE, Operand, Roles, Term, apply, cast, is_varying, number
 from recexport.passes.canonicalize.arithmetic import fill_of
@@ -111,11 +122,7 @@ class PairReader:
         if len(indices) != 1 or table not in self._build.constants or dtype_of(table) != torch.float32:
             return None
         (index,), count = indices, rank_of(indices[0])
-        if (
-            dtype_of(index) not in (torch.int32, torch.int64)
-            or count + rank_of(table) - 1 != rank_of(node)
-            or 0 in shape_of(table)
-        ):
+        if dtype_of(index) not in INDEX_TYPES or count + rank_of(table) - 1 != rank_of(node) or 0 in shape_of(table):
             return None
         of_index = [carried(node, index, loops, lambda dim: dim if dim < count else -1) for loops in roles]
         of_table = [carried(node, table, loops, lambda dim: dim - count + 1 if dim >= count else -1) for loops in roles]

@@ -6,12 +6,11 @@ import torch
 from torch import fx
 
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import dtype_of, is_call, operand, rank_of, shape_of, tensor_of
+from recexport.ir.nodes import INDEX_TYPES, dtype_of, is_call, operand, rank_of, shape_of, tensor_of
 from recexport.ir.patterns import Call, match
 from recexport.passes.canonicalize.arithmetic import fill_of
 
 aten = torch.ops.aten
-_INDEX_TYPES = (torch.int32, torch.int64)
 _AFTER_A_FILLER = (
     Call(aten.pad.default, "sums", [1, 0], "mode", "filler"),
     Call(aten.constant_pad_nd.default, "sums", [1, 0], "filler"),
@@ -32,7 +31,7 @@ _STARTS_WITH_0 = Call(aten.all.default, Call(aten.eq.Scalar, Call(aten.slice.Ten
 
 def uncast(node: fx.Node) -> fx.Node:
     """`node` before it was cast from one index type to another."""
-    while is_call(node, aten._to_copy.default) and {dtype_of(node), dtype_of(operand(node))} <= set(_INDEX_TYPES):
+    while is_call(node, aten._to_copy.default) and {dtype_of(node), dtype_of(operand(node))} <= set(INDEX_TYPES):
         node = operand(node)
     return node
 
@@ -40,15 +39,15 @@ def uncast(node: fx.Node) -> fx.Node:
 def lengths_behind(offsets: fx.Node) -> fx.Node | None:
     """`lengths`, if `offsets` is their running sum after a 0."""
     found = next(filter(None, (match(pattern, uncast(offsets)) for pattern in _AFTER_A_FILLER)), None)
-    if found is None or found.get("mode", "constant") != "constant" or dtype_of(offsets) not in _INDEX_TYPES:
+    if found is None or found.get("mode", "constant") != "constant" or dtype_of(offsets) not in INDEX_TYPES:
         return None
     filler, sums = found["filler"], uncast(found["sums"])
     if isinstance(filler, fx.Node):
         starts_with_0 = shape_of(filler) == (1,) and fill_of(uncast(filler)) == 0
     else:
         starts_with_0 = not filler  # `pad` takes None for 0
-    is_running_sum = is_call(sums, aten.cumsum.default) and rank_of(sums) == 1 and dtype_of(sums) in _INDEX_TYPES
-    return operand(sums) if is_running_sum and starts_with_0 and dtype_of(operand(sums)) in _INDEX_TYPES else None
+    is_running_sum = is_call(sums, aten.cumsum.default) and rank_of(sums) == 1 and dtype_of(sums) in INDEX_TYPES
+    return operand(sums) if is_running_sum and starts_with_0 and dtype_of(operand(sums)) in INDEX_TYPES else None
 
 
 def cancel_offsets(graph: Graph) -> int:

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from recexport.ir.builder import Builder
-from recexport.ir.nodes import dtype_of, rank_of, shape_of
+from recexport.ir.nodes import INDEX_TYPES, dtype_of, rank_of, shape_of
 from recexport.ir.patterns import Call, Replacement, Rules
 from recexport.ir.rows import permutation
 from recexport.ir.tokens import numbered
@@ -49,7 +49,7 @@ def _fixed_indices(build: Builder, node: fx.Node, x: fx.Node, indices: list[fx.N
     before, block, after = shape_of(x)[: dims[0]], shape_of(x)[dims[0] : dims[-1] + 1], shape_of(x)[dims[-1] + 1 :]
     if not all(isinstance(size, int) for size in block) or not 0 < math.prod(block) <= _MOST_PLACES:
         return None
-    if any(dtype_of(index) not in (torch.int32, torch.int64) for index in given):
+    if any(dtype_of(index) not in INDEX_TYPES for index in given):
         return None
     # Indexing the block's numbers wraps negative indices, and refuses wrong ones.
     places = build.call(aten.index.Tensor, numbered(build, block, x), given)

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from recexport.ir.graph import ASSERTIONS, Graph
-from recexport.ir.nodes import argument, arguments, is_call, is_number, operand, outputs_of, rank_of, shape_of
+from recexport.ir.nodes import ITEMS, argument, arguments, is_call, is_number, operand, outputs_of, rank_of, shape_of
 from recexport.ir.patterns import Call, match
 
 aten = torch.ops.aten
@@ -105,7 +105,7 @@ def find_bags(graph: Graph) -> Iterator[Bags]:
 def drop_unused_sizes(graph: Graph) -> None:
     """Stop reading the sizes of tensors that are gone, where all that is left is to assert that they are sizes."""
     graph.prune()
-    for size in graph.calls(aten.item.default, aten._local_scalar_dense.default):
+    for size in graph.calls(*ITEMS):
         is_size = match(Call(aten.clamp.default, "_", 0, None), size.args[0])
         tests = [
             user for user in size.users if is_number(user) and user.args == (size, 0) and user.target is operator.ge

@@ -56,6 +56,12 @@ def _joined(shards: list[Shard]) -> tuple[Shard, ...]:
     return tuple(joined)
 
 
+def _identity(table: Table, names: list[str]) -> Hashable:
+    """What two tables share if they read the same stored rows, whichever lookups hold them."""
+    shards = tuple((names[shard.storage], shard.offset, shard.rows, shard.dim) for shard in table.shards)
+    return table.format, shards, table.pruning and (names[table.pruning.storage], table.pruning.offset)
+
+
 def stack_tables(graph: Graph) -> int:
     """Stacked the tables of each format and width into one matrix."""
     lookups = [node for node in graph.lookups() if all(map(weight_name, Lookup.of(node).storage))]
@@ -67,8 +73,7 @@ def stack_tables(graph: Graph) -> int:
         storage, tables = [graph.weights[name] for name in names], []
         for table in layout.tables:
             # A table that several lookups read is stacked once.
-            identity = tuple((names[shard.storage], shard.offset, shard.rows) for shard in table.shards)
-            if identity not in stacked:
+            if (identity := _identity(table, names)) not in stacked:
                 shards = sorted(table.shards, key=lambda shard: (shard.first_column, shard.first_row))
                 moved = [
                     stacks.add(table, shard, table.row_format.parts(shard_matrix(storage, shard), shard.dim))

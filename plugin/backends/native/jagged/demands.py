@@ -10,10 +10,10 @@ from torch import fx
 
 from recexport.backends.native.jagged.masks import MaskedRead, masked_reads
 from recexport.backends.native.jagged.moves import PAD, UNPAD, Move, Source, move_of
-from recexport.backends.native.tables import INDEX_TYPES
 from recexport.ir.builder import Builder
 from recexport.ir.loops import Loops, carried, loops_over, pieces_of, product, rest_of, through, to_front
 from recexport.ir.nodes import (
+    INDEX_TYPES,
     ancestors,
     argument,
     arguments,

@@ -10,14 +10,15 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from recexport.backends.native.tables import INDEX_TYPES
 from recexport.ir.builder import Builder
 from recexport.ir.loops import Loops, from_front, loops_over, pieces_of, product
 from recexport.ir.nodes import (
+    INDEX_TYPES,
     argument,
     arguments,
     cat_dim,
     dtype_of,
+    has_uniform_parts,
     is_call,
     operand,
     parts_of,
@@ -111,7 +112,7 @@ def move_of(build: Builder, node: fx.Node) -> Move | None:
             or len(set(parts)) < len(parts)
         ):
             return None
-        if any((rank_of(part), dtype_of(part)) != (rank_of(node), dtype_of(node)) for part in parts):
+        if not has_uniform_parts(node):
             return None
         rows = functools.partial(_rows_of_part, build, parts)
         return Move(2, [Source(part, grid_of(part, 2), functools.partial(rows, part)) for part in parts], [])

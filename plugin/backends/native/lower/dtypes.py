@@ -5,8 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import fx
 
-from recexport.backends.native.tables import INDEX_TYPES
-from recexport.ir.nodes import dtype_of, is_tensor
+from recexport.ir.nodes import INDEX_TYPES, dtype_of, is_tensor
 from recexport.ir.rows import Rowwise
 
 KERNEL_TYPES = (torch.float32, torch.bool, *INDEX_TYPES)

@@ -9,10 +9,10 @@ from torch import fx
 from recexport.backends.native import steps
 from recexport.backends.native.region import Builder
 from recexport.backends.native.registry import lowers
-from recexport.backends.native.tables import INDEX_TYPES, why_not_native
+from recexport.backends.native.tables import why_not_native
 from recexport.backends.native.views import View, unmerged
 from recexport.ir.lookups import Batch, Lookup
-from recexport.ir.nodes import argument, dtype_of, operand, shape_of
+from recexport.ir.nodes import INDEX_TYPES, argument, dtype_of, operand, shape_of
 from recexport.ir.rows import Rowwise
 from recexport.ops import fused
 

@@ -11,9 +11,8 @@ from recexport.backends.native.emitter import Emitter
 from recexport.backends.native.lower.dtypes import operand_types, why_not_float, why_not_readable
 from recexport.backends.native.region import Builder
 from recexport.backends.native.registry import lowers
-from recexport.backends.native.tables import INDEX_TYPES
 from recexport.backends.native.views import View, merged
-from recexport.ir.nodes import Target, argument, dtype_of, operand
+from recexport.ir.nodes import INDEX_TYPES, Target, argument, dtype_of, operand
 from recexport.ir.rows import SOFTMAXES, Rowwise, reduced_dims
 from recexport.ops import fused
 

@@ -7,9 +7,19 @@ from torch import fx
 
 from recexport.backends.native.merge.facts import Counting, Facts, keeps_integers
 from recexport.backends.native.merge.joins import uniform_axis
-from recexport.backends.native.tables import INDEX_TYPES
 from recexport.ir.constants import is_constant_call
-from recexport.ir.nodes import RESHAPES, argument, dtype_of, is_call, is_tensor, operand, parts_of, rank_of, shape_of
+from recexport.ir.nodes import (
+    INDEX_TYPES,
+    RESHAPES,
+    argument,
+    dtype_of,
+    is_call,
+    is_tensor,
+    operand,
+    parts_of,
+    rank_of,
+    shape_of,
+)
 from recexport.ir.rows import reduced_dims
 
 aten = torch.ops.aten

@@ -9,10 +9,9 @@ from torch import fx
 from recexport.backends.native.merge.domains import Domains, KeyIds
 from recexport.backends.native.merge.joins import Bags, Joins, Unproven, multiple_of
 from recexport.backends.native.merge.rules import SampleRules
-from recexport.backends.native.tables import INDEX_TYPES
 from recexport.ir.constants import constants
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import RESHAPES, argument, dtype_of, is_call, is_tensor, operand, shape_of
+from recexport.ir.nodes import INDEX_TYPES, RESHAPES, argument, dtype_of, is_call, is_tensor, operand, shape_of
 from recexport.ir.rows import Axis, reduced_dims
 
 aten = torch.ops.aten

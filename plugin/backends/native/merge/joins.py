@@ -7,11 +7,11 @@ import sympy
 import torch
 from torch import fx
 
-from recexport.backends.native.tables import INDEX_TYPES
 from recexport.backends.native.views import Fields
 from recexport.batch.schema import Schema
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import (
+    INDEX_TYPES,
     RESHAPES,
     argument,
     arguments,

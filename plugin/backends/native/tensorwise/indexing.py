@@ -8,11 +8,11 @@ import sympy
 import torch
 from torch import fx
 
-from recexport.backends.native.tables import INDEX_TYPES
 from recexport.backends.native.tensorwise.reductions import widened
 from recexport.backends.native.tensorwise.writer import NoKernel, Strided, Writer, computes
-from recexport.backends.native.views import Fields, dtype_name
-from recexport.ir.nodes import argument, dtype_of, operand, shape_of
+from recexport.backends.native.views import Fields
+from recexport.batch.schema import dtype_name
+from recexport.ir.nodes import INDEX_TYPES, argument, dtype_of, operand, shape_of
 from recexport.ir.views import Size, broadcast_shape
 
 aten = torch.ops.aten

@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from recexport.backends.native.tables import INDEX_TYPES
 from recexport.backends.native.tensorwise.reductions import widened
 from recexport.backends.native.tensorwise.writer import NoKernel, Strided, Writer, computes, size_of
 from recexport.backends.native.views import Fields
 from recexport.internals import expression_of
 from recexport.ir.lookups import Batch
-from recexport.ir.nodes import argument, dtype_of, operand, shape_of, value
+from recexport.ir.nodes import INDEX_TYPES, argument, dtype_of, operand, shape_of, value
 from recexport.ir.views import Size
 from recexport.ops import fused
 from recexport.ops.formulas import PairFormulas

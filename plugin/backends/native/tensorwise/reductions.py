@@ -6,9 +6,8 @@ import sympy
 import torch
 from torch import fx
 
-from recexport.backends.native.tables import INDEX_TYPES
 from recexport.backends.native.tensorwise.writer import NoKernel, Strided, Writer, computes, size_of
-from recexport.ir.nodes import argument, dtype_of, operand, rank_of, shape_of
+from recexport.ir.nodes import INDEX_TYPES, argument, dtype_of, operand, rank_of, shape_of
 from recexport.ir.rows import MATMULS, SOFTMAXES, reduced_dims
 from recexport.ir.views import Size, broadcast_shape
 from recexport.ops import fused

@@ -4,10 +4,9 @@ import sympy
 import torch
 from torch import fx
 
-from recexport.backends.native.checks import ITEMS
 from recexport.backends.native.tensorwise.writer import NoKernel, Strided, Writer, computes, size_of
 from recexport.internals import expression_of
-from recexport.ir.nodes import RESHAPES, argument, cat_dim, dtype_of, operand, parts_of, rank_of, shape_of, value
+from recexport.ir.nodes import ITEMS, RESHAPES, argument, cat_dim, dtype_of, operand, parts_of, rank_of, shape_of, value
 from recexport.ir.rows import permutation
 from recexport.ir.views import Size
 from recexport.ops import fused

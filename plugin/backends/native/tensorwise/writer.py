@@ -10,13 +10,15 @@ import sympy
 import torch
 from torch import fx
 
-from recexport.backends.native.checks import DOES_NOT_FIT, Expression, applied, expression, left_to_torch
+from recexport.backends.native.checks import Expression, applied, expression, left_to_torch
 from recexport.backends.native.function import Function
-from recexport.backends.native.views import Fields, dtype_name
+from recexport.backends.native.views import Fields
+from recexport.batch.schema import dtype_name
 from recexport.internals import expression_of
 from recexport.ir.loops import exactly_over
 from recexport.ir.nodes import Target, dtype_of, is_tensor, outputs_of, shape_of, tensor_of, value
 from recexport.ir.views import Size
+from recexport.ops.checks import DOES_NOT_FIT
 from recexport.ops.native.tensors import is_describable
 
 # sympy's and torch's functions on sizes, by the names of their classes.
