@@ -41,15 +41,16 @@ serve: setup triton
 	$(BIN)/python samples/triton_server.py
 
 test: setup
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not (slow or exhaustive or kernels)"
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not (slow or exhaustive or kernels)"
 
 # All that `test` leaves out. Triton chooses between its compiler and its interpreter as it is imported.
 test-long: setup triton
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m "(slow or exhaustive) and not kernels"
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "(slow or exhaustive) and not kernels"
 	TRITON_INTERPRET=1 $(BIN)/python -m pytest -n 2 -m kernels tests/backends/aoti/gpu
 
+# For the older stacks.
 test-core: setup
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow and not kernels"
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not (slow or one_stack or kernels)"
 
 # In an environment of its own, with FBGEMM's CUDA build for the baselines. TensorRT is checked if it is added there.
 test-gpu: .venv-gpu/.recexport

@@ -17,7 +17,7 @@ from recexport.backends.native.fuse.stage import FUSE
 from recexport.passes.pipeline import CANONICALIZE, OPTIMIZE, OPTIMIZE_FOR_TORCH, optimized
 from recexport.testing import snapshot
 
-pytestmark = pytest.mark.exhaustive
+pytestmark = [pytest.mark.exhaustive, pytest.mark.one_stack]
 LONG = 5
 
 

@@ -22,7 +22,7 @@ import recexport
 from recexport.backends.native.fuse.stage import fuse
 from recexport.passes.runner import Runner
 
-pytestmark = pytest.mark.exhaustive
+pytestmark = [pytest.mark.exhaustive, pytest.mark.one_stack]
 
 
 @pytest.mark.slow
@@ -58,43 +58,43 @@ def test_random_tables_against_the_bag_by_bag_reference(data):
 
 
 WIDE, LONG = 2 * DIM, 4
-# Each takes the model, the values so far of shape [batch, WIDE], and those of shape [batch, LONG, WIDE].
+# Each takes the model, the values so far of shape [batch, WIDE], one of shape [batch, LONG, WIDE], and its padding.
 FLAT = [
-    lambda self, a, b, s: self.narrow(torch.cat([a, b], 1)),
-    lambda self, a, b, s: self.fourfold(torch.cat([a, b, a - b, b + a], 1)).relu(),
-    lambda self, a, b, s: self.same(a) + b,
-    lambda self, a, b, s: (a * b).tanh(),
-    lambda self, a, b, s: self.norm(a),
-    lambda self, a, b, s: torch.cat([a, b], 1)[:, DIM : DIM + WIDE],
-    lambda self, a, b, s: torch.cat([a[:, DIM:], a[:, :DIM]], 1),
-    lambda self, a, b, s: a - a.mean(0),
-    lambda self, a, b, s: self.same(a).softmax(0),
-    lambda self, a, b, s: a.flip(0),
-    lambda self, a, b, s: s.sum(1),
-    lambda self, a, b, s: (self.score(s).masked_fill(self.padding[..., None], -1e9).softmax(1) * s).sum(1),
-    lambda self, a, b, s: torch.where(~self.padding[..., None], self.same(s).relu(), 0.0).mean(1),
-    lambda self, a, b, s: (s @ s.transpose(1, 2))[:, torch.arange(WIDE) % LONG, torch.arange(WIDE) // LONG],
+    lambda self, a, b, s, padding: self.narrow(torch.cat([a, b], 1)),
+    lambda self, a, b, s, padding: self.fourfold(torch.cat([a, b, a - b, b + a], 1)).relu(),
+    lambda self, a, b, s, padding: self.same(a) + b,
+    lambda self, a, b, s, padding: (a * b).tanh(),
+    lambda self, a, b, s, padding: self.norm(a),
+    lambda self, a, b, s, padding: torch.cat([a, b], 1)[:, DIM : DIM + WIDE],
+    lambda self, a, b, s, padding: torch.cat([a[:, DIM:], a[:, :DIM]], 1),
+    lambda self, a, b, s, padding: a - a.mean(0),
+    lambda self, a, b, s, padding: self.same(a).softmax(0),
+    lambda self, a, b, s, padding: a.flip(0),
+    lambda self, a, b, s, padding: s.sum(1),
+    lambda self, a, b, s, padding: (self.score(s).masked_fill(padding[..., None], -1e9).softmax(1) * s).sum(1),
+    lambda self, a, b, s, padding: torch.where(~padding[..., None], self.same(s).relu(), 0.0).mean(1),
+    lambda self, a, b, s, padding: (s @ s.transpose(1, 2))[:, torch.arange(WIDE) % LONG, torch.arange(WIDE) // LONG],
 ]
 SEQUENTIAL = [
-    lambda self, a, b, s: self.narrow(torch.cat([a[:, None].expand_as(s), s], 2)),
-    lambda self, a, b, s: self.fourfold(torch.cat([q := a[:, None].expand_as(s), s, s - q, q * s], 2)),
-    lambda self, a, b, s: self.same(s.transpose(0, 1)).transpose(0, 1) + s,
-    lambda self, a, b, s: self.same(s).masked_fill(self.padding[..., None], 1.0),
-    lambda self, a, b, s: self.same(s).softmax(1),
+    lambda self, a, b, s, padding: self.narrow(torch.cat([a[:, None].expand_as(s), s], 2)),
+    lambda self, a, b, s, padding: self.fourfold(torch.cat([q := a[:, None].expand_as(s), s, s - q, q * s], 2)),
+    lambda self, a, b, s, padding: self.same(s.transpose(0, 1)).transpose(0, 1) + s,
+    lambda self, a, b, s, padding: self.same(s).masked_fill(padding[..., None], 1.0),
+    lambda self, a, b, s, padding: self.same(s).softmax(1),
 ]
 
 
 def random_model(steps):
     def forward(self, dense, kjt):
         pooled, history = self.bags(kjt), self.sequences(kjt)["user"]
-        self.padding = torch.arange(LONG) >= history.lengths()[:, None]
+        padding = torch.arange(LONG) >= history.lengths()[:, None]
         flat, sequential = (
             [pooled["user"], pooled["item"], pooled["tags"], self.dense(dense)],
             [history.to_padded_dense(LONG)],
         )
         for kind, first, second in steps:
             made = (FLAT + SEQUENTIAL)[kind](
-                self, flat[-1 - first % len(flat)], flat[second % len(flat)], sequential[-1]
+                self, flat[-1 - first % len(flat)], flat[second % len(flat)], sequential[-1], padding
             )
             (flat if made.dim() == 2 else sequential).append(made)
         return flat[-1], flat[-2], sequential[-1]

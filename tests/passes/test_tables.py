@@ -11,7 +11,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollec
 import recexport
 from recexport.ops.lookup import LOOKUPS
 
-pytestmark = pytest.mark.exhaustive
+pytestmark = [pytest.mark.exhaustive, pytest.mark.one_stack]
 aten = torch.ops.aten
 SIZES, DIM = (5, 9, 4, 7), 8
 FIELDS = range(len(SIZES))

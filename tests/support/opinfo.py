@@ -2,8 +2,11 @@
 
 import itertools
 import math
+from unittest import mock
 
 import torch
+from torch.testing._internal import common_utils
+from torch.testing._internal.opinfo import core
 from torch.utils import _pytree as pytree
 
 FLOATS = [0.0, 1.0, -1.0, 0.5, 1e-12, -1e-12, 1e-4, 19.0, -19.0, 80.0, -80.0, 1e4, -1e4, math.inf, -math.inf, math.nan]
@@ -38,6 +41,12 @@ def variants(tensors, dtype, count):
         yield name, [drawn(x, numbers) if at < count and x.dtype == dtype else x for at, x in enumerate(tensors)]
 
 
-def spread(samples, most):
-    samples = list(itertools.islice(samples, 60))
+def spread(info, dtype, most):
+    """At most this many of an operator's samples."""
+    # torch would look through the whole stack for a unittest case, for each sample.
+    with (
+        mock.patch.object(common_utils, "extract_test_fn", lambda: None),
+        mock.patch.object(core, "extract_test_fn", lambda: None),
+    ):
+        samples = list(itertools.islice(info.sample_inputs("cpu", dtype), 60))
     return samples[:: max(1, math.ceil(len(samples) / most))]

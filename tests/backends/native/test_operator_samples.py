@@ -5,7 +5,7 @@ import torch
 from operators import core
 from operators.table import PAGE
 
-pytestmark = pytest.mark.exhaustive
+pytestmark = [pytest.mark.exhaustive, pytest.mark.one_stack]
 
 
 @pytest.mark.parametrize("name", core.names())

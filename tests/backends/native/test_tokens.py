@@ -18,7 +18,7 @@ from recexport.backends.native.fuse.stage import fuse
 from recexport.ops import fused
 from recexport.passes.runner import Runner
 
-pytestmark = pytest.mark.exhaustive
+pytestmark = [pytest.mark.exhaustive, pytest.mark.one_stack]
 # An empty history, one sample, more than a block of queries, and a history that is longer than the padding.
 BATCHES = [[3, 0, 20, 1, 17], [5], [0, 1], [9, 23, 2]]
 

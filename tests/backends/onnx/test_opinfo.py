@@ -11,7 +11,7 @@ pytest.importorskip("onnx_ir")
 from onnx_sweep import assert_same_results, session_of
 from opinfo import as_function, spread, variants
 
-pytestmark = [pytest.mark.exhaustive, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = [pytest.mark.exhaustive, pytest.mark.one_stack, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 SAMPLES = {torch.float32: 4, torch.int64: 2, torch.bool: 1, torch.float64: 1, torch.float16: 1}
 OPERATORS = """
@@ -59,7 +59,7 @@ def test_samples_agree_with_eager(name):
         if dtype not in info.supported_dtypes("cpu") or (dtype == torch.float16 and name in ROUNDED_MIDWAY):
             continue
         torch.manual_seed(0)
-        for sample in spread(info.sample_inputs("cpu", dtype), count):
+        for sample in spread(info, dtype, count):
             function, tensors = as_function(info.op, sample)
             if name in REFUSED.get(dtype, ()):
                 with pytest.raises(RuntimeError, match=f"ONNX cannot express {name}"):

@@ -19,7 +19,7 @@ pytest.importorskip("onnx_ir")
 from onnx_sweep import assert_same_results
 from opinfo import FLOATS, INTEGERS, drawn
 
-pytestmark = [pytest.mark.exhaustive, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = [pytest.mark.exhaustive, pytest.mark.one_stack, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 attention = F.scaled_dot_product_attention
 quantized = torch.ops.quantized

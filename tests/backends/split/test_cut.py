@@ -15,7 +15,7 @@ from recexport.ir.partition import chained
 from recexport.passes.narrow_matmuls import is_matmul
 from recexport.testing import snapshot
 
-pytestmark = pytest.mark.exhaustive
+pytestmark = [pytest.mark.exhaustive, pytest.mark.one_stack]
 
 
 def composed(program):

@@ -129,7 +129,7 @@ def test_a_plan_that_names_no_kernel():
 
 def with_collisions(is_pooled, kind):
     """Sharded over two ranks, with a map on each that holds some of the ids."""
-    tables = table_configs(EmbeddingBagConfig if is_pooled else EmbeddingConfig, dim=16, rows=32)
+    tables = table_configs(EmbeddingBagConfig if is_pooled else EmbeddingConfig, KEYS[:2], dim=16, rows=32)
     cpu, policy = torch.device("cpu"), mc_modules.LFU_EvictionPolicy
     maps = {
         table.name: mc_modules.MCHManagedCollisionModule(32, cpu, policy(), 1, input_hash_size=64)
@@ -171,6 +171,6 @@ def with_collisions(is_pooled, kind):
 @pytest.mark.parametrize("kind", ["sorted", "hashed", "hashed from any id"])
 @pytest.mark.parametrize("is_pooled", [True, False], ids=["pooled", "sequence"])
 def test_managed_collision(is_pooled, kind):
-    model, case = with_collisions(is_pooled, kind), Case(None, Requests(rows=32 if kind == "hashed" else 90))
+    model, case = with_collisions(is_pooled, kind), Case(None, Requests(KEYS[:2], rows=32 if kind == "hashed" else 90))
     for made in each_way(case.export(model)):
         case.check(made, model)

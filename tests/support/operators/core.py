@@ -164,7 +164,7 @@ def checked(name):
     for info in _infos_of(name):
         for dtype in (each for each in TYPES if each in info.dtypes):
             torch.manual_seed(0)
-            for sample in spread(info.sample_inputs("cpu", dtype), SAMPLES_PER_TYPE[dtype]):
+            for sample in spread(info, dtype, SAMPLES_PER_TYPE[dtype]):
                 function, tensors = as_function(info, sample)
                 try:
                     runs = _compiled(function, tensors)
