@@ -1,6 +1,7 @@
 """Latency and throughput of recexport beside the stock routes, which take turns in one run."""
 
 import argparse
+import collections
 import concurrent.futures
 import copy
 import json
@@ -22,6 +23,17 @@ def quiet_and_seeded() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
     torch.manual_seed(0)
+
+
+def machine(device: str = "cpu") -> str:
+    unit = torch.backends.cpu.get_cpu_capability() if device == "cpu" else device
+    return f"torch {torch.__version__}, {unit}, {torch.get_num_threads()} threads"
+
+
+def summary(gains: dict[str, float]) -> str:
+    """The headline figures of a race, from each cell's speed as a multiple of the fastest peer's."""
+    mean, worst = statistics.geometric_mean(gains.values()), min(gains, key=gains.get)
+    return f"geometric mean {mean:.2f}x the fastest peer, and {gains[worst]:.2f}x in the worst cell ({worst})"
 
 
 def latencies(serve: Serve, requests: list[Request], seconds: float) -> list[float]:
@@ -130,19 +142,24 @@ def main() -> None:
         parser.error(f"--device {options.device} needs a GPU, and there is none")
     quiet_and_seeded()
 
-    print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads, {options.callers} callers")
-    results = {}
+    print(f"{machine(options.device)}, {options.callers} callers")
+    results, gains = {}, collections.defaultdict(dict)
     for name in options.models:
         ready = contenders(name, MODELS[name], labels, options.device)
         for batch in MODELS[name].batches:
             requests = [moved(MODELS[name].request(batch), options.device) for _ in range(DISTINCT_REQUESTS)]
-            routes = results[f"{name}, batch {batch}"] = measure(ready, requests, options.callers)
+            routes = results[cell := f"{name}, batch {batch}"] = measure(ready, requests, options.callers)
             best = min((found["median_us"] for label, found in routes.items() if label in STOCK), default=None)
-            print(f"\n{f'{name}, batch {batch}':<28}{'median us':>10}{'p99 us':>10}{'samples/s':>12}")
+            print(f"\n{cell:<28}{'median us':>10}{'p99 us':>10}{'samples/s':>12}")
             for label, found in routes.items():
-                gain = f"   {best / found['median_us']:.1f}x the fastest stock route" if best and label in OURS else ""
                 figures = "{median_us:>10.0f}{p99_us:>10.0f}{samples_per_s:>12,.0f}".format(**found)
-                print(f"  {label:<26}{figures}{gain}", flush=True)
+                if best and label in OURS:
+                    gains[label][cell] = best / found["median_us"]
+                    figures += f"   {gains[label][cell]:.1f}x the fastest stock route"
+                print(f"  {label:<26}{figures}", flush=True)
+    print()
+    for label, own in gains.items():
+        print(f"{label}: {summary(own)}")
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / "results.json").write_text(json.dumps(results, indent=1))
     draw(results, labels, options.out / "latency.png")

@@ -1,14 +1,13 @@
 """Unmodified models of torch-rechub and deepctr-torch, beside eager and ONNX Runtime: `make bench-libraries`."""
 
 import argparse
-import statistics
 import sys
 import types
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from bench import DISTINCT_REQUESTS, measure, quiet_and_seeded
+from bench import DISTINCT_REQUESTS, machine, measure, quiet_and_seeded, summary
 from routes import Serve, onnx_session
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
@@ -123,8 +122,8 @@ def main() -> None:
     if unknown := set(names) - CASES.keys():
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
     quiet_and_seeded()
-    print(f"torch {torch.__version__}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")
-    gains = {}
+    print(machine())
+    gains = {batch: {} for batch in BATCHES}
     for name in names:
         model, example = built(case := CASES[name]), case.request(8)
         ready = {"eager": model, "onnxruntime": onnx_runtime(model, example)}
@@ -134,13 +133,13 @@ def main() -> None:
             for serve in ready.values():
                 torch.testing.assert_close(serve(*requests[0]), model(*requests[0]), rtol=1e-3, atol=1e-5)
             times = {label: found["median_us"] for label, found in measure(ready, requests, callers=0).items()}
-            gains[name, batch] = gain = min(times["eager"], times["onnxruntime"]) / times["recexport"]
+            gain = min(times["eager"], times["onnxruntime"]) / times["recexport"]
+            gains[batch][f"{name}, batch {batch}"] = gain
             cells = "  ".join(f"{label} {time:,.0f} us" for label, time in times.items())
             print(f"{name:18}batch {batch:<5}{gain:5.1f}x   {cells}", flush=True)
-    means = [statistics.geometric_mean(gains[name, batch] for name in names) for batch in BATCHES]
-    worst, by_batch = min(gains, key=gains.get), ", ".join(f"{x:.1f}x at {at}" for x, at in zip(means, BATCHES))
-    print(f"Geometric mean {statistics.geometric_mean(means):.1f}x the fastest peer ({by_batch}).")
-    print(f"Worst cell {gains[worst]:.2f}x: {worst[0]} at {worst[1]}.")
+    for batch, own in gains.items():
+        print(f"Batch {batch}: {summary(own)}")
+    print(f"Both: {summary({cell: gain for own in gains.values() for cell, gain in own.items()})}")
 
 
 if __name__ == "__main__":
