@@ -6,6 +6,7 @@ ranked among all those that the user has not seen.
 
 import argparse
 import collections
+import logging
 import random
 import statistics
 import tempfile
@@ -21,6 +22,8 @@ from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
 import recexport
 
 DIM, HEADS, CONTEXT, TOP = 64, 2, 50, 10
+# torch 2.14 warns of a call that TorchRec makes for each KeyedJaggedTensor.
+logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
 
 
 class Layer(nn.Module):

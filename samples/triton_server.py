@@ -4,6 +4,7 @@
 """
 
 import json
+import logging
 import signal
 import subprocess
 import sys
@@ -23,6 +24,8 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 import recexport
 
 KEYS, ROWS = ["user", "item", "tags"], 10_000
+# torch 2.14 warns of a call that TorchRec makes for each KeyedJaggedTensor.
+logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
 
 
 def request(samples: int) -> tuple[torch.Tensor, KeyedJaggedTensor]:
