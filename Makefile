@@ -4,7 +4,7 @@ VENV ?= .venv
 PYTHON ?= python3
 BIN := $(VENV)/bin
 
-# fbgemm-gpu comes from packaging/cpu, which pins FBGEMM's CPU build and torch to the stack.
+# fbgemm-gpu comes from packaging/cpu, which pins FBGEMM's CPU build, TorchRec and torch to the stack.
 NEEDS_2.14 := "torchrec==1.9.*" "torch-tensorrt-rtx==2.14.*"
 NEEDS_2.13 := "torchrec==1.8.*" "torch==2.13.0"
 NEEDS_2.11 := "torchrec==1.6.1"

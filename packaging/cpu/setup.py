@@ -1,4 +1,4 @@
-"""RECEXPORT_STACK names the torch release to match. FBGEMM's binaries load only with their own."""
+"""RECEXPORT_STACK names the torch release to match. FBGEMM and TorchRec work only with their own."""
 
 import os
 
@@ -11,4 +11,5 @@ if torch not in FBGEMM_FOR_TORCH:
     raise SystemExit(f"RECEXPORT_STACK is {torch!r}: choose one of {', '.join(FBGEMM_FOR_TORCH)}")
 fbgemm = FBGEMM_FOR_TORCH[torch]
 
-setup(version=f"{fbgemm}.0+cpu", install_requires=[f"fbgemm-gpu-cpu=={fbgemm}.*", f"torch=={torch}.*"])
+needs = [f"fbgemm-gpu-cpu=={fbgemm}.*", f"torchrec=={fbgemm}.*", f"torch=={torch}.*"]
+setup(version=f"{fbgemm}.0+cpu", install_requires=needs)
