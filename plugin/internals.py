@@ -201,7 +201,7 @@ def operators_at_general_sizes(values: Any) -> contextlib.AbstractContextManager
 
 
 def _composites_listed_once() -> contextlib.AbstractContextManager[Any]:
-    """torch lists all composite operators again for each namespace, which is much of a small model's export."""
+    """List the composite operators once for a trace. torch would list them all again for each namespace."""
     from torch._export import utils
 
     return mock.patch.object(utils, "_materialize_cpp_cia_ops", functools.cache(utils._materialize_cpp_cia_ops))
