@@ -15,6 +15,7 @@ from recexport.batch.schema import Schema
 from recexport.files.archive import Pieces
 from recexport.ir.graph import Graph
 from recexport.ir.partition import Run
+from recexport.ops.errors import ExportError
 from recexport.passes.runner import PassStage
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
@@ -42,6 +43,12 @@ class Settings:
         for name, bound in (("max_batch", self.max_batch), ("max_length", self.max_length)):
             if bound is not None and bound < 1:
                 raise ValueError(f"{name} must be at least 1, not {bound}")
+
+
+def refuse_int8(precision: str) -> None:
+    """Raise for the precision that only the native engine has."""
+    if precision == "int8":
+        raise ExportError("precision='int8' is for dense='native', on the CPU", hint="use 'fp16' or 'bf16' here")
 
 
 @dataclass(frozen=True)

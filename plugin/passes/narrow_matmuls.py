@@ -6,21 +6,11 @@ import torch
 from torch import Tensor, fx
 
 from recexport.ir.graph import Graph
+from recexport.ir.matmuls import PRODUCTS
 from recexport.ir.nodes import aten_name, value
 
 aten = torch.ops.aten
 NARROW_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_PRODUCTS = {
-    *("linear", "matmul", "mm", "bmm", "mv", "addmm", "addmv", "addbmm", "baddbmm", "einsum", "tensordot", "bilinear"),
-    *("convolution", "conv1d", "conv2d", "conv3d"),
-}
-# These hold products among other work.
-_LAYERS = {"scaled_dot_product_attention", "_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
-_LAYERS |= {"gru", "lstm", "rnn_tanh", "rnn_relu", "mkldnn_rnn_layer", "dot"}
-
-
-def is_matmul(node: fx.Node) -> bool:
-    return aten_name(node) in _PRODUCTS or aten_name(node) in _LAYERS
 
 
 def _is_fp32(node: Any) -> bool:
@@ -29,7 +19,7 @@ def _is_fp32(node: Any) -> bool:
 
 def narrow_matmuls(graph: Graph, dtype: torch.dtype) -> int:
     """Ran matrix products in a 16-bit type."""
-    products = [node for node in graph.nodes if aten_name(node) in _PRODUCTS and _is_fp32(node)]
+    products = [node for node in graph.nodes if aten_name(node) in PRODUCTS and _is_fp32(node)]
     for node in products:
         narrow = {
             operand: graph.call(node, aten._to_copy.default, operand, dtype=dtype)

@@ -19,14 +19,13 @@ from recexport.backends.aoti.internals import compile_library, open_package
 from recexport.backends.aoti.recurrent import with_scans
 from recexport.backends.aoti.shims import pack_linears, sum_bags
 from recexport.backends.aoti.source import input_checks
-from recexport.backends.base import Executable, Job, Settings
+from recexport.backends.base import Executable, Job, Settings, refuse_int8
 from recexport.backends.devices import aligned
 from recexport.batch.schema import SCHEMA_FILE, Schema, dtype_name
 from recexport.files import archive
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import shape_of, value, weight_name
 from recexport.ir.size_rules import size_rules, traced_size_rules
-from recexport.ops.errors import ExportError
 from recexport.ops.gpu.descriptor import ALIGNMENT
 from recexport.passes.fold_constants import Derivation, split_constants
 from recexport.passes.narrow_matmuls import NARROW_TYPES, narrow_matmuls
@@ -67,8 +66,7 @@ def _on_device(graph: Graph, device: str | None) -> Graph:
 
 def _standalone(graph: Graph, precision: str) -> Graph:
     """A copy in this precision, with its assertions on the CPU. A portable program has no stage to see to either."""
-    if precision == "int8":
-        raise ExportError("precision='int8' is for dense='native', on the CPU", hint="use 'fp16' or 'bf16' here")
+    refuse_int8(precision)
     graph = graph.copy()
     if precision in NARROW_TYPES:
         narrow_matmuls(graph, NARROW_TYPES[precision])

@@ -94,12 +94,12 @@ def _packed_product(graph: Graph, node: fx.Node, input: fx.Node, weight: fx.Node
 
 def pack_linears(graph: Graph) -> int:
     """Packed the weights of linear layers for the library's own product."""
-    known, packable, count = foldable(graph), copyable(graph), 0
+    known, count = copyable(graph), 0
     for node in graph.calls(aten.linear.default, aten.addmm.default, aten.mm.default, aten.matmul.default):
         if node in known or not _is_cpu_fp32(node) or (found := _as_linear(node)) is None:
             continue
         input, weight, bias = found
-        if weight not in packable or rank_of(weight) != 2:
+        if weight not in known or rank_of(weight) != 2:
             continue
         outputs = tensor_of(node).shape[-1]
         if not tensor_of(weight).numel() or (bias is not None and tensor_of(bias).shape != (outputs,)):

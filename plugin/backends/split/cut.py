@@ -25,11 +25,11 @@ from recexport.batch.schema import Schema
 from recexport.decomps import decompositions
 from recexport.ir.constants import constants
 from recexport.ir.graph import ASSERTIONS, Graph
+from recexport.ir.matmuls import is_matmul
 from recexport.ir.nodes import is_call, is_number, operand, tensor_of, weight_name
 from recexport.ir.partition import Assignment, Partition, Subgraph
 from recexport.ir.source import is_or_was, locate_node
 from recexport.ops.errors import ExportError
-from recexport.passes.narrow_matmuls import is_matmul
 from recexport.passes.pipeline import optimized
 
 aten = torch.ops.aten

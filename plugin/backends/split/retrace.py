@@ -8,11 +8,10 @@ from torch.export import Dim
 from recexport.backends.split.sizes import Sizes, evaluated, span_of, symbols_in
 from recexport.internals import general_sizes
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import argument, shape_of, value, weight_name
+from recexport.ir.nodes import is_whole_slice, shape_of, value, weight_name
 from recexport.ir.source import failures_explained
 
 aten = torch.ops.aten
-_WHOLE = (0, 2**63 - 1, 1)
 
 
 def retraced(graph: Graph, sizes: Sizes, *, nonempty: bool = False) -> Graph:
@@ -23,7 +22,7 @@ def retraced(graph: Graph, sizes: Sizes, *, nonempty: bool = False) -> Graph:
         node.target = aten.reshape.default
     for node in graph.calls(aten.slice.Tensor):
         # A slice of everything would still be a layer of an engine.
-        if tuple(argument(node, name) for name in ("start", "end", "step")) == _WHOLE:
+        if is_whole_slice(node):
             node.replace_all_uses_with(node.all_input_nodes[0])
     graph.prune()
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from recexport.backends.base import Executable, Job, Stage
+from recexport.backends.base import Executable, Job, Stage, refuse_int8
 from recexport.backends.devices import CPU, aligned, weights_on
 from recexport.backends.registry import backend_named
 from recexport.backends.split.cut import Cut
@@ -21,7 +21,6 @@ from recexport.ir.graph import Graph
 from recexport.ir.nodes import weight_name
 from recexport.ir.partition import Run, Subgraph, chained
 from recexport.ir.printing import graph_text
-from recexport.ops.errors import ExportError
 from recexport.ops.gpu.descriptor import ALIGNMENT
 
 _DIGEST = "graph.sha256"
@@ -84,8 +83,7 @@ class StagedExecutable(Executable):
     def __init__(self, job: Job) -> None:
         self._cut, self._is_version_1 = cut_for(job), _is_version_1(job)
         self._placement = place(job.graph, self._cut.tables, job.settings)
-        if job.settings.precision == "int8":
-            raise ExportError("precision='int8' is for dense='native', on the CPU", hint="use 'fp16' or 'bf16' here")
+        refuse_int8(job.settings.precision)
         self._stages = self._cut.stages()
         if job.settings.dense == "auto":
             backend = backend_named(self._placement.backend)

@@ -14,11 +14,12 @@ from recexport.backends.tensorrt.library import Library
 from recexport.backends.tensorrt.promotion import promote_types
 from recexport.internals import general_sizes, is_from_data
 from recexport.ir.graph import Graph
+from recexport.ir.matmuls import is_matmul
 from recexport.ir.nodes import is_number, weight_name
 from recexport.ir.partition import Assignment, Partition, Subgraph
 from recexport.ir.printing import operator_counts
 from recexport.ir.source import failures_explained
-from recexport.passes.narrow_matmuls import NARROW_TYPES, is_matmul, narrow_matmuls
+from recexport.passes.narrow_matmuls import NARROW_TYPES, narrow_matmuls
 
 aten = torch.ops.aten
 

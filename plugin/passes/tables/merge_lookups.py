@@ -12,13 +12,13 @@ from recexport.ir.builder import Builder, CannotBuild, binds_a_size
 from recexport.ir.constants import constants
 from recexport.ir.graph import Graph
 from recexport.ir.lookups import Lookup
+from recexport.ir.matmuls import is_matmul
 from recexport.ir.nodes import argument, dtype_of, is_call, operand, rank_of, shape_of, tensor_of, weight_name
 from recexport.ir.views import Size, spans_of, symbolic_dims
 from recexport.ops.checks import BAD_BATCH
 from recexport.ops.lookup import LOOKUPS
 from recexport.ops.tables.layout import Feature, Layout, Table
 from recexport.ops.tables.rows import first_row_of
-from recexport.passes.narrow_matmuls import is_matmul
 
 aten = torch.ops.aten
 _ROWS, _BAGS = torch.ops.recexport.row_lookup.default, torch.ops.recexport.pooled_lookup.default

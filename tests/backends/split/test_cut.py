@@ -11,8 +11,8 @@ from torch import nn
 
 import recexport
 from recexport.backends.split.cut import Cut
+from recexport.ir.matmuls import is_matmul
 from recexport.ir.partition import chained
-from recexport.passes.narrow_matmuls import is_matmul
 from recexport.testing import snapshot
 
 pytestmark = [pytest.mark.exhaustive, pytest.mark.one_stack]

@@ -7,6 +7,7 @@ from recexport.backends.devices import CPU, on_device
 from recexport.ir.builder import Builder
 from recexport.ir.graph import Graph
 from recexport.ir.layouts import layouts_kept
+from recexport.ir.matmuls import is_matmul
 from recexport.ir.nodes import argument, arguments, is_call, operand, outputs_of, retarget, shape_of, tensor_of
 from recexport.ops import fused
 from recexport.ops.formulas import PairFormulas
@@ -14,7 +15,6 @@ from recexport.ops.gpu.formulas import MOST_DEPTH, Form, has_kernel
 from recexport.passes.attention.fuse import fuse_attention
 from recexport.passes.attention.triangles import compare_positions
 from recexport.passes.for_tracing import unsqueeze_again
-from recexport.passes.narrow_matmuls import is_matmul
 from recexport.passes.pipeline import canonicalize
 from recexport.passes.runner import PassStage, Runner
 
