@@ -5,9 +5,8 @@ PYTHON ?= python3
 BIN := $(VENV)/bin
 
 # fbgemm-gpu comes from packaging/cpu, which pins FBGEMM's CPU build, TorchRec and torch to the stack.
-NEEDS_2.14 := "torchrec==1.9.*" "torch-tensorrt-rtx==2.14.*"
-NEEDS_2.13 := "torchrec==1.8.*" "torch==2.13.0"
-NEEDS_2.11 := "torchrec==1.6.1"
+NEEDS_2.14 := "torch-tensorrt-rtx==2.14.*"
+NEEDS_2.13 := "torch==2.13.0"
 # Names the stack and this checkout, so that an environment made for another of either is brought up to date.
 STAMP := $(VENV)/.recexport-$(STACK)-$(firstword $(shell pwd | cksum))
 
@@ -21,7 +20,7 @@ $(LIBRARY): ops/native/CMakeLists.txt $(wildcard ops/native/*/*.cpp ops/native/*
 	$(BIN)/python setup.py --quiet build_ext --inplace && touch $@
 
 $(STAMP): pyproject.toml setup.py packaging/cpu/setup.py Makefile
-	@test -n '$(NEEDS_$(STACK))' || { echo 'STACK must be 2.14, 2.13 or 2.11'; exit 1; }
+	@test -n '$(filter 2.14 2.13 2.11,$(STACK))' || { echo 'STACK must be 2.14, 2.13 or 2.11'; exit 1; }
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	RECEXPORT_STACK=$(STACK) $(BIN)/python -m pip install ./packaging/cpu $(NEEDS_$(STACK)) -e ".[dev]"
 	rm -f $(VENV)/.recexport-* && touch $@
