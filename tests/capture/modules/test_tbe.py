@@ -64,6 +64,21 @@ def test_pruned_rows_read_zeros(by_array):
     check_against_reference(tbe, Requests(), maps)
 
 
+def test_two_lookups_that_share_rows_keep_their_own_pruning_maps():
+    maps = [torch.randint(-1, 10, (ROWS,), dtype=torch.int32) for _ in range(2)]
+    first, second = (random_tbe([(10, 8, SparseType.INT8)], index_remapping=[own]) for own in maps)
+    second.weights_host = first.weights_host
+
+    def both(self, dense, kjt):
+        return [tbe(kjt.values(), kjt.offsets()) for tbe in (self.first, self.second)]
+
+    requests = Requests(keys=("a",))
+    batch = requests.example()
+    wanted = [reference(first, [own])(*batch) for own in maps]
+    for made in each_way(recexport.export(Apply(both, first=first, second=second), batch)):
+        assert_same(made(*batch), wanted, atol=1e-3)
+
+
 def test_an_id_is_checked_before_and_after_its_pruning_map():
     tbe = random_tbe([(2, 8, SparseType.INT8)], index_remapping=[torch.tensor([1, -1, 7], dtype=torch.int32)])
     for made in each_way(recexport.export(from_offsets(tbe), (torch.zeros(2), kjt_of({"a": [[0], [1]]})))):
