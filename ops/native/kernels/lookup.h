@@ -138,7 +138,7 @@ struct Pool : BySample {
     for (const Block& block : blocks) {
       count = 0;
       for_each_run(tile, block, [&](int64_t, int64_t size) { count += size; });
-      pool(tile, block, addresses.take(count));
+      block.maximum ? pool_maxima(tile, block, addresses.take(count)) : pool(tile, block, addresses.take(count));
     }
   }
 
@@ -172,6 +172,23 @@ struct Pool : BySample {
           if (__builtin_expect(*row != nullptr, 1)) sum.add(*row, scales ? scales[at] : 1.f), ++counted;
         }
         sum.write(first + sample * stride, mean && counted ? 1.f / float(counted) : 1.f);
+      }
+    });
+  }
+
+  // A bag with no rows gives zeros.
+  __attribute__((noinline)) void pool_maxima(const Tile& tile, const Block& block, const Row* rows) const {
+    for_each_span(block, [&](const auto empty) {
+      const Row* row = rows;
+      for (int64_t sample = 0; sample < tile.rows; ++sample) {
+        const auto* bag = tile.batches[batch].bag(block.key, tile.first + sample);
+        auto most = empty;
+        int64_t counted = 0;
+        for (const Row* end = row + (bag[1] - bag[0]); row < end; ++row) {
+          if (empty.column == 0) prefetch_ahead(row, block.row_bytes);
+          if (*row) counted++ ? most.keep_larger(*row) : most.add(*row, 1.f);
+        }
+        most.write(out.at(tile) + block.column + sample * out.row_stride, 1.f);
       }
     });
   }

@@ -14,7 +14,7 @@ struct Block {
   int64_t key, column, dim, row_bytes;  // `column` is of the result
   Format format;
   int64_t limit, absent_id;
-  bool skips_bad_ids, mean;
+  bool skips_bad_ids, mean, maximum;
   const float* fp8;
   std::shared_ptr<const Table> table;
   std::vector<Shard> shards;
@@ -67,7 +67,7 @@ struct Blocks : std::vector<Block> {
   Blocks(const Fields& step, Constants& constants, std::size_t key_count) {
     for (const Fields& feature : step["features"].list()) {
       const auto table = constants.table(feature["table"]);
-      const int pooling = feature["pooling"].choice({"none", "sum", "mean"});
+      const int pooling = feature["pooling"].choice({"none", "sum", "mean", "max"});
       const std::size_t first = size();
       for (const Shard& shard : table->shards) {
         const int64_t column = feature["column"].number() + shard.first_column;
@@ -76,7 +76,8 @@ struct Blocks : std::vector<Block> {
           block = emplace(end());
           block->key = feature["key"].index(key_count), block->column = column, block->dim = shard.dim;
           block->row_bytes = table->row_bytes(shard.dim), block->format = table->format, block->limit = table->limit;
-          block->absent_id = pooling ? table->padding_id : -1, block->mean = pooling == 2;
+          block->absent_id = pooling ? table->padding_id : -1, block->mean = pooling == 2,
+          block->maximum = pooling == 3;
           block->skips_bad_ids = step["skips_bad_ids"].flag(), block->fp8 = table->codebook.data();
           block->table = table, block->zeros.resize(block->row_bytes);
         }
@@ -158,12 +159,20 @@ struct RowSum {
     for (int v = 0; v < Vectors; ++v) sums[v] += weight * decode<F>(block, row, column + v * kLanes, lanes(v));
   }
 
+  ALWAYS_INLINE Floats total(int vector) const { return F >= Format::int8 ? sums[vector] + bias : sums[vector]; }
+
+  // Takes the row's value in each column where it is larger. As in torch, a NaN neither replaces nor is replaced.
+  ALWAYS_INLINE void keep_larger(Row row) {
+    RowSum other{block, column, last};
+    other.add(row, 1.f);
+    UNROLL
+    for (int v = 0; v < Vectors; ++v) sums[v] = select(other.total(v) > total(v), other.total(v), total(v));
+    bias = 0;
+  }
+
   ALWAYS_INLINE void write(float* to, float factor) const {
     UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      const Floats sum = F >= Format::int8 ? sums[v] + bias : sums[v];
-      store(to + column + v * kLanes, sum * factor, lanes(v));
-    }
+    for (int v = 0; v < Vectors; ++v) store(to + column + v * kLanes, total(v) * factor, lanes(v));
   }
 };
 

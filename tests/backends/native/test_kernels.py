@@ -7,7 +7,9 @@ import pytest
 import torch
 from models import MODELS, randomized
 from natively import Function, assert_all_native, natively
+from operators import samples
 from torch import nn
+from torch.export import Dim
 from torch.nn import functional as F
 
 import recexport
@@ -265,6 +267,34 @@ def test_convolutions_pools_and_norms(layer, shape):
     assert_all_native(
         randomized(Function(lambda self, x: self.layer(x), layer=layer)), lambda batch: (torch.randn(batch, *shape),)
     )
+
+
+@pytest.mark.parametrize(("dim", "padding_id"), [(3, None), (117, 2)])
+def test_bags_that_are_pooled_by_maximum(dim, padding_id):
+    def inputs(batch):
+        lengths = torch.randint(5, (batch,))
+        return torch.randint(9, (int(lengths.sum()),)), lengths.cumsum(0) - lengths, torch.randint(9, (batch, 3))
+
+    table = torch.randn(9, dim) - 1
+    table[:3, 0] = torch.tensor([math.nan, -math.inf, math.inf])
+    bag = nn.EmbeddingBag.from_pretrained(table, mode="max", padding_idx=padding_id)
+    assert_all_native(Function(lambda self, ids, at, grid: (self.bag(ids, at), self.bag(grid)), bag=bag), inputs)
+
+
+def test_the_maximum_of_quantized_rows_is_that_of_their_values():
+    def inputs(batch):
+        lengths = torch.randint(5, (3, batch))
+        return torch.randint(samples.ROWS, (int(lengths.sum()),)), lengths
+
+    def forward(self, ids, lengths):
+        return torch.ops.recexport.pooled_lookup([self.a, self.b, self.c], layout, ids, lengths, None, None, None)
+
+    storage, layout = samples.tables(samples.Draw(4, 0), ["sum", "max", "mean", "max"])
+    model = Function(forward, **dict(zip("abc", storage)))
+    fast = natively(recexport.export(model, inputs(4), dynamic_shapes=(({0: Dim.DYNAMIC}, {1: Dim.DYNAMIC}),)))
+    assert "In torch" not in fast.explain()
+    batch = inputs(50)
+    torch.testing.assert_close(fast(*batch), model(*batch))
 
 
 def test_k_max_pooling_counts_nan_as_the_largest():

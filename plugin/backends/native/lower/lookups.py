@@ -27,8 +27,6 @@ def why_not_lookup(node: fx.Node, rows: Rowwise) -> str | None:
     batch = () if node.target is fused.column_lookup else filter(None, lookup.batch)
     if any(dtype_of(each) not in INDEX_TYPES or each in rows.constants for each in batch):
         return "its ids or lengths are constants, or neither int32 nor int64"
-    if any(feature.pooling == "max" for feature in lookup.layout.features):
-        return "it pools by maximum"
     return why_not_native(lookup.layout)
 
 
