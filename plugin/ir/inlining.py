@@ -84,11 +84,11 @@ class _Recorder(TorchDispatchMode):
 
 
 def inlined(
-    build: Builder, function: Callable[..., Any], node: fx.Node, vocabulary: Vocabulary
+    build: Builder, function: Callable[..., Any], node: fx.Node, vocabulary: Vocabulary, args: Any = None
 ) -> fx.Node | Sequence[fx.Node]:
-    """The nodes that `function` computes from the arguments of `node`, if it needs nothing but primitives."""
+    """The nodes that `function` computes from `args`, or else from those of `node`, if it needs only primitives."""
     recorder = _Recorder(build, vocabulary)
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), recorder.value_of)
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs) if args is None else (args, {}), recorder.value_of)
     mode = fake_mode_of(value(node))
     try:
         with mode, for_general_sizes(mode), recorder, below_autograd():

@@ -1,6 +1,6 @@
-"""torch's recurrent layers as single nodes. Its own way to find their shapes runs each step, and fixes the length."""
+"""torch's recurrent layers: each one's step, and its shapes, for which torch would fix the length."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +9,24 @@ from recexport.internals import fake_kernel
 
 aten = torch.ops.aten
 RECURRENT = (aten.gru.input, aten.lstm.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+# The next states, from the input's gates, the hidden state's gates and the states.
+Cell = Callable[..., list[Tensor]]
+
+
+def _gru(given: Tensor, own: Tensor, hidden: Tensor) -> list[Tensor]:
+    (reset, update, new), (own_reset, own_update, own_new) = given.chunk(3, 1), own.chunk(3, 1)
+    new = (new + (reset + own_reset).sigmoid() * own_new).tanh()
+    return [new + (update + own_update).sigmoid() * (hidden - new)]
+
+
+def _lstm(given: Tensor, own: Tensor, hidden: Tensor, cell: Tensor) -> list[Tensor]:
+    admit, forget, new, emit = (given + own).chunk(4, 1)
+    cell = forget.sigmoid() * cell + admit.sigmoid() * new.tanh()
+    return [emit.sigmoid() * cell.tanh(), cell]
+
+
+# In the order of RECURRENT.
+CELLS: list[Cell] = [_gru, _lstm, lambda a, b, _: [(a + b).tanh()], lambda a, b, _: [(a + b).relu()]]
 
 
 def _results(

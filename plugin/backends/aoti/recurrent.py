@@ -1,7 +1,7 @@
 """Recurrent layers as scans. Inductor would unroll them, which it cannot do where the length varies."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,25 +9,7 @@ from torch.nn.functional import linear
 
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import argument, operand, shape_of
-from recexport.ir.recurrent import RECURRENT
-
-# The next states, from the input's gates, the hidden state's gates and the states.
-Cell = Callable[..., list[Tensor]]
-
-
-def _gru(given: Tensor, own: Tensor, hidden: Tensor) -> list[Tensor]:
-    (reset, update, new), (own_reset, own_update, own_new) = given.chunk(3, 1), own.chunk(3, 1)
-    new = (new + (reset + own_reset).sigmoid() * own_new).tanh()
-    return [new + (update + own_update).sigmoid() * (hidden - new)]
-
-
-def _lstm(given: Tensor, own: Tensor, hidden: Tensor, cell: Tensor) -> list[Tensor]:
-    admit, forget, new, emit = (given + own).chunk(4, 1)
-    cell = forget.sigmoid() * cell + admit.sigmoid() * new.tanh()
-    return [emit.sigmoid() * cell.tanh(), cell]
-
-
-_CELLS: list[Cell] = [_gru, _lstm, lambda a, b, _: [(a + b).tanh()], lambda a, b, _: [(a + b).relu()]]
+from recexport.ir.recurrent import CELLS, RECURRENT, Cell
 
 
 def _one_way(
@@ -79,4 +61,4 @@ def with_scans(graph: Graph) -> Graph:
     lengths = [shape_of(operand(node))[argument(node, "batch_first")] for node in graph.calls(*RECURRENT)]
     if all(isinstance(length, int) for length in lengths):
         return graph
-    return graph.decomposed({target: functools.partial(_layers, cell) for target, cell in zip(RECURRENT, _CELLS)})
+    return graph.decomposed({target: functools.partial(_layers, cell) for target, cell in zip(RECURRENT, CELLS)})

@@ -38,25 +38,27 @@ def _has_a_kernel(target: object) -> bool:
     return target in LOWERINGS or target in OPERATORS or target in _LATER
 
 
-_VOCABULARY = Vocabulary(_has_a_kernel, lambda target: composite_of(target) or registered_decomposition(target))
+VOCABULARY = Vocabulary(_has_a_kernel, lambda target: composite_of(target) or registered_decomposition(target))
+
+
+def has_native_types(node: fx.Node) -> bool:
+    results = value(node) if isinstance(value(node), list | tuple) else [value(node)]
+    tensors = [*results, *map(value, filter(is_tensor, node.all_input_nodes))]
+    return all(isinstance(each, torch.Tensor) and each.dtype in _TYPES for each in tensors)
 
 
 def _lacks_a_kernel(node: fx.Node) -> bool:
     if not isinstance(node.target, OpOverload) or node.target.namespace != "aten" or _has_a_kernel(node.target):
         return False
-    results = value(node) if isinstance(value(node), list | tuple) else [value(node)]
-    tensors = [*results, *map(value, filter(is_tensor, node.all_input_nodes))]
-    return not _BETTER_WHOLE.search(node.target.__name__) and all(
-        isinstance(each, torch.Tensor) and each.dtype in _TYPES for each in tensors
-    )
+    return not _BETTER_WHOLE.search(node.target.__name__) and has_native_types(node)
 
 
 @decompose_for_kernels.rule(_lacks_a_kernel)
 def _by_torchs_decomposition(build: Builder, node: fx.Node) -> Replacement:
     assert isinstance(node.target, OpOverload)
-    if node in build.constants or (definition := _VOCABULARY.definition_of(node.target)) is None:
+    if node in build.constants or (definition := VOCABULARY.definition_of(node.target)) is None:
         return None
-    return inlined(build, definition, node, _VOCABULARY)
+    return inlined(build, definition, node, VOCABULARY)
 
 
 @decompose_for_kernels.rule(Call(torch.ops.recexport.row_lookup.default, "storage", "layout", "ids"))

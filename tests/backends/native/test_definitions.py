@@ -1,0 +1,74 @@
+"""Operators that the engine defines itself, since it cannot take torch's definitions."""
+
+import pytest
+import torch
+from models import each_way
+from natively import Function, assert_all_native
+from torch import nn
+from torch.nn import functional as F
+
+import recexport
+
+
+def inputs(batch):
+    return torch.randn(batch, 5, 8) * (torch.rand(batch, 5, 1) > 0.2), torch.randint(7, (batch, 3))
+
+
+USES = {
+    "cosine_similarity": lambda self, x, ids: (
+        F.cosine_similarity(x[:, 0], x[:, 1]),
+        F.cosine_similarity(x[:, :1], x, -1),
+        F.cosine_similarity(x, self.codes[0], 2, eps=3.0),
+        F.cosine_similarity(x, x[:, :1], 1),
+        F.cosine_similarity(x[:, :1, :], x[None, :, 1], -1),
+    ),
+    "pairwise_distance": lambda self, x, ids: (
+        F.pairwise_distance(x[:, 0], x[:, 1]),
+        F.pairwise_distance(x, self.codes[0], p=1, eps=0.5, keepdim=True),
+    ),
+    "cdist": lambda self, x, ids: (
+        torch.cdist(x[:, 0], self.codes),
+        torch.cdist(x[:, 0], self.codes[:6]),
+        torch.cdist(x, x),
+        torch.cdist(x, self.codes, p=1),
+    ),
+    "one_hot": lambda self, x, ids: (F.one_hot(ids, 7), F.one_hot(ids[:, 0], 8) * x[:, 0]),
+    "isin": lambda self, x, ids: (torch.isin(ids, self.wanted), torch.isin(ids + 2**40, self.wanted, invert=True)),
+    "diagonal": lambda self, x, ids: [x.diagonal(at, *dims) for at in (0, 3, -2) for dims in ((1, 2), (-1, 1))],
+    "unfold": lambda self, x, ids: (x.unfold(1, 3, 1), x.unfold(-1, 3, 2), ids.unfold(1, 3, 5)),
+    "rms_norm": lambda self, x, ids: (F.rms_norm(x, [8], self.codes[0]), F.rms_norm(x, [5, 8], eps=0.5)),
+    "bilinear": lambda self, x, ids: F.bilinear(x[:, 0], x[:, 1], self.codes.view(5, 8, 8), self.codes[0, :5]),
+    "cells": lambda self, x, ids: (
+        self.gru(x[:, 1], self.gru(x[:, 0])),
+        self.lstm(x[:, 1], self.lstm(x[:, 0])),
+        self.tanh(x[:, 0], self.relu(x[:, 1])),
+    ),
+}
+
+
+def model_of(function):
+    cells = {"gru": nn.GRUCell(8, 6), "lstm": nn.LSTMCell(8, 6, bias=False), "tanh": nn.RNNCell(8, 6)}
+    cells["relu"] = nn.RNNCell(8, 6, nonlinearity="relu")
+    return Function(function, codes=torch.randn(40, 8), wanted=torch.tensor([[1, 5], [2**40 + 2, 5]]), **cells)
+
+
+@pytest.mark.parametrize("name", USES)
+def test_it_is_native_and_agrees_with_torch(name):
+    assert_all_native(model_of(USES[name]), inputs)
+
+
+@pytest.mark.parametrize("number", [-1, 7])
+def test_one_hot_refuses_a_class_out_of_range(number):
+    x, ids = inputs(4)
+    fast = recexport.export(model_of(USES["one_hot"]), (x, ids)).compile()
+    ids[2, 1] = number
+    with pytest.raises((recexport.InputError, RuntimeError)):
+        fast(x, ids)
+
+
+@torch.no_grad()
+def test_distances_export_for_batches_on_both_sides_of_torchs_choice_of_formula():
+    model = model_of(lambda self, x, ids: (*USES["cdist"](self, x, ids), torch.cdist(x[:, 0], x[:, 1] + 1)))
+    for made in each_way(recexport.export(model, inputs(4))):
+        for batch in map(inputs, (1, 25, 26)):
+            torch.testing.assert_close(made(*batch), model(*batch), rtol=1e-4, atol=1e-4)
