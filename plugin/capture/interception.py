@@ -11,13 +11,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from recexport.capture.any_size import FOR_ANY_SIZE
 from recexport.capture.conversions import Listed
 from recexport.capture.modules.recurrent import Pieces
 from recexport.internals import below_autograd, expression_of, hint_of, is_fake, outside_the_trace
 from recexport.ir.recurrent import RECURRENT
 
 _RECURRENT = {operator.overloadpacket.__name__: operator for operator in RECURRENT}
-_IF_LARGE = "use_mm_for_euclid_dist_if_necessary"
 
 
 def _position(bound: Any, size: Any) -> Any:
@@ -56,25 +56,6 @@ def _with_known_slices(tensor: Tensor, index: Any) -> Any:
     return tuple(items)
 
 
-def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
-    """As torch defines it, whose own way fixes every size."""
-    if dim is None:
-        return input.reshape(-1).gather(0, indices.reshape(-1))
-    sizes = [b if expression_of(a) == 1 else a for a, b in zip(input.shape, indices.shape, strict=True)]
-    picked = list(sizes)
-    sizes[dim], picked[dim] = input.shape[dim], indices.shape[dim]
-    return input.expand(sizes).gather(dim, (indices % sizes[dim]).expand(picked))
-
-
-def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _IF_LARGE) -> Tensor:
-    """torch chooses a formula by the numbers of rows. Here only the fixed ones count, so that any batch fits."""
-    is_large = any(statically_known_true(x.shape[-2] > 25) for x in (x1, x2))
-    if p == 2 and (compute_mode == "use_mm_for_euclid_dist" or (compute_mode == _IF_LARGE and is_large)):
-        squares = (x1 * x1).sum(-1, True) + (x2 * x2).sum(-1).unsqueeze(-2)
-        return (squares - 2 * (x1 @ x2.mT)).clamp_min(0).sqrt()
-    return torch.cdist(x1, x2, p, "donot_use_mm_for_euclid_dist")
-
-
 class Interception(TorchFunctionMode):
     def __init__(self, on_squeeze: Callable[[sympy.Basic], None]) -> None:
         """`on_squeeze` hears of each varying size that a `squeeze` takes not to be 1."""
@@ -89,10 +70,8 @@ class Interception(TorchFunctionMode):
         try:
             if name in ("squeeze", "squeeze_"):
                 return self._squeeze(func, *args, **(kwargs or {}))
-            if name == "take_along_dim" and "out" not in (kwargs or {}):
-                return _take_along_dim(*args, **(kwargs or {}))
-            if func is torch.cdist:
-                return _cdist(*args, **(kwargs or {}))
+            if func in FOR_ANY_SIZE and "out" not in (kwargs or {}):
+                return FOR_ANY_SIZE[func](*args, **(kwargs or {}))
             if func == Tensor.data.__get__:  # type: ignore[attr-defined]
                 return args[0].detach()  # the trace would lose sight of it
             if name in _RECURRENT and not isinstance(args[3], Sequence):

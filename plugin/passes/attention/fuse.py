@@ -172,7 +172,7 @@ def _torchs_own(
     if not _is_worthwhile(build, node, values):
         return None
     if argument(node, "enable_gqa"):
-        key, values = (_for_each_head(build, x, shape_of(query)[-3]) for x in (key, values))
+        key, values = (for_each_head(build, x, shape_of(query)[-3]) for x in (key, values))
     own, scale, depth = _roles_of(node, values), argument(node, "scale"), shape_of(query)[-1]
     if isinstance(scale, fx.Node) or not isinstance(depth, int) or not depth:
         return None
@@ -190,7 +190,7 @@ def _torchs_own(
     return _fused(build, node, _Attention(_factor(node, query, own, {-2: -2}), of_key, of_values, logits, "safe"))
 
 
-def _for_each_head(build: Builder, x: fx.Node, heads: Size) -> fx.Node:
+def for_each_head(build: Builder, x: fx.Node, heads: Size) -> fx.Node:
     """Keys or values that a group of heads shares."""
     *stack, groups, length, depth = shape_of(x)
     repeated = build.expand(

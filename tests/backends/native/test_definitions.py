@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from models import each_way
 from natively import Function, assert_all_native
 from torch import nn
 from torch.nn import functional as F
@@ -38,6 +37,9 @@ USES = {
     "unfold": lambda self, x, ids: (x.unfold(1, 3, 1), x.unfold(-1, 3, 2), ids.unfold(1, 3, 5)),
     "rms_norm": lambda self, x, ids: (F.rms_norm(x, [8], self.codes[0]), F.rms_norm(x, [5, 8], eps=0.5)),
     "bilinear": lambda self, x, ids: F.bilinear(x[:, 0], x[:, 1], self.codes.view(5, 8, 8), self.codes[0, :5]),
+    "grouped queries": lambda self, x, ids: F.scaled_dot_product_attention(
+        x.view(-1, 4, 5, 2), *x.view(-1, 4, 5, 2).chunk(2, 1), is_causal=True, scale=0.3, enable_gqa=True
+    ),
     "cells": lambda self, x, ids: (
         self.gru(x[:, 1], self.gru(x[:, 0])),
         self.lstm(x[:, 1], self.lstm(x[:, 0])),
@@ -64,11 +66,3 @@ def test_one_hot_refuses_a_class_out_of_range(number):
     ids[2, 1] = number
     with pytest.raises((recexport.InputError, RuntimeError)):
         fast(x, ids)
-
-
-@torch.no_grad()
-def test_distances_export_for_batches_on_both_sides_of_torchs_choice_of_formula():
-    model = model_of(lambda self, x, ids: (*USES["cdist"](self, x, ids), torch.cdist(x[:, 0], x[:, 1] + 1)))
-    for made in each_way(recexport.export(model, inputs(4))):
-        for batch in map(inputs, (1, 25, 26)):
-            torch.testing.assert_close(made(*batch), model(*batch), rtol=1e-4, atol=1e-4)

@@ -66,14 +66,17 @@ NO_ORACLE = (
     "resize_",
     "_native_batch_norm_legit",
 )
-TESTED_ELSEWHERE = ("embedding", "_embedding_bag", "_local_scalar_dense", "copy")
+TESTED_ELSEWHERE = """
+    embedding _embedding_bag _local_scalar_dense copy bilinear cosine_similarity gru_cell lstm_cell max_pool1d one_hot
+    pairwise_distance rms_norm rnn_relu_cell rnn_tanh_cell
+""".split()  # noqa: SIM905
 # The engine takes these too.
 BEYOND_THE_CORE = """
     all argsort bucketize clamp_max clamp_min cumprod diff floor_divide index_add index_copy index_fill masked_fill
     bitwise_left_shift bitwise_right_shift matmul new_full new_zeros repeat_interleave reshape rsub searchsorted
-    std take_along_dim transpose tril triu nn.functional.conv2d nn.functional.max_pool1d nn.functional.silu
+    std take_along_dim transpose tril triu nn.functional.conv2d nn.functional.silu
     nn.functional.softplus nn.functional.normalize nn.functional.scaled_dot_product_attention
-    nn.functional.rms_norm nn.functional.bilinear
+    isin unfold
 """.split()  # noqa: SIM905
 # Sums of extreme values cancel, so their order shows.
 _SUMS = """

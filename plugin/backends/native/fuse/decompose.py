@@ -20,6 +20,7 @@ from recexport.ir.inlining import Vocabulary, inlined
 from recexport.ir.nodes import argument, arguments, dtype_of, is_tensor, outputs_of, rank_of, shape_of, value
 from recexport.ir.patterns import Call, Replacement, Rules
 from recexport.ir.views import inverse_of, symbolic_dims
+from recexport.passes.attention.fuse import for_each_head
 from recexport.passes.canonicalize.decompose import CONVOLUTIONS
 
 aten = torch.ops.aten
@@ -110,6 +111,15 @@ def _bilinear(
     )
     found = build.call(aten.sum.dim_IntList, terms, [len(stack) + 1])
     return found if bias is None else build.call(aten.add.Tensor, found, bias)
+
+
+@decompose_for_kernels.rule(Call(aten.scaled_dot_product_attention.default, "query"))
+def _grouped_queries(build: Builder, node: fx.Node, query: fx.Node) -> Replacement:
+    if not (given := arguments(node)).pop("enable_gqa"):
+        return None
+    given |= {name: for_each_head(build, given[name], shape_of(query)[-3]) for name in ("key", "value")}
+    scale = given.pop("scale")
+    return build.call(aten.scaled_dot_product_attention.default, *given.values(), scale=scale)
 
 
 _SPREADS = (aten.var.correction, aten.var.dim, aten.std.correction, aten.std.dim, aten.var_mean.correction)
