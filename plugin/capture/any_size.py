@@ -1,12 +1,13 @@
 """torch's functions whose own code would fix or bound a size that varies, written for any size."""
 
-import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
 
 from recexport.internals import expression_of
 
@@ -24,11 +25,11 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> T
 
 def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _IF_LARGE) -> Tensor:
     """torch chooses a formula by the numbers of rows. Here only the fixed ones count, so that any batch fits."""
-    is_large = any(statically_known_true(x.shape[-2] > 25) for x in (x1, x2))
-    if p == 2 and (compute_mode == "use_mm_for_euclid_dist" or (compute_mode == _IF_LARGE and is_large)):
-        squares = (x1 * x1).sum(-1, True) + (x2 * x2).sum(-1).unsqueeze(-2)
-        return (squares - 2 * (x1 @ x2.mT)).clamp_min(0).sqrt()
-    return torch.cdist(x1, x2, p, "donot_use_mm_for_euclid_dist")
+    if compute_mode == _IF_LARGE:
+        is_large = any(statically_known_true(x.shape[-2] > 25) for x in (x1, x2))
+        # The other formula has no 16-bit kernel.
+        compute_mode = "use_mm_for_euclid_dist" if is_large or x1.itemsize == 2 else "donot_use_mm_for_euclid_dist"
+    return torch.cdist(x1, x2, p, compute_mode)
 
 
 def _fill_diagonal(input: Tensor, fill_value: float, wrap: bool = False) -> Tensor:
@@ -46,14 +47,33 @@ def _kron(input: Tensor, other: Tensor) -> Tensor:
 
 
 def _multi_dot(tensors: Sequence[Tensor]) -> Tensor:
-    """From the left, where torch would choose the cheapest order for the example."""
-    return functools.reduce(torch.matmul, tensors)
+    """Each time, the two neighbours with the smallest product. A size that varies counts as large."""
+
+    def elements(at: int) -> int:
+        sizes = map(expression_of, (*chain[at].shape[:-1], *chain[at + 1].shape[1:]))
+        return math.prod(size if isinstance(size, int) else 1024 for size in sizes)
+
+    chain = list(tensors)
+    while len(chain) > 1:
+        at = min(range(len(chain) - 1), key=elements)
+        chain[at : at + 2] = [chain[at] @ chain[at + 1]]
+    return chain[0]
 
 
-FOR_ANY_SIZE: dict[Any, Callable[..., Tensor]] = {
+_FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
     **dict.fromkeys((torch.take_along_dim, Tensor.take_along_dim, torch.ops.aten.take_along_dim), _take_along_dim),
     **dict.fromkeys((torch.kron, Tensor.kron), _kron),
     torch.cdist: _cdist,
     Tensor.fill_diagonal_: _fill_diagonal,
     torch.linalg.multi_dot: _multi_dot,
 }
+
+
+def for_any_size(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    """The result of a call of one of these functions on a size that varies. None for any other call."""
+    if func not in _FUNCTIONS or kwargs.get("out") is not None:
+        return None
+    sizes = (size for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) for size in x.shape)
+    if all(isinstance(size, int) for size in sizes):
+        return None
+    return _FUNCTIONS[func](*args, **{name: given for name, given in kwargs.items() if name != "out"})

@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from recexport.capture.any_size import FOR_ANY_SIZE
+from recexport.capture.any_size import for_any_size
 from recexport.capture.conversions import Listed
 from recexport.capture.modules.recurrent import Pieces
 from recexport.internals import below_autograd, expression_of, hint_of, is_fake, outside_the_trace
@@ -70,8 +70,8 @@ class Interception(TorchFunctionMode):
         try:
             if name in ("squeeze", "squeeze_"):
                 return self._squeeze(func, *args, **(kwargs or {}))
-            if func in FOR_ANY_SIZE and "out" not in (kwargs or {}):
-                return FOR_ANY_SIZE[func](*args, **(kwargs or {}))
+            if (result := for_any_size(func, args, kwargs or {})) is not None:
+                return result
             if func == Tensor.data.__get__:  # type: ignore[attr-defined]
                 return args[0].detach()  # the trace would lose sight of it
             if name in _RECURRENT and not isinstance(args[3], Sequence):

@@ -1,4 +1,4 @@
-"""torch's recurrent layers: each one's step, and its shapes, for which torch would fix the length."""
+"""torch's recurrent layers: their steps and shapes. torch finds those by running each step, at a fixed length."""
 
 from collections.abc import Callable, Sequence
 

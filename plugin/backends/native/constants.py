@@ -65,7 +65,8 @@ class Constants:
     def of_weight(self, name: str, part: Tensor | None = None) -> int:
         """The constant for a weight, or for a contiguous view of it."""
         whole = self.weights[name]
-        offset = 0 if part is None else part.data_ptr() - whole.data_ptr()
+        # An empty view has no address.
+        offset = 0 if part is None or not part.numel() else part.data_ptr() - whole.data_ptr()
         record = {
             "weight": self._weight_numbers[name],
             "offset": offset,

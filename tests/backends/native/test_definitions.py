@@ -32,7 +32,13 @@ USES = {
         torch.cdist(x, self.codes, p=1),
     ),
     "one_hot": lambda self, x, ids: (F.one_hot(ids, 7), F.one_hot(ids[:, 0], 8) * x[:, 0]),
-    "isin": lambda self, x, ids: (torch.isin(ids, self.wanted), torch.isin(ids + 2**40, self.wanted, invert=True)),
+    "isin": lambda self, x, ids: (
+        torch.isin(ids, self.wanted),
+        torch.isin(ids + 2**40, self.wanted, invert=True),
+        torch.isin(ids.int() * 3 - 4, torch.arange(9).flip(0) * 2 - 2),
+        torch.isin(x.round(), self.codes[0].round()),
+    ),
+    "an empty constant": lambda self, x, ids: x[:, :1] * self.codes[:0],
     "diagonal": lambda self, x, ids: [x.diagonal(at, *dims) for at in (0, 3, -2) for dims in ((1, 2), (-1, 1))],
     "unfold": lambda self, x, ids: (x.unfold(1, 3, 1), x.unfold(-1, 3, 2), ids.unfold(1, 3, 5)),
     "rms_norm": lambda self, x, ids: (F.rms_norm(x, [8], self.codes[0]), F.rms_norm(x, [5, 8], eps=0.5)),
@@ -66,3 +72,10 @@ def test_one_hot_refuses_a_class_out_of_range(number):
     ids[2, 1] = number
     with pytest.raises((recexport.InputError, RuntimeError)):
         fast(x, ids)
+
+
+def test_a_narrow_precision_leaves_small_distances_alone():
+    model = Function(lambda self, x: torch.cdist(x, self.codes), codes=torch.randn(40, 64) + 3)
+    near = model.codes[:4] + 0.01 * torch.randn(4, 64)
+    fast = recexport.export(model, (near,)).compile(precision="int8")
+    torch.testing.assert_close(fast(near), (near[:, None] - model.codes).norm(dim=-1))

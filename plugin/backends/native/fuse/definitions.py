@@ -17,8 +17,8 @@ from recexport.ir.recurrent import CELLS, Cell
 
 aten = torch.ops.aten
 Definition = Callable[..., Any]
-# Each element of one operand meets all of the other's, and the pairs may be stored.
-_MOST_PARTNERS = 256
+# These definitions store each pair or each window, which past these limits costs more than a step in torch.
+_MOST_POINTS, _MOST_COMPARED, _MOST_OVERLAP = 256, 8, 4
 
 
 def _defines(*targets: Any) -> Callable[[Definition], Definition]:
@@ -37,6 +37,7 @@ def _defines(*targets: Any) -> Callable[[Definition], Definition]:
 
 
 def _fixed(size: int | torch.SymInt, most: float = math.inf) -> int:
+    """Declines unless `size` is fixed, and from 1 to `most`."""
     if not isinstance(size, int) or not 0 < size <= most:
         raise CannotBuild
     return size
@@ -50,7 +51,7 @@ def _norm(x: Tensor, p: float, dim: int, keepdim: bool) -> Tensor:
 
 @_defines(aten.cosine_similarity.default)
 def _cosine_similarity(a: Tensor, b: Tensor, dim: int, eps: float) -> Tensor:
-    """Each side is normalized before it is broadcast, except along `dim`, where its copies count."""
+    """Each side is normalized before it is broadcast, except along `dim`, where that changes its norm."""
     if not a.dim() or not b.dim():
         raise CannotBuild
     rank = max(a.dim(), b.dim())
@@ -68,22 +69,26 @@ def _pairwise_distance(a: Tensor, b: Tensor, p: float, eps: float, keepdim: bool
 
 @_defines(aten.cdist.default, aten._cdist_forward.default)
 def _cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Tensor:
-    _fixed(b.shape[-2], _MOST_PARTNERS)
+    _fixed(b.shape[-2], _MOST_POINTS)
     return _norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1, False)
 
 
 @_defines(aten.one_hot.default)
 def _one_hot(ids: Tensor, count: int) -> Tensor:
-    classes = torch.arange(_fixed(count), device=ids.device)
-    checked = classes.index_select(0, ids.flatten())  # refuses a class that is out of range, as torch does
-    return (checked.reshape(*ids.shape, 1) == classes).long()
+    """The scatter refuses a class that is out of range, as torch does."""
+    return ids.new_zeros(*ids.shape, _fixed(count)).scatter(-1, ids.unsqueeze(-1), 1)
 
 
 @_defines(aten.isin.Tensor_Tensor)
 def _isin(x: Tensor, wanted: Tensor, assume_unique: bool, invert: bool) -> Tensor:
     if not x.dim() or x.dtype.is_floating_point != wanted.dtype.is_floating_point:
         raise CannotBuild
-    found = (x.unsqueeze(-1) == wanted.reshape(_fixed(wanted.numel(), _MOST_PARTNERS))).any(-1)
+    if (count := _fixed(wanted.numel())) <= _MOST_COMPARED or x.dtype.is_floating_point:  # a NaN has no place in order
+        found = (x.unsqueeze(-1) == wanted.reshape(_fixed(count, _MOST_COMPARED))).any(-1)
+    else:
+        ordered, x = wanted.reshape(count).long().sort().values, x.long()
+        places = torch.searchsorted(ordered, x).clamp_max(count - 1)
+        found = ordered.index_select(0, places.flatten()).reshape(x.shape) == x
     return found.logical_not() if invert else found
 
 
@@ -100,8 +105,9 @@ def _diagonal(x: Tensor, offset: int, first: int, second: int) -> Tensor:
 def _unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
     if not x.dim():
         raise CannotBuild
-    span = _fixed(x.shape[dim]) - _fixed(size) + 1
-    return torch.cat([aten.slice.Tensor(x, dim, at, at + span, _fixed(step)).unsqueeze(-1) for at in range(size)], -1)
+    dim, span = dim % x.dim(), _fixed(x.shape[dim]) - _fixed(size, _MOST_OVERLAP * _fixed(step)) + 1
+    taps = [aten.slice.Tensor(x, dim, at, at + span, step).unsqueeze(dim) for at in range(size)]
+    return torch.cat(taps, dim).movedim(dim, -1)
 
 
 def _one_step(cell: Cell) -> Definition:
