@@ -404,7 +404,10 @@ def for_general_sizes(mode: FakeTensorMode) -> contextlib.AbstractContextManager
         large = {
             size: sympy.Dummy(integer=True, nonnegative=True) + 2 for size in claim.free_symbols if size.is_integer
         }
-        if not (found := claim.xreplace(large)).free_symbols:
+        found = claim.xreplace(large)
+        if isinstance(found, sympy.Rel):  # a view's extent and its storage's are equal only once expanded
+            found = found.func(sympy.expand(found.lhs - found.rhs), 0)
+        if not found.free_symbols:
             return found
         if fallback_value is None:
             raise RuntimeError(f"{claim} depends on the batch")

@@ -56,9 +56,9 @@ def _cosine_similarity(a: Tensor, b: Tensor, dim: int, eps: float) -> Tensor:
         raise CannotBuild
     rank = max(a.dim(), b.dim())
     a, b = (x[(None,) * (rank - x.dim())] for x in (a, b))
-    sizes = [-1] * rank
-    sizes[dim] = max(_fixed(a.shape[dim]), _fixed(b.shape[dim]))
-    a, b = (x / _norm(x.expand(sizes), 2, dim, True).clamp_min(eps) for x in (a, b))
+    if _fixed(a.shape[dim]) != _fixed(b.shape[dim]):
+        a, b = torch.broadcast_tensors(a, b)
+    a, b = (x / _norm(x, 2, dim, True).clamp_min(eps) for x in (a, b))
     return (a * b).sum(dim)
 
 
