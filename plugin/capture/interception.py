@@ -57,11 +57,14 @@ def _with_known_slices(tensor: Tensor, index: Any) -> Any:
 
 
 class Interception(TorchFunctionMode):
-    def __init__(self, on_squeeze: Callable[[sympy.Basic], None]) -> None:
-        """`on_squeeze` hears of each varying size that a `squeeze` takes not to be 1."""
+    def __init__(self, on_squeeze: Callable[[sympy.Basic], None], on_slice: Callable[[sympy.Basic], None]) -> None:
+        """`on_squeeze` hears of each varying size that a `squeeze` takes not to be 1.
+
+        `on_slice` hears of each length of a slice that is 1 here, and that torch cannot tell to be so.
+        """
         super().__init__()
         self.function: str | None = None
-        self._on_squeeze = on_squeeze
+        self._on_squeeze, self._on_slice = on_squeeze, on_slice
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # a branch of torch.cond
@@ -84,7 +87,11 @@ class Interception(TorchFunctionMode):
                     return func(*args, **(kwargs or {}))
             if name == "split" and isinstance(args[1], Listed) and not (kwargs or {}).get("dim") and not any(args[2:]):
                 return Pieces(args[0], args[1].tensor)
-            return func(*args, **(kwargs or {}))
+            result = func(*args, **(kwargs or {}))
+            for size in result.shape if name == "__getitem__" and is_fake(result) else ():
+                if hint_of(size) == 1 and not isinstance(length := expression_of(size), int):
+                    self._on_slice(length)
+            return result
         finally:
             self.function = None
 

@@ -10,6 +10,7 @@ calls, only if that one converted a size, wrote to a part, or set an attribute.
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -126,6 +127,7 @@ class Search:
         self._like = [leaf.tensor for leaf in call.leaves]
         self._needs_views, self._branches = False, 0
         self._first: Trace | None = None
+        self._sliced: dict[sympy.Expr, None] = {}  # those of every trace, in order
 
     def _run_model(self, trace: Trace) -> None:
         """Trace one call, note the attributes that it sets, and put them back."""
@@ -154,6 +156,7 @@ class Search:
             self._run_model(trace)
         except ExportError as error:
             failure = error
+        self._sliced |= dict.fromkeys(trace.sliced)
         if not failure and not self._needs_views and writes_to_a_part(trace.program.graph):
             self._needs_views = True
             return self._trace(shapes)
@@ -376,3 +379,8 @@ class Search:
                     one_row = self._at(shapes.fixed(group).enlarged(in_proportion=True))
                     captured = self._merged(enlarged, sympy.Eq(min(group, key=str), 1), captured, one_row, guard)
         return captured
+
+    def nonempty(self, shapes: InputShapes) -> InputShapes:
+        """`shapes`, with at least 1 of each size from which a trace has sliced one element."""
+        facts = [size >= 1 for size in self._sliced if shapes.hint(size)]
+        return functools.reduce(InputShapes.assuming, facts, shapes)

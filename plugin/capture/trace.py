@@ -15,6 +15,7 @@ from recexport.capture.scope import tracing
 from recexport.capture.search import Search
 from recexport.capture.sizes.given import first_shapes
 from recexport.capture.sizes.names import SizeNames
+from recexport.capture.sizes.shapes import InputShapes
 from recexport.capture.substitution import Options, substituted_in_export
 from recexport.internals import is_fake
 from recexport.ir.graph import Graph
@@ -39,11 +40,20 @@ def capture(
     if not call.leaves:
         raise ExportError("the example holds no tensor")
     refusals.refuse_meta_weights(model)
-    shapes = first_shapes(call, dynamic_shapes)
+    shapes, search = first_shapes(call, dynamic_shapes), Search(call)
+    try:
+        return _graph_and_schema(call, search, shapes, options)
+    except ExportError:
+        # `x[:, -1:]` has one element only if the dimension has any, and the model may depend on that.
+        if (nonempty := search.nonempty(shapes)) == shapes:
+            raise
+    return _graph_and_schema(call, Search(call), nonempty, options)
 
+
+def _graph_and_schema(call: Call, search: Search, shapes: InputShapes, options: Options) -> tuple[Graph, Schema]:
     with tracing(options), substituted_in_export(), torch.inference_mode(False), torch.no_grad():
         try:
-            captured = Search(call).for_example(shapes)
+            captured = search.for_example(shapes)
         except ExportError as error:
             error.__class__ = ExportError  # its kinds are for the search alone
             raise

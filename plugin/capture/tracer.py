@@ -72,6 +72,7 @@ class Trace:
     checks: list[Guard] = field(default_factory=list)  # on sizes that come from the data
     stopped_at: Guard | None = None  # the last question about data that had no answer
     symbols: Substitution = field(default_factory=dict)  # what each of torch's stands for
+    sliced: list[sympy.Expr] = field(default_factory=list)  # the sizes of which the model took a slice of one element
     changed: list[str] = field(default_factory=list)  # the attributes of the model that the call set
     results: list[Leaf] = field(default_factory=list)
     result: Tree = field(default_factory=lambda: Tree("constant"))
@@ -127,7 +128,10 @@ class Trace:
             self.stopped_at = here(claim)
             return None
 
-        calls = Interception(on_squeeze)
+        def on_slice(length: sympy.Basic) -> None:
+            self.sliced += [size for own, size in self.symbols.items() if own in length.free_symbols]
+
+        calls = Interception(on_squeeze, on_slice)
         with on_each_guard(fake, lambda found: self._record(here(found))), on_unknown_claim(fake, answer), calls:
             yield
 
