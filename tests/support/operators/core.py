@@ -153,7 +153,9 @@ def _compare(name, run, function, tensors, dtype, about):
         if (kind != "plain" or dtype != torch.float32) and name.endswith("sort") and tensors[0].numel() > 1000:
             continue
         try:
-            want = function(*given)
+            # With AVX-512, oneDNN's gelu overflows on the largest floats, and gives NaN for infinity.
+            with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+                want = function(*given)
         except (RuntimeError, IndexError):
             continue
         tolerance = 1e-4 if is_a_sum else 2e-6
