@@ -9,8 +9,9 @@ from torch import Tensor
 
 from recexport.backends.base import Settings
 from recexport.batch.tree import Leaf
-from recexport.capture.eager import corrected, encoders_as_trained, state_restored
+from recexport.capture.eager import encoders_as_trained, state_restored
 from recexport.capture.example import Example
+from recexport.capture.variable_batches import corrected
 from recexport.verification.comparison import TOLERANCES, Mismatch, Output, flattened, paired, usual_scales
 from recexport.verification.synthetic import Generator, Impossible
 
