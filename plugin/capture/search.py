@@ -25,13 +25,14 @@ from recexport.capture.call import Call
 from recexport.capture.conversions import StandIns
 from recexport.capture.diagnosis import ModelRaised, code_that_converted
 from recexport.capture.sizes.counts import with_counts_of_ids
-from recexport.capture.sizes.guards import Guard, Kind, is_shortcut
+from recexport.capture.sizes.guards import Guard, Kind
 from recexport.capture.sizes.shapes import InputShapes, Symbols, holds_at, symbols_in
 from recexport.capture.state import Attributes
 from recexport.capture.substitution import with_views
 from recexport.capture.tracer import Trace
 from recexport.capture.writes import writes_to_a_part
 from recexport.ir.equivalence import Comparison
+from recexport.ir.shortcuts import is_shortcut
 from recexport.ir.source import locate_node
 from recexport.ops.errors import ExportError
 from recexport.passes.canonicalize.simplify import simplify

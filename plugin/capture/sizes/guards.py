@@ -15,7 +15,6 @@ import torch
 from torch import nn
 
 from recexport.capture.diagnosis import Code, locate, users_frame
-from recexport.capture.sizes.shapes import holds_at
 from recexport.ir.source import is_machinery
 
 # Methods of a tensor that give Python one of its values, or one for each row.
@@ -135,16 +134,3 @@ def is_asked_by_an_operator(function: str | None) -> bool:
     if function is not None:
         return function not in (*_READS, *_CONVERSIONS) and (asker is None or is_machinery(asker.f_code.co_filename))
     return asker is not None and asker.f_globals.get("__name__", "").startswith("torch.nn.")
-
-
-def is_shortcut(condition: sympy.Basic) -> bool:
-    """Whether it fails only at sizes of 0 or 1, where operators take shortcuts that give the same result."""
-    free, trials = sorted(condition.free_symbols, key=str), [2, 3, 5, 64, 1009, 2**24 + 1]
-    if isinstance(condition, sympy.Ne) and condition.rhs in (0, 1) and not condition.lhs.is_Add:
-        return True
-    for turn in range(len(trials)):
-        for step in (1, -1) if isinstance(condition, sympy.Ne) else (0, 1, -1):
-            sizes = {symbol: trials[(turn + step * index) % len(trials)] for index, symbol in enumerate(free)}
-            if holds_at(sympy.Not(condition), sizes):
-                return False
-    return True
