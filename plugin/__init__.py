@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from recexport.runtime.loading import load
     from recexport.runtime.predictor import Predictor
     from recexport.runtime.program import Program
-    from recexport.verification.verify import verify
+    from recexport.verifying import verify
 
 __all__ = [
     "ExportError",
@@ -45,7 +45,7 @@ _MODULES = {
     "export": "exporting",
     "load": "runtime.loading",
     "pad_vbe": "batch.vbe",
-    "verify": "verification.verify",
+    "verify": "verifying",
 }
 _NEED_FBGEMM = ("batch.vbe", "capture.stock", "capture.modules.tbe.forward", "exporting")
 

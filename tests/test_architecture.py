@@ -22,9 +22,10 @@ LAYERS = [
     {"ir"},
     {"passes", "files"},
     {"backends"},
+    {"verification"},
     {"runtime"},
     {"capture"},
-    {"exporting", "training", "verification", "testing", "dynamo"},
+    {"exporting", "training", "verifying", "testing", "dynamo"},
     {"__init__"},
     {"triton_server"},
     {"cli", "__main__"},
@@ -37,7 +38,7 @@ ENTRIES = {
     ("recexport.backends.choice", "staged"),
     *(("recexport.runtime.program", route) for route in ("onnx", "torchscript", "tensorrt")),
 }
-FRONT_DOOR = {"__init__", "__main__", "exporting", "testing", "training", "internals"}
+FRONT_DOOR = {"__init__", "__main__", "exporting", "testing", "training", "verifying", "internals"}
 
 
 def _modules():

@@ -12,7 +12,7 @@ from recexport.runtime.program import Program
 from recexport.verification.synthetic import call_of, plain_example
 
 if TYPE_CHECKING:
-    from recexport.verification.verify import Report
+    from recexport.verifying import Report
 
 
 def _number(error: float | None) -> float | str | None:

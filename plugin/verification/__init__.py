@@ -1,1 +1,1 @@
-"""Comparing a program with its model."""
+"""Judging results: made-up batches, comparisons that allow for rounding, and the check of each route."""
