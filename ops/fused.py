@@ -37,6 +37,12 @@ def largest(x: Tensor, k: int, dim: int) -> Tensor:
     return x.topk(k, dim).values
 
 
+def first_sorted(x: Tensor, k: int, dim: int, descending: bool) -> tuple[Tensor, Tensor]:
+    """The first k of a stable sort, and their indices. `topk` would put ties in another order."""
+    values, indices = x.sort(dim=dim, descending=descending, stable=True)
+    return values.narrow(dim, 0, k), indices.narrow(dim, 0, k)
+
+
 def retrieval(x: Tensor, weight: Tensor, bias: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
     """The k largest results of a linear layer for each row, and their indices. Ties go to the earlier index."""
     values, indices = torch.nn.functional.linear(x, weight, bias).sort(dim=1, descending=True, stable=True)
