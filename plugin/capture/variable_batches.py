@@ -5,8 +5,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import nn
-from torchrec import EmbeddingBagCollection, EmbeddingCollection, JaggedTensor, KeyedJaggedTensor
+import torch
+from torch import Tensor, nn
+from torchrec import EmbeddingCollection, JaggedTensor, KeyedJaggedTensor
 from torchrec.distributed.quant_embedding import ShardedQuantEmbeddingCollection
 from torchrec.distributed.quant_embeddingbag import ShardedQuantEmbeddingBagCollection
 from torchrec.modules.embedding_modules import (
@@ -21,7 +22,9 @@ from torchrec.modules.mc_embedding_modules import (
 
 from recexport.batch.jagged import Bags, bags_of, keyed
 from recexport.batch.schema import Port
+from recexport.batch.tree import Leaf, describe, rebuild
 from recexport.batch.vbe import expand_vbe
+from recexport.capture.modules.expanded import can_expand, with_identity_inverse
 from recexport.ops.padding import pad_runs
 
 _POOLED = (
@@ -38,10 +41,17 @@ def _is_variable(features: object) -> bool:
 
 
 def _on_expanded(
-    forward: Callable[..., object], features: KeyedJaggedTensor, *args: object, **kwargs: object
+    inverse: dict[str, Tensor],
+    forward: Callable[..., object],
+    features: KeyedJaggedTensor,
+    *args: object,
+    **kwargs: object,
 ) -> object:
-    expands = _is_variable(features) and features.inverse_indices_or_none() is not None
-    return forward(expand_vbe(features) if expands else features, *args, **kwargs)
+    """A lookup for each sample. `inverse` has the arguments' inverse indices, which `permute` and `split` drop."""
+    if _is_variable(features) and not can_expand(features) and inverse.keys() >= set(features.keys()):
+        rows = torch.stack([inverse[key] for key in features.keys()])
+        features = keyed(features.keys(), bags_of(features)._replace(inverse=rows))
+    return forward(expand_vbe(features) if can_expand(features) else features, *args, **kwargs)
 
 
 def _on_padded(forward: Callable[..., Any], features: KeyedJaggedTensor, *args: object, **kwargs: object) -> object:
@@ -60,12 +70,10 @@ def _on_padded(forward: Callable[..., Any], features: KeyedJaggedTensor, *args: 
     return result
 
 
-def _correction(module: nn.Module, expand_sequences: bool) -> Callable[..., object] | None:
-    """The wrapper that makes a module read a variable batch rightly, or None if it does, as plain float ones do."""
-    if isinstance(module, _POOLED) and not isinstance(module, EmbeddingBagCollection):
-        return _on_expanded
-    if isinstance(module, _SEQUENCES) and expand_sequences:
-        return _on_expanded
+def _correction(module: nn.Module, expand_sequences: bool, inverse: dict[str, Tensor]) -> Callable[..., object] | None:
+    """The wrapper that makes a module read a variable batch rightly, or None if it needs none."""
+    if isinstance(module, _POOLED) or (isinstance(module, _SEQUENCES) and expand_sequences):
+        return functools.partial(_on_expanded, inverse)
     return _on_padded if isinstance(module, _SEQUENCES) and not isinstance(module, EmbeddingCollection) else None
 
 
@@ -76,17 +84,28 @@ def _set_forward(module: nn.Module, forward: Callable[..., object] | None) -> No
         vars(module)["forward"] = forward
 
 
+def _expanded_argument(_: object, part: Any) -> Any:
+    return with_identity_inverse(expand_vbe(part)) if can_expand(part) else part
+
+
 def corrected(model: Callable[..., object], inputs: Sequence[Port], expand_sequences: bool) -> Callable[..., object]:
-    """`model`, with each collection reading a variable batch as the program should. It changes only during a call."""
-    if not isinstance(model, nn.Module) or not any(port.role == "strides" for port in inputs):
+    """`model`, reading a variable batch as a program with this `expand_sequences` should. It changes only in a call."""
+    if not any(port.role == "strides" for port in inputs):
         return model
-    corrections = {module: found for module in model.modules() if (found := _correction(module, expand_sequences))}
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
 
     def call(*args: object, **kwargs: object) -> object:
+        leaves: list[Leaf] = []
+        tree = describe((args, kwargs), leaves, is_argument=True)
+        inverse = {key: row for leaf in leaves if leaf.role == "inverse" for key, row in zip(leaf.keys, leaf.tensor)}
+        if expand_sequences:
+            args, kwargs = rebuild(tree, (leaf.tensor for leaf in leaves), _expanded_argument)
+            inverse = {}
         with contextlib.ExitStack() as undo:
-            for module, correction in corrections.items():
-                undo.callback(_set_forward, module, vars(module).get("forward"))
-                _set_forward(module, functools.partial(correction, module.forward))
+            for module in modules:
+                if correction := _correction(module, expand_sequences, inverse):
+                    undo.callback(_set_forward, module, vars(module).get("forward"))
+                    _set_forward(module, functools.partial(correction, module.forward))
             return model(*args, **kwargs)
 
     return call

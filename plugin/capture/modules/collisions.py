@@ -8,6 +8,7 @@ from torchrec import JaggedTensor, KeyedJaggedTensor
 
 from recexport.batch.jagged import Bags, bags_of, keyed
 from recexport.capture.modules.containers import cat_for_ids, split
+from recexport.capture.modules.expanded import compact, expanded_like
 from recexport.capture.modules.processors import only_keys
 from recexport.capture.substitution import static
 from recexport.ops.segments import constant, ids_per_key, offsets_of, take
@@ -41,7 +42,7 @@ def _rank_of_each(collisions: Any, table: str, ids: Tensor) -> Tensor:
 
 def remapped_by_shard(collisions: Any, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
     """Each id as its row in the whole table, by the map of the rank that the id goes to."""
-    kjt, values = only_keys(features, collisions._feature_names), []
+    kjt, values = only_keys(compact(features), collisions._feature_names), []
     tables = [table for tables in collisions._sharding_tables for table in tables]
     for table, part in zip(tables, split(kjt, collisions._table_feature_splits)):
         own = bags_of(part)
@@ -59,4 +60,5 @@ def remapped_by_shard(collisions: Any, features: KeyedJaggedTensor) -> KeyedJagg
         values.append(rows)
     bags = bags_of(kjt)
     joined = cat_for_ids(values, bags.values)
-    return keyed(kjt.keys(), Bags(joined, bags.weights, bags.lengths, bags.strides, bags.inverse))
+    remapped = keyed(kjt.keys(), Bags(joined, bags.weights, bags.lengths, bags.strides, bags.inverse))
+    return expanded_like(features, remapped)

@@ -14,6 +14,7 @@ from torchrec.sparse.jagged_tensor import ComputeKJTToJTDict
 
 import recexport.ops.vbe  # noqa: F401
 from recexport.batch.jagged import Bags, bags_of, fields_of, flat_lengths, gathered, keyed
+from recexport.capture.modules.expanded import compact, expanded_like, index_by_sample
 from recexport.capture.substitution import keeps_views, stock, substitutes
 from recexport.ops.checks import require
 from recexport.ops.segments import constant, ids_per_key, offsets_of
@@ -69,7 +70,7 @@ def sync(self: KeyedJaggedTensor) -> KeyedJaggedTensor:
 
 @substitutes(KeyedJaggedTensor, "flatten_lengths")
 def flatten_lengths(self: KeyedJaggedTensor) -> KeyedJaggedTensor:
-    return keyed(self.keys(), bags_of(self))
+    return expanded_like(self, keyed(self.keys(), bags_of(compact(self))))
 
 
 def _sizes(counts: Tensor) -> list[int]:
@@ -130,21 +131,28 @@ def _copied(bags: Bags) -> Bags:
 
 @substitutes(KeyedJaggedTensor, "permute")
 def permute(self: KeyedJaggedTensor, indices: list[int], indices_tensor: Tensor | None = None) -> KeyedJaggedTensor:
-    keys = self.keys()
-    names = [keys[index] for index in indices]
-    if list(indices) == list(range(len(keys))):
-        return keyed(names, _copied(bags_of(self)))
-    return keyed(names, select_keys(bags_of(self), [index % len(keys) for index in indices]))
+    keys, bags = self.keys(), bags_of(compact(self))
+    moves = list(indices) != list(range(len(keys)))
+    chosen = select_keys(bags, [index % len(keys) for index in indices]) if moves else _copied(bags)
+    return expanded_like(self, keyed([keys[index] for index in indices], chosen))
+
+
+def _seen_in(kjt: KeyedJaggedTensor, key: int, own: Bags) -> JaggedTensor:
+    """A key's own bags in `compact(kjt)`, as they are in `kjt`."""
+    if compact(kjt) is kjt:
+        return JaggedTensor(own.values, own.weights, own.lengths)
+    index, lengths = index_by_sample(bags_of(compact(kjt)), key, own.values, own.lengths)
+    return JaggedTensor(*gathered(own, index), lengths)
 
 
 @substitutes(KeyedJaggedTensor, "__getitem__")
 def get_item(self: KeyedJaggedTensor, key: str) -> JaggedTensor:
-    bags, index = bags_of(self), {name: index for index, name in enumerate(self.keys())}[key]
+    bags, index = bags_of(compact(self)), {name: index for index, name in enumerate(self.keys())}[key]
     if keeps_views():
         values, weights = split_ids(bags, ids_per_key(bags.lengths, bags.strides))[index]
         return JaggedTensor(values, weights, lengths_by_key(bags)[index])
     one = select_keys(bags, [index])
-    return JaggedTensor(one.values, one.weights, bags.lengths[index] if bags.strides is None else one.lengths)
+    return _seen_in(self, index, Bags(one.values, one.weights, bags.lengths[index]) if bags.strides is None else one)
 
 
 def cat_for_ids(parts: list[Tensor], ids: Tensor) -> Tensor:
@@ -191,12 +199,12 @@ def lengths_by_key(bags: Bags) -> list[Tensor]:
 def to_dict(self: KeyedJaggedTensor, compute_offsets: bool = True) -> dict[str, JaggedTensor]:
     if not self.keys():
         return {}
-    bags = bags_of(self)
-    runs = zip(self.keys(), split_ids(bags, ids_per_key(bags.lengths, bags.strides)), lengths_by_key(bags))
-    return {
-        key: JaggedTensor(values, weights, rows, offsets_of(rows).to(rows.dtype) if compute_offsets else None)
-        for key, (values, weights), rows in runs
-    }
+    bags = bags_of(compact(self))
+    runs = zip(split_ids(bags, ids_per_key(bags.lengths, bags.strides)), lengths_by_key(bags))
+    parts = [_seen_in(self, key, Bags(values, weights, rows)) for key, ((values, weights), rows) in enumerate(runs)]
+    if compute_offsets:
+        parts = [JaggedTensor(part.values(), part.weights_or_none(), lengths(part), offsets(part)) for part in parts]
+    return dict(zip(self.keys(), parts))
 
 
 @substitutes(ComputeKJTToJTDict, "forward")
@@ -206,9 +214,13 @@ def compute_dict(self: ComputeKJTToJTDict, keyed_jagged_tensor: KeyedJaggedTenso
 
 @substitutes(KeyedJaggedTensor, "split")
 def split(self: KeyedJaggedTensor, segments: list[int]) -> list[KeyedJaggedTensor]:
-    keys, bags = self.keys(), bags_of(self)
-    if list(segments) == [len(keys)]:
+    if list(segments) == [len(self.keys())]:
         return [self]
+    return [expanded_like(self, part) if part.keys() else part for part in _split(compact(self), segments)]
+
+
+def _split(kjt: KeyedJaggedTensor, segments: list[int]) -> list[KeyedJaggedTensor]:
+    keys, bags = kjt.keys(), bags_of(kjt)
     bounds = list(itertools.accumulate([0, *segments]))
     bounds += [len(keys)] * (bounds[-1] < len(keys))  # keys that no segment takes
 
@@ -234,7 +246,9 @@ def _joined(tensors: Sequence[Tensor | None], what: str) -> Tensor | None:
 
 @substitutes(KeyedJaggedTensor, "concat")
 def concat(kjt_list: list[KeyedJaggedTensor]) -> KeyedJaggedTensor:
-    parts = [bags_of(kjt) for kjt in kjt_list if kjt.keys()] or [bags_of(kjt_list[0])]
+    given = [kjt for kjt in kjt_list if kjt.keys()] or kjt_list[:1]
+    are_expansions = all(compact(kjt) is not kjt for kjt in given)
+    parts = [bags_of(compact(kjt) if are_expansions else kjt) for kjt in given]
     joined = Bags(
         values=torch.cat([part.values for part in parts]),
         weights=_joined([part.weights for part in parts], "weights"),
@@ -242,7 +256,8 @@ def concat(kjt_list: list[KeyedJaggedTensor]) -> KeyedJaggedTensor:
         strides=_joined([part.strides for part in parts], "strides"),
         inverse=_joined([part.inverse for part in parts], "inverse"),
     )
-    return keyed([key for kjt in kjt_list for key in kjt.keys()], joined)
+    result = keyed([key for kjt in kjt_list for key in kjt.keys()], joined)
+    return expanded_like(given[0], result) if are_expansions else result
 
 
 @substitutes(KeyedJaggedTensor, "from_jt_dict")

@@ -13,6 +13,7 @@ import recexport.ops.vbe  # noqa: F401
 from recexport.batch.conform import INTEGERS
 from recexport.batch.jagged import Bags, bags_of
 from recexport.capture.modules.containers import lengths_by_key, select_keys, split_ids
+from recexport.capture.modules.expanded import compact, index_by_sample
 from recexport.capture.substitution import expands_sequences, skips_bad_ids, static
 from recexport.internals import is_fake
 from recexport.ops.checks import require
@@ -98,7 +99,7 @@ def pooled(
     weighted: bool,
     dtype: torch.dtype,
 ) -> KeyedTensor:
-    kjt = as_kjt(features)
+    kjt = compact(as_kjt(features))
     values, weights, lengths, strides, inverse = _bags_of_ids(kjt)
     if weighted and weights is None:
         raise InputError("the collection is weighted, but the batch has no weights")
@@ -127,7 +128,7 @@ def sequences(
     need_indices: bool,
     dtype: torch.dtype,
 ) -> dict[str, JaggedTensor]:
-    kjt = as_kjt(features)
+    kjt = compact(as_kjt(features))
     bags, bound = _bags_of_ids(kjt), _over_keys(layout, *kjt.keys())
     if skips_bad_ids():
         # A sequence gets shorter by its bad ids, and one key may have different ones in two tables.
@@ -142,11 +143,8 @@ def sequences(
     for name, key, rows in zip(names, _keys_read(bound), found):
         own_lengths, own_ids = lengths[key], None if ids is None else ids[key][0]
         if bags.inverse is not None and expands_sequences():
-            index = ops.segment_index(rows, own_lengths, bags.inverse[key])
-            rows, own_lengths = (
-                rows.index_select(0, index),
-                ops.key_lengths(bags.values, bags.lengths, bags.strides, bags.inverse, key),
-            )
+            index, own_lengths = index_by_sample(bags, key, rows, own_lengths)
+            rows = rows.index_select(0, index)
             own_ids = None if own_ids is None else own_ids.index_select(0, index)
         result[name] = JaggedTensor(rows.to(dtype), own_ids, own_lengths)
     return result

@@ -9,6 +9,7 @@ from torchrec.modules import feature_processor_, fp_embedding_modules, mc_module
 
 from recexport.batch.jagged import Bags, bags_of, flat_lengths, keyed
 from recexport.capture.modules.containers import cat_for_ids, permute, split, to_dict
+from recexport.capture.modules.expanded import compact, expanded_like
 from recexport.capture.substitution import eagerly, is_exporting, static, stock, substitutes
 from recexport.ops.errors import ExportError
 from recexport.ops.segments import ids_per_key, positions_in_runs
@@ -51,21 +52,22 @@ def position_weighted(self: feature_processor_.PositionWeightedModule, features:
 def position_weighted_collection(
     self: feature_processor_.PositionWeightedModuleCollection, features: KeyedJaggedTensor
 ) -> KeyedJaggedTensor:
-    known = self.position_weights
+    known, kjt = self.position_weights, compact(features)
     weights = [
         _weights_by_position(key, known[key], jagged) if key in known else _ones(jagged)
-        for key, jagged in to_dict(features, compute_offsets=False).items()
+        for key, jagged in to_dict(kjt, compute_offsets=False).items()
     ]
-    return _reweighted(features, weights)
+    return expanded_like(features, _reweighted(kjt, weights))
 
 
 @substitutes(fp_embedding_modules, "apply_feature_processors_to_kjt")
 def apply_processors(features: KeyedJaggedTensor, feature_processors: Mapping[str, nn.Module]) -> KeyedJaggedTensor:
+    kjt = compact(features)
     weights = [
         feature_processors[key](jagged).weights() if key in feature_processors else _ones(jagged)
-        for key, jagged in to_dict(features, compute_offsets=False).items()
+        for key, jagged in to_dict(kjt, compute_offsets=False).items()
     ]
-    return _reweighted(features, weights)
+    return expanded_like(features, _reweighted(kjt, weights))
 
 
 def only_keys(kjt: KeyedJaggedTensor, keys: list[str]) -> KeyedJaggedTensor:
@@ -79,12 +81,12 @@ def processed_bags(
     processors = self._feature_processors
     if isinstance(processors, feature_processor_.FeatureProcessorsCollection):
         return self._embedding_bag_collection(processors(features))
-    kjt = only_keys(features, sorted(self._feature_names))
+    kjt = only_keys(compact(features), sorted(self._feature_names))
     parts = [processors[key](jagged) for key, jagged in to_dict(kjt, compute_offsets=False).items()]
     values, weights = torch.cat([part.values() for part in parts]), torch.cat([part.weights() for part in parts])
     given = bags_of(kjt)
     bags = Bags(values, weights, torch.cat([part.lengths() for part in parts]), given.strides, given.inverse)
-    return self._embedding_bag_collection(keyed(kjt.keys(), bags))
+    return self._embedding_bag_collection(expanded_like(features, keyed(kjt.keys(), bags)))
 
 
 @substitutes(mc_modules.ManagedCollisionCollection, "forward")
@@ -94,9 +96,10 @@ def managed_collision(
     if not is_exporting() and any(module.training for module in self._managed_collision_modules.values()):
         # Older TorchRec has no such argument.
         return eagerly(_stock_collision, self, features, *([] if mutate_miss_lengths else [False]))
-    kjt, values, lengths = only_keys(features, self._feature_names), [], []
-    for table, part in zip(self._table_to_features, split(kjt, self._table_feature_splits)):
-        module, own = self._managed_collision_modules[table], bags_of(part)
+    kjt, values, lengths = only_keys(compact(features), self._feature_names), [], []
+    # TorchRec pairs the maps with the tables by position, whatever their names, and training has filled them so.
+    for (table, module), part in zip(self._managed_collision_modules.items(), split(kjt, self._table_feature_splits)):
+        own = bags_of(part)
         if module.training:
             raise ExportError(
                 f"the managed collision module of table {table!r} is in training mode, where each call changes it",
@@ -108,7 +111,8 @@ def managed_collision(
         values.append(remapped.values())
         lengths.append(remapped.lengths())
     bags = bags_of(kjt)
-    return keyed(kjt.keys(), Bags(torch.cat(values), bags.weights, torch.cat(lengths), bags.strides, bags.inverse))
+    joined = Bags(torch.cat(values), bags.weights, torch.cat(lengths), bags.strides, bags.inverse)
+    return expanded_like(features, keyed(kjt.keys(), joined))
 
 
 @substitutes(mc_modules, "_mch_remap")

@@ -1,0 +1,151 @@
+"""Whether a model that is given a variable batch may see each key's own bags, or must see one for each sample.
+
+A model that was written for ordinary batches takes bag i for sample i's, whatever the inverse indices say. So it is
+traced on the expanded batch, unless its trace on the stored bags shows one of these:
+
+- Stored bags reach its results only through the inverse indices, as in a pooled lookup.
+- It only rearranges the batch's fields, and returns them.
+- It was written for variable batches: it pads one, or takes another input with a row for each stored bag.
+- It has a sequence lookup, which returns each key's own bags, and never needs a key's rows to be the batch's samples.
+"""
+
+import contextlib
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves
+
+from recexport.batch.schema import Schema
+from recexport.batch.tree import Leaf
+from recexport.capture.call import Call
+from recexport.capture.sizes.shapes import symbols_in
+from recexport.capture.substitution import Options
+from recexport.capture.trace import capture
+from recexport.internals import expression_of
+from recexport.ir.graph import ASSERTIONS, Graph
+from recexport.ir.nodes import ancestors, argument, dtype_of, is_call, operand, shape_of, value, weight_name
+from recexport.ops.errors import ExportError, InputError
+
+aten, ops = torch.ops.aten, torch.ops.recexport
+_BAGS = ("values", "weights", "lengths")
+_CUT_BY_KEY = (ops.sequence_lookup.default, ops.split_by_lengths.default, ops.segment_index.default)
+_IN_REARRANGING = (aten.clamp.default, aten.clone.default)  # the pointwise operators of the containers' methods
+# The operators that gather, and the argument that says from where.
+_GATHERS = {
+    aten.index_select.default: "index",
+    aten.gather.default: "index",
+    aten.take.default: "index",
+    aten.index.Tensor: "indices",
+    aten.embedding.default: "indices",
+    ops.segment_index.default: "indices",
+    ops.pooled_lookup.default: "inverse",
+    ops.key_lengths.default: "inverse",
+    ops.expand_vbe.default: "inverse",
+}
+
+
+def _inputs(graph: Graph, schema: Schema, *roles: str) -> set[fx.Node]:
+    """These fields of the batches that have inverse indices."""
+    variable = [port.keys for port in schema.inputs if port.role == "inverse"]
+    return {node for node, port in zip(graph.inputs, schema.inputs) if port.role in roles and port.keys in variable}
+
+
+def _by_stored_bag(graph: Graph, schema: Schema) -> set[fx.Node]:
+    """The nodes that are computed from stored bags, and have not been gathered by the inverse indices since."""
+    stored, by_inverse = _inputs(graph, schema, *_BAGS), _inputs(graph, schema, "inverse")
+    for node in graph.nodes:
+        sources = node.all_input_nodes
+        if is_call(node, ops.checked_lengths.default):
+            sources = [operand(node, "lengths")]
+        elif node.target in _GATHERS:
+            index = [each for each in tree_leaves(argument(node, _GATHERS[node.target])) if each is not None]
+            sources = index if by_inverse.intersection(index) else sources
+        if by_inverse.intersection(sources) and not is_call(node, aten.sym_size.int):
+            by_inverse.add(node)
+        if stored.intersection(sources):
+            stored.add(node)
+    return stored
+
+
+def _only_rearranges(graph: Graph, schema: Schema) -> bool:
+    read = {node for result in graph.results for node in ancestors(result)}
+    batches = _inputs(graph, schema, *_BAGS, "strides", "inverse")
+    others = [node for node in graph.placeholders if node in read - batches]
+    if any(weight_name(node) is None or dtype_of(node).is_floating_point for node in others):
+        return False
+    pointwise = [node for node in read if torch.Tag.pointwise in getattr(node.target, "tags", ())]
+    return all(is_call(node, *_IN_REARRANGING) for node in pointwise)
+
+
+def _ties_to_other_inputs(graph: Graph, schema: Schema, stored: set[fx.Node], example: list[Tensor]) -> set[bool]:
+    """For each other input's size that the trace has tied to a size of stored bags, whether it is the batch size."""
+    fields = _inputs(graph, schema, *_BAGS)
+    parts = [part for node in graph.calls(*_CUT_BY_KEY) if node in stored for part in tree_leaves(value(node))]
+    tied = symbols_in(*(expression_of(tensor.shape[0]) for tensor in (*parts, *map(value, fields))))
+    batches = {tensor.shape[1] for tensor, port in zip(example, schema.inputs) if port.role == "inverse"}
+    return {
+        number in batches
+        for node, tensor in zip(graph.inputs, example)
+        for size, number in zip(shape_of(node), tensor.shape)
+        if node not in fields and not set(symbols_in(size)).isdisjoint(tied)
+    }
+
+
+def _has_sequences(graph: Graph) -> bool:
+    return any(argument(node, "strides") is not None for node in graph.calls(ops.sequence_lookup.default))
+
+
+def _misreads_stored_bags(graph: Graph, schema: Schema, example: list[Tensor]) -> bool:
+    stored = _by_stored_bag(graph, schema)
+    if stored.isdisjoint(graph.results) or any(graph.calls(ops.pad_vbe.default)) or _only_rearranges(graph, schema):
+        return False
+    tied_to_batch = _ties_to_other_inputs(graph, schema, stored, example)
+    return any(tied_to_batch) if tied_to_batch else not _has_sequences(graph)
+
+
+def _drop_unread_expansions(graph: Graph) -> None:
+    """torch asserts that the size of each is not negative, which would keep it in the graph."""
+    for node in reversed(list(graph.calls(ops.segment_index.default))):
+        claims = [claim for size in node.users for claim in size.users]
+        if all(is_call(user, aten.sym_size.int) for user in node.users) and all(map(_says_not_negative, claims)):
+            for assertion in [user for claim in claims for user in (claim, *claim.users) if is_call(user, *ASSERTIONS)]:
+                graph.module.graph.erase_node(assertion)
+    graph.prune()
+
+
+def _says_not_negative(node: fx.Node) -> bool:
+    return is_call(node, aten.sym_constrain_range_for_size.default) or (
+        is_call(node, operator.ge) and node.args[1] == 0
+    )
+
+
+def capture_by_sample(
+    model: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object], options: Options, shapes: Any
+) -> tuple[Graph, Schema]:
+    """`capture`, on the expanded batch if the model needs that. The schema's `expand_sequences` then says so."""
+
+    def expanded() -> tuple[Graph, Schema]:
+        graph, schema = capture(model, args, kwargs, dataclasses.replace(options, expand_sequences=True), shapes)
+        _drop_unread_expansions(graph)
+        return graph, schema
+
+    def example() -> list[Leaf]:
+        return Call(model, args, kwargs).leaves
+
+    if options.expand_sequences:
+        return expanded()
+    try:
+        graph, schema = capture(model, args, kwargs, options, shapes)
+    except ExportError:
+        # Stored lengths do not have the shape that the model expects, as in `lengths().view(keys, -1)`.
+        with contextlib.suppress(ExportError, InputError, RuntimeError):
+            if any(leaf.role == "inverse" for leaf in example()) and not _has_sequences((found := expanded())[0]):
+                return found
+        raise
+    if _inputs(graph, schema, "inverse") and _misreads_stored_bags(graph, schema, [leaf.tensor for leaf in example()]):
+        return expanded()
+    return graph, schema
