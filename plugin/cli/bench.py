@@ -88,7 +88,7 @@ class _Bench:
         row = {"batch": batch, "calls": len(found), "p50_us": median, "p99_us": found[len(found) * 99 // 100]}
         row["samples_per_second"] = batch * len(found) / sum(found) * 1e6
         if self._given:
-            from recexport.capture.eager import corrected
+            from recexport.capture.variable_batches import corrected
 
             model = corrected(self._given.model, self._schema.inputs, self._schema.expand_sequences)
             eager = _latencies(model, requests, self._options.seconds)
