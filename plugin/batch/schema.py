@@ -1,17 +1,17 @@
 """What a program takes and returns. Every artifact carries this as JSON; docs/reference.md gives the layout."""
 
-import builtins
 import dataclasses
 import json
-import keyword
 import math
-import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from zlib import crc32
 
 import torch
 
+from recexport.batch.names import identifier, joined
 from recexport.batch.tree import Tree
 
 SCHEMA_FILE = "recexport.json"
@@ -116,17 +116,23 @@ class Schema:
         )
 
 
-_RESERVED = {*keyword.kwlist, *dir(builtins), "self", "torch", "inf", "nan", "math", "operator", "device", "pytree"}
-
-
 def identifiers(paths: Iterable[Iterable[object]], taken: Iterable[str] = ()) -> list[str]:
-    """A distinct name for each path, safe in Python, C++ and ONNX whatever the path holds."""
-    used, names = set(taken), []
-    for path in paths:
-        stem = re.sub(r"[^a-z0-9]+", "_", "_".join(map(str, path)).lower()).strip("_")
-        name = stem = stem if stem[:1].isalpha() and stem not in _RESERVED else f"x_{stem}".rstrip("_")
-        count = 1
-        while name in used:
+    """A distinct `identifier` for each path, whatever their order. Only equal paths are numbered as they come.
+
+    Of several paths with one identifier, as "a-b", "a.b" and "a_b" have, the one that spells it exactly keeps it. Each
+    other gets its own checksum.
+    """
+    texts = [(identifier(path), joined(path), ascii(path)) for path in map(tuple, paths)]
+    sharing = Counter(stem for stem, _, _ in set(texts))
+    exact = Counter(stem for stem, spelled, _ in set(texts) if stem == spelled)
+    stems = [
+        stem if sharing[stem] == 1 or (stem == spelled and exact[stem] == 1) else f"{stem}_{crc32(path.encode()):08x}"
+        for stem, spelled, path in texts
+    ]
+    used, wanted, names = set(taken), set(stems), []
+    for stem in stems:
+        name, count = stem, 1
+        while name in used or (count > 1 and name in wanted):
             count += 1
             name = f"{stem}_{count}"
         used.add(name)
