@@ -64,7 +64,7 @@ def cells_of(column: Any, where: str) -> Cells:
     return array.tolist() if array.dtype == object or type(array) is not np.ndarray else array
 
 
-def _is_null(cell: object) -> bool:
+def is_null(cell: object) -> bool:
     pandas = sys.modules.get("pandas")
     return cell is None or (isinstance(cell, float) and cell != cell) or (pandas is not None and cell is pandas.NA)
 
@@ -79,9 +79,9 @@ def _unnested_list(cells: list[Any]) -> tuple[Cells, list[int]]:
         return cells, [1] * len(cells)
     if kinds != {list}:
         cells = list(map(_plain, cells))
-        if not any(map(_is_list, cells)) and not all(map(_is_null, cells)):
+        if not any(map(_is_list, cells)) and not all(map(is_null, cells)):
             return cells, [1] * len(cells)  # a null among single ids is a null id
-        cells = [cell if _is_list(cell) else () if _is_null(cell) else (cell,) for cell in cells]
+        cells = [cell if _is_list(cell) else () if is_null(cell) else (cell,) for cell in cells]
         filled = [cell for cell in cells if len(cell)]
         forms = {(cell.dtype, cell.shape[1:]) if type(cell) is np.ndarray else None for cell in filled}
         if len(forms) == 1 and None not in forms:
@@ -111,8 +111,8 @@ def bags_in(cells: Cells, are_weights: bool) -> tuple[Cells, np.ndarray]:
             cells = cells.tolist()
         else:
             return unnested(cells)
-    if isinstance(cells, list) and (are_weights or all(map(_is_null, cells))):
-        cells = [[] if _is_null(cell) else cell for cell in cells]
+    if isinstance(cells, list) and (are_weights or all(map(is_null, cells))):
+        cells = [[] if is_null(cell) else cell for cell in cells]
     return unnested(cells)
 
 
@@ -183,7 +183,7 @@ class Numbers:
         is_truth = isinstance(cell, bool | np.bool_)
         known = (numbers.Integral, float, np.floating, *(complex, np.complexfloating) * ("c" in self._kinds))
         if not ("b" in self._kinds if is_truth else isinstance(cell, known) and not isinstance(cell, np.timedelta64)):
-            shown = "null" if _is_null(cell) else reprlib.repr(cell.tolist() if hasattr(cell, "tolist") else cell)
+            shown = "null" if is_null(cell) else reprlib.repr(cell.tolist() if hasattr(cell, "tolist") else cell)
             raise InputError(f"{place(at)}: {shown} is not {'a number' if 'b' in self._kinds else 'an id'}")
         if not (is_truth or isinstance(cell, numbers.Integral)):
             one = np.array([cell], None if isinstance(cell, np.floating) else float)

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from recexport.batch.cells import Cells, Numbers, Place, bags_in, cells_of
+from recexport.batch.fixed import Fields, FixedColumns
 from recexport.ops.errors import InputError
-
-Fields = dict[str, Any]  # a part of the schema, as its JSON has it
 
 
 class _Request:
@@ -40,6 +39,8 @@ class _Request:
         return None
 
     def require(self, names: Sequence[str]) -> str:
+        if not names:
+            raise InputError("two of the program's inputs would have columns of one name: send the flat inputs")
         if (name := self.find(names)) is None:
             close = difflib.get_close_matches(names[0], [name for name in self.names if isinstance(name, str)], n=1)
             raise InputError(f"column {names[0]!r} is missing from the request" + f", which has {close}" * bool(close))
@@ -105,7 +106,7 @@ class _Tensor:
     """A plain tensor, or a KeyedTensor, which may also come as a column for each key."""
 
     def __init__(self, path: Sequence[str], tree: Fields, port: Fields, schema: Fields) -> None:
-        self._port, own = _Port(port, schema["on_bad_id"] == "skip"), (port["name"], ".".join(path))
+        self._port, own = _Port(port, schema["on_bad_id"] == "skip"), (".".join(path), port["name"])
         self._size = _size_of(port["shape"][0]) if port["shape"] else None
         # A vector that no result runs along, such as the ids that offsets cut into bags, has no entry for each sample.
         results = [size for output in schema["outputs"] for size in output["shape"]]
@@ -145,6 +146,7 @@ class _Jagged:
     """A KeyedJaggedTensor, or a JaggedTensor, whose one column has the argument's name."""
 
     def __init__(self, path: Sequence[str], ports: dict[str, Fields], skips_bad_ids: bool) -> None:
+        self.where = ".".join(path)
         self._ports = {role: _Port(port, skips_bad_ids) for role, port in ports.items()}
         self._flat_names = [port["name"] for port in ports.values()]
         values, stem = ports["values"], ports["values"]["name"].removesuffix("_values")
@@ -157,6 +159,11 @@ class _Jagged:
             pairs = [[ids, _Column([f"{name}.weights" for name in ids.names], own=[f"{stem}.weights"])]]
         self._ids, self._weights = [ids for ids, _ in pairs], [weights for _, weights in pairs if "weights" in ports]
         self.columns = list(dict.fromkeys([*self._ids, *self._weights]))
+        # The names of the columns for each field that the example lacked.
+        self.lacking = {role: [f"{stem}_{role}"] for role in ("weights", "strides", "inverse") if role not in ports}
+        for key, (_, weights) in itertools.zip_longest(self._keys, pairs):
+            if "weights" in self.lacking and key not in self._unread:
+                self.lacking["weights"] += weights.names
         # Without inverse indices, each key of a variable batch has its own number of bags.
         samples = ports.get("inverse", ports["lengths"])["shape"][-1]
         self._size = None if "strides" in ports and "inverse" not in ports else _size_of(samples) or stem
@@ -268,8 +275,18 @@ class ColumnReader:
         self._arguments = list(_arguments(schema["arguments"], [], iter(schema["inputs"]), schema))
         columns = [column for argument in self._arguments for column in argument.columns]
         claims = Counter(name for column in columns for name in column.names)
+        owners = Counter(name for column in columns for name in set(column.own))
         for column in columns:
-            column.names = [name for name in column.names if claims[name] == 1 or name in column.own]
+            # Keys that hold dots can make two paths alike. In an older file, `A` has the flat name `a` beside `a`.
+            own = [name for name in column.own if owners[name] == 1 or "." not in name]
+            kept = [name for name in column.names if claims[name] == 1 or name in own]
+            column.names = sorted(kept, key=lambda name: claims[name] > 1)
+        read = {*self.column_names(), *(port["name"] for port in schema["inputs"])}
+        self.fixed = FixedColumns(schema, read.__contains__)
+        for jagged in self._arguments:
+            if isinstance(jagged, _Jagged):
+                for role, names in jagged.lacking.items():
+                    self.fixed.add_field(names, jagged.where, role)
 
     def column_names(self) -> dict[str, bool]:
         """Each name that a request by column may use, and whether its entries are bags."""
@@ -282,6 +299,7 @@ class ColumnReader:
 
     def __call__(self, columns: object) -> list[np.ndarray]:
         request = _Request(columns)
+        self.fixed.check(request.names, request.__getitem__)
         return [array for argument in self._arguments for array in argument.read(request)]
 
     def located(self, columns: object, error: InputError) -> InputError:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -47,6 +48,16 @@ class Leaf(NamedTuple):
 def plain(constant: object) -> object:
     """A constant argument as JSON holds it."""
     return str(constant) if isinstance(constant, enum.Enum | torch.dtype | torch.device) else constant
+
+
+def left_out(default: object) -> list[object]:
+    """How the `detail` of a dict's tree records an entry that the example left out: its value, if JSON can hold it."""
+    default = plain(default)
+    if isinstance(default, tuple | list):
+        items = [held for item in default for held in left_out(item)]
+        return [items] * (len(items) == len(default))
+    is_finite = isinstance(default, float) and math.isfinite(default)
+    return [default] * (default is None or is_finite or isinstance(default, bool | int | str))
 
 
 def one_level(value: object) -> tuple[list[object], pytree.TreeSpec]:

@@ -67,7 +67,22 @@ class Reader:
         reads = [self._read(child, ports, f"{where}.{name}") for name, child in zip(tree.names, tree.children)]
         one_by_one = _container(tree, reads, where)
         is_flat_dict = tree.kind == "dict" and all(child.kind in ("tensor", "unread") for child in tree.children)
-        return _dict_of_tensors(tree, one_by_one) if self._as_spelled and is_flat_dict else one_by_one
+        read = _dict_of_tensors(tree, one_by_one) if self._as_spelled and is_flat_dict else one_by_one
+        return _without(list(tree.detail), read, where) if tree.kind == "dict" and tree.detail else read
+
+
+def _without(absent: list[str], read_entries: Read, where: str) -> Read:
+    """Also refuse the keys that the model looked for in this dict at export, and did not find."""
+
+    def read(value: object, flat: list[Tensor]) -> None:
+        for name in absent:
+            if isinstance(value, dict) and value.get(name) is not None:
+                raise InputError(
+                    f"{where}.{name} was absent at export, which fixed it: export with it, or leave it out"
+                )
+        read_entries(value, flat)
+
+    return read
 
 
 def _all_of(spell: Spell) -> Read:
