@@ -27,6 +27,7 @@ from recexport.ir.graph import Graph
 from recexport.ir.nodes import shape_of, value, weight_name
 from recexport.ir.size_rules import size_rules, traced_size_rules
 from recexport.ops.gpu.descriptor import ALIGNMENT
+from recexport.passes.canonicalize.unify_sizes import unify_sizes
 from recexport.passes.fold_constants import Derivation, split_constants
 from recexport.passes.narrow_matmuls import NARROW_TYPES, narrow_matmuls
 from recexport.passes.pipeline import run_passes
@@ -106,6 +107,7 @@ def _compile(graph: Graph, device: torch.device, schema: Schema | None) -> dict[
     """The records of a compiled graph. Its inputs are checked against `schema`, or for a stage against the trace."""
     graph = with_scans(graph).copy()
     notes = run_passes(graph, [sum_bags, pack_linears])
+    unify_sizes(graph)  # Inductor traces again, and any pass may have merged the operands of two reads
     derivation = split_constants(graph)
     module, names = _with_attributes(graph)
     inputs = {node.name: value(node) for node in module.graph.nodes if node.op == "placeholder"}
