@@ -11,14 +11,15 @@ from recexport import export as export_plain  # first, since it says what to do 
 from recexport.capture.distributed.checkpoint import in_checkpoint
 from recexport.capture.distributed.chunks import StoredWeight
 from recexport.capture.distributed.model import filled, held_tensors
-from recexport.capture.distributed.modules import process_group_of
-from recexport.capture.distributed.order import warn_if_order_matters
+from recexport.capture.distributed.modules import process_group_of, sharding_of
 from recexport.capture.distributed.ranks import on_first_rank
+from recexport.capture.distributed.sharding import Sharding, as_sharded, by_collection
+from recexport.capture.distributed.unstated import cut_by_rows, refuse_unstated
+from recexport.capture.own_bags import capture_by_sample
 from recexport.capture.substitution import Options
-from recexport.exporting import with_job_warnings
 from recexport.runtime.program import Program
 
-__all__ = ["export"]
+__all__ = ["export", "sharding_of"]
 
 
 def export(
@@ -28,6 +29,7 @@ def export(
     *,
     checkpoint: str | os.PathLike[str] | None = None,
     prefix: str | None = None,
+    sharding: Sharding | None = None,
     quantize: torch.dtype | Mapping[str, torch.dtype] | None = None,
     expand_sequences: bool = False,
     on_bad_id: str = "raise",
@@ -40,6 +42,9 @@ def export(
     checkpoint: a torch.distributed.checkpoint folder to take the weights from. `model` may be on the meta device.
         The folder's index is a pickle: trust it as you would a program.
     prefix: what the checkpoint puts before the model's names. It is needed only if more than one would fit.
+    sharding: how the job that trained the weights was sharded: what `sharding_of` returned there, or False if it was
+        not. Sharding reorders results, applies a batch's weights and expands variable batches, and a checkpoint does
+        not record it. Where that would change this model's scores, a checkpoint is refused without `sharding`.
     quantize: torch.int8, torch.quint4x2, torch.quint2x4, torch.float16 or torch.float32, for every table of every
         collection. Or a dict of them by table name, and the tables that it leaves out stay as they are.
     """
@@ -50,16 +55,24 @@ def export(
             plain, args, kwargs, expand_sequences=expand_sequences, on_bad_id=on_bad_id, dynamic_shapes=dynamic_shapes
         )
 
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple of the model's arguments, not a {type(args).__name__}")
     if checkpoint is None and prefix is not None:
         raise ValueError("prefix is for the names in a checkpoint, and none is given")
     if process_group_of(model) is not None:
         if checkpoint is not None:
             raise ValueError("a checkpoint goes with the unsharded model, which may be on the meta device")
-        return on_first_rank(model, quantize, with_job_warnings(program_of))
+        if sharding is not None:
+            raise ValueError("sharding goes with the unsharded model: a live job's is read from the job")
+        return on_first_rank(model, quantize, program_of)
+    statements = by_collection(model, sharding)
     if checkpoint is None:
-        with filled(model, {tensor: StoredWeight.of(tensor) for tensor in held_tensors(model)}, quantize):
-            return program_of(model)
-    with filled(model, in_checkpoint(model, checkpoint, prefix), quantize):
-        program = with_job_warnings(program_of)(model)
-        warn_if_order_matters(model, args, kwargs or {}, options)
-        return program
+        weights = {tensor: StoredWeight.of(tensor) for tensor in held_tensors(model)}
+    else:
+        weights = in_checkpoint(model, checkpoint, prefix)
+    cut = cut_by_rows(model, weights)
+    with filled(model, weights, quantize), as_sharded(model, statements):
+        if checkpoint is not None or sharding is not None:
+            call = model, tuple(args), kwargs or {}, options, dynamic_shapes
+            refuse_unstated(model, statements, cut, lambda: capture_by_sample(*call))
+        return program_of(model)

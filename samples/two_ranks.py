@@ -1,6 +1,7 @@
 """From two training ranks to one file, both ways: from the live job, and later from its checkpoint."""
 
 import argparse
+import json
 import os
 import sys
 import tempfile
@@ -52,6 +53,8 @@ def train(rank, scratch, output):
         ).backward()
         optimizer.step()
     dcp.save({"model": dmp.state_dict()}, checkpoint_id=scratch / "checkpoint")
+    if rank == 0:  # a checkpoint does not record the order of a sharded result, on which some models depend
+        (scratch / "sharding.json").write_text(json.dumps(recexport.training.sharding_of(dmp)))
 
     request = batch(100)
     expected = dmp.eval()(*request)
@@ -71,8 +74,10 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         torch.multiprocessing.spawn(train, (Path(scratch), output), nprocs=RANKS)
         # The job is over. This needs one process, and memory for the result and one float table.
-        checkpoint = Path(scratch, "checkpoint")
-        program = recexport.training.export(build().eval(), batch(2), checkpoint=checkpoint, quantize=torch.int8)
+        checkpoint, sharding = Path(scratch, "checkpoint"), json.loads(Path(scratch, "sharding.json").read_text())
+        program = recexport.training.export(
+            build().eval(), batch(2), checkpoint=checkpoint, sharding=sharding, quantize=torch.int8
+        )
     request = batch(100)
     error = (program(*request) - recexport.load(output)(*request)).abs().max()
     print(f"Checkpoint to int8: it differs from that file by at most {error:.1e}")

@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves
 from recexport.batch.schema import Schema
 from recexport.batch.tree import Leaf
 from recexport.capture.call import Call
+from recexport.capture.distributed.collections import has_sharded_sequences
 from recexport.capture.sizes.shapes import symbols_in
 from recexport.capture.substitution import Options
 from recexport.capture.trace import capture
@@ -136,14 +137,19 @@ def capture_by_sample(
     def example() -> list[Leaf]:
         return Call(model, args, kwargs).leaves
 
-    if options.expand_sequences:
+    def is_variable() -> bool:
+        with contextlib.suppress(ExportError, InputError, RuntimeError):  # `capture` says what is wrong with it
+            return any(leaf.role == "inverse" for leaf in example())
+        return False
+
+    if options.expand_sequences or (has_sharded_sequences(model) and is_variable()):
         return expanded()
     try:
         graph, schema = capture(model, args, kwargs, options, shapes)
     except ExportError:
         # Stored lengths do not have the shape that the model expects, as in `lengths().view(keys, -1)`.
-        with contextlib.suppress(ExportError, InputError, RuntimeError):
-            if any(leaf.role == "inverse" for leaf in example()) and not _has_sequences((found := expanded())[0]):
+        with contextlib.suppress(ExportError):
+            if is_variable() and not _has_sequences((found := expanded())[0]):
                 return found
         raise
     if _inputs(graph, schema, "inverse") and _misreads_stored_bags(graph, schema, [leaf.tensor for leaf in example()]):

@@ -28,7 +28,10 @@ from recexport.capture.distributed.chunks import Chunk, StoredWeight
 from recexport.capture.distributed.model import held_tensors, walk
 from recexport.ops.errors import ExportError
 
-_LOAD_IT_FIRST = "load the model with torch.distributed.checkpoint.load, and export it without `checkpoint`"
+_LOAD_IT_FIRST = (
+    "load the model with torch.distributed.checkpoint.load, and export it without `checkpoint`, but with "
+    "sharding=recexport.training.sharding_of(dmp) if the job was sharded"
+)
 
 
 class _Receiver:

@@ -19,11 +19,13 @@ from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCo
 
 from recexport.capture.diagnosis import module_place
 from recexport.capture.distributed.collections import TrainedBags, TrainedSequences
-from recexport.capture.distributed.model import walk
+from recexport.capture.distributed.model import COLLECTIONS, walk
+from recexport.capture.distributed.sharding import Stated, follow, refuse_processed_means
 from recexport.capture.modules.float_collections import members_of
 from recexport.ops.errors import ExportError
 
 _KERNELS_WITH_TENSORS = ("dense", "fused", "fused_uvm", "fused_uvm_caching")
+_BY_ROWS = ("row_wise", "table_row_wise")
 _HOOKS = (
     "_forward_hooks",
     "_forward_hooks_with_kwargs",
@@ -54,6 +56,30 @@ def local_shards(weight: Tensor) -> dict[tuple[int, ...], Tensor]:
     return {(0, 0): weight}  # a data-parallel table
 
 
+def _statement(sharded: ShardedEmbeddingBagCollection | ShardedEmbeddingCollection) -> dict[str, list[str]]:
+    if isinstance(sharded, ShardedEmbeddingBagCollection):
+        names = sharded._embedding_names
+    else:
+        names = [name for part in sharded._sharding_type_to_sharding.values() for name in part.embedding_names()]
+    by_rows = [name for name, plan in sharded.module_sharding_plan.items() if plan.sharding_type in _BY_ROWS]
+    return {"order": list(dict.fromkeys(names)), "row_wise": by_rows}
+
+
+def sharding_of(model: nn.Module) -> dict[str, Stated]:
+    """What `export` must know of how `model` is sharded, as a dict that JSON can hold. Any one rank may call it."""
+    if isinstance(model, ShardedEmbeddingBagCollection | ShardedEmbeddingCollection):
+        return {"": _statement(model)}
+    if isinstance(model, COLLECTIONS):
+        return {"": False}
+    wraps = isinstance(model, DistributedModelParallel | nn.parallel.DistributedDataParallel | FullyShardedDataParallel)
+    return {
+        ".".join(filter(None, ("" if wraps else name, path))): stated
+        for name, child in model._modules.items()
+        if child is not None
+        for path, stated in sharding_of(child).items()
+    }
+
+
 def _plain_collection(sharded: ShardedModule, where: str, tables: dict[Tensor, Tensor]) -> nn.Module:
     for name, plan in sharded.module_sharding_plan.items():
         if plan.compute_kernel not in _KERNELS_WITH_TENSORS:
@@ -65,13 +91,9 @@ def _plain_collection(sharded: ShardedModule, where: str, tables: dict[Tensor, T
     meta = torch.device("meta")
     if isinstance(sharded, ShardedEmbeddingBagCollection):
         plain, prefix = TrainedBags(sharded._embedding_bag_configs, sharded._is_weighted, meta), "embedding_bags"
-        names, plans = sharded._embedding_names, sharded.module_sharding_plan.items()
-        plain.sharded_by_rows = {name for name, plan in plans if plan.sharding_type in ("row_wise", "table_row_wise")}
     else:
         plain, prefix = TrainedSequences(sharded._embedding_configs, meta, sharded._need_indices), "embeddings"
-        names = [name for part in sharded._sharding_type_to_sharding.values() for name in part.embedding_names()]
-    # A model that reads the results by position has learnt them in the plan's order.
-    plain.result_order = list(dict.fromkeys(names))
+    follow(plain, _statement(sharded))
     state = sharded.state_dict()
     tables.update({member.weight: state[f"{prefix}.{name}.weight"] for name, member in members_of(plain).items()})
     return plain
@@ -126,4 +148,5 @@ def unsharded(model: nn.Module) -> Iterator[tuple[nn.Module, dict[Tensor, Tensor
         return module
 
     with contextlib.ExitStack() as undo:
-        yield convert(model, ""), tables
+        refuse_processed_means(plain := convert(model, ""))
+        yield plain, tables

@@ -122,12 +122,6 @@ def test_a_table_used_outside_its_lookup_is_not_quantized_silently():
     assert identity_of(model) == before
 
 
-def test_reading_results_by_position_gets_a_warning(tmp_path):
-    folder = saved(pooled(bag_collection()).state_dict(), tmp_path)
-    with pytest.warns(UserWarning, match="reads the results of sparse by position"):
-        training.export(on_meta(lambda: pooled(bag_collection())), EXAMPLE, checkpoint=folder)
-
-
 def test_two_copies_of_the_model_need_a_prefix(tmp_path):
     model = CASE.build()
     folder = saved({"model": dlrm().state_dict(), "average": model.state_dict()}, tmp_path)
@@ -237,7 +231,8 @@ def test_memory_holds_the_result_and_about_one_float_table(tmp_path):
             dcp.save({name: torch.ones(rows, 64) for name in model.state_dict()}, checkpoint_id=folder)
             open("/proc/self/clear_refs", "w").write("5")  # forget the peak so far
             before = memory("VmRSS")
-            program = training.export(model, Requests(keys).example(), checkpoint=folder, quantize=torch.quint4x2)
+            given = {"checkpoint": folder, "sharding": False, "quantize": torch.quint4x2}
+            program = training.export(model, Requests(keys).example(), **given)
             return memory("VmHWM") - before
 
         growth(30, sys.argv[1] + "/small")  # the first export imports a good deal
