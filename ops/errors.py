@@ -1,4 +1,4 @@
-"""The two errors that recexport raises."""
+"""The two errors that recexport raises, and its warning."""
 
 
 class InputError(ValueError):
@@ -21,3 +21,7 @@ class ExportError(RuntimeError):
         """This error with a place, unless it has one."""
         what, own, hint = self._parts
         return type(self)(what, where=own or where, hint=hint)
+
+
+class SelfCheckWarning(RuntimeWarning):
+    """The self-check has found a fault in recexport. The results are right, but may come more slowly."""

@@ -1,10 +1,12 @@
 """`export`: capture a model, and tidy its graph."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
+from recexport.capture.agreement import compare_with_model
 from recexport.capture.aliases import aliases_of
 from recexport.capture.distributed.differences import warn_of_differences
 from recexport.capture.distributed.modules import process_group_of
@@ -38,6 +40,8 @@ def export(
 ) -> Program | Any:  # Any stands for the None of other ranks, which most callers need not check for
     """Capture `model` from one example call. The batch size and the id counts are dynamic.
 
+    The model is also called twice on a copy of the example, and `ExportError` says where the program differs from it.
+
     On a model that is sharded for training this is a collective call: rank 0 gets the program, with a copy of all
     the weights, and the other ranks None. `recexport.training.export` also quantizes, and reads checkpoints.
 
@@ -50,11 +54,14 @@ def export(
     options = Options(expand_sequences, on_bad_id)
 
     def program_of(plain: nn.Module) -> Program:
+        start = time.perf_counter()
         graph, schema = capture(plain, tuple(args), kwargs or {}, options, dynamic_shapes)
         run_passes(graph, AFTER_CAPTURE)
         record_id_ranges(graph, schema)
         schema.state_dict = aliases_of(plain, graph.weights)
-        return Program(graph, schema)
+        program = Program(graph, schema)
+        program._example, program._report = compare_with_model(program, plain, args, kwargs or {}, start)
+        return program
 
     if process_group_of(model) is None:
         return program_of(model)

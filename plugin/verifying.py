@@ -9,10 +9,10 @@ from torch import Tensor
 
 from recexport.backends.base import Settings
 from recexport.batch.tree import Leaf
-from recexport.capture.eager import encoders_as_trained, state_restored
+from recexport.capture.eager import as_reference
 from recexport.capture.example import Example
 from recexport.capture.variable_batches import corrected
-from recexport.verification.comparison import TOLERANCES, Mismatch, Output, flattened, paired, usual_scales
+from recexport.verification.comparison import TOLERANCES, Mismatch, Output, first_line, flattened, paired, usual_scales
 from recexport.verification.synthetic import Generator, Impossible
 
 _ENCODER_NOTE = (
@@ -71,12 +71,6 @@ class Report:
         return "\n".join([*lines, *self.notes])
 
 
-def _message(error: Exception) -> str:
-    """An error's message in one line. TorchScript puts it last, after a traceback."""
-    lines = str(error).strip().splitlines() or [""]
-    return (lines[-1] if "TorchScript" in lines[0] else f"{type(error).__name__}: {lines[0]}")[:200]
-
-
 def _some(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:8])) + f" and {len(names) - 8} more" * (len(names) > 8)
 
@@ -120,11 +114,11 @@ class _Trial:
         try:
             want = self._result(self._model, tensors)
         except Exception as error:
-            return self.record(Batch(name, "skipped", None, f"the model raises {_message(error)}", *arguments))
+            return self.record(Batch(name, "skipped", None, f"the model raises {first_line(error)}", *arguments))
         try:
             outputs = paired(self._result(self._program, tensors), want)
         except Exception as error:
-            reason = str(error) if isinstance(error, Mismatch) else f"the program raises {_message(error)}"
+            reason = str(error) if isinstance(error, Mismatch) else f"the program raises {first_line(error)}"
             return self.record(Batch(name, "differs", None, reason, *arguments))
         largest = max((output.largest_error() for output in outputs), default=0.0)
         self.record(Batch(name, "matches", largest, "", *arguments), outputs)
@@ -166,9 +160,9 @@ def verify(
     example = Example(model, tuple(args), kwargs or {}, schema)
     trial = _Trial(program, corrected(model, example.ports, schema is not None and schema.expand_sequences), example)
 
-    with torch.no_grad(), state_restored(model), encoders_as_trained(model) as has_encoders:
+    with torch.no_grad(), as_reference(model) as has_encoders:
         if error := trial.refusal(example.tensors):
-            raise ValueError(f"the model does not run on the example: {_message(error)}") from error
+            raise ValueError(f"the model does not run on the example: {first_line(error)}") from error
         bounds, derived = (schema.sizes, schema.derived) if schema else ({}, {})
         generator = Generator(example.ports, bounds, example.tensors, settings.max_batch, settings.max_length, derived)
         generator.fit(lambda tensors: trial.refusal(tensors) is None)

@@ -1,13 +1,16 @@
 import gc
+import math
 import os
 
 import pytest
 import torch
 
 from recexport.ops.native import library
+from recexport.verification import trials
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 library.PATH = os.environ.get("RECEXPORT_TEST_LIBRARY", library.PATH)  # for `make sanitize`
+trials.TIME_SHARE = math.inf  # so that a self-check tries the same batches on any machine
 
 
 def pytest_collection_finish():

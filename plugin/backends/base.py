@@ -32,6 +32,7 @@ class Settings:
     max_length: int | None = None
     portable: bool = False  # the graph holds only torch's operators, and so must the result
     validate: bool = True  # on a GPU, whether to wait for the results of the input checks
+    left_out: Sequence[str] = ()  # the passes with which the self-check found wrong results
 
     def __post_init__(self) -> None:
         for name, given, known in (

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torchrec.quant.embedding_modules import MODULE_ATTR_CACHE_FEATURES_ORDER
 
 from recexport.capture.substitution import patched
-from recexport.capture.variable_batches import corrected  # noqa: F401
 
 
 def _modules(model: object) -> list[nn.Module]:
@@ -28,8 +28,16 @@ def encoders_as_trained(model: object) -> Iterator[bool]:
 
 
 def _restore(held: Any, contents: Any) -> None:
-    held.clear()
-    (held.extend if isinstance(held, list) else held.update)(contents)
+    """Another thread may be calling the model, so nothing is taken out that belongs there."""
+    if isinstance(held, dict):
+        for key in held.keys() - contents.keys():
+            del held[key]
+        held.update(contents)
+    elif isinstance(held, list):
+        held[:] = contents
+    else:
+        held.intersection_update(contents)
+        held.update(contents)
 
 
 def _write_back(buffer: Tensor, contents: Tensor) -> None:
@@ -55,3 +63,22 @@ def state_restored(model: object) -> Iterator[None]:
             for buffer in _running_state(module):
                 undo.callback(_write_back, buffer, buffer.clone())
         yield
+
+
+def _forget_key_order(module: nn.Module) -> None:
+    """Make one of TorchRec's modules take the order of its next call's keys, and not that of its first call's."""
+    held = vars(module)
+    if held.get("_features_order") is None:
+        return
+    held["_features_order"] = None if hasattr(module, MODULE_ATTR_CACHE_FEATURES_ORDER) else []
+    unset = {"_created_feature_order": [False], "_has_uninitialized_input_dist": True, "_has_features_permute": True}
+    held.update({name: unset[name] for name in unset.keys() & held.keys()})
+
+
+@contextlib.contextmanager
+def as_reference(model: object) -> Iterator[bool]:
+    """Make `model` compute what its program should, and undo all afterwards. Gives what `encoders_as_trained` does."""
+    with state_restored(model), encoders_as_trained(model) as has_encoders:
+        for module in _modules(model):
+            _forget_key_order(module)
+        yield has_encoders

@@ -1,9 +1,12 @@
-"""Running passes: counting what they change, keeping their near misses, and the two switches for debugging."""
+"""Running passes: counting what they change, keeping their near misses, and leaving some out."""
 
+import contextlib
 import itertools
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +24,28 @@ _dumps = itertools.count()
 class PassStage(NamedTuple):
     name: str
     passes: Sequence[Callable[..., int]]  # some take settings after the graph
+
+
+@dataclass
+class Passes:
+    """What became of the passes inside a `watching` block, by name."""
+
+    left_out: frozenset[str]
+    tried: set[str] = field(default_factory=set)
+    applied: list[str] = field(default_factory=list)  # those that changed a graph, in the order of their first change
+
+
+_watchers: ContextVar[tuple[Passes, ...]] = ContextVar("watchers", default=())
+
+
+@contextlib.contextmanager
+def watching(left_out: Iterable[str] = ()) -> Iterator[Passes]:
+    """Leave these passes out in this thread, beside those that an outer block does, and record the others."""
+    token = _watchers.set((*_watchers.get(), passes := Passes(frozenset(left_out))))
+    try:
+        yield passes
+    finally:
+        _watchers.reset(token)
 
 
 def _defining(rewrite: Pass) -> Pass:
@@ -53,8 +78,10 @@ class Runner:
         self._has_dumped = False
 
     def run(self, rewrite: Pass, stage: PassStage | None = None) -> int:
-        """Only the passes of a stage can be switched off, and are dumped."""
-        name = _defining(rewrite).__name__
+        """Only the passes of a stage can be switched off by the environment, and are dumped."""
+        name, watchers = _defining(rewrite).__name__, _watchers.get()
+        if any(name in watcher.left_out for watcher in watchers):
+            return 0
         if stage and (off := _skipped() & {stage.name, name}):
             self._off.update(dict.fromkeys(sorted(off)))
             return 0
@@ -65,6 +92,10 @@ class Runner:
             self._counts[_defining(rewrite)] += count
             if stage:
                 self._dump(f"{stage.name}-{name}")
+        for watcher in watchers:
+            watcher.tried.add(name)
+            if count and name not in watcher.applied:
+                watcher.applied.append(name)
         for node in self.graph.nodes:
             for missed, reason in node.meta.pop("near_misses", {}).items():
                 place = f" at {where}" if (where := locate_node(node)) else ""

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from recexport.files.archive import Archive
 from recexport.files.atomic import PathLike
 from recexport.ir.graph import Graph
 from recexport.ir.partition import Run
+from recexport.passes.runner import watching
 from recexport.runtime.explain import explain
 from recexport.runtime.runnable import Runnable
 from recexport.runtime.timing import timing_report
@@ -24,14 +25,21 @@ class CompiledProgram(Runnable):
 
     def __init__(self, graph: Graph, schema: Schema, settings: Settings, saved: dict[str, bytes] | None = None) -> None:
         self._settings = settings
-        self._executable = build(graph, schema, settings, saved, reads_requests=True)
+        self._notes = [f"The self-check left out the pass {name}" for name in settings.left_out]
+        with watching(settings.left_out):
+            self._executable = build(graph, schema, settings, saved, reads_requests=True)
         super().__init__(graph, schema)
 
     def _bind(self, weights: dict[str, Tensor]) -> Run:
-        return self._executable.bind(weights)
+        with watching(self._settings.left_out):  # new weights may need a new plan
+            return self._executable.bind(weights)
 
     def _rebind(self, weights: dict[str, Tensor], changed: Collection[str]) -> Run:
-        return self._executable.rebind(self._run, weights, changed)
+        with watching(self._settings.left_out):
+            return self._executable.rebind(self._run, weights, changed)
+
+    def _run_flat(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return self._run_or_blame(list(inputs))
 
     def _copies_to_write(self, run: Run) -> contextlib.AbstractContextManager[Mapping[str, Tensor]]:
         return self._executable.writing(run)
@@ -41,7 +49,10 @@ class CompiledProgram(Runnable):
 
     def save(self, path: PathLike) -> None:
         """Write the plan or the compiled code, atomically, with the graph that it came from."""
-        manifest = {"portable": self._settings.portable, "compiled": dataclasses.asdict(self._settings)}
+        settings = dataclasses.asdict(self._settings)
+        if not settings["left_out"]:  # servers that are not yet upgraded know no such keyword
+            del settings["left_out"]
+        manifest = {"portable": self._settings.portable, "compiled": settings}
         with self._writer:
             saved = Archive(self._graph, self._schema, manifest, self._executable.records(self._graph.weights))
             if self._settings.portable:
@@ -53,7 +64,7 @@ class CompiledProgram(Runnable):
 
         Given a batch, as the model takes it, it also says how long each step takes on that.
         """
-        report = explain(self._graph, self._schema, self._executable.explain())
+        report = explain(self._graph, self._schema, [*self._notes, *self._executable.explain()])
         if not args and not kwargs:
             return report
         self(*args, **kwargs)  # a bad batch is refused in the usual way

@@ -1,6 +1,7 @@
 """An exported model, and the methods that compile or save it."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,8 @@ from recexport.passes.pipeline import to_portable
 from recexport.runtime.changes import ALSO_STACKED
 from recexport.runtime.explain import explain
 from recexport.runtime.runnable import Runnable
+from recexport.verification.reference import Reference
+from recexport.verification.selfcheck import SelfCheck
 
 if TYPE_CHECKING:
     from recexport.runtime.compiled import CompiledProgram
@@ -26,15 +29,27 @@ if TYPE_CHECKING:
 class Program(Runnable):
     """A model as one graph. It is called like the model, and shares the model's weights. `export` makes one."""
 
-    def __init__(self, graph: Graph, schema: Schema, *, is_portable: bool = False, _report: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        schema: Schema,
+        *,
+        is_portable: bool = False,
+        _report: Sequence[str] = (),
+        _example: Sequence[Tensor] | None = None,
+    ) -> None:
         super().__init__(graph, schema)
         self._is_portable, self._report = is_portable, _report
+        self._example = _example  # a copy, for the self-check of each route. No file or pickle holds it.
 
     def _bind(self, weights: dict[str, Tensor]) -> Run:
         return torch.no_grad()(self._graph.bound(weights))
 
     def _input_device(self) -> torch.device | None:
         return next((weight.device for weight in self._graph.weights.values() if not weight.is_cpu), None)
+
+    def _reference(self) -> Reference:
+        return Reference(self._shared_graph(), self._schema, self._read.check_sizes)
 
     @property
     def exported_program(self) -> ExportedProgram:
@@ -45,10 +60,18 @@ class Program(Runnable):
         """The same program in operators that ship with torch. Quantized tables stay quantized."""
         if self._is_portable:
             return self
-        graph, report = to_portable(self._shared_graph(), self._schema.shared_rows)
+        reference = self._reference()
+        check = SelfCheck(
+            "portable()",
+            reference,
+            self._example,
+            lambda _: to_portable(reference.graph, self._schema.shared_rows),
+            lambda built: built[0].bound(),
+        )
+        graph, report = check.result()
         held_twice = dict.fromkeys(sorted(self._graph.tables() & graph.weights.keys()), ALSO_STACKED)
         schema = dataclasses.replace(self._schema, state_dict=self._schema.state_dict | held_twice)
-        return Program(graph, schema, is_portable=True, _report=report)
+        return Program(graph, schema, is_portable=True, _report=[*check.notes, *report], _example=self._example)
 
     def compile(
         self,
@@ -68,7 +91,12 @@ class Program(Runnable):
 
         named = None if device is None else str(torch.device(device))
         settings = Settings(named, dense, precision, max_batch, max_length, self._is_portable, validate)
-        return CompiledProgram(self._shared_graph(), self._schema, settings)
+        reference = self._reference()
+        build = functools.partial(CompiledProgram, reference.graph, self._schema)
+        check = SelfCheck("compile()", reference, self._example, build, lambda built: built._run_flat)
+        compiled = check.result(settings)
+        compiled._notes = check.notes
+        return compiled
 
     def save(self, path: PathLike) -> None:
         """Write a standard .pt2, atomically. A portable program's opens with `torch.export.load` and torch alone."""

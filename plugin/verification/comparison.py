@@ -11,13 +11,19 @@ from torch import Tensor
 from recexport.batch.tree import Leaf, Path, Tree, describe
 
 TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2, "int8": 1e-1}
-_NARROW = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+NARROW = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 # Numbers from here up are taken for a mask's fill, which says nothing about the scale of the scores beside it.
 _FILL = 1e4
 
 
 class Mismatch(Exception):
     """Two results that cannot be compared number by number."""
+
+
+def first_line(error: Exception) -> str:
+    """An error's message in one line. TorchScript puts it last, after a traceback."""
+    lines = str(error).strip().splitlines() or [""]
+    return (lines[-1] if "TorchScript" in lines[0] else f"{type(error).__name__}: {lines[0]}")[:200]
 
 
 @dataclass
@@ -44,10 +50,19 @@ class Output:
         return float(sizes.square().mean().sqrt()) if sizes.numel() else 0.0
 
     def tolerance(self, precision: str) -> float:
-        return max(TOLERANCES[precision], TOLERANCES[_NARROW.get(self.want.dtype, precision)])
+        return max(TOLERANCES[precision], TOLERANCES[NARROW.get(self.want.dtype, precision)])
 
-    def difference(self, tolerance: float, usual_scale: float) -> str | None:
+    def _is_plainly_close(self, tolerance: float) -> bool:
+        """A stricter test than `difference`, which takes a fraction of its time."""
+        if not self.want.is_floating_point() or not self.got.is_floating_point() or not self.want.numel():
+            return False
+        sizes = self.want.abs()
+        return bool((self.got - self.want).abs_().max() <= tolerance * sizes.mul_(sizes < _FILL).mean())
+
+    def difference(self, tolerance: float, usual_scale: float = 0.0) -> str | None:
         """The worst element, if it is too far off. Rounding errors follow a sum's terms, and not its result."""
+        if self._is_plainly_close(tolerance):
+            return None
         sizes = self.want.double().abs().nan_to_num(0, 0) + max(self.scale(), usual_scale)
         excess = self.errors() - tolerance * sizes * self.want.is_floating_point()
         if not (excess > 0).any():

@@ -13,9 +13,11 @@ from torch import Tensor
 from recexport.batch.schema import Polynomial, Port, Schema, Size, jagged_inputs, value_of
 from recexport.batch.tree import rebuild
 from recexport.verification.features import Feature, features_of, hold_to_example, loosen
+from recexport.verification.padding import Padding, may_hold_sequences, padded
 
 _RAGGED, _LONG = 4, 50  # the most ids in a bag of these kinds, unless the example has long ones
 _LARGE_BATCH, _PROBE_BATCH = 131, 11
+_HARDEST = ("empty sequences", "other strides", "another batch size", "batch of 1", "padded sequences", "no ids")
 
 
 @dataclass(frozen=True)
@@ -27,13 +29,14 @@ class Recipe:
     bags: Literal["ragged", "shortest", "one id", "long", "moved", "like the example"] = "ragged"
     rows: Literal["like the example", "random", "one", "all"] = "like the example"  # of a variable batch's keys
     only: Collection[Feature] | None = None  # the other features' bags are ragged
+    padding: Padding | None = None  # of the plain tensors that may hold sequences
 
 
 class Impossible(Exception):
     """Raised, with the reason, when these inputs admit no batch of some kind."""
 
 
-def _is_batch(size: object) -> bool:
+def is_batch(size: object) -> bool:
     return isinstance(size, Size) and re.fullmatch(r"batch(_\d+)?", size.name) is not None
 
 
@@ -122,7 +125,7 @@ class Generator:
         self._numbers = _numbers_of(plain)
         self._derived = derived or {}
         self._quotients = _quotients_of(self._derived, _numbers_of(zip(ports, example)))
-        self._batch_names = {size.name for size, _ in sizes if _is_batch(size)}
+        self._batch_names = {size.name for size, _ in sizes if is_batch(size)}
         self._first_dims = {size.name for port, _ in plain for size in port.shape[:1] if isinstance(size, Size)}
         batches = [self._numbers[name] for name in self._batch_names] + [
             max(feature.batch for feature in features) for _, features in self._jagged
@@ -136,7 +139,7 @@ class Generator:
         """Why the batch size cannot vary: integer tensors may describe each other, as ids and offsets do."""
         counts = [self._ports[roles["values"]].shape[0] for roles, _ in self._jagged]
         integers = [port for port in plain if _is_integer(port) and port.shape and port.shape[0] not in counts]
-        own = [port.name for port in integers if isinstance(port.shape[0], Size) and not _is_batch(port.shape[0])]
+        own = [port.name for port in integers if isinstance(port.shape[0], Size) and not is_batch(port.shape[0])]
         if own and not all(port.id_limits for port in integers):
             return f"nothing says how {', '.join(own)} changes with the batch size"
         return None
@@ -160,6 +163,10 @@ class Generator:
             yield Recipe("no ids", 3, "shortest")
             yield Recipe("one id", 2, "one id")
             yield Recipe("long bags", 3, "long")
+        if not self._tied and any(map(may_hold_sequences, self._ports, self._example)):
+            yield Recipe("padded sequences", 5, padding=Padding())
+            yield Recipe("empty sequences", 6, padding=Padding(has_empty=True))
+            yield Recipe("sequences padded with the last id", 6, padding=Padding(has_empty=True, by_last_id=True))
         if any("inverse" in roles for roles, _ in self._jagged):
             yield Recipe("one row for each key", 6, rows="one")
             yield Recipe("a row for each sample", 6, rows="all")
@@ -167,13 +174,25 @@ class Generator:
             yield Recipe("other strides", 9, rows="random")
         yield Recipe("large batch", _LARGE_BATCH)
 
+    def hardest(self) -> list[Recipe]:
+        """The edges, for a check that may stop early: the small ones on which rewrites tend to fail come first."""
+
+        def place(recipe: Recipe) -> int:
+            return _HARDEST.index(recipe.name) if recipe.name in _HARDEST else len(_HARDEST) + (recipe.batch is None)
+
+        return sorted(self.edges(), key=place)
+
+    def hold_to_example(self) -> None:
+        """From now on, draw only such lengths as the example has."""
+        hold_to_example(self.features)
+
     def fit(self, accepts: Callable[[list[Tensor]], bool]) -> None:
         """From now on, draw only such lengths as the model `accepts`. It may need one id in each bag, say."""
 
         def works(*recipes: Recipe) -> bool:
             return all(accepts(self._draw(recipe)) for recipe in recipes)
 
-        hold_to_example(self.features)
+        self.hold_to_example()
         # With one sample, broadcasting would hide what the model needs.
         batch = _PROBE_BATCH if not self._fixed and self.features and works(Recipe(batch=_PROBE_BATCH)) else None
         ragged = [Recipe(batch=batch)] * 3
@@ -185,7 +204,8 @@ class Generator:
 
     def draw(self, recipe: Recipe) -> list[Tensor]:
         chosen = [feature for feature in recipe.only or self.features if feature.follows is None]
-        if self._fixed and recipe.batch not in (None, self._batch) and not recipe.only and recipe.bags == "ragged":
+        is_only_resized = not recipe.only and not recipe.padding and recipe.bags == "ragged"
+        if self._fixed and recipe.batch not in (None, self._batch) and is_only_resized:
             raise Impossible(self._fixed)
         if recipe.bags in ("shortest", "one id") and all(feature.shortest for feature in chosen):
             raise Impossible("the model takes no empty bag there")
@@ -217,14 +237,18 @@ class Generator:
                 made[roles["strides"]] = torch.tensor([len(lengths[like]) for like in own])
             if "inverse" in roles:
                 made[roles["inverse"]] = torch.tensor([rows[like] for like in own])
-            if isinstance(count := self._ports[roles["values"]].shape[0], Size) and not _is_batch(count):
+            if isinstance(count := self._ports[roles["values"]].shape[0], Size) and not is_batch(count):
                 numbers[count.name] = len(values)
         known = self._quotients | _numbers_of((self._ports[at], tensor) for at, tensor in made.items()) | numbers
         numbers |= {name: value_of(terms, known) for name, terms in self._derived.items()}
         seed = self._random.getrandbits(32)
+        for at, (port, tensor) in enumerate(zip(self._ports, self._example)):
+            if at not in made:
+                made[at] = self._plain(port, tensor, numbers, seed)
+                if recipe.padding:
+                    made[at] = padded(port, made[at], tensor, recipe.padding)
         return [
-            (made[at] if at in made else self._plain(port, tensor, numbers, seed)).to(device, tensor.dtype)
-            for at, (port, tensor, device) in enumerate(zip(self._ports, self._example, self._devices))
+            made[at].to(device, tensor.dtype) for at, (tensor, device) in enumerate(zip(self._example, self._devices))
         ]
 
     def _number(self, name: str, batch: int, recipe: Recipe) -> int:
@@ -232,7 +256,8 @@ class Generator:
         own = self._numbers[name]
         if name in self._batch_names:
             return self._scaled(own, batch)
-        if name in self._first_dims or self._tied or recipe.batch is None or recipe.bags == "like the example":
+        keeps_length = recipe.batch is None or recipe.padding or recipe.bags == "like the example"
+        if name in self._first_dims or self._tied or keeps_length:
             return own
         return _clipped(self._random.randint(1, max(own, 1)), self._bounds.get(name, (0, None)))
 

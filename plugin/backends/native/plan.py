@@ -17,6 +17,7 @@ from recexport.backends.native.fuse.stage import fuse
 from recexport.backends.native.merge.joins import Unproven
 from recexport.backends.native.merge.proof import merge_rule
 from recexport.backends.native.region import Region
+from recexport.backends.native.registry import LOWERINGS
 from recexport.backends.native.residual import Residual, residual_of
 from recexport.backends.native.schedule import Schedule
 from recexport.backends.native.tables import Tables, why_not_native
@@ -30,10 +31,20 @@ from recexport.ir.nodes import weight_name
 from recexport.ir.printing import operator_counts
 from recexport.ops.errors import ExportError
 from recexport.passes.optimize.share_lookups import SharedRows
+from recexport.passes.pipeline import OPTIMIZE
+from recexport.passes.runner import watching
 
 PLAN_VERSION = 2
 PROOF_FAILED = "the proof of their independence failed"
 _PLAN, _LITERALS = "native/plan.json", "native/literals"
+# The passes that only save work. The others also write operators in terms that the library has.
+_OPTIMIZATIONS = {
+    *(each.__name__ for each in OPTIMIZE.passes),
+    "fuse_attention",
+    "unpad_sequences",
+    "skip_padding",
+    "top_k",
+}
 
 
 def _dumps(fields: Fields) -> bytes:
@@ -85,7 +96,7 @@ class Plan:
             raise ExportError(f"the file's plan is damaged: {error!r}", hint="save or copy it again") from error
 
 
-class Planner:
+class _Pipeline:
     """Runs the passes once, and then writes a plan for any weights.
 
     With a `schema`, a program that needs nothing of torch is one function, which also checks the request's sizes.
@@ -101,7 +112,13 @@ class Planner:
         self._use(Schedule(self._graph, may_be_whole=schema is not None, tensorwise=True))
         # What keeps the rest in torch, which may be much more.
         lacking = [node.target for node in self._schedule.without_kernels if node.op == "call_function"]
+        self._lacking = set(lacking) - LOWERINGS.keys()
         self._obstacles = [f"{operator_counts(lacking)}, since the library has no such call"] if lacking else []
+
+    @property
+    def may_blame_passes(self) -> bool:
+        """False if the model itself calls an operator that the library lacks."""
+        return {node.target for node in self._plain.nodes}.isdisjoint(self._lacking)
 
     def _prove_independence(self) -> None:
         if self._schema is None:
@@ -187,6 +204,43 @@ class Planner:
         for reason, targets in by_reason.items():
             names = operator_counts(targets)
             yield f"{names}, since {reason}" if names_first else f"{reason}: {names}"
+
+
+class Planner:
+    """Writes plans with all the passes, but for an optimization that would keep a program from being wholly native."""
+
+    def __init__(self, graph: Graph, shared_rows: SharedRows, precision: str, schema: Schema | None) -> None:
+        self._graph, self._options = Graph(graph.module, {}, graph.ranges), (shared_rows, precision, schema)
+        with watching() as passes:
+            self._pipeline = _Pipeline(graph, *self._options)
+        self._suspects = [name for name in passes.applied if name in _OPTIMIZATIONS] if schema else []
+        self._notes: list[str] = []
+
+    def _whole_without(self, names: Sequence[str], weights: dict[str, Tensor]) -> _Pipeline | None:
+        with watching(names):
+            pipeline = _Pipeline(Graph(self._graph.module, weights, self._graph.ranges), *self._options)
+        return pipeline if pipeline.plan(weights).residual is None else None
+
+    def _leave_out_obstacles(self, weights: dict[str, Tensor]) -> None:
+        """Go without all the suspects, and if the program is then whole, take back each that keeps it so."""
+        left_out, self._suspects = self._suspects, []
+        if not (whole := self._whole_without(left_out, weights)):
+            return
+        for name in list(left_out):
+            if (others := [each for each in left_out if each != name]) and (
+                pipeline := self._whole_without(others, weights)
+            ):
+                left_out, whole = others, pipeline
+        self._pipeline = whole
+        self._notes = [f"Planned without {name}, with which it would not be wholly native" for name in left_out]
+
+    def plan(self, weights: dict[str, Tensor]) -> Plan:
+        plan = self._pipeline.plan(weights)
+        if plan.residual is not None and self._suspects and self._pipeline.may_blame_passes:
+            self._leave_out_obstacles(weights)
+            plan = self._pipeline.plan(weights) if self._notes else plan
+        plan.fields["report"] += self._notes
+        return plan
 
 
 def _is_by_sample(role: str, shape: Sequence[object]) -> bool:

@@ -1,0 +1,121 @@
+"""The self-check of `export`: the program must give what the model gives on the example, in two calls running."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from recexport.batch.tree import Leaf, rebuild
+from recexport.capture.divergence import first_differing_module
+from recexport.capture.eager import as_reference
+from recexport.capture.example import Example
+from recexport.capture.state import Attributes
+from recexport.capture.variable_batches import corrected
+from recexport.ir.graph import Graph
+from recexport.ir.lookups import Lookup, change_tables
+from recexport.ops.errors import ExportError
+from recexport.runtime.program import Program
+from recexport.verification.comparison import Mismatch, first_line, flattened
+from recexport.verification.reference import Reference
+from recexport.verification.selfcheck import has_values, without_side_effects
+from recexport.verification.trials import Allowance, example_batches
+
+_CALLS = {
+    "": "it takes another path while it is traced: look for a test such as torch.compiler.is_exporting(), or for a "
+    "value that comes from outside its arguments and weights",
+    "second ": "its first call leaves something that its second one reads, and a program has no such state: pass it "
+    "as an argument",
+}
+
+
+class Compared(NamedTuple):
+    example: list[Tensor] | None  # a copy of the flat inputs, for later checks
+    notes: list[str]  # for `explain()`
+
+
+def _refusing_bad_ids(graph: Graph) -> Graph:
+    """A copy that skips no id. The model knows nothing of `on_bad_id`, and may read outside a table."""
+    strict = graph.copy()
+    for node in strict.lookups():
+        storage, layout, _, _ = Lookup.of(node)
+        change_tables(node, storage, dataclasses.replace(layout, skip_bad_ids=False))
+    return strict
+
+
+@contextlib.contextmanager
+def _eagerly(model: nn.Module) -> Iterator[None]:
+    """Calls of the model in here leave no trace in it, and compile no part of it."""
+    attributes = Attributes(model)
+    try:
+        with as_reference(model), torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        attributes.restore()
+
+
+class _Comparison:
+    def __init__(self, program: Program, model: nn.Module, example: Example) -> None:
+        graph, schema = program._graph, program._schema
+        graph = _refusing_bad_ids(graph) if schema.on_bad_id == "skip" else graph
+        self._reference = Reference(graph, schema, program._read.check_sizes)
+        self._model, self._example = model, example
+        self._corrected = corrected(model, schema.inputs, schema.expand_sequences)
+        self.obstacle = ""  # why the latest batch could not be compared
+
+    def _call(self, inputs: Sequence[Tensor]) -> list[Leaf]:
+        args, kwargs = self._example.arguments(inputs)
+        return flattened(self._corrected(*args, **kwargs))
+
+    def _difference(self, inputs: Sequence[Tensor], got: list[Leaf], want: list[Leaf]) -> str | None:
+        try:
+            return self._reference.difference(inputs, got, want)
+        except Mismatch as mismatch:
+            return str(mismatch)
+
+    def _place(self, inputs: Sequence[Tensor], earlier_calls: int) -> str | None:
+        def call(watched: Callable[[], contextlib.AbstractContextManager[object]]) -> list[Leaf]:
+            with _eagerly(self._model):
+                for _ in range(earlier_calls):
+                    self._call(inputs)
+                with watched():
+                    return self._call(inputs)
+
+        return first_differing_module(self._model, call, self._reference, inputs)
+
+    def on(self, name: str, inputs: Sequence[Tensor]) -> bool | None:
+        """Raises for a difference. None if either refuses the batch."""
+        who = "program"  # first, since it refuses what would crash FBGEMM
+        try:
+            got = flattened(rebuild(self._reference.schema.result, iter(self._reference(inputs))))
+            who = "model"
+            with _eagerly(self._model):
+                wanted = [self._call(inputs) for _ in _CALLS]
+        except Exception as error:
+            self.obstacle = f"on {name} the {who} raises {first_line(error)}"
+            return None
+        for earlier_calls, ((which, why), want) in enumerate(zip(_CALLS.items(), wanted)):
+            if how := self._difference(inputs, got, want):
+                raise ExportError(
+                    f"the program differs from the model's {which}call on {name}: {how}",
+                    where=self._place(inputs, earlier_calls),
+                    hint=why,
+                )
+        return True
+
+
+def compare_with_model(
+    program: Program, model: nn.Module, args: Sequence[object], kwargs: dict[str, object], start: float
+) -> Compared:
+    """Raise `ExportError` if they differ. `start` is the `time.perf_counter()` at which the export began."""
+    allowance, example = Allowance(time.perf_counter() - start), Example(model, tuple(args), kwargs, program._schema)
+    if not has_values(program._graph, example.tensors):
+        return Compared(None, [])
+    with torch.inference_mode(False), without_side_effects():
+        inputs = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in example.tensors]
+        comparison = _Comparison(program, model, example)
+        is_compared = any([*example_batches(program._schema, inputs, comparison.on, allowance)])
+    return Compared(inputs, [] if is_compared else [f"Not compared with the model, since {comparison.obstacle}"])

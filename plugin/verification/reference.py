@@ -1,0 +1,140 @@
+"""A captured graph as the judge of other results: what it gives, and how far rounding could move that."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from recexport.batch.schema import Schema
+from recexport.batch.tree import Leaf, Path, Tree
+from recexport.ir.constants import is_random
+from recexport.ir.graph import Graph
+from recexport.ir.lookups import Lookup
+from recexport.ir.nodes import arguments, is_call, is_view, value, weight_name
+from recexport.verification.comparison import NARROW, TOLERANCES, Output, paired
+
+aten = torch.ops.aten
+_DISTURBED_RUNS = 16  # each tips a near tie with a chance of one half
+_LEEWAY = 4  # times the most that a disturbed run has moved an output
+
+
+def _paths(tree: Tree, path: Path = ()) -> Iterator[Path]:
+    """Where each flat output lies in the model's result."""
+    if tree.kind in ("keyed_jagged", "jagged"):
+        yield from ((*path, role) for role in tree.detail)
+    elif tree.kind in ("tensor", "number", "keyed_tensor"):
+        yield path
+    for name, child in zip(tree.names, tree.children):
+        yield from _paths(child, (*path, name))
+
+
+def _drawn(module: fx.GraphModule) -> set[fx.Node]:
+    """The nodes whose values depend on random numbers."""
+    found: set[fx.Node] = set()
+    for node in module.graph.nodes:
+        is_random_branch = node.op == "get_attr" and isinstance(held := getattr(module, node.target), fx.GraphModule)
+        if is_random(node) or (is_random_branch and _drawn(held)) or not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def _narrowest(graph: Graph) -> str:
+    """The coarsest precision in which the graph computes, or in which TorchRec sums one of its tables."""
+    values = (value(node) for node in graph.nodes)
+    found = {NARROW.get(each.dtype, "fp32") for each in values if isinstance(each, Tensor)}
+    found |= {table.format for node in graph.lookups() for table in Lookup.of(node).layout.tables}
+    return max(found & {"fp16", "bf16"} | {"fp32"}, key=TOLERANCES.__getitem__)
+
+
+class _Disturbed(fx.Interpreter):
+    """Runs a graph as other kernels might: each float is a little off, and `topk` meets ties in another order."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module)
+        self._random = torch.Generator().manual_seed(0)
+
+    def _top_k(self, node: fx.Node) -> tuple[Tensor, Tensor]:
+        scores, k, dim, *rest = fx.node.map_arg(tuple(arguments(node).values()), self.env.__getitem__)
+        assert isinstance(scores, Tensor) and isinstance(dim, int)
+        order = torch.randperm(scores.shape[dim], generator=self._random).to(scores.device)
+        values, places = aten.topk.default(scores.index_select(dim, order), k, dim, *rest)
+        return values, order[places]
+
+    def run_node(self, n: fx.Node) -> Any:
+        result = self._top_k(n) if is_call(n, aten.topk.default) else super().run_node(n)
+        if not isinstance(result, Tensor) or not result.is_floating_point() or is_view(n) or weight_name(n):
+            return result
+        is_narrow = result.dtype in NARROW
+        noise = torch.rand(result.shape, generator=self._random).to(result.device) * 2 - 1
+        moved = result + (result * noise * torch.finfo(result.dtype).eps * (2 if is_narrow else 32)).to(result.dtype)
+        # Whole numbers are masks, counts and ids, which every kernel gets exactly.
+        return torch.where((result == result.round()) & (result.isinf() | (not is_narrow)), result, moved)
+
+
+class Reference:
+    """A graph that runs in torch, one operator at a time, and is taken to be right.
+
+    check_sizes: raises for flat inputs that break the schema, which the graph itself does not check.
+    """
+
+    def __init__(self, graph: Graph, schema: Schema, check_sizes: Callable[[list[Tensor]], None]) -> None:
+        self.graph, self.schema, self._check_sizes = graph, schema, check_sizes
+        self._paths = list(_paths(schema.result))
+        self._run, drawn = graph.bound(), _drawn(graph.module)
+        self._drawn = {path for path, node in zip(self._paths, graph.results) if node in drawn}
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        self._check_sizes(list(inputs))
+        return self._run(*inputs)
+
+    @property
+    def held(self) -> list[Tensor]:
+        """The weights, as the graph's module takes them before its inputs."""
+        return [self.graph.weights[name] for name in map(weight_name, self.graph.placeholders) if name is not None]
+
+    def leaves(self, results: Sequence[Tensor]) -> list[Leaf]:
+        return [Leaf(path, torch.as_tensor(result).cpu()) for path, result in zip(self._paths, results, strict=True)]
+
+    @functools.cached_property
+    def precision(self) -> str:
+        return _narrowest(self.graph)
+
+    def difference(
+        self, inputs: Sequence[Tensor], got: list[Leaf], want: list[Leaf], precision: str = "fp32"
+    ) -> str | None:
+        """How two results for `inputs` differ, unless rounding explains it. Results that are drawn at random agree.
+
+        A threshold, a near tie or a steep function turns rounding into a large difference. So where one is found, the
+        graph runs again with disturbed values, and an output that moves about as much there is let pass.
+        """
+        if self._drawn:
+            got, want = ([leaf for leaf in own if leaf.path not in self._drawn] for own in (got, want))
+        outputs = [output for output in paired(got, want) if output.difference(output.tolerance(precision))]
+        if outputs:
+            precision = max(precision, self.precision, key=TOLERANCES.__getitem__)
+        found = {each.name: (each, how) for each in outputs if (how := each.difference(each.tolerance(precision)))}
+        if found:
+            for moved in self._disturbances(inputs):
+                if moved.name in found and _explains(moved, found[moved.name][0]):
+                    del found[moved.name]
+                if not found:
+                    break
+        return next((how for _, how in found.values()), None)
+
+    def _disturbances(self, inputs: Sequence[Tensor]) -> Iterator[Output]:
+        """Each output of each disturbed run, beside that of a plain one."""
+        plain, disturbed = self.leaves(self(inputs)), _Disturbed(self.graph.module)
+        for _ in range(_DISTURBED_RUNS):
+            try:
+                yield from paired(self.leaves(disturbed.run(*self.held, *inputs)), plain)
+            except Exception:  # a check of the model's own, such as that scores sum to 1
+                continue
+
+
+def _explains(moved: Output, differing: Output) -> bool:
+    """Whether an output that rounding moves like this could differ like that. Another index is as good as any."""
+    if not differing.want.is_floating_point():
+        return moved.largest_error() > 0
+    return _LEEWAY * moved.largest_error() >= differing.largest_error()
