@@ -289,13 +289,17 @@ class Builder:
         """Make `results` the outputs. Each depends on every check, so that no tool prunes one.
 
         ONNX has no assertion, so a check is a Gather whose index is out of range unless its condition holds. The node
-        has the message for its name, which ONNX Runtime quotes.
+        has the message for its name, which ONNX Runtime quotes. Some runtimes check no index, as on a GPU, so a Reshape
+        of one element to two fails after those: every runtime checks shapes.
         """
-        graph, one = self._scope.graph, None
+        graph, one, failures = self._scope.graph, None, []
         for message, holds in self._scope.checks.items():
-            index = self.Where(holds, self.constant([0]), self.constant([1]))
-            one = self.Gather(one or self.constant([1]), index)
+            failures.append(self.Where(holds, self.constant([0]), self.constant([1])))
+            one = self.Gather(one or self.constant([1]), failures[-1])
             graph[-1].name = message
+        if one is not None:
+            one = self.Reshape(one, self.Max(*failures) + 1)
+            graph[-1].name = BAD_BATCH + "a check has failed, which a run on the CPU will name"
         for result in results:
             # An output needs a value of its own.
             self._scope.nodes = ChainMap()

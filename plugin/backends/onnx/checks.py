@@ -1,4 +1,4 @@
-"""What a file checks beyond the graph's own assertions: the sizes of its inputs, and the signs of indices."""
+"""What a file checks beyond the graph's own assertions: the sizes of its inputs, and the ranges of indices."""
 
 import functools
 import operator
@@ -7,10 +7,12 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
-from recexport.backends.onnx.builder import Builder, Value
+from recexport.backends.onnx.builder import Builder, Size, Value
+from recexport.backends.split.indices import indices_of, is_clamped_inside, is_surely_inside
 from recexport.batch.schema import Schema
 from recexport.ir.nodes import argument, dtype_of, is_tensor, operand, parts_of
 from recexport.ir.size_rules import Term, size_rules
+from recexport.ir.source import is_or_was
 
 aten = torch.ops.aten
 _COMPARISONS = {"==": "Equal", "!=": "Equal", ">=": "GreaterOrEqual", "<=": "LessOrEqual"}
@@ -75,3 +77,23 @@ def unchecked_index(node: fx.Node) -> fx.Node | None:
     """The index of this call, if it must not be negative and might be."""
     name = _INDEXED.get(getattr(node.target, "overloadpacket", None))
     return None if name is None or _is_never_negative(operand(node, name)) else operand(node, name)
+
+
+def _stays_inside(node: fx.Node) -> bool:
+    """Whether no index of this call can be out of range. Our own operators check theirs, or make them harmless."""
+    inside = [is_surely_inside(node, *each) or is_clamped_inside(node, *each) for each in indices_of(node)]
+    return is_or_was(node, "recexport.") or (bool(inside) and all(inside))
+
+
+def check_range(op: Builder, index: Value, size: Size, *, from_end: bool = False) -> None:
+    """Check an index of the call that is being translated, since a runtime may read zeros for it, or clamp it.
+
+    With `from_end`, a negative index counts from the end. Any other's sign is checked by `unchecked_index`.
+    """
+    if _stays_inside(op.source):
+        return
+    limit, index = op.vector([size]), index.wide()
+    holds = op.ReduceMax(index, keepdims=0).to(torch.int64) < limit
+    if from_end:
+        holds &= op.ReduceMin(index, keepdims=0).to(torch.int64) >= -limit
+    op.check(holds.shaped([1]), "an index is out of range")

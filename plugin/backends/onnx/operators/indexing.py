@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from recexport.backends.onnx.builder import END, Builder, Operand, Scalar, Size, Value
+from recexport.backends.onnx.checks import check_range
 from recexport.backends.onnx.operators.arithmetic import scaled, where
 from recexport.backends.onnx.operators.registry import translates
-from recexport.backends.onnx.operators.shapes import permute, product
+from recexport.backends.onnx.operators.shapes import check_position, permute, product
 
 aten = torch.ops.aten
 _REDUCTIONS = {
@@ -50,11 +51,14 @@ def _take(op: Builder, x: Value, dim: int, index: Value) -> Value:
 
 @translates(aten.index_select.default)
 def _(op: Builder, x: Value, dim: int, index: Value) -> Value:
-    return like_result(op, _take(op, at_least_1d(x), dim, at_least_1d(index)))
+    x, index = at_least_1d(x), at_least_1d(index)
+    check_range(op, index, op.size(x, dim))
+    return like_result(op, _take(op, x, dim, index))
 
 
 @translates(aten.embedding)
 def _(op: Builder, table: Value, ids: Value, *for_gradients: object) -> Value:
+    check_range(op, ids, op.size(table, 0))
     return op.Gather(table, ids)
 
 
@@ -62,7 +66,9 @@ def _(op: Builder, table: Value, ids: Value, *for_gradients: object) -> Value:
 def _(op: Builder, x: Value, dim: int, index: Value) -> Value:
     if 0 in index.shape:
         return op.full(op.sizes(index), 0, op.dtype)
-    return like_result(op, op.GatherElements(at_least_1d(x), at_least_1d(index), axis=x.axis(dim)))
+    x, index = at_least_1d(x), at_least_1d(index)
+    check_range(op, index, op.size(x, dim))
+    return like_result(op, op.GatherElements(x, index, axis=x.axis(dim)))
 
 
 def _nonzero(op: Builder, x: Value) -> Value:
@@ -147,6 +153,8 @@ def _flattened(op: Builder, x: Value, indices: Sequence[Value | None]) -> _Flatt
             index = index if in_range else _wrapped(op, index, size)
             total = total * op.tensor(size, torch.int64) + index if at else index
         total = total.shaped([None] * max(index.rank for index, _, _ in parts))
+    elif not parts[0][2]:
+        check_range(op, total, parts[0][1], from_end=True)
     return _Flattened(permute(op, x, order), order, first, len(dims), total)
 
 
@@ -193,6 +201,7 @@ def scatter(
     if 0 in index.shape:
         return x
     x, index, source = at_least_1d(x), at_least_1d(index), op.tensor(source, x.dtype)
+    check_range(op, index, op.size(x, dim))
     if not source.rank:
         source = op.expand(source, op.sizes(index))
     elif source.shape != index.shape:
@@ -226,6 +235,7 @@ def _index_reduce(
     include_self: bool = True,
 ) -> Value:
     x, index, source = at_least_1d(x), at_least_1d(index), at_least_1d(source)
+    check_range(op, index, op.size(x, dim))
     return like_result(op, _scatter_slices(op, x, x.axis(dim), index, source, reduce, include_self))
 
 
@@ -267,6 +277,7 @@ def _(op: Builder, x: Value, source: Value, dim: int, start: Size | None, end: S
 
 @translates(aten.select_scatter)
 def _(op: Builder, x: Value, source: Value, dim: int, index: Size) -> Value:
+    check_position(op, x, dim, index)
     return _scatter_slices(op, x, x.axis(dim), op.vector([index]), op.Unsqueeze(source, [x.axis(dim)]), None)
 
 

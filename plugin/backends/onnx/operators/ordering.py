@@ -111,6 +111,7 @@ def _searchsorted(
     dtype = common_type(ordered, sought)
     ordered, sought = ordered.to(dtype).wide(), op.tensor(sought, dtype).wide()
     if sorter is not None:
+        op.check((sorter >= 0) & (sorter < op.vector([op.size(ordered, -1)])), "an index is out of range")
         ordered = op.GatherElements(ordered, sorter, axis=ordered.rank - 1).shaped(ordered.shape)
     if ordered.rank == sought.rank:
         return _count_before(op, ordered, sought, right or side == "right")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from recexport.backends.onnx.builder import END, Builder, Operand, Size, Value
+from recexport.backends.onnx.checks import check_range
 from recexport.backends.onnx.operators.registry import translates
 from recexport.internals import expression_of
 
@@ -147,8 +148,15 @@ def _(op: Builder, x: Value, dim: int, start: Size, length: Size) -> Value:
     return sliced(op, x, dim, start, length if start == 0 else start + length)
 
 
+def check_position(op: Builder, x: Value, dim: int, index: Size) -> None:
+    """Check one index, unless the trace has."""
+    if isinstance(size := op.size(x, dim), Value) or isinstance(index, Value):
+        check_range(op, op.vector([index]), size, from_end=True)
+
+
 @translates(aten.select.int, aten.select_copy)
 def select(op: Builder, x: Value, dim: int, index: Size) -> Value:
+    check_position(op, x, dim, index)
     return op.Gather(x, op.tensor(index, torch.int64), axis=x.axis(dim))
 
 
