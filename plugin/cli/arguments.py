@@ -89,11 +89,15 @@ def _bench(command: argparse.ArgumentParser) -> None:
 def _predict(command: argparse.ArgumentParser) -> None:
     command.add_argument("file", metavar="FILE", help="a .pt2 that recexport wrote")
     command.add_argument("requests", metavar="REQUESTS", help="a .parquet, .jsonl or .ndjson file, one sample a row")
-    beside = "by default NAME.predictions.SUFFIX, beside REQUESTS"
-    command.add_argument("-o", "--output", metavar="FILE", help=f"the file to write, of any of those kinds; {beside}")
+    written = "the file to write, of any of those kinds; keep it out of a data set's folder"
+    command.add_argument("-o", "--output", metavar="FILE", required=True, help=written)
     copied = "columns to copy to the output, such as ids"
     command.add_argument("--keep", nargs="+", action="extend", default=[], metavar="COLUMN", help=copied)
-    rows = "the most rows in one call (default: 1024)"
+    namesakes = "columns that only share a name with an argument that export fixed"
+    command.add_argument("--ignore", nargs="+", action="extend", default=[], metavar="COLUMN", help=namesakes)
+    together = "score the adjacent rows with one value here as one call; repeat it for several columns"
+    command.add_argument("--group-by", action="append", default=[], metavar="COLUMN", help=together)
+    rows = "the most rows in one call of a wholly native file; no answer depends on it (default: 1024)"
     command.add_argument("--batch", type=_above_zero(int), default=1024, metavar="N", help=rows)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 from collections import Counter
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -30,6 +30,12 @@ def listed(cells: Cells) -> list[Any]:
     return cells if isinstance(cells, list) else cells.to_pylist()
 
 
+def _filled(cell: Any, number: int) -> Any:
+    if isinstance(cell, list):
+        return [_filled(item, number) for item in cell]
+    return cell if cell is ABSENT or cell is None else number
+
+
 @dataclass
 class Chunk:
     """Some rows of a file, by column."""
@@ -44,11 +50,18 @@ class Chunk:
         return len(self.numbers)
 
     def take(self, rows: Sequence[int]) -> "Chunk":
-        columns = {
-            name: [cells[at] for at in rows] if isinstance(cells, list) else cells.take(list(rows))
-            for name, cells in self.columns.items()
-        }
-        return Chunk(self.path, self.unit, [self.numbers[at] for at in rows], columns, self.others)
+        def taken(cells: Cells) -> Cells:
+            if isinstance(rows, range) and rows.step == 1:
+                return cells[rows.start : rows.stop]
+            return cells.take(list(rows)) if isinstance(cells, pa.Array) else [cells[at] for at in rows]
+
+        columns = {name: taken(cells) for name, cells in self.columns.items()}
+        return Chunk(self.path, self.unit, taken(self.numbers), columns, self.others)
+
+    def filled(self, names: Container[str], number: int) -> "Chunk":
+        """The same rows, with this number for each value in these columns."""
+        columns = {name: _filled(listed(cells), number) for name, cells in self.columns.items() if name in names}
+        return Chunk(self.path, self.unit, self.numbers, self.columns | columns, self.others)
 
     def refusal(self, at: int, column: str | None, why: str) -> CommandError:
         where = f"{self.path}, {self.unit} {self.numbers[at]}" + f", column {column!r}" * (column is not None)
@@ -62,14 +75,30 @@ class Chunk:
         return cells
 
 
+def joined(chunks: Sequence[Chunk]) -> Chunk:
+    """The rows of these chunks, which are of one file."""
+    if len(chunks) == 1:
+        return chunks[0]
+
+    def column(name: str) -> Cells:
+        parts = [chunk.columns.get(name, [ABSENT] * len(chunk)) for chunk in chunks]
+        if any(isinstance(cells, list) for cells in parts):
+            return [cell for cells in parts for cell in listed(cells)]
+        return pa.concat_arrays(parts)
+
+    columns = {name: column(name) for name in dict.fromkeys(name for chunk in chunks for name in chunk.columns)}
+    numbers, others = [at for chunk in chunks for at in chunk.numbers], (chunk.others for chunk in chunks)
+    return Chunk(chunks[0].path, chunks[0].unit, numbers, columns, set[str]().union(*others))
+
+
 class ParquetRows:
-    def __init__(self, path: str, file: BinaryIO, wanted: Collection[str]) -> None:
+    def __init__(self, path: str, file: BinaryIO, is_wanted: Callable[[str], bool]) -> None:
         self.path = path
         with self._reading():
             # Without a buffer, a whole row group's bytes would be read at once.
             self._file = pq.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True)
             self.schema = self._file.schema_arrow
-        self._names = [name for name in self.schema.names if name in wanted]
+        self._names = [name for name in self.schema.names if is_wanted(name)]
         if repeated := [name for name, copies in Counter(self._names).items() if copies > 1]:
             raise CommandError(f"{path} has several columns named {repeated[0]!r}")
 
@@ -98,8 +127,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 class JsonRows:
     """Lines go through `json`. Arrow's reader needs one type for each column, and does not count lines."""
 
-    def __init__(self, path: str, file: BinaryIO, wanted: Collection[str]) -> None:
-        self.path, self._file, self._wanted = path, file, set(wanted)
+    def __init__(self, path: str, file: BinaryIO, is_wanted: Callable[[str], bool]) -> None:
+        self.path, self._file, self._is_wanted = path, file, is_wanted
         self._decode = json.JSONDecoder(object_pairs_hook=_without_repeats).decode
 
     def _row(self, line: bytes, number: int) -> dict[str, Any] | None:
@@ -123,7 +152,8 @@ class JsonRows:
 
     def _chunk(self, rows: dict[int, dict[str, Any]]) -> Chunk:
         names = set[str]().union(*rows.values())
-        columns = {name: [row.get(name, ABSENT) for row in rows.values()] for name in sorted(names & self._wanted)}
+        wanted = sorted(filter(self._is_wanted, names))
+        columns = {name: [row.get(name, ABSENT) for row in rows.values()] for name in wanted}
         return Chunk(self.path, "line", list(rows), columns, names)
 
     def chunks(self, size: int, doing: str) -> Generator[Chunk, None, None]:

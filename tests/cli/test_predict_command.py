@@ -77,7 +77,8 @@ def predict(exported, tmp_path, monkeypatch, capfd):
 
     def run(line, status=0, model=exported[0] / "model.pt2"):
         before = sorted(os.listdir())
-        found = main(["predict", str(model), "--batch", "8", "--json", *line.split()])
+        output = [] if " -o " in line else ["-o", f"out{Path(line.split()[0]).suffix}"]
+        found = main(["predict", str(model), "--batch", "8", "--json", *line.split(), *output])
         out, err = capfd.readouterr()
         assert found == status, err
         if status:
@@ -109,10 +110,20 @@ def test_a_file_that_needs_torch(predict, exported, scores):
     assert column(predict("in.jsonl", model=exported[0] / "program.pt2")) == scores
 
 
-def test_the_output_goes_beside_the_requests_and_never_over_them(predict, exported, scores):
+def test_nothing_is_written_beside_the_requests_unasked(predict, exported, scores, capfd):
+    os.mkdir("parts")
+    save("parts/0.parquet", samples())
+    os.utime("parts", (0, 0))  # a file that came and went would change this
+    with pytest.raises(SystemExit, match="2"):
+        main(["predict", str(exported[0] / "model.pt2"), "parts/0.parquet"])
+    assert "--output" in capfd.readouterr().err
+    assert "outside that folder" in predict("parts -o out.parquet", 1)
+    assert column(predict("parts/0.parquet -o out.parquet --group-by id")) == scores
+    assert os.stat("parts").st_mtime == 0
+
+
+def test_the_output_never_goes_over_the_requests(predict, exported):
     save("in.jsonl", samples())
-    predict("in.jsonl")
-    assert column(read("in.predictions.jsonl")) == scores
     os.symlink(exported[0] / "model.pt2", "link.jsonl")
     assert "would replace the requests" in predict("in.jsonl -o ./in.jsonl", 1)
     assert "would replace the model" in predict("in.jsonl -o link.jsonl", 1)
@@ -156,7 +167,7 @@ def test_an_empty_file(predict):
     Path("in.jsonl").touch()
     Path("cut.parquet").touch()
     pq.write_table(pa.Table.from_pylist(samples())[:0], "in.parquet")
-    assert predict("in.jsonl") == predict("in.jsonl -o out.parquet --keep id") == predict("in.parquet") == []
+    assert predict("in.parquet") == predict("in.jsonl") == predict("in.jsonl -o out.parquet --keep id") == []
     assert pq.read_schema("out.parquet").names == ["id", "output"]
     assert "cut.parquet cannot be read as Parquet" in predict("cut.parquet", 1)
 
