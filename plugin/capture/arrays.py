@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from recexport.internals import traced_numpy
 
 _LEGACY_TYPES = ("FloatTensor", "DoubleTensor", "HalfTensor", "LongTensor", "IntTensor", "BoolTensor", "ByteTensor")
+FROM_ARRAYS = ("from_numpy", "tensor", "as_tensor", "asarray", *_LEGACY_TYPES)  # torch's functions that take one
 
 
 class _StandIn:
@@ -40,13 +41,11 @@ def _numpy_function(name: str) -> _StandIn | None:
     def call(*args: Any, **kwargs: Any) -> Any:
         return (getattr(traced_numpy(), name) if _is_traced(args, kwargs) else real)(*args, **kwargs)
 
-    return _StandIn(real, call, lambda _: None) if callable(real) and not isinstance(real, type) else None
+    computes = callable(real) and not isinstance(real, type) and real is not numpy.isscalar
+    return _StandIn(real, call, lambda _: None) if computes else None
 
 
-def _torch_function(name: str) -> _StandIn | None:
-    """Those that make a tensor from an array."""
-    if name not in ("from_numpy", "tensor", "as_tensor", "asarray", *_LEGACY_TYPES):
-        return None
+def _torch_function(name: str) -> _StandIn:
     real = getattr(torch, name)
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -58,13 +57,11 @@ def _torch_function(name: str) -> _StandIn | None:
     return _StandIn(real, call, lambda _: None)
 
 
-def stand_ins(namespace: dict[str, object]) -> dict[str, object]:
-    """For the globals that are NumPy and torch."""
-    return {
-        name: _StandIn(held, None, _numpy_function if held is numpy else _torch_function)
-        for name, held in namespace.items()
-        if held is numpy or held is torch
-    }
+def stand_in(module: Any) -> Any:
+    """For NumPy or torch."""
+    if module is not numpy and module is not torch:
+        return module
+    return _StandIn(module, None, _numpy_function if module is numpy else _torch_function)
 
 
 def _with_an_array(name: str) -> Callable[[Tensor, Any], Any]:

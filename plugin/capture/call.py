@@ -47,7 +47,7 @@ def _unusable_object(path: Path, kind: type) -> object:
     return type(kind.__name__, (), {**methods, "__getattribute__": attribute})()
 
 
-class _WatchedDict(dict[Hashable, Any]):
+class WatchedDict(dict[Hashable, Any]):
     """Tells `notice` of each key whose value is fetched."""
 
     notice: Callable[[Hashable | None], None]  # None stands for all of them
@@ -57,11 +57,11 @@ class _WatchedDict(dict[Hashable, Any]):
 
 
 def _watch(name: str, *, by_key: bool) -> None:
-    def method(self: _WatchedDict, *args: Any) -> Any:
+    def method(self: WatchedDict, *args: Any) -> Any:
         self.notice(args[0] if by_key else None)
         return getattr(dict, name)(self, *args)
 
-    setattr(_WatchedDict, name, method)
+    setattr(WatchedDict, name, method)
 
 
 for _name in ("__getitem__", "__contains__", "get", "pop", "setdefault"):
@@ -69,7 +69,7 @@ for _name in ("__getitem__", "__contains__", "get", "pop", "setdefault"):
 for _name in ("values", "items", "popitem", "copy", "__eq__", "__len__", "__repr__", "__or__", "__ror__"):
     _watch(_name, by_key=False)
 pytree.register_pytree_node(
-    _WatchedDict, lambda held: (list(held.values()), list(held)), lambda values, keys: dict(zip(keys, values))
+    WatchedDict, lambda held: (list(held.values()), list(held)), lambda values, keys: dict(zip(keys, values))
 )
 
 
@@ -146,7 +146,7 @@ class Call:
             self._read.update((*path, each) for each in (names if name in (None, "__dict__") else [name]))
 
         if tree.kind == "dict":
-            watched = _WatchedDict(value)
+            watched = WatchedDict(value)
             watched.notice = notice
             return watched
         fetch: Any = type(value).__getattribute__
@@ -173,9 +173,16 @@ class Call:
                 )
                 tensors[index] = checked if leaf.keys else checked[0]
         with contextlib.ExitStack() as undo:
-            given = list(rebuild(self.tree, iter(tensors), lambda tree, part: self._watching(tree, part, undo)).items())
-            args, kwargs = [argument for _, argument in given[: self._by_position]], dict(given[self._by_position :])
-            return describe(self.model(*args, **kwargs), results)
+            given = rebuild(self.tree, iter(tensors), lambda tree, part: self._watching(tree, part, undo))
+            return describe(self._with(given), results)
+
+    def _with(self, arguments: dict[str, Any]) -> object:
+        given = list(arguments.items())
+        return self.model(*(argument for _, argument in given[: self._by_position]), **dict(given[self._by_position :]))
+
+    def eagerly(self) -> object:
+        """Call the model on a copy of the example."""
+        return self._with(rebuild(self.tree, (leaf.tensor.clone() for leaf in self.leaves)))
 
     def arguments(self) -> Tree:
         """The tree that requests must have. A field that no call has read may hold anything."""

@@ -1,11 +1,16 @@
 """`int`, `len` and their relatives, for a model that gives them sizes. Python's own want a plain number.
 
-As torch.fx does for `len`, they are put among the globals of the model's code, and only where a trace has needed them.
+Where a trace has needed them, the model's calls of them go to stand-ins. As values, as in `dtype=int`, and in other
+threads, they stay the builtins.
 """
 
 import builtins
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+import itertools
+import math
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -14,9 +19,24 @@ from torch import Tensor
 
 from recexport.capture import arrays
 from recexport.capture.diagnosis import Code
-from recexport.capture.substitution import is_capturing, patched, stock, substitutes_in_export
+from recexport.capture.python.bytecode import (
+    Hook,
+    Instructions,
+    Rule,
+    is_attribute,
+    is_called,
+)
+from recexport.capture.substitution import (
+    in_this_thread,
+    is_capturing,
+    is_tracing_python,
+    patched,
+    stock,
+    substitutes_in_export,
+)
 from recexport.internals import FakeTensor, expression_of, is_fake, is_from_data
 
+_REPLACED_BY_TORCH = {(builtins, "max"): max, (builtins, "min"): min, (math, "pow"): math.pow}
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -37,38 +57,16 @@ def _number(given: Any) -> Any:
     return given.item() if is_fake(given) else given
 
 
-class _Type(type):
-    """A stand-in for a builtin type, but for its calls."""
-
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, cls.__bases__[0]) or type(instance) is cls.symbolic  # type: ignore[attr-defined]
-
-    def __subclasscheck__(cls, subclass: type) -> bool:
-        return issubclass(subclass, cls.__bases__[0])
-
-    def __eq__(cls, other: object) -> bool:
-        return other is cls or other is cls.__bases__[0]
-
-    def __hash__(cls) -> int:
-        return hash(cls.__bases__[0])
+def _int(given: Any = 0, /, *args: Any, **kwargs: Any) -> Any:
+    number = _number(given)
+    if isinstance(number, torch.SymBool):
+        return torch.sym_ite(number, 1, 0)
+    return torch.sym_int(number) if isinstance(number, _SYMBOLIC) else int(number, *args, **kwargs)
 
 
-class _Int(int, metaclass=_Type):
-    symbolic, dtype = torch.SymInt, numpy.dtype(int)
-
-    def __new__(cls, given: Any = 0, /, *args: Any, **kwargs: Any) -> Any:
-        number = _number(given)
-        if isinstance(number, torch.SymBool):
-            return torch.sym_ite(number, 1, 0)
-        return torch.sym_int(number) if isinstance(number, _SYMBOLIC) else int(number, *args, **kwargs)
-
-
-class _Float(float, metaclass=_Type):
-    symbolic, dtype = torch.SymFloat, numpy.dtype(float)
-
-    def __new__(cls, given: Any = 0.0, /) -> Any:
-        number = _number(given)
-        return torch.sym_float(number) if isinstance(number, _SYMBOLIC) else float(number)
+def _float(given: Any = 0.0, /) -> Any:
+    number = _number(given)
+    return torch.sym_float(number) if isinstance(number, _SYMBOLIC) else float(number)
 
 
 def _len(given: Any, /) -> Any:
@@ -87,7 +85,7 @@ def _reducing(name: str) -> Any:
     return reduce
 
 
-_STAND_INS = {"int": _Int, "float": _Float, "len": _len, **{name: _reducing(name) for name in ("max", "min", "sum")}}
+_STAND_INS = {"int": _int, "float": _float, "len": _len, **{name: _reducing(name) for name in ("max", "min", "sum")}}
 
 
 def _rounding(name: str) -> None:
@@ -111,37 +109,82 @@ def _lazy_list(tensor: FakeTensor) -> Any:
     return Listed(tensor) if varies else _list(tensor)
 
 
+def stand_in(value: Any, name: str) -> Any:
+    """The hook for a builtin that is called, and for NumPy or torch where a function is taken from it."""
+    if not is_tracing_python():
+        return value
+    if name in _STAND_INS:
+        return _STAND_INS[name] if value is getattr(builtins, name) else value
+    return arrays.stand_in(value)
+
+
+@functools.cache
+def _uses_of(names: frozenset[str]) -> Rule:
+    """A name of `torch` is given as `torch.`, since only a few of its functions have stand-ins."""
+
+    def uses(instructions: Instructions) -> Iterator[Hook]:
+        for index, (each, after) in enumerate(itertools.pairwise(instructions)):
+            if each.opname != "LOAD_GLOBAL":
+                continue
+            if each.argval in names:
+                is_wanted = is_called(instructions, index) if each.argval in _STAND_INS else is_attribute(after)
+            else:
+                is_wanted = f"{each.argval}." in names and is_attribute(after) and after.argval in arrays.FROM_ARRAYS
+            if is_wanted:
+                yield Hook(index, stand_in, each.argval)
+
+    return uses
+
+
+class _Installed(threading.local):
+    names: Mapping[int, frozenset[str]] = {}
+
+
+_installed = _Installed()
+
+
+def stand_in_rule(namespace: dict[str, Any]) -> Rule | None:
+    """Where the functions that have these globals need hooks for the stand-ins that are installed."""
+    return _uses_of(names) if (names := _installed.names.get(id(namespace))) else None
+
+
 class StandIns:
-    """The globals and the methods of fake tensors that are replaced."""
+    """The names that have stand-ins in each file, and the methods of fake tensors that are replaced."""
 
     def __init__(self) -> None:
-        self._globals: dict[tuple[int, str], tuple[dict[str, object], object]] = {}
+        self._names: dict[int, frozenset[str]] = {}  # by the id of the file's globals
         self._methods: dict[str, object] = {}
 
     def __len__(self) -> int:
-        return len(self._globals) + len(self._methods)
+        return sum(map(len, self._names.values())) + len(self._methods)
 
     def extended(self, codes: Iterable[Code]) -> "StandIns":
         """With those too that these functions use."""
         more = StandIns()
-        more._globals, more._methods = dict(self._globals), dict(self._methods)
+        more._names, more._methods = dict(self._names), dict(self._methods)
         for namespace, names in codes:
-            found = {name: _STAND_INS[name] for name in names if name in _STAND_INS and name not in namespace}
+            found = {name for name in names if name in _STAND_INS and name not in namespace}
             if "numpy" in names or any(namespace.get(name) is numpy for name in names):
-                found |= arrays.stand_ins(namespace)
+                found |= {name for name, held in namespace.items() if held is numpy}
+                found |= {f"{name}." for name, held in namespace.items() if held is torch}
                 more._methods |= arrays.TENSOR_METHODS
-            more._globals |= {(id(namespace), name): (namespace, stand_in) for name, stand_in in found.items()}
+            more._names[id(namespace)] = more._names.get(id(namespace), frozenset()) | found
             more._methods |= {"tolist": _lazy_list} if "tolist" in names else {}
         return more
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
-            for (_, name), (namespace, stand_in) in self._globals.items():
-                undo.callback(
-                    *((namespace.__setitem__, name, namespace[name]) if name in namespace else (namespace.pop, name))
-                )
-                namespace[name] = stand_in
+            undo.enter_context(patched(_installed, "names", self._names))
             for name, method in self._methods.items():
                 undo.enter_context(patched(FakeTensor, name, method))
             yield
+
+
+@contextlib.contextmanager
+def torchs_builtins_in_this_thread() -> Iterator[None]:
+    """Inside torch.export, which replaces `max`, `min` and `math.pow` for every thread, give the others their own."""
+    with contextlib.ExitStack() as undo:
+        for (owner, name), real in _REPLACED_BY_TORCH.items():
+            undo.enter_context(patched(owner, name, in_this_thread(getattr(owner, name), real)))
+        yield

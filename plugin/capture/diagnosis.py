@@ -45,9 +45,18 @@ def module_place(module: nn.Module, path: str | None) -> str:
     return f"{type(module).__name__} ({path or 'the model'})"
 
 
+def paths_of(model: object) -> dict[nn.Module, str]:
+    return {module: path for path, module in model.named_modules()} if isinstance(model, nn.Module) else {}
+
+
+def is_root(frame: FrameType) -> bool:
+    """Whether it is the frame from which a trace calls the model."""
+    return frame.f_code.co_name == "call_model" and is_machinery(frame.f_code.co_filename)
+
+
 def users_frame(frames: Sequence[FrameType]) -> FrameType | None:
     """The innermost of the model's frames, which are given from the inside out. A library's is the second choice."""
-    inside = itertools.takewhile(lambda frame: frame.f_code.co_name != "call_model", frames)
+    inside = itertools.takewhile(lambda frame: not is_root(frame), frames)
     theirs = [frame for frame in inside if not is_machinery(frame.f_code.co_filename)]
     own = [frame for frame in theirs if not is_library(frame.f_code.co_filename)]
     return next(iter(own or theirs), None)
@@ -56,7 +65,7 @@ def users_frame(frames: Sequence[FrameType]) -> FrameType | None:
 def locate(frames: Iterable[tuple[FrameType, int]], paths: dict[nn.Module, str]) -> str | None:
     """The innermost of `frames`, given from the outside in, that is the user's, with its module."""
     inside = list(frames)
-    roots = [index for index, (frame, _) in enumerate(inside) if frame.f_code.co_name == "call_model"]
+    roots = [index for index, (frame, _) in enumerate(inside) if is_root(frame)]
     inside = inside[roots[-1] + 1 :] if roots else []
     theirs = [index for index, (frame, _) in enumerate(inside) if not is_machinery(frame.f_code.co_filename)]
     own = [index for index in theirs if not is_library(inside[index][0].f_code.co_filename)]
@@ -66,16 +75,24 @@ def locate(frames: Iterable[tuple[FrameType, int]], paths: dict[nn.Module, str])
     if not theirs:
         return module
     line = traceback.StackSummary.extract([inside[(own or theirs)[-1]]])[0]
-    return f"{module or line.name}, {line.filename}:{line.lineno}: {line.line}"
+    return f"{module or line.name}, {line.filename}:{line.lineno}: {line.line or ''}".removesuffix(": ")
 
 
 def code_that_converted(error: ExportError) -> Code | None:
     """The model's code in which tracing failed, if it may have given a tensor or a size to Python or to NumPy."""
     cause = error.__context__
+    while isinstance(cause, ExportError):
+        cause = cause.__context__
     if cause is None or not (isinstance(cause, TypeError) or _READS_DATA.search(str(cause))):
         return None
     frame = users_frame([frame for frame, _ in traceback.walk_tb(cause.__traceback__)][::-1])
     return frame and Code.of(frame)
+
+
+def is_limit_of_tracing(error: Exception) -> bool:
+    """Whether only a tensor without values, or a size that varies, can cause this error."""
+    is_tracers = type(error).__module__.startswith(("torch._subclasses", "torch._dynamo", "torch.fx"))
+    return is_tracers or isinstance(error, ExportError) or bool(_READS_DATA.search(str(error)))
 
 
 def _first_sentence(error: BaseException) -> str:

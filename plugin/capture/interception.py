@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from recexport.capture.any_size import for_any_size
 from recexport.capture.conversions import Listed
 from recexport.capture.modules.recurrent import Pieces
+from recexport.capture.python.watch import unwatched
 from recexport.internals import below_autograd, expression_of, hint_of, is_fake, outside_the_trace
 from recexport.ir.recurrent import RECURRENT
 
@@ -69,6 +70,10 @@ class Interception(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # a branch of torch.cond
             return func(*args, **(kwargs or {}))
+        with unwatched():
+            return self._call(func, args, kwargs)
+
+    def _call(self, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
         name = self.function = getattr(func, "__name__", "")
         try:
             if name in ("squeeze", "squeeze_"):

@@ -1,15 +1,16 @@
 """Models that trace, but whose program would be wrong."""
 
 import itertools
+from collections.abc import Iterator
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from recexport.capture.diagnosis import UNUSUAL_TENSOR_HINT, module_place
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import argument, value, weight_name
+from recexport.ir.nodes import arguments, value, weight_name
 from recexport.ir.source import is_machinery, locate_node, refuse_operators
 from recexport.ops.errors import ExportError
 
@@ -72,15 +73,49 @@ def refuse_unusual_tensors(program: ExportedProgram) -> None:
             )
 
 
-def refuse_randomness(program: ExportedProgram) -> None:
-    for node in program.graph.nodes:
-        is_dropout = "dropout" in getattr(node.target, "__name__", "") and callable(node.target)
-        if is_dropout and argument(node, "p") and argument(node, "train"):
+def _nodes(program: ExportedProgram) -> Iterator[fx.Node]:
+    """Its calls of operators, also those in a branch of `cond` or under another gradient mode."""
+    for module in program.graph_module.modules():
+        if isinstance(module, fx.GraphModule):
+            yield from (node for node in module.graph.nodes if isinstance(node.target, torch._ops.OpOverload))
+
+
+def _dropout_cure(node: fx.Node) -> str | None:
+    """What turns off the dropout that this call applies, if it applies any."""
+    name, given = str(node.target), arguments(node)
+    if given.get("dropout_p"):
+        return "pass dropout_p=0 to scaled_dot_product_attention unless self.training"
+    if "dropout" in name and given.get("p") and given.get("train") is not False:
+        return "pass training=self.training to a dropout function, whose default may be True"
+    if "rrelu" in name and given.get("training") and given.get("lower") != given.get("upper"):
+        return "pass training=self.training to rrelu"
+    if given.get("dropout") and given.get("train") and given.get("num_layers", 2) > 1:
+        return "leave the recurrent layers in that mode"
+    return None
+
+
+def refuse_dropout(program: ExportedProgram) -> None:
+    for node in _nodes(program):
+        if cure := _dropout_cure(node):
             raise ExportError(
                 "dropout is in training mode, so each call would score differently",
                 where=locate_node(node),
-                hint="call model.eval() first",
+                hint=f"call model.eval() first, and {cure}",
             )
+
+
+def _draws(node: fx.Node) -> bool:
+    may_drop = not {"train", "training", "dropout_p"}.isdisjoint(arguments(node))
+    return torch.Tag.nondeterministic_seeded in node.target.tags and not may_drop  # type: ignore[union-attr]
+
+
+def refuse_seeded_draws(program: ExportedProgram, seeded_at: str | None) -> None:
+    if seeded_at and any(map(_draws, _nodes(program))):
+        raise ExportError(
+            "the model seeds torch's random numbers, and a program would draw others on each call",
+            where=seeded_at,
+            hint="draw them once in __init__, and keep them in a buffer",
+        )
 
 
 def refuse_mutation(program: ExportedProgram) -> None:

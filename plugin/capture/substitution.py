@@ -113,6 +113,11 @@ def is_exporting() -> bool:
     return _thread.options is not None and _thread.options.exporting
 
 
+def is_tracing_python() -> bool:
+    """Whether this thread exports by running Python, and not by Dynamo, as it does in a branch of torch.cond."""
+    return not torch.compiler.is_dynamo_compiling() and is_exporting()
+
+
 @static
 def keeps_views() -> bool:
     """torch.jit.trace has no second try, and no passes that would gain from copies."""
@@ -145,21 +150,25 @@ def _trampoline(*args: object, _target: Callable[..., object], **kwargs: object)
     return _target(*args, **kwargs)
 
 
-def _install(entry: Substitution, undo: contextlib.ExitStack) -> None:
-    is_python = isinstance(entry.stock, types.FunctionType)
-    original, replacement = stock(entry.stock) if is_python else entry.stock, entry.replacement
+def in_this_thread(replacement: Callable[..., object], original: Callable[..., object]) -> Callable[..., object]:
+    """Other threads may be serving or training meanwhile, and get the stock function."""
 
-    def in_this_thread(*args: object, **kwargs: object) -> object:
-        """Other threads may be serving or training meanwhile, and get the stock function."""
+    def either(*args: object, **kwargs: object) -> object:
         return replacement(*args, **kwargs) if is_capturing() else original(*args, **kwargs)
 
+    return either
+
+
+def _install(entry: Substitution, undo: contextlib.ExitStack) -> None:
+    is_python = isinstance(entry.stock, types.FunctionType)
+    either = in_this_thread(entry.replacement, stock(entry.stock) if is_python else entry.stock)
     if is_python and inspect.ismodule(entry.owner) and not entry.stock.__closure__:
         # Others hold the function by `from ... import`, so the function itself must change.
         undo.enter_context(patched(entry.stock, "__code__", _trampoline.__code__))
-        undo.enter_context(patched(entry.stock, "__kwdefaults__", {"_target": in_this_thread}))
+        undo.enter_context(patched(entry.stock, "__kwdefaults__", {"_target": either}))
     else:
         is_static = isinstance(inspect.getattr_static(entry.owner, entry.name), staticmethod)
-        value = staticmethod(in_this_thread) if is_static else in_this_thread
+        value = staticmethod(either) if is_static else either
         undo.enter_context(patched(entry.owner, entry.name, value))
 
 

@@ -11,6 +11,7 @@ from recexport.batch.sharing import keys_sharing_rows
 from recexport.batch.tree import Leaf
 from recexport.capture import refusals
 from recexport.capture.call import Call
+from recexport.capture.python.watch import watching
 from recexport.capture.scope import tracing
 from recexport.capture.search import Search
 from recexport.capture.sizes.given import first_shapes
@@ -40,7 +41,14 @@ def capture(
     if not call.leaves:
         raise ExportError("the example holds no tensor")
     refusals.refuse_meta_weights(model)
-    shapes, search = first_shapes(call, dynamic_shapes), Search(call)
+    with watching(model) as watch:
+        captured = _captured(call, first_shapes(call, dynamic_shapes), options)
+    watch.confirm_handlers(call.eagerly)
+    return captured
+
+
+def _captured(call: Call, shapes: InputShapes, options: Options) -> tuple[Graph, Schema]:
+    search = Search(call)
     try:
         return _graph_and_schema(call, search, shapes, options)
     except ExportError:

@@ -15,11 +15,14 @@ from torch.export import Dim, ExportedProgram
 
 from recexport.batch.tree import Leaf, Tree
 from recexport.capture import refusals
-from recexport.capture.diagnosis import explained
+from recexport.capture.conversions import torchs_builtins_in_this_thread
+from recexport.capture.diagnosis import explained, paths_of
 from recexport.capture.interception import Interception
+from recexport.capture.python.watch import Retrace, current_watch
 from recexport.capture.scope import prepared_for_export
 from recexport.capture.sizes.guards import Guard, Kind, guard_here, is_asked_by_an_operator, required_answer
 from recexport.capture.sizes.shapes import InputShapes, Substitution, holds_at, symbols_in
+from recexport.capture.state import Attributes
 from recexport.capture.substitution import patched
 from recexport.decomps import for_capture
 from recexport.internals import (
@@ -62,6 +65,15 @@ def _quiet() -> Iterator[None]:
         yield
 
 
+def _drop_failed_calls(program: ExportedProgram) -> None:
+    """An operator that raised, where the model caught the error, has left a node with no value."""
+    calls = [node for node in program.graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
+    if failed := [node for node in calls if node.target._schema.returns and value(node) is None and not node.users]:
+        for node in failed:
+            program.graph.erase_node(node)
+        program.graph_module.recompile()
+
+
 @dataclass
 class Trace:
     """`run` fills in the rest, as far as it gets."""
@@ -81,8 +93,7 @@ class Trace:
 
     @functools.cached_property
     def _paths(self) -> dict[nn.Module, str]:
-        modules = self.model.named_modules() if isinstance(self.model, nn.Module) else ()
-        return {module: path for path, module in modules}
+        return paths_of(self.model)
 
     @property
     def _quotients(self) -> list[sympy.Symbol]:
@@ -136,7 +147,14 @@ class Trace:
             yield
 
     def run(self, function: Function, like: Sequence[Tensor], weights: Sequence[Tensor] = ()) -> "Trace":
-        """Trace `function` on tensors of the types of `like`."""
+        """Trace `function` on tensors of the types of `like`, and put back the state that it changes."""
+        while True:
+            try:
+                return self._run_once(function, like, weights)
+            except Retrace:
+                self.guards, self.checks, self.sliced, self.results, self.stopped_at = [], [], [], [], None
+
+    def _run_once(self, function: Function, like: Sequence[Tensor], weights: Sequence[Tensor]) -> "Trace":
         shapes = self.shapes
         inputs = [tensor.new_empty(list(map(shapes.hint, shape))) for tensor, shape in zip(like, shapes.dims)]
         varying = [[dim for dim, size in enumerate(own) if symbols_in(shapes.simplified(size))] for own in shapes.dims]
@@ -146,8 +164,13 @@ class Trace:
         def call_model(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
             given = len(inputs) + len(weights)
             self._assume_shapes(tensors[: len(inputs)], tensors[given:])
-            with self._listening(tensors[0]):
-                self.result = function(list(tensors[:given]), self.results)
+            attributes = Attributes(self.model)
+            try:
+                with torchs_builtins_in_this_thread(), current_watch().tracing(attributes), self._listening(tensors[0]):
+                    self.result = function(list(tensors[:given]), self.results)
+            finally:
+                self.changed = list(dict.fromkeys(self.changed + attributes.changed()))
+                attributes.restore()
             return tuple(leaf.tensor for leaf in self.results)
 
         class Flat(nn.Module):
@@ -159,6 +182,7 @@ class Trace:
         with prepared_for_export(flat), explained(self._paths), _quiet(), sizes_may_be_0():
             example = (*inputs, *weights, *extra)
             self.program = torch.export.export(flat, example, dynamic_shapes=(tuple(dims),), strict=False)
+        _drop_failed_calls(self.program)
         return self
 
     def size(self, traced: int | sympy.Expr, shapes: InputShapes) -> sympy.Expr:
@@ -181,7 +205,8 @@ class Trace:
 
         fake = next(filter(is_fake, map(value, self.program.graph.nodes)))
         with explained(self._paths), _quiet(), sizes_may_be_0(), on_each_guard(fake, notice):
-            refusals.refuse_randomness(self.program)
+            refusals.refuse_dropout(self.program)
+            refusals.refuse_seeded_draws(self.program, current_watch().seeds_torch_at)
             refusals.refuse_unusual_tensors(self.program)
             program = redecomposed(self.program, for_capture())
             refusals.refuse_mutation(program)

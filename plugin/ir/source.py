@@ -23,12 +23,14 @@ def _folders(*packages: ModuleType) -> tuple[str, ...]:
     return tuple(f"{Path(str(package.__file__)).parent}{os.sep}" for package in packages)
 
 
-_MACHINERY = (*_folders(torch, numpy, sympy, recexport, ops, decomps), contextlib.__file__, "<")
+# Code that Python, torch.fx, sympy and NumPy make. Any other name in brackets is a console's, a notebook's or exec's.
+_GENERATED = ("<frozen ", "<eval_with_key>", "<lambdifygenerated", "<__array_function__")
+_MACHINERY = (*_folders(torch, numpy, sympy, recexport, ops, decomps), contextlib.__file__, *_GENERATED)
 _LIBRARIES = (f"{os.sep}torchrec{os.sep}", f"{os.sep}fbgemm_gpu{os.sep}")
 
 
 def is_machinery(file: str) -> bool:
-    return file.startswith(_MACHINERY) and not file.startswith(("<stdin", "<string", "<ipython"))
+    return file.startswith(_MACHINERY)
 
 
 def is_library(file: str) -> bool:
@@ -36,10 +38,10 @@ def is_library(file: str) -> bool:
 
 
 def _users_line(stack_trace: str) -> str | None:
-    lines = re.findall(r'File "(.*)", line (\d+), in \S+\n\s*(.*)', stack_trace)
+    lines = re.findall(r'File "(.*)", line (\d+), in \S+(?:\n(?!\s*File ")\s*(.*))?', stack_trace)
     theirs = [line for line in lines if not is_machinery(line[0])]
     own = [line for line in theirs if not is_library(line[0])] or theirs
-    return "{}:{}: {}".format(*own[-1]) if own else None
+    return "{}:{}: {}".format(*own[-1]).removesuffix(": ") if own else None
 
 
 def module_of(node: fx.Node) -> str | None:

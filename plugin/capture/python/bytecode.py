@@ -1,0 +1,164 @@
+"""Reading a function's bytecode, and passing some of its values through a hook, with Dynamo's private assembler.
+
+A hook is called in every thread that runs the function, and gives all but the exporting one their own value back. So
+nothing in the function's globals changes, and no source is needed.
+"""
+
+import contextlib
+import dis
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import CodeType, FrameType, FunctionType
+from typing import Any, NamedTuple
+
+from torch._dynamo import bytecode_transformation as assembler
+
+from recexport.capture.substitution import patched
+
+Instruction = Any  # of `dis`, or of the assembler
+Instructions = Sequence[Instruction]
+_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX", "CALL_METHOD")
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_GENERATOR_STARTS = ("GEN_START", "RETURN_GENERATOR")
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+
+
+class Hook(NamedTuple):
+    """`function(value, name)` replaces the value that the instruction at `index` leaves, or with `before` finds."""
+
+    index: int
+    function: Callable[[Any, str], Any]
+    name: str = ""
+    before: bool = False
+
+
+Rule = Callable[[Instructions], Iterable[Hook]]
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """`code`, and that of the functions and comprehensions inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested(constant)
+
+
+@functools.lru_cache(maxsize=4096)
+def instructions_of(code: CodeType) -> Instructions:
+    return [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> frozenset[str]:
+    """The globals and attributes that `code` may use, also by `getattr` and the like."""
+    texts = (each for own in nested(code) for each in (*own.co_names, *own.co_consts) if isinstance(each, str))
+    return frozenset(text for text in texts if len(text) < 200)
+
+
+@functools.lru_cache(maxsize=4096)
+def assigned_in(code: CodeType, kind: str) -> frozenset[str]:
+    """The names that `code` assigns or deletes. `kind` is GLOBAL, DEREF or ATTR."""
+    opcodes = {dis.opmap[f"{verb}_{kind}"] for verb in ("STORE", "DELETE")}
+    codes = [own for own in nested(code) if not opcodes.isdisjoint(own.co_code[::2])]
+    return frozenset(each.argval for own in codes for each in instructions_of(own) if each.opcode in opcodes)
+
+
+def is_call(instruction: Instruction) -> bool:
+    return instruction.opname in _CALLS
+
+
+def is_attribute(instruction: Instruction) -> bool:
+    return instruction.opname in _ATTRIBUTES
+
+
+def is_called(instructions: Instructions, index: int) -> bool:
+    """Whether the global that is loaded at `index` is called, directly or by `map`."""
+    load, previous = instructions[index], instructions[index - 1]
+    if is_attribute(instructions[index + 1]):
+        return False
+    if previous.opname == "LOAD_GLOBAL" and previous.argval == "map":
+        return True
+    if sys.version_info >= (3, 11):
+        return bool(load.arg & 1)
+    depth, resume = 1, 0
+    for each in instructions[index + 1 :]:
+        if each.offset < resume:
+            continue
+        resume = each.argval if each.opname == "JUMP_FORWARD" else 0
+        depth += dis.stack_effect(each.opcode, each.arg, jump=False)
+        if depth <= 1:
+            return depth == 1 and is_call(each)
+    return False
+
+
+def statement_at(frame: FrameType) -> Instructions:
+    """The instructions around the frame's current one, up to the next that stores, jumps or drops a value."""
+    statement: list[Instruction] = []
+    for each in instructions_of(frame.f_code):
+        statement.append(each)
+        if each.opcode in _JUMPS or each.opname.startswith(("POP_TOP", "STORE", "RETURN", "RAISE")):
+            if each.offset >= frame.f_lasti:
+                break
+            statement = []
+    return statement
+
+
+def _hooked(instruction: Instruction, hook: Hook) -> list[Instruction]:
+    make, name = assembler.create_instruction, hook.function.__name__
+    own = assembler.Instruction(instruction.opcode, instruction.opname, instruction.arg, instruction.argval)
+    call = [
+        make("LOAD_CONST", argval=0),
+        make("LOAD_CONST", argval=(name,)),
+        make("IMPORT_NAME", argval=hook.function.__module__),
+        make("LOAD_ATTR", argval=name),
+        *assembler.create_rot_n(2),
+        make("LOAD_CONST", argval=hook.name),
+        *assembler.create_call_function(2, push_null=True),
+    ]
+    if sys.version_info >= (3, 13) and own.opname == "LOAD_GLOBAL" and instruction.arg & 1:
+        own.arg = 0  # it would leave a NULL on top of the value
+        call.append(make("PUSH_NULL"))
+    return assembler.overwrite_instruction(instruction, [*call, own] if hook.before else [own, *call])
+
+
+def _assembled(code: CodeType, hooks: list[Hook]) -> CodeType:
+    # A generator starts by dropping a value that the assembler does not count. It is shown a NOP there.
+    first = instructions_of(code)
+    drops = [at + (each.opname != "GEN_START") for at, each in enumerate(first) if each.opname in _GENERATOR_STARTS]
+
+    def edit(instructions: list[Instruction], options: dict[str, Any]) -> None:
+        for at in drops:
+            assembler.overwrite_instruction(instructions[at], [assembler.create_instruction("NOP")])
+        for hook in sorted(hooks, key=lambda hook: -hook.index):
+            instructions[hook.index : hook.index + 1] = _hooked(instructions[hook.index], hook)
+
+    new = assembler.transform_code_object(code, edit, safe=True)[0]
+    start = first[drops[0]].offset + 2 if drops else 0
+    return new.replace(co_code=code.co_code[:start] + new.co_code[start:])
+
+
+@functools.lru_cache(maxsize=1024)
+def _rewritten(code: CodeType, file: str, rule: Rule) -> CodeType | None:
+    """None if the rule finds nothing. `file` is for the cache, since code of two files can be equal."""
+    inner = [isinstance(each, CodeType) and _rewritten(each, file, rule) for each in code.co_consts]
+    hooks = list(rule(instructions_of(code)))
+    if any(inner):
+        code = code.replace(co_consts=tuple(new or old for new, old in zip(inner, code.co_consts)))
+    if not hooks:
+        return code if any(inner) else None
+
+    return _assembled(code, hooks)
+
+
+def hooked(function: FunctionType, rule: Rule) -> contextlib.AbstractContextManager[None]:
+    """Run a function with the hooks that `rule` places."""
+    code = _rewritten(function.__code__, function.__code__.co_filename, rule)
+    return patched(function, "__code__", code) if code else contextlib.nullcontext()
+
+
+@functools.lru_cache(maxsize=4096)
+def lacks_hooks(code: CodeType, rule: Rule) -> bool:
+    """Whether `rule` would place a hook in `code` itself, and has not."""
+    first = next(iter(rule(instructions_of(code))), None)
+    return first is not None and first.function.__name__ not in code.co_names

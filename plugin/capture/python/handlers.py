@@ -1,0 +1,58 @@
+"""Errors that the model catches while it is traced. Its handler belongs in the program only if eager runs it too."""
+
+import re
+import traceback
+from typing import NamedTuple
+
+from recexport.capture.diagnosis import is_limit_of_tracing
+from recexport.capture.python.bytecode import instructions_of
+from recexport.capture.python.frames import Owner, Stack, owner_of, package_of
+from recexport.ops.errors import ExportError
+
+_TRACED_VALUE = re.compile(r"Sym(Int|Float|Bool)|Fake|Listed|Pieces|Reading|ndarray|\b(s|u|zu?f)\d+\b")
+_PYTHONS_OWN = (LookupError, AttributeError, ImportError, NameError, OSError)
+
+
+class Caught(NamedTuple):
+    """An error, and the stack from the innermost of the user's frames that it reached."""
+
+    error: Exception
+    stack: Stack
+
+    @property
+    def event(self) -> tuple[type, str, int]:
+        """What a trace and an eager run have in common if both raise it."""
+        frame, line = self.stack[-1]
+        return type(self.error), frame.f_code.co_filename, line
+
+    def is_same_in_eager(self) -> bool | None:
+        """Whether eager raises it too. None if only running the model can tell."""
+        said, is_installed = str(self.error), package_of(self.event[1]) is not None
+        if is_installed and isinstance(self.error, TypeError) and "unhashable" in said:
+            return True  # as einops does, a library passes over its cache for a size that varies
+        if is_limit_of_tracing(self.error):
+            return False
+        frames = [frame for frame, _ in traceback.walk_tb(self.error.__traceback__)]
+        if _TRACED_VALUE.search(said) or any(frame.f_code.co_name == "__torch_function__" for frame in frames):
+            return None
+        return True if isinstance(self.error, _PYTHONS_OWN) or self._is_raised_by_the_model() else None
+
+    def _is_raised_by_the_model(self) -> bool:
+        last = self.error.__traceback__
+        while last and last.tb_next:
+            last = last.tb_next
+        if last is None or owner_of((code := last.tb_frame.f_code).co_filename) is not Owner.USER:
+            return False
+        return any(each.offset == last.tb_lasti and each.opname == "RAISE_VARARGS" for each in instructions_of(code))
+
+    def refusal(self, where: str | None) -> ExportError:
+        said = str(self.error).strip().partition("\n")[0][:100]
+        error = ExportError(
+            f"the model catches an error that tracing causes ({type(self.error).__name__}: {said}), so a program "
+            "would run its handler where eager does not",
+            where=where,
+            hint="take this line out of the `try` to see why it cannot be traced; "
+            'or use torch.compile(model, backend="recexport")',
+        )
+        error.__context__ = self.error
+        return error
