@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from recexport.batch.schema import identifiers
-from recexport.batch.tree import Leaf, Path, Tree, describe, rebuild, unusable
+from recexport.batch.tree import Leaf, Path, Tree, describe, left_out, rebuild, unusable
+from recexport.capture.modules.expanded import as_seen
 from recexport.capture.substitution import patched
 from recexport.ops.errors import ExportError
 
@@ -50,7 +51,8 @@ def _unusable_object(path: Path, kind: type) -> object:
 class WatchedDict(dict[Hashable, Any]):
     """Tells `notice` of each key whose value is fetched."""
 
-    notice: Callable[[Hashable | None], None]  # None stands for all of them
+    # None stands for all of them. The default is for a dict that the model makes with `type(batch)(...)`.
+    notice: Callable[[Hashable | None], None] = staticmethod(lambda name: None)
 
     def __iter__(self) -> Iterator[Hashable]:  # with this, C code fetches values by `__getitem__`
         return super().__iter__()
@@ -88,6 +90,10 @@ class Call:
         }
         leaves: list[Leaf] = []
         self.tree = describe(dict(zip(self.positional, args)) | kwargs, leaves, is_argument=True)
+        self._left_out: dict[Path, dict[str, object]] = {}  # for each dict, the entries that their absence fixes
+        for entry in parameters:
+            if entry.default is not entry.empty and entry.name not in self.tree.names:
+                self._left_out.setdefault((), {})[entry.name] = left_out(entry.default)
         self.originals = [leaf.tensor for leaf in leaves]
         self.leaves = leaves  # `_as_input` reads them, through `fields`
         self.leaves = [self._as_input(leaf) for leaf in leaves]
@@ -134,16 +140,14 @@ class Call:
         if tree.kind == "unread":
             return _unusable_object(path, type(value))
         names = [name for name, child in zip(tree.names, tree.children) if not _holds_tensors(child)]
-        if (
-            tree.kind not in ("dataclass", "dict")
-            or not names
-            or (tree.kind == "dataclass" and isinstance(value, dict))
-        ):
+        if tree.kind != "dict" and (tree.kind != "dataclass" or not names or isinstance(value, dict)):
             return value
         self._watched.update((*path, name) for name in names)
 
         def notice(name: Hashable | None) -> None:
             self._read.update((*path, each) for each in (names if name in (None, "__dict__") else [name]))
+            if tree.kind == "dict" and isinstance(name, str) and name not in value:
+                self._left_out.setdefault(path, {})[name] = left_out(None)
 
         if tree.kind == "dict":
             watched = WatchedDict(value)
@@ -173,7 +177,7 @@ class Call:
                 )
                 tensors[index] = checked if leaf.keys else checked[0]
         with contextlib.ExitStack() as undo:
-            given = rebuild(self.tree, iter(tensors), lambda tree, part: self._watching(tree, part, undo))
+            given = rebuild(self.tree, iter(tensors), lambda tree, part: self._watching(tree, as_seen(part), undo))
             return describe(self._with(given), results)
 
     def _with(self, arguments: dict[str, Any]) -> object:
@@ -190,6 +194,7 @@ class Call:
         def marked(tree: Tree) -> Tree:
             if self._paths[id(tree)] in self._watched - self._read or tree.kind == "unread":
                 return Tree("unread")
-            return Tree(tree.kind, tree.names, list(map(marked, tree.children)), tree.detail, tree.origin)
+            detail = self._left_out.get(self._paths[id(tree)], tree.detail)
+            return Tree(tree.kind, tree.names, list(map(marked, tree.children)), detail, tree.origin)
 
         return marked(self.tree)

@@ -104,13 +104,14 @@ def refuse_dropout(program: ExportedProgram) -> None:
             )
 
 
-def _draws(node: fx.Node) -> bool:
-    may_drop = not {"train", "training", "dropout_p"}.isdisjoint(arguments(node))
-    return torch.Tag.nondeterministic_seeded in node.target.tags and not may_drop  # type: ignore[union-attr]
+def draws_in(program: ExportedProgram) -> list[fx.Node]:
+    """Its calls that draw random numbers. Those that only may, for dropout, do not once it is refused."""
+    seeded = [node for node in _nodes(program) if torch.Tag.nondeterministic_seeded in node.target.tags]  # type: ignore[union-attr]
+    return [node for node in seeded if {"train", "training", "dropout_p"}.isdisjoint(arguments(node))]
 
 
 def refuse_seeded_draws(program: ExportedProgram, seeded_at: str | None) -> None:
-    if seeded_at and any(map(_draws, _nodes(program))):
+    if seeded_at and draws_in(program):
         raise ExportError(
             "the model seeds torch's random numbers, and a program would draw others on each call",
             where=seeded_at,

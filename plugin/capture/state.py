@@ -6,8 +6,8 @@ import itertools
 import sys
 import threading
 import types
-from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -58,6 +58,14 @@ def _holds_a_tensor(held: object, depth: int = 4) -> bool:
     return any(_holds_a_tensor(each, depth - 1) for each in (inside.values() if isinstance(inside, dict) else inside))
 
 
+class Count(NamedTuple):
+    """A number that a call has moved by `step`."""
+
+    value: Any
+    step: Any
+    set: Callable[[Any], None]
+
+
 class Attributes:
     """A snapshot of all the state that a model's code can reach by name, to find what a call changed and to undo it."""
 
@@ -65,6 +73,8 @@ class Attributes:
         self.functions: list[types.FunctionType] = []  # the user's, which the model may call
         self.generators: dict[Any, bytes] = {}  # NumPy's, with their states
         self.partials: list[functools.partial[Any]] = []
+        self._model = model
+        self._included: list[tuple[types.CodeType, dict[str, Any]]] = []
         self._places: list[Place] = []
         self._iterators: list[str] = []  # which any call may have advanced
         self._seen: dict[Hashable, object] = {}
@@ -77,7 +87,15 @@ class Attributes:
 
     def include(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         """Add the globals of code that is about to run, in case no name led to it."""
+        self._included.append((code, namespace))
         self._search(self._globals_of(code, namespace))
+
+    def renewed(self) -> "Attributes":
+        """A snapshot of the same state as it is now."""
+        new = Attributes(self._model)
+        for code, namespace in self._included:
+            new.include(code, namespace)
+        return new
 
     def _search(self, roots: Iterable[tuple[str, Any, bool]]) -> None:
         waiting = collections.deque(roots)
@@ -234,6 +252,19 @@ class Attributes:
         ]
         return list(dict.fromkeys(names + self._iterators))
 
+    def counts(self) -> list[Count]:
+        """The numbers that have changed. One that is a size, or a sum of sizes, counts up from 0."""
+        found = []
+        for place, keys in self._changes().items():
+            before, after = place.before(), place.entries()
+            for key in keys if not isinstance(place.holder, set) else ():
+                old, new, put = before.get(key), after.get(key), functools.partial(place.put, key)
+                if type(old) is type(new) is torch.SymInt:
+                    found.append(Count(0, 1, put))
+                elif {type(old), type(new)} <= {int, float}:
+                    found.append(Count(new, new - old, put))  # type: ignore[operator]
+        return found
+
     def advance_counters(self) -> bool:
         """Set each number that has changed to what it would be after very many calls."""
         counters = [
@@ -241,7 +272,7 @@ class Attributes:
             for place, keys in self._changes().items()
             if not isinstance(place, places.LruCache) and not isinstance(place.holder, set)
             for key, number in place.entries().items()
-            if key in keys and type(number) in (int, float)
+            if key in keys and type(number) is int
         ]
         for place, key, kind in counters:
             place.put(key, kind(_LATE - 1))

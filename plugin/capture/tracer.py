@@ -85,9 +85,10 @@ class Trace:
     stopped_at: Guard | None = None  # the last question about data that had no answer
     symbols: Substitution = field(default_factory=dict)  # what each of torch's stands for
     sliced: list[sympy.Expr] = field(default_factory=list)  # the sizes of which the model took a slice of one element
-    changed: list[str] = field(default_factory=list)  # the attributes of the model that the call set
+    changed: list[str] = field(default_factory=list)  # the state that the call changed
     results: list[Leaf] = field(default_factory=list)
     result: Tree = field(default_factory=lambda: Tree("constant"))
+    attributes: Attributes = field(init=False)  # as they were before the call
     program: ExportedProgram = field(init=False)
     functional: Graph | None = None
 
@@ -164,7 +165,7 @@ class Trace:
         def call_model(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
             given = len(inputs) + len(weights)
             self._assume_shapes(tensors[: len(inputs)], tensors[given:])
-            attributes = Attributes(self.model)
+            attributes = self.attributes = Attributes(self.model)
             try:
                 with torchs_builtins_in_this_thread(), current_watch().tracing(attributes), self._listening(tensors[0]):
                     self.result = function(list(tensors[:given]), self.results)

@@ -22,7 +22,7 @@ from recexport.capture.conversions import stand_in_rule
 from recexport.capture.diagnosis import locate, paths_of
 from recexport.capture.python import readings
 from recexport.capture.python.bytecode import Hook, Instructions, Rule, hooked, is_call, lacks_hooks, nested
-from recexport.capture.python.frames import Owner, acting_for, file_of, is_importing, owner_of, stack_at
+from recexport.capture.python.frames import Owner, acting_for, file_of, is_part_of_the_call, owner_of, stack_at
 from recexport.capture.python.handlers import Caught
 from recexport.capture.python.readings import CLOCK, RANDOM, Origin
 from recexport.capture.python.types import classes_as_in_eager, may_test_types, type_tests
@@ -113,7 +113,7 @@ class _Run:
                 self.read(RANDOM, frame, frame.f_locals["self"])
             return None
         if id(code) not in self.codes:
-            if is_importing(stack_at(frame)):
+            if not is_part_of_the_call(frame):
                 return None
             self.codes[id(code)] = code, frame.f_globals
             self._attributes.include(code, frame.f_globals)

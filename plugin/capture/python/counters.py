@@ -1,0 +1,118 @@
+"""The values of a model's counters at which it takes a branch that its first calls do not."""
+
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from recexport.capture.state import Count
+
+# Past any warm-up, and a multiple of any period up to 16 and of the round ones.
+_LATE = 720_720_000
+_MOST_CALLS = 8  # after the two late ones
+_NEXT = 1024  # counts that are tried besides those that the model's numbers suggest
+
+
+class _Formula(NamedTuple):
+    """A function of one counter."""
+
+    count: Count
+    function: Callable[[Any], Any]
+    numbers: tuple[Any, ...]  # that it uses
+    tests: dict[object, "_Test"]  # that any counter has been put to, by their instructions
+
+    def then(self, operation: Callable[[Any, Any], Any], number: Any) -> "_Formula":
+        return self._replace(function=lambda n: operation(self.function(n), number), numbers=(*self.numbers, number))
+
+
+class _Test(NamedTuple):
+    formula: _Formula
+    outcomes: set[bool]
+
+    def count_for_the_other_outcome(self) -> Any:
+        count, numbers = self.formula.count, self.formula.numbers
+        pairs = itertools.permutations(numbers, 2)
+        marks = [*numbers, *(operation(*pair) for pair in pairs for operation in (operator.mul, operator.sub))]
+        near = [mark + shift * count.step for mark in marks for shift in (-2, -1, 0, 1)]
+        for number in (*(count.value + calls * count.step for calls in range(_NEXT)), *near):
+            is_to_come = (number - count.value) * count.step >= 0
+            if is_to_come and bool(self.formula.function(number)) not in self.outcomes:
+                return number
+        return None
+
+
+class _Followed:
+    """A counter, or a number computed from one. It notes how it is tested."""
+
+    formula: _Formula
+    plain: Any
+
+    def __bool__(self) -> bool:
+        return _tested(self.formula, bool(self.plain))
+
+    def __hash__(self) -> int:
+        return hash(self.plain)
+
+
+class _Int(_Followed, int):
+    pass
+
+
+class _Float(_Followed, float):
+    pass
+
+
+def _followed(number: Any, formula: _Formula) -> _Followed:
+    result = _Int(number) if isinstance(number, int) else _Float(number)
+    result.formula, result.plain = formula, number
+    return result
+
+
+def _tested(formula: _Formula, outcome: bool) -> bool:
+    frame = sys._getframe(2)
+    formula.tests.setdefault((frame.f_code, frame.f_lasti, formula.numbers[-1:]), _Test(formula, set())).outcomes.add(
+        outcome
+    )
+    return outcome
+
+
+def _follow(name: str, operation: Callable[[Any, Any], Any]) -> None:
+    def method(self: _Followed, other: Any) -> Any:
+        other = other.plain if isinstance(other, _Followed) else other
+        result = operation(self.plain, other)
+        if type(other) not in (int, float):
+            return result
+        formula = self.formula.then(operation, other)
+        return _tested(formula, result) if type(result) is bool else _followed(result, formula)
+
+    setattr(_Followed, f"__{name}__", method)
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "and", "eq", "ne", "lt", "le", "gt", "ge"):
+    _follow(_name, getattr(operator, f"__{_name}__"))
+for _name in ("add", "sub", "mul"):
+    _follow(f"r{_name}", lambda right, left, name=_name: getattr(operator, name)(left, right))  # type: ignore[misc]
+
+
+def later_counts(counts: list[Count]) -> Iterator[None]:
+    """Set the counters as a later call would find them, and yield for that call to be made."""
+    tests: dict[object, _Test] = {}
+
+    def set_to(count: Count, number: Any) -> None:
+        count.set(_followed(type(count.value)(number), _Formula(count, lambda n: n, (), tests)))
+
+    for offset in (-1, 0) if counts else ():
+        for count in counts:
+            set_to(count, (_LATE + offset) * (1 if count.step > 0 else -1))
+        yield
+    tried: set[object] = set()
+    while len(tried) < _MOST_CALLS:
+        waiting = [key for key, test in tests.items() if len(test.outcomes) == 1 and key not in tried]
+        numbers = ((key, tests[key].count_for_the_other_outcome()) for key in waiting)
+        key, number = next(((key, number) for key, number in numbers if number is not None), (None, None))
+        if number is None:
+            return
+        tried.add(key)
+        set_to(tests[key].formula.count, number)
+        yield
