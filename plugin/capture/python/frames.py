@@ -6,11 +6,8 @@ import itertools
 import os
 import sysconfig
 import traceback
-from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
-
-import torch
 
 from recexport.capture.diagnosis import is_root
 from recexport.ir.source import is_library, is_machinery
@@ -22,7 +19,6 @@ _LOGGERS = (
     *("sentry_sdk", "IPython", "ipykernel", "_pytest"),
 )
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
-_COMPILER = tuple(os.path.join(torch.__path__[0], name) for name in ("_dynamo", "_higher_order_ops"))
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 
 
@@ -74,12 +70,7 @@ def stack_at(frame: FrameType) -> Stack:
     return list(traceback.walk_stack(frame))[::-1]
 
 
-def is_part_of_the_call(frame: FrameType) -> bool:
-    """Not so the code of an `import`, which runs once, or what Dynamo writes and runs for a branch of torch.cond."""
-    callers = [each.f_code.co_filename for each in itertools.takewhile(lambda at: not is_root(at), _outwards(frame))]
-    is_dynamos = callers[0] == "<string>" and "".join(callers[1:2]).startswith(_COMPILER)
-    return not is_dynamos and not any(file.startswith("<frozen importlib") for file in callers)
-
-
-def _outwards(frame: FrameType) -> Iterator[FrameType]:
-    return (each for each, _ in traceback.walk_stack(frame))
+def is_importing(frame: FrameType) -> bool:
+    """Whether the model is in an `import`, whose code runs once and is no part of a call."""
+    inside = itertools.takewhile(lambda each: not is_root(each), (each for each, _ in traceback.walk_stack(frame)))
+    return any(each.f_code.co_filename.startswith("<frozen importlib") for each in inside)

@@ -16,7 +16,6 @@ from recexport.capture.call import WatchedDict
 from recexport.capture.conversions import Listed
 from recexport.capture.modules.recurrent import Packed, Pieces
 from recexport.capture.python.bytecode import Hook, Instructions, is_attribute, is_called, names_in, nested
-from recexport.capture.python.frames import Owner, acting_for
 from recexport.capture.python.readings import Reading
 from recexport.capture.substitution import is_exporting, is_tracing_python, patched
 from recexport.internals import is_fake, traced_numpy
@@ -71,14 +70,13 @@ def may_test_types(code: CodeType) -> bool:
 
 
 @contextlib.contextmanager
-def classes_as_in_eager(on_missing: Callable[[str, FrameType], None]) -> Iterator[None]:
+def classes_as_in_eager(
+    is_models: Callable[[FrameType], bool], on_missing: Callable[[str, FrameType], None]
+) -> Iterator[None]:
     """Give the model's code eager's `__class__`, on which `isinstance`, `match` and `singledispatch` fall back.
 
     `on_missing` hears of each attribute that the model asks for and that only eager's type has.
     """
-
-    def is_models_question() -> bool:
-        return acting_for(sys._getframe(2))[1] is Owner.USER and is_exporting()
 
     def attribute_of(kind: type, eager: type) -> Any:
         fetch: Any = kind.__getattribute__
@@ -86,7 +84,7 @@ def classes_as_in_eager(on_missing: Callable[[str, FrameType], None]) -> Iterato
         special = {"__class__", *(lacking if eager in (int, float, bool) else ())}
 
         def attribute(self: object, name: str) -> Any:
-            if name in special and is_models_question():
+            if name in special and is_exporting() and is_models(sys._getframe(1)):
                 if name == "__class__":
                     return eager
                 on_missing(name, sys._getframe(1))

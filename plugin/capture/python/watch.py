@@ -22,7 +22,7 @@ from recexport.capture.conversions import stand_in_rule
 from recexport.capture.diagnosis import locate, paths_of
 from recexport.capture.python import readings
 from recexport.capture.python.bytecode import Hook, Instructions, Rule, hooked, is_call, lacks_hooks, nested
-from recexport.capture.python.frames import Owner, acting_for, file_of, is_part_of_the_call, owner_of, stack_at
+from recexport.capture.python.frames import Owner, acting_for, file_of, is_importing, owner_of, package_of, stack_at
 from recexport.capture.python.handlers import Caught
 from recexport.capture.python.readings import CLOCK, RANDOM, Origin
 from recexport.capture.python.types import classes_as_in_eager, may_test_types, type_tests
@@ -94,6 +94,7 @@ class _Run:
 
     def __init__(self, attributes: Attributes, paths: dict[nn.Module, str]) -> None:
         self._attributes, self._paths = attributes, paths
+        self._named = {_place_of(code) for function in attributes.functions for code in nested(function.__code__)}
         self.codes: dict[int, tuple[CodeType, dict[str, Any]]] = {}
         self.caught: dict[int, Caught] = {}
         self.unfollowed: dict[FrameType, Origin] = {}  # readings that no hook has marked yet
@@ -106,6 +107,17 @@ class _Run:
     def _origin(self, source: str, frame: FrameType) -> Origin:
         return Origin(source, locate(stack_at(frame), self._paths), _report)
 
+    def is_models(self, frame: FrameType) -> bool:
+        """Whether it runs the model's code, or the standard library's on its behalf."""
+        return id(acting_for(frame)[0].f_code) in self.codes
+
+    def _is_called_by_the_model(self, frame: FrameType) -> bool:
+        """torch runs other packages too, and code that it has written."""
+        code = frame.f_code
+        if code.co_filename != "<string>" and package_of(code.co_filename) is None:
+            return True
+        return _place_of(code) in self._named or (frame.f_back is not None and self.is_models(frame.f_back))
+
     def on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         code = frame.f_code
         if owner_of(file_of(code, frame.f_globals)) is not Owner.USER:
@@ -113,7 +125,7 @@ class _Run:
                 self.read(RANDOM, frame, frame.f_locals["self"])
             return None
         if id(code) not in self.codes:
-            if not is_part_of_the_call(frame):
+            if not self._is_called_by_the_model(frame) or is_importing(frame):
                 return None
             self.codes[id(code)] = code, frame.f_globals
             self._attributes.include(code, frame.f_globals)
@@ -146,8 +158,8 @@ class _Run:
         )
 
     def read(self, source: str, frame: FrameType, generator: object) -> None:
-        frame, owner = acting_for(frame)
-        if owner is Owner.USER and id(frame.f_code) in self.codes and generator not in self._seeded:
+        frame = acting_for(frame)[0]
+        if self.is_models(frame) and generator not in self._seeded:
             self.unfollowed[frame] = self._origin(source, frame)
 
     def drawn_from(self) -> list[Any]:
@@ -223,7 +235,7 @@ class Watch:
                 for rule in self._rules(function.__code__, function.__globals__):
                     undo.enter_context(hooked(function, rule))
             undo.enter_context(_partials_shown(attributes.partials))
-            with self._running(attributes) as run, classes_as_in_eager(run.on_missing):
+            with self._running(attributes) as run, classes_as_in_eager(run.is_models, run.on_missing):
                 try:
                     yield
                 except Exception as error:
