@@ -1,32 +1,19 @@
 """`export`: capture a model, and tidy its graph."""
 
 import time
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from recexport.capture.agreement import compare_with_model
 from recexport.capture.aliases import aliases_of
-from recexport.capture.distributed.differences import warn_of_differences
 from recexport.capture.distributed.modules import process_group_of
 from recexport.capture.distributed.ranks import on_first_rank
+from recexport.capture.own_bags import capture_by_sample
 from recexport.capture.substitution import Options
-from recexport.capture.trace import capture
 from recexport.passes.pipeline import AFTER_CAPTURE, run_passes
 from recexport.passes.tables.id_ranges import record_id_ranges
 from recexport.runtime.program import Program
-
-
-def with_job_warnings(program_of: Callable[[nn.Module], Program]) -> Callable[[nn.Module], Program]:
-    """`program_of`, which also warns where the program may differ from the sharded job that trained the model."""
-
-    def warning(plain: nn.Module) -> Program:
-        program = program_of(plain)
-        warn_of_differences(plain, program._schema)
-        return program
-
-    return warning
 
 
 def export(
@@ -55,7 +42,7 @@ def export(
 
     def program_of(plain: nn.Module) -> Program:
         start = time.perf_counter()
-        graph, schema = capture(plain, tuple(args), kwargs or {}, options, dynamic_shapes)
+        graph, schema = capture_by_sample(plain, tuple(args), kwargs or {}, options, dynamic_shapes)
         run_passes(graph, AFTER_CAPTURE)
         record_id_ranges(graph, schema)
         schema.state_dict = aliases_of(plain, graph.weights)
@@ -65,4 +52,4 @@ def export(
 
     if process_group_of(model) is None:
         return program_of(model)
-    return on_first_rank(model, None, with_job_warnings(program_of))
+    return on_first_rank(model, None, program_of)

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from recexport.batch.tree import Leaf, rebuild
 from recexport.capture.divergence import first_differing_module
-from recexport.capture.eager import as_reference
+from recexport.capture.eager import as_reference, modules_of
+from recexport.capture.encoders import warn_if_padding_is_read
 from recexport.capture.example import Example
 from recexport.capture.state import Attributes
 from recexport.capture.variable_batches import corrected
@@ -51,7 +52,7 @@ def _eagerly(model: nn.Module) -> Iterator[None]:
     """Calls of the model in here leave no trace in it, and compile no part of it."""
     attributes = Attributes(model)
     try:
-        with as_reference(model), torch.compiler.set_stance("force_eager"):
+        with torch.compiler.set_stance("force_eager"):
             yield
     finally:
         attributes.restore()
@@ -78,7 +79,7 @@ class _Comparison:
 
     def _place(self, inputs: Sequence[Tensor], earlier_calls: int) -> str | None:
         def call(watched: Callable[[], contextlib.AbstractContextManager[object]]) -> list[Leaf]:
-            with _eagerly(self._model):
+            with _eagerly(self._model), as_reference(self._model):
                 for _ in range(earlier_calls):
                     self._call(inputs)
                 with watched():
@@ -92,7 +93,7 @@ class _Comparison:
         try:
             got = flattened(rebuild(self._reference.schema.result, iter(self._reference(inputs))))
             who = "model"
-            with _eagerly(self._model):
+            with _eagerly(self._model), as_reference(self._model):
                 wanted = [self._call(inputs) for _ in _CALLS]
         except Exception as error:
             self.obstacle = f"on {name} the {who} raises {first_line(error)}"
@@ -118,4 +119,9 @@ def compare_with_model(
         inputs = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in example.tensors]
         comparison = _Comparison(program, model, example)
         is_compared = any([*example_batches(program._schema, inputs, comparison.on, allowance)])
-    return Compared(inputs, [] if is_compared else [f"Not compared with the model, since {comparison.obstacle}"])
+    if not is_compared:
+        return Compared(inputs, [f"Not compared with the model, since {comparison.obstacle}"])
+    if any(isinstance(module, nn.TransformerEncoder) for module in modules_of(model)):
+        with _eagerly(model):
+            warn_if_padding_is_read(model, example, program._schema)
+    return Compared(inputs, [])

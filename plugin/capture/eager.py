@@ -12,14 +12,14 @@ from torchrec.quant.embedding_modules import MODULE_ATTR_CACHE_FEATURES_ORDER
 from recexport.capture.substitution import patched
 
 
-def _modules(model: object) -> list[nn.Module]:
+def modules_of(model: object) -> list[nn.Module]:
     return list(model.modules()) if isinstance(model, nn.Module) else []
 
 
 @contextlib.contextmanager
 def encoders_as_trained(model: object) -> Iterator[bool]:
     """Keep each nn.TransformerEncoder from nested tensors, which drop padded positions. Gives whether any uses them."""
-    encoders = [module for module in _modules(model) if isinstance(module, nn.TransformerEncoder)]
+    encoders = [module for module in modules_of(model) if isinstance(module, nn.TransformerEncoder)]
     nesting = [module for module in encoders if getattr(module, "use_nested_tensor", False)]
     with contextlib.ExitStack() as undo:
         for module in nesting:
@@ -56,7 +56,7 @@ def _running_state(module: nn.Module) -> list[Tensor]:
 def state_restored(model: object) -> Iterator[None]:
     """Undo what the model's modules set on themselves meanwhile: TorchRec's remember their first call."""
     with contextlib.ExitStack() as undo:
-        for module in _modules(model):
+        for module in modules_of(model):
             for held in (vars(module), *vars(module).values()):
                 if isinstance(held, dict) or type(held) in (list, set):
                     undo.callback(_restore, held, copy.copy(held))
@@ -79,6 +79,6 @@ def _forget_key_order(module: nn.Module) -> None:
 def as_reference(model: object) -> Iterator[bool]:
     """Make `model` compute what its program should, and undo all afterwards. Gives what `encoders_as_trained` does."""
     with state_restored(model), encoders_as_trained(model) as has_encoders:
-        for module in _modules(model):
+        for module in modules_of(model):
             _forget_key_order(module)
         yield has_encoders

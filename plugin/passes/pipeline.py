@@ -131,6 +131,6 @@ def to_portable(graph: Graph, shared_rows: SharedRows) -> tuple[Graph, list[str]
     with failures_explained("writing the graph in torch's own operators", "compile() needs no such step"):
         runner.graph = runner.graph.decomposed(decompositions())
     refuse_operators(runner.graph, lambda namespace: namespace not in _SHIP_WITH_TORCH, "does not ship with torch")
-    run_passes(runner.graph, [simplify, merge_calls, name_weights])
+    run_passes(runner.graph, [simplify, merge_calls, unify_sizes, name_weights])
     runner.run(skip_concatenations, OPTIMIZE_FOR_TORCH)
     return runner.graph, runner.report()

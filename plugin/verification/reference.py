@@ -12,10 +12,12 @@ from recexport.batch.tree import Leaf, Path, Tree
 from recexport.ir.constants import is_random
 from recexport.ir.graph import Graph
 from recexport.ir.lookups import Lookup
-from recexport.ir.nodes import arguments, is_call, is_view, value, weight_name
-from recexport.verification.comparison import NARROW, TOLERANCES, Output, paired
+from recexport.ir.nodes import argument, arguments, is_call, is_view, value, weight_name
+from recexport.ops.errors import InputError
+from recexport.verification.comparison import NARROW, TOLERANCES, Mismatch, Output, paired
 
 aten = torch.ops.aten
+_ORDERING = (aten.topk.default, aten.sort.default, aten.sort.stable, aten.argsort.default, aten.argsort.stable)
 _DISTURBED_RUNS = 16  # each tips a near tie with a chance of one half
 _LEEWAY = 4  # times the most that a disturbed run has moved an output
 
@@ -49,21 +51,23 @@ def _narrowest(graph: Graph) -> str:
 
 
 class _Disturbed(fx.Interpreter):
-    """Runs a graph as other kernels might: each float is a little off, and `topk` meets ties in another order."""
+    """Runs a graph as other kernels might: each float is a little off, and ties may fall another way."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
         self._random = torch.Generator().manual_seed(0)
 
-    def _top_k(self, node: fx.Node) -> tuple[Tensor, Tensor]:
-        scores, k, dim, *rest = fx.node.map_arg(tuple(arguments(node).values()), self.env.__getitem__)
-        assert isinstance(scores, Tensor) and isinstance(dim, int)
+    def _shuffled(self, node: fx.Node) -> Any:
+        """The result of a `topk` or a sort that meets its elements in a random order."""
+        given: Any = fx.node.map_arg(arguments(node), self.env.__getitem__)
+        scores, dim = given.pop("self"), given["dim"]
         order = torch.randperm(scores.shape[dim], generator=self._random).to(scores.device)
-        values, places = aten.topk.default(scores.index_select(dim, order), k, dim, *rest)
-        return values, order[places]
+        result = node.target(scores.index_select(dim, order), **given)  # type: ignore[operator]
+        return order[result] if isinstance(result, Tensor) else (result[0], order[result[1]])
 
     def run_node(self, n: fx.Node) -> Any:
-        result = self._top_k(n) if is_call(n, aten.topk.default) else super().run_node(n)
+        leaves_ties_open = is_call(n, *_ORDERING) and not argument(n, "stable")
+        result = self._shuffled(n) if leaves_ties_open else super().run_node(n)
         if not isinstance(result, Tensor) or not result.is_floating_point() or is_view(n) or weight_name(n):
             return result
         is_narrow = result.dtype in NARROW
@@ -129,7 +133,7 @@ class Reference:
         for _ in range(_DISTURBED_RUNS):
             try:
                 yield from paired(self.leaves(disturbed.run(*self.held, *inputs)), plain)
-            except Exception:  # a check of the model's own, such as that scores sum to 1
+            except (RuntimeError, IndexError, InputError, Mismatch):  # a check of the model's, or a size from the data
                 continue
 
 

@@ -161,6 +161,7 @@ class _Pipeline:
             fields |= self._merging
         else:
             fields["in_torch"] = "; ".join([*self._obstacles, *self._in_torch(names_first=True)])
+            fields["independence"] = self._merging  # for `recexport predict`; the library merges only whole programs
         return Plan(fields, bytes(constants.literals), self._residual)
 
     def _part(self, region: Region, constants: Constants, tables: Tables) -> Fields:
