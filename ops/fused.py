@@ -37,9 +37,9 @@ def largest(x: Tensor, k: int, dim: int) -> Tensor:
     return x.topk(k, dim).values
 
 
-def first_sorted(x: Tensor, k: int, dim: int, descending: bool) -> tuple[Tensor, Tensor]:
-    """The first k of a stable sort, and their indices. `topk` would put ties in another order."""
-    values, indices = x.sort(dim=dim, descending=descending, stable=True)
+def first_sorted(x: Tensor, k: int, dim: int, descending: bool, stable: bool) -> tuple[Tensor, Tensor]:
+    """The first k of a sort, and their indices. `topk` would put ties in another order."""
+    values, indices = x.sort(dim=dim, descending=descending, stable=stable)
     return values.narrow(dim, 0, k), indices.narrow(dim, 0, k)
 
 
