@@ -59,7 +59,7 @@ class _Disturbed(fx.Interpreter):
 
     def _shuffled(self, node: fx.Node) -> Any:
         """The result of a `topk` or a sort that meets its elements in a random order."""
-        given: Any = fx.node.map_arg(arguments(node), self.env.__getitem__)
+        given = {name: fx.node.map_arg(each, self.env.__getitem__) for name, each in arguments(node).items()}
         scores, dim = given.pop("self"), given["dim"]
         order = torch.randperm(scores.shape[dim], generator=self._random).to(scores.device)
         result = node.target(scores.index_select(dim, order), **given)  # type: ignore[operator]
