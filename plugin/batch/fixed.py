@@ -79,6 +79,12 @@ class _Field:
                 )
 
 
+def detail_of(tree: Fields) -> Any:
+    """A tree's `detail`. JSON has no infinity, so such a constant is written as `{"float": "inf"}`."""
+    detail = tree["detail"]
+    return float(detail["float"]) if tree["kind"] == "constant" and isinstance(detail, dict) else detail
+
+
 def _left_out(tree: Fields) -> dict[str, Any]:
     """The entries of a dict that the example lacked, and the values that stood in for them."""
     recorded = tree["detail"] if tree["kind"] == "dict" and tree["detail"] else {}
@@ -93,7 +99,7 @@ def _constant(tree: Fields) -> Any:
         return _UNKNOWN if _UNKNOWN in read.values() else read | _left_out(tree) or _UNKNOWN
     if tree["kind"] in ("tuple", "list", "namedtuple"):
         return _UNKNOWN if _UNKNOWN in (items := list(map(_constant, tree["children"]))) else items
-    return tree["detail"] if tree["kind"] == "constant" else _UNKNOWN
+    return detail_of(tree) if tree["kind"] == "constant" else _UNKNOWN
 
 
 def _fixed(tree: Fields, path: list[str]) -> Iterator[tuple[list[str], Any]]:

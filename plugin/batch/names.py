@@ -1,4 +1,4 @@
-"""Names for tensors, from their paths among a call's arguments or results. Nothing here imports torch."""
+"""Users' keys and messages, in forms that generated code can hold. Nothing here imports torch."""
 
 import builtins
 import keyword
@@ -12,8 +12,17 @@ def joined(path: Iterable[object]) -> str:
     return "_".join(map(str, path))
 
 
+def in_ascii(text: str) -> str:
+    """Each other character becomes its code point: é is `_u00e9_`."""
+    return "".join(each if each.isascii() else f"_u{ord(each):04x}_" for each in text)
+
+
 def identifier(path: Iterable[object]) -> str:
-    """A name that is safe in Python, C++ and ONNX. A character outside ASCII becomes its code point: é is `u00e9`."""
-    text = "".join(each if each.isascii() else f"_u{ord(each):04x}_" for each in joined(path))
-    name = re.sub(r"[^a-z0-9]+", "_", text.lower()).strip("_")
+    """A name that is safe in Python, C++ and ONNX."""
+    name = re.sub(r"[^a-z0-9]+", "_", in_ascii(joined(path)).lower()).strip("_")
     return name if name[:1].isalpha() and name not in _RESERVED else f"x_{name}".rstrip("_")
+
+
+def quotable(message: str) -> str:
+    """A message that stays text between double quotes in C++ or TorchScript, with no escapes."""
+    return "".join(each if each.isprintable() else " " for each in message).replace('"', "'").replace("\\", "/")

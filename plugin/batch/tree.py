@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from recexport.batch.fixed import detail_of
 from recexport.batch.jagged import Bags, bags_of, flat_lengths, keyed
 from recexport.ops.errors import ExportError
 
@@ -30,12 +31,14 @@ class Tree:
 
     def to_json(self) -> dict[str, object]:
         children = [child.to_json() for child in self.children]
-        return {"kind": self.kind, "names": self.names, "children": children, "detail": self.detail}
+        is_beyond_json = isinstance(self.detail, float) and not math.isfinite(self.detail)
+        detail = {"float": repr(self.detail)} if is_beyond_json else self.detail
+        return {"kind": self.kind, "names": self.names, "children": children, "detail": detail}
 
     @staticmethod
     def from_json(found: dict[str, Any]) -> "Tree":
         names = [tuple(name) if isinstance(name, list) else name for name in found["names"]]
-        return Tree(found["kind"], names, [Tree.from_json(child) for child in found["children"]], found["detail"])
+        return Tree(found["kind"], names, [Tree.from_json(child) for child in found["children"]], detail_of(found))
 
 
 class Leaf(NamedTuple):

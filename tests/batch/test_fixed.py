@@ -117,3 +117,39 @@ def test_a_feature_may_have_the_name_of_a_fixed_argument():
 
     program = recexport.export(Named(), ({"mask": torch.ones(2)}, None))
     assert program.predict({"mask": [1, 2]})["output"].tolist() == [2, 4]
+
+
+def test_an_infinite_constant(tmp_path):
+    class Floored(nn.Module):
+        def forward(self, x, floor):
+            return x.clamp(min=floor)
+
+    recexport.export(Floored(), (GAIN, -math.inf)).compile().save(path := tmp_path / "model.pt2")
+    assert recexport.load(path)(GAIN, -math.inf).tolist() == [1, 2]
+    assert recexport.Predictor(path).predict({"x": [3], "floor": -math.inf})["output"].tolist() == [3]
+    with pytest.raises(recexport.InputError, match="floor was -inf at export"):
+        recexport.Predictor(path).predict({"x": [3], "floor": [4]})
+
+
+def test_an_argument_left_at_its_default(served):
+    for model in served[0]:
+        got = model.predict(GOOD | {"other": [None, None], "mode": Mode.SUM})["output"]
+        np.testing.assert_allclose(got, served[1], rtol=1e-5)
+        for name, column in (("mode", Mode.MAX), ("floor", [0.0, 0.0])):
+            with pytest.raises(recexport.InputError, match=f"{name} was .* at export"):
+                model.predict(GOOD | {name: column})
+
+
+@pytest.mark.parametrize("find", [lambda x: x.get("mask", 1), lambda x: x["mask"] if "mask" in x else 1])  # noqa: SIM401
+def test_a_key_that_the_model_looked_for_in_vain(find):
+    class Optional(nn.Module):
+        def forward(self, x):
+            return (x["a"] + type(x)(x.items())["b"]) * find(x)
+
+    given = {"a": GAIN, "b": GAIN}
+    program = recexport.export(Optional(), (given,))
+    for model in (program, program.compile()):
+        assert model(given | {"mask": None, "label": GAIN}).tolist() == [2, 4]
+        for call in (model, model.predict):
+            with pytest.raises(recexport.InputError, match=r"x\.mask was .* at export"):
+                call(given | {"mask": GAIN})
