@@ -26,6 +26,7 @@ from recexport.capture.python.bytecode import (
     is_attribute,
     is_called,
 )
+from recexport.capture.python.readings import following
 from recexport.capture.substitution import (
     in_this_thread,
     is_capturing,
@@ -86,6 +87,7 @@ def _reducing(name: str) -> Any:
 
 
 _STAND_INS = {"int": _int, "float": _float, "len": _len, **{name: _reducing(name) for name in ("max", "min", "sum")}}
+_BUILTINS = frozenset((*_STAND_INS, "str"))
 
 
 def _rounding(name: str) -> None:
@@ -113,8 +115,8 @@ def stand_in(value: Any, name: str) -> Any:
     """The hook for a builtin that is called, and for NumPy or torch where a function is taken from it."""
     if not is_tracing_python():
         return value
-    if name in _STAND_INS:
-        return _STAND_INS[name] if value is getattr(builtins, name) else value
+    if name in _BUILTINS:
+        return following(_STAND_INS.get(name, value)) if value is getattr(builtins, name) else value
     return arrays.stand_in(value)
 
 
@@ -127,7 +129,7 @@ def _uses_of(names: frozenset[str]) -> Rule:
             if each.opname != "LOAD_GLOBAL":
                 continue
             if each.argval in names:
-                is_wanted = is_called(instructions, index) if each.argval in _STAND_INS else is_attribute(after)
+                is_wanted = is_called(instructions, index) if each.argval in _BUILTINS else is_attribute(after)
             else:
                 is_wanted = f"{each.argval}." in names and is_attribute(after) and after.argval in arrays.FROM_ARRAYS
             if is_wanted:
@@ -143,9 +145,10 @@ class _Installed(threading.local):
 _installed = _Installed()
 
 
-def stand_in_rule(namespace: dict[str, Any]) -> Rule | None:
+def stand_in_rule(namespace: dict[str, Any], *, has_readings: bool) -> Rule | None:
     """Where the functions that have these globals need hooks for the stand-ins that are installed."""
-    return _uses_of(names) if (names := _installed.names.get(id(namespace))) else None
+    names = _installed.names.get(id(namespace), frozenset()) | (_BUILTINS if has_readings else frozenset())
+    return _uses_of(names) if names else None
 
 
 class StandIns:

@@ -122,6 +122,12 @@ def explained(paths: dict[nn.Module, str]) -> Iterator[None]:
                 hint="use torch.where, torch.cond or a mask, or state a fact about such a size with torch._check; "
                 f"or {_COMPILE}, which runs such a line in Python",
             ) from None
+        if "is mutated in the forward" in said:
+            raise ExportError(
+                "each call would change a tensor that the model's code holds outside its buffers",
+                where=where,
+                hint="pass the state in as an argument and return the new one, or move the update out of forward",
+            ) from None
         if operator and re.search(r"fake impl|Meta kernel|'Meta' backend|data pointer|not allocated", str(error)):
             raise ExportError(
                 f"the operator {operator[1]} is unknown to recexport, and has no fake kernel to trace with",

@@ -65,11 +65,14 @@ class Interception(TorchFunctionMode):
         """
         super().__init__()
         self.function: str | None = None
+        self.count = 0  # of the calls so far
+        self.failed: set[int] = set()  # those that raised, by that count
         self._on_squeeze, self._on_slice = on_squeeze, on_slice
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # a branch of torch.cond
             return func(*args, **(kwargs or {}))
+        self.count += 1
         with unwatched():
             return self._call(func, args, kwargs)
 
@@ -97,6 +100,9 @@ class Interception(TorchFunctionMode):
                 if hint_of(size) == 1 and not isinstance(length := expression_of(size), int):
                     self._on_slice(length)
             return result
+        except Exception:
+            self.failed.add(self.count)
+            raise
         finally:
             self.function = None
 

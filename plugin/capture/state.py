@@ -58,6 +58,10 @@ def _holds_a_tensor(held: object, depth: int = 4) -> bool:
     return any(_holds_a_tensor(each, depth - 1) for each in (inside.values() if isinstance(inside, dict) else inside))
 
 
+def _is_number(held: object) -> bool:
+    return issubclass(type(held), int | float) and type(held) is not bool
+
+
 class Count(NamedTuple):
     """A number that a call has moved by `step`."""
 
@@ -282,7 +286,7 @@ class Attributes:
         """Whether a container outside the model has only gained plain entries, which are no counts."""
         if id(place.holder) not in self._logs or not isinstance(place, places.Container):
             return False
-        is_count = isinstance(place.holder, dict) and any(type(place.holder.get(key)) is int for key in keys)
+        is_count = isinstance(place.holder, dict) and any(_is_number(place.holder.get(key)) for key in keys)
         return place.before().keys().isdisjoint(keys) and not is_count and not self._gained_a_tensor(place, keys)
 
     def restore(self) -> None:

@@ -123,8 +123,12 @@ class Trace:
 
     @contextlib.contextmanager
     def _listening(self, fake: Tensor) -> Iterator[None]:
+        made: list[tuple[int, Guard]] = []  # during a call of torch's, with its number
+
         def here(condition: sympy.Basic) -> Guard:
-            return guard_here(condition, calls.function, self._paths)
+            guard = guard_here(condition, calls.function, self._paths)
+            made.extend([(calls.count, guard)] if calls.function else [])
+            return guard
 
         def on_squeeze(condition: sympy.Basic) -> None:
             (guard := here(condition)).kind = Kind.SQUEEZE
@@ -146,6 +150,9 @@ class Trace:
         calls = Interception(on_squeeze, on_slice)
         with on_each_guard(fake, lambda found: self._record(here(found))), on_unknown_claim(fake, answer), calls:
             yield
+        for call, guard in made:
+            if call in calls.failed:  # the model caught the error, so at other sizes it goes another way
+                guard.kind = Kind.BRANCH
 
     def run(self, function: Function, like: Sequence[Tensor], weights: Sequence[Tensor] = ()) -> "Trace":
         """Trace `function` on tensors of the types of `like`, and put back the state that it changes."""

@@ -92,16 +92,23 @@ def is_called(instructions: Instructions, index: int) -> bool:
     return False
 
 
-def statement_at(frame: FrameType) -> Instructions:
-    """The instructions around the frame's current one, up to the next that stores, jumps or drops a value."""
-    statement: list[Instruction] = []
-    for each in instructions_of(frame.f_code):
+def statements(instructions: Iterable[Instruction]) -> Iterator[Instructions]:
+    """Runs of instructions, each up to the next that stores, jumps or drops a value."""
+    statement = []
+    for each in instructions:
         statement.append(each)
-        if each.opcode in _JUMPS or each.opname.startswith(("POP_TOP", "STORE", "RETURN", "RAISE")):
-            if each.offset >= frame.f_lasti:
-                break
+        if each.opcode in _JUMPS or each.opname.startswith(("POP_TOP", "STORE", "RETURN", "RAISE", "RERAISE")):
+            yield statement
             statement = []
-    return statement
+    yield from [statement] if statement else []
+
+
+def statement_at(frame: FrameType) -> Instructions:
+    return next(each for each in statements(instructions_of(frame.f_code)) if each[-1].offset >= frame.f_lasti)
+
+
+def is_conditional_jump(instruction: Instruction) -> bool:
+    return instruction.opname.startswith("POP_JUMP") and instruction.argval > instruction.offset
 
 
 def _hooked(instruction: Instruction, hook: Hook) -> list[Instruction]:

@@ -20,26 +20,37 @@ class _Formula(NamedTuple):
     count: Count
     function: Callable[[Any], Any]
     numbers: tuple[Any, ...]  # that it uses
-    tests: dict[object, "_Test"]  # that any counter has been put to, by their instructions
+    path: list["_Test"]  # the tests of that counter in this call, so far
 
     def then(self, operation: Callable[[Any, Any], Any], number: Any) -> "_Formula":
         return self._replace(function=lambda n: operation(self.function(n), number), numbers=(*self.numbers, number))
 
+    def tested(self, outcome: bool) -> bool:
+        frame = sys._getframe(2)
+        self.path.append(_Test((frame.f_code, frame.f_lasti, self.numbers), self, outcome))
+        return outcome
+
 
 class _Test(NamedTuple):
+    site: object
     formula: _Formula
-    outcomes: set[bool]
+    outcome: bool
 
-    def count_for_the_other_outcome(self) -> Any:
-        count, numbers = self.formula.count, self.formula.numbers
-        pairs = itertools.permutations(numbers, 2)
-        marks = [*numbers, *(operation(*pair) for pair in pairs for operation in (operator.mul, operator.sub))]
-        near = [mark + shift * count.step for mark in marks for shift in (-2, -1, 0, 1)]
-        for number in (*(count.value + calls * count.step for calls in range(_NEXT)), *near):
-            is_to_come = (number - count.value) * count.step >= 0
-            if is_to_come and bool(self.formula.function(number)) not in self.outcomes:
-                return number
-        return None
+    def agrees_at(self, number: Any) -> bool:
+        return bool(self.formula.function(number)) == self.outcome
+
+
+def _count_that_turns(tests: list[_Test]) -> Any:
+    """A count that is still to come, at which the last of these tests has its other outcome and the rest do not."""
+    count, numbers = tests[-1].formula.count, {number for test in tests for number in test.formula.numbers}
+    pairs = itertools.permutations(tests[-1].formula.numbers, 2)
+    marks = [*numbers, *(operation(*pair) for pair in pairs for operation in (operator.mul, operator.sub))]
+    near = [mark + shift * count.step for mark in marks for shift in (-2, -1, 0, 1)]
+    for number in (*(count.value + calls * count.step for calls in range(_NEXT)), *near):
+        is_to_come = (number - count.value) * count.step >= 0
+        if is_to_come and not tests[-1].agrees_at(number) and all(test.agrees_at(number) for test in tests[:-1]):
+            return number
+    return None
 
 
 class _Followed:
@@ -49,7 +60,7 @@ class _Followed:
     plain: Any
 
     def __bool__(self) -> bool:
-        return _tested(self.formula, bool(self.plain))
+        return self.formula.tested(bool(self.plain))
 
     def __hash__(self) -> int:
         return hash(self.plain)
@@ -69,14 +80,6 @@ def _followed(number: Any, formula: _Formula) -> _Followed:
     return result
 
 
-def _tested(formula: _Formula, outcome: bool) -> bool:
-    frame = sys._getframe(2)
-    formula.tests.setdefault((frame.f_code, frame.f_lasti, formula.numbers[-1:]), _Test(formula, set())).outcomes.add(
-        outcome
-    )
-    return outcome
-
-
 def _follow(name: str, operation: Callable[[Any, Any], Any]) -> None:
     def method(self: _Followed, other: Any) -> Any:
         other = other.plain if isinstance(other, _Followed) else other
@@ -84,7 +87,7 @@ def _follow(name: str, operation: Callable[[Any, Any], Any]) -> None:
         if type(other) not in (int, float):
             return result
         formula = self.formula.then(operation, other)
-        return _tested(formula, result) if type(result) is bool else _followed(result, formula)
+        return formula.tested(result) if type(result) is bool else _followed(result, formula)
 
     setattr(_Followed, f"__{name}__", method)
 
@@ -97,22 +100,26 @@ for _name in ("add", "sub", "mul"):
 
 def later_counts(counts: list[Count]) -> Iterator[None]:
     """Set the counters as a later call would find them, and yield for that call to be made."""
-    tests: dict[object, _Test] = {}
+    paths: list[list[_Test]] = []
+    tried: set[tuple[object, bool]] = set()
 
     def set_to(count: Count, number: Any) -> None:
-        count.set(_followed(type(count.value)(number), _Formula(count, lambda n: n, (), tests)))
+        paths.append([])
+        count.set(_followed(type(count.value)(number), _Formula(count, lambda n: n, (), paths[-1])))
+
+    def untried() -> Iterator[tuple[Count, Any]]:
+        for path in paths:
+            for at, test in enumerate(list(path)):
+                tried.update((each.site, each.outcome) for own in paths for each in own)
+                wanted = test.site, not test.outcome
+                if wanted not in tried and (number := _count_that_turns(path[: at + 1])) is not None:
+                    tried.add(wanted)
+                    yield test.formula.count, number
 
     for offset in (-1, 0) if counts else ():
         for count in counts:
             set_to(count, (_LATE + offset) * (1 if count.step > 0 else -1))
         yield
-    tried: set[object] = set()
-    while len(tried) < _MOST_CALLS:
-        waiting = [key for key, test in tests.items() if len(test.outcomes) == 1 and key not in tried]
-        numbers = ((key, tests[key].count_for_the_other_outcome()) for key in waiting)
-        key, number = next(((key, number) for key, number in numbers if number is not None), (None, None))
-        if number is None:
-            return
-        tried.add(key)
-        set_to(tests[key].formula.count, number)
+    for count, number in itertools.islice(untried(), _MOST_CALLS):
+        set_to(count, number)
         yield

@@ -1,16 +1,25 @@
 """Errors that the model catches while it is traced. Its handler belongs in the program only if eager runs it too."""
 
+import ast
+import functools
+import linecache
 import re
+import sys
 import traceback
-from typing import NamedTuple
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
 
 from recexport.capture.diagnosis import is_limit_of_tracing
 from recexport.capture.python.bytecode import instructions_of
 from recexport.capture.python.frames import Owner, Stack, owner_of, package_of
+from recexport.capture.substitution import substitutes_in_export
 from recexport.ops.errors import ExportError
 
 _TRACED_VALUE = re.compile(r"Sym(Int|Float|Bool)|Fake|Listed|Pieces|Reading|ndarray|\b(s|u|zu?f)\d+\b")
-_PYTHONS_OWN = (LookupError, AttributeError, ImportError, NameError, OSError)
+_PYTHONS_OWN = (LookupError, AttributeError, ImportError, NameError, OSError, ZeroDivisionError)
 
 
 class Caught(NamedTuple):
@@ -56,3 +65,37 @@ class Caught(NamedTuple):
         )
         error.__context__ = self.error
         return error
+
+
+@functools.lru_cache(maxsize=64)
+def handled_lines(source: str) -> frozenset[int]:
+    """Those inside a `try` that has a handler which does not end by raising."""
+    try:
+        tries = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Try)]
+    except SyntaxError:
+        return frozenset()
+    bodies = [node.body for node in tries if not all(isinstance(each.body[-1], ast.Raise) for each in node.handlers)]
+    return frozenset(line for body in bodies for line in range(body[0].lineno, (body[-1].end_lineno or 0) + 1))
+
+
+def _may_catch_a_division_by_zero(frame: FrameType) -> bool:
+    if owner_of(file := frame.f_code.co_filename) is not Owner.USER:
+        return False
+    is_named = not {"ZeroDivisionError", "ArithmeticError"}.isdisjoint(frame.f_code.co_names)
+    return is_named or frame.f_lineno in handled_lines("".join(linecache.getlines(file, frame.f_globals)))
+
+
+def divide(usual: Callable[[Any, Any], Any], is_reflected: bool, number: Any, other: Any) -> Any:
+    """A symbolic number does not ask whether its divisor is 0, which decides whether eager runs a handler."""
+    divisor = number if is_reflected else other
+    is_symbolic = isinstance(divisor, torch.SymInt | torch.SymFloat)
+    if is_symbolic and _may_catch_a_division_by_zero(sys._getframe(2)) and divisor == 0:
+        raise ZeroDivisionError("division by zero")
+    return usual(number, other)
+
+
+for _kind in (torch.SymInt, torch.SymFloat):
+    for _name in ("truediv", "floordiv", "mod"):
+        for _side in ("", "r"):
+            if _usual := getattr(_kind, _method := f"__{_side}{_name}__", None):
+                substitutes_in_export(_kind, _method)(functools.partial(divide, _usual, bool(_side)))

@@ -21,7 +21,14 @@ import numpy
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from recexport.capture.python.bytecode import is_attribute, statement_at
+from recexport.capture.python.bytecode import (
+    Instructions,
+    instructions_of,
+    is_attribute,
+    is_conditional_jump,
+    statement_at,
+    statements,
+)
 from recexport.capture.python.frames import Owner, acting_for
 from recexport.ops.errors import ExportError
 
@@ -89,16 +96,25 @@ class Origin(NamedTuple):
         )
 
 
-def _is_logging(frame: FrameType) -> bool:
-    """Whether `frame` works for a logger, or is in a statement that calls one and drops the result."""
-    frame, owner = acting_for(frame)
-    if owner is not Owner.USER:
-        return owner is Owner.LOGGER
-    statement = statement_at(frame)
+def _logs(statement: Instructions) -> bool:
     return statement[-1].opname == "POP_TOP" and any(
         (is_attribute(each) or each.opname == "LOAD_GLOBAL") and each.argval in _LOGGING and not is_attribute(after)
         for each, after in itertools.pairwise(statement)
     )
+
+
+def _is_logging(frame: FrameType) -> bool:
+    """Whether `frame` works for a logger, calls one and drops the result, or decides only whether to do so."""
+    frame, owner = acting_for(frame)
+    if owner is not Owner.USER:
+        return owner is Owner.LOGGER
+    statement = statement_at(frame)
+    if not is_conditional_jump(jump := statement[-1]):
+        return _logs(statement)
+    skipped = list(
+        statements(each for each in instructions_of(frame.f_code) if jump.offset < each.offset < jump.argval)
+    )
+    return bool(skipped) and all(map(_logs, skipped))
 
 
 class Reading:
@@ -137,6 +153,16 @@ def marked(value: Any, origin: Origin) -> Any:
         origin.report(origin)
         return value
     return value if type(value) is Reading else Reading(value, origin)
+
+
+def following(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, whose result is a reading if an argument is."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        reading = next((each for each in args if type(each) is Reading), None)
+        return function(*args, **kwargs) if reading is None else reading.derived(function, *args, **kwargs)
+
+    return call
 
 
 def _derives(name: str, function: Callable[..., Any]) -> None:

@@ -251,7 +251,11 @@ class Watch:
 
     def _rules(self, code: CodeType, namespace: dict[str, Any]) -> list[Rule]:
         is_reading = not self._reading.isdisjoint(map(_place_of, nested(code)))
-        rules = stand_in_rule(namespace), may_test_types(code) and type_tests, is_reading and _calls
+        rules = (
+            stand_in_rule(namespace, has_readings=is_reading),
+            may_test_types(code) and type_tests,
+            is_reading and _calls,
+        )
         return [rule for rule in rules if rule]
 
     def _add_hooks(self, run: _Run, attributes: Attributes, known: Collection[FunctionType]) -> None:

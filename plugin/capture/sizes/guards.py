@@ -15,12 +15,14 @@ import torch
 from torch import nn
 
 from recexport.capture.diagnosis import Code, locate, users_frame
+from recexport.capture.python.handlers import divide, handled_lines
 from recexport.capture.python.types import as_in_eager
 from recexport.ir.source import is_machinery
 
 # Methods of a tensor that give Python one of its values, or one for each row.
 _READS = ("__bool__", "is_nonzero", "equal", "allclose", "__contains__")
 _CONVERSIONS = ("__int__", "__index__", "__float__", "__iter__", "unbind", "tolist")
+_ASKING_FOR_THE_MODEL = (as_in_eager.__code__, divide.__code__)
 
 
 class Kind(enum.Enum):
@@ -41,10 +43,6 @@ class Guard:
     code: Code | None  # the model's, there
 
 
-def _ends_by_raising(block: ast.If | ast.ExceptHandler) -> bool:
-    return isinstance(block.body[-1], ast.Raise)
-
-
 @functools.lru_cache(maxsize=64)
 def _checks_in(source: str) -> list[tuple[ast.expr, bool]]:
     """The test of each `assert` and each `if ...: raise`, and the value for which it does not raise."""
@@ -52,11 +50,9 @@ def _checks_in(source: str) -> list[tuple[ast.expr, bool]]:
         nodes = list(ast.walk(ast.parse(source)))
     except SyntaxError:
         return []
-    # One whose error the model handles is a branch.
-    tries = [node for node in nodes if isinstance(node, ast.Try) and not all(map(_ends_by_raising, node.handlers))]
-    handled = {inner for node in tries for statement in node.body for inner in ast.walk(statement)}
-    nodes = [node for node in nodes if node not in handled]
-    raising = [node for node in nodes if isinstance(node, ast.If) and _ends_by_raising(node)]
+    handled = handled_lines(source)  # a check whose error the model catches is a branch
+    nodes = [node for node in nodes if getattr(node, "lineno", None) not in handled]
+    raising = [node for node in nodes if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise)]
     return [(node.test, True) for node in nodes if isinstance(node, ast.Assert)] + [(n.test, False) for n in raising]
 
 
@@ -102,8 +98,8 @@ def _question(function: str | None) -> tuple[FrameType | None, str | None]:
     if function in (*_READS, *_CONVERSIONS):
         return users_frame(frames), function
     asker, method = _asker(frames)
-    if asker is not None and asker.f_code is as_in_eager.__code__:
-        return asker.f_back, method
+    if asker is not None and asker.f_code in _ASKING_FOR_THE_MODEL:
+        return users_frame(frames), method
     if asker is not None and asker.f_code is torch._assert.__code__:
         return next((frame for frame in frames if not is_machinery(frame.f_code.co_filename)), None), "_check"
     if asker is not None and asker.f_globals.get("__name__", "").startswith("numpy."):
