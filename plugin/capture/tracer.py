@@ -151,7 +151,8 @@ class Trace:
         with on_each_guard(fake, lambda found: self._record(here(found))), on_unknown_claim(fake, answer), calls:
             yield
         for call, guard in made:
-            if call in calls.failed:  # the model caught the error, so at other sizes it goes another way
+            # The model caught the error, so at other sizes it goes another way.
+            if call in calls.failed and guard.kind is Kind.OPERATOR:
                 guard.kind = Kind.BRANCH
 
     def run(self, function: Function, like: Sequence[Tensor], weights: Sequence[Tensor] = ()) -> "Trace":

@@ -54,6 +54,18 @@ def _source(node: fx.Node) -> fx.Node:
     return node
 
 
+def _listing(owner: torch.nn.Module, attribute: fx.Node) -> object:
+    """A subgraph's calls, with its nodes by number, since each trace names them in its own way."""
+    module = getattr(owner, str(attribute.target))
+    numbers = {node: f"%{at}" for at, node in enumerate(module.graph.nodes)}
+    return [
+        _listing(module, node)
+        if node.op == "get_attr"
+        else (node.op == "placeholder" or node.target, repr(fx.node.map_arg((node.args, node.kwargs), numbers.get)))
+        for node in numbers
+    ]
+
+
 class Comparison:
     """Two graphs with the same inputs. Elements are compared in row-major order, whatever the shapes that hold them."""
 
@@ -89,10 +101,8 @@ class Comparison:
             )
             return [] if is_same else None
         if one.op == two.op == "get_attr":
-            codes = (
-                getattr(graph.module, str(node.target)).code for graph, node in ((self._ours, one), (self._theirs, two))
-            )
-            return [] if len(set(codes)) == 1 else None
+            is_same = _listing(self._ours.module, one) == _listing(self._theirs.module, two)
+            return [] if is_same else None
         if (pairs := paired_arguments(one, two)) is None:
             return None
         nodes = []

@@ -39,12 +39,14 @@ class Caught(NamedTuple):
         said, is_installed = str(self.error), package_of(self.event[1]) is not None
         if is_installed and isinstance(self.error, TypeError) and "unhashable" in said:
             return True  # as einops does, a library passes over its cache for a size that varies
+        if self._is_raised_by_the_model():
+            return True
         if is_limit_of_tracing(self.error):
             return False
         frames = [frame for frame, _ in traceback.walk_tb(self.error.__traceback__)]
         if _TRACED_VALUE.search(said) or any(frame.f_code.co_name == "__torch_function__" for frame in frames):
             return None
-        return True if isinstance(self.error, _PYTHONS_OWN) or self._is_raised_by_the_model() else None
+        return True if isinstance(self.error, _PYTHONS_OWN) else None
 
     def _is_raised_by_the_model(self) -> bool:
         last = self.error.__traceback__

@@ -93,7 +93,33 @@ def converts_inside_a_try(self, x):
         return x
 
 
-@pytest.mark.parametrize("function", [takes_eagers_handlers, converts_inside_a_try])
+def divides_by_a_size(self, x):
+    try:
+        return x * (1 / (x.size(0) - 1))
+    except ZeroDivisionError:
+        return x
+
+
+def wants_one_sample(self, x):
+    try:
+        return x * x[:, 0].item()
+    except RuntimeError:
+        return x
+
+
+def asserts_inside_a_try(self, x):
+    try:
+        assert x.size(0) > 1
+    except AssertionError:
+        return x
+    return x - x.mean(0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [takes_eagers_handlers, converts_inside_a_try, divides_by_a_size, wants_one_sample, asserts_inside_a_try],
+)
 def test_eagers_path_through_a_try_exports(function):
-    model, x = Forward(function), randn(5, 3)
-    assert_same(recexport.export(model, (randn(2, 3),))(x), model(x))
+    program = recexport.export(model := Forward(function), (randn(2, 3),))
+    for x in (randn(1, 3), randn(5, 3)):
+        assert_same(program(x), model(x))

@@ -78,6 +78,9 @@ def times_itself(self, x):
     with timed(self):
         x = x * 0 if self.training and chance < 0.1 else x.relu()
     logging.getLogger(__name__).warning("request %s took %.1f ms", uuid.uuid4(), (time.time() - start) * 1000)
+    self.milliseconds = max(1, int((time.time() - start) * 1000))
+    if time.time() - start > 60:
+        logging.warning("slow")
     print(f"{datetime.datetime.now():%H:%M}: {int(time.time() - start)} s")
     return x
 
