@@ -282,7 +282,7 @@ class ColumnReader:
             kept = [name for name in column.names if claims[name] == 1 or name in own]
             column.names = sorted(kept, key=lambda name: claims[name] > 1)
         read = {*self.column_names(), *(port["name"] for port in schema["inputs"])}
-        self.fixed = FixedColumns(schema, read.__contains__)
+        self.fixed = FixedColumns(schema, read)
         for jagged in self._arguments:
             if isinstance(jagged, _Jagged):
                 for role, names in jagged.lacking.items():

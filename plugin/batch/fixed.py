@@ -112,10 +112,10 @@ def _fixed(tree: Fields, path: list[str]) -> Iterator[tuple[list[str], Any]]:
 
 
 class FixedColumns:
-    """`is_read` tells the columns that an input takes, which are never these."""
+    """A column that an input may `read` is never one of these."""
 
-    def __init__(self, schema: Fields, is_read: Callable[[str], bool]) -> None:
-        self._is_read, self._checks = is_read, dict[str, _Argument | _Field]()
+    def __init__(self, schema: Fields, read: set[str]) -> None:
+        self._read, self._checks = read, dict[str, _Argument | _Field]()
         self._absent: dict[str, _Argument] = {}  # by the start of the columns that a container there would have
         arguments = schema["arguments"]
         # An older file knows the arguments that the example left out only by name.
@@ -131,7 +131,7 @@ class FixedColumns:
 
     def _add(self, names: Sequence[str], check: _Argument | _Field) -> None:
         for name in names:
-            if not self._is_read(name):
+            if name not in self._read:
                 self._checks.setdefault(name, check)
 
     def add_field(self, names: Sequence[str], where: str, role: str) -> None:
@@ -139,9 +139,9 @@ class FixedColumns:
         self._add(names, _Field(where, role))
 
     def _check_of(self, name: object) -> _Argument | _Field | None:
-        if not isinstance(name, str):
+        if name in self._read or not isinstance(name, str):
             return None
-        if name in self._checks or not name.startswith(self._starts) or self._is_read(name):
+        if name in self._checks or not name.startswith(self._starts):
             return self._checks.get(name)
         return next(argument for start, argument in self._absent.items() if name.startswith(start))
 
@@ -150,7 +150,8 @@ class FixedColumns:
 
     def check(self, names: Collection[Any], column_of: Callable[[str], Any]) -> None:
         """Raise if one of these columns holds something that export did not fix."""
-        if self._starts or not self._checks.keys().isdisjoint(names):
-            for name in names:
-                if (check := self._check_of(name)) is not None:
-                    check.check(name, column_of(name))
+        if self._read.issuperset(names) or (not self._starts and self._checks.keys().isdisjoint(names)):
+            return
+        for name in names:
+            if (check := self._check_of(name)) is not None:
+                check.check(name, column_of(name))

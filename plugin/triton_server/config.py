@@ -40,7 +40,8 @@ def _quoted_interface(schema: Fields) -> str:
 
 def interface_in(config: str) -> Fields | None:
     """As a config records it, however an editor or protobuf's own printer has laid it out."""
-    found = re.search(r"""["']interface["'].*?string_value\s*:\s*((["'])(?:\\.|(?!\2).)*\2)""", config, re.DOTALL)
+    quoted = r"""((["'])(?:\\.|(?!\2).)*\2)"""
+    found = re.search(rf"""\bkey\s*:\s*["']interface["'].*?string_value\s*:\s*{quoted}""", config, re.DOTALL)
     return json.loads(ast.literal_eval(found[1])) if found else None
 
 
