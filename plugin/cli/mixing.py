@@ -5,7 +5,7 @@ cannot put one row into another's answer. A find shows that the rows were not me
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -16,23 +16,26 @@ from recexport.cli.rows import Chunk, joined, listed
 from recexport.ops.errors import InputError
 
 _TOLERANCE, _NARROW_TOLERANCE = 1e-4, 0.05  # for kernels that round differently in another batch
+_LEAST_SIZE = 0.01  # a result near 0 has the rounding errors of the larger terms that cancel in it
+_SAMPLED = 1024  # elements of each row
 _ROUNDED_APART = 1 / 16  # the share of rows in which rounding may tip a choice, such as an argmax
 
 
-def _differs(first: np.ndarray, second: np.ndarray, tolerance: float) -> bool:
-    if first.shape != second.shape or first.tobytes() == second.tobytes():  # padded to another length, or the same
-        return False
-    if first.dtype.kind not in "fc":
-        return not np.array_equal(first, second)
-    sizes = np.abs(first[np.isfinite(first)]).astype(np.float64)
-    typical = sizes.mean() if sizes.size else 0.0
-    return not np.allclose(second, first, tolerance, tolerance * typical, equal_nan=True)
+def _is_empty(bag: object) -> bool:
+    return bag == [] or is_null(bag)
+
+
+def _typical_size(arrays: Iterable[np.ndarray]) -> float:
+    """A median, which a mask's -1e9 does not sway."""
+    sizes = np.abs(np.concatenate([array.reshape(-1)[:_SAMPLED] for array in arrays])).astype(np.float64)
+    return float(np.median(finite)) if (finite := sizes[np.isfinite(sizes)]).size else 0.0
 
 
 class MixingCheck:
     def __init__(self, model: Model) -> None:
         self._model, self._tolerance = model, _NARROW_TOLERANCE if model.has_narrow_floats() else _TOLERANCE
         self._first: Chunk | None = None  # the file's first row, which joins each chunk
+        self._sizes: dict[str, float] = {}  # of each output's elements, in the first chunk
         self._draws = False
 
     @contextlib.contextmanager
@@ -57,22 +60,49 @@ class MixingCheck:
             return []
         return [{name: array[at + 1 : at + 2] for name, array in results.items()} for at in range(len(rows))]
 
+    def _differs(self, name: str, first: np.ndarray, second: np.ndarray) -> bool:
+        if first.shape != second.shape:  # padded to another length
+            return False
+        if first.tobytes() == second.tobytes():
+            return False
+        slack = self._tolerance * max(self._sizes.get(name) or _typical_size([first]), _LEAST_SIZE)
+        return first.dtype.kind not in "fc" or not np.allclose(second, first, self._tolerance, slack, equal_nan=True)
+
     def _changed(self, before: Sequence[Arrays], after: Sequence[Arrays]) -> list[int]:
         """The rows whose results differ."""
         return [
             at
             for at, (first, second) in enumerate(zip(before, after))
-            if any(_differs(first[name], second[name], self._tolerance) for name in first)
+            if any(self._differs(name, first[name], second[name]) for name in first)
         ]
 
     def _share_an_empty_bag(self, chunk: Chunk, rows: Sequence[int]) -> bool:
         """Whether these rows lack a feature that others have. Such a row may read padding, and alone it has none."""
         for name, cells in chunk.columns.items():
             if self._model.columns.get(name):
-                is_empty = [cell == [] or is_null(cell) for cell in listed(cells)]
+                is_empty = list(map(_is_empty, listed(cells)))
                 if all(is_empty[at] for at in rows) and not all(is_empty):
                     return True
         return False
+
+    def _with_padding(self, row: Chunk) -> Arrays | None:
+        """The results of a row whose empty bags cannot be padded to the longest, since that would be 0.
+
+        Another row must give the length. Two are made up, of other ids and lengths, and both must give one answer.
+        """
+        bags = [name for name in row.columns if self._model.columns.get(name)]
+        empty, found = [name for name in bags if _is_empty(listed(row.columns[name])[0])], []
+        for number in (0, 1) if empty else ():
+            companion = row.filled(self._model.columns, number)
+            companion.columns |= {name: [[number] * (number + 1)] for name in empty}
+            found += self._trial(row, companion)
+        if len(found) < 2 or any(found[0][name].shape != found[1][name].shape for name in found[0]):
+            return None
+        return None if self._changed(found[:1], found[1:]) else found[0]
+
+    def one_by_one(self, chunk: Chunk) -> list[Arrays]:
+        """Each row's results, which no other row of the file has had a part in."""
+        return self._model.one_by_one(chunk, self._with_padding)
 
     def _first_row_changes(self, row: Chunk, alone: Arrays) -> bool:
         """Companions of the row's own shape tell even where the file's rows are all alike, or cannot share a call."""
@@ -84,8 +114,11 @@ class MixingCheck:
         """A row of the chunk whose results beside other rows are not those that it has `alone`."""
         if self._first is None:
             self._first = chunk.take([0])
+            self._sizes = {name: _typical_size(results[name] for results in alone) for name in alone[0]}
             if self._first_row_changes(self._first, alone[0]):
                 return 0
         room = len(chunk) if self._model.most is None else min(len(chunk), self._model.most - 1)
         rows = [] if self._draws else self._changed(alone, self._trial(chunk.take(range(room)), self._first))
-        return rows[0] if len(rows) > _ROUNDED_APART * room and not self._share_an_empty_bag(chunk, rows) else None
+        if len(rows) <= _ROUNDED_APART * room or self._share_an_empty_bag(joined([chunk, self._first]), rows):
+            return None
+        return rows[0]

@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -84,16 +84,13 @@ class Model:
     def read(self, chunk: Chunk) -> list[np.ndarray]:
         return self.reader(self._request(chunk))
 
-    def _run(self, chunk: Chunk, requests: Sequence[Arrays]) -> list[Arrays]:
-        """The results of these flat requests, which hold the chunk's rows."""
-        try:
-            return list(map(self.program.predict, requests))
-        except InputError as error:
-            raise self.reader.located(self._request(chunk), error) from None
-
     def __call__(self, chunk: Chunk, flat: Sequence[np.ndarray] | None = None) -> Arrays:
         """One call, of just these rows. `flat` is what `read` gave for them."""
-        return self._run(chunk, [dict(zip(self._flat, flat or self.read(chunk)))])[0]
+        request = dict(zip(self._flat, flat or self.read(chunk)))
+        try:
+            return self.program.predict(request)
+        except InputError as error:
+            raise self.reader.located(self._request(chunk), error) from None
 
     def repeating(self, chunk: Chunk) -> Arrays:
         """One call, in which the rows repeat if the program needs more."""
@@ -101,8 +98,16 @@ class Model:
         rows = chunk.take([at % count for at in range(self.fewest)]) if count < self.fewest else chunk
         return {name: array[:count] for name, array in self(rows).items()}
 
-    def one_by_one(self, chunk: Chunk) -> list[Arrays]:
-        """A call for each row."""
-        if self.fewest > 1 or len(chunk) == 1:
-            return [self.repeating(chunk.take([at])) for at in range(len(chunk))]
-        return self._run(chunk, each_sample(self.inputs, dict(zip(self._flat, self.read(chunk))), len(chunk)))
+    def one_by_one(self, chunk: Chunk, rescue: Callable[[Chunk], Arrays | None] = lambda row: None) -> list[Arrays]:
+        """A call for each row. `rescue` may answer for one that the program refuses."""
+        samples = each_sample(self.inputs, dict(zip(self._flat, self.read(chunk))), len(chunk))
+
+        def alone(at: int) -> Arrays:
+            try:
+                return self.program.predict(samples[at]) if self.fewest == 1 else self.repeating(chunk.take([at]))
+            except InputError as error:
+                if (results := rescue(row := chunk.take([at]))) is None:
+                    raise self.reader.located(self._request(row), error) from None
+                return results
+
+        return list(map(alone, range(len(chunk))))

@@ -65,7 +65,7 @@ class Scorer:
         elif self._mixing is None:
             parts = self._in_parts(chunk, self._together)
         else:
-            alone = [results for _, calls in self._in_parts(chunk, self.model.one_by_one) for results in calls]
+            alone = [results for _, calls in self._in_parts(chunk, self._mixing.one_by_one) for results in calls]
             self._refuse_mixing(chunk, self._mixing.changed_row(chunk, alone), self._proof.doubt)
             parts = [(chunk, alone)]
         for rows, results in itertools.chain.from_iterable(itertools.starmap(_stacked, parts)):

@@ -73,7 +73,7 @@ def test_a_model_that_mixes_samples_is_refused(predict, name):
     assert name != "softmax" or "softmax may mix samples Where:" in error
 
 
-@pytest.mark.parametrize(("function", "compiled"), [(torch.sigmoid, False)])
+@pytest.mark.parametrize(("function", "compiled"), [(torch.sigmoid, False), (torch.digamma, True)])
 def test_independence_is_proven_for_a_file_that_needs_torch(predict, function, compiled):
     save(function, compiled=compiled)
     scores, said = predict(rows_of(X))
@@ -117,6 +117,22 @@ def test_a_model_without_a_proof_is_scored_row_by_row(predict, weighted):
     assert "Each row is scored alone" in said
     rows[6]["user"][0] = rows[6]["item"][0] = ROWS
     assert predict(rows)[1].startswith("in.jsonl, line 7, column ")
+
+
+def test_an_empty_history_gets_padding_but_never_another_rows_token(predict):
+    def largest(self, dense, kjt):
+        history = self.sparse(kjt)["item"]
+        return history.to_padded_dense(padding_value=-9.0).amax(1)
+
+    def last(self, dense, kjt):
+        history = self.sparse(kjt)["item"]
+        return history.values()[history.offsets()[1:] - 1]
+
+    rows = jagged_rows()
+    save(model := randomized(Apply(largest, sparse=sequence_collection())), Requests().example())
+    torch.testing.assert_close(predict(rows)[0], model(*bags_of(rows)))
+    save(randomized(Apply(last, sparse=sequence_collection())), Requests().example())
+    assert rows[3]["item"] == [] and predict(rows)[1].startswith("in.jsonl, line 4: ")
 
 
 def test_counts_of_ids_that_agree_only_in_sum_are_refused(predict):
