@@ -42,6 +42,16 @@ def _places(model: nn.Module) -> Iterator[tuple[str, nn.Module, dict[str, Any], 
                     yield f"{path}.{key}".lstrip("."), module, registry, key
 
 
+def _aliases(model: nn.Module) -> Iterator[tuple[Any, Any]]:
+    """Each place outside the registries that holds a tensor, such as TorchRec's `position_weights_dict`."""
+    for _, module in walk(model):
+        attributes = vars(module)
+        others = [held for name, held in attributes.items() if name not in ("_parameters", "_buffers")]
+        for held in (attributes, *(each for each in others if isinstance(each, dict | list))):
+            entries = held.items() if isinstance(held, dict) else enumerate(held)
+            yield from ((held, key) for key, entry in entries if isinstance(entry, Tensor))
+
+
 def held_tensors(model: nn.Module) -> dict[Tensor, str]:
     """The parameters and buffers, and a name for each. A model that is quantized already is refused."""
     for path, module in walk(model):
@@ -135,6 +145,8 @@ def filled(model: nn.Module, weights: Mapping[Tensor, StoredWeight], quantize: Q
     for _, owner, registry, key in _places(model):
         if chosen.get(owner) not in BY_QUANTIZE_DTYPE:
             changes.append((registry, key, read(registry[key], chosen.get(owner, registry[key].dtype))))
+    new = {registry[key]: replacement for registry, key, replacement in changes}
+    changes += [(held, key, new[held[key]]) for held, key in _aliases(model) if held[key] in new]
 
     with contextlib.ExitStack() as undo:
         for registry, key, replacement in changes:

@@ -111,6 +111,17 @@ def test_tied_weights_need_only_one_of_their_names(tmp_path):
     assert sum(weight.shape == (30, DIM) for weight in program.exported_program.state_dict.values()) == len(KEYS)
 
 
+def test_a_parameter_that_a_plain_list_holds_too(tmp_path):
+    def make():
+        model = Apply(lambda self, dense, kjt: dense * self.scales[0], scale=nn.Parameter(torch.randn(WIDTH)))
+        model.scales = [model.scale]
+        return model.eval()
+
+    trained, fresh = make(), make()
+    CASE.check(training.export(fresh, EXAMPLE, checkpoint=saved(trained.state_dict(), tmp_path)), trained)
+    assert fresh.scales[0] is fresh.scale
+
+
 def test_a_table_used_outside_its_lookup_is_not_quantized_silently():
     def forward(self, dense, kjt):
         return self.sparse(kjt)["user"] @ self.sparse.embedding_bags["item_table"].weight.float().T
