@@ -28,13 +28,30 @@ from recexport.capture.substitution import Options
 from recexport.capture.trace import capture
 from recexport.internals import expression_of
 from recexport.ir.graph import ASSERTIONS, Graph
-from recexport.ir.nodes import ancestors, argument, dtype_of, is_call, operand, shape_of, value, weight_name
+from recexport.ir.nodes import (
+    ancestors,
+    argument,
+    dtype_of,
+    is_call,
+    is_tensor,
+    is_view,
+    operand,
+    shape_of,
+    value,
+    weight_name,
+)
 from recexport.ops.errors import ExportError, InputError
 
 aten, ops = torch.ops.aten, torch.ops.recexport
 _BAGS = ("values", "weights", "lengths")
 _CUT_BY_KEY = (ops.sequence_lookup.default, ops.split_by_lengths.default, ops.segment_index.default)
-_IN_REARRANGING = (aten.clamp.default, aten.clone.default)  # the pointwise operators of the containers' methods
+_IN_REARRANGING = (
+    aten.index_select.default,
+    aten.cat.default,
+    aten.clone.default,
+    aten.clamp.default,
+    operator.getitem,
+)
 # The operators that gather, and the argument that says from where.
 _GATHERS = {
     aten.index_select.default: "index",
@@ -72,14 +89,22 @@ def _by_stored_bag(graph: Graph, schema: Schema) -> set[fx.Node]:
     return stored
 
 
+def _computes(node: fx.Node) -> bool:
+    """Whether a node does more than `split`, `permute` or `concat` do. These count integers, and only move floats."""
+    if node.op != "call_function" or is_call(node, *_IN_REARRANGING) or is_view(node):
+        return False
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    is_float = is_tensor(node) and dtype_of(node).is_floating_point
+    return is_pointwise or is_float or is_call(node, ops.to_padded.default)
+
+
 def _only_rearranges(graph: Graph, schema: Schema) -> bool:
     read = {node for result in graph.results for node in ancestors(result)}
     batches = _inputs(graph, schema, *_BAGS, "strides", "inverse")
     others = [node for node in graph.placeholders if node in read - batches]
     if any(weight_name(node) is None or dtype_of(node).is_floating_point for node in others):
         return False
-    pointwise = [node for node in read if torch.Tag.pointwise in getattr(node.target, "tags", ())]
-    return all(is_call(node, *_IN_REARRANGING) for node in pointwise)
+    return not any(map(_computes, read))
 
 
 def _ties_to_other_inputs(graph: Graph, schema: Schema, stored: set[fx.Node], example: list[Tensor]) -> set[bool]:

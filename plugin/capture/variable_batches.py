@@ -20,6 +20,7 @@ from torchrec.modules.mc_embedding_modules import (
     ManagedCollisionEmbeddingCollection,
 )
 
+from recexport.batch.conform import INTEGERS
 from recexport.batch.jagged import Bags, bags_of, keyed
 from recexport.batch.schema import Port
 from recexport.batch.tree import Leaf, describe, rebuild
@@ -88,17 +89,24 @@ def _expanded_argument(_: object, part: Any) -> Any:
     return with_identity_inverse(expand_vbe(part)) if can_expand(part) else part
 
 
+def _may_describe_a_variable_batch(port: Port) -> bool:
+    """The model may build one itself, from plain integers."""
+    return port.role == "strides" or (port.role == "tensor" and port.torch_dtype in INTEGERS)
+
+
 def corrected(model: Callable[..., object], inputs: Sequence[Port], expand_sequences: bool) -> Callable[..., object]:
     """`model`, reading a variable batch as a program with this `expand_sequences` should. It changes only in a call."""
-    if not any(port.role == "strides" for port in inputs):
+    if not expand_sequences and not any(map(_may_describe_a_variable_batch, inputs)):
         return model
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    if all(port.role != "strides" for port in inputs) and not any(isinstance(m, _POOLED + _SEQUENCES) for m in modules):
+        return model
 
     def call(*args: object, **kwargs: object) -> object:
         leaves: list[Leaf] = []
         tree = describe((args, kwargs), leaves, is_argument=True)
         inverse = {key: row for leaf in leaves if leaf.role == "inverse" for key, row in zip(leaf.keys, leaf.tensor)}
-        if expand_sequences:
+        if expand_sequences and inverse:
             args, kwargs = rebuild(tree, (leaf.tensor for leaf in leaves), _expanded_argument)
             inverse = {}
         with contextlib.ExitStack() as undo:

@@ -14,7 +14,7 @@ from torchrec.sparse.jagged_tensor import ComputeKJTToJTDict
 
 import recexport.ops.vbe  # noqa: F401
 from recexport.batch.jagged import Bags, bags_of, fields_of, flat_lengths, gathered, keyed
-from recexport.capture.modules.expanded import compact, expanded_like, index_by_sample
+from recexport.capture.modules.expanded import compact, expanded_like, index_by_sample, refuse_unexpanded
 from recexport.capture.substitution import keeps_views, stock, substitutes
 from recexport.ops.checks import require
 from recexport.ops.segments import constant, ids_per_key, offsets_of
@@ -147,6 +147,7 @@ def _seen_in(kjt: KeyedJaggedTensor, key: int, own: Bags) -> JaggedTensor:
 
 @substitutes(KeyedJaggedTensor, "__getitem__")
 def get_item(self: KeyedJaggedTensor, key: str) -> JaggedTensor:
+    refuse_unexpanded(self)
     bags, index = bags_of(compact(self)), {name: index for index, name in enumerate(self.keys())}[key]
     if keeps_views():
         values, weights = split_ids(bags, ids_per_key(bags.lengths, bags.strides))[index]
@@ -195,16 +196,22 @@ def lengths_by_key(bags: Bags) -> list[Tensor]:
     return split_runs(bags.lengths, bags.strides)
 
 
+def by_key(kjt: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
+    if not kjt.keys():
+        return {}
+    bags = bags_of(compact(kjt))
+    runs = zip(split_ids(bags, ids_per_key(bags.lengths, bags.strides)), lengths_by_key(bags))
+    parts = [_seen_in(kjt, key, Bags(values, weights, rows)) for key, ((values, weights), rows) in enumerate(runs)]
+    return dict(zip(kjt.keys(), parts))
+
+
 @substitutes(KeyedJaggedTensor, "to_dict")
 def to_dict(self: KeyedJaggedTensor, compute_offsets: bool = True) -> dict[str, JaggedTensor]:
-    if not self.keys():
-        return {}
-    bags = bags_of(compact(self))
-    runs = zip(split_ids(bags, ids_per_key(bags.lengths, bags.strides)), lengths_by_key(bags))
-    parts = [_seen_in(self, key, Bags(values, weights, rows)) for key, ((values, weights), rows) in enumerate(runs)]
-    if compute_offsets:
-        parts = [JaggedTensor(part.values(), part.weights_or_none(), lengths(part), offsets(part)) for part in parts]
-    return dict(zip(self.keys(), parts))
+    refuse_unexpanded(self)
+    return {
+        key: JaggedTensor(own.values(), own.weights_or_none(), lengths(own), offsets(own) if compute_offsets else None)
+        for key, own in by_key(self).items()
+    }
 
 
 @substitutes(ComputeKJTToJTDict, "forward")

@@ -12,6 +12,7 @@ from torchrec import KeyedJaggedTensor
 
 from recexport.batch.jagged import Bags, bags_of, fields_of, gathered, keyed
 from recexport.capture.substitution import expands_sequences, keeps_views
+from recexport.ops.errors import ExportError
 from recexport.ops.segments import take
 from recexport.ops.vbe import bags_of_samples
 
@@ -49,6 +50,15 @@ def _expanded(variable: KeyedJaggedTensor) -> KeyedJaggedTensor:
 def as_seen(argument: Any) -> Any:
     """An argument of the model that is being traced. A variable batch is expanded if sequences are."""
     return _expanded(argument) if can_expand(argument) and expands_sequences() else argument
+
+
+def refuse_unexpanded(kjt: KeyedJaggedTensor) -> None:
+    """Before the model reads a key's raw bags. Only `export` can expand a batch, and only one that is an argument."""
+    if expands_sequences() and can_expand(kjt):
+        raise ExportError(
+            "the model reads a key's own bags of a variable batch, beside sequences that have a bag for each sample",
+            hint="read them from recexport.expand_vbe(kjt), or make the batch an argument of recexport.export",
+        )
 
 
 def compact(kjt: KeyedJaggedTensor) -> KeyedJaggedTensor:

@@ -10,6 +10,7 @@ from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection, FusedEmbeddingCollection
 
 from recexport.batch.vbe import expand_vbe
+from recexport.capture.modules.expanded import can_expand
 from recexport.capture.modules.lookups import as_kjt, collection_layout, pooled, pooling_of, runs_as, sequences
 from recexport.capture.substitution import eagerly, expands_sequences, is_exporting, static, stock, substitutes
 from recexport.ops.tables.layout import float_table
@@ -91,7 +92,9 @@ def fused_bags(self: FusedEmbeddingBagCollection, features: KeyedJaggedTensor) -
 
 @substitutes(EmbeddingBagCollection, "forward")
 def bags(self: EmbeddingBagCollection, features: KeyedJaggedTensor) -> KeyedTensor:
-    return _pooled(self, features) if _can_fuse(self) else _stock_bags(self, features)
+    if _can_fuse(self):
+        return _pooled(self, features)
+    return _stock_bags(self, expand_vbe(features) if expands_sequences() and can_expand(features) else features)
 
 
 @substitutes(FusedEmbeddingCollection, "forward")

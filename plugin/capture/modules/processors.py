@@ -8,7 +8,7 @@ from torchrec import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.modules import feature_processor_, fp_embedding_modules, mc_modules
 
 from recexport.batch.jagged import Bags, bags_of, flat_lengths, keyed
-from recexport.capture.modules.containers import cat_for_ids, permute, split, to_dict
+from recexport.capture.modules.containers import by_key, cat_for_ids, permute, split
 from recexport.capture.modules.expanded import compact, expanded_like
 from recexport.capture.substitution import eagerly, is_exporting, static, stock, substitutes
 from recexport.ops.errors import ExportError
@@ -55,7 +55,7 @@ def position_weighted_collection(
     known, kjt = self.position_weights, compact(features)
     weights = [
         _weights_by_position(key, known[key], jagged) if key in known else _ones(jagged)
-        for key, jagged in to_dict(kjt, compute_offsets=False).items()
+        for key, jagged in by_key(kjt).items()
     ]
     return expanded_like(features, _reweighted(kjt, weights))
 
@@ -65,7 +65,7 @@ def apply_processors(features: KeyedJaggedTensor, feature_processors: Mapping[st
     kjt = compact(features)
     weights = [
         feature_processors[key](jagged).weights() if key in feature_processors else _ones(jagged)
-        for key, jagged in to_dict(kjt, compute_offsets=False).items()
+        for key, jagged in by_key(kjt).items()
     ]
     return expanded_like(features, _reweighted(kjt, weights))
 
@@ -82,7 +82,7 @@ def processed_bags(
     if isinstance(processors, feature_processor_.FeatureProcessorsCollection):
         return self._embedding_bag_collection(processors(features))
     kjt = only_keys(compact(features), sorted(self._feature_names))
-    parts = [processors[key](jagged) for key, jagged in to_dict(kjt, compute_offsets=False).items()]
+    parts = [processors[key](jagged) for key, jagged in by_key(kjt).items()]
     values, weights = torch.cat([part.values() for part in parts]), torch.cat([part.weights() for part in parts])
     given = bags_of(kjt)
     bags = Bags(values, weights, torch.cat([part.lengths() for part in parts]), given.strides, given.inverse)

@@ -12,12 +12,14 @@ from torchrec.distributed.types import ParameterSharding
 from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 
+from recexport.batch.vbe import expand_vbe
 from recexport.capture.modules.collisions import remapped_by_shard
-from recexport.capture.modules.containers import to_dict
+from recexport.capture.modules.containers import by_key
+from recexport.capture.modules.expanded import can_expand
 from recexport.capture.modules.lookups import collection_layout, pooled, pooling_of, sequences
 from recexport.capture.modules.tbe.forward import output_dtype
 from recexport.capture.modules.tbe.tables import storage_of, tables_of
-from recexport.capture.substitution import static, substitutes
+from recexport.capture.substitution import expands_sequences, static, substitutes
 from recexport.ops.errors import ExportError
 from recexport.ops.tables.layout import Shard, Table
 
@@ -109,7 +111,7 @@ def sharded_sequences(self: ShardedQuantEmbeddingCollection, features: KeyedJagg
     if collisions is None:
         return result
     if self._need_indices:  # these are the ids as they came
-        given = to_dict(features, compute_offsets=False)
+        given = by_key(expand_vbe(features) if expands_sequences() and can_expand(features) else features)
         result = {
             name: JaggedTensor(rows.values(), given[name].values(), rows.lengths()) for name, rows in result.items()
         }
