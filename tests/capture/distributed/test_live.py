@@ -15,3 +15,4 @@ def test_over_sharding_pooling_weights_and_variable_batches(ranks, tmp_path):
     report = json.loads((tmp_path / "report.json").read_text())
     assert len(report["errors"]) == 48 + 2 * 8
     assert {name: error for name, error in report["errors"].items() if not error < 1e-5} == {}
+    assert report["expands_sequences"]

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from batches import KEYS, Requests, assert_same, kjt_of
-from models import DIM, Apply, Case, bag_collection, pooled, randomized, sequence_collection, table_configs
+from models import DIM, VBE, Apply, Case, bag_collection, pooled, randomized, sequence_collection, table_configs
 from torchrec import EmbeddingBagCollection, KeyedTensor, PoolingType
 from torchrec.modules import mc_modules
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
@@ -147,6 +147,13 @@ def test_position_weights_before_a_row_wise_mean_are_refused(export):
     model = pooled(FeatureProcessedEmbeddingBagCollection(bags, PositionWeightedModuleCollection({"item": 9})))
     with pytest.raises(ExportError, match="before the feature processor"):
         export(model, sharding={"sparse._embedding_bag_collection": {"row_wise": ["item_table"]}})
+
+
+def test_a_variable_batch_that_only_a_sharded_collection_expands(export):
+    model = reading(lambda result, dense: result["item"], sequence_collection())
+    with pytest.raises(ExportError, match="each key's own bags"):
+        export(model, VBE.example())
+    Case(None, VBE, expand=True).check(export(model, VBE.example(), sharding={"sparse": {}}), model)
 
 
 @exhaustive
