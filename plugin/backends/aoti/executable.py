@@ -21,6 +21,7 @@ from recexport.backends.aoti.shims import pack_linears, sum_bags
 from recexport.backends.aoti.source import input_checks
 from recexport.backends.base import Executable, Job, Settings, refuse_int8
 from recexport.backends.devices import aligned
+from recexport.batch.names import quotable
 from recexport.batch.schema import SCHEMA_FILE, Schema, dtype_name
 from recexport.files import archive
 from recexport.ir.graph import Graph
@@ -109,6 +110,10 @@ def _compile(graph: Graph, device: torch.device, schema: Schema | None) -> dict[
     notes = run_passes(graph, [sum_bags, pack_linears])
     unify_sizes(graph)  # Inductor traces again, and any pass may have merged the operands of two reads
     derivation = split_constants(graph)
+    for part in graph.module.modules():  # Inductor pastes each message, which may be the user's, into C++
+        for node in Graph(part, {}).calls(aten._assert_async.msg):  # type: ignore[arg-type]
+            node.update_arg(1, quotable(str(node.args[1])))
+        part.recompile()  # type: ignore[operator]
     module, names = _with_attributes(graph)
     inputs = {node.name: value(node) for node in module.graph.nodes if node.op == "placeholder"}
     if schema is None:
