@@ -17,7 +17,7 @@ from recexport.capture.python import places
 from recexport.capture.python.bytecode import assigned_in, names_in
 from recexport.capture.python.frames import Owner, file_of, owner_of, package_of
 from recexport.capture.python.places import Place
-from recexport.capture.python.readings import NUMPY_GENERATORS, Reading, state_of
+from recexport.capture.python.readings import GENERATORS, Reading, state_of
 
 _MODULES_OWN = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -75,7 +75,7 @@ class Attributes:
 
     def __init__(self, model: object) -> None:
         self.functions: list[types.FunctionType] = []  # the user's, which the model may call
-        self.generators: dict[Any, bytes] = {}  # NumPy's, with their states
+        self.generators: dict[Any, bytes] = {}  # with their states
         self.partials: list[functools.partial[Any]] = []
         self._model = model
         self._included: list[tuple[types.CodeType, dict[str, Any]]] = []
@@ -143,11 +143,11 @@ class Attributes:
             yield name, held.__wrapped__, is_foreign
         elif issubclass(kind, type):
             yield from self._class(held)
-        elif issubclass(kind, NUMPY_GENERATORS):
+        elif issubclass(kind, GENERATORS):
             self.generators[held] = state_of(held)
         elif kind is numpy.ndarray and held.size <= _MOST_SEARCHED and not held.dtype.hasobject:
             self._places.append(places.Array(name, held))
-        elif kind in (types.GeneratorType, itertools.count, itertools.cycle) or kind.__name__.endswith("_iterator"):
+        elif kind in (types.GeneratorType, itertools.cycle) or kind.__name__.endswith("_iterator"):
             self._iterators += [name] * (not is_foreign)
         elif issubclass(kind, tuple) and len(held) <= _MOST_SEARCHED:
             yield from ((f"{name}.{at}", each, is_foreign) for at, each in enumerate(held))

@@ -66,7 +66,7 @@ def in_a_closure():
     [in_a_global, in_its_module, in_a_class, in_a_dict, in_an_array, in_a_closure(), lambda self, x: x * next(TICKETS)],
 )
 def test_a_counter_is_refused(function):
-    with pytest.raises(recexport.ExportError, match=r"(?s)leaves state in .*routes.py:"):
+    with pytest.raises(recexport.ExportError, match=r"(?s)(leaves state in|outlives the call).*\.py:"):
         recexport.export(Forward(function), (randn(2, 3),))
     assert (calls, Shared.calls, COUNTS, STEPS[0]) == (0, 0, {}, 0)
 

@@ -5,6 +5,7 @@ nothing in the function's globals changes, and no source is needed.
 """
 
 import contextlib
+import dataclasses
 import dis
 import functools
 import sys
@@ -20,7 +21,7 @@ Instruction = Any  # of `dis`, or of the assembler
 Instructions = Sequence[Instruction]
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX", "CALL_METHOD")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
-_GENERATOR_STARTS = ("GEN_START", "RETURN_GENERATOR")
+_HOOK_STACK = 4  # more slots than a call of a hook takes
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
@@ -87,7 +88,7 @@ def is_called(instructions: Instructions, index: int) -> bool:
             continue
         resume = each.argval if each.opname == "JUMP_FORWARD" else 0
         depth += dis.stack_effect(each.opcode, each.arg, jump=False)
-        if depth <= 1:
+        if depth < 1 or (depth == 1 and each.opcode not in _JUMPS):
             return depth == 1 and is_call(each)
     return False
 
@@ -111,6 +112,26 @@ def is_conditional_jump(instruction: Instruction) -> bool:
     return instruction.opname.startswith("POP_JUMP") and instruction.argval > instruction.offset
 
 
+def required_truth(frame: FrameType) -> bool | None:
+    """What the frame's current test must give, if the other way leads straight to a `raise` that it does not handle."""
+    instructions = instructions_of(frame.f_code)
+    ahead = [
+        each for each in instructions if each.offset >= frame.f_lasti and each.opname not in ("PRECALL", "TO_BOOL")
+    ]
+    jump = next((each for each in ahead[:2] if each.opname.startswith("POP_JUMP")), None)
+    if jump is None or any(each.opname == "POP_EXCEPT" for each in instructions):
+        return None
+
+    def raises(offset: int) -> bool:
+        rest = (each for each in instructions if each.offset >= offset)
+        ends = (each for each in rest if each.opcode in _JUMPS or each.opname.startswith(("RETURN", "RAISE")))
+        return next(ends).opname == "RAISE_VARARGS"
+
+    if raises(jump.argval) == raises(jump.offset + 1) or not jump.opname.endswith(("TRUE", "FALSE")):
+        return None
+    return jump.opname.endswith("TRUE") != raises(jump.argval)
+
+
 def _hooked(instruction: Instruction, hook: Hook) -> list[Instruction]:
     make, name = assembler.create_instruction, hook.function.__name__
     own = assembler.Instruction(instruction.opcode, instruction.opname, instruction.arg, instruction.argval)
@@ -130,19 +151,26 @@ def _hooked(instruction: Instruction, hook: Hook) -> list[Instruction]:
 
 
 def _assembled(code: CodeType, hooks: list[Hook]) -> CodeType:
-    # A generator starts by dropping a value that the assembler does not count. It is shown a NOP there.
-    first = instructions_of(code)
-    drops = [at + (each.opname != "GEN_START") for at, each in enumerate(first) if each.opname in _GENERATOR_STARTS]
+    instructions, keys = assembler.cleaned_instructions(code, safe=True), assembler.get_code_keys()
+    for hook in sorted(hooks, key=lambda hook: -hook.index):
+        instructions[hook.index : hook.index + 1] = _hooked(instructions[hook.index], hook)
+    for each in instructions:
+        if each.exn_tab_entry:  # a range of its own, since the ends of a longer one may have moved
+            each.exn_tab_entry = dataclasses.replace(each.exn_tab_entry, start=each, end=each)
 
-    def edit(instructions: list[Instruction], options: dict[str, Any]) -> None:
-        for at in drops:
-            assembler.overwrite_instruction(instructions[at], [assembler.create_instruction("NOP")])
-        for hook in sorted(hooks, key=lambda hook: -hook.index):
-            instructions[hook.index : hook.index + 1] = _hooked(instructions[hook.index], hook)
+    def fix_extended_args(instructions: list[Instruction]) -> int:
+        added = assembler.fix_extended_args(instructions)
+        assembler.update_offsets(instructions)
+        return added
 
-    new = assembler.transform_code_object(code, edit, safe=True)[0]
-    start = first[drops[0]].offset + 2 if drops else 0
-    return new.replace(co_code=code.co_code[:start] + new.co_code[start:])
+    # The assembler's own analysis of the stack fails on generators, and its EXTENDED_ARGs are left without offsets.
+    corrections = {
+        "stacksize_analysis": lambda _: code.co_stacksize + _HOOK_STACK,
+        "fix_extended_args": fix_extended_args,
+    }
+    namespace = vars(assembler) | corrections
+    assemble = FunctionType(assembler.clean_and_assemble_instructions.__code__, namespace)
+    return assemble(instructions, keys, {key: getattr(code, key) for key in keys})[1]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -6,19 +6,24 @@ import itertools
 import os
 import sysconfig
 import traceback
+from importlib.util import find_spec
 from types import CodeType, FrameType
 from typing import Any
 
 from recexport.capture.diagnosis import is_root
-from recexport.ir.source import is_library, is_machinery
+from recexport.ir.source import is_machinery
 
-# These read the clock and keep state for their own records, and give neither to their caller.
+# These read the clock and keep state for themselves, and give neither to their caller.
 _LOGGERS = (
     *("logging", "warnings", "_py_warnings", "absl", "loguru", "structlog", "rich", "tqdm", "wandb", "mlflow"),
     *("tensorboard", "tensorboardX", "prometheus_client", "opentelemetry", "statsd", "datadog", "ddtrace"),
     *("sentry_sdk", "IPython", "ipykernel", "_pytest"),
+    *("threading", "queue", "concurrent"),  # for their timeouts
 )
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
+_TORCHREC = tuple(
+    os.path.dirname(str(spec.origin)) + os.sep for spec in map(find_spec, ("torchrec", "fbgemm_gpu")) if spec
+)
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 
 
@@ -45,7 +50,7 @@ def owner_of(file: str) -> Owner:
         return Owner.LOGGER
     if is_standard or package == "numpy":
         return Owner.PYTHON
-    return Owner.TRACER if is_machinery(file) or is_library(file) else Owner.USER
+    return Owner.TRACER if is_machinery(file) or file.startswith(_TORCHREC) else Owner.USER
 
 
 def file_of(code: CodeType, namespace: dict[str, Any]) -> str:

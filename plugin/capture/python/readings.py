@@ -1,4 +1,4 @@
-"""Values from the clock, or from Python's or NumPy's random numbers, which a trace would freeze.
+"""Values from the clock, Python's or NumPy's random numbers or an `itertools.count`, which a trace would freeze.
 
 Each is followed as a `Reading`. The model may compute with one, store it and log it. Any other use is reported.
 """
@@ -32,8 +32,9 @@ from recexport.capture.python.bytecode import (
 from recexport.capture.python.frames import Owner, acting_for
 from recexport.ops.errors import ExportError
 
-CLOCK, RANDOM = "the clock", "Python's or NumPy's random numbers"
-NUMPY_GENERATORS = (numpy.random.Generator, numpy.random.RandomState, numpy.random.BitGenerator)
+CLOCK, RANDOM, COUNT = "the clock", "Python's or NumPy's random numbers", "an itertools.count that outlives the call"
+# A profile function sees no call of these, so their states are compared.
+GENERATORS = (numpy.random.Generator, numpy.random.RandomState, numpy.random.BitGenerator, itertools.count)
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
 # Given a time, these only convert it.
 _CALENDAR = ("localtime", "gmtime", "ctime", "asctime", "strftime")
@@ -48,6 +49,7 @@ _FUNCTIONS = {
 NAMES = {name for _, name in _FUNCTIONS} | _NOW | {"random", "getrandbits"}
 _LOGGING = ("print", "pprint", "debug", "info", "warning", "warn", "error", "critical", "exception")
 _HINTS = {
+    COUNT: "pass the count in as a tensor",
     CLOCK: "pass the time in as a tensor",
     RANDOM: "draw with torch, as torch.rand does, or pass the numbers in as a tensor",
 }
@@ -73,7 +75,8 @@ def is_date(value: object) -> bool:
 
 
 def state_of(generator: Any) -> bytes:
-    """Of one of NumPy's."""
+    if isinstance(generator, itertools.count):
+        return repr(generator).encode()
     if isinstance(generator, numpy.random.RandomState):
         return pickle.dumps(generator.get_state(legacy=False))
     return pickle.dumps(getattr(generator, "bit_generator", generator).state)

@@ -8,6 +8,7 @@ import contextlib
 import cProfile
 import functools
 import gc
+import itertools
 import random
 import sys
 import threading
@@ -24,7 +25,7 @@ from recexport.capture.python import readings
 from recexport.capture.python.bytecode import Hook, Instructions, Rule, hooked, is_call, lacks_hooks, nested
 from recexport.capture.python.frames import Owner, acting_for, file_of, is_importing, owner_of, package_of, stack_at
 from recexport.capture.python.handlers import Caught
-from recexport.capture.python.readings import CLOCK, RANDOM, Origin
+from recexport.capture.python.readings import CLOCK, COUNT, RANDOM, Origin
 from recexport.capture.python.types import classes_as_in_eager, may_test_types, type_tests
 from recexport.capture.state import Attributes
 from recexport.capture.substitution import is_tracing_python
@@ -163,7 +164,7 @@ class _Run:
             self.unfollowed[frame] = self._origin(source, frame)
 
     def drawn_from(self) -> list[Any]:
-        """The generators of NumPy that have moved since the last look. They are compiled, and show no call."""
+        """The generators that have moved since the last look."""
         known = self._attributes.generators
         moved = {each: now for each, before in known.items() if (now := readings.state_of(each)) != before}
         known |= moved
@@ -174,7 +175,7 @@ class _Run:
         if moved and not origin and value is None and readings.is_seeding(frame):
             self._seeded += moved
         elif moved:
-            origin = self._origin(RANDOM, frame)
+            origin = self._origin(COUNT if isinstance(moved[0], itertools.count) else RANDOM, frame)
         elif readings.is_date(value) and readings.may_ask_for_now(frame.f_code):
             origin = self._origin(CLOCK, frame)
         if origin is None or (value is None and origin.source is CLOCK):  # as from a wait with a timeout
@@ -269,6 +270,13 @@ class Watch:
                 self._found |= dict.fromkeys(function for function in found if function not in known)
         if len(self._reading) + len(self._found) > count:
             raise Retrace("the model's code needs hooks")
+        for code, _ in codes:
+            if may_test_types(code) and lacks_hooks(code, type_tests):
+                raise ExportError(
+                    "this function tests a type, and is made anew in each call, so a trace cannot answer as eager does",
+                    where=f"{code.co_name}, {code.co_filename}:{code.co_firstlineno}",
+                    hint="define the function once, or test with isinstance",
+                )
 
     def _judge(self, run: _Run) -> None:
         for caught in run.caught.values():

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from recexport.capture.diagnosis import Code, locate, users_frame
+from recexport.capture.python.bytecode import instructions_of, required_truth
 from recexport.capture.python.handlers import divide, handled_lines
 from recexport.capture.python.types import as_in_eager
 from recexport.ir.source import is_machinery
@@ -69,12 +70,22 @@ def _parts(test: ast.expr, passes: bool) -> Iterator[tuple[ast.expr, bool] | Non
         yield None if is_chain or any(isinstance(node, choices) for node in ast.walk(test)) else (test, passes)
 
 
-def _checked_parts(frame: FrameType) -> list[tuple[ast.expr, bool]]:
+def _is_unequal(test: ast.expr) -> bool:
+    return isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.NotEq)
+
+
+def _checked_parts(frame: FrameType) -> list[tuple[bool, bool]]:
+    """For each part of the check that the frame is in: whether it compares by !=, and the value that it must have."""
     source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
+    if not source:  # as in a console
+        current = next(each for each in instructions_of(frame.f_code) if each.offset >= frame.f_lasti)
+        passes, is_unequal = required_truth(frame), current.argval == "!="
+        leaves_a_choice = current.opname == "CONTAINS_OP" or (current.opname == "COMPARE_OP" and passes == is_unequal)
+        return [] if passes is None or leaves_a_choice else [(is_unequal, passes)]
     for test, passes in _checks_in(source):
         if test.lineno <= frame.f_lineno <= (test.end_lineno or test.lineno):
             parts = list(_parts(test, passes))
-            return [part for part in parts if part] if all(parts) else []
+            return [(_is_unequal(part[0]), part[1]) for part in parts if part] if all(parts) else []
     return []
 
 
@@ -129,9 +140,8 @@ def required_answer(claim: sympy.Basic, function: str | None) -> bool | None:
     asker, method = _question(function)
     parts = _checked_parts(asker) if asker is not None and method in ("__bool__", *_READS) else []
     answers = set()
-    for test, passes in parts:
+    for is_unequal, passes in parts:
         # Tuples that are compared by != ask each pair of sizes by ==.
-        is_unequal = isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.NotEq)
         answers.add(passes != (is_unequal and isinstance(claim, sympy.Eq) and function not in _READS))
     return answers.pop() if len(answers) == 1 else None
 

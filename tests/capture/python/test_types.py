@@ -125,3 +125,21 @@ def test_a_model_without_source(file):
         assert_same(program(x), model(x))
     with pytest.raises(recexport.ExportError, match=f"(?s)depends on data.*{file}:8\n"):
         recexport.export(model, (randn(4),))
+
+
+CHECKING = """
+def forward(self, x, y):
+    assert x.min() > -9 and not x.isnan().any(), "an input is too small"
+    if x[x[:, 0] > 0].shape != y[y[:, 0] > 0].shape or x.max() > 9:
+        raise ValueError("the inputs disagree")
+    return x + y
+"""
+
+
+def test_a_check_without_source_runs_on_each_call():
+    exec(compile(CHECKING, "<console>", "exec"), namespace := {})
+    program, x = recexport.export(Forward(namespace["forward"]), (torch.rand(2, 3), torch.rand(2, 3))), torch.rand(5, 3)
+    assert_same(program(x, x), 2 * x)
+    for bad in ((x - 20, x - 20), (x, -x), (x + 20, x)):
+        with pytest.raises(recexport.InputError):
+            program(*bad)

@@ -1,0 +1,51 @@
+"""Hooks change nothing else in a function. This also watches the private assembler of Dynamo's that places them."""
+
+import contextlib
+import difflib
+import inspect
+import textwrap
+
+from recexport.capture.python.bytecode import Hook, hooked, is_call, is_called
+
+seen = []
+
+
+def note(value, name):
+    seen.append(name)
+    return value
+
+
+def calls(instructions):
+    return (Hook(index, note, "call") for index, each in enumerate(instructions) if is_call(each))
+
+
+def called_ints(instructions):
+    loads = (index for index, each in enumerate(instructions) if (each.opname, each.argval) == ("LOAD_GLOBAL", "int"))
+    return (Hook(index, note, "int") for index in loads if is_called(instructions, index))
+
+
+def test_only_a_builtin_that_is_called_gets_a_hook():
+    def function(x):
+        called = int("3" if x else "4", base=10), [int(each) for each in "1"], list(map(int, "2"))
+        return called, type(x) is int, {"dtype": int}, isinstance(x, (int, float)), int.from_bytes(b"a", "big")
+
+    want = function(1)
+    seen.clear()
+    with hooked(function, called_ints):
+        assert function(1) == want
+    assert seen == ["int"] * 3
+
+
+def test_long_functions_generators_and_handlers_run_as_before():
+    def work():
+        lines = inspect.getsource(textwrap).splitlines()[:40]
+        edited = [line.replace("e", "a") for line in lines]
+        return list(difflib.ndiff(lines, edited)), list(difflib._mdiff(lines, edited, context=1))
+
+    want = work()
+    seen.clear()
+    with contextlib.ExitStack() as undo:
+        for function in filter(inspect.isfunction, (*vars(difflib).values(), *vars(difflib.Differ).values())):
+            undo.enter_context(hooked(function, calls))
+        assert work() == want
+    assert len(seen) > 100
