@@ -39,7 +39,7 @@ class TopK : public Call {
     int64_t index;
   };
 
-  bool is_few(int64_t k, int64_t length) const { return !stable_ && k * 64 <= length; }
+  bool is_few(int64_t k, int64_t length) const { return !takes_nan_ && k * 64 <= length; }
 
   template <class T>
   void select(Frame& frame, const Tensor& source, int64_t length, int64_t k, void* values, int64_t* indices) const {
@@ -66,10 +66,11 @@ class TopK : public Call {
     // NaN counts as the largest.
     const auto above = [](T a, T b) { return (a != a && b == b) || a > b; };
     const auto before = [&](const Entry<T>& a, const Entry<T>& b) {
-      return Largest ? above(a.value, b.value) : above(b.value, a.value);
+      const T high = Largest ? a.value : b.value, low = Largest ? b.value : a.value;
+      return above(high, low) || (stable_ && a.index < b.index && !above(low, high));
     };
     for (int64_t at = 0; at < (is_few(k, length) ? k : length); ++at) best[at] = {row[at], at};
-    if (stable_) {
+    if (takes_nan_ || (stable_ && k == length)) {
       // torch's argmin takes a NaN too.
       const auto first = [&](const Entry<T>& a, const Entry<T>& b) {
         return takes_nan_ && (a.value != a.value || b.value != b.value) ? above(a.value, b.value) : before(a, b);
