@@ -6,7 +6,7 @@ import os
 import struct
 import weakref
 from collections.abc import Sequence
-from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ DTYPES = ("float32", "int64", "int32", "bool", "float64", "float16", "bfloat16",
 MAX_RANK = 8
 VECTOR_BITS = {"plain": 128, "avx2": 256, "avx512": 512}
 _BAD_INPUT, _IO_ERROR, _NO_MEMORY = 1, 4, 5
-_VERIFY_TABLES = 1
+_TRUST_TABLES = 2
 
 
 def _packers(after: str) -> list[Any]:
@@ -51,7 +51,22 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "run": (c_int, c_void_p, c_char_p, c_size_t, c_char_p, c_size_t, c_int32),
     "free": (None, c_void_p),
     "update": (c_int, c_void_p, POINTER(Change), c_size_t),
-    "hosted_open": (c_int, c_char_p, c_char_p, c_size_t, c_char_p, c_char_p, c_size_t, POINTER(c_void_p)),
+    "hosted_open": (
+        c_int,
+        c_char_p,
+        c_char_p,
+        c_size_t,
+        c_char_p,
+        c_char_p,
+        c_size_t,
+        c_char_p,
+        c_size_t,
+        POINTER(c_void_p),
+    ),
+    "hosted_map": (c_int, c_int, POINTER(c_void_p), POINTER(c_void_p), POINTER(c_size_t)),
+    "hosted_unmap": (None, c_void_p),
+    "hosted_unchanged": (c_int, c_void_p),
+    "hosted_first_damaged": (c_int, c_void_p, POINTER(c_uint64), c_size_t, POINTER(c_size_t)),
     "hosted_run": (c_int, c_char_p),
 }
 
@@ -98,13 +113,16 @@ class Handle:
     def of_file(path: str, verify_tables: bool) -> "Handle":
         if "\0" in path:
             raise ValueError("embedded null byte")
-        return Handle(library().recexport_open, os.fsencode(path), _VERIFY_TABLES * verify_tables, path=path)
+        return Handle(library().recexport_open, os.fsencode(path), 0 if verify_tables else _TRUST_TABLES, path=path)
 
     @staticmethod
-    def of_plan(plan: bytes, literals: bytes, schema: str, weights: Sequence[bytes], held: object) -> "Handle":
-        """`weights` are packed tensors. `schema` may be empty."""
+    def of_plan(
+        plan: bytes, literals: bytes, schema: str, weights: Sequence[bytes], held: object, files: Sequence[int] = ()
+    ) -> "Handle":
+        """`weights` are packed tensors, and `files` the addresses of those that hold any. `schema` may be empty."""
+        mapped = struct.pack(f"{len(files)}P", *files), len(files)
         arguments = plan, literals, len(literals), schema.encode(), b"".join(weights), len(weights)
-        return Handle(library().recexport_hosted_open, *arguments, held=held)
+        return Handle(library().recexport_hosted_open, *arguments, *mapped, held=held)
 
 
 class _Allocation:

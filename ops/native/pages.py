@@ -4,11 +4,26 @@ import ctypes
 import sys
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
+_MADV_HUGEPAGE = 14
 _MADV_COLLAPSE = 25  # Linux 6.1 and later
 _WORTH_IT = 8 << 20
+
+
+def _advise(start: int, size: int, advice: int) -> None:
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)
+
+
+def empty_on_huge_pages(size: int, device: torch.device) -> Tensor:
+    """Bytes that are about to be written, which then spares `use_huge_pages` a copy of them."""
+    memory = torch.empty(size, dtype=torch.uint8, device=device)
+    if sys.platform == "linux" and memory.is_cpu and size >= _WORTH_IT:
+        skipped = -memory.data_ptr() % _HUGE_PAGE
+        _advise(memory.data_ptr() + skipped, (size - skipped) // _HUGE_PAGE * _HUGE_PAGE, _MADV_HUGEPAGE)
+    return memory
 
 
 def use_huge_pages(tables: Iterable[Tensor]) -> None:
@@ -26,7 +41,6 @@ def use_huge_pages(tables: Iterable[Tensor]) -> None:
     for start, end in set(spans):
         for page in range(start - start % _HUGE_PAGE, end, _HUGE_PAGE):
             filled[page] = filled.get(page, 0) + min(end, page + _HUGE_PAGE) - max(start, page)
-    advise = ctypes.CDLL(None).madvise
     for page, size in filled.items():
         if size > _HUGE_PAGE // 2:
-            advise(ctypes.c_void_p(page), ctypes.c_size_t(_HUGE_PAGE), _MADV_COLLAPSE)
+            _advise(page, _HUGE_PAGE, _MADV_COLLAPSE)

@@ -1,5 +1,6 @@
 """How a model's parameters and buffers relate to the graph's weights. `runtime/changes.py` has the record's meaning."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from recexport.batch.schema import dtype_name
+from recexport.capture.caches import Cache, caches_of
 from recexport.capture.modules.sharded import Sharded
 from recexport.internals import is_fake
-from recexport.runtime.changes import shard_by_shard, unwrapped
+from recexport.runtime.changes import checksum, is_bookkeeping, shard_by_shard, unwrapped
 
 # Capture copies what this holds into a constant, so the graph depends on it without reading it.
 _COPIED = "index_remapping_hash_table"
@@ -56,6 +58,38 @@ def _state(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
                 yield f"{path}.{name}" if path else name, tensor
 
 
+def _may_feed(name: str, entry: Tensor, cache: Cache, cached: Tensor, is_read: bool) -> bool:
+    """Whether an entry of the state may be what a cache was computed from.
+
+    For one that the graph does not read, that is the likeliest reason, so it takes evidence to say no.
+    """
+    if any(f"{name}.".startswith(f"{source}.") for source in cache.sources):
+        return True
+    has_its_rows = cached.shape[:1] == entry.shape[:1]  # as when a script fills what the constructor only allocates
+    return not is_read and (has_its_rows or not cache.is_built_once)
+
+
+def _cached_entries(
+    model: nn.Module, state: dict[str, Tensor], weights: dict[str, Tensor], aliases: dict[str, Any]
+) -> dict[str, Any]:
+    """The records of the weights, and of the unread entries, that a cache may have been computed from."""
+    in_state = {None, *map(_storage, state.values())}
+    caches = caches_of(model, {name: weight for name, weight in weights.items() if _storage(weight) not in in_state})
+    checksum_of_cache = functools.cache(lambda name: checksum(weights[name]))
+    records: dict[str, Any] = {}
+    for name, entry in state.items():
+        alias = name if name in weights else aliases.get(name, False)
+        fed = [own for own, cache in caches.items() if _may_feed(name, entry, cache, weights[own], alias is not None)]
+        if not fed or alias is False or is_bookkeeping(name):
+            continue
+        if alias is None:
+            records[name] = {"checksum": checksum(entry), "cached_in": {own: checksum_of_cache(own) for own in fed}}
+        else:
+            record = records.setdefault(alias["weight"] if isinstance(alias, dict) else alias, {"cached_in": {}})
+            record["cached_in"] |= {own: checksum_of_cache(own) for own in fed}
+    return records
+
+
 def aliases_of(model: object, weights: dict[str, Tensor]) -> dict[str, Any]:
     """The schema's `state_dict`. An entry of the model's state that is left out is one that an update refuses."""
     if not isinstance(model, nn.Module):
@@ -64,8 +98,9 @@ def aliases_of(model: object, weights: dict[str, Tensor]) -> dict[str, Any]:
     for name, weight in weights.items():
         sharing.setdefault(_storage(weight), []).append(name)
     aliases: dict[str, Any] = {}
-    for name, held in _state(model):
-        if name in weights or (storage := _storage(tensor := unwrapped(held))) is None:
+    state = {name: unwrapped(held) for name, held in _state(model)}
+    for name, tensor in state.items():
+        if name in weights or (storage := _storage(tensor)) is None:
             continue
         own = _bytes_spanned(tensor)
         spans = {other: _bytes_spanned(weights[other]) for other in sharing.get(storage, ())}
@@ -74,4 +109,4 @@ def aliases_of(model: object, weights: dict[str, Tensor]) -> dict[str, Any]:
             aliases[name] = None
         elif len(overlapped) == 1 and (place := _place(tensor, overlapped[0], weights[overlapped[0]])):
             aliases[name] = place
-    return aliases
+    return aliases | _cached_entries(model, state, weights, aliases)

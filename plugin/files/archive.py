@@ -6,10 +6,10 @@ each one's record and offset, and `checksums` its CRC-32.
 
 import contextlib
 import errno
+import hashlib
 import io
 import json
 import math
-import mmap
 import struct
 import zipfile
 import zlib
@@ -24,6 +24,7 @@ from torch import Tensor
 import recexport.ops.vbe  # noqa: F401
 from recexport.batch.schema import SCHEMA_FILE, Schema
 from recexport.files.atomic import PathLike, replacing
+from recexport.files.mapped import Extent, copying, opened, record_origin
 from recexport.files.vetting import vet_graph
 from recexport.internals import deserialize_program, saved_tensors, tensor_metadata
 from recexport.ir.graph import Graph
@@ -45,6 +46,7 @@ _RECORDS, _PACKAGE = "recexport/", "data/aotinductor/model/"
 _ASIDE = "program/"
 _STANDARD = {"archive_format": b"pt2", "archive_version": b"0", "byteorder": b"little", ".data/version": b"6\n"}
 _ALIGNMENT, _LOCAL_HEADER, _ZIP64_EXTRA = 64, 30, 20
+_DIGEST_BYTES = 16
 
 
 @dataclass
@@ -62,16 +64,29 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy().data
 
 
+def _padding_start(entry: zipfile.ZipInfo, header_offset: int) -> int:
+    return header_offset + _LOCAL_HEADER + len(entry.filename.encode()) + 4
+
+
 def _write_records(path: Path, records: dict[str, Pieces], weights: dict[str, Tensor]) -> None:
-    """Write a zip file in which each record's content starts at a multiple of the alignment."""
-    with open(path, "wb") as handle, zipfile.ZipFile(handle, "w") as file:
-        for name, pieces in records.items():
-            entry = zipfile.ZipInfo(_ROOT + name)
-            padding = -(handle.tell() + _LOCAL_HEADER + len(entry.filename.encode()) + 4 + _ZIP64_EXTRA) % _ALIGNMENT
-            entry.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
-            with file.open(entry, "w", force_zip64=True) as record:
-                for piece in pieces:
-                    record.write(bytes_of(weights[piece]) if isinstance(piece, str) else piece)
+    """Write a zip file in which each record's content starts at a multiple of the alignment.
+
+    The first record's padding holds a digest of all the checksums. So a copy over another file changes that file's
+    first bytes before its weights, and a process that is serving it notices in time.
+    """
+    with open(path, "wb") as handle:
+        with zipfile.ZipFile(handle, "w") as file:
+            for name, pieces in records.items():
+                entry = zipfile.ZipInfo(_ROOT + name)
+                least = 0 if file.infolist() else _DIGEST_BYTES
+                padding = least + -(_padding_start(entry, handle.tell()) + least + _ZIP64_EXTRA) % _ALIGNMENT
+                entry.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
+                with file.open(entry, "w", force_zip64=True) as record:
+                    for piece in pieces:
+                        record.write(bytes_of(weights[piece]) if isinstance(piece, str) else piece)
+        checksums = struct.pack(f"<{len(records)}I", *(entry.CRC for entry in file.infolist()))
+        handle.seek(_padding_start(file.infolist()[0], 0))
+        handle.write(hashlib.sha256(checksums).digest()[:_DIGEST_BYTES])
 
 
 def write_package(path: Path, files: dict[str, bytes]) -> None:
@@ -143,7 +158,7 @@ def write(path: PathLike, archive: Archive) -> None:
     records[_SCHEMA] = [archive.schema.dumps().encode()]
     records[_MANIFEST] = [json.dumps(manifest).encode()]
     records.update({_RECORDS + name: [content] for name, content in archive.records.items()})
-    with replacing(path) as draft:
+    with copying(archive.graph.weights.values()), replacing(path) as draft:
         _write_records(draft, records, archive.graph.weights)
 
 
@@ -152,10 +167,11 @@ class _Records:
 
     def __init__(self, handle: io.BufferedReader, path: PathLike) -> None:
         self._path = path
+        self.file = opened(handle, path)
+        self._memory = self.file.memory()
         with self.damage_reported():
-            self._file = zipfile.ZipFile(handle)
-            self._memory = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_COPY)
-        self.entries = {at.filename.partition("/")[2].removeprefix(_ASIDE): at for at in self._file.infolist()}
+            self._zip = zipfile.ZipFile(handle)
+        self.entries = {at.filename.partition("/")[2].removeprefix(_ASIDE): at for at in self._zip.infolist()}
 
     @contextlib.contextmanager
     def damage_reported(self) -> Iterator[None]:
@@ -170,11 +186,11 @@ class _Records:
 
     def read(self, name: str) -> bytes:
         with self.damage_reported():
-            return self._file.read(self.entries[name])
+            return self._zip.read(self.entries[name])
 
-    def mapped(self, name: str, offset: int = 0, size: int | None = None) -> memoryview:
+    def start_of(self, name: str, offset: int, size: int) -> int:
+        """Where in the file these bytes of a record are."""
         entry = self.entries[name]
-        size = entry.file_size if size is None else size
         if entry.compress_type != zipfile.ZIP_STORED:
             raise ValueError(f"{entry.filename} is compressed")
         signature, name_size, extra_size = struct.unpack_from("<4s22xHH", self._memory, entry.header_offset)
@@ -183,12 +199,14 @@ class _Records:
         start = entry.header_offset + _LOCAL_HEADER + name_size + extra_size + offset
         if size < 0 or not 0 <= offset <= entry.file_size - size or start + size > len(self._memory):
             raise ValueError(f"{entry.filename} is too short")
-        return memoryview(self._memory)[start : start + size]
+        return start
 
+    def extent(self, name: str) -> Extent:
+        entry = self.entries[name]
+        return Extent(self.start_of(name, 0, entry.file_size), entry.file_size, entry.CRC)
 
-def _tensor_over(content: memoryview, dtype: torch.dtype, sizes: list[int]) -> Tensor:
-    found = torch.frombuffer(content, dtype=torch.uint8)
-    return (found.clone() if found.data_ptr() % _ALIGNMENT else found).view(dtype).view(sizes)
+    def tensor(self, start: int, size: int) -> Tensor:
+        return torch.frombuffer(self._memory[start : start + size], dtype=torch.uint8)
 
 
 def _manifest(records: _Records, path: PathLike) -> dict[str, Any]:
@@ -219,7 +237,8 @@ def _read(records: _Records, path: PathLike, verify_tables: bool) -> Archive:
         vet_graph(model := records.read(_GRAPH))
     embedded, checksums = manifest.pop("embedded", {}), manifest.pop("checksums", {})
     weights: dict[str, Tensor] = {}
-    checks: dict[str, tuple[str, int, int | None, int]] = {}  # a weight's record, offset and size, and their CRC-32
+    extents: dict[str, Extent] = {}
+    in_place: set[str] = set()
     for name, record, dtype, sizes, _, _, device in saved_tensors(records.read(_WEIGHTS_CONFIG)):
         if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
             raise ExportError(f"{path} has weights for {device}, which this machine lacks", hint="export on the CPU")
@@ -228,25 +247,26 @@ def _read(records: _Records, path: PathLike, verify_tables: bool) -> Archive:
             if not (size := math.prod(sizes) * dtype.itemsize):
                 weights[name] = torch.empty(sizes, dtype=dtype, device=device)
                 continue
-            content = records.mapped(record, offset, size)
-            if name in checksums:
-                checks[name] = record, offset, size, checksums[name]
-            elif name not in embedded or verify_tables:  # in format version 1, a package has one checksum for them all
-                checks[name] = record, 0, None, records.entries[record].CRC
-        weights[name] = _tensor_over(content, dtype, sizes).to(device)
+            start = records.start_of(record, offset, size)
+            # In format version 1, a package has one checksum for all its weights.
+            extents[name] = Extent(start, size, checksums[name]) if name in checksums else records.extent(record)
+        content = records.tensor(start, size)
+        if records.file.address and device.type == "cpu" and start % _ALIGNMENT == 0:
+            record_origin(content, name, records.file, extents[name])
+            in_place.add(name)
+        weights[name] = content.to(device, copy=start % _ALIGNMENT != 0).view(dtype).view(sizes)
     graph = Graph.from_exported(deserialize_program(model, weights))
-    skipped = set() if verify_tables else gathered_weights(graph)
+    # `copying` verifies these later. A package of version 1 would be read whole for the sake of any one weight.
+    trusted = set() if verify_tables else in_place & (gathered_weights(graph) | embedded.keys() - checksums.keys())
     with records.damage_reported():
         _check_fit(graph, schema)
-        wanted = {check: name for name, check in checks.items() if name not in skipped}
-        for (record, offset, extent, checksum), name in wanted.items():
-            if zlib.crc32(records.mapped(record, offset, extent)) != checksum:
-                raise ValueError(f"the checksum of weight {name!r} does not match")
+        records.file.verify({extent: name for name, extent in extents.items() if name not in trusted})
     own = {name.removeprefix(_RECORDS): records.read(name) for name in records.entries if name.startswith(_RECORDS)}
+    records.file.require_unchanged()
     return Archive(graph, schema, manifest, own)
 
 
-def read(path: PathLike, verify_tables: bool = False) -> Archive:
+def read(path: PathLike, verify_tables: bool = True) -> Archive:
     """Open a file. The weights are private mappings of it: processes share its pages until one of them writes."""
     with open(path, "rb") as handle, SERIALIZING:
         if not b"PK".startswith(handle.read(2)):

@@ -4,10 +4,13 @@ import contextlib
 import errno
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
+
+_confirmations: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("confirmations", default=())
 
 
 def _sync_folder(folder: Path) -> None:
@@ -21,6 +24,16 @@ def _sync_folder(folder: Path) -> None:
 
 
 @contextlib.contextmanager
+def confirmed_by(confirm: Callable[[], None]) -> Iterator[None]:
+    """Have each `replacing` inside call `confirm` once its draft is written. If that raises, the old file stays."""
+    token = _confirmations.set((*_confirmations.get(), confirm))
+    try:
+        yield
+    finally:
+        _confirmations.reset(token)
+
+
+@contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """A path to write, which takes the place of `path` only once it is whole and on the disk."""
     target = Path(os.path.realpath(path))
@@ -31,6 +44,8 @@ def replacing(path: PathLike) -> Iterator[Path]:
         raise OSError(errno.EINVAL, "Not a regular file", str(target))
     try:
         yield draft
+        for confirm in _confirmations.get():
+            confirm()
         with open(draft, "rb") as file:
             os.fsync(file.fileno())
         if target.exists():

@@ -2,10 +2,14 @@
 
 The schema's `state_dict` has the entries that are not weights under their own names: null for one that the model never
 reads, a weight's name for one that is tied to it, and else a part of a weight, as a quantized table is.
+
+An entry that a cache may have been computed from has a record instead. Its "cached_in" gives those caches, which are
+weights too, each with its checksum at export. If the graph does not read the entry, "checksum" is the entry's own.
 """
 
 import difflib
 import re
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -19,6 +23,10 @@ ALSO_STACKED = False
 # Never read, though the schema may not say so: format version 1 records no aliases, and TorchRec's sharded modules
 # make their routing buffers on their first call.
 _UNREAD = re.compile(r"num_batches_tracked$|(^|\.)_(input|output)_dists?\.")
+
+
+def is_bookkeeping(name: object) -> bool:
+    return bool(_UNREAD.search(str(name)))
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
@@ -50,6 +58,21 @@ def array_of(value: object, what: str) -> np.ndarray:
     if array.dtype.kind not in "biufc" or array.dtype.char in "gG":  # torch has no long double
         raise InputError(f"{what} is not an array of numbers, but a {type(value).__name__} of {array.dtype}")
     return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def checksum(value: object) -> int:
+    return zlib.crc32(np.ascontiguousarray(array_of(value, "a weight")).reshape(-1).view(np.uint8))
+
+
+def caches_fed_by(name: str, aliases: Mapping[str, Any]) -> dict[str, int]:
+    return record.get("cached_in", {}) if isinstance(record := aliases.get(name), dict) else {}
+
+
+def stale_cache(cache: str, source: str) -> InputError:
+    return InputError(
+        f"{cache!r} may have been computed from {source!r} before export, and would go stale: replace it too, or clear "
+        f"that cache and export again. If it does not depend on {source!r}, leave that out"
+    )
 
 
 def rows_and_values(
@@ -94,15 +117,25 @@ def _write_parts(whole: np.ndarray, parts: dict[str, tuple[dict[str, Any], np.nd
 
 
 def by_weight(
-    given: Mapping[str, Any], known: Collection[str], aliases: Mapping[str, Any], current: Callable[[str], Any]
+    given: Mapping[str, Any],
+    known: Collection[str],
+    aliases: Mapping[str, Any],
+    current: Callable[[str], Any],
+    has_rows: bool,
 ) -> dict[str, Any]:
-    """The new value of each weight that `given` changes. `current` gives a weight of which only a part is given."""
+    """The new value of each weight that `given` changes. `current` gives a weight's value now.
+
+    has_rows: whether the same update also writes to tables by their names.
+    """
     found: dict[str, tuple[str, Any]] = {}
     parts: dict[str, dict[str, Any]] = {}
+    unread: dict[str, Any] = {}
     for name, value in shard_by_shard(given):
-        alias = name if name in known else aliases.get(name, None if _UNREAD.search(str(name)) else name)
-        if alias is None:
+        alias = name if name in known else aliases.get(name, None if is_bookkeeping(name) else name)
+        if alias is None or (isinstance(alias, dict) and "checksum" in alias):
+            unread[name] = value
             continue
+        alias = name if caches_fed_by(name, aliases) else alias
         if (weight := alias["weight"] if isinstance(alias, dict) else alias) not in known:
             if str(name).endswith("_extra_state"):
                 raise InputError(f"{name!r} is a module's own state, which export has fixed: leave it out")
@@ -115,6 +148,13 @@ def by_weight(
             pair = array_of(its_value, f"weight {first!r}"), array_of(value, f"weight {name!r}")
             if not np.array_equal(*pair, equal_nan=True):
                 raise _tied_values_differ(first, name)
+    for name, value in unread.items():
+        for cache, at_export in caches_fed_by(name, aliases).items():
+            is_as_exported = cache not in known or checksum(current(cache)) == at_export
+            if cache not in found and not (is_as_exported and checksum(value) == aliases[name]["checksum"]):
+                raise stale_cache(cache, name)
+    if not (found or parts or has_rows) and (names := [name for name in unread if not is_bookkeeping(name)]):
+        raise InputError(f"the program does not read {names[0]!r}, so this update would change nothing")
     held_twice = [weight for weight in found if aliases.get(weight) is ALSO_STACKED]
     if held_twice and not any(weight.startswith("stacked_") for weight in found):  # the stacked copy would go stale
         raise InputError(f"a portable program also holds {held_twice[0]!r} among its stacked tables: export it again")

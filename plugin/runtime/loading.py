@@ -11,10 +11,10 @@ from recexport.runtime.program import Program
 from recexport.runtime.runnable import Runnable
 
 
-def load(path: PathLike, *, verify_tables: bool = False) -> Program | CompiledProgram:
-    """Open a file that `save` wrote. It needs no model code, and maps the weights rather than reading them.
+def load(path: PathLike, *, verify_tables: bool = True) -> Program | CompiledProgram:
+    """Open a file that `save` wrote. It needs no model code, and maps the weights rather than copying them.
 
-    verify_tables: check the tables' checksums too, which reads the whole file.
+    verify_tables: False leaves the tables unread, and their checksums unchecked until a save or another copy.
 
     A file that Inductor or TensorRT compiled holds native code: trust it as you would a program.
     """

@@ -29,16 +29,16 @@ class Predictor:
     """Answers requests from a file that `compile().save()` wrote. Threads may share it, and a process may fork.
 
     threads: the most that one call uses. By default, one for each CPU that the process may use.
-    verify_tables: check the tables' checksums too, which reads the whole file.
+    verify_tables: False leaves the tables unread, and their checksums unchecked.
 
     A file whose program has steps in torch is an `ExportError` that names them. A predictor is pickled as its path,
     so not once it has been updated or its file replaced.
     """
 
-    def __init__(self, path: str | os.PathLike[str], threads: int | None = None, verify_tables: bool = False) -> None:
+    def __init__(self, path: str | os.PathLike[str], threads: int | None = None, verify_tables: bool = True) -> None:
         if threads is not None and not (isinstance(threads, int) and 0 < threads < 2**31):
             raise ValueError(f"threads must be a whole number of at least 1, not {threads!r}")
-        self._path, self._threads = os.path.abspath(path), threads
+        self._path, self._threads, self._verify_tables = os.path.abspath(path), threads, verify_tables
         self._version = _version_of(self._path)  # None once the weights are not the file's
         self._handle = Handle.of_file(os.fsdecode(path), verify_tables)
         schema = self.schema
@@ -81,7 +81,11 @@ class Predictor:
         ]
         with self._writer:
             fresh = by_weight(
-                weights or {}, dict.fromkeys(known), self._aliases, lambda name: copy_of_weight(self._handle, name)
+                weights or {},
+                dict.fromkeys(known),
+                self._aliases,
+                lambda name: copy_of_weight(self._handle, name),
+                bool(tables or rows),
             )
             changes = [
                 change_of(name, None, array_of(value, f"weight {name!r}"), None) for name, value in fresh.items()
@@ -100,4 +104,4 @@ class Predictor:
                 f"a Predictor is pickled as its path, and this one is no longer what {self._path} holds: "
                 "fork the worker, or open a file there and repeat the updates"
             )
-        return Predictor, (self._path, self._threads)
+        return Predictor, (self._path, self._threads, self._verify_tables)

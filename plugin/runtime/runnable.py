@@ -19,7 +19,9 @@ from recexport.batch.schema import Schema
 from recexport.batch.spelled import NOT_TAKEN
 from recexport.batch.tree import rebuild
 from recexport.files.atomic import PathLike
+from recexport.files.mapped import copying, files_of
 from recexport.ir.graph import Graph
+from recexport.ir.limits import size_limited
 from recexport.ir.partition import Run
 from recexport.ops.errors import InputError
 from recexport.ops.forks import give_locks, lock_that_fork_waits_for
@@ -28,7 +30,9 @@ from recexport.passes.runner import PassStage, refuse_unknown_names
 from recexport.runtime.blame import blame
 from recexport.runtime.changes import rows_and_values
 from recexport.runtime.requests import Reader
-from recexport.runtime.update import only_looked_up, replacements, row_writes
+from recexport.runtime.snapshot import snapshot
+from recexport.runtime.update import only_looked_up, refuse_stale_caches, replacements, row_writes
+from recexport.runtime.values import Values
 
 _COMMITTING = lock_that_fork_waits_for()
 
@@ -46,7 +50,9 @@ class Runnable:
         self._read, self._read_as_spelled = Reader(schema), Reader(schema, as_spelled=True)
         self._read_columns: ColumnReader | None = None  # no cached_property, whose lock a fork could leave taken
         self._returns_one_tensor = schema.result.kind == "tensor"
+        self._files = list(files_of(graph.weights.values()))
         self._run: Run = self._bind(graph.weights)
+        self._values = Values()
         self._owned: set[str] = set()  # weights that no model or other program reads, which may be written in place
         give_locks(self)
 
@@ -86,8 +92,20 @@ class Runnable:
     def _shared_graph(self) -> Graph:
         """The graph, for a caller that will share its weights. They are then no longer written in place."""
         with self._writer:
+            self._require_files_unchanged()
             self._owned.clear()
             return self._graph
+
+    @contextlib.contextmanager
+    def _graph_to_copy(self) -> Iterator[Graph]:
+        """`_shared_graph`, for a caller that copies its tables or hands them out, which must not launder damage."""
+        graph = self._shared_graph()
+        with copying(graph.weights.values()):
+            yield graph
+
+    def _require_files_unchanged(self) -> None:
+        for file in self._files:
+            file.require_unchanged()
 
     def flatten(self, /, *args: object, **kwargs: object) -> tuple[Tensor, ...]:
         """The input tensors for one call's arguments. Every artifact of a program takes these, in this order."""
@@ -104,12 +122,15 @@ class Runnable:
         return in_flight
 
     def _run_or_blame(self, flat: list[Tensor]) -> Sequence[Tensor]:
+        self._require_files_unchanged()
         try:
             return self._run(*flat)
         except (RuntimeError, IndexError, AssertionError) as error:
-            if (refusal := blame(self._graph, self._schema, flat, error)) is None:
+            if (refusal := blame(size_limited(self._graph), self._schema, flat, error)) is None:
                 raise
             raise refusal from None
+        finally:
+            self._require_files_unchanged()
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         in_flight, results = self._enter(), None
@@ -148,11 +169,9 @@ class Runnable:
         return {port.name: as_numpy(result).copy() for port, result in zip(self._schema.outputs, results)}
 
     def weights(self) -> dict[str, Tensor]:
-        """The weights by name, to read. A model's parameters and buffers have the names of its `state_dict`.
-
-        As with a `state_dict`, these are not copies: a later update of rows may show in them.
-        """
-        return dict(self._graph.weights)
+        """A copy of the weights, with which `update` can roll back. They have the names of the model's `state_dict`."""
+        with self._writer, copying(self._graph.weights.values()):
+            return snapshot(self._graph.weights)
 
     def update(
         self,
@@ -167,20 +186,27 @@ class Runnable:
         tables: [rows, dim] floats, by table name. They are quantized as the table is.
         rows: (row numbers, [that many, dim] floats), by table name.
 
-        Anything that does not fit raises `InputError`, and nothing changes. The model and other programs never change.
+        Anything that does not fit, or is newly NaN or infinite, raises `InputError`, and nothing changes. The model and
+        other programs never change.
         """
         with self._writer, torch.no_grad(), torch.inference_mode(False):
+            self._require_files_unchanged()
             old = self._graph
-            fresh = replacements(old, self._schema.state_dict, weights or {})
+            fresh = replacements(old, self._schema.state_dict, weights or {}, bool(tables or rows))
+            self._values.check(old, fresh)
             writes = [write for change in rows_and_values(tables, rows) for write in row_writes(old, *change)]
-            for name in {write.name for write in writes} - fresh.keys():
+            written = {write.name for write in writes}
+            refuse_stale_caches(old, self._schema.state_dict, fresh, written)
+            for name in written - fresh.keys():
                 if not (name in self._owned and self._reads_tables_in_place() and only_looked_up(old, name)):
-                    fresh[name] = old.weights[name].clone(memory_format=torch.contiguous_format)
+                    with copying([old.weights[name]]):
+                        fresh[name] = old.weights[name].clone(memory_format=torch.contiguous_format)
             for write in writes:
                 if write.name in fresh:
                     write.apply(fresh[write.name])
             graph = Graph(old.module, old.weights | fresh, old.ranges)
             run = self._rebind(graph.weights, fresh.keys()) if fresh else self._run
+            self._require_files_unchanged()
             with self._exclusive(), _COMMITTING, self._copies_to_write(run) as copies:
                 for write in writes:
                     if write.name not in fresh:

@@ -1,12 +1,13 @@
 """What an update of weights or rows has to write. Everything is checked here, before anything changes."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from recexport.files.mapped import copying
 from recexport.ir.constants import constants
 from recexport.ir.graph import Graph
 from recexport.ir.lookups import Lookup
@@ -16,7 +17,7 @@ from recexport.ops.errors import InputError
 from recexport.ops.lookup import LOOKUPS
 from recexport.ops.tables.layout import Shard, Table
 from recexport.ops.tables.rows import shard_matrix
-from recexport.runtime.changes import array_of, by_weight, unknown
+from recexport.runtime.changes import array_of, by_weight, caches_fed_by, stale_cache, unknown
 
 _ROWS_AT_ONCE = 1 << 16  # bounds the memory that quantizing a whole table takes
 
@@ -40,9 +41,16 @@ def _tensor_of(value: object, what: str) -> Tensor:
     return torch.from_numpy(np.require(array_of(value, what), requirements=("C", "W")))
 
 
-def replacements(graph: Graph, aliases: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Tensor]:
+def replacements(
+    graph: Graph, aliases: Mapping[str, Any], given: Mapping[str, Any], has_rows: bool
+) -> dict[str, Tensor]:
     """Copies of the weights that are `given`, in the types and on the devices of those that they replace."""
-    found = by_weight(given, graph.weights, aliases, graph.weights.__getitem__)
+
+    def current(name: str) -> Tensor:
+        with copying([graph.weights[name]]):
+            return graph.weights[name]
+
+    found = by_weight(given, graph.weights, aliases, current, has_rows)
     weights = {name: _tensor_of(value, f"weight {name!r}") for name, value in found.items()}
     for name, new in weights.items():
         old = graph.weights[name]
@@ -53,6 +61,17 @@ def replacements(graph: Graph, aliases: Mapping[str, Any], given: Mapping[str, A
         name: new.to(graph.weights[name], copy=True, memory_format=torch.contiguous_format)
         for name, new in weights.items()
     }
+
+
+def refuse_stale_caches(
+    graph: Graph, aliases: Mapping[str, Any], fresh: dict[str, Tensor], with_new_rows: Collection[str]
+) -> None:
+    """Refuse to change a weight that a cache was computed from, unless that is replaced too."""
+    given = {*fresh, *with_new_rows}
+    for name in sorted(given):
+        kept = sorted(caches_fed_by(name, aliases).keys() - given)
+        if kept and (name in with_new_rows or not torch.equal(fresh[name], graph.weights[name])):
+            raise stale_cache(kept[0], name)
 
 
 def _table(graph: Graph, name: str) -> tuple[Table, list[str]]:

@@ -133,20 +133,63 @@ def test_a_flipped_bit_in_the_graph(path, content):
 
 
 @pytest.mark.parametrize("opener", [recexport.load, recexport.Predictor])
-def test_dense_weights_are_always_checked_and_tables_on_request(tmp_path, opener):
+def test_dense_weights_are_always_checked_and_tables_by_default(tmp_path, opener):
     model, path = MODELS["dlrm"].build(), tmp_path / "model.pt2"
     MODELS["dlrm"].export(model).compile().save(path)
     content = path.read_bytes()
-    opener(path, verify_tables=True)
+    opener(path)
     for name, weight in model.state_dict().items():
         damaged = bytearray(content)
         damaged[content.index(weight.numpy().tobytes()) + weight.nbytes - 1] ^= 1
         path.unlink()
         path.write_bytes(damaged)
         if "embedding_bags" in name:
-            opener(path)
+            opener(path, verify_tables=False)
         with pytest.raises(recexport.ExportError, match="damaged: the checksum of"):
-            opener(path, verify_tables="embedding_bags" in name)
+            opener(path, **({} if "embedding_bags" in name else {"verify_tables": False}))
+
+
+def test_a_table_of_several_chunks_is_checked_to_its_end(tmp_path):
+    model, path = torch.nn.Embedding(300_001, 16), tmp_path / "model.pt2"
+    recexport.export(model, (torch.arange(3),)).compile().save(path)
+    recexport.Predictor(path)
+    path.write_bytes(path.read_bytes().replace(model.weight[-1].detach().numpy().tobytes(), bytes(64)))
+    with pytest.raises(recexport.ExportError, match="the checksum of"):
+        recexport.Predictor(path)
+
+
+@pytest.fixture
+def damaged(tmp_path):
+    """A program whose table has lost a row, unnoticed so far."""
+    model, path = torch.nn.Embedding(50, 16), tmp_path / "damaged.pt2"
+    recexport.export(model, (torch.arange(3),)).save(path)
+    path.write_bytes(path.read_bytes().replace(model.weight[9].detach().numpy().tobytes(), bytes(64)))
+    return recexport.load(path, verify_tables=False)
+
+
+def test_no_copy_launders_damage(damaged, tmp_path):
+    row = {"rows": {"weight": ([1], torch.ones(1, 16))}}
+    damaged.update(**row)  # in place
+    fast = damaged.compile()
+    for program in (damaged, fast):
+        for copy in (
+            lambda p: p.save(tmp_path / "new"),
+            pickle.dumps,
+            lambda p: p.weights(),
+            lambda p: p.update(**row),
+        ):
+            with pytest.raises(recexport.ExportError, match="the checksum of weight 'weight'"):
+                copy(program)
+    assert not (tmp_path / "new").exists()
+    fast.update(weights={"weight": torch.ones(50, 16)})
+    fast.save(tmp_path / "new")
+
+
+def test_new_rows_are_not_taken_for_damage(tmp_path):
+    recexport.export(torch.nn.Embedding(50, 16), (torch.arange(3),)).save(path := tmp_path / "model.pt2")
+    (program := recexport.load(path, verify_tables=False)).update(rows={"weight": ([1], torch.ones(1, 16))})
+    program.save(path)
+    assert recexport.load(path)(torch.tensor([1])).eq(1).all()
 
 
 def test_a_sound_file_is_not_called_damaged(path, monkeypatch):

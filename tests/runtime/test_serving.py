@@ -197,5 +197,5 @@ def test_narrower_vectors(kernels):
 
 def test_huge_pages_are_never_asked_for_under_a_mapped_file(saved):
     """That would read the whole file. `use_huge_pages` tells mapped weights by their storage."""
-    assert not any(weight.untyped_storage().resizable() for weight in recexport.load(saved[0]).weights().values())
+    assert not any(weight.untyped_storage().resizable() for weight in recexport.load(saved[0])._graph.weights.values())
     assert torch.empty(1).untyped_storage().resizable()

@@ -37,7 +37,7 @@ def natively(program, **options):
         raise ValueError("the kernels refused the batch")
 
     fast._executable._plain.bound = lambda weights: refused
-    fast._run = fast._bind(fast.weights())
+    fast._run = fast._bind(fast._graph.weights)
     if (command := os.environ.get("RECEXPORT_TEST_REPLAY")) and isinstance(fast._run, WholeRun):
         fast._run = replayed(shlex.split(command), fast)
     return fast

@@ -1,6 +1,9 @@
 /* Runs a file that recexport's compile().save() wrote, with no Python and no torch. docs/serving.md has a tour.
  *
  * Any number of threads may use one model at once, until recexport_close. A process may fork at any time.
+ *
+ * Reading a mapped file that has been truncated raises SIGBUS. So recexport_open installs a handler, which turns that
+ * into RECEXPORT_BAD_FILE, and passes any other SIGBUS on to the handler that was there before.
  */
 #ifndef RECEXPORT_H
 #define RECEXPORT_H
@@ -20,7 +23,7 @@ typedef struct recexport_model recexport_model;
 typedef enum recexport_status {
   RECEXPORT_OK = 0,
   RECEXPORT_BAD_INPUT = 1,   /* a request or an update does not fit the model, which is as it was */
-  RECEXPORT_BAD_FILE = 2,    /* the file is damaged, or is not one of recexport's */
+  RECEXPORT_BAD_FILE = 2,    /* the file is damaged, is not one of recexport's, or was overwritten while open */
   RECEXPORT_UNSUPPORTED = 3, /* the file is sound, but needs torch or a newer library */
   RECEXPORT_IO_ERROR = 4,    /* the file cannot be read; errno says why */
   RECEXPORT_NO_MEMORY = 5
@@ -70,7 +73,8 @@ typedef struct recexport_change {
 } recexport_change;
 
 enum {
-  RECEXPORT_VERIFY_TABLES = 1 /* check the tables' checksums too, which reads every page of the file */
+  RECEXPORT_VERIFY_TABLES = 1, /* the default: check the tables' checksums, which reads the whole file */
+  RECEXPORT_TRUST_TABLES = 2   /* check only the other records, so that opening reads no table */
 };
 
 /* What went wrong in this thread's last call that failed, as UTF-8. It lasts until the next one that fails. */
@@ -79,7 +83,10 @@ RECEXPORT_API const char* recexport_last_error(void);
 /* The kernels that this CPU gets: "avx512", "avx2" or "plain". */
 RECEXPORT_API const char* recexport_instruction_set(void);
 
-/* Maps the file, checks it, and packs its dense weights. Tables are read where they lie. */
+/* Maps the file, checks it, and packs its dense weights. Tables are read where they lie.
+ *
+ * The file may then be renamed, replaced by a rename, or deleted. Once it has been written into, as by cp, each call
+ * fails with RECEXPORT_BAD_FILE. */
 RECEXPORT_API recexport_status recexport_open(const char* path, uint32_t flags, recexport_model** model);
 RECEXPORT_API void recexport_close(recexport_model* model);
 
@@ -122,7 +129,10 @@ RECEXPORT_API recexport_status recexport_run_many(const recexport_model* model, 
                                                   recexport_answer answer, void* context);
 
 /* Makes all of the changes or none. A call in flight sees all of the old values or all of the new. The values are
- * copied, and the file is never written. */
+ * copied, and the file is never written.
+ *
+ * It refuses a NaN or an infinity where the file has none, a managed-collision map that is not sorted, and a change to
+ * a weight that the model has cached something from, unless that cache is replaced too. */
 RECEXPORT_API recexport_status recexport_update(recexport_model* model, const recexport_change* changes, size_t count);
 
 #ifdef __cplusplus

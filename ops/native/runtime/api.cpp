@@ -1,4 +1,6 @@
 // The entry points. No exception leaves them.
+#include <fcntl.h>
+
 #include <cerrno>
 #include <shared_mutex>
 #include <utility>
@@ -8,6 +10,10 @@
 #include "step.h"
 
 using namespace recexport;
+
+struct recexport_hosted_file {
+  std::shared_ptr<const Archive> archive;
+};
 
 namespace {
 
@@ -115,8 +121,10 @@ recexport_status recexport_open(const char* path, uint32_t flags, recexport_mode
   if (model) *model = nullptr;
   return guarded(path, [&] {
     require_given(path && model);
-    if (flags & ~uint32_t(RECEXPORT_VERIFY_TABLES)) bad_input("the flags ", flags, " are unknown");
-    *model = opened([&] { return open_file(path, flags & RECEXPORT_VERIFY_TABLES); });
+    if (flags & ~uint32_t(RECEXPORT_VERIFY_TABLES | RECEXPORT_TRUST_TABLES)) {
+      bad_input("the flags ", flags, " are unknown");
+    }
+    *model = opened([&] { return open_file(path, flags != RECEXPORT_TRUST_TABLES); });
   });
 }
 
@@ -195,8 +203,31 @@ recexport_status recexport_update(recexport_model* model, const recexport_change
   });
 }
 
+recexport_status recexport_hosted_map(int descriptor, recexport_hosted_file** file, void** data, size_t* size) {
+  return guarded("the file", [&] {
+    *file = new recexport_hosted_file{std::make_shared<Archive>(fcntl(descriptor, F_DUPFD_CLOEXEC, 0))};
+    *data = (*file)->archive->mapping().data(), *size = (*file)->archive->mapping().size();
+  });
+}
+
+void recexport_hosted_unmap(recexport_hosted_file* file) { delete file; }
+
+recexport_status recexport_hosted_unchanged(const recexport_hosted_file* file) {
+  return guarded("the file", [&] { file->archive->require_unchanged(); });
+}
+
+recexport_status recexport_hosted_first_damaged(const recexport_hosted_file* file, const uint64_t* ranges,
+                                                size_t count, size_t* first) {
+  return guarded("the file", [&] {
+    const auto* const given = reinterpret_cast<const FileRange*>(ranges);
+    *first = file->archive->mapping().first_damaged({given, given + count}).value_or(count);
+  });
+}
+
 recexport_status recexport_hosted_open(const char* plan, const void* literals, size_t literal_bytes, const char* schema,
-                                       const recexport_tensor* weights, size_t weight_count, recexport_model** model) {
+                                       const recexport_tensor* weights, size_t weight_count,
+                                       const recexport_hosted_file* const* files, size_t file_count,
+                                       recexport_model** model) {
   return guarded("the file", [&] {
     *model = opened([&] {
       const Tensor bytes{const_cast<void*>(literals), RECEXPORT_UINT8, 1, {int64_t(literal_bytes)}};
@@ -204,7 +235,10 @@ recexport_status recexport_hosted_open(const char* plan, const void* literals, s
       for (size_t at = 0; at < weight_count; ++at) {
         check_well_formed(weights[at], "a weight"), held.push_back({weights[at], nullptr});
       }
-      return std::make_unique<Model>(parse_plan(plan), schema, copy_of(bytes, RECEXPORT_UINT8), std::move(held));
+      Files mapped;
+      for (size_t at = 0; at < file_count; ++at) mapped.push_back(files[at]->archive);
+      return std::make_unique<Model>(parse_plan(plan), schema, copy_of(bytes, RECEXPORT_UINT8), std::move(held),
+                                     std::move(mapped));
     });
   });
 }

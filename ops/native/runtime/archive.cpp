@@ -1,14 +1,7 @@
 // The offsets below are those of the zip format's headers, with their 64-bit extensions.
 #include "archive.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 #include <zlib.h>
-
-#include <cerrno>
-#include <system_error>
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are read as they lie");
 
@@ -22,37 +15,23 @@ using U64 = std::uint64_t;
 constexpr U32 kLocalHeader = 0x04034b50, kEntry = 0x02014b50, kEnd = 0x06054b50, kLocator64 = 0x07064b50;
 constexpr U64 kEndSize = 22, kLocatorSize = 20, kInZip64 = 0xffffffff;
 
-[[noreturn]] void unreadable(int error) {
-  throw Error(RECEXPORT_IO_ERROR, "cannot be read: " + std::generic_category().message(error), error);
-}
+#ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
+constexpr bool kVerifies = false;  // no mutation would get past a checksum
+#else
+constexpr bool kVerifies = true;
+#endif
 
-struct Descriptor {
-  int number;
-  ~Descriptor() {
-    if (number >= 0) close(number);
-  }
-};
+[[noreturn]] void refuse_checksum(const Record& record) { damaged("the checksum of ", record.name, " differs"); }
 
 }  // namespace
 
 std::string_view Record::verified() const {
-#ifndef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION  // where no mutation would get past it
-  if (crc32_z(0, reinterpret_cast<const Bytef*>(data), size) != checksum) damaged("the checksum of ", name, " differs");
-#endif
+  if (kVerifies && crc32_z(0, reinterpret_cast<const Bytef*>(data), size) != checksum) refuse_checksum(*this);
   return {data, std::size_t(size)};
 }
 
-Archive::Archive(const char* path) {
-  const Descriptor file{open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
-  struct stat status;
-  if (file.number < 0 || fstat(file.number, &status)) unreadable(errno);
-  if (!S_ISREG(status.st_mode)) unreadable(S_ISDIR(status.st_mode) ? EISDIR : ESPIPE);
-  if ((size_ = status.st_size) == 0) damaged("it is empty");
-  // Writable, so that a new row costs a copy of its page alone.
-  void* memory = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file.number, 0);
-  if (memory == MAP_FAILED) unreadable(errno);
-  mapping_.reset(memory, [size = size_](void* mapped) { munmap(mapped, size); });
-  if (std::memcmp(memory, "PK", std::min<U64>(size_, 2))) foreign();
+Archive::Archive(int descriptor) : mapping_(descriptor) {
+  if (std::memcmp(mapping_.data(), "PK", std::min<U64>(size_, 2))) foreign();
 
   const U64 end = end_of_directory();
   U64 count = field<U16>(end + 10), at = field<U32>(end + 16);
@@ -61,11 +40,14 @@ Archive::Archive(const char* path) {
     count = read<U64>(end64 + 32), at = read<U64>(end64 + 48);
   }
   for (; count > 0; --count) at = read_entry(at);
+  for (const auto& [name, entry] : entries_) {
+    if (entry.is_stored) contents_.push_back({start_of(name, entry), entry.size, entry.checksum});
+  }
 }
 
 char* Archive::bytes(U64 offset, U64 count) const {
   if (offset > size_ || count > size_ - offset) damaged("its directory points past its end");
-  return static_cast<char*>(mapping_.get()) + offset;
+  return mapping_.data() + offset;
 }
 
 U64 Archive::end_of_directory() const {
@@ -92,14 +74,33 @@ U64 Archive::read_entry(U64 at) {
   return end + field<U16>(at + 32);
 }
 
+U64 Archive::start_of(const std::string& name, const Entry& entry) const {
+  if (field<U32>(entry.header) != kLocalHeader) damaged(name, " is not where the directory says");
+  const U64 start = entry.header + 30 + field<U16>(entry.header + 26) + field<U16>(entry.header + 28);
+  return bytes(start, entry.size) - mapping_.data();
+}
+
 Record Archive::record(const std::string& name) const {
   const auto found = entries_.find(name);
   if (found == entries_.end()) damaged("it lacks ", name);
   const Entry& entry = found->second;
   if (!entry.is_stored) damaged(name, " is compressed");
-  if (field<U32>(entry.header) != kLocalHeader) damaged(name, " is not where the directory says");
-  const U64 start = entry.header + 30 + field<U16>(entry.header + 26) + field<U16>(entry.header + 28);
-  return {name, bytes(start, entry.size), int64_t(entry.size), entry.checksum};
+  return {name, mapping_.data() + start_of(name, entry), int64_t(entry.size), entry.checksum};
+}
+
+void Archive::verify(const std::vector<Record>& records) const {
+  if (!kVerifies) return;
+  std::vector<FileRange> ranges;
+  for (const Record& each : records) {
+    ranges.push_back({U64(each.data - mapping_.data()), U64(each.size), each.checksum});
+  }
+  if (const auto number = mapping_.first_damaged(ranges)) refuse_checksum(records[*number]);
+}
+
+void Archive::require_unchanged() const {
+  if (mapping_.is_unchanged(contents_)) return;
+  throw Error(RECEXPORT_BAD_FILE,
+              "has been written into since it was opened, as by cp: open it again, and next time replace it with mv");
 }
 
 }  // namespace recexport

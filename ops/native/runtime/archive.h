@@ -3,6 +3,7 @@
 
 #include <unordered_map>
 
+#include "mapping.h"
 #include "tensor.h"
 
 namespace recexport {
@@ -19,12 +20,18 @@ struct Record {
 
 class Archive {
  public:
-  explicit Archive(const char* path);
+  // Takes over the descriptor.
+  explicit Archive(int descriptor);
 
   // Names leave out the zip's one folder.
   bool has(const std::string& name) const { return entries_.count(name); }
   Record record(const std::string& name) const;
-  const std::shared_ptr<void>& mapping() const { return mapping_; }
+  const Mapping& mapping() const { return mapping_; }
+
+  // As `Record::verified` for each, and faster for large ones.
+  void verify(const std::vector<Record>& records) const;
+  // Refuses a file that has been written into. A caller asks after it has read, and before it uses what it read.
+  void require_unchanged() const;
 
  private:
   struct Entry {
@@ -38,12 +45,14 @@ class Archive {
   T field(std::uint64_t offset) const {
     return read<T>(bytes(offset, sizeof(T)));
   }
+  std::uint64_t start_of(const std::string& name, const Entry& entry) const;
   std::uint64_t end_of_directory() const;
   std::uint64_t read_entry(std::uint64_t at);
 
-  std::shared_ptr<void> mapping_;
-  std::uint64_t size_ = 0;
+  const Mapping mapping_;
+  const std::uint64_t size_ = mapping_.size();
   std::unordered_map<std::string, Entry> entries_;
+  std::vector<FileRange> contents_;  // of the records that are not compressed
 };
 
 [[noreturn]] inline void foreign() { throw Error(RECEXPORT_BAD_FILE, "is not a recexport file"); }

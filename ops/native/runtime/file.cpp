@@ -1,5 +1,6 @@
 // From a .pt2 to a model. docs/reference.md has the layout.
-#include "archive.h"
+#include <fcntl.h>
+
 #include "model.h"
 
 namespace recexport {
@@ -9,11 +10,10 @@ const std::string kManifest = "extra/recexport_manifest.json", kSchema = "extra/
 const std::string kPlan = "recexport/native/plan.json", kLiterals = "recexport/native/literals";
 
 // A tool that has zipped the file again may have left a record unaligned, which costs a copy.
-Stored mapped(const Archive& archive, const Record& record, Tensor like) {
+Stored mapped(const std::shared_ptr<Archive>& archive, const Record& record, Tensor like) {
   if (record.size != bytes_of(like)) damaged(record.name, " has ", record.size, " bytes for ", type_text(like));
   like.data = record.data;
-  return reinterpret_cast<std::uintptr_t>(record.data) % 8 ? copy_of(like, like.dtype)
-                                                           : Stored{like, archive.mapping()};
+  return reinterpret_cast<std::uintptr_t>(record.data) % 8 ? copy_of(like, like.dtype) : Stored{like, archive};
 }
 
 void refuse_without_plan(const Archive& archive, const Fields& manifest) {
@@ -31,7 +31,8 @@ void refuse_without_plan(const Archive& archive, const Fields& manifest) {
 }  // namespace
 
 std::unique_ptr<Model> open_file(const char* path, bool verifies_tables) {
-  const Archive archive(path);
+  const auto file = std::make_shared<Archive>(open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  const Archive& archive = *file;
   if (!archive.has(kManifest)) foreign();
   const Fields manifest = Fields::parse(archive.record(kManifest).verified(), "manifest");
   refuse_without_plan(archive, manifest);
@@ -43,16 +44,19 @@ std::unique_ptr<Model> open_file(const char* path, bool verifies_tables) {
   std::string schema(archive.record(kSchema).verified());
   if (schema.empty()) damaged("its schema is empty");
   const Record record = archive.record(kLiterals);
-  Stored literals = mapped(archive, record, vector_of(RECEXPORT_UINT8, record.verified().size()));
+  // A copy, since steps check their literals only once.
+  Stored literals = copy_of({record.data, RECEXPORT_UINT8, 1, {int64_t(record.verified().size())}}, RECEXPORT_UINT8);
 
   std::vector<Stored> weights;
+  std::vector<Record> to_verify;
   const Fields records = manifest["weights"];
   for (const Fields& weight : plan["weights"].list()) {
     const Record own = archive.record(records[weight["name"].word()].word());
-    if (verifies_tables || !weight["is_table"].flag()) own.verified();
-    weights.push_back(mapped(archive, own, tensor_from(weight)));
+    if (verifies_tables || !weight["is_table"].flag()) to_verify.push_back(own);
+    weights.push_back(mapped(file, own, tensor_from(weight)));
   }
-  return std::make_unique<Model>(plan, std::move(schema), std::move(literals), std::move(weights));
+  archive.verify(to_verify);
+  return std::make_unique<Model>(plan, std::move(schema), std::move(literals), std::move(weights), Files{file});
 }
 
 }  // namespace recexport

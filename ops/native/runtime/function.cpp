@@ -110,7 +110,7 @@ Function::Function(const Fields& fields, Constants& constants)
   calls_ = Calls(fields["calls"], scope), calls_.find_lifetimes(scope), timer_count_ = scope.timers;
 }
 
-void Function::run(Frame& frame, Tensor* outputs) const {
+void Function::run(Frame& frame, Tensor* outputs, const std::function<void()>& confirm) const {
   for (std::size_t at = 0; at < outputs_.size(); ++at) {
     if (!outputs[at].data) continue;
     check_well_formed(outputs[at], "an output");
@@ -133,6 +133,7 @@ void Function::run(Frame& frame, Tensor* outputs) const {
     }
     if (to != value.data) convert(value.data, value.dtype, to, value.dtype, elements(value));
   }
+  confirm();
   for (std::size_t at = 0, next = 0; at < outputs_.size(); ++at) {
     if (!outputs[at].data) outputs[at] = frame.values[outputs_[at]], outputs[at].data = results[next++].release();
   }

@@ -1,6 +1,8 @@
 // A function of a plan: calls in order, from some values to others. A whole program is one.
 #pragma once
 
+#include <functional>
+
 #include "frame.h"
 
 namespace recexport {
@@ -37,8 +39,8 @@ class Function {
   // Readies a frame, whose first values the caller then sets to the inputs.
   void start(Frame& frame) const { frame.start(value_count_, batch_count_); }
   void check_sizes(Frame& frame) const { calls_.run_checks(frame); }
-  // `outputs` are as recexport_run takes them.
-  void run(Frame& frame, Tensor* outputs) const;
+  // `outputs` are as recexport_run takes them. `confirm` comes after the last read of a weight, and may still throw.
+  void run(Frame& frame, Tensor* outputs, const std::function<void()>& confirm) const;
 
  private:
   std::size_t value_count_, input_count_, batch_count_, timer_count_;

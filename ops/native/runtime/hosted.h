@@ -6,11 +6,23 @@
 
 extern "C" {
 
-// `weights` are in the plan's order. They must outlive the model. With a schema, the plan has one
-// function, which takes any spelling of a request.
+// A file that the host reads its weights from. The mapping is private, and outlives the descriptor.
+struct recexport_hosted_file;
+RECEXPORT_API recexport_status recexport_hosted_map(int descriptor, recexport_hosted_file** file, void** data,
+                                                    size_t* size);
+RECEXPORT_API void recexport_hosted_unmap(recexport_hosted_file* file);
+// Fails if the file has been written into since it was mapped.
+RECEXPORT_API recexport_status recexport_hosted_unchanged(const recexport_hosted_file* file);
+// `ranges` has an offset, a size and a CRC-32 for each. `first` gets the first whose checksum differs, or `count`.
+RECEXPORT_API recexport_status recexport_hosted_first_damaged(const recexport_hosted_file* file,
+                                                              const uint64_t* ranges, size_t count, size_t* first);
+
+// `weights` are in the plan's order. They must outlive the model, and `files` are those that hold any of them. With a
+// schema, the plan has one function, which takes any spelling of a request.
 RECEXPORT_API recexport_status recexport_hosted_open(const char* plan, const void* literals, size_t literal_bytes,
                                                      const char* schema, const recexport_tensor* weights,
-                                                     size_t weight_count, recexport_model** model);
+                                                     size_t weight_count, const recexport_hosted_file* const* files,
+                                                     size_t file_count, recexport_model** model);
 
 // Where the host keeps the address of a table's memory, and what that was when the model opened.
 struct recexport_hosted_watch {

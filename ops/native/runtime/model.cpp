@@ -18,16 +18,19 @@ Binding::Binding(const Fields& plan, std::vector<Stored> given, const Stored& li
   tables = constants.tables(), places = constants.places, is_copied = constants.is_copied;
 }
 
-Model::Model(Fields plan, std::string schema_json, Stored literals, std::vector<Stored> weights)
-    : schema_text(std::move(schema_json)), plan_(std::move(plan)), literals_(std::move(literals)) {
+Model::Model(Fields plan, std::string schema_json, Stored literals, std::vector<Stored> weights, Files files)
+    : schema_text(std::move(schema_json)), plan_(std::move(plan)), literals_(std::move(literals)),
+      files_(std::move(files)), first_weights_(weights) {
   for (const Fields& weight : plan_["weights"].list()) {
     weight_names.push_back(weight["name"].word()), is_fixed_.push_back(weight.has("fixed_at"));
   }
   plan_.require(weights.size() == weight_names.size(), "has other weights than it is given");
   binding_ = std::make_unique<Binding>(plan_, std::move(weights), literals_);
+  require_files_unchanged();
   if (schema_text.empty()) return;
 
   const Fields schema = Fields::parse(schema_text, "schema");
+  if (schema.has("state_dict")) state_dict_ = schema["state_dict"];
   for (const Port& port : reader_.emplace(schema).ports()) input_names.push_back(port.name);
   for (const Fields& port : schema["outputs"].list()) output_names.push_back(port["name"].word());
   const std::vector<Function>& functions = binding_->functions;
@@ -35,6 +38,10 @@ Model::Model(Fields plan, std::string schema_json, Stored literals, std::vector<
                     functions[0].output_count() == output_names.size(),
                 "does not fit the schema");
   if (plan_.has("merge")) merger_.emplace(plan_["merge"], reader_->ports(), output_names.size());
+}
+
+void Model::require_files_unchanged() const {
+  for (const auto& file : files_) file->require_unchanged();
 }
 
 std::optional<Admitted> Model::admit(std::size_t number, const recexport_input* inputs, Frame& frame) const {
@@ -63,7 +70,12 @@ void Model::run(std::size_t number, const recexport_input* inputs, std::size_t i
     for (std::size_t at = 0; at < input_count; ++at)
       check_well_formed(frame->values[at] = inputs[at].tensor, "an input");
   }
-  function.run(*frame, outputs);
+  try {
+    function.run(*frame, outputs, [this] { require_files_unchanged(); });
+  } catch (const Error&) {  // another file's weights can make a good request look bad
+    require_files_unchanged();
+    throw;
+  }
 }
 
 std::size_t Model::weight_named(const char* name) const {
@@ -80,6 +92,7 @@ void Model::read_weight(const char* name, Tensor& weight) const {
     bad_input("weight ", in_quotes(name), " is ", type_text(own), ", which the memory for it is not");
   }
   if (to) convert(own.data, own.dtype, to, own.dtype, elements(own));
+  require_files_unchanged();
   weight = own, weight.data = to;
 }
 

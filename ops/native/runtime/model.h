@@ -3,6 +3,7 @@
 
 #include <mutex>
 
+#include "archive.h"
 #include "function.h"
 #include "merge.h"
 
@@ -27,10 +28,13 @@ struct Timers {
   std::size_t count;
 };
 
+// The files that weights are mapped from.
+using Files = std::vector<std::shared_ptr<const Archive>>;
+
 class Model {
  public:
   // `schema` may be empty. Then no function takes another spelling than its own.
-  Model(Fields plan, std::string schema, Stored literals, std::vector<Stored> weights);
+  Model(Fields plan, std::string schema, Stored literals, std::vector<Stored> weights, Files files);
 
   void run(std::size_t function, const recexport_input* inputs, std::size_t input_count, Tensor* outputs,
            std::size_t output_count, Team team, Timers timers = {}) const;
@@ -47,9 +51,14 @@ class Model {
  private:
   std::size_t weight_named(const char* name) const;
   void replace_weight(const recexport_change& change, std::vector<Stored>& weights) const;
+  void refuse_stale_caches(const std::vector<Stored>& weights, const std::vector<bool>& has_new_rows) const;
+  void require_files_unchanged() const;
 
   const Fields plan_;
   Stored literals_;
+  const Files files_;
+  const std::vector<Stored> first_weights_;  // as they were opened
+  std::optional<Fields> state_dict_;         // the schema's
   std::optional<RequestReader> reader_;
   std::optional<Merger> merger_;
   std::vector<bool> is_fixed_;  // of each weight: whether the plan was written for its values

@@ -76,9 +76,9 @@ class Pool {
  private:
   void grow(int count) {
     if (workers_ >= count) return;
-    // Signals are for the program's own threads.
+    // Signals are for the program's own threads. A SIGBUS that is blocked would end the process.
     sigset_t all, before;
-    sigfillset(&all), pthread_sigmask(SIG_SETMASK, &all, &before);
+    sigfillset(&all), sigdelset(&all, SIGBUS), pthread_sigmask(SIG_SETMASK, &all, &before);
     try {
       for (; workers_ < count; ++workers_) std::thread(&Pool::serve, this, workers_, round_.load()).detach();
     } catch (const std::exception&) {  // the call then has fewer threads

@@ -1,7 +1,7 @@
 // Replacing weights and rows. Everything is checked and encoded before anything changes.
 #include <numeric>
 
-#include "model.h"
+#include "values.h"
 
 namespace recexport {
 namespace {
@@ -116,12 +116,32 @@ void Model::replace_weight(const recexport_change& change, std::vector<Stored>& 
     bad_input(what, " is ", type_text(old), ", not ", type_text(given));
   }
   Stored copy = copy_of(given, old.dtype);
+  check_values(*binding_, number, change.weight, copy.tensor, first_weights_[number].tensor);
   if (!is_fixed_[number]) weights[number] = std::move(copy);
   else if (std::memcmp(copy.tensor.data, old.data, bytes_of(old))) refuse_fixed(change.weight);
 }
 
+// plugin/runtime/changes.py describes the record.
+void Model::refuse_stale_caches(const std::vector<Stored>& weights, const std::vector<bool>& has_new_rows) const {
+  const auto is_given = [&](std::size_t number) {
+    return has_new_rows[number] || weights[number].tensor.data != binding_->weights[number].tensor.data;
+  };
+  for (std::size_t source = 0; state_dict_ && source < weights.size(); ++source) {
+    const std::string& name = weight_names[source];
+    if (!state_dict_->has(name) || !(*state_dict_)[name].has("cached_in") || !is_given(source)) continue;
+    const Tensor& old = binding_->weights[source].tensor;
+    if (!has_new_rows[source] && !std::memcmp(weights[source].tensor.data, old.data, bytes_of(old))) continue;
+    for (std::size_t cache = 0; cache < weights.size(); ++cache) {
+      if (!(*state_dict_)[name]["cached_in"].has(weight_names[cache]) || is_given(cache)) continue;
+      bad_input(in_quotes(weight_names[cache]), " may have been computed from ", in_quotes(name),
+                " before export, and would go stale: replace it too, or clear that cache and export again");
+    }
+  }
+}
+
 void Model::update(const recexport_change* changes, std::size_t count) {
   const std::lock_guard one_at_a_time(updating_);
+  require_files_unchanged();
   std::vector<Stored> weights = binding_->weights;
   std::vector<Write> writes;
   for (const recexport_change* change = changes; change != changes + count; ++change) {
@@ -129,6 +149,9 @@ void Model::update(const recexport_change* changes, std::size_t count) {
     if (change->weight) replace_weight(*change, weights);
     else encode_rows(*binding_, *change, writes);
   }
+  std::vector<bool> has_new_rows(weights.size());
+  for (const Write& write : writes) has_new_rows[write.weight] = has_new_rows[write.weight] || !write.offsets.empty();
+  refuse_stale_caches(weights, has_new_rows);
 
   // Rows go in place only where nothing has been computed from the old ones.
   const auto is_new = [&](std::size_t weight) { return weights[weight].owner != binding_->weights[weight].owner; };
@@ -145,6 +168,7 @@ void Model::update(const recexport_change* changes, std::size_t count) {
   for (std::size_t weight = 0; weight < weights.size() && !next; ++weight) {
     if (is_new(weight)) next = std::make_unique<Binding>(plan_, weights, literals_);
   }
+  require_files_unchanged();
 
   const std::lock_guard no_calls(calls_);
   for (const Write* write : in_place) write->apply(weights[write->weight]);

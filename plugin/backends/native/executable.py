@@ -13,7 +13,9 @@ from recexport.backends.native.fuse.stage import FUSE
 from recexport.backends.native.plan import Plan, Planner
 from recexport.backends.native.timing import Timers
 from recexport.batch.schema import Schema
+from recexport.files.mapped import files_of
 from recexport.ir.graph import Graph
+from recexport.ir.limits import size_limited
 from recexport.ir.partition import Run
 from recexport.ops.errors import ExportError
 from recexport.ops.native.library import VECTOR_BITS, Handle, LibraryError, instruction_set, library
@@ -41,7 +43,8 @@ def _opened(plan: Plan, weights: dict[str, Tensor], schema: Schema | None, timer
     tables = [weight for each, weight in zip(plan.fields["weights"], held) if each["is_table"]]
     use_huge_pages(tables)
     watches = watches_on(tables)
-    handle = Handle.of_plan(plan.text, plan.literals, described, list(map(packed_weight, held)), (held, watches))
+    files = [file.address for file in files_of(weights.values()) if file.address]
+    handle = Handle.of_plan(plan.text, plan.literals, described, list(map(packed_weight, held)), (held, watches), files)
     functions = [
         caller(handle, at, each["outputs"], watches, timers and timers.arrays[at])
         for at, each in enumerate(plan.fields["functions"])
@@ -94,8 +97,9 @@ class NativeExecutable(Executable):
     ) -> None:
         if precision not in PRECISIONS:
             raise ValueError(f"the native CPU kernels compute in {', '.join(PRECISIONS)}, not in {precision}")
-        self._plain = graph.copy()
-        self._plain.weights = {}
+        self._graph = graph.copy()
+        self._graph.weights = {}
+        self._plain = size_limited(self._graph)  # for the batches that the library refuses
         self._shared_rows, self._precision, self._schema = shared_rows or {}, precision, schema
         self._why_no_library = _why_no_library()
         self._planner: Planner | None = None  # a saved plan needs none
@@ -103,7 +107,7 @@ class NativeExecutable(Executable):
 
     def _new_plan(self, weights: dict[str, Tensor]) -> Plan:
         if self._planner is None:
-            graph = Graph(self._plain.module, weights, self._plain.ranges)
+            graph = Graph(self._graph.module, weights, self._graph.ranges)
             self._planner = Planner(graph, self._shared_rows, self._precision, self._schema)
         return self._planner.plan(weights)
 

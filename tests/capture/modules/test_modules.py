@@ -176,5 +176,5 @@ def test_a_collection_is_one_node_and_copies_no_table():
     model = pooled(bag_collection(keys=keys))
     program = recexport.export(model, Requests(keys=keys).example())
     assert [node.op for node in program.exported_program.graph.nodes].count("call_function") == 1
-    held = program.weights()
+    held = program._graph.weights
     assert all(held[name].data_ptr() == table.data_ptr() for name, table in model.named_parameters())

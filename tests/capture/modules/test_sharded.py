@@ -78,9 +78,8 @@ def test_each_plan_on_a_variable_batch(plan, is_pooled):
 @pytest.mark.parametrize("plan", PLANS)
 def test_a_sharded_state_dict_updates_the_program(plan):
     case, old, new = Case(None), sharded(PLANS[plan]), sharded(PLANS[plan])
-    for weight in case.export(old).weights().values():
-        weight.zero_()
     fast = case.export(old).compile()
+    fast.update(weights={name: weight.zero_() for name, weight in fast.weights().items()})
     new(*case.requests.example())  # which adds buffers
     fast.update(weights=new.state_dict())
     case.check(fast, build(True, 256))
