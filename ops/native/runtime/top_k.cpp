@@ -1,5 +1,8 @@
 // The k best of each row. It makes the moves that torch's kernel makes, so that ties come out in eager's order.
-// A `stable` one keeps ties in their own order, as sort and argmax do.
+// A `stable` one keeps ties in their own order, as a stable sort and argmax do. Rows of up to `introsort` elements get
+// the order of std::sort instead, as in torch's other sorts.
+#include <functional>
+
 #include "strided.h"
 #include "tensorwise.h"
 
@@ -14,7 +17,8 @@ class TopK : public Call {
       : source_(scope.value(fields["source"])), values_(scope.value(fields["values"])),
         indices_(scope.value(fields["indices"])), k_(fields["k"], scope), largest_(fields["largest"].flag()),
         sorted_(fields["sorted"].flag()), stable_(fields.has("stable") && fields["stable"].flag()),
-        takes_nan_(fields.has("takes_nan") && fields["takes_nan"].flag()) {}
+        takes_nan_(fields.has("takes_nan") && fields["takes_nan"].flag()),
+        introsort_(fields.has("introsort") ? fields["introsort"].number(0, INT64_MAX) : 0) {}
 
   void run(Frame& frame) const override {
     const Tensor& source = frame.at(source_);
@@ -39,11 +43,18 @@ class TopK : public Call {
     int64_t index;
   };
 
+  // NaN counts as the largest.
+  template <class T>
+  static bool above(T a, T b) {
+    return (a != a && b == b) || a > b;
+  }
+
   bool is_few(int64_t k, int64_t length) const { return !takes_nan_ && k * 64 <= length; }
 
   template <class T>
   void select(Frame& frame, const Tensor& source, int64_t length, int64_t k, void* values, int64_t* indices) const {
-    const int64_t rows = elements(source) / length, room = is_few(k, length) ? k + 1 : length;
+    const bool is_introsort = length <= introsort_;
+    const int64_t rows = elements(source) / length, room = is_few(k, length) && !is_introsort ? k + 1 : length;
     const int shares = int(std::clamp<int64_t>(
         std::min(rows, elements(source) / (kElementsPerThread * frame.team.reluctance)), 1, frame.team.size));
     auto* const entries = static_cast<Entry<T>*>(frame.temporary(vector_of(RECEXPORT_INT64, 2 * room * shares)).data);
@@ -51,7 +62,8 @@ class TopK : public Call {
       Entry<T>* const best = entries + share * room;
       for (int64_t row = rows * share / shares; row < rows * (share + 1) / shares; ++row) {
         const T* const from = static_cast<const T*>(source.data) + row * length;
-        largest_ ? select_row<true>(from, length, k, best) : select_row<false>(from, length, k, best);
+        if (is_introsort) largest_ ? sort_row<true>(from, length, k, best) : sort_row<false>(from, length, k, best);
+        else largest_ ? select_row<true>(from, length, k, best) : select_row<false>(from, length, k, best);
         for (int64_t at = 0; at < k; ++at) {
           static_cast<T*>(values)[row * k + at] = best[at].value, indices[row * k + at] = best[at].index;
         }
@@ -63,8 +75,6 @@ class TopK : public Call {
 
   template <bool Largest, class T>
   void select_row(const T* row, int64_t length, int64_t k, Entry<T>* best) const {
-    // NaN counts as the largest.
-    const auto above = [](T a, T b) { return (a != a && b == b) || a > b; };
     const auto before = [&](const Entry<T>& a, const Entry<T>& b) {
       const T high = Largest ? a.value : b.value, low = Largest ? b.value : a.value;
       return above(high, low) || (stable_ && a.index < b.index && !above(low, high));
@@ -97,9 +107,23 @@ class TopK : public Call {
     std::sort_heap(best, best + k, before);
   }
 
+  template <bool Largest, class T>
+  void sort_row(const T* row, int64_t length, int64_t k, Entry<T>* best) const {
+    const auto before = [](const Entry<T>& a, const Entry<T>& b) {
+      return Largest ? above(a.value, b.value) : above(b.value, a.value);
+    };
+    if (2 * k < length) {  // without a tie among the first k + 1, every sort starts alike
+      select_row<Largest>(row, length, k + 1, best);
+      if (std::adjacent_find(best, best + k + 1, std::not_fn(before)) == best + k + 1) return;
+    }
+    for (int64_t at = 0; at < length; ++at) best[at] = {row[at], at};
+    std::sort(best, best + length, before);
+  }
+
   int64_t source_, values_, indices_;
   Expression k_;
   bool largest_, sorted_, stable_, takes_nan_;
+  int64_t introsort_;
 };
 
 }  // namespace
