@@ -31,6 +31,8 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from recexport.ops import shortcuts
+
 _UNBOUNDED = sys.maxsize - 1
 
 
@@ -107,6 +109,11 @@ def pytree_node_replaced(
         yield
 
 
+def sizes_in(values: Any) -> set[Any]:
+    """The sizes of the fake tensors among `values`."""
+    return {expression_of(size) for fake in filter(is_fake, pytree.tree_leaves(values)) for size in fake.shape}
+
+
 def _without_shortcut_guards(program: ExportedProgram) -> ExportedProgram:
     """torch's own modules ask whether a size is 1 only to skip a copy. The general way is right there too."""
     from torch.export.exported_program import _convert_guards_to_code
@@ -114,7 +121,8 @@ def _without_shortcut_guards(program: ExportedProgram) -> ExportedProgram:
     def is_shortcut(guard: Any) -> bool:
         place = guard.sloc.framework_loc
         file = getattr(place, "filename", place) or ""
-        return isinstance(guard.expr, sympy.Ne) and guard.expr.rhs == 1 and file.startswith(torch.__path__[0] + os.sep)
+        is_torchs = isinstance(guard.expr, sympy.Ne) and file.startswith(torch.__path__[0] + os.sep)
+        return is_torchs and guard.expr.rhs == 1 and shortcuts.is_shortcut(guard.expr, sizes=sizes_in(fakes))
 
     def is_settled(guard: Any) -> bool:
         """`a == 1 or a == b`, once a is b. `run_decompositions` traces its first half, and assumes that a is not 1."""
@@ -183,13 +191,7 @@ def check_on_each_call(tensor: Tensor, condition: sympy.Basic) -> None:
 
 def at_general_sizes(tensor: Tensor, claim: sympy.Basic) -> bool | None:
     """What `claim` is wherever its sizes are at least 2, if they are sizes and that decides it."""
-    known = tensor.fake_mode.shape_env.var_to_range  # type: ignore[attr-defined]
-    spans = {size: known[size] for size in claim.free_symbols if size in known}
-    if len(spans) < len(claim.free_symbols) or not all(span.is_int and span.upper >= 2 for span in spans.values()):
-        return None
-    if not all(span.lower >= 0 for span in spans.values()):
-        return None
-    found = claim.xreplace({size: sympy.Dummy(integer=True, nonnegative=True) + 2 for size in spans})
+    found = shortcuts.at_general_sizes(claim, tensor.fake_mode.shape_env.var_to_range)  # type: ignore[attr-defined]
     return bool(found) if found in (sympy.true, sympy.false) else None
 
 
@@ -395,19 +397,12 @@ def computing_fakes(mode: FakeTensorMode) -> Iterator[None]:
 
 
 def for_general_sizes(mode: FakeTensorMode) -> contextlib.AbstractContextManager[Any]:
-    """Answer questions about sizes as for any that are at least 2, and make no guard. Any other is a RuntimeError.
-
-    torch's decompositions ask whether a size is 0 or 1 only to take a shortcut.
-    """
+    """Answer questions about sizes as for any that are at least 2, and make no guard. Any other is a RuntimeError."""
+    assert mode.shape_env is not None
+    ranges = mode.shape_env.var_to_range
 
     def answer(claim: sympy.Basic, hint: Any = None, *args: Any, fallback_value: Any = None, **kwargs: Any) -> Any:
-        large = {
-            size: sympy.Dummy(integer=True, nonnegative=True) + 2 for size in claim.free_symbols if size.is_integer
-        }
-        found = claim.xreplace(large)
-        if isinstance(found, sympy.Rel):  # a view's extent and its storage's are equal only once expanded
-            found = found.func(sympy.expand(found.lhs - found.rhs), 0)
-        if not found.free_symbols:
+        if (found := shortcuts.at_general_sizes(claim, ranges)) is not None:
             return found
         if fallback_value is None:
             raise RuntimeError(f"{claim} depends on the batch")
@@ -507,7 +502,7 @@ def stock_decomposition(target: Any) -> Callable[..., Any] | None:
 def traced_call(
     function: Callable[..., Any], fakes: Sequence[Any], like: Any
 ) -> tuple[torch.fx.GraphModule, list[sympy.Basic]]:
-    """A functional graph of `function` on dense tensors like `fakes`, and what the trace assumed about sizes.
+    """A functional graph of `function` on dense tensors like `fakes`, and its guards that are no shortcuts.
 
     The fake mode is that of `fakes` or `like`.
     """
@@ -524,4 +519,5 @@ def traced_call(
         module = make_fx(function)(*dense)
         if any(isinstance(n.target, torch._ops.OpOverload) and n.target._schema.is_mutable for n in module.graph.nodes):
             module = make_fx(dispatch_functionalize(function, FunctionalTensorMode()))(*dense)
-    return module, [guard.expr for guard in guards[before:]]
+    ranges, sizes = mode.shape_env.var_to_range, sizes_in([fakes, like])
+    return module, [guard.expr for guard in guards[before:] if not shortcuts.is_shortcut(guard.expr, ranges, sizes)]

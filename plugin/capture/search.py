@@ -31,10 +31,12 @@ from recexport.capture.state import Attributes
 from recexport.capture.substitution import with_views
 from recexport.capture.tracer import Trace
 from recexport.capture.writes import writes_to_a_part
+from recexport.internals import sizes_in
 from recexport.ir.equivalence import Comparison
-from recexport.ir.shortcuts import is_shortcut
+from recexport.ir.nodes import value
 from recexport.ir.source import locate_node
 from recexport.ops.errors import ExportError
+from recexport.ops.shortcuts import is_shortcut
 from recexport.passes.canonicalize.simplify import simplify
 
 MOST_BRANCHES = 8
@@ -83,13 +85,17 @@ def _required(shapes: InputShapes, guards: Sequence[Guard]) -> InputShapes:
     return shapes
 
 
-def _is_open(guard: Guard, shapes: InputShapes, required: InputShapes) -> bool:
+def _is_open(guard: Guard, trace: Trace, shapes: InputShapes, required: InputShapes) -> bool:
     """Whether a valid request might take the other side."""
     if guard.kind in (Kind.BRANCH, Kind.SQUEEZE):
         return not shapes.implies(guard.condition)
     if guard.kind is not Kind.OPERATOR or _is_equation(guard) or required.implies(guard.condition):
         return False
-    return not is_shortcut(required.simplified(guard.condition))
+
+    def sizes() -> Iterator[sympy.Expr]:
+        yield from (trace.size(size, required) for size in sizes_in(list(map(value, trace.program.graph.nodes))))
+
+    return not is_shortcut(required.simplified(guard.condition), sizes=sizes())
 
 
 def _hints_where(condition: sympy.Basic, base: InputShapes, *likely: InputShapes) -> Iterator[dict[sympy.Symbol, int]]:
@@ -225,14 +231,14 @@ class Search:
         trace = trace or self._trace(shapes)
         required = _required(shapes, trace.guards)
         for position, guard in enumerate(trace.guards):
-            if not _is_open(guard, shapes, required):
+            if not _is_open(guard, trace, shapes, required):
                 continue
             base = _required(shapes, trace.guards[:position])
             if _has_a_new_small_size(base, shapes) or (
                 guard.kind is Kind.OPERATOR and _has_a_new_small_size(required, shapes)
             ):
                 break  # what was assumed there says little of other sizes
-            if _is_open(guard, base, required):
+            if _is_open(guard, trace, base, required):
                 if symbols_in(base.simplified(guard.condition)) <= symbols_in(*map(base.simplified, tried)):
                     raise _NotBroadcast("the model's way depends on a size that is 1 in the example", where=guard.where)
                 self._refuse_specialised(shapes, base)
@@ -264,11 +270,11 @@ class Search:
                 f"the model branches on sizes more than {MOST_BRANCHES} times", where=guard.where, hint=hint
             )
         opposite, other = sympy.Not(guard.condition), None
-        taken = base.assuming(guard.condition, guard.where)
+        taken = base.on_branch(guard.condition, guard.where)
         own = self._at(taken, tried, trace)
         choices = {tuple(hints.items()): hints for hints in _hints_where(opposite, base, own.shapes, likely)}
         for hints in itertools.islice(choices.values(), _MOST_TRIES):
-            shapes = dataclasses.replace(base, hints=hints).assuming(opposite)
+            shapes = dataclasses.replace(base, hints=hints).on_branch(opposite)
             small = {dim for dim in shapes.must_vary if symbols_in(shapes.sizes[dim]) <= shapes.small()}
             try:
                 other = self.captured(dataclasses.replace(shapes, must_vary=shapes.must_vary - small))
@@ -314,8 +320,9 @@ class Search:
         trace = Trace(merger, merger.shapes)
         try:
             trace.run(merger, self._like, list(merger.weights.values()))
-            unmet = [each for each in trace.guards if _is_equation(each) or _is_open(each, trace.shapes, trace.shapes)]
-            if any(not trace.shapes.implies(each.condition) for each in unmet) or not trace.has_shapes(trace.shapes):
+            shapes = trace.shapes
+            unmet = [each for each in trace.guards if _is_equation(each) or _is_open(each, trace, shapes, shapes)]
+            if any(not shapes.implies(each.condition) for each in unmet) or not trace.has_shapes(shapes):
                 raise ExportError("one side restricts the other")
             graph = trace.graph(trace.shapes)
         except ExportError as error:

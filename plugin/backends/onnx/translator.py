@@ -7,7 +7,6 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor, fx
 
@@ -43,13 +42,6 @@ def _like(result: Any, fake: Any) -> Any:
     if isinstance(fake, Tensor):
         return Value(result.op, result.to(fake.dtype).raw, fake.dtype, tuple(map(expression_of, fake.shape)))
     return number(result.to(number_type(fake)))
-
-
-def _is_shortcut(assumed: sympy.Basic) -> bool:
-    """A decomposition asks whether a size is 0 or 1 only to skip work. Its general way is right there too."""
-    if isinstance(assumed, sympy.And | sympy.Or):
-        return (all if isinstance(assumed, sympy.And) else any)(map(_is_shortcut, assumed.args))
-    return isinstance(assumed, sympy.Ne) and assumed.rhs in (0, 1)
 
 
 @dataclasses.dataclass
@@ -115,12 +107,12 @@ class _Translator:
             return tuple(result) if isinstance(result, tuple) else result  # not a named one
 
         try:
-            module, assumed = traced_call(call, [value(source) for source in sources], value(node))
+            module, narrowing = traced_call(call, [value(source) for source in sources], value(node))
         except Unsupported:
             raise
         except Exception as error:
             raise Unsupported(f"its decomposition fails: {str(error).strip().partition(chr(10))[0]}") from error
-        if narrowing := [each for each in assumed if not _is_shortcut(each)]:
+        if narrowing:
             raise Unsupported(f"its decomposition holds only for some sizes ({narrowing[0]})")
         return _Translator(self.op, (*self.open_targets, target)).graph(module, [found[source] for source in sources])
 

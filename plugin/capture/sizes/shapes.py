@@ -6,13 +6,15 @@ from dataclasses import dataclass, field, replace
 
 import sympy
 
-from recexport.internals import FloorDiv, divisions_in, holds_in_ranges, remainder_of
+from recexport.internals import FloorDiv, divisions_in, holds_in_ranges, remainder_of, value_range
 from recexport.ir.nodes import Shape
 from recexport.ir.size_rules import Bounds
+from recexport.ops.shortcuts import value_within
 
 Symbols = frozenset[sympy.Symbol]
 Substitution = dict[sympy.Symbol, sympy.Expr]
 _HUGE = 2**40
+_MOST_INTERVALS = 128
 
 
 def size_symbol(name: str) -> sympy.Symbol:
@@ -28,6 +30,21 @@ def holds_at(condition: sympy.Basic, numbers: Mapping[sympy.Symbol, int]) -> boo
         return condition.xreplace({symbol: sympy.Integer(n) for symbol, n in numbers.items()}) == sympy.true
     except (ZeroDivisionError, AssertionError):  # torch's remainder asserts that it has no negative operand
         return False
+
+
+def _is_throughout(condition: sympy.Basic, answer: bool, least: int, most: int | None) -> bool:
+    """Whether a condition on one size is proven to have this answer between these bounds, by bisection."""
+    (symbol,), waiting = condition.free_symbols, [(least, most)] if most is None or least <= most else []
+    for _ in range(_MOST_INTERVALS):
+        if not waiting:
+            return True
+        least, most = waiting.pop()
+        if holds_at(condition, {symbol: least}) != answer:
+            return False
+        if least != most and value_within(condition, {symbol: value_range(least, most)}) is not sympy.sympify(answer):
+            middle = 2 * least + 1 if most is None else (least + most) // 2
+            waiting += [(middle + 1, most), (least, middle)]
+    return False
 
 
 def is_polynomial(size: sympy.Basic) -> bool:
@@ -112,9 +129,21 @@ class InputShapes:
             return self.assuming(first, where).assuming(sympy.And(*others), where)
         if self.implies(condition):
             return self
-        found = self._solved(condition) or self._bounded(self.simplified(condition))
+        # Bounds are exact, while solving `n // 4 == 1` would keep only the remainder that the hint has.
+        if divisions_in(own := self.simplified(condition)):
+            found = self._bounded(own) or self._solved(condition)
+        else:
+            found = self._solved(condition) or self._bounded(own)
         found = found or replace(self, conditions=(*self.conditions, condition))
         return replace(found, facts=self.facts | {condition: where})
+
+    def on_branch(self, condition: sympy.Basic, where: str | None = None) -> "InputShapes":
+        """As `assuming`. Where that keeps only some of the sizes that take the branch, the facts say which."""
+        found = self.assuming(condition, where)
+        if not divisions_in(condition) or remainder_of(condition):
+            return found
+        solved = [sympy.Eq(dim, found.in_dims(size)) for dim, size in found.sizes.items() if size != self.sizes[dim]]
+        return replace(found, facts=found.facts | dict.fromkeys(solved, where))
 
     def _solved(self, condition: sympy.Basic) -> "InputShapes | None":
         """With one size written in others, so that `condition` always holds. The least narrow way is tried first."""
@@ -228,8 +257,11 @@ class InputShapes:
         else:
             least = least if holds(least) else last(hint, least)
             most = most if holds(_HUGE if most is None else most) else last(hint, _HUGE if most is None else most)
-            near = (*range(least, least + 16), *range(hint - 16, hint + 16))
-            if not all(holds(Bounds(least, most).clipped(number)) for number in near):
+            first, final = self.bounds_of(symbol)
+            parts = [(True, least, most), (False, first, least - 1)] + (
+                [] if most is None else [(False, most + 1, final)]
+            )
+            if not all(_is_throughout(condition, *part) for part in parts):
                 return None
         if least == most:
             return self._substituted(symbol, sympy.Integer(least))

@@ -3,9 +3,10 @@
 import itertools
 
 import pytest
+import sympy
 import torch
 from routes import Forward
-from torch.utils._sympy.functions import FloorDiv, Max
+from torch.utils._sympy.functions import FloorDiv, Max, Mod
 
 import recexport
 from recexport.capture.sizes.shapes import InputShapes, holds_at, size_symbol
@@ -24,6 +25,24 @@ def test_a_bound_on_a_product(condition):
         assert shapes.allows(sizes) == holds_at(condition, sizes), sizes
 
 
+@pytest.mark.parametrize(
+    ("condition", "is_interval"),
+    [
+        (a - FloorDiv(a, 2) >= 2, True),
+        (sympy.Eq(FloorDiv(3 * a - 1, a), 2), True),
+        (a * a < 1000, True),
+        (Mod(a, 100) < 50, False),
+        (Mod(a, 100) < 90, False),
+        ((a - 60) * (a - 70) > 0, False),
+    ],
+    ids=str,
+)
+def test_a_condition_is_a_bound_only_if_it_holds_on_an_interval(condition, is_interval):
+    shapes = InputShapes(((a,),), {a: a}, {a: 4}).assuming(condition)
+    assert bool(shapes.conditions) != is_interval
+    assert [n for n in range(300) if shapes.allows({a: n}) != holds_at(condition, {a: n})] == []
+
+
 def test_a_maximum_is_no_division():
     assert divisions_in(Max(2, a, b) + FloorDiv(a, 3)) == [(a, 3)]
 
@@ -38,3 +57,17 @@ def test_a_program_checks_a_bound_by_a_multiple_of_another_size():
     assert program(torch.ones(2), torch.ones(4)).tolist() == [3.0] * 4
     with pytest.raises(recexport.InputError):
         program(torch.ones(2), torch.ones(5))
+
+
+def test_a_branch_on_a_quotient_takes_every_remainder():
+    model = Forward(lambda self, x: x.sum() * 2 if x.size(0) // 4 == 1 else x.sum())
+    program = recexport.export(model, (torch.ones(4),))
+    assert [program(torch.ones(n)) for n in range(1, 10)] == [model(torch.ones(n)) for n in range(1, 10)]
+
+
+def test_a_branch_that_is_traced_for_one_remainder_refuses_the_others():
+    model = Forward(lambda self, x, y: x.sum() * 2 if x.size(0) // 2 == y.size(0) else x.sum() + y.sum())
+    program = recexport.export(model, (torch.ones(4), torch.ones(2)))
+    assert (program(torch.ones(6), torch.ones(3)), program(torch.ones(6), torch.ones(2))) == (12, 8)
+    with pytest.raises(recexport.InputError, match="the model needs"):
+        program(torch.ones(7), torch.ones(3))

@@ -1,0 +1,57 @@
+"""A guard is a shortcut only if it is proven to hold at all sizes from 2."""
+
+import itertools
+import random
+
+import pytest
+import sympy
+from sympy import And, Eq, Ne, Or
+from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from recexport.ops.shortcuts import at_general_sizes, is_shortcut
+
+a, b = sympy.symbols("a b", integer=True, nonnegative=True)
+SHORTCUTS = [
+    *(Ne(a, 0), Ne(a, 1), Ne(a * b, 1), Ne(a * b, a), Ne(8 * a, 8), a * b > a, Ne(FloorDiv(a, 2), 0)),
+    *(Eq(Max(1, a * b), a * b), Or(Ne(a, 1), Eq(a, b)), And(Ne(a, 1), Ne(b, 0)), 2 * FloorDiv(a - 1, 2) < a),
+]
+OTHERS = [
+    *(Ne(a, 7), Ne(a * b, 100), Ne(Mod(a, 97), 0), Ne(Mod(a, 97), 1), Ne(FloorDiv(a, 100), 1), Ne(a, b), Ne(a, 2 * b)),
+    *(Ne(FloorDiv(a, 3), 0), a < 2**31, a * b < 2**62, Or(Eq(a, 1), Eq(a, b)), And(Ne(a, 1), Ne(b, 4)), Ne(a - b, 1)),
+]
+
+
+@pytest.mark.parametrize("guard", SHORTCUTS + OTHERS, ids=str)
+def test_which_guards_are_shortcuts(guard):
+    assert is_shortcut(guard) == (guard in SHORTCUTS)
+
+
+def test_a_tensors_size_may_be_no_symbol():
+    assert is_shortcut(Ne(FloorDiv(a, 100), 1), sizes=[FloorDiv(a, 100), 4])
+    assert not is_shortcut(Ne(a, 7), sizes=[FloorDiv(a, 100), a - 6])
+
+
+def test_a_number_that_may_be_negative_is_no_size():
+    n = sympy.Symbol("n", integer=True)
+    assert at_general_sizes(n < 0, {n: ValueRanges(-9, 9)}) is None
+    assert at_general_sizes(n < 2, {n: ValueRanges(0, 1)}) is sympy.true
+    assert at_general_sizes(n < 2, {n: ValueRanges(0, 9)}) is sympy.false
+
+
+def test_no_answer_is_wrong_at_any_size():
+    chance, proven = random.Random(0), 0
+
+    def size(depth):
+        if not depth:
+            return chance.choice([a, b, a, b, sympy.Integer(chance.randint(1, 6))])
+        x, y, n = size(depth - 1), size(chance.randrange(depth)), chance.randint(2, 5)
+        return chance.choice([x + y, x * y, FloorDiv(x, n), FloorDiv(x, y + 1), Mod(x, n), Max(x, y), Min(x, y)])
+
+    for _ in range(80):
+        claim = chance.choice([Ne, Eq, sympy.Lt, sympy.Ge])(size(2), size(chance.randrange(2)))
+        if claim.free_symbols and (answer := at_general_sizes(claim)) is not None:
+            proven += 1
+            for numbers in itertools.product(map(sympy.Integer, (2, 3, 4, 5, 7, 60)), repeat=2):
+                assert claim.xreplace(dict(zip((a, b), numbers))) == answer, (claim, numbers)
+    assert proven > 10
