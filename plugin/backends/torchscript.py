@@ -5,20 +5,23 @@ import json
 import math
 import operator
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import fx, nn
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
 
 from recexport.batch.schema import SCHEMA_FILE, Schema, identifiers
 from recexport.files.atomic import PathLike, replacing
+from recexport.ir.constants import constants, value_of, weights_behind
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import Target, value, weight_name
+from recexport.ir.nodes import Target, dtype_of, is_tensor, value, weight_name
 from recexport.ir.size_rules import size_rules
 from recexport.ir.source import locate_node
 from recexport.ops.checks import BAD_BATCH
 from recexport.ops.errors import ExportError
-from recexport.passes.fold_constants import fold_constants
+from recexport.passes.fold_constants import base_of, fold_constants
 
 aten = torch.ops.aten
 
@@ -44,6 +47,27 @@ _NUMBER_TYPES = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "b
 _NO_EFFECT = (aten.sym_constrain_range_for_size.default, aten._assert_tensor_metadata.default)
 
 
+def _survives_as_text(number: float | complex) -> bool:
+    """TorchScript saves 1e10 as an int, merges -0.0 with 0.0, and cannot read every float or complex number back."""
+    return isinstance(number, float) and (repr(number) == "0.0" or 1e-300 < abs(number) < 1e10)
+
+
+def _in_64_bits(node: fx.Node) -> tuple[Any, Any]:
+    """A call's arguments, with each integer beyond int64 as the number that torch would compute with."""
+    tensors = [each for each in tree_leaves([value(node), *map(value, node.all_input_nodes)]) if torch.is_tensor(each)]
+    wraps = tensors and not any(each.is_floating_point() or each.is_complex() for each in tensors)
+
+    def fitted(number: int) -> int | float:
+        if -(2**63) <= number < 2**63:
+            return number
+        if not tensors and isinstance(value(node), int | torch.SymInt):
+            hint = "compute it on a tensor, or use compile()"
+            raise ExportError(f"TorchScript's integers cannot hold {number}", where=locate_node(node), hint=hint)
+        return number - 2**64 if wraps else float(number)
+
+    return fx.node.map_aggregate((node.args, node.kwargs), lambda x: fitted(x) if isinstance(x, int) else x)
+
+
 def _refusal(unless: str, message: str) -> list[str]:
     return [f"if not ({unless}):", f"    raise ValueError({json.dumps(message, ensure_ascii=False)})"]
 
@@ -53,6 +77,7 @@ class _Writer:
 
     def __init__(self) -> None:
         self.names: dict[fx.Node, str] = {}
+        self.attributes: dict[str, float | complex] = {}  # which a file holds as bits
         self._numbers = itertools.count()
 
     def literal(self, given: object, kind: str = "") -> str:
@@ -66,10 +91,9 @@ class _Writer:
             return f"torch.jit.annotate({kind}, {items})" if needs_type else items
         if isinstance(given, torch.device):
             return f'torch.device("{given}")'
-        if isinstance(given, float) and not math.isfinite(given):
-            return f'float("{given}")'
-        if isinstance(given, int) and not -(2**63) <= given < 2**63:  # a bound on a size, in a version 1 file
-            given = float(given)
+        if isinstance(given, float | complex) and not _survives_as_text(given):
+            self.attributes[name := f"_number{len(self.attributes)}"] = given
+            return f"self.{name}"
         if isinstance(given, int | float) and given < 0:
             return f"({given + 1} - 1)" if given == -(2**63) else f"({given})"
         return json.dumps(given) if isinstance(given, str) else repr(given)
@@ -79,7 +103,8 @@ class _Writer:
         assert isinstance(target, OpOverload)
         parameters = target._schema.arguments
         kinds = {parameter.name: str(parameter.type) for parameter in parameters}
-        given = [*zip(kinds, node.args), *node.kwargs.items()]
+        args, kwargs = _in_64_bits(node)
+        given = [*zip(kinds, args), *kwargs.items()]
         arguments, retyped = [], False
         for position, (name, argument) in enumerate(given):
             text = self.literal(argument, kinds[name])
@@ -93,7 +118,7 @@ class _Writer:
 
     def _expression(self, node: fx.Node) -> str:
         if node.target in _FORMS:
-            text = _FORMS[node.target].format(*map(self.literal, node.args))
+            text = _FORMS[node.target].format(*map(self.literal, _in_64_bits(node)[0]))
         elif getattr(node.target, "namespace", None) in ("aten", "quantized", "_quantized"):
             text = self._operator(node)
         else:
@@ -139,9 +164,23 @@ def _input_checks(schema: Schema) -> Iterator[str]:
         yield from _refusal(rule.code(lambda size: f"{size.input}.size({size.dim})"), rule.otherwise)
 
 
+def _guard_against_the_optimizer(graph: Graph) -> None:
+    """TorchScript drops `x + 0`, which turns -0.0 into 0.0, and shares a result that no input feeds among all calls."""
+    for node in graph.calls(aten.add.Tensor):
+        if type(node.args[1]) is int and node.args[1] == 0 and dtype_of(node).is_floating_point:
+            node.update_arg(1, 0.0)
+    known = constants(graph)
+    for node in dict.fromkeys(base_of(result) for result in graph.results if result in known):
+        if is_tensor(node) and not weights_behind(node):
+            weight = graph.add_weight("result", value_of(node, {}))
+            node.replace_all_uses_with(graph.call(node, aten.clone.default, weight))
+    graph.prune()
+
+
 def save_torchscript(graph: Graph, schema: Schema, path: PathLike) -> None:
     """Write a portable graph as a TorchScript file."""
     fold_constants(graph := graph.copy())
+    _guard_against_the_optimizer(graph)
     # TorchScript keeps one type for each class, and a type has one `forward`.
     holder, writer = type("Program", (nn.Module,), {})(), _Writer()
     held = [node for node in graph.placeholders if weight_name(node) is not None]
@@ -155,6 +194,7 @@ def save_torchscript(graph: Graph, schema: Schema, path: PathLike) -> None:
     names = [port.name for port in schema.inputs]
     writer.names.update(zip(graph.inputs, names, strict=True))
     body = [*_input_checks(schema), *writer.statements(graph.module, "return ")]
+    vars(holder).update(writer.attributes)
     scripted = torch.jit.script(holder.eval())
     try:
         scripted.define("\n    ".join([f"def forward(self, {', '.join(names)}):", *body]) + "\n")
