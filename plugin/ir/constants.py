@@ -14,6 +14,8 @@ from recexport.ops import fused
 
 # A constant stays one when a pass fuses it.
 _FUNCTIONS = (operator.getitem, fused.linear, fused.sum_product, fused.dot_pairs)
+# A user's own operator may draw numbers or keep state, and need not say so.
+_KNOWN_OPERATORS = ("aten", "prims", "quantized", "_quantized", "fbgemm", "recexport")
 
 
 def is_static(result: Any) -> bool:
@@ -27,7 +29,7 @@ def is_random(node: fx.Node) -> bool:
 
 def is_constant_call(node: fx.Node, known: set[fx.Node]) -> bool:
     """Whether `node` is a constant, given the constants before it."""
-    is_operator = isinstance(node.target, torch._ops.OpOverload) or node.target in _FUNCTIONS
+    is_operator = getattr(node.target, "namespace", None) in _KNOWN_OPERATORS or node.target in _FUNCTIONS
     if not is_operator or not known.issuperset(node.all_input_nodes):
         return False
     return node.target not in CHECKS and not is_random(node) and is_static(value(node))

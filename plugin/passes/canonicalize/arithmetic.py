@@ -5,7 +5,8 @@ from torch import fx
 from torch.fx.node import Argument
 
 from recexport.ir.builder import Builder
-from recexport.ir.nodes import Target, argument, dtype_of, is_call, is_tensor, rank_of, shape_of
+from recexport.ir.layouts import is_alias
+from recexport.ir.nodes import Target, argument, aten_name, dtype_of, is_call, is_tensor, rank_of, shape_of
 from recexport.ir.patterns import Call, Replacement, Rules
 from recexport.ir.rows import FILLS, is_pointwise
 from recexport.ir.views import symbolic_dims
@@ -25,6 +26,7 @@ _FILLED_WITH_ARGUMENT: dict[Target, str] = {
 _TENSOR_OVERLOADS: dict[Target, Target] = {
     packet.Scalar: packet.Tensor for packet in (aten.add, aten.sub, aten.mul, aten.div)
 }
+_READ_THE_SIGN = ("atan2", "copysign", "signbit", "reciprocal", "rsqrt")
 
 
 def fill_of(given: object) -> float | None:
@@ -34,7 +36,7 @@ def fill_of(given: object) -> float | None:
         number = argument(given, _FILLED_WITH_ARGUMENT[given.target])
         if not isinstance(number, int | float) or dtype_of(given) == torch.bool:
             return None
-        return number if dtype_of(given).is_floating_point else int(number)
+        return number if dtype_of(given).is_floating_point or dtype_of(given).is_complex else int(number)
     if isinstance(given, fx.Node):
         return _FILLED_WITH.get(given.target) if callable(given.target) else None
     return given if isinstance(given, int | float) else None
@@ -70,10 +72,28 @@ def _tensor_overload(build: Builder, node: fx.Node, x: fx.Node, y: Argument) -> 
     return build.call(_TENSOR_OVERLOADS[node.target], x, y) if is_plain else None
 
 
+def _shows_the_sign_of_zero(node: fx.Node) -> bool:
+    """Whether pointwise operators and views lead from `node` to one that tells -0.0 from 0.0."""
+    seen, waiting = {node}, [node]
+    while waiting:
+        for user in (x := waiting.pop()).users:
+            if aten_name(user) in _READ_THE_SIGN or is_call(user, aten.view.dtype):
+                return True
+            if aten_name(user) == "div" and user.args[1] is x:
+                return True
+            if user not in seen and (is_pointwise(user) or is_alias(user) or is_call(user, aten.cat.default)):
+                seen.add(user)
+                waiting.append(user)
+    return False
+
+
 @arithmetic.rule(Call((aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor, aten.sub.Tensor), "x", "y"))
 def _identity(build: Builder, node: fx.Node, x: object, y: object) -> Replacement:
     neutral = 1 if is_call(node, aten.mul.Tensor, aten.div.Tensor) else 0
-    return x if fill_of(y) == neutral and is_tensor(x) else None
+    if fill_of(y) != neutral or not is_tensor(x):
+        return None
+    # -0.0 + 0.0 is 0.0.
+    return None if neutral == 0 and dtype_of(x).is_floating_point and _shows_the_sign_of_zero(node) else x
 
 
 @arithmetic.rule(Call(aten.add.Tensor, "x", Call(aten.neg.default, "y"), 1))

@@ -147,7 +147,8 @@ def _added_product(build: Builder, node: fx.Node) -> Replacement:
     def spelled(addend: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
         return a @ b * alpha + addend * beta if beta else a @ b * alpha  # with beta=0, a NaN in the addend is ignored
 
-    return inlined(build, spelled, node, _VOCABULARY)
+    # With alpha=0, whether a NaN in the product is ignored depends on the kernel.
+    return inlined(build, spelled, node, _VOCABULARY) if argument(node, "alpha") != 0 else None
 
 
 CONVOLUTIONS = (

@@ -5,7 +5,7 @@ from torch import fx
 
 from recexport.internals import expression_of
 from recexport.ir.graph import Graph
-from recexport.ir.layouts import is_alias, of_unknown_rank
+from recexport.ir.layouts import is_alias, of_unknown_rank, read_by_strides
 from recexport.ir.nodes import (
     RESHAPES,
     argument,
@@ -54,9 +54,9 @@ def _reaches_output(node: fx.Node) -> bool:
 
 def simplify(graph: Graph) -> int:
     """Removed copies, casts and reshapes that change nothing."""
-    count, unranked = 0, of_unknown_rank(graph)
+    count, unranked, strided = 0, of_unknown_rank(graph), read_by_strides(graph)
     for node in graph.calls(*RESHAPES, *_MAYBE_IDENTITIES, aten.cat.default, aten.slice.Tensor, aten.permute.default):
-        if (source := _source(node)) is None or source in unranked or node in unranked:
+        if (source := _source(node)) is None or source in unranked or node in unranked or node in strided:
             continue
         # A result that is a copy must stay one: the caller may write to it.
         is_shared = source.op == "placeholder" or is_alias(source) or _reaches_output(source)

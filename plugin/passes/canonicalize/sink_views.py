@@ -115,11 +115,11 @@ def _viewed_like(build: Builder, x: fx.Node, view: fx.Node, shape: Shape) -> fx.
 
 @sink_views.rule(Call((aten.linear.default, aten.layer_norm.default), "x"))
 def _past_layers(build: Builder, node: fx.Node, x: fx.Node) -> Replacement:
-    is_by_row = (
-        len(argument(node, "normalized_shape")) == 1
-        if node.target is aten.layer_norm.default
-        else rank_of(node) == rank_of(x)
-    )
+    if node.target is aten.layer_norm.default:
+        is_by_row = len(argument(node, "normalized_shape")) == 1
+    else:  # a bias of several dimensions differs from row to row
+        bias = argument(node, "bias")
+        is_by_row = rank_of(node) == rank_of(x) and (bias is None or rank_of(bias) <= 1)
     if not is_by_row or node.args.count(x) > 1 or (source := _keeps_the_last(build, x)) is None:
         return None
     return _viewed_like(build, build.call_like(node, {x: source}), x, shape_of(node))

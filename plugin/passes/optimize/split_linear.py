@@ -62,7 +62,8 @@ class _Parts:
             return [x]
         if not is_call(x, aten.cat.default):
             return self._of_elementwise(x) if is_elementwise(x) and len(x.users) == 1 else [x]
-        if not has_uniform_parts(x) or cat_dim(x) != rank_of(x) - 1 or not isinstance(shape_of(x)[-1], int):
+        has_fixed_widths = all(isinstance(shape_of(part)[-1], int) for part in parts_of(x))
+        if not has_uniform_parts(x) or cat_dim(x) != rank_of(x) - 1 or not has_fixed_widths:
             return [x]
         opened = {part: self.of(part) for part in parts_of(x)}
         return [inner for part in parts_of(x) for inner in (opened[part] if self.differ(opened[part]) else [part])]

@@ -8,7 +8,7 @@ from torch import fx
 from recexport.batch.schema import Port, Schema
 from recexport.ir.graph import ASSERTIONS, CHECKS, Graph
 from recexport.ir.lookups import Batch, Lookup, change_tables
-from recexport.ir.nodes import RESHAPES, argument, is_call, rank_of, shape_of
+from recexport.ir.nodes import RESHAPES, argument, is_call, operand, rank_of, shape_of
 from recexport.ops.lookup import LOOKUPS
 
 aten = torch.ops.aten
@@ -66,5 +66,6 @@ def _reads_by_key(user: fx.Node, keys: list[str], read: set[str]) -> bool:
         return argument(user, "dim") == 1 or is_only_checked
     if is_call(user, aten.select.int):
         index = argument(user, "index")
-        return argument(user, "dim") == 0 and isinstance(index, int) and keys[index] in read
+        is_by_key = argument(user, "dim") == 0 and shape_of(operand(user))[0] == len(keys)
+        return is_by_key and isinstance(index, int) and keys[index] in read
     return is_call(user, *CHECKS) and all(_reads_by_key(at, keys, read) for at in user.users)

@@ -6,8 +6,20 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
+from recexport.ir.formulas import COMPARISONS
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import argument, dtype_of, is_call, is_tensor, tensor_of, value
+from recexport.ir.nodes import (
+    INDEX_TYPES,
+    argument,
+    arguments,
+    aten_name,
+    dtype_of,
+    is_call,
+    is_tensor,
+    operand,
+    tensor_of,
+    value,
+)
 from recexport.ir.patterns import note_miss
 from recexport.ir.rows import MATMULS
 from recexport.ops.lookup import LOOKUPS
@@ -27,6 +39,24 @@ def _only_rounds(node: fx.Node) -> bool:
     return is_call(node, aten._to_copy.default) and all(is_call(user, aten._to_copy.default) for user in node.users)
 
 
+def _keep_exact_steps(graph: Graph, node: fx.Node, dtype: torch.dtype) -> None:
+    """Where the last bits of `dtype` decide much, as in `x == 0.1` or `x.long()`, round as the model does."""
+    if is_call(node, aten.nan_to_num.default):
+        x, nan, most, least = arguments(node).values()
+        limits = torch.finfo(dtype)
+        node.args, node.kwargs = (
+            (x, nan, limits.max if most is None else most, limits.min if least is None else least),
+            {},
+        )
+    is_stepped = is_call(node, aten._to_copy.default) and dtype_of(node) in INDEX_TYPES
+    if aten_name(node) in COMPARISONS and isinstance(number := node.args[1], int | float):
+        node.update_arg(1, rounded := torch.tensor(float(number), device="cpu").to(dtype).item())
+        is_stepped = rounded != number
+    if is_stepped:
+        narrow = graph.call(node, aten._to_copy.default, operand(node), dtype=dtype)
+        node.update_arg(0, graph.call(node, aten._to_copy.default, narrow, dtype=torch.float32))
+
+
 def widen(graph: Graph) -> int:
     """Computed 16-bit layers in float32."""
     if not any(_is_narrow(node) and tensor_of(node).is_cpu for node in graph.calls(*_PRODUCTS)):
@@ -40,6 +70,9 @@ def widen(graph: Graph) -> int:
             return 0
     types = [dtype_of(result) if is_tensor(result) else None for result in graph.results]
     first = next(node for node in graph.nodes if node.op != "placeholder")
+    readers = {
+        node: dtype_of(x) for x in filter(is_tensor, narrow) for node in x.users if node.args and node.args[0] is x
+    }
 
     def wide(given: object) -> object:
         if isinstance(given, Tensor) and given.dtype in _NARROW:
@@ -55,6 +88,8 @@ def widen(graph: Graph) -> int:
         else:
             node.args, node.kwargs = pytree.tree_map(wide, (node.args, dict(node.kwargs)))
             node.meta["val"] = pytree.tree_map(wide, value(node))
+    for node, dtype in readers.items():
+        _keep_exact_steps(graph, node, dtype)
     results = zip(graph.results, types)
     graph.output.args = (
         tuple(
