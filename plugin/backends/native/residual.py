@@ -43,7 +43,7 @@ _OURS: dict[str, Callable[..., Any]] = {
     "sum_product": fused.sum_product,
     "take_rows": fused.take_rows,
     "expand_rows": fused.take_rows,  # only read, from older files
-    **{each.__name__: each for each in (fused.largest, fused.run_mask, fused.mark, fused.compact)},
+    **{each.__name__: each for each in (fused.largest, fused.first_sorted, fused.run_mask, fused.mark, fused.compact)},
     **{
         each.__name__: each
         for each in (fused.regrouped, fused.column_lookup, fused.row_lookup_at, fused.padded_lookup_at)

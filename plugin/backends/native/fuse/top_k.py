@@ -1,21 +1,30 @@
-"""The best of a linear layer's results are found without storing them, and a few of a few need no indices."""
+"""Top-k, and the start of a sort: fused into the linear layer that scores the items, or into a region.
 
+A sort's ties come out in eager's order. Only those of a `topk` that is fused into its layer, whose order torch leaves
+open, go to the earlier item.
+"""
+
+import math
 import operator
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
+from recexport.backends.native.fuse.decompose import VOCABULARY
 from recexport.ir.builder import Builder
+from recexport.ir.graph import Graph
+from recexport.ir.inlining import inlined
 from recexport.ir.loops import product
 from recexport.ir.nodes import argument, dtype_of, is_call, is_tensor, operand, outputs_of, rank_of, shape_of, tensor_of
 from recexport.ir.patterns import Call, Miss, Replacement, Rules
 from recexport.ir.views import squeezed, symbolic_dims
 from recexport.ops import fused
 from recexport.ops.checks import BAD_BATCH
-from recexport.passes.attention.terms import DROWNS_A_SCORE
 
 aten = torch.ops.aten
-top_k = Rules("top_k", "Fused a top-k into the product before it, or into a region.")
+_sorts, _selections = Rules("top_k"), Rules("top_k")
+_SORTS = (aten.sort.default, aten.sort.stable, aten.argsort.default, aten.argsort.stable)
+_SELECTIONS = (aten.topk.default, fused.first_sorted)
 _LEAST_ITEMS, _MOST_DEPTH, _MOST_LEFT_OUT = 4096, 1 << 14, 512
 _RISING = (aten.sigmoid.default, aten.tanh.default, aten.exp.default)
 _MOST_KEPT, _MOST_COMPARISONS = 64, 2048
@@ -39,10 +48,11 @@ def _scores_items(build: Builder, layer: fx.Node) -> bool:
     return items >= _LEAST_ITEMS and 0 < depth <= _MOST_DEPTH and (not bias or shape_of(bias) == (items,))
 
 
-def _path_to_a_layer(build: Builder, scores: fx.Node, k: object, dim: int) -> list[fx.Node] | None:
-    """The nodes from the scores back to their layer, if its best k can be found without them."""
-    path = [scores]
-    while is_call(path[-1], aten.reshape.default, *_RISING) or _scales_every_item(path[-1]):
+def _path_to_a_layer(build: Builder, node: fx.Node, scores: fx.Node, k: object, dim: int) -> list[fx.Node] | None:
+    """The nodes from the scores back to their layer, if `node` can find the best k without them."""
+    # A rising function makes ties where it saturates, which the order of its operand would break.
+    path, rising = [scores], _RISING if node.target is aten.topk.default else ()
+    while is_call(path[-1], aten.reshape.default, *rising) or _scales_every_item(path[-1]):
         path.append(operand(path[-1]))
     if dtype_of(scores) != torch.float32 or not _scores_items(build, path[-1]):
         return None
@@ -52,12 +62,14 @@ def _path_to_a_layer(build: Builder, scores: fx.Node, k: object, dim: int) -> li
     if not isinstance(k, int) or not 0 < 16 * k <= items:
         return None
     # A scale goes into the layer, since it may be negative, and a rising function after the choice.
-    if any(is_call(node, *_RISING) and node < scaling for node in path for scaling in scalings):
+    if any(is_call(each, *_RISING) and each < scaling for each in path for scaling in scalings):
         return None
     if argument(path[-1], "bias") and not all(build.constants.issuperset(x.all_input_nodes[1:]) for x in scalings):
         return None
     if any(len(each.users) > 1 for each in path):
         raise Miss("its scores are used elsewhere too")
+    if argument(node, "stable") is False and 1 in outputs_of(node):
+        raise Miss("without stable=True, the order of its ties depends on every score")
     return path
 
 
@@ -77,37 +89,44 @@ def _retrieved(build: Builder, path: list[fx.Node], k: int) -> list[fx.Node]:
     return [values, indices]
 
 
-@top_k.rule(Call(aten.topk.default, "scores", "k", "dim", True))
+@_selections.rule(Call(_SELECTIONS, "scores", "k", "dim", True))
 def _of_a_layer(build: Builder, node: fx.Node, scores: fx.Node, k: int, dim: int) -> Replacement:
-    return _retrieved(build, path, k) if (path := _path_to_a_layer(build, scores, k, dim)) else None
+    return _retrieved(build, path, k) if (path := _path_to_a_layer(build, node, scores, k, dim)) else None
 
 
-@top_k.rule(Call(aten.topk.default, Call(aten.scatter.value, "scores", "along", "seen", "filler"), "k", "dim", True))
+def _with_filled(values: Tensor, items: Tensor, seen: Tensor, filler: float, k: int) -> list[Tensor]:
+    """The best k of `items` and `seen` together, where each of `seen` scores `filler`. Ties go to the earlier item."""
+    scores = torch.cat([torch.full_like(seen, filler, dtype=values.dtype), values], -1)
+    items, order = torch.cat([seen.long(), items], -1).sort(stable=True)
+    # An item counts once, and its first entry is that of `seen`. The others go last, with the lowest score.
+    repeats = items == torch.cat([torch.full_like(items[..., :1], -1), items[..., :-1]], -1)
+    scores = scores.gather(-1, order).masked_fill(repeats, -math.inf)
+    order = repeats.sort(stable=True)[1]
+    scores, best = scores.gather(-1, order).sort(stable=True, descending=True)
+    return [scores[..., :k], items.gather(-1, order.gather(-1, best[..., :k]))]
+
+
+@_selections.rule(Call(_SELECTIONS, Call(aten.scatter.value, "scores", "along", "seen", "filler"), "k", "dim", True))
 def _without_some_items(
     build: Builder, node: fx.Node, scores: fx.Node, along: int, seen: fx.Node, filler: object, k: int, dim: int
 ) -> Replacement:
     """The best k of the others are among the best k + n of all, if n are left out."""
     count, rank = shape_of(seen)[-1] if rank_of(seen) else 0, rank_of(scores)
-    if not isinstance(filler, int | float) or not filler <= DROWNS_A_SCORE or len(operand(node).users) > 1:
+    if not isinstance(filler, int | float) or len(operand(node).users) > 1:
         return None
     if not isinstance(count, int) or not isinstance(k, int) or not 0 < count <= _MOST_LEFT_OUT:
         return None
     if (along - dim) % rank or shape_of(seen)[:-1] != shape_of(scores)[:-1]:
         return None
-    if (path := _path_to_a_layer(build, scores, k + count, dim)) is None:
+    if (path := _path_to_a_layer(build, node, scores, k + count, dim)) is None:
         return None
     outside = build.call(aten.ne.Tensor, seen, build.call(aten.clamp.default, seen, 0, shape_of(scores)[-1] - 1))
     is_inside = build.call(aten.logical_not.default, build.call(aten.any.default, outside))
     build.call(aten._assert_async.msg, is_inside, f"{BAD_BATCH}an item to leave out is out of range")
-    values, indices = _retrieved(build, path, k + count)
-    pairs = build.reshape(indices, (*shape_of(indices), 1)), build.reshape(seen, (*shape_of(seen)[:-1], 1, count))
-    is_seen = build.call(aten.any.dim, build.call(aten.eq.Tensor, *pairs), rank)
-    best = build.call(aten.topk.default, build.call(aten.where.self, is_seen, build.scalar(filler, values), values), k)
-    values, places = (build.call(operator.getitem, best, at) for at in range(2))
-    return [values, build.call(aten.gather.default, indices, rank - 1, places)]
+    return inlined(build, _with_filled, node, VOCABULARY, (*_retrieved(build, path, k + count), seen, filler, k))
 
 
-@top_k.rule(Call(aten.slice.Tensor, "layer", "dim", "start", "end", 1))
+@_selections.rule(Call(aten.slice.Tensor, "layer", "dim", "start", "end", 1))
 def _some_items(build: Builder, node: fx.Node, layer: fx.Node, dim: int, start: object, end: object) -> Replacement:
     if not _scores_items(build, layer) or len(layer.users) > 1 or dim % rank_of(layer) != rank_of(layer) - 1:
         return None
@@ -117,21 +136,23 @@ def _some_items(build: Builder, node: fx.Node, layer: fx.Node, dim: int, start: 
     return build.call(aten.linear.default, operand(layer, "input"), *parts)
 
 
-@top_k.rule(Call(aten.slice.Tensor, "x", "dim", 0, "k", 1))
+@_sorts.rule(Call(aten.slice.Tensor, "x", "dim", 0, "k", 1))
 def _first_of_a_sort(build: Builder, node: fx.Node, x: fx.Node, dim: int, k: object) -> Replacement:
     sort, at = (operand(x), x.args[1]) if is_call(x, operator.getitem) else (x, 1)
-    if not is_call(sort, aten.sort.default, aten.argsort.default) or not isinstance(k, int):
+    if not is_call(sort, *_SORTS) or not isinstance(k, int):
         return None
     size, ends = shape_of(x)[dim], [x] if sort is x else sort.users
     if (argument(sort, "dim") - dim) % rank_of(x) or not isinstance(size, int) or not 0 < k < size:
         return None
     if any(user.target is not node.target or user.args[1:] != node.args[1:] for end in ends for user in end.users):
         return None
-    best = build.call(aten.topk.default, operand(sort), k, dim, argument(sort, "descending"))
+    descending, stable = (bool(argument(sort, name)) for name in ("descending", "stable"))
+    best = build.call(fused.first_sorted, operand(sort), k, dim, descending, stable)
     return build.call(operator.getitem, best, at)
 
 
-@top_k.rule(Call(aten.topk.default, "x", "k", "dim", True, True))
+@_selections.rule(Call(fused.first_sorted, "x", "k", "dim", True))
+@_selections.rule(Call(aten.topk.default, "x", "k", "dim", True, True))
 def _values_alone(build: Builder, node: fx.Node, x: fx.Node, k: object, dim: int) -> Replacement:
     if (
         list(outputs_of(node)) != [0]
@@ -144,3 +165,8 @@ def _values_alone(build: Builder, node: fx.Node, x: fx.Node, k: object, dim: int
     if symbolic_dims(shape) != 1 or isinstance(shape[0], int) or dim == 0 or k * shape[dim] > _MOST_COMPARISONS:
         return None
     return [build.call(fused.largest, x, k, dim)]
+
+
+def top_k(graph: Graph) -> int:
+    """Fused a top-k, or the start of a sort, into the product before it or into a region."""
+    return _sorts(graph) + _selections(graph)

@@ -1,5 +1,6 @@
 """Sums, extremes, running totals, softmax, sorting and products, along dimensions whose sizes may vary."""
 
+import sys
 from typing import Any
 
 import sympy
@@ -13,6 +14,7 @@ from recexport.ir.views import Size, broadcast_shape
 from recexport.ops import fused
 
 aten = torch.ops.aten
+_LEAST_FOR_RADIX_SORT = 1 << 15
 _REDUCTIONS: dict[Any, str] = {
     **dict.fromkeys((aten.sum.default, aten.sum.dim_IntList), "sum"),
     **dict.fromkeys((aten.mean.default, aten.mean.dim), "mean"),
@@ -101,7 +103,7 @@ def softmax(writer: Writer, node: fx.Node) -> Strided:
     return writer.reshape(found.moved(-1, dim), shape_of(node))
 
 
-def _best(writer: Writer, node: fx.Node, k: Size | None, **options: bool) -> list[Strided]:
+def _best(writer: Writer, node: fx.Node, k: Size | None, **options: int) -> list[Strided]:
     """The first `k` along the node's dimension, or all of them, and their indices."""
     view, dim = _along(writer, node)
     rows = widened(writer, view.moved(dim, -1))
@@ -123,9 +125,13 @@ def largest(writer: Writer, node: fx.Node) -> Strided:
     return _best(writer, node, argument(node, "k"), largest=True)[0]
 
 
-@computes(aten.sort.default, aten.sort.stable)
+@computes(aten.sort.default, aten.sort.stable, fused.first_sorted)
 def sort(writer: Writer, node: fx.Node) -> list[Strided]:
-    return _best(writer, node, None, largest=bool(argument(node, "descending")), stable=True)
+    """Unless it must be stable, torch's sort is std::sort, or a radix sort of a long vector of integers."""
+    x, descending = operand(node), bool(argument(node, "descending"))
+    by_radix = rank_of(x) == 1 and not descending and not dtype_of(x).is_floating_point and dtype_of(x) != torch.bool
+    introsort = 0 if argument(node, "stable") else _LEAST_FOR_RADIX_SORT - 1 if by_radix else sys.maxsize
+    return _best(writer, node, argument(node, "k"), largest=descending, stable=True, introsort=introsort)
 
 
 @computes(aten.max.dim, aten.min.dim, aten.argmax.default, aten.argmin.default)
