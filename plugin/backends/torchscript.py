@@ -12,6 +12,7 @@ from torch import fx, nn
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
+from recexport.batch.names import quotable
 from recexport.batch.schema import SCHEMA_FILE, Schema, identifiers
 from recexport.files.atomic import PathLike, replacing
 from recexport.ir.constants import constants, value_of, weights_behind
@@ -69,7 +70,7 @@ def _in_64_bits(node: fx.Node) -> tuple[Any, Any]:
 
 
 def _refusal(unless: str, message: str) -> list[str]:
-    return [f"if not ({unless}):", f"    raise ValueError({json.dumps(message, ensure_ascii=False)})"]
+    return [f"if not ({unless}):", f'    raise ValueError("{quotable(message)}")']
 
 
 class _Writer:

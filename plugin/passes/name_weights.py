@@ -1,10 +1,12 @@
 """Weights and tables get the names by which users know them, and later replace them."""
 
 import dataclasses
+import unicodedata
 from typing import Any
 
 from torch import Tensor
 
+from recexport.batch.names import in_ascii
 from recexport.batch.schema import identifiers
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import weight_name
@@ -12,7 +14,8 @@ from recexport.ops.tables.layout import UNNAMED, parse
 
 
 def _attribute_safe(name: str) -> str:
-    """torch.export spells a weight's name out in generated Python."""
+    """torch.export spells a weight's name out in generated Python, which takes a full-width letter for a plain one."""
+    name = name if unicodedata.is_normalized("NFKC", name) else in_ascii(name)
     return ".".join("".join(c if c.isalnum() or c in "_- /@" else "_" for c in part) or "_" for part in name.split("."))
 
 
@@ -20,9 +23,11 @@ def name_weights(graph: Graph) -> int:
     """Named weights as the model does, and tables after their weights."""
     nodes = [node for node in graph.placeholders if weight_name(node) is not None]
     weights: dict[str, Tensor] = {}
+    own = {node: node.meta["weight"].removeprefix("model.") for node in nodes}
+    taken = set(own.values())
     for node in nodes:
-        name = _attribute_safe(node.meta["weight"].removeprefix("model."))
-        while name in weights:
+        name = _attribute_safe(own[node])
+        while name in weights or (name != own[node] and name in taken):  # `update` would take it for the other
             name += "_"
         weights[name] = graph.weights[node.meta["weight"]]
         node.meta["weight"] = name
