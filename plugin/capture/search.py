@@ -16,25 +16,20 @@ import re
 from collections.abc import Iterator, Sequence
 
 import sympy
-import torch
-from torch import Tensor
 
-from recexport.batch.tree import Leaf, Tree
 from recexport.capture.branches import Captured, Merger, computes_the_same, fit_results
 from recexport.capture.call import Call
 from recexport.capture.conversions import StandIns
 from recexport.capture.diagnosis import ModelRaised, code_that_converted
+from recexport.capture.python.later_calls import refuse_state
 from recexport.capture.sizes.counts import with_counts_of_ids
 from recexport.capture.sizes.guards import Guard, Kind
 from recexport.capture.sizes.shapes import InputShapes, Symbols, holds_at, symbols_in
-from recexport.capture.state import Attributes
 from recexport.capture.substitution import with_views
 from recexport.capture.tracer import Trace
 from recexport.capture.writes import writes_to_a_part
 from recexport.internals import sizes_in
-from recexport.ir.equivalence import Comparison
 from recexport.ir.nodes import value
-from recexport.ir.source import locate_node
 from recexport.ops.errors import ExportError
 from recexport.ops.shortcuts import is_shortcut
 from recexport.passes.canonicalize.simplify import simplify
@@ -136,20 +131,6 @@ class Search:
         self._first: Trace | None = None
         self._sliced: dict[sympy.Expr, None] = {}  # those of every trace, in order
 
-    def _run_model(self, trace: Trace) -> None:
-        """Trace one call, note the attributes that it sets, and put them back."""
-
-        def call_once(tensors: list[Tensor], results: list[Leaf]) -> Tree:
-            attributes = Attributes(self._call.model)
-            try:
-                return self._call(tensors, results)
-            finally:
-                trace.changed = attributes.changed()
-                attributes.restore()
-
-        with self._scope():
-            trace.run(call_once, self._like)
-
     @contextlib.contextmanager
     def _scope(self) -> Iterator[None]:
         with self._stand_ins.installed(), with_views() if self._needs_views else contextlib.nullcontext():
@@ -160,7 +141,8 @@ class Search:
         trace, failure = Trace(self._call.model, shapes), None
         self._first = self._first or trace
         try:
-            self._run_model(trace)
+            with self._scope():
+                trace.run(self._call, self._like)
         except ExportError as error:
             failure = error
         self._sliced |= dict.fromkeys(trace.sliced)
@@ -181,43 +163,6 @@ class Search:
         if failure:
             raise failure
         return trace
-
-    def _refuse_state(self, captured: Captured) -> None:
-        """Refuse a model whose later calls compute something else than its first."""
-        names = ", ".join(captured.trace.changed[:4])
-
-        def call_again(tensors: list[Tensor], results: list[Leaf]) -> Tree:
-            attributes = Attributes(self._call.model)
-            try:
-                self._call(list(map(torch.empty_like, tensors)), [])
-                self._call([tensor.clone() for tensor in tensors], results)
-                for _ in range(2 * attributes.advance_counters()):
-                    self._call([tensor.clone() for tensor in tensors], results)
-                return Tree("constant")
-            finally:
-                attributes.restore()
-
-        def refusal(where: str | None) -> ExportError:
-            return ExportError(
-                f"each call leaves state in the model's {names}, and a later call reads it, so a program would be "
-                "right for one call only",
-                where=where,
-                hint="pass the state in as an argument and return the new one, or reset it at the start of forward; "
-                'or use torch.compile(model, backend="recexport")',
-            )
-
-        later = Trace(self._call.model, captured.shapes)
-        try:
-            with self._scope():
-                graph = later.run(call_again, self._like).graph(later.shapes)
-        except ExportError as error:
-            raise refusal(error._where) from None
-        comparison = Comparison(captured.graph, captured.size, graph, lambda size: later.size(size, later.shapes))
-        pairs = list(zip(itertools.cycle(captured.graph.results), graph.results))
-        misshapen = next((pair for pair in pairs if not comparison.has_same_shape(*pair)), None)
-        if found := misshapen or comparison.first_difference(pairs):
-            users = [node for each in reversed(found) for node in (each, *each.users)]
-            raise refusal(next(filter(None, map(locate_node, users)), None))
 
     def _refuse_specialised(self, start: InputShapes, shapes: InputShapes) -> None:
         for dim in sorted(start.must_vary, key=list(start.sizes).index):
@@ -253,7 +198,8 @@ class Search:
                 return self._at(shapes, tried, trace)
             captured = Captured(trace, found, trace.graph(found))
             if trace.changed:
-                self._refuse_state(captured)
+                with self._scope():
+                    refuse_state(self._call, captured)
             return captured
         if found == trace.shapes:
             raise ExportError("torch relates the inputs' sizes in a way that a schema cannot express", hint=_HINT)
