@@ -122,11 +122,14 @@ class InputShapes:
             shapes = shapes.assuming(sympy.Eq(self.in_dims(symbol), self.hints[symbol]))
         return shapes
 
-    def assuming(self, condition: sympy.Basic, where: str | None = None) -> "InputShapes":
-        """The shapes for which `condition` holds too, as it does at the hints."""
+    def assuming(self, condition: sympy.Basic, where: str | None = None, *, may_clip: bool = True) -> "InputShapes":
+        """The shapes for which `condition` holds too, as it does at the hints.
+
+        With `may_clip`, one that a schema cannot express is kept to the interval around the hint.
+        """
         if isinstance(condition, sympy.And):
             first, *others = condition.args
-            return self.assuming(first, where).assuming(sympy.And(*others), where)
+            return self.assuming(first, where, may_clip=may_clip).assuming(sympy.And(*others), where, may_clip=may_clip)
         if self.implies(condition):
             return self
         # Bounds are exact, while solving `n // 4 == 1` would keep only the remainder that the hint has.
@@ -134,12 +137,14 @@ class InputShapes:
             found = self._bounded(own) or self._solved(condition)
         else:
             found = self._solved(condition) or self._bounded(own)
+        if found is None and may_clip and not is_polynomial(own):
+            found = self._bounded(own, exactly=False)
         found = found or replace(self, conditions=(*self.conditions, condition))
         return replace(found, facts=self.facts | {condition: where})
 
     def on_branch(self, condition: sympy.Basic, where: str | None = None) -> "InputShapes":
         """As `assuming`. Where that keeps only some of the sizes that take the branch, the facts say which."""
-        found = self.assuming(condition, where)
+        found = self.assuming(condition, where, may_clip=False)
         if not divisions_in(condition) or remainder_of(condition):
             return found
         solved = [sympy.Eq(dim, found.in_dims(size)) for dim, size in found.sizes.items() if size != self.sizes[dim]]
@@ -196,7 +201,7 @@ class InputShapes:
                 yield self._as_multiple(symbol, other)
         for divisor in sorted({divisor for _, divisor in divisions_in(condition) if divisor.is_Integer}):
             found = self
-            for symbol in symbols:
+            for symbol in self._in_order(symbols_in(*(dividend for dividend, _ in divisions_in(condition)))):
                 found = found._as_multiple(symbol, divisor)
             yield found
 
@@ -231,8 +236,8 @@ class InputShapes:
             shapes = shapes.assuming(self.in_dims(size) >= 0)
         return replace(shapes, facts=self.facts)
 
-    def _bounded(self, condition: sympy.Basic) -> "InputShapes | None":
-        """With narrower bounds, if `condition` holds on an interval."""
+    def _bounded(self, condition: sympy.Basic, *, exactly: bool = True) -> "InputShapes | None":
+        """With narrower bounds, if `condition` is proven to hold on an interval: if `exactly`, then nowhere else."""
         if _says_a_product_is_not_0(condition):
             ones = {s: Bounds(1, self.bounds_of(s).most) for s in condition.free_symbols if not self.bounds_of(s).least}
             return replace(self, bounds=self.bounds | ones)
@@ -258,10 +263,10 @@ class InputShapes:
             least = least if holds(least) else last(hint, least)
             most = most if holds(_HUGE if most is None else most) else last(hint, _HUGE if most is None else most)
             first, final = self.bounds_of(symbol)
-            parts = [(True, least, most), (False, first, least - 1)] + (
-                [] if most is None else [(False, most + 1, final)]
-            )
-            if not all(_is_throughout(condition, *part) for part in parts):
+            outside = [(first, least - 1)] + ([] if most is None else [(most + 1, final)])
+            if not _is_throughout(condition, True, least, most):
+                return None
+            if exactly and not all(_is_throughout(condition, False, *part) for part in outside):
                 return None
         if least == most:
             return self._substituted(symbol, sympy.Integer(least))

@@ -38,7 +38,7 @@ def test_a_bound_on_a_product(condition):
     ids=str,
 )
 def test_a_condition_is_a_bound_only_if_it_holds_on_an_interval(condition, is_interval):
-    shapes = InputShapes(((a,),), {a: a}, {a: 4}).assuming(condition)
+    shapes = InputShapes(((a,),), {a: a}, {a: 4}).on_branch(condition)
     assert bool(shapes.conditions) != is_interval
     assert [n for n in range(300) if shapes.allows({a: n}) != holds_at(condition, {a: n})] == []
 
@@ -57,6 +57,13 @@ def test_a_program_checks_a_bound_by_a_multiple_of_another_size():
     assert program(torch.ones(2), torch.ones(4)).tolist() == [3.0] * 4
     with pytest.raises(recexport.InputError):
         program(torch.ones(2), torch.ones(5))
+
+
+def test_a_count_of_chunks_keeps_the_sizes_around_the_example():
+    program = recexport.export(Forward(lambda self, x: x.chunk(3)[1] * 2), (torch.ones(50),))
+    assert [len(program(torch.ones(n))) for n in (5, 7, 99)] == [2, 3, 33]
+    with pytest.raises(recexport.InputError):
+        program(torch.ones(4))
 
 
 def test_a_branch_on_a_quotient_takes_every_remainder():
