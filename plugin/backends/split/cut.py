@@ -15,7 +15,9 @@ from recexport.backends.split.indices import (
     index_range,
     indices_of,
     is_clamped_inside,
+    is_inside,
     is_surely_inside,
+    nan_unless_inside,
     refuse_an_empty_source,
     unviewed,
 )
@@ -62,21 +64,27 @@ def _is_bucketed_bias(node: fx.Node) -> bool:
 def _check_indices(graph: Graph, late_ones_too: bool, safe: set[fx.Node]) -> bool:
     """Check the indices that the batch gives before any product, and with `late_ones_too` all that may be bad.
 
+    Without it, a bad one of those makes the results NaN.
     Returns whether it added a check that the stages of format version 1 lacked.
     """
     late = _descendants(graph, filter(is_matmul, graph.nodes))
     from_batch, is_newer = _descendants(graph, graph.inputs), False
-    known = constants(graph)
+    known, unasserted = constants(graph), []
     for node in graph.nodes:
         if node in safe or is_or_was(node, "recexport.") or is_or_was(node, "fbgemm."):
             continue
         for dim, index in [*indices_of(node)]:
             is_early = index in from_batch and index not in late
             is_fixed = index in known and isinstance(index_range(node, dim)[1], int)
-            if is_early or (late_ones_too and not is_fixed and not is_surely_inside(node, dim, index)):
+            may_be_bad = not is_fixed and not is_surely_inside(node, dim, index)
+            if is_early or (late_ones_too and may_be_bad):
                 is_newer |= late_ones_too and refuse_an_empty_source(graph, node, dim, index, from_batch - late)
                 check_index(graph, node, dim, index, from_batch - late)
                 is_newer |= not is_early or not is_call(node, *GATHERS)
+            elif may_be_bad and not is_clamped_inside(node, dim, index):
+                unasserted.append(is_inside(graph, node, dim, index, from_batch - late))
+    if unasserted:
+        nan_unless_inside(graph, unasserted)
     return is_newer
 
 

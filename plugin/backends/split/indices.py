@@ -1,5 +1,7 @@
 """Checks on the indices that a model takes from its batch. An engine reads zeros for a bad one, and CUDA aborts."""
 
+import functools
+import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,8 +12,10 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from recexport.internals import expression_of
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import Target, argument, arguments, aten_name, is_call, is_view, operand, shape_of, value
+from recexport.ir.nodes import argument, arguments, aten_name, dtype_of, is_call, is_view, operand, shape_of, value
+from recexport.ir.source import locate_node
 from recexport.ops.checks import BAD_BATCH
+from recexport.ops.errors import ExportError
 
 aten = torch.ops.aten
 GATHERS = (aten.index.Tensor, aten.index_select.default, aten.gather.default)
@@ -123,17 +127,36 @@ def refuse_an_empty_source(graph: Graph, node: fx.Node, dim: int, index: fx.Node
     return True
 
 
-def check_index(graph: Graph, node: fx.Node, dim: int, index: fx.Node, early: set[fx.Node]) -> None:
-    """Assert that `index` is in range, and make it harmless if it is not."""
-
-    def call(target: Target, *args: fx.node.Argument) -> fx.Node:
-        return graph.call(node, target, *args)
-
-    size = _known_size(graph, node, dim, early)
+def is_inside(graph: Graph, node: fx.Node, dim: int, index: fx.Node, early: set[fx.Node]) -> fx.Node:
+    """A mask of the elements of `index` that are in range."""
+    call, size = functools.partial(graph.call, node), _known_size(graph, node, dim, early)
     least: int | fx.Node = 0
     if aten_name(node) in _TAKE_NEGATIVES:
         least = -size if isinstance(size, int) else call(operator.mul, size, -1)
-    inside = call(aten.logical_and.default, call(aten.ge.Scalar, index, least), call(aten.lt.Scalar, index, size))
+    return call(aten.logical_and.default, call(aten.ge.Scalar, index, least), call(aten.lt.Scalar, index, size))
+
+
+def check_index(graph: Graph, node: fx.Node, dim: int, index: fx.Node, early: set[fx.Node]) -> None:
+    """Assert that `index` is in range, and make it harmless if it is not."""
+    call, inside = functools.partial(graph.call, node), is_inside(graph, node, dim, index, early)
     call(aten._assert_async.msg, call(aten.all.default, inside), BAD_BATCH + "an index is out of range")
     harmless = call(aten.masked_fill.Scalar, index, call(aten.logical_not.default, inside), 0)
     replace_index(node, dim, harmless)
+
+
+def nan_unless_inside(graph: Graph, masks: list[fx.Node]) -> None:
+    """Make every float result NaN unless all of these masks hold. It is how an engine that runs alone can refuse."""
+    call = functools.partial(graph.call, graph.output)
+    if not any(dtype_of(result).is_floating_point for result in graph.results):
+        raise ExportError(
+            "an index may be out of range, and the dense side has no float result by which to say so",
+            where=locate_node(masks[0]),
+            hint="clamp the index, or use compile(), which checks it",
+        )
+    outside = [call(aten.any.default, call(aten.logical_not.default, mask)) for mask in masks]
+    is_bad = functools.reduce(functools.partial(call, aten.logical_or.default), outside)
+    results = [
+        call(aten.masked_fill.Scalar, result, is_bad, math.nan) if dtype_of(result).is_floating_point else result
+        for result in graph.results
+    ]
+    graph.output.args = (tuple(results),)

@@ -13,6 +13,7 @@ from torch import float32, int32, int64
 from torch.utils._pytree import tree_leaves, tree_structure, tree_unflatten
 
 import recexport
+from recexport.backends.split.cut import Cut
 from recexport.backends.tensorrt.library import opened
 from recexport.backends.tensorrt.lowering import decomposed, is_engine, partitioned
 from recexport.backends.tensorrt.operators import TYPES_OF, entry_of
@@ -115,3 +116,20 @@ def test_arithmetic_on_lengths_and_timestamps_stays_in_one_engine(feature, monke
     compiled = recexport.export(model, batch).compile(dense="tensorrt", max_batch=8)
     torch.testing.assert_close(compiled(*batch), model(*batch), rtol=1e-5, atol=1e-4)
     assert len(plans) == 1 and "In torch" not in compiled.explain()
+
+
+def test_a_lone_engine_gives_nan_for_a_bad_index_that_follows_from_a_product():
+    model = Function(lambda self, x: x.index_select(1, (x @ self.eye).amin(0).long()) * 2, eye=torch.eye(3))
+    good, bad = torch.tensor([[0.5, 2.5, 1.5]] * 2), torch.tensor([[0.5, 2.5, 1.5], [0.5, -1.5, 1.5]])
+    program = recexport.export(model, (good,))
+    cut = Cut(program._graph, program._schema)
+    (stage,) = [stage for stage in cut.stages() if stage.is_delegated]
+    with opened("fp32") as library:
+        partition = partitioned(library, decomposed(library, stage.graph, "fp32"), {}, cut.tables)
+        assert not list(partition.in_torch())
+        (engine,) = partition.engines
+        converted = library.convert(engine.graph.module, [([1, 3], [8, 3])])
+        torch.testing.assert_close(evaluated(converted.ctx.net, [good])[0], model(good))
+        assert evaluated(converted.ctx.net, [bad])[0].isnan().all()
+    with pytest.raises(recexport.ExportError, match="clamp the index"):
+        recexport.export(Function(lambda self, x: model(x).long(), model=model), (good,)).split()
