@@ -4,6 +4,7 @@ import itertools
 import re
 import unicodedata
 
+import artifacts
 import pytest
 import torch
 from artifacts import open_onnx, open_torchscript
@@ -94,3 +95,34 @@ def test_no_column_feeds_two_inputs():
     older["inputs"][0]["name"], older["inputs"][1]["name"] = "a", "a_2"
     for columns in (request, {"a": [8], "a_2": [4], "b.c": [2], "c": [1]}):
         assert [array.item() for array in ColumnReader(older)(columns)] == [8, 4, 2, 1]
+
+
+def test_weights_whose_names_python_would_take_for_one():
+    class Heads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.heads = nn.ModuleDict({key: nn.Linear(2, 1) for key in ("\uff21", "A", "a:b", "a_b")})
+
+        def forward(self, x):
+            return tuple(head(x) for head in self.heads.values())
+
+    model, x = Heads(), torch.ones(2, 2)
+    program = recexport.export(model, (x,))
+    torch.testing.assert_close(program.exported_program.module()(x), model(x))
+    program.update(weights=(model := Heads()).state_dict())
+    torch.testing.assert_close(program(x), model(x))
+
+
+@pytest.mark.parametrize("route", ["torchscript", "onnx", pytest.param("package", marks=pytest.mark.slow)])
+def test_a_message_stays_text(route, tmp_path):
+    class Checked(nn.Module):
+        def forward(self, x):
+            torch._assert_async((x > 0).all(), 'not positive: "点击" \\ \n\x01 {0}')
+            return x * 2
+
+    program, path = recexport.export(Checked(), (torch.ones(2),)), tmp_path / "model.pt2"
+    (program.portable().compile().save if route == "package" else getattr(program, f"save_{route}"))(path)
+    run, _ = getattr(artifacts, f"open_{route}")(path)
+    assert run(torch.ones(1))[0].item() == 2
+    with pytest.raises(Exception, match=r"not positive: .点击|API call failed"):
+        run(-torch.ones(1))
