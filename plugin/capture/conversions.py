@@ -37,7 +37,11 @@ from recexport.capture.substitution import (
 )
 from recexport.internals import FakeTensor, expression_of, is_fake, is_from_data
 
-_REPLACED_BY_TORCH = {(builtins, "max"): max, (builtins, "min"): min, (math, "pow"): math.pow}
+_REPLACED_BY_TORCH: dict[tuple[object, str], Any] = {
+    (builtins, "max"): max,
+    (builtins, "min"): min,
+    (math, "pow"): math.pow,
+}
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 

@@ -44,7 +44,9 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name == "cond")) for name in MODELS]
+)
 def test_dropout_that_is_left_on_is_refused(name):
     with pytest.raises(recexport.ExportError, match=r"(?s)dropout is in training mode.*routes.py:.*model.eval"):
         recexport.export(MODELS[name](0.5), (randn(2, 3, 4),))

@@ -50,6 +50,22 @@ def in_an_array(self, x):
     return x * float(STEPS[0])
 
 
+def in_a_window(self, x):
+    global calls
+    calls += 1
+    return -x if 100 < calls < 200 else x
+
+
+def once_in_a_while(self, x):
+    Shared.calls -= 1
+    return -x if Shared.calls % 97 == 50 else x
+
+
+def keeps_a_draw(self, x):
+    self.noise = self.noise if "noise" in vars(self) else randn(3)
+    return x + self.noise
+
+
 def in_a_closure():
     count = 0
 
@@ -63,12 +79,29 @@ def in_a_closure():
 
 @pytest.mark.parametrize(
     "function",
-    [in_a_global, in_its_module, in_a_class, in_a_dict, in_an_array, in_a_closure(), lambda self, x: x * next(TICKETS)],
+    [
+        *(in_a_global, in_its_module, in_a_class, in_a_dict, in_an_array, in_a_closure(), in_a_window, once_in_a_while),
+        *(keeps_a_draw, lambda self, x: x * next(TICKETS)),
+    ],
 )
 def test_a_counter_is_refused(function):
     with pytest.raises(recexport.ExportError, match=r"(?s)(leaves state in|outlives the call).*\.py:"):
         recexport.export(Forward(function), (randn(2, 3),))
     assert (calls, Shared.calls, COUNTS, STEPS[0]) == (0, 0, {}, 0)
+
+
+@pytest.mark.exhaustive
+def test_a_counter_that_only_decides_what_is_logged_exports():
+    def function(self, x):
+        global calls
+        calls += 1
+        if calls % 100 == 0:
+            print(calls)
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    program, x = recexport.export(Forward(function), (randn(2, 3),)), torch.rand(5, 3)
+    assert calls == 0
+    assert_same((program(x), program(-x)), (x.sin(), x.cos()))
 
 
 @functools.lru_cache(maxsize=4)
@@ -122,18 +155,17 @@ def test_no_fake_tensor_stays_in_a_cache():
 
 
 def test_what_another_thread_writes_meanwhile_stays():
-    asked, done = threading.Event(), threading.Event()
+    answers = {}
 
     def serve():
         global served
-        asked.wait()
         served += 1
-        np.random.rand(), done.set()
+        answers["count"] = torch.tensor(served)
 
     def function(self, x):
-        asked.set(), done.wait()
+        other = threading.Thread(target=serve)
+        other.start(), other.join()
         return x * 2
 
-    threading.Thread(target=serve, daemon=True).start()
     recexport.export(Forward(function), (randn(2, 3),))
-    assert served == 1
+    assert served >= 1 and answers["count"] == served

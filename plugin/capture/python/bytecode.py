@@ -26,9 +26,9 @@ _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
 class Hook(NamedTuple):
-    """`function(value, name)` replaces the value that the instruction at `index` leaves, or with `before` finds."""
+    """`function(value, name)` replaces the value that the instruction number `at` leaves, or with `before` finds."""
 
-    index: int
+    at: int
     function: Callable[[Any, str], Any]
     name: str = ""
     before: bool = False
@@ -63,6 +63,12 @@ def assigned_in(code: CodeType, kind: str) -> frozenset[str]:
     opcodes = {dis.opmap[f"{verb}_{kind}"] for verb in ("STORE", "DELETE")}
     codes = [own for own in nested(code) if not opcodes.isdisjoint(own.co_code[::2])]
     return frozenset(each.argval for own in codes for each in instructions_of(own) if each.opcode in opcodes)
+
+
+def used_by(code: CodeType) -> set[str]:
+    """The globals, attributes, variables of closures and strings that `code` itself uses."""
+    named = (each for each in instructions_of(code) if each.opname.endswith("DEREF"))
+    return {*code.co_names, *(each.argval for each in named), *(each for each in code.co_consts if type(each) is str)}
 
 
 def is_call(instruction: Instruction) -> bool:
@@ -152,8 +158,8 @@ def _hooked(instruction: Instruction, hook: Hook) -> list[Instruction]:
 
 def _assembled(code: CodeType, hooks: list[Hook]) -> CodeType:
     instructions, keys = assembler.cleaned_instructions(code, safe=True), assembler.get_code_keys()
-    for hook in sorted(hooks, key=lambda hook: -hook.index):
-        instructions[hook.index : hook.index + 1] = _hooked(instructions[hook.index], hook)
+    for hook in sorted(hooks, key=lambda hook: -hook.at):
+        instructions[hook.at : hook.at + 1] = _hooked(instructions[hook.at], hook)
     for each in instructions:
         if each.exn_tab_entry:  # a range of its own, since the ends of a longer one may have moved
             each.exn_tab_entry = dataclasses.replace(each.exn_tab_entry, start=each, end=each)

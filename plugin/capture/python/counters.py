@@ -17,7 +17,7 @@ _NEXT = 1024  # counts that are tried besides those that the model's numbers sug
 class _Formula(NamedTuple):
     """A function of one counter."""
 
-    count: Count
+    counter: Count
     function: Callable[[Any], Any]
     numbers: tuple[Any, ...]  # that it uses
     path: list["_Test"]  # the tests of that counter in this call, so far
@@ -42,7 +42,7 @@ class _Test(NamedTuple):
 
 def _count_that_turns(tests: list[_Test]) -> Any:
     """A count that is still to come, at which the last of these tests has its other outcome and the rest do not."""
-    count, numbers = tests[-1].formula.count, {number for test in tests for number in test.formula.numbers}
+    count, numbers = tests[-1].formula.counter, {number for test in tests for number in test.formula.numbers}
     pairs = itertools.permutations(tests[-1].formula.numbers, 2)
     marks = [*numbers, *(operation(*pair) for pair in pairs for operation in (operator.mul, operator.sub))]
     near = [mark + shift * count.step for mark in marks for shift in (-2, -1, 0, 1)]
@@ -114,7 +114,7 @@ def later_counts(counts: list[Count]) -> Iterator[None]:
                 wanted = test.site, not test.outcome
                 if wanted not in tried and (number := _count_that_turns(path[: at + 1])) is not None:
                     tried.add(wanted)
-                    yield test.formula.count, number
+                    yield test.formula.counter, number
 
     for offset in (-1, 0) if counts else ():
         for count in counts:

@@ -25,6 +25,7 @@ from recexport.capture.python import readings
 from recexport.capture.python.bytecode import Hook, Instructions, Rule, hooked, is_call, lacks_hooks, nested
 from recexport.capture.python.frames import Owner, acting_for, file_of, is_importing, owner_of, package_of, stack_at
 from recexport.capture.python.handlers import Caught
+from recexport.capture.python.reach import Reachable
 from recexport.capture.python.readings import CLOCK, COUNT, RANDOM, Origin
 from recexport.capture.python.types import classes_as_in_eager, may_test_types, type_tests
 from recexport.capture.state import Attributes
@@ -87,7 +88,7 @@ def _functions_of(code: CodeType, namespace: dict[str, Any], likely: list[Functi
         return [each for each in functions if _place_of(code) in map(_place_of, nested(each.__code__))]
 
     # The collector does not list what `gc.freeze` has put aside.
-    return among(likely) or among(gc.get_referrers(namespace)) or among(Attributes(list(namespace.values())).functions)
+    return among(likely) or among(gc.get_referrers(namespace)) or among(Reachable(list(namespace.values())).functions)
 
 
 class _Run:
@@ -95,7 +96,7 @@ class _Run:
 
     def __init__(self, attributes: Attributes, paths: dict[nn.Module, str]) -> None:
         self._attributes, self._paths = attributes, paths
-        self._named = {_place_of(code) for function in attributes.functions for code in nested(function.__code__)}
+        self._named = {_place_of(code) for function in attributes.found.functions for code in nested(function.__code__)}
         self.codes: dict[int, tuple[CodeType, dict[str, Any]]] = {}
         self.caught: dict[int, Caught] = {}
         self.unfollowed: dict[FrameType, Origin] = {}  # readings that no hook has marked yet
@@ -165,7 +166,7 @@ class _Run:
 
     def drawn_from(self) -> list[Any]:
         """The generators that have moved since the last look."""
-        known = self._attributes.generators
+        known = self._attributes.found.generators
         moved = {each: now for each, before in known.items() if (now := readings.state_of(each)) != before}
         known |= moved
         return [generator for generator in moved if generator not in self._seeded]
@@ -182,6 +183,27 @@ class _Run:
             return value
         self.marked.append(origin)
         return readings.marked(value, origin)
+
+
+@contextlib.contextmanager
+def _running(attributes: Attributes, paths: dict[nn.Module, str]) -> Iterator[_Run]:
+    run = _thread.run = _Run(attributes, paths)
+    try:
+        with _callbacks(run.on_call, run.on_builtin):
+            yield run
+    finally:
+        _thread.run = None
+
+
+@contextlib.contextmanager
+def undone(model: object) -> Iterator[_Run]:
+    """Around eager calls of `model`: put back the state that they change, and not what other threads do."""
+    attributes = Attributes(model)
+    try:
+        with _running(attributes, paths_of(model)) as run:
+            yield run
+    finally:
+        attributes.restore()
 
 
 def _report(origin: Origin) -> None:
@@ -218,25 +240,16 @@ class Watch:
         self.seeds_torch_at: str | None = None
 
     @contextlib.contextmanager
-    def _running(self, attributes: Attributes) -> Iterator[_Run]:
-        run = _thread.run = _Run(attributes, self._paths)
-        try:
-            with _callbacks(run.on_call, run.on_builtin):
-                yield run
-        finally:
-            _thread.run = None
-
-    @contextlib.contextmanager
     def tracing(self, attributes: Attributes) -> Iterator[None]:
         """Around calls of the model in a trace. Raises if they did not take eager's path, or read what changes."""
         failure = None
         with contextlib.ExitStack() as undo:
-            functions = dict.fromkeys([*attributes.functions, *self._found])
+            functions = dict.fromkeys([*attributes.found.functions, *self._found])
             for function in functions:
                 for rule in self._rules(function.__code__, function.__globals__):
                     undo.enter_context(hooked(function, rule))
-            undo.enter_context(_partials_shown(attributes.partials))
-            with self._running(attributes) as run, classes_as_in_eager(run.is_models, run.on_missing):
+            undo.enter_context(_partials_shown(attributes.found.partials))
+            with _running(attributes, self._paths) as run, classes_as_in_eager(run.is_models, run.on_missing):
                 try:
                     yield
                 except Exception as error:
@@ -266,7 +279,7 @@ class Watch:
             self._reading.update(_place_of(code) for code, _ in codes)
         for code, namespace in codes:
             if any(lacks_hooks(code, rule) for rule in self._rules(code, namespace)):
-                found = _functions_of(code, namespace, [*attributes.functions, *known])
+                found = _functions_of(code, namespace, [*attributes.found.functions, *known])
                 self._found |= dict.fromkeys(function for function in found if function not in known)
         if len(self._reading) + len(self._found) > count:
             raise Retrace("the model's code needs hooks")
@@ -290,16 +303,9 @@ class Watch:
         """Refuse the model if a trace of it caught an error that its eager call does not raise."""
         if not self._doubtful:
             return
-        attributes = Attributes(self._model)
         # If the call fails, the errors up to there still count.
-        with (
-            torch.no_grad(),
-            torch.random.fork_rng([]),
-            self._running(attributes) as run,
-            contextlib.suppress(Exception),
-        ):
+        with torch.no_grad(), torch.random.fork_rng([]), undone(self._model) as run, contextlib.suppress(Exception):
             call_eagerly()
-        attributes.restore()
         raised = {caught.event for caught in run.caught.values()}
         for event, refusal in self._doubtful.items():
             if event not in raised:
