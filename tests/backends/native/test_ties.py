@@ -29,6 +29,15 @@ def test_a_stable_sort_on_each_route(tmp_path):
     check_routes(Function(lambda self, x: ends(x, True)), requests[0], requests[1:], tmp_path)
 
 
+def test_a_sort_that_need_not_be_stable():
+    model = Function(lambda self, x: (ends(x, False), x.argsort()[:, :3], x.topk(5), x.long().flatten().argsort()))
+    fast = natively(recexport.export(model, (torch.randn(3, 400),)))
+    assert "In torch" not in fast.explain()
+    for batch, distinct in ((2, 3), (81, 300), (82, 3000)):
+        x = torch.randint(0, distinct, (batch, 400)).float()
+        torch.testing.assert_close(fast(x), model(x))
+
+
 def best(scores):
     return [each[:, :9] for each in scores.sort(dim=1, descending=True, stable=True)]
 
@@ -53,6 +62,11 @@ def retrieved(forward, bias=None):
 def test_sorted_scores_of_a_layer(after):
     fast, model, request = retrieved(lambda scores, seen: best(after(scores)))
     assert ("retrieval" in fast.explain()) == ("sigmoid" not in fast.explain())
+    torch.testing.assert_close(fast(*request), model(*request))
+
+
+def test_an_unstable_sort_of_a_layers_scores():
+    fast, model, request = retrieved(lambda scores, seen: scores.argsort(descending=True)[:, :9])
     torch.testing.assert_close(fast(*request), model(*request))
 
 
