@@ -44,12 +44,12 @@ class Inference:
         run_passes(graph, AFTER_CAPTURE)
         results = graph.results
         # Between two graph breaks there may be next to nothing.
-        bind = build(graph, schema, self._settings).bind if graph.inputs and results else graph.bound
+        executable = build(graph, schema, self._settings) if graph.inputs and results else None
         dense = self._settings.dense
         needs_gpu = dense != "auto" and "cpu" not in backend_named(dense).device_types
         on_cpu = not needs_gpu and all(weight.is_cpu for weight in graph.weights.values())
         self._result_devices = None if on_cpu else [value(result).device for result in results]
-        weights = WeightTracker(graph, bind, self._lifted.weight_positions(graph), on_cpu)
+        weights = WeightTracker(graph, executable, self._lifted.weight_positions(graph))
         weights.binding(arguments)
         return weights
 
