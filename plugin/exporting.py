@@ -14,6 +14,7 @@ from recexport.capture.substitution import Options
 from recexport.passes.pipeline import AFTER_CAPTURE, run_passes
 from recexport.passes.tables.id_ranges import record_id_ranges
 from recexport.runtime.program import Program
+from recexport.runtime.snapshot import snapshot
 
 
 def export(
@@ -24,6 +25,7 @@ def export(
     expand_sequences: bool = False,
     on_bad_id: str = "raise",
     dynamic_shapes: Any = None,
+    share_weights: bool = False,
 ) -> Program | Any:  # Any stands for the None of other ranks, which most callers need not check for
     """Capture `model` from one example call. The batch size and the id counts are dynamic.
 
@@ -35,10 +37,12 @@ def export(
     expand_sequences: on a variable batch, sequence lookups return the full batch, not the deduplicated rows.
     on_bad_id: "raise" refuses an id outside its table with an `InputError`; "skip" treats it as absent.
     dynamic_shapes: as torch.export takes it, for plain tensors of which more, or less, than dimension 0 varies.
+    share_weights: spare the memory of the program's own copy of the weights. The model's must then never change.
     """
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple of the model's arguments, not a {type(args).__name__}")
     options = Options(expand_sequences, on_bad_id)
+    is_sharded = process_group_of(model) is not None
 
     def program_of(plain: nn.Module) -> Program:
         start = time.perf_counter()
@@ -46,10 +50,10 @@ def export(
         run_passes(graph, AFTER_CAPTURE)
         record_id_ranges(graph, schema)
         schema.state_dict = aliases_of(plain, graph.weights)
+        if not (share_weights or is_sharded):  # a sharded model's have been gathered into a copy
+            graph.weights = snapshot(graph.weights)
         program = Program(graph, schema)
         program._example, program._report = compare_with_model(program, plain, args, kwargs or {}, start)
         return program
 
-    if process_group_of(model) is None:
-        return program_of(model)
-    return on_first_rank(model, None, program_of)
+    return on_first_rank(model, None, program_of) if is_sharded else program_of(model)

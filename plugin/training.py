@@ -52,7 +52,13 @@ def export(
 
     def program_of(plain: nn.Module) -> Program:
         return export_plain(
-            plain, args, kwargs, expand_sequences=expand_sequences, on_bad_id=on_bad_id, dynamic_shapes=dynamic_shapes
+            plain,
+            args,
+            kwargs,
+            expand_sequences=expand_sequences,
+            on_bad_id=on_bad_id,
+            dynamic_shapes=dynamic_shapes,
+            share_weights=True,  # `filled` has made copies
         )
 
     if not isinstance(args, tuple | list):

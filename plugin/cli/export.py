@@ -73,7 +73,9 @@ def run(options: argparse.Namespace) -> Outcome:
 
     given = source.build(options.source)
     with step("Exporting"):
-        program = recexport.export(*given, expand_sequences=options.expand_sequences, on_bad_id=options.on_bad_id)
+        program = recexport.export(
+            *given, expand_sequences=options.expand_sequences, on_bad_id=options.on_bad_id, share_weights=True
+        )
     if program is None:
         return Outcome("Rank 0 writes the file.", {"format": format, "files": []})
     sizes = {str(written): written.stat().st_size for written in _write(program, format, path, tuning)}

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class Program(Runnable):
-    """A model as one graph. It is called like the model, and shares the model's weights. `export` makes one."""
+    """A model as one graph. It is called like the model, and has a copy of its weights. `export` makes one."""
 
     def __init__(
         self,
@@ -54,7 +54,8 @@ class Program(Runnable):
     @property
     def exported_program(self) -> ExportedProgram:
         """The graph with plain, named tensors in and out. `flatten` gives its inputs."""
-        return self._shared_graph().to_exported()
+        with self._graph_to_copy() as graph:
+            return graph.to_exported()
 
     def portable(self) -> "Program":
         """The same program in operators that ship with torch. Quantized tables stay quantized."""
@@ -68,7 +69,8 @@ class Program(Runnable):
             lambda _: to_portable(reference.graph, self._schema.shared_rows),
             lambda built: built[0].bound(),
         )
-        graph, report = check.result()
+        with self._graph_to_copy():
+            graph, report = check.result()
         held_twice = dict.fromkeys(sorted(self._graph.tables() & graph.weights.keys()), ALSO_STACKED)
         schema = dataclasses.replace(self._schema, state_dict=self._schema.state_dict | held_twice)
         return Program(graph, schema, is_portable=True, _report=[*check.notes, *report], _example=self._example)
@@ -107,26 +109,30 @@ class Program(Runnable):
         """The sparse and the dense half: `dense.module()(*sparse.module()(*flat))` gives the flat outputs."""
         from recexport.backends.split.cut import halves
 
-        return halves(self._shared_graph(), self._schema, is_portable=self._is_portable)
+        with self._graph_to_copy() as graph:
+            return halves(graph, self._schema, is_portable=self._is_portable)
 
     def tensorrt_plans(self, *, max_batch: int, max_length: int | None = None, precision: str = "fp32") -> list[bytes]:
         """The dense part's serialized TensorRT plans. The RTX flavour builds them without a GPU."""
         from recexport.backends.tensorrt.plans import build_plans
 
         settings = Settings(None, "tensorrt", precision, max_batch, max_length, self._is_portable)
-        return build_plans(self._graph, self._schema, settings)
+        with self._graph_to_copy() as graph:
+            return build_plans(graph, self._schema, settings)
 
     def save_torchscript(self, path: PathLike) -> None:
         """Write a file that `torch.jit.load` runs with torch alone."""
         from recexport.backends.torchscript import save_torchscript
 
-        save_torchscript(self.portable()._graph, self._schema, path)
+        with self._graph_to_copy():
+            save_torchscript(self.portable()._graph, self._schema, path)
 
     def save_onnx(self, path: PathLike) -> None:
         """Write a file that ONNX Runtime runs with nothing else installed."""
         from recexport.backends.onnx.save import save_onnx
 
-        save_onnx(self.portable()._graph, self._schema, path)
+        with self._graph_to_copy():
+            save_onnx(self.portable()._graph, self._schema, path)
 
     def explain(self) -> str:
         """A report on the inputs, the tables and the graph. A compiled program's says what runs where."""

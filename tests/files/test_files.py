@@ -185,6 +185,25 @@ def test_no_copy_launders_damage(damaged, tmp_path):
     fast.save(tmp_path / "new")
 
 
+@pytest.mark.parametrize("is_portable", [False, True])
+def test_no_other_route_launders_damage(tmp_path, is_portable):
+    model, path = torch.nn.Embedding(50, 16), tmp_path / "damaged.pt2"
+    program = recexport.export(model, (torch.arange(3),))
+    (program.portable() if is_portable else program).save(path)
+    path.write_bytes(path.read_bytes().replace(model.weight[9].detach().numpy().tobytes(), bytes(64)))
+    loaded = recexport.load(path, verify_tables=False)
+    for save in (
+        loaded.save_onnx,
+        loaded.save_torchscript,
+        lambda to: loaded.portable().save(to),
+        lambda to: torch.export.save(loaded.exported_program, to),
+        lambda to: loaded.split(),
+    ):
+        with pytest.raises(recexport.ExportError, match="the checksum of"):
+            save(tmp_path / "new")
+    assert list(tmp_path.iterdir()) == [path]
+
+
 def test_new_rows_are_not_taken_for_damage(tmp_path):
     recexport.export(torch.nn.Embedding(50, 16), (torch.arange(3),)).save(path := tmp_path / "model.pt2")
     (program := recexport.load(path, verify_tables=False)).update(rows={"weight": ([1], torch.ones(1, 16))})

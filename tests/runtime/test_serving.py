@@ -153,7 +153,7 @@ def test_threads_load_and_save_at_once(saved, tmp_path):
 
 def test_tables_may_move_to_shared_memory():
     case = MODELS["dlrm"]
-    fast = natively(case.export(model := case.build()))
+    fast = natively(recexport.export(model := case.build(), case.requests.example(), share_weights=True))
     model.share_memory()
     litter = [torch.full((ROWS, 8), torch.nan) for _ in range(50)]  # over the memory that they left
     case.check(fast, model)

@@ -206,7 +206,7 @@ def test_a_bad_request_is_refused(function, message, tmp_path):
 
 def test_a_weight_that_is_indexed_is_read_in_place_and_replaced():
     model, ids = Function(lambda self, ids: self.bias[ids % 50], bias=torch.randn(50)), torch.arange(-40, 60)
-    fast = natively(recexport.export(model, (ids,)))
+    fast = natively(recexport.export(model, (ids,), share_weights=True))
     model.share_memory()
     torch.testing.assert_close(fast(ids), model(ids))
     fast.update(weights={"bias": torch.arange(50.0)})

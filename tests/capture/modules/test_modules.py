@@ -174,7 +174,7 @@ def test_a_model_without_torchrec():
 def test_a_collection_is_one_node_and_copies_no_table():
     keys = tuple(f"f{index}" for index in range(200))
     model = pooled(bag_collection(keys=keys))
-    program = recexport.export(model, Requests(keys=keys).example())
+    program = recexport.export(model, Requests(keys=keys).example(), share_weights=True)
     assert [node.op for node in program.exported_program.graph.nodes].count("call_function") == 1
     held = program._graph.weights
     assert all(held[name].data_ptr() == table.data_ptr() for name, table in model.named_parameters())
