@@ -53,7 +53,7 @@ def export(
         if not (share_weights or is_sharded):  # a sharded model's have been gathered into a copy
             graph.weights = snapshot(graph.weights)
         program = Program(graph, schema)
-        program._example, program._report = compare_with_model(program, plain, args, kwargs or {}, start)
+        program._example, program._notes = compare_with_model(program, plain, args, kwargs or {}, start)
         return program
 
     return on_first_rank(model, None, program_of) if is_sharded else program_of(model)

@@ -14,7 +14,7 @@ from recexport.capture.divergence import first_differing_module
 from recexport.capture.eager import as_reference, modules_of
 from recexport.capture.encoders import warn_if_padding_is_read
 from recexport.capture.example import Example
-from recexport.capture.state import Attributes
+from recexport.capture.python.watch import undone
 from recexport.capture.variable_batches import corrected
 from recexport.ir.graph import Graph
 from recexport.ir.lookups import Lookup, change_tables
@@ -50,12 +50,8 @@ def _refusing_bad_ids(graph: Graph) -> Graph:
 @contextlib.contextmanager
 def _eagerly(model: nn.Module) -> Iterator[None]:
     """Calls of the model in here leave no trace in it, and compile no part of it."""
-    attributes = Attributes(model)
-    try:
-        with torch.compiler.set_stance("force_eager"):
-            yield
-    finally:
-        attributes.restore()
+    with undone(model), torch.compiler.set_stance("force_eager"):
+        yield
 
 
 class _Comparison:

@@ -1,7 +1,7 @@
 """Noticing weights that change between calls, and binding them again.
 
-An executable reads tables in place where it can, and keeps copies of the other weights. A write through `.data` or NumPy
-leaves no trace but in the bytes, so each call compares those with a snapshot.
+An executable reads tables in place where it can, and keeps copies of the other weights. A write through `.data` or
+NumPy leaves no trace but in the bytes, so each call compares those with a snapshot.
 """
 
 import ctypes

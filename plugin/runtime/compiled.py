@@ -64,7 +64,7 @@ class CompiledProgram(Runnable):
 
         Given a batch, as the model takes it, it also says how long each step takes on that.
         """
-        report = explain(self._graph, self._schema, [*self._notes, *self._executable.explain()])
+        report = explain(self._graph, self._schema, self._executable.explain(), checks=self._notes)
         if not args and not kwargs:
             return report
         self(*args, **kwargs)  # a bad batch is refused in the usual way

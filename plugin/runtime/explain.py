@@ -52,7 +52,9 @@ def format_sections(sections: Mapping[str, Sequence[str]]) -> str:
     )
 
 
-def explain(graph: Graph, schema: Schema, compiled: Sequence[str] = (), passes: Sequence[str] = ()) -> str:
+def explain(
+    graph: Graph, schema: Schema, compiled: Sequence[str] = (), passes: Sequence[str] = (), checks: Sequence[str] = ()
+) -> str:
     calls = [node.target for node in graph.nodes if node.op == "call_function"]
     weight_bytes = sum(weight.nbytes for weight in graph.weights.values())
     sections = {
@@ -63,6 +65,7 @@ def explain(graph: Graph, schema: Schema, compiled: Sequence[str] = (), passes: 
         "Outputs": [describe_port(port) for port in schema.outputs],
         "Lookups": list(_lookups(graph)),
         "Graph": [f"{len(calls)} calls: {operator_counts(calls)}", f"{weight_bytes / 1e6:,.2f} MB of weights"],
+        "Self-check": list(checks),
         "Passes": list(passes),
         "Execution": list(compiled) or ["Each operator runs in torch, one at a time. compile() is the fast way."],
     }

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -20,7 +20,7 @@ from recexport.runtime.changes import ALSO_STACKED
 from recexport.runtime.explain import explain
 from recexport.runtime.runnable import Runnable
 from recexport.verification.reference import Reference
-from recexport.verification.selfcheck import SelfCheck
+from recexport.verification.selfcheck import Built, SelfCheck
 
 if TYPE_CHECKING:
     from recexport.runtime.compiled import CompiledProgram
@@ -29,18 +29,11 @@ if TYPE_CHECKING:
 class Program(Runnable):
     """A model as one graph. It is called like the model, and has a copy of its weights. `export` makes one."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        schema: Schema,
-        *,
-        is_portable: bool = False,
-        _report: Sequence[str] = (),
-        _example: Sequence[Tensor] | None = None,
-    ) -> None:
+    def __init__(self, graph: Graph, schema: Schema, *, is_portable: bool = False, _report: Sequence[str] = ()) -> None:
         super().__init__(graph, schema)
         self._is_portable, self._report = is_portable, _report
-        self._example = _example  # a copy, for the self-check of each route. No file or pickle holds it.
+        self._example: Sequence[Tensor] | None = None  # a copy, for the self-checks. No file or pickle holds it.
+        self._notes: Sequence[str] = ()  # what they have found
 
     def _bind(self, weights: dict[str, Tensor]) -> Run:
         return torch.no_grad()(self._graph.bound(weights))
@@ -48,8 +41,10 @@ class Program(Runnable):
     def _input_device(self) -> torch.device | None:
         return next((weight.device for weight in self._graph.weights.values() if not weight.is_cpu), None)
 
-    def _reference(self) -> Reference:
-        return Reference(self._shared_graph(), self._schema, self._read.check_sizes)
+    def _check(
+        self, route: str, graph: Graph, build: Callable[[Settings], Built], run_of: Callable[[Built], Run]
+    ) -> SelfCheck[Built]:
+        return SelfCheck(route, Reference(graph, self._schema, self._read.check_sizes), self._example, build, run_of)
 
     @property
     def exported_program(self) -> ExportedProgram:
@@ -61,19 +56,17 @@ class Program(Runnable):
         """The same program in operators that ship with torch. Quantized tables stay quantized."""
         if self._is_portable:
             return self
-        reference = self._reference()
-        check = SelfCheck(
-            "portable()",
-            reference,
-            self._example,
-            lambda _: to_portable(reference.graph, self._schema.shared_rows),
-            lambda built: built[0].bound(),
-        )
-        with self._graph_to_copy():
+        with self._graph_to_copy() as captured:
+            rows = self._schema.shared_rows
+            check = self._check(
+                "portable()", captured, lambda _: to_portable(captured, rows), lambda own: own[0].bound()
+            )
             graph, report = check.result()
         held_twice = dict.fromkeys(sorted(self._graph.tables() & graph.weights.keys()), ALSO_STACKED)
         schema = dataclasses.replace(self._schema, state_dict=self._schema.state_dict | held_twice)
-        return Program(graph, schema, is_portable=True, _report=[*check.notes, *report], _example=self._example)
+        program = Program(graph, schema, is_portable=True, _report=report)
+        program._example, program._notes = self._example, [*self._notes, *check.notes]
+        return program
 
     def compile(
         self,
@@ -93,11 +86,10 @@ class Program(Runnable):
 
         named = None if device is None else str(torch.device(device))
         settings = Settings(named, dense, precision, max_batch, max_length, self._is_portable, validate)
-        reference = self._reference()
-        build = functools.partial(CompiledProgram, reference.graph, self._schema)
-        check = SelfCheck("compile()", reference, self._example, build, lambda built: built._run_flat)
+        build = functools.partial(CompiledProgram, graph := self._shared_graph(), self._schema)
+        check = self._check("compile()", graph, build, lambda built: built._run_flat)
         compiled = check.result(settings)
-        compiled._notes = check.notes
+        compiled._notes = [*self._notes, *check.notes]
         return compiled
 
     def save(self, path: PathLike) -> None:
@@ -129,11 +121,13 @@ class Program(Runnable):
 
     def save_onnx(self, path: PathLike) -> None:
         """Write a file that ONNX Runtime runs with nothing else installed."""
-        from recexport.backends.onnx.save import save_onnx
+        from recexport.backends.onnx.save import OnnxModel
 
         with self._graph_to_copy():
-            save_onnx(self.portable()._graph, self._schema, path)
+            graph = self.portable()._graph
+            check = self._check("save_onnx()", graph, lambda _: OnnxModel(graph, self._schema), OnnxModel.runner)
+            check.result().save(path)
 
     def explain(self) -> str:
         """A report on the inputs, the tables and the graph. A compiled program's says what runs where."""
-        return explain(self._graph, self._schema, passes=self._report)
+        return explain(self._graph, self._schema, passes=self._report, checks=self._notes)

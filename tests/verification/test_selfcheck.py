@@ -1,6 +1,7 @@
 """Each route compares its work with the captured graph. Faults are planted in passes, to see that it finds them."""
 
 import gc
+import importlib
 import pickle
 import weakref
 
@@ -187,3 +188,12 @@ def test_an_optimization_that_would_leave_the_engine_is_left_out(monkeypatch):
     fast = recexport.export(Function(lambda _, x: x.cumsum(0)), (x,)).compile()
     assert "Planned without skip_padding" in fast.explain() and "In torch" not in fast.explain()
     torch.testing.assert_close(fast(x), x.cumsum(0))
+
+
+@pytest.mark.parametrize("route", ["onnx"])
+def test_a_file_that_would_be_wrong_is_not_written(route, monkeypatch, tmp_path):
+    module = importlib.import_module(f"recexport.backends.{route}{'.save' * (route == 'onnx')}")
+    monkeypatch.setattr(module, "fold_constants", relu_as_abs)
+    with pytest.raises(recexport.ExportError, match=rf"save_{route}\(\) changes the model's result"):
+        getattr(recexport.export(Pooled().eval(), (IDS,)), f"save_{route}")(tmp_path / "model")
+    assert not list(tmp_path.iterdir())

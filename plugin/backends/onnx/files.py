@@ -25,11 +25,11 @@ class Weight(ir.LazyTensor):
     def __init__(self, pieces: Sequence[Tensor]) -> None:
         first = pieces[0]
         shape = [sum(len(piece) for piece in pieces), *first.shape[1:]] if first.dim() else []
-        super().__init__(self._whole, from_torch_dtype(first.dtype), ir.Shape(shape))
+        super().__init__(lambda: TorchTensor(self.whole()), from_torch_dtype(first.dtype), ir.Shape(shape))
         self.pieces = pieces
 
-    def _whole(self) -> TorchTensor:
-        return TorchTensor(torch.cat(list(self.pieces)) if len(self.pieces) > 1 else self.pieces[0])
+    def whole(self) -> Tensor:
+        return torch.cat(list(self.pieces)) if len(self.pieces) > 1 else self.pieces[0]
 
     def stream(self, file: BinaryIO) -> None:
         for piece in self.pieces:

@@ -1,11 +1,13 @@
 """From the portable graph to an ONNX file."""
 
 import torch
+from torch import Tensor
 
 from recexport.batch.schema import SCHEMA_FILE, Port, Schema, Size
 from recexport.files.atomic import PathLike
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import dtype_of, operand, shape_of, weight_name
+from recexport.ir.partition import Run
 from recexport.ir.source import locate_node
 from recexport.ops.errors import ExportError
 from recexport.passes.fold_constants import fold_constants
@@ -15,6 +17,7 @@ try:
     import onnx_ir as ir
     import onnxruntime
     from onnx_ir.passes import common as passes
+    from onnx_ir.tensor_adapters import from_torch_dtype
 
     from recexport.backends.onnx.builder import Builder
     from recexport.backends.onnx.checks import check_sizes
@@ -78,8 +81,8 @@ def assembled(op: Builder, metadata: dict[str, str]) -> ir.Model:
     return model
 
 
-def _try_loading(model: onnx.ModelProto, weights: dict[str, Weight]) -> None:
-    """Raise unless ONNX Runtime loads the model. Inputs stand in for the large weights, so that none is copied."""
+def _session(model: onnx.ModelProto, weights: dict[str, Weight]) -> onnxruntime.InferenceSession:
+    """Raises unless ONNX Runtime loads the model. Inputs stand in for the large weights, so that none is copied."""
     trial = onnx.ModelProto()
     trial.CopyFrom(model)
     for name, weight in weights.items():
@@ -87,19 +90,45 @@ def _try_loading(model: onnx.ModelProto, weights: dict[str, Weight]) -> None:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     try:
-        onnxruntime.InferenceSession(trial.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(trial.SerializeToString(), options, providers=["CPUExecutionProvider"])
     except Exception as error:
         hint = "use save_torchscript or portable().compile()"
         raise ExportError(f"ONNX Runtime could not load this graph: {error}", hint=hint) from error
 
 
-def save_onnx(graph: Graph, schema: Schema, path: PathLike) -> None:
-    """Write a portable graph as an ONNX file."""
-    graph = graph.copy()
-    fold_constants(graph)
-    _without_complex_weights(graph)
-    fuse_addends(graph)
-    mark_pooling(graph)
-    model, weights = without_weights(_built(graph, schema))
-    _try_loading(model, weights)
-    write_model(model, weights, path)
+def _lent(tensor: Tensor) -> onnxruntime.OrtValue:
+    """The tensor as ONNX Runtime takes it, also in a type that NumPy lacks."""
+    tensor = tensor.detach().cpu().contiguous()
+    array = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array.numpy(), from_torch_dtype(tensor.dtype))
+
+
+def _tensor(result: onnxruntime.OrtValue) -> Tensor:
+    is_bfloat16 = result.element_type() == onnx.TensorProto.BFLOAT16
+    return torch.from_dlpack(result) if is_bfloat16 else torch.from_numpy(result.numpy())
+
+
+class OnnxModel:
+    """A portable graph in ONNX, which can be run before it is saved."""
+
+    def __init__(self, graph: Graph, schema: Schema) -> None:
+        graph = graph.copy()
+        fold_constants(graph)
+        _without_complex_weights(graph)
+        fuse_addends(graph)
+        mark_pooling(graph)
+        self._model, self._weights = without_weights(_built(graph, schema))
+        self._session, self._names = _session(self._model, self._weights), [port.name for port in schema.inputs]
+
+    def runner(self) -> Run:
+        """The function from flat inputs to flat outputs. It holds a copy of each weight that lies in pieces."""
+        weights = {name: _lent(weight.whole()) for name, weight in self._weights.items()}
+
+        def run(*inputs: Tensor) -> list[Tensor]:
+            feed = weights | dict(zip(self._names, map(_lent, inputs)))
+            return list(map(_tensor, self._session.run_with_ort_values(None, feed)))
+
+        return run
+
+    def save(self, path: PathLike) -> None:
+        write_model(self._model, self._weights, path)
