@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from recexport.batch.schema import dtype_name
-from recexport.capture.caches import Cache, caches_of
+from recexport.capture.caches import Cache, cached_numbers, caches_of
 from recexport.capture.modules.sharded import Sharded
 from recexport.internals import is_fake
 from recexport.runtime.changes import checksum, is_bookkeeping, shard_by_shard, unwrapped
@@ -58,12 +58,16 @@ def _state(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
                 yield f"{path}.{name}" if path else name, tensor
 
 
+def _is_under(name: str, paths: set[str]) -> bool:
+    return any(f"{name}.".startswith(f"{path}.") for path in paths)
+
+
 def _may_feed(name: str, entry: Tensor, cache: Cache, cached: Tensor, is_read: bool) -> bool:
     """Whether an entry of the state may be what a cache was computed from.
 
     For one that the graph does not read, that is the likeliest reason, so it takes evidence to say no.
     """
-    if any(f"{name}.".startswith(f"{source}.") for source in cache.sources):
+    if _is_under(name, cache.sources):
         return True
     has_its_rows = cached.shape[:1] == entry.shape[:1]  # as when a script fills what the constructor only allocates
     return not is_read and (has_its_rows or not cache.is_built_once)
@@ -76,17 +80,20 @@ def _cached_entries(
     in_state = {None, *map(_storage, state.values())}
     caches = caches_of(model, {name: weight for name, weight in weights.items() if _storage(weight) not in in_state})
     checksum_of_cache = functools.cache(lambda name: checksum(weights[name]))
+    in_numbers = functools.cache(lambda: cached_numbers(model))
     records: dict[str, Any] = {}
     for name, entry in state.items():
-        alias = name if name in weights else aliases.get(name, False)
-        fed = [own for own, cache in caches.items() if _may_feed(name, entry, cache, weights[own], alias is not None)]
-        if not fed or alias is False or is_bookkeeping(name):
+        if (alias := name if name in weights else aliases.get(name, False)) is False or is_bookkeeping(name):
             continue
+        fed = [own for own, cache in caches.items() if _may_feed(name, entry, cache, weights[own], alias is not None)]
+        cached_in: dict[str, int | None] = {own: checksum_of_cache(own) for own in fed}
         if alias is None:
-            records[name] = {"checksum": checksum(entry), "cached_in": {own: checksum_of_cache(own) for own in fed}}
-        else:
+            cached_in |= {own: None for own, sources in in_numbers().items() if _is_under(name, sources)}
+        if cached_in and alias is None:
+            records[name] = {"checksum": checksum(entry), "cached_in": cached_in}
+        elif cached_in:
             record = records.setdefault(alias["weight"] if isinstance(alias, dict) else alias, {"cached_in": {}})
-            record["cached_in"] |= {own: checksum_of_cache(own) for own in fed}
+            record["cached_in"] |= cached_in
     return records
 
 

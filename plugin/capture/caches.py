@@ -7,10 +7,12 @@ methods that assign it.
 import ast
 import functools
 import inspect
+import numbers
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
@@ -92,8 +94,8 @@ def _methods(kind: type) -> list[tuple[str, ast.AST]]:
     return found
 
 
-def _attributes_behind(kind: type, method: ast.AST, values: list[ast.expr]) -> set[str]:
-    """The attributes of `self` that these values may come from, through variables and through calls of methods."""
+def _behind(kind: type, method: ast.AST, values: list[ast.expr]) -> set[str]:
+    """The variables and ".attributes" that these values may come from, also through calls of methods."""
     found: set[str] = set()
     waiting = [name for value in values for name in _read(value)]
     while waiting:
@@ -104,7 +106,11 @@ def _attributes_behind(kind: type, method: ast.AST, values: list[ast.expr]) -> s
         waiting += [each for value in given for each in _read(value)]
         called = [body for own, body in _methods(kind) if f".{own}" == name]
         waiting += [each for body in called for each in _read(body) if each.startswith(".")]
-    return {name[1:] for name in found if name.startswith(".")}
+    return found
+
+
+def _paths(module: str, names: set[str]) -> set[str]:
+    return {f"{module}{name}".lstrip(".") for name in names if name.startswith(".")}
 
 
 def _cache(model: nn.Module, holder: nn.Module, attribute: str) -> Cache:
@@ -117,7 +123,7 @@ def _cache(model: nn.Module, holder: nn.Module, attribute: str) -> Cache:
             if not writes or not any(each is holder for each in nn.Module.modules(module)):
                 continue
             values = [value for own in writes for value in own if not isinstance(value, ast.Constant)]
-            sources |= {f"{path}.{each}".lstrip(".") for each in _attributes_behind(type(module), method, values)}
+            sources |= _paths(path, _behind(type(module), method, values))
             is_built |= name == "__init__" and bool(values)
             is_written |= name != "__init__"
     return Cache(sources, is_built and not is_written)
@@ -141,6 +147,26 @@ def _held(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
                 continue
             contents = held if isinstance(held, Tensor | dict | list | tuple) else getattr(held, "__dict__", {})
             yield from ((module, name, leaf) for leaf in tree_leaves(contents) if type(leaf) is Tensor)
+
+
+def cached_numbers(model: nn.Module) -> dict[str, set[str]]:
+    """The attributes that hold plain numbers which a method computes from the model alone, each with its sources.
+
+    The trace writes these into the graph, so no update can replace them.
+    """
+    found: dict[str, set[str]] = {}
+    for path, module in nn.Module.named_modules(model):
+        for name, method in _methods(type(module)):
+            parameters = {node.arg for node in ast.walk(method) if isinstance(node, ast.arg)} - {"self"}
+            for target, values in _assignments(method) if name != "__init__" else ():
+                if not (attribute := _written(target) or "").startswith("."):
+                    continue
+                leaves = tree_leaves(vars(module).get(attribute[1:]))
+                if leaves and isinstance(leaves[0], numbers.Number | np.ndarray):
+                    behind = _behind(type(module), method, values)
+                    if parameters.isdisjoint(behind):
+                        found.setdefault(f"{path}{attribute}".lstrip("."), set()).update(_paths(path, behind))
+    return found
 
 
 def caches_of(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, Cache]:

@@ -3,8 +3,8 @@
 The schema's `state_dict` has the entries that are not weights under their own names: null for one that the model never
 reads, a weight's name for one that is tied to it, and else a part of a weight, as a quantized table is.
 
-An entry that a cache may have been computed from has a record instead. Its "cached_in" gives those caches, which are
-weights too, each with its checksum at export. If the graph does not read the entry, "checksum" is the entry's own.
+An entry that a cache may have been computed from has a record instead. Its "cached_in" gives those caches, each with
+its checksum at export if it is a weight. If the graph does not read the entry, "checksum" is the entry's own.
 """
 
 import difflib
@@ -64,14 +64,15 @@ def checksum(value: object) -> int:
     return zlib.crc32(np.ascontiguousarray(array_of(value, "a weight")).reshape(-1).view(np.uint8))
 
 
-def caches_fed_by(name: str, aliases: Mapping[str, Any]) -> dict[str, int]:
+def caches_fed_by(name: str, aliases: Mapping[str, Any]) -> dict[str, int | None]:
     return record.get("cached_in", {}) if isinstance(record := aliases.get(name), dict) else {}
 
 
 def stale_cache(cache: str, source: str) -> InputError:
     return InputError(
-        f"{cache!r} may have been computed from {source!r} before export, and would go stale: replace it too, or clear "
-        f"that cache and export again. If it does not depend on {source!r}, leave that out"
+        f"{cache!r} may have been computed from {source!r} before export, and would go stale: export again with that "
+        "cache cleared, or replace it too if it is among the weights. "
+        f"If it does not depend on {source!r}, leave that out"
     )
 
 

@@ -24,7 +24,7 @@ def snapshot(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     copies = dict(weights)
     with torch.inference_mode(False):
         for name, weight in weights.items():
-            if is_fake(weight):
+            if is_fake(weight) or not weight.untyped_storage().nbytes():  # empty, or freed as FSDP does
                 continue
             if (storage := weight.untyped_storage()) not in storages:
                 storages[storage] = _copy_of(storage)

@@ -1,13 +1,17 @@
 """Values that an update must not bring. ops/native/runtime/values.cpp has the same rules."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from recexport.batch.schema import dtype_name
 from recexport.ir.graph import Graph
 from recexport.ir.lookups import Lookup
-from recexport.ir.nodes import weight_name
+from recexport.ir.nodes import operand, weight_name
 from recexport.ops.checks import first_true
 from recexport.ops.errors import InputError
 from recexport.ops.tables.formats import Float, RowwiseInteger
@@ -38,6 +42,35 @@ def _first_new_non_finite(given: Tensor, first: Tensor | None) -> int | None:
     return None
 
 
+class _Floats(NamedTuple):
+    """Some of a weight's floats, as a matrix."""
+
+    of: Callable[[Tensor], Tensor]
+    table: str | None = None  # whose rows those of the matrix are
+    first_row: int = 0
+
+
+def _in_shard(table: Table, shard: Shard) -> _Floats:
+    def of(weight: Tensor) -> Tensor:
+        return table.row_format.parts(shard_matrix([weight], replace(shard, storage=0)), shard.dim)[-1]
+
+    return _Floats(of, table.name, shard.first_row)
+
+
+def _held_as_bytes(graph: Graph) -> dict[str | None, dict[Shard | None, _Floats]]:
+    """For each weight, the floats in the tables that it holds: their values, or else their scales and biases."""
+    found: dict[str | None, dict[Shard | None, _Floats]] = defaultdict(dict)
+    for lookup in map(Lookup.of, graph.lookups()):
+        for table in lookup.layout.tables:
+            for shard in table.shards if isinstance(table.row_format, Float | RowwiseInteger) else ():
+                if shard.rows and shard.scales is None:
+                    found[weight_name(lookup.storage[shard.storage])][shard] = _in_shard(table, shard)
+    for node in graph.calls(torch.ops.quantized.embedding_bag_byte_rowwise_offsets.default):  # in a portable program
+        name = weight_name(operand(node))
+        found[name][None] = _Floats(lambda rows: rows[:, -8:].flatten().clone().view(torch.float32).view(-1, 2), name)
+    return found
+
+
 class Values:
     """The checks on one program's new weights."""
 
@@ -47,43 +80,25 @@ class Values:
 
     def check(self, graph: Graph, fresh: dict[str, Tensor]) -> None:
         """Raise unless these may replace the graph's weights, whose types and shapes they have."""
-        shards = _shards_held_as_bytes(graph)
+        in_bytes = _held_as_bytes(graph) if any(given.dtype == torch.uint8 for given in fresh.values()) else {}
         for name, given in fresh.items():
-            if _COLLISION_MAP in name and (given[..., 1:] < given[..., :-1]).any():
+            if given.is_floating_point() or given.is_complex():
+                self._check_finite(graph, name, given, _Floats(lambda weight: weight.reshape(-1, 1)))
+            elif given.dtype == torch.uint8:
+                for floats in in_bytes[name].values():
+                    self._check_finite(graph, name, given, floats)
+            elif _COLLISION_MAP in name and (given[1:] < given[:-1]).any():
                 raise InputError(
                     f"the managed-collision map {name!r} is not sorted, as one from several ranks is not: load the "
                     "state into the unsharded model, which sorts it, and give that model's state_dict"
                 )
-            first = self._first.get(name, graph.weights[name])
-            for (table, new), (_, old) in zip(_floats(given, shards.get(name)), _floats(first, shards.get(name))):
-                if (at := _first_new_non_finite(new, old)) is not None:
-                    raise InputError(
-                        f"table {table[0].name!r}: the values of row {table[1].first_row + at} are not finite"
-                        if table
-                        else f"weight {name!r} has a new value that is not finite, or is too large for "
-                        + str(given.dtype).removeprefix("torch.")
-                    )
-                if _first_new_non_finite(old, None) is not None:
-                    self._first[name] = first
 
-
-def _shards_held_as_bytes(graph: Graph) -> dict[str, dict[tuple[Table, Shard], None]]:
-    shards: dict[str, dict[tuple[Table, Shard], None]] = {}
-    for lookup in map(Lookup.of, graph.lookups()):
-        for table in lookup.layout.tables:
-            for shard in table.shards:
-                if (name := weight_name(lookup.storage[shard.storage])) and graph.weights[name].dtype == torch.uint8:
-                    shards.setdefault(name, {})[table, shard] = None
-    return shards
-
-
-def _floats(
-    weight: Tensor, shards: dict[tuple[Table, Shard], None] | None
-) -> Iterator[tuple[tuple[Table, Shard] | None, Tensor]]:
-    """A weight's floats as matrices: its values, or for each shard in its bytes, the values or the scale and bias."""
-    if weight.is_floating_point() or weight.is_complex():
-        yield None, weight.reshape(-1, 1)
-    for table, shard in shards or ():
-        if isinstance(table.row_format, Float | RowwiseInteger) and shard.scales is None and shard.rows:
-            rows = shard_matrix([weight] * (shard.storage + 1), shard)
-            yield (table, shard), table.row_format.parts(rows, shard.dim)[-1]
+    def _check_finite(self, graph: Graph, name: str, given: Tensor, floats: _Floats) -> None:
+        old = floats.of(first := self._first.get(name, graph.weights[name]))
+        if (at := _first_new_non_finite(floats.of(given), old)) is not None:
+            if floats.table is not None:
+                raise InputError(f"table {floats.table!r}: the values of row {floats.first_row + at} are not finite")
+            kind = dtype_name(given.dtype)
+            raise InputError(f"weight {name!r} has a new value that is not finite, or is too large for {kind}")
+        if _first_new_non_finite(old, None) is not None:
+            self._first[name] = first

@@ -94,6 +94,21 @@ class Neighbours(Base):
         return self.table(self.held.nearest[ids])
 
 
+class Number(Base):
+    def __init__(self):
+        super().__init__()
+        self.log_scale, self.loss = nn.Parameter(torch.randn(())), 0.0
+
+    def prepare(self):
+        self.scale = self.log_scale.exp().item()
+
+    def training_step(self, ids):
+        self.loss = self.unused_head(self.table(ids)).sum().item()
+
+    def rows(self, ids):
+        return self.table(ids) * self.scale
+
+
 class Constants(Base):
     """A table of positions from the constructor, and a mask and a ramp from the first call."""
 
@@ -144,6 +159,14 @@ def test_a_cache_is_not_left_stale(kind, tmp_path):
         assert_serves(served, new)
         with pytest.raises(recexport.InputError, match="would go stale"):
             served.update(weights=old.state_dict())
+
+
+def test_a_cached_number_is_not_left_stale(tmp_path):
+    old, new = prepared(Number), prepared(Number)
+    for served in both(old, tmp_path):
+        with pytest.raises(recexport.InputError, match="'scale' may have been computed from 'log_scale'"):
+            served.update(weights=new.state_dict())
+        served.update(weights=new.state_dict() | {"log_scale": old.log_scale})
 
 
 def test_constants_and_an_unused_head_are_no_obstacle(tmp_path):

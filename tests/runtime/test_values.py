@@ -58,6 +58,14 @@ def test_a_quantized_tables_bytes_must_stay_finite(tmp_path, formats):
         served.update(weights=state)
 
 
+def test_a_portable_programs_int8_rows_must_stay_finite():
+    portable = recexport.export(quantized(pooled(bag_collection()), MIXED), Requests().example()).portable()
+    portable.update(weights=(weights := portable.weights()))
+    weights["stacked_int8x8_rows"][9, -4:] = 0xFF
+    with pytest.raises(recexport.InputError, match="the values of row 9 are not finite"):
+        portable.update(weights=weights)
+
+
 def test_a_collision_map_must_be_sorted(tmp_path):
     def build():
         tables = [EmbeddingConfig(8, 4, "t", feature_names=["a"])]
