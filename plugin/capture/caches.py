@@ -79,7 +79,7 @@ def _read(node: ast.AST) -> Iterator[str]:
 
 
 @functools.lru_cache(maxsize=256)
-def _methods(kind: type) -> list[tuple[str, ast.AST]]:
+def _methods_of_class(kind: type) -> list[tuple[str, ast.AST]]:
     """A class's methods and those of its bases, but for torch's and for any without source."""
     found: list[tuple[str, ast.AST]] = []
     for base in kind.__mro__:
@@ -94,7 +94,12 @@ def _methods(kind: type) -> list[tuple[str, ast.AST]]:
     return found
 
 
-def _behind(kind: type, method: ast.AST, values: list[ast.expr]) -> set[str]:
+def _methods(module: nn.Module) -> list[tuple[str, ast.AST]]:
+    kind: type = type(module)
+    return _methods_of_class(kind)
+
+
+def _behind(module: nn.Module, method: ast.AST, values: list[ast.expr]) -> set[str]:
     """The variables and ".attributes" that these values may come from, also through calls of methods."""
     found: set[str] = set()
     waiting = [name for value in values for name in _read(value)]
@@ -104,7 +109,7 @@ def _behind(kind: type, method: ast.AST, values: list[ast.expr]) -> set[str]:
         found.add(name)
         given = [value for target, own in _assignments(method) if _written(target) == name for value in own]
         waiting += [each for value in given for each in _read(value)]
-        called = [body for own, body in _methods(kind) if f".{own}" == name]
+        called = [body for own, body in _methods(module) if f".{own}" == name]
         waiting += [each for body in called for each in _read(body) if each.startswith(".")]
     return found
 
@@ -116,14 +121,14 @@ def _paths(module: str, names: set[str]) -> set[str]:
 def _cache(model: nn.Module, holder: nn.Module, attribute: str) -> Cache:
     sources, is_built, is_written = set[str](), False, False
     for path, module in nn.Module.named_modules(model):
-        for name, method in _methods(type(module)):
+        for name, method in _methods(module):
             writes = [values for target, values in _assignments(method) if _written(target) == f".{attribute}"]
             if name == attribute and module is holder:  # a cached property
                 writes.append([ast.Attribute(ast.Name("self"), name)])
             if not writes or not any(each is holder for each in nn.Module.modules(module)):
                 continue
             values = [value for own in writes for value in own if not isinstance(value, ast.Constant)]
-            sources |= _paths(path, _behind(type(module), method, values))
+            sources |= _paths(path, _behind(module, method, values))
             is_built |= name == "__init__" and bool(values)
             is_written |= name != "__init__"
     return Cache(sources, is_built and not is_written)
@@ -156,14 +161,14 @@ def cached_numbers(model: nn.Module) -> dict[str, set[str]]:
     """
     found: dict[str, set[str]] = {}
     for path, module in nn.Module.named_modules(model):
-        for name, method in _methods(type(module)):
+        for name, method in _methods(module):
             parameters = {node.arg for node in ast.walk(method) if isinstance(node, ast.arg)} - {"self"}
             for target, values in _assignments(method) if name != "__init__" else ():
                 if not (attribute := _written(target) or "").startswith("."):
                     continue
                 leaves = tree_leaves(vars(module).get(attribute[1:]))
                 if leaves and isinstance(leaves[0], numbers.Number | np.ndarray):
-                    behind = _behind(type(module), method, values)
+                    behind = _behind(module, method, values)
                     if parameters.isdisjoint(behind):
                         found.setdefault(f"{path}{attribute}".lstrip("."), set()).update(_paths(path, behind))
     return found

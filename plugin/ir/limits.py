@@ -1,5 +1,6 @@
 """The native engine's limit on a tensor's size, for operators that run in torch. It is checked before they allocate."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -54,9 +55,8 @@ class SizeChecks:
         if isinstance(held := value(node), torch.SymInt):
             self._sources.setdefault(expression_of(held), lambda: copy)
         for dim, size in enumerate(held.shape if isinstance(held, Tensor) else ()):
-            self._sources.setdefault(
-                expression_of(size), lambda dim=dim: self._code.call_function(aten.sym_size.int, (copy, dim))
-            )
+            read = functools.partial(self._code.call_function, aten.sym_size.int, (copy, dim))
+            self._sources.setdefault(expression_of(size), read)
 
     def check(self, node: fx.Node, copy_of: Callable[[fx.Node], fx.Node]) -> None:
         """Append the checks that must come before `node`."""

@@ -61,7 +61,7 @@ def array_of(value: object, what: str) -> np.ndarray:
 
 
 def checksum(value: object) -> int:
-    return zlib.crc32(np.ascontiguousarray(array_of(value, "a weight")).reshape(-1).view(np.uint8))
+    return zlib.crc32(np.ascontiguousarray(array_of(value, "a weight")).reshape(-1).view(np.uint8).data)
 
 
 def caches_fed_by(name: str, aliases: Mapping[str, Any]) -> dict[str, int | None]:
