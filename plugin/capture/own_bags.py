@@ -145,7 +145,7 @@ def _drop_unread_expansions(graph: Graph) -> None:
 
 def _says_not_negative(node: fx.Node) -> bool:
     return is_call(node, aten.sym_constrain_range_for_size.default) or (
-        is_call(node, operator.ge) and node.args[1] == 0
+        is_call(node, operator.ge) and node.args[1:] == (0,)
     )
 
 

@@ -111,7 +111,7 @@ def as_sharded(model: nn.Module, statements: Mapping[Collection, Stated]) -> Ite
                 continue
             undo.callback(_restore, collection, type(collection), dict(vars(collection)))
             if isinstance(collection, EmbeddingBagCollection | EmbeddingCollection):
-                collection.__class__ = trained_kind(type(collection))
+                collection.__class__ = trained_kind(collection.__class__)
             else:  # a fused one
                 ours = TrainedBags if is_pooled(collection) else TrainedSequences
                 collection.forward = functools.partial(ours.forward, collection)
