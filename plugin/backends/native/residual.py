@@ -13,6 +13,7 @@ from recexport.backends.native.schedule import Schedule
 from recexport.backends.native.views import Fields
 from recexport.files.code import dump_code, parse_code
 from recexport.ir.graph import Graph
+from recexport.ir.limits import SIZE_CHECKS, SizeChecks
 from recexport.ir.nodes import Target, argument, is_call, is_tensor, operand, weight_name
 from recexport.ir.partition import Run
 from recexport.ops import fused
@@ -44,6 +45,7 @@ _OURS: dict[str, Callable[..., Any]] = {
     "take_rows": fused.take_rows,
     "expand_rows": fused.take_rows,  # only read, from older files
     **{each.__name__: each for each in (fused.largest, fused.first_sorted, fused.run_mask, fused.mark, fused.compact)},
+    **{each.__name__: each for each in SIZE_CHECKS},
     **{
         each.__name__: each
         for each in (fused.regrouped, fused.column_lookup, fused.row_lookup_at, fused.padded_lookup_at)
@@ -118,12 +120,18 @@ def residual_of(graph: Graph, schedule: Schedule) -> Residual:
             aten.scalar_tensor.default, (read(node),), {"dtype": torch.int64, "device": torch.device("cpu")}
         )
 
+    checks = SizeChecks(code)
+    for node in graph.inputs:
+        checks.learn(node, new[node])
     for step in schedule.order:
         if isinstance(step, Region):
             results = code.call_function(call_native, (functions, next(numbers), *map(as_tensor, step.inputs)))
             new |= {node: code.call_function(operator.getitem, (results, at)) for at, node in enumerate(step.outputs)}
         else:
+            checks.check(step, read)
             new[step] = code.node_copy(step, read)
+        for node in step.outputs if isinstance(step, Region) else [step]:
+            checks.learn(node, new[node])
     # The caller may write to a result, so a constant goes out as a copy.
     folded = schedule.rows.constants
     code.output(
