@@ -38,11 +38,18 @@ class PairFormulas(NamedTuple):
     """weights = after(softmax(logits(query . key))), over [samples, heads, keys, queries].
 
     Each program may be absent. A pair outside "keeps" has no weight, so "logits" need hold only for the others. But if
-    there is an "unmasked", it gives the logits of a query that keeps no key.
+    there is an "unmasked", it gives the logits of all pairs for a query that keeps no key, or none with a logit above
+    `floor`. Only passes read "sees": a query for which that holds at no key may give NaN.
     """
 
     softmax: str  # "none", "plain" or "safe"
     programs: dict[str, dict[str, Any]]  # as in a plan, but with the number of a "tensor" in place of a view
+    floor: float | None = None
+    needs_all_keys: bool = False  # since a query may keep some, and yet have no logit above the floor
+
+    @property
+    def can_leave_out_keys(self) -> bool:
+        return "keeps" in self.programs and not self.needs_all_keys
 
     def dumps(self) -> str:
         return json.dumps(self)

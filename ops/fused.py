@@ -184,16 +184,17 @@ def attention(
     weights = torch.where(keeps, how.evaluate("logits", tensors, scores), nothing)
     if "unmasked" in how.programs:
         unmasked = torch.where(is_key, how.evaluate("unmasked", tensors, scores), nothing)
-        weights = torch.where(keeps.any(2, keepdim=True), weights, unmasked)
+        counts = keeps if how.floor is None else ~(weights <= how.floor)
+        weights = torch.where(counts.any(2, keepdim=True), weights, unmasked)
     if how.softmax != "none":
         weights = torch.ops.aten._safe_softmax(weights, 2) if how.softmax == "safe" else weights.softmax(2)
     return _tokens_of((values @ how.evaluate("after", tensors, weights)).permute(0, 3, 1, 2), query_places)
 
 
-def reach(query_places: Tensor, grid: list[Any], tensors: list[Tensor], formulas: str) -> Tensor:
+def reach(query_places: Tensor | None, grid: list[Any], tensors: list[Tensor], formulas: str) -> Tensor:
     """[samples, width]: the keys that an `attention` with these arguments reads."""
     (samples, queries, keys), how = grid, PairFormulas.parse(formulas)
     keeps = how.evaluate("keeps", tensors, torch.ones(())).bool().expand(samples, 1, keys, queries)[:, 0]
     if "unmasked" in how.programs:
         keeps = keeps | ~keeps.any(1, keepdim=True)
-    return (keeps & _is_token(query_places, samples, queries)[:, None]).any(2)
+    return (keeps if query_places is None else keeps & _is_token(query_places, samples, queries)[:, None]).any(2)

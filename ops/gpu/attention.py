@@ -53,6 +53,7 @@ def attend(
     after: tl.constexpr,
     unmasked: tl.constexpr,
     SOFTMAX: tl.constexpr,
+    FLOOR: tl.constexpr,
     HEADS: tl.constexpr,
     DEPTH: tl.constexpr,
     VALUES_DEPTH: tl.constexpr,
@@ -71,56 +72,56 @@ def attend(
     rows = _positions(query_tokens[0], own, is_query, sample, queries)[:, None]
     asked, every = _load_tokens(query, own, is_query, head, HEADS, DEPTH), tl.full([1, 1], 1, tl.float32)
 
-    # A finite mask that covers all of a query's keys leaves them their weights.
+    # A softmax is kept relative to the largest logit so far. Lap 0 goes over the pairs that are kept. Lap 1 starts
+    # again, on all pairs, for the queries that are left with no logit above the floor: a finite mask leaves their keys
+    # their weights. Lap 2 is for a function that follows the softmax, which must be finished first.
     is_alone = tl.zeros([QUERIES, 1], tl.int1)
-    if unmasked is not None:
-        has_key = tl.zeros([QUERIES, KEYS], tl.int1)
-        for first in range(first_key, end_of_keys, KEYS):
-            tokens = first + tl.arange(0, KEYS)
-            columns = _positions(key_tokens[0], tokens, tokens < end_of_keys, sample, keys)[None, :]
-            kept = keeps(tensors, sample, head, columns, rows, keys, queries, every) != 0
-            has_key |= kept & (tokens < end_of_keys)[None, :]
-        is_alone = tl.max(has_key.to(tl.int32), 1)[:, None] == 0
-
-    # A softmax is kept relative to the largest logit so far. One that a function follows is finished first.
     largest, total = tl.full([QUERIES, 1], float("-inf"), tl.float32), tl.zeros([QUERIES, 1], tl.float32)
     mixed = tl.zeros([QUERIES, values[2].shape[0]], tl.float32)
-    for lap in tl.static_range(1 if after is None else 2):
-        for first in range(first_key, end_of_keys, KEYS):
-            tokens = first + tl.arange(0, KEYS)
-            is_key = tokens < end_of_keys
-            columns = _positions(key_tokens[0], tokens, is_key, sample, keys)[None, :]
-            is_pair = is_query[:, None] & is_key[None, :]
-            counts = is_pair & ((keeps(tensors, sample, head, columns, rows, keys, queries, every) != 0) | is_alone)
-            is_needed = any_of(counts)
-            if lap == 1 and SOFTMAX == "plain":  # `after` sees the NaN of a query with no weight at every key
-                is_needed |= any_of(is_pair & (total == 0))
-            if is_needed:
-                answers = _load_tokens(key, tokens, is_key, head, HEADS, DEPTH)
-                scores = tl.dot(asked, tl.trans(answers), input_precision=PRECISION)
-                weights = logits(tensors, sample, head, columns, rows, keys, queries, scores)
-                if unmasked is not None:
-                    others = unmasked(tensors, sample, head, columns, rows, keys, queries, scores)
-                    weights = tl.where(is_alone, others, weights)
-                weights = tl.where(counts, weights, 0.0 if SOFTMAX == "none" else float("-inf"))
-                if SOFTMAX != "none":
-                    earlier = largest
-                    if lap == 0:
-                        largest = tl.maximum(largest, tl.max(weights, 1)[:, None])
-                    origin = tl.where(largest == float("-inf"), 0.0, largest)
-                    weights = tl.exp(weights - origin)
-                    if lap == 0:
-                        shrinks = tl.exp(earlier - origin)
-                        total, mixed = total * shrinks + tl.sum(weights, 1)[:, None], mixed * shrinks
-                if lap == 1:
-                    weights /= tl.where(total == 0, 1.0, total) if SOFTMAX == "safe" else total
-                    weights = tl.where(
-                        is_pair, after(tensors, sample, head, columns, rows, keys, queries, weights), 0.0
-                    )
-                if lap == 1 or after is None:
-                    heard = _load_tokens(values, tokens, is_key, head, HEADS, VALUES_DEPTH)
-                    mixed = tl.dot(weights, heard, mixed, input_precision=PRECISION)
-        if lap == 0 and after is not None:
+    for lap in tl.static_range(3):
+        end = end_of_keys
+        if lap == 1 and unmasked is not None:
+            is_alone = is_query[:, None] & (largest <= FLOOR)
+            largest, total = tl.where(is_alone, float("-inf"), largest), tl.where(is_alone, 0.0, total)
+            mixed, end = tl.where(is_alone, 0.0, mixed), tl.where(any_of(is_alone), end_of_keys, first_key)
+        if lap == 0 or (lap == 1 and unmasked is not None) or (lap == 2 and after is not None):
+            for first in range(first_key, end, KEYS):
+                tokens = first + tl.arange(0, KEYS)
+                is_key = tokens < end_of_keys
+                columns = _positions(key_tokens[0], tokens, is_key, sample, keys)[None, :]
+                is_pair = is_query[:, None] & is_key[None, :]
+                counts = is_pair & is_alone
+                if lap != 1:
+                    counts |= is_pair & (keeps(tensors, sample, head, columns, rows, keys, queries, every) != 0)
+                is_needed = any_of(counts)
+                if lap == 2 and SOFTMAX == "plain":  # `after` sees the NaN of a query with no weight at every key
+                    is_needed |= any_of(is_pair & (total == 0))
+                if is_needed:
+                    answers = _load_tokens(key, tokens, is_key, head, HEADS, DEPTH)
+                    scores = tl.dot(asked, tl.trans(answers), input_precision=PRECISION)
+                    if lap == 0 or unmasked is None:
+                        weights = logits(tensors, sample, head, columns, rows, keys, queries, scores)
+                    else:
+                        weights = unmasked(tensors, sample, head, columns, rows, keys, queries, scores)
+                    weights = tl.where(counts, weights, 0.0 if SOFTMAX == "none" else float("-inf"))
+                    if SOFTMAX != "none":
+                        earlier = largest
+                        if lap < 2:
+                            largest = tl.maximum(largest, tl.max(weights, 1)[:, None])
+                        origin = tl.where(largest == float("-inf"), 0.0, largest)
+                        weights = tl.exp(weights - origin)
+                        if lap < 2:
+                            shrinks = tl.exp(earlier - origin)
+                            total, mixed = total * shrinks + tl.sum(weights, 1)[:, None], mixed * shrinks
+                    if lap == 2:
+                        weights /= tl.where(total == 0, 1.0, total) if SOFTMAX == "safe" else total
+                        weights = tl.where(
+                            is_pair, after(tensors, sample, head, columns, rows, keys, queries, weights), 0.0
+                        )
+                    if lap == 2 or after is None:
+                        heard = _load_tokens(values, tokens, is_key, head, HEADS, VALUES_DEPTH)
+                        mixed = tl.dot(weights, heard, mixed, input_precision=PRECISION)
+        if lap == 1 and after is not None:
             mixed = tl.zeros(mixed.shape, tl.float32)
     if SOFTMAX != "none" and after is None:
         mixed /= tl.where((total == 0) & ((keys == 0) | (SOFTMAX == "safe")), 1.0, total)

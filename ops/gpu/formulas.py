@@ -47,6 +47,7 @@ FUNCTIONS = {
     | {"cast": "{0}.to(tl.float32)", "trunc_div": "{0} // {1}", "fmod": "{0} % {1}"}
     | {"floor_div": "{0} // {1} - " + _IS_ROUNDED_UP, "remainder": "{0} % {1} + {1} * " + _IS_ROUNDED_UP},
 }
+_LOWEST = torch.finfo(torch.float32).min
 _ROLES = ("sample", "head", "columns", "rows")
 _NAMED = ("query", "query_index", "key", "key_index", "values", "values_index", "query_places", "key_places")
 
@@ -119,7 +120,7 @@ def _source(form: Form, given: Sequence[str], sizes: tuple[int, int, int], depth
         f"({named('key_places', 'key_offsets')}, keys)",
         f"({''.join(f'{name}, ' for name in tensors)}out,)",  # never empty
         f"logits, keeps, {named('after', 'unmasked')}",
-        *map(repr, (formulas.softmax, heads, depth, values_depth, form.precision)),
+        *map(repr, (formulas.softmax, formulas.floor or _LOWEST, heads, depth, values_depth, form.precision)),
     ]
     text += ["@triton.jit", f"def attention_kernel({', '.join(['out', *given, *tensors])}, queries, keys):"]
     return "\n".join([*text, f"    attend(out, {', '.join(arguments)})", ""])

@@ -22,12 +22,6 @@ def run_mask(build: Builder, offsets: fx.Node, width: Size) -> fx.Node:
     return build.define(fused.run_mask, (offsets, build.size(width)), offsets, shape, torch.bool)
 
 
-def all_if_empty(build: Builder, mask: fx.Node) -> fx.Node:
-    """A [samples, width] mask, but true throughout for a sample where it is nowhere true."""
-    is_empty = build.call(aten.logical_not.default, build.call(aten.any.dim, mask, 1, True))
-    return build.call(aten.logical_or.default, mask, is_empty)
-
-
 def places_of(build: Builder, mask: fx.Node, count: Size | None = None) -> fx.Node:
     """The places where a mask is true. Unless it is given, their count is a new size."""
     return build.call(operator.getitem, _compacted(build, mask, count), 0)

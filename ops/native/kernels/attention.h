@@ -67,7 +67,8 @@ inline std::optional<Formula> formula_from(const Fields& fields, const char* nam
 // weights = after(softmax(logits(query . key))). Each formula may be left out, and without `after` so may the softmax.
 //
 // A pair outside `keeps` has no weight, and `logits` need hold only for the others. But a softmax over nothing but
-// finite masks does weigh them, so a query that keeps no key is computed by `unmasked` instead, if there is one.
+// finite masks does weigh them. So if there is an `unmasked`, it gives the logits of all pairs for a query that keeps
+// no key, or whose largest logit is at most `floor`.
 class Attention : public Call {
  public:
   Attention(const Fields& fields, Scope& scope)
@@ -78,7 +79,8 @@ class Attention : public Call {
         key_tokens_(fields["keys"], scope), queries_(fields["query"], scope), keys_(fields["key"], scope),
         values_(fields["values"], scope), keeps_(formula_from(fields, "keeps", scope)),
         logits_(formula_from(fields, "logits", scope)), unmasked_(formula_from(fields, "unmasked", scope)),
-        after_(formula_from(fields, "after", scope)) {
+        after_(formula_from(fields, "after", scope)), floor_(fields.has("floor") ? fields["floor"].real() : NAN) {
+    fields.require(!fields.has("floor") || unmasked_, "has a floor and no unmasked logits");
     fields.require(!keeps_ || !keeps_->is_by_head(), "has a mask for each head");
   }
 
@@ -154,10 +156,24 @@ class Attention : public Call {
       transpose_rows([&](int64_t row) { return rows[row]; }, panel_, block.tile.width, block.tile.width,
                      call_.heads_ * call_.depth_);
 
-      int64_t count = score(block, keeps_, logits_);
-      if (keeps_ && unmasked_ && block.has_blind_query()) count = score(block, std::nullopt, unmasked_);
+      const int64_t count = score(block, keeps_, logits_);
+      if (!keeps_ || !unmasked_) return void(weigh(block, count));
+      if (!block.has_blind_query()) {
+        if (weigh(block, count)) return;
+        if (job_.key_tokens.length(sample) < job_.key_tokens.width) {
+          bad_input("all of a query's attention scores are as low as its mask, so the result would depend on padding "
+                    "that was not computed: mask with -inf");
+        }
+      }
+      weigh(block, score(block, std::nullopt, unmasked_));
+    }
+
+   private:
+    // Writes the block's results, from its logits. Returns whether each query has a logit above the floor.
+    bool weigh(const QueryBlock& block, int64_t count) const {
+      bool is_above = true;
       if (after_) {
-        for (int64_t head = 0; head < call_.heads_; ++head) normalise(head, count, block.tile.width, true);
+        for (int64_t head = 0; head < call_.heads_; ++head) is_above &= normalise(head, count, block.tile.width, true);
         for (int64_t start = 0; start < count; start += kTileKeys) {
           PairTile tile = block.tile;
           tile.keys = positions_ + start, tile.count = std::min(kTileKeys, count - start);
@@ -166,10 +182,14 @@ class Attention : public Call {
             after_->apply(tile, weights_ + tile.head * pitch_ + start * tile.width);
         }
       }
-      for (int64_t head = 0; head < call_.heads_; ++head) mix(block, head, count);
+      const bool is_scaled = call_.softmax_ != none && !after_;
+      for (int64_t head = 0; head < call_.heads_; ++head) {
+        if (is_scaled) is_above &= normalise(head, count, block.tile.width, false);
+        mix(block, head, count, is_scaled);
+      }
+      return is_above;
     }
 
-   private:
     // Writes each head's logits for the keys that reach a query, and returns how many those are.
     int64_t score(QueryBlock& block, const Evaluator& keeps, const Evaluator& logits) const {
       const int64_t sample = block.tile.sample, width = block.tile.width, end = job_.key_tokens.first(sample + 1);
@@ -210,8 +230,9 @@ class Attention : public Call {
       return count;
     }
 
-    // Turns a head's logits into their softmax, or else leaves its division to `mix`, as scales.
-    void normalise(int64_t head, int64_t count, int64_t width, bool divides) const {
+    // Turns a head's logits into their softmax, or else leaves its division to `mix`, as scales. Returns as `weigh`.
+    bool normalise(int64_t head, int64_t count, int64_t width, bool divides) const {
+      Ints is_low{};
       for (int64_t first = 0; first < width; first += kLanes) {
         float* const column = weights_ + head * pitch_ + first;
         Floats even = splat(-INFINITY), odd = even, total{};
@@ -220,6 +241,7 @@ class Attention : public Call {
           odd = larger(odd, load(column + std::min(key + 1, count - 1) * width));
         }
         const Floats most = larger(even, odd);
+        is_low |= most <= call_.floor_;
         const Ints is_empty = (most == -INFINITY) & -(call_.softmax_ == safe);
         const Floats peak = select(is_empty, Floats{}, most);
 #pragma GCC unroll 2
@@ -232,14 +254,13 @@ class Attention : public Call {
         for (int64_t key = 0; divides && key < count; ++key)
           store(column + key * width, load(column + key * width) * scale);
       }
+      return !any_of(is_low);
     }
 
     // Writes one head's weighted sum of the values.
-    void mix(const QueryBlock& block, int64_t head, int64_t count) const {
+    void mix(const QueryBlock& block, int64_t head, int64_t count, bool is_scaled) const {
       constexpr int64_t kSlab = 96;
       const int64_t width = block.tile.width, depth = call_.value_depth_;
-      const bool is_scaled = call_.softmax_ != none && !after_;
-      if (is_scaled) normalise(head, count, width, false);
       float* const sums = sums_;
       for (int64_t start = 0; start < count || !start; start += kSlab) {
         const Panel panel{weights_ + head * pitch_ + start * width, width, std::min(kSlab, count - start)};
@@ -271,6 +292,7 @@ class Attention : public Call {
   Tokens::Source query_tokens_, key_tokens_;
   TokenRows::Source queries_, keys_, values_;
   std::optional<Formula> keeps_, logits_, unmasked_, after_;
+  float floor_;  // without one, NaN, which no logit is below
 };
 
 // The mask of the keys that any of the queries keeps. With `is_soft`, a query that keeps none needs them all.

@@ -2,41 +2,27 @@
 
 import functools
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import sympy
 import torch
 from torch import fx
 
 from recexport.ir.builder import Builder, CannotBuild
-from recexport.ir.constants import value_of
-from recexport.ir.loops import Loops, Piece, carried, from_front, loops_of, loops_over, pieces_of, product, through
+from recexport.ir.loops import Piece, carried, from_front, loops_of, loops_over, pieces_of, product, through
 from recexport.ir.nodes import argument, dtype_of, is_call, is_tensor, operand, rank_of, shape_of, tensor_of
 from recexport.ir.patterns import Call, Miss, Replacement, Rules
 from recexport.ir.rows import SOFTMAXES, is_pointwise
-from recexport.ir.tokens import all_if_empty, places_of, run_mask
+from recexport.ir.tokens import places_of
 from recexport.ir.views import Size, symbolic_dims, with_rank
 from recexport.ops import fused
 from recexport.ops.formulas import PairFormulas
-from recexport.passes.attention import terms
-from recexport.passes.attention.pairs import VIEWS, PairReader, is_computable, laid_out
-from recexport.passes.attention.terms import (
-    DROWNS_A_SCORE,
-    HEAD,
-    KEY,
-    QUERY,
-    SAMPLE,
-    SCORE,
-    Condition,
-    Operand,
-    Roles,
-    Term,
-    apply,
-    number,
-)
+from recexport.passes.attention.skipping import Attention, PairTensors, skipping, turns
 from recexport.passes.attention.triangles import compared_positions
 from recexport.passes.canonicalize.products import MATMUL
+from recexport.passes.masks import terms
+from recexport.passes.masks.pairs import VIEWS, PairReader, is_computable, laid_out
+from recexport.passes.masks.terms import HEAD, KEY, QUERY, SAMPLE, SCORE, Operand, Roles, apply, number
 
 aten = torch.ops.aten
 fuse_attention = Rules(
@@ -44,15 +30,6 @@ fuse_attention = Rules(
 )
 _LEAST_QUERIES = 8  # fewer would leave most of a vector's lanes empty
 _MOST_HEADS, _MOST_DEPTH = 1 << 12, 1 << 14
-
-
-class _Attention(NamedTuple):
-    query: Operand
-    key: Operand
-    values: Operand
-    logits: Term
-    softmax: str
-    after: Term = SCORE
 
 
 def _samples_in(values: fx.Node, dim: int) -> list[Piece]:
@@ -102,10 +79,6 @@ def _factor(result: fx.Node, x: fx.Node, roles: Roles, own_dims: dict[int, int])
 def _with_keys(x: Operand, dim: int) -> Operand:
     """`x`, with the keys along `dim`, which counts from the end."""
     return Operand(x.node, (*x.loops[:KEY], loops_over(x.node, [rank_of(x.node) + dim]), *x.loops[KEY + 1 :]))
-
-
-def _size(loops: Loops) -> Size:
-    return product(loop.size for loop in loops)
 
 
 def _chain(weights: fx.Node) -> tuple[fx.Node, set[fx.Node]] | None:
@@ -162,7 +135,7 @@ def _spelled_out(build: Builder, node: fx.Node, a: fx.Node, b: fx.Node) -> Repla
     if (in_scores[QUERY], in_scores[KEY]) not in ((rows, columns), (columns, rows)):
         return None
     query, key = factors if in_scores[QUERY] == rows else factors[::-1]
-    return _fused(build, node, _Attention(query, key, values, logits, softmax, after))
+    return _fused(build, node, Attention(query, key, values, logits, softmax, after, chain))
 
 
 @fuse_attention.rule(Call(aten.scaled_dot_product_attention.default, "query", "key", "values", "mask", 0))
@@ -187,7 +160,7 @@ def _torchs_own(
         if term.dtype == torch.bool:
             term = apply("where", terms.cast(term, torch.float32), number(0), number(-math.inf))
         logits = apply("add", logits, term)
-    return _fused(build, node, _Attention(_factor(node, query, own, {-2: -2}), of_key, of_values, logits, "safe"))
+    return _fused(build, node, Attention(_factor(node, query, own, {-2: -2}), of_key, of_values, logits, "safe"))
 
 
 def for_each_head(build: Builder, x: fx.Node, heads: Size) -> fx.Node:
@@ -210,80 +183,12 @@ def _is_worthwhile(build: Builder, node: fx.Node, values: fx.Node) -> bool:
     )
 
 
-def _mask_values(build: Builder, source: Operand) -> Iterator[float]:
-    """The values by which a tensor of floats may mask a pair. A guess suffices, since the kernel tests each pair."""
-    if source.node not in build.constants:
-        yield from (0, DROWNS_A_SCORE)
-        return
-    known = value_of(source.node, build.graph.weights)
-    yield from [0] * bool((known == 0).any())
-    yield from [-math.inf] * bool((known == -math.inf).any())
-    yield from [DROWNS_A_SCORE] * bool((known <= DROWNS_A_SCORE).any())
-
-
-def _conditions(build: Builder, found: _Attention) -> list[Condition]:
-    if terms.assuming(found.after, {SCORE: 0}).number != 0:
-        return []
-    drops = (lambda result: result == 0) if found.softmax == "none" else (lambda result: result <= DROWNS_A_SCORE)
-    return terms.conditions(found.logits, drops, functools.partial(_mask_values, build))
-
-
-def _padded_keys(build: Builder, values: Operand) -> fx.Node | None:
-    """The mask of the keys whose values are not zeros that padding put there."""
-    x, loops = values.node, values.loops[SAMPLE] + values.loops[KEY]
-    while is_call(x, *VIEWS, aten.slice.Tensor, aten.select.int) and (inner := through(x, operand(x), loops)):
-        x, loops = operand(x), inner
-    if not is_call(x, torch.ops.recexport.pad_by_offsets.default) or argument(x, "padding") != 0:
-        return None
-    is_grid = pieces_of(shape_of(x), loops) == pieces_of(shape_of(x), loops_over(x, [0, 1]))
-    return (
-        run_mask(build, operand(x, "offsets"), shape_of(x)[1])
-        if is_grid and _size(values.loops[KEY]) == shape_of(x)[1]
-        else None
-    )
-
-
-def _key_mask(build: Builder, condition: Condition, grid: tuple[Size, Size]) -> fx.Node:
-    assert condition.term.source is not None
-    x = laid_out(build, condition.term.source)
-    x = build.expand(build.reshape(x, shape_of(x)[0:3:2]), grid)
-    if condition.term.dtype != torch.bool:
-        x = build.call(aten.le.Scalar if condition.value else aten.ne.Scalar, x, condition.value)
-    return build.call(aten.logical_not.default, x) if condition.value else x
-
-
-def _fused(build: Builder, node: fx.Node, found: _Attention) -> Replacement:
-    samples, heads, _, queries = map(_size, own := _roles_of(node, found.values.node))
-    keys = _size(found.values.loops[KEY])
-    dropping = _conditions(build, found)
-    # Masks that are finite still weigh a query's keys if they cover them all, and `after` may mend a row of NaN.
-    is_soft = found.softmax != "none" and (found.after != SCORE or any(each.result > -math.inf for each in dropping))
-    facts = {each.term: 1 - each.value for each in dropping if each.term.dtype == torch.bool}
-    by_key = [each for each in dropping if "query" not in each.term.varies and each.term.function == "load"]
-    if is_soft and len(by_key) < len(dropping):
-        by_key = []
-    masks = [_key_mask(build, each, (samples, keys)) for each in by_key]
-    masks += filter(None, [_padded_keys(build, found.values)] * (found.softmax == "none"))
-    mask = functools.reduce(functools.partial(build.call, aten.logical_and.default), masks) if masks else None
-    places = mask and places_of(build, all_if_empty(build, mask) if is_soft else mask)
-
-    formulas = {"logits": terms.assuming(found.logits, facts), "after": found.after}
-    if kept := [each.keeps() for each in dropping if is_soft or each not in by_key]:
-        formulas["keeps"] = functools.reduce(functools.partial(apply, "and"), kept)
-    tensors: dict[fx.Node, int] = {}
-
-    def tensor_number(term: Term) -> int:
-        if term.source is None:
-            dtype = torch.float32 if term.dtype == torch.bool else term.dtype
-            x = build.call(aten.full.default, [1] * 4, term.number, dtype=dtype, device=tensor_of(node).device)
-        else:
-            x = build.cast(laid_out(build, term.source), term.dtype)
-            x = x if term.function == "lookup" else build.reshape(x, shape_of(x)[:4])
-        return tensors.setdefault(x, len(tensors))
-
-    programs = {name: terms.program(term, tensor_number) for name, term in formulas.items() if term != SCORE}
-    if is_soft and dropping:
-        programs["unmasked"] = terms.program(found.logits, tensor_number)
+def _fused(build: Builder, node: fx.Node, found: Attention) -> Replacement:
+    samples, heads, _, queries = map(turns, own := _roles_of(node, found.values.node))
+    keys = turns(found.values.loops[KEY])
+    needed, formulas, masking = skipping(build, found, (samples, keys))
+    places, tensors = needed and places_of(build, needed), PairTensors(build, tensor_of(node).device)
+    programs = {name: terms.program(term, tensors.number) for name, term in formulas.items() if term != SCORE}
 
     def rows(x: Operand, role: int) -> fx.Node:
         laid = laid_out(build, Operand(x.node, (x.loops[SAMPLE], x.loops[role], x.loops[HEAD])), (True,) * 3)
@@ -297,10 +202,10 @@ def _fused(build: Builder, node: fx.Node, found: _Attention) -> Replacement:
 
     query, key, values = rows(found.query, QUERY), rows(found.key, KEY), rows(found.values, KEY)
     grid: Any = [build.size(size) for size in (samples, queries, keys)]
-    given = query, None, key, places, values, places, None, places, grid, list(tensors)
+    given = query, None, key, places, values, places, None, places, grid, list(tensors.nodes)
     result = build.define(
         fused.attention,
-        (*given, PairFormulas(found.softmax, programs).dumps()),
+        (*given, PairFormulas(found.softmax, programs, masking.floor, not masking.is_proven).dumps()),
         node,
         (*shape_of(query)[:2], shape_of(values)[2]),
     )

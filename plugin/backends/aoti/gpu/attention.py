@@ -4,8 +4,9 @@ import torch
 from torch import fx
 
 from recexport.backends.devices import CPU, on_device
-from recexport.ir.builder import Builder
+from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.graph import Graph
+from recexport.ir.inlining import Vocabulary, inlined
 from recexport.ir.layouts import layouts_kept
 from recexport.ir.matmuls import is_matmul
 from recexport.ir.nodes import argument, arguments, is_call, operand, outputs_of, retarget, shape_of, tensor_of
@@ -20,6 +21,7 @@ from recexport.passes.runner import PassStage, Runner
 
 aten = torch.ops.aten
 _STAGE = PassStage("fuse", (fuse_attention,))
+_ATEN = Vocabulary(lambda target: True, lambda target: None)
 
 
 def _has_kernel(node: fx.Node) -> bool:
@@ -37,6 +39,14 @@ def _places_without_waiting(build: Builder, mask: fx.Node) -> fx.Node:
     from_back = build.call(aten.sub.Tensor, beyond, build.call(aten.sub.Tensor, every, found))
     target = build.call(aten.sub.Tensor, build.call(aten.where.self, flat, found, from_back), 1)
     return build.call(aten.scatter.src, beyond, 0, target, build.call(aten.where.self, flat, every, beyond))
+
+
+def _in_aten(build: Builder, node: fx.Node) -> fx.Node:
+    """A mask that the native engine has a kernel for, by its definition."""
+    assert callable(node.target)
+    found = inlined(build, node.target, node, _ATEN)
+    assert isinstance(found, fx.Node)
+    return found
 
 
 def as_kernel(node: fx.Node, precision: str) -> None:
@@ -71,6 +81,12 @@ def with_attention(graph: Graph, precision: str) -> tuple[Graph, list[str]]:
     if not all(map(_has_kernel, calls)):
         return graph, [f"Attention is Inductor's: a head is deeper than {MOST_DEPTH}, or the kernel lacks a function"]
     build = Builder(runner.graph)
+    for node in runner.graph.calls(fused.reach, fused.run_mask):
+        build.before = node
+        try:
+            node.replace_all_uses_with(_in_aten(build, node))
+        except CannotBuild:
+            return graph, ["Attention is Inductor's: its masks take too many operators"]
     for compact in runner.graph.calls(fused.compact):
         build.before = compact
         outputs_of(compact)[0].replace_all_uses_with(_places_without_waiting(build, operand(compact)))

@@ -4,15 +4,15 @@ A linear layer is told how many of each sample's positions are live: up to the l
 hold whatever was in memory, so each reader that does not choose by the mask itself gets a `where` that does.
 """
 
-import math
-from collections.abc import Iterator
+import contextlib
 from typing import NamedTuple
 
 import torch
 from torch import fx
 
-from recexport.ir.builder import Builder
+from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.graph import Graph
+from recexport.ir.loops import loops_over
 from recexport.ir.nodes import (
     Shape,
     argument,
@@ -26,12 +26,14 @@ from recexport.ir.nodes import (
     shape_of,
     tensor_of,
 )
-from recexport.ir.patterns import Call, match, note_miss
+from recexport.ir.patterns import note_miss
 from recexport.ir.rows import SOFTMAXES, is_pointwise, permutation
 from recexport.ir.views import squeezed
 from recexport.ops import fused
-from recexport.passes.attention.terms import DROWNS_A_SCORE
 from recexport.passes.canonicalize.masks import two_valued
+from recexport.passes.masks.leaks import Leaks
+from recexport.passes.masks.logits import key_masks
+from recexport.passes.masks.reads import MaskedRead, masked_read, masked_scores
 
 aten = torch.ops.aten
 
@@ -42,7 +44,12 @@ class _Mask(NamedTuple):
     node: fx.Node
     keeps: bool
     grid: Shape
-    unless_empty: bool = False  # a sample that keeps no position reads them all
+    clear: fx.Node | None = None  # a sample in which this mask is nowhere true reads all positions
+    leaks: fx.Node | None = None  # and so do these samples
+
+    @property
+    def nodes(self) -> list[fx.Node]:
+        return list(filter(None, (self.node, self.clear, self.leaks)))
 
 
 class _Use(NamedTuple):
@@ -69,51 +76,69 @@ def _lines_up(node: fx.Node, other: fx.Node, grid: Shape) -> bool:
     return place is not None and (place, rank_of(node)) == (_position_dim(other, grid), rank_of(other))
 
 
-def _mask_behind(chooser: object, x: object) -> tuple[_Mask, list[float]] | None:
-    """The mask of which `chooser` is a function, if it has an entry for each position of `x`, and its two values."""
-    if not is_tensor(chooser) or not is_tensor(x) or x is chooser or not dtype_of(x).is_floating_point:
+def _grid_of(x: fx.Node) -> Shape | None:
+    """The samples and positions that a value starts with."""
+    grid = squeezed(shape_of(x))[:2] if is_tensor(x) and dtype_of(x).is_floating_point else ()
+    is_grid = len(grid) == 2 and not isinstance(grid[0], int) and isinstance(grid[1], int)
+    return grid if is_grid and _position_dim(x, grid) is not None else None
+
+
+def _mask_of(read: MaskedRead, grid: Shape) -> _Mask | None:
+    """In the one form that lets a layer's readers be compared."""
+    node = _unreshaped(read.mask.node)
+    if squeezed(shape_of(node)) != grid or read.mask.loops != loops_over(node, range(rank_of(node))):
         return None
-    grid = squeezed(shape_of(chooser))
-    if len(grid) != 2 or isinstance(grid[0], int) or not isinstance(grid[1], int) or not _lines_up(x, chooser, grid):
+    if (found := two_valued(node)) is None or len(set(values := found.values.tolist())) < 2:
         return None
-    found = two_valued(_unreshaped(chooser))
-    return found and (_Mask(_unreshaped(found.mask), True, grid), found.values.tolist())
+    return _Mask(_unreshaped(found.mask), values[1] == read.mask.truth, grid)
 
 
-def _only_goes_into_a_softmax(node: fx.Node, grid: Shape) -> bool:
-    if len(node.users) != 1 or _position_dim(user := next(iter(node.users)), grid) is None:
-        return False
-    if is_call(user, *SOFTMAXES):
-        return argument(user, "dim") % rank_of(user) == _position_dim(user, grid)
-    return is_call(user, aten.reshape.default) and _only_goes_into_a_softmax(user, grid)
+class _Masks:
+    """`of` has the mask through which each use reads its value, and `chosen` the uses that drop the rest for good."""
 
-
-def _masked(node: fx.Node) -> Iterator[tuple[fx.Node, _Mask]]:
-    """The operands of `node` that it reads only where a mask keeps them."""
-    if choice := match(Call(aten.where.self, "mask", "a", "b"), node):
-        for x, is_chosen in ((choice["a"], True), (choice["b"], False)):
-            if (
-                choice["a"] is not choice["b"]
-                and (found := _mask_behind(choice["mask"], x))
-                and len(set(found[1])) == 2
+    def __init__(self, build: Builder) -> None:
+        self._build, self._leaks = build, Leaks(build)
+        self._scored: set[fx.Node] = set()
+        self.of: dict[_Use, _Mask] = {}
+        self.chosen: set[_Use] = set()
+        for node in build.graph.nodes:
+            if is_call(node, fused.linear) or (
+                is_tensor(node) and dtype_of(node).is_floating_point and self._scored.intersection(node.all_input_nodes)
             ):
-                yield x, found[0]._replace(keeps=found[1][1] == is_chosen)
-    if not (pair := match(Call((aten.mul.Tensor, fused.sum_product, aten.add.Tensor), "a", "b"), node)) or node.kwargs:
-        return
-    for x, chooser in ((pair["a"], pair["b"]), (pair["b"], pair["a"])):
-        if (found := _mask_behind(chooser, x)) is None:
-            continue
-        mask, (otherwise, chosen) = found
-        if node.target is not aten.add.Tensor:
-            if (otherwise == 0) != (chosen == 0):
-                yield x, mask._replace(keeps=chosen != 0)
-        elif max(otherwise, chosen) == 0 and _only_goes_into_a_softmax(node, mask.grid):
-            if min(otherwise, chosen) <= DROWNS_A_SCORE:
-                yield x, mask._replace(keeps=chosen == 0, unless_empty=min(otherwise, chosen) > -math.inf)
-            else:
-                note_miss(
-                    node, "skip_padding", f"a score could outweigh a mask of {min(otherwise, chosen):g}: add -1e9"
-                )
+                self._scored.add(node)
+            build.visit(node)
+            with contextlib.suppress(CannotBuild):
+                if node in self._scored and is_call(node, aten.where.self, aten.mul.Tensor, fused.sum_product):
+                    self._note_operands(node)
+                elif node in self._scored and is_call(node, *SOFTMAXES):
+                    self._note_scores(node)
+
+    def _with_leaks(self, mask: _Mask, x: fx.Node) -> _Mask:
+        return mask._replace(leaks=self._leaks.samples(self._leaks.sources([x]), mask.grid[0]))
+
+    def _note_operands(self, node: fx.Node) -> None:
+        for x in filter(self._scored.__contains__, node.all_input_nodes):
+            if (grid := _grid_of(x)) is None:
+                continue
+            read = masked_read(node, x, loops_over(x, [0, shape_of(x).index(grid[1], 1)]))
+            if read and (mask := _mask_of(read, grid)):
+                self.of[_Use(x, node)] = self._with_leaks(mask, x) if read.multiplies else mask
+                if not read.multiplies:
+                    self.chosen.add(_Use(x, node))
+
+    def _note_scores(self, softmax: fx.Node) -> None:
+        found = masked_scores(self._build, softmax, self._scored.__contains__)
+        if found is None or (grid := _grid_of(found.scores)) is None:
+            return
+        if any(use.user in found.chain for use in self.of):  # a `where` or a product needs no proof
+            return
+        conditions, floor, is_proven = found.logits.under_a_softmax()
+        if conditions and is_proven and all(each.is_by_key for each in conditions):
+            kept, clear = key_masks(self._build, conditions, (grid[0], grid[1]))
+            mask = _Mask(kept, True, grid, None if floor is None else clear)
+            self.of[_Use(found.scores, found.reader)] = self._with_leaks(mask, found.scores)
+        elif (weak := found.logits.weak_mask()) is not None:
+            note_miss(found.reader, "skip_padding", f"a score could outweigh a mask of {weak:g}: add -1e9")
 
 
 def _keeps_positions(user: fx.Node, x: fx.Node, grid: Shape) -> bool:
@@ -149,18 +174,25 @@ def _positions(build: Builder, mask: _Mask) -> fx.Node:
     return build.call(aten.arange.start, 1, int(mask.grid[1]) + 1, dtype=torch.float32, device=device)
 
 
-def _live(build: Builder, mask: _Mask) -> fx.Node:
-    """For each sample, how many positions there are up to the last that is read."""
+def _last(build: Builder, mask: _Mask) -> fx.Node:
+    """For each sample, how many positions there are up to the last that the mask keeps."""
     positions = _positions(build, mask)
     kept, dropped = positions, build.scalar(0, positions)
     numbered = build.call(
         aten.where.self, build.reshape(mask.node, mask.grid), *((kept, dropped) if mask.keeps else (dropped, kept))
     )
-    live = build.call(aten.amax.default, numbered, [1], False)
-    if mask.unless_empty:
-        return build.call(
-            aten.where.self, build.call(aten.eq.Scalar, live, 0), build.scalar(int(mask.grid[1]), live), live
-        )
+    return build.call(aten.amax.default, numbered, [1], False)
+
+
+def _live(build: Builder, mask: _Mask) -> fx.Node:
+    """For each sample, how many positions there are up to the last that is read."""
+    live, read_all = _last(build, mask), []
+    if mask.clear is not None:
+        read_all.append(build.call(aten.eq.Scalar, _last(build, _Mask(mask.clear, True, mask.grid)), 0))
+    if mask.leaks is not None:
+        read_all.append(build.reshape(mask.leaks, mask.grid[:1]))
+    for samples in read_all:
+        live = build.call(aten.where.self, samples, build.scalar(int(mask.grid[1]), live), live)
     return live
 
 
@@ -179,6 +211,8 @@ def _is_layer(node: fx.Node, grid: Shape) -> bool:
 
 def skip_padding(graph: Graph) -> int:
     """Skipped the padded positions of linear layers whose results are masked there."""
+    build, count = Builder(graph), 0
+    applied = _Masks(build)
     dropped: dict[_Use, _Mask] = {}
     passed_on: set[_Use] = set()  # those whose user does not apply the mask, and is itself read through it
     readers: dict[fx.Node, set[_Use]] = {}  # for a value that is only read through a mask, the uses that apply it
@@ -195,19 +229,20 @@ def skip_padding(graph: Graph) -> int:
                 layers.setdefault(mask, []).append(node)
         elif any(mask and _is_layer(node, mask.grid) for mask in masks):
             note_miss(node, "skip_padding", "its result is also read where the mask does not apply")
-        for x, mask in _masked(node):
-            dropped[_Use(x, node)] = mask
-            passed_on.discard(_Use(x, node))
-    build, count = Builder(graph), 0
+        for use in applied.of.keys() & {_Use(x, node) for x in node.all_input_nodes}:
+            dropped[use] = applied.of[use]
+            passed_on.discard(use)
     for mask, found in layers.items():
-        skipping = [layer for layer in found if mask.node not in build.unranked and _hoist(mask.node, layer)]
-        if skipping:
+        if mask.node in build.unranked:
+            continue
+        if skipping := [layer for layer in found if all(_hoist(each, layer) for each in mask.nodes)]:
             build.visit(min(skipping))
             live = _live(build, mask)
             for layer in skipping:
                 retarget(layer, fused.linear, *(arguments(layer) | {"live": live}).values())
             for use in sorted({use for layer in skipping for use in readers[layer]}):
-                if not is_call(use.user, aten.where.self):
+                if use not in applied.chosen:
                     _guard(build, use, mask, live)
             count += len(skipping)
+    graph.prune()
     return count

@@ -32,6 +32,7 @@ _KERNELS = (
     flatten_rows,
     choose_kernels,
     skip_padding,
+    sum_products,  # for the checks that it adds
     fuse_epilogues,
     regroup_rows,
 )

@@ -2,13 +2,12 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import fx
 
-from recexport.backends.native.jagged.masks import MaskedRead, masked_reads
 from recexport.backends.native.jagged.moves import PAD, UNPAD, Move, Source, move_of
 from recexport.ir.builder import Builder
 from recexport.ir.loops import Loops, carried, loops_over, pieces_of, product, rest_of, through, to_front
@@ -27,10 +26,12 @@ from recexport.ir.nodes import (
 )
 from recexport.ir.patterns import match
 from recexport.ir.rows import FILLS, is_pointwise
-from recexport.ir.tokens import Tokens, TokenSets, all_if_empty, take_rows
+from recexport.ir.tokens import Tokens, TokenSets, take_rows
 from recexport.ir.views import squeezed, symbolic_dims
 from recexport.ops import fused
 from recexport.ops.formulas import PairFormulas
+from recexport.passes.masks.leaks import Leaks
+from recexport.passes.masks.reads import MaskedRead, masked_reads
 from recexport.passes.optimize.share_lookups import EXPANSION
 
 aten, ops = torch.ops.aten, torch.ops.recexport
@@ -70,7 +71,7 @@ class Demands:
         nodes = build.graph.nodes
         # Elsewhere a sample's padded positions are few or cheap, and one region for the whole sample does better.
         self._sequential = sequential(nodes)
-        self._nan_if_empty = _computed_from(nodes, _is_nan_without_keys)
+        self._leaks = Leaks(build)
         self._ancestors = functools.cache(ancestors)
         for node in reversed(nodes):
             for source, demand in (
@@ -144,12 +145,16 @@ class Demands:
 
     def _kept_by(self, read: MaskedRead) -> Tokens:
         tokens, pieces = self.sets.where(*read.mask), pieces_of(shape_of(read.mask.node), read.mask.loops)
-        if not read.multiplies or read.operand not in self._nan_if_empty or not pieces:
+        sources = self._leaks.sources([read.operand]) if read.multiplies else None
+        if not sources or not pieces:
             return tokens
-        shape = pieces[0].size, product(piece.size for piece in pieces[1:])
-        found = self.sets.derived(
-            "or all", tokens.size, lambda: all_if_empty(self.build, self.build.reshape(tokens.mask, shape)), tokens
-        )
+        build, shape = self.build, (pieces[0].size, product(piece.size for piece in pieces[1:]))
+
+        def with_leaks() -> fx.Node:
+            leaks = self._leaks.samples(sources, shape[0])
+            return build.call(aten.logical_or.default, build.reshape(tokens.mask, shape), leaks)
+
+        found = self.sets.derived(sources, tokens.size, with_leaks, tokens, self._leaks.reads(sources))
         tokens.within |= {found}
         return found
 
@@ -254,7 +259,7 @@ class Demands:
         size, formulas = shape_of(operand(node, "key"))[0], argument(node, "formulas")
         if mask := mask_behind(argument(node, "key_places")):
             keys = self._where_true(mask)
-        elif tokens.make_mask and "keeps" in PairFormulas.parse(formulas).programs:
+        elif tokens.make_mask and PairFormulas.parse(formulas).can_leave_out_keys:
             grid, tensors = argument(node, "grid"), argument(node, "tensors")
 
             def reached() -> fx.Node:
@@ -292,25 +297,14 @@ def mask_behind(places: fx.Node | None) -> fx.Node | None:
     return operand(operand(places)) if places and is_places else None
 
 
-def _computed_from(nodes: list[fx.Node], is_start: Callable[[fx.Node], bool]) -> set[fx.Node]:
-    found: set[fx.Node] = set()
-    for node in filter(is_tensor, nodes):
-        if is_start(node) or not found.isdisjoint(node.all_input_nodes):
-            found.add(node)
-    return found
-
-
 def sequential(nodes: list[fx.Node]) -> set[fx.Node]:
     """The tensors that come from attention, a recurrent layer, padding, or a value with several varying sizes."""
-    return _computed_from(nodes, lambda node: is_call(node, *SEQUENCE_LAYERS, PAD) or symbolic_dims(shape_of(node)) > 1)
-
-
-def _is_nan_without_keys(node: fx.Node) -> bool:
-    if not is_call(node, fused.attention):
-        return False
-    formulas = PairFormulas.parse(argument(node, "formulas"))
-    is_masked = "keeps" in formulas.programs or argument(node, "key_places") is not None
-    return formulas.softmax == "plain" and is_masked
+    found: set[fx.Node] = set()
+    for node in filter(is_tensor, nodes):
+        is_start = is_call(node, *SEQUENCE_LAYERS, PAD) or symbolic_dims(shape_of(node)) > 1
+        if is_start or not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
 
 
 def _all_of(node: fx.Node) -> Iterator[tuple[fx.Node, None]]:

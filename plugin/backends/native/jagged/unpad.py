@@ -1,7 +1,8 @@
 """Computing a sequence model on the tokens that can reach its result, and on no padding."""
 
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,6 @@ from recexport.backends.native.jagged.demands import (
     sequential,
     table_index,
 )
-from recexport.backends.native.jagged.masks import name_zero_weights
 from recexport.backends.native.jagged.moves import PAD, UNPAD, Move
 from recexport.backends.native.jagged.split import split_layers
 from recexport.ir.builder import Builder, CannotBuild
@@ -29,6 +29,7 @@ from recexport.ir.nodes import (
     arguments,
     cat_dim,
     is_call,
+    is_tensor,
     operand,
     parts_of,
     rank_of,
@@ -37,8 +38,9 @@ from recexport.ir.nodes import (
 from recexport.ir.patterns import note_miss
 from recexport.ir.rows import REDUCTIONS, SOFTMAXES, permutation, reduced_dims
 from recexport.ir.tokens import Tokens, numbered, take_rows
-from recexport.ir.views import with_rank
+from recexport.ir.views import squeezed, with_rank
 from recexport.ops import fused
+from recexport.passes.masks.reads import masked_reads
 
 aten, ops = torch.ops.aten, torch.ops.recexport
 
@@ -240,6 +242,26 @@ def _replacements(demands: Demands) -> Iterator[_Replacement]:
                 yield _Replacement(x, writer.whole(x, demand.loops), node)
 
 
+def _is_from_the_request(x: fx.Node) -> bool:
+    while is_call(x, aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten._to_copy.default):
+        x = operand(x)
+    return x.op == "placeholder"
+
+
+def _name_zero_weights(build: Builder, sequential: Collection[fx.Node]) -> None:
+    """A request may hold its mask as numbers. A product with those gets a `where` that says so."""
+    for node in build.graph.nodes:
+        build.visit(node)
+        if not is_call(node, aten.mul.Tensor, aten.matmul.default) or any(masked_reads(node)):
+            continue
+        for x, weights in itertools.permutations(node.all_input_nodes, 2):
+            if x not in sequential or not is_tensor(weights) or not _is_from_the_request(weights):
+                continue
+            if len(squeezed(shape_of(weights))) == 2 < len(squeezed(shape_of(x))):
+                kept = build.call(aten.ne.Scalar, weights, 0)
+                node.replace_input_with(weights, build.call(aten.where.self, kept, weights, build.scalar(0, weights)))
+
+
 def _demands_of(graph: Graph) -> Demands:
     build = Builder(graph, is_final=True)
     for node in graph.nodes:
@@ -250,7 +272,7 @@ def _demands_of(graph: Graph) -> Demands:
 def unpad_sequences(graph: Graph) -> int:
     """Computed sequences only at the tokens that can reach a result."""
     try:
-        name_zero_weights(Builder(graph), sequential(graph.nodes))
+        _name_zero_weights(Builder(graph), sequential(graph.nodes))
         demands = _demands_of(graph)
         if demands.roots and split_layers(demands):
             graph.prune()

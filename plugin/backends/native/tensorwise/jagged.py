@@ -207,12 +207,14 @@ def _formulas(writer: Writer, node: fx.Node, heads: int, names: tuple[str, ...])
 @computes(fused.attention)
 def attention(writer: Writer, node: fx.Node) -> Strided:
     (samples, queries, keys), (_, heads, depth) = argument(node, "grid"), shape_of(operand(node))
+    formulas = PairFormulas.parse(argument(node, "formulas"))
     fields = {
         "samples": writer.size(size_of(samples)),
         "heads": heads,
         "depth": depth,
         "value_depth": shape_of(node)[2],
-        "softmax": PairFormulas.parse(argument(node, "formulas")).softmax,
+        "softmax": formulas.softmax,
+        "floor": formulas.floor,
         "queries": _tokens(writer, queries, argument(node, "query_places")),
         "keys": _tokens(writer, keys, argument(node, "key_places")),
         **{
@@ -226,7 +228,7 @@ def attention(writer: Writer, node: fx.Node) -> Strided:
 
 @computes(fused.reach)
 def reach(writer: Writer, node: fx.Node) -> Strided:
-    queries = _tokens(writer, argument(node, "grid")[1], operand(node))
+    queries = _tokens(writer, argument(node, "grid")[1], argument(node, "query_places"))
     is_soft = "unmasked" in PairFormulas.parse(argument(node, "formulas")).programs
     return writer.call(
         "reach", torch.bool, shape_of(node), queries=queries, is_soft=is_soft, **_formulas(writer, node, 1, ("keeps",))

@@ -39,6 +39,13 @@ def test_each_spelling_in_a_stage(layer, padding):
     check(fast, model)
 
 
+def test_the_nan_of_an_empty_history_is_followed_from_one_launch_to_the_next():
+    model, program = exported("left", ["multihead", "filled_causal"], "whole")
+    fast = compiled(program)
+    assert [name for stage in launches(fast) for name in stage].count("attention") == 2
+    check(fast, model)
+
+
 @pytest.mark.parametrize(
     "parts",
     [

@@ -1,18 +1,24 @@
 """The operands that a node reads only where a mask over samples and positions lets it."""
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import fx
 
-from recexport.ir.builder import Builder
-from recexport.ir.loops import Loops, carried, loops_over, pieces_of, rest_of, through
+from recexport.ir.builder import Builder, CannotBuild
+from recexport.ir.loops import Loops, carried, loops_over, pieces_of, product, rest_of, through
 from recexport.ir.nodes import argument, dtype_of, is_call, is_tensor, operand, rank_of, shape_of
+from recexport.ir.rows import is_pointwise
 from recexport.ir.views import squeezed, symbolic_dims
 from recexport.passes.canonicalize.arithmetic import fill_of
 from recexport.passes.canonicalize.masks import two_valued
+from recexport.passes.masks.bounds import LARGEST_SCORE
+from recexport.passes.masks.leaks import is_masked_by_infinity, strongest_mask
+from recexport.passes.masks.logits import Logits
+from recexport.passes.masks.pairs import VIEWS, PairReader, is_computable
+from recexport.passes.masks.terms import KEY, SAMPLE
 
 aten = torch.ops.aten
 
@@ -27,7 +33,7 @@ class MaskedRead(NamedTuple):
     operand: fx.Node
     loops: Loops  # in the operand
     mask: Mask
-    multiplies: bool = True  # and so lets a NaN through
+    multiplies: bool = True  # so that the operand may leak
 
 
 def _whole(mask: fx.Node, loops: Loops, truth: bool) -> Mask | None:
@@ -59,32 +65,25 @@ def _zero_unless(x: object, loops: Loops | None) -> Mask | None:
     return of(x.args[0]) if is_call(x, aten.div.Tensor) else None
 
 
-def _is_from_the_request(x: fx.Node) -> bool:
-    while is_call(x, aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten._to_copy.default):
-        x = operand(x)
-    return x.op == "placeholder"
-
-
-def name_zero_weights(build: Builder, sequential: Collection[fx.Node]) -> None:
-    """A request may hold its mask as numbers. A product with those gets a `where` that says so."""
-    for node in build.graph.nodes:
-        build.visit(node)
-        if not is_call(node, aten.mul.Tensor, aten.matmul.default) or any(masked_reads(node)):
-            continue
-        for x, weights in itertools.permutations(node.all_input_nodes, 2):
-            if x not in sequential or not is_tensor(weights) or not _is_from_the_request(weights):
-                continue
-            if len(squeezed(shape_of(weights))) == 2 < len(squeezed(shape_of(x))):
-                kept = build.call(aten.ne.Scalar, weights, 0)
-                node.replace_input_with(weights, build.call(aten.where.self, kept, weights, build.scalar(0, weights)))
-
-
 def _grids(node: fx.Node) -> Iterator[Loops]:
     """The pairs of dimensions that could be samples and positions."""
     shape = shape_of(node)
     dims = [dim for dim, size in enumerate(shape) if size != 1]
     samples = next((dim for dim in dims if not isinstance(shape[dim], int)), None)
     yield from (loops_over(node, [samples, dim]) for dim in dims if samples is not None and dim != samples)
+
+
+def masked_read(node: fx.Node, x: object, loops: Loops | None) -> MaskedRead | None:
+    """The mask over these loops of `x` by which a node chooses or multiplies that operand."""
+    if not is_tensor(x) or node.args.count(x) != 1 or not loops or any(loop.stride == 0 for loop in loops):
+        return None
+    chooses = is_call(node, aten.where.self)
+    other = node.args[0 if chooses else 1 - node.args.index(x)]
+    if not is_tensor(other) or other is x:
+        return None
+    inner = carried(x, other, loops, lambda dim: dim + rank_of(other) - rank_of(x))
+    mask = inner and (_whole(other, inner, x is node.args[1]) if chooses else _zero_unless(other, inner))
+    return MaskedRead(x, loops, mask, not chooses) if mask and (chooses or not is_masked_by_infinity(x)) else None
 
 
 def masked_reads(node: fx.Node, loops: Loops | None = None) -> Iterator[MaskedRead]:
@@ -96,17 +95,9 @@ def masked_reads(node: fx.Node, loops: Loops | None = None) -> Iterator[MaskedRe
     if not is_call(node, aten.where.self, aten.mul.Tensor):
         return
     for own in _grids(node) if loops is None else [loops]:
-        if node.target is aten.where.self:
-            inner = through(node, operand(node), own)
-            masks = [_whole(operand(node), inner, truth) if inner else None for truth in (True, False)]
-            pairs = zip(node.args[1:], masks)
-        else:
-            of = [_zero_unless(x, through(node, x, own)) if is_tensor(x) else None for x in node.args]
-            pairs = zip(node.args, [of[1], None] if of[1] else [None, of[0]])
-        for x, mask in pairs:
-            in_operand = through(node, x, own) if mask and is_tensor(x) and node.args.count(x) == 1 else None
-            if mask and is_tensor(x) and in_operand and all(loop.stride != 0 for loop in in_operand):
-                yield MaskedRead(x, in_operand, mask, node.target is aten.mul.Tensor)
+        reads = filter(None, (masked_read(node, x, through(node, x, own)) for x in node.args if is_tensor(x)))
+        # One factor of a product must keep its zeros.
+        yield from reads if node.target is aten.where.self else itertools.islice(reads, 1)
 
 
 def _of_a_weighted_sum(node: fx.Node) -> Iterator[MaskedRead]:
@@ -119,8 +110,47 @@ def _of_a_weighted_sum(node: fx.Node) -> Iterator[MaskedRead]:
         for x in (a, b)
     ):
         return
+    if is_masked_by_infinity(a) or is_masked_by_infinity(b):
+        return
     of_a, of_b = loops_over(a, [0, 2]), loops_over(b, [0, 1])
     if mask := _zero_unless(a, of_a):
         yield MaskedRead(b, of_b, mask)
     elif mask := _zero_unless(b, of_b):
         yield MaskedRead(a, of_a, mask)
+
+
+class MaskedScores(NamedTuple):
+    """`reader` begins a chain of pointwise calls that masks the `scores` for a softmax over positions."""
+
+    scores: fx.Node
+    reader: fx.Node
+    chain: set[fx.Node]
+    logits: Logits
+
+
+def masked_scores(build: Builder, softmax: fx.Node, is_scored: Callable[[fx.Node], bool]) -> MaskedScores | None:
+    """For a softmax whose first dimension counts samples. `is_scored` tells scores from masks and biases."""
+    scores, chain = operand(softmax), [softmax]
+    while len(scores.users) == 1 and (is_call(scores, *VIEWS) or (is_pointwise(scores) and is_computable(scores))):
+        earlier = list(filter(is_scored, scores.all_input_nodes))
+        if len(earlier) != 1 or product(shape_of(earlier[0])) != product(shape_of(scores)):
+            break
+        chain.append(scores)
+        scores = earlier[0]
+    dim = argument(softmax, "dim") % rank_of(softmax)
+    if not dim or dtype_of(scores) != torch.float32 or strongest_mask(build, scores) >= LARGEST_SCORE:
+        return None
+    heads = [each for each in range(1, rank_of(softmax)) if each != dim]
+    roles = tuple(loops_over(softmax, dims) for dims in ([0], heads, [dim], []))
+    reader = PairReader(build, set(chain), scores)
+    try:
+        term = reader.term(operand(softmax), roles)
+    except CannotBuild:
+        return None
+    # The samples must still lead, with the positions next.
+    size, positions = shape_of(softmax)[0], shape_of(softmax)[dim]
+    rest = product(shape_of(softmax)[each] for each in heads)
+    found = reader.start_roles
+    if not found or (found[SAMPLE], found[KEY]) != (((size, positions * rest),), ((positions, rest),)):
+        return None
+    return MaskedScores(scores, chain[-1], set(chain), Logits(build, term))

@@ -1,4 +1,4 @@
-"""Reading the nodes between attention's two products as terms, and laying out the tensors that those read."""
+"""Reading the nodes between a score and its weight as terms, and laying out the tensors that those read."""
 
 import math
 
@@ -22,9 +22,9 @@ from recexport.ir.nodes import (
     value,
 )
 from recexport.ir.views import Size
-from recexport.passes.attention.terms import KEY, QUERY, SCORE, Operand, Roles, Term, apply, cast, is_varying, number
 from recexport.passes.canonicalize.arithmetic import fill_of
 from recexport.passes.canonicalize.masks import two_valued
+from recexport.passes.masks.terms import KEY, QUERY, SCORE, Operand, Roles, Term, apply, cast, is_varying, number
 
 aten = torch.ops.aten
 VIEWS = (aten.reshape.default, aten.permute.default, aten.expand.default)
