@@ -175,7 +175,9 @@ def _by_sample(build: Builder, mask: fx.Node, count: Size) -> fx.Node:
         return build.expand(build.call(aten.any.dim, build.reshape(mask, (1, product(shape))), 1, True), (count, 1))
     others = [each for each in range(len(shape)) if each != dim]
     rows = build.reshape(build.permute(mask, [dim, *others]), (count, product(shape[each] for each in others)))
-    if not isinstance(width := shape_of(rows)[1], int) or not width:
+    if (width := shape_of(rows)[1]) == 1:
+        return rows
+    if not isinstance(width, int) or not width:
         return build.call(aten.any.dim, rows, 1, True)
     # A region can compute this, and not `any`.
     return build.call(aten.gt.Scalar, build.call(aten.amax.default, build.cast(rows, torch.float32), [1], True), 0)
