@@ -49,8 +49,7 @@ class Program(Runnable):
     @property
     def exported_program(self) -> ExportedProgram:
         """The graph with plain, named tensors in and out. `flatten` gives its inputs."""
-        with self._graph_to_copy() as graph:
-            return graph.to_exported()
+        return self._graph_to_hand_out().to_exported()
 
     def portable(self) -> "Program":
         """The same program in operators that ship with torch. Quantized tables stay quantized."""
@@ -101,8 +100,7 @@ class Program(Runnable):
         """The sparse and the dense half: `dense.module()(*sparse.module()(*flat))` gives the flat outputs."""
         from recexport.backends.split.cut import halves
 
-        with self._graph_to_copy() as graph:
-            return halves(graph, self._schema, is_portable=self._is_portable)
+        return halves(self._graph_to_hand_out(), self._schema, is_portable=self._is_portable)
 
     def tensorrt_plans(self, *, max_batch: int, max_length: int | None = None, precision: str = "fp32") -> list[bytes]:
         """The dense part's serialized TensorRT plans. The RTX flavour builds them without a GPU."""

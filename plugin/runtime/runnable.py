@@ -98,10 +98,15 @@ class Runnable:
 
     @contextlib.contextmanager
     def _graph_to_copy(self) -> Iterator[Graph]:
-        """`_shared_graph`, for a caller that copies its tables or hands them out, which must not launder damage."""
+        """`_shared_graph`, for a caller that copies its tables, which must not launder damage."""
         graph = self._shared_graph()
         with copying(graph.weights.values()):
             yield graph
+
+    def _graph_to_hand_out(self) -> Graph:
+        """A graph that others will run. It maps no file, since nothing would then notice a write into that."""
+        with self._graph_to_copy() as graph:
+            return Graph(graph.module, snapshot(graph.weights), graph.ranges) if self._files else graph
 
     def _require_files_unchanged(self) -> None:
         for file in self._files:

@@ -73,7 +73,9 @@ def test_every_use_of_a_loaded_program_notices(models, path):
     shutil.copyfile(models / "plain", path)
     program, ids = recexport.load(path), torch.tensor([2999, 5])
     fast, snapshot, before = program.compile(), program.weights(), program(ids)
+    stock = program.exported_program.module()
     os.truncate(path, 0)
+    assert torch.equal(stock(ids)[0], before)
     for use in (program.compile, program.portable):
         with pytest.raises(recexport.ExportError, match="written into"):
             use()
