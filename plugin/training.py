@@ -14,7 +14,7 @@ from recexport.capture.distributed.model import filled, held_tensors
 from recexport.capture.distributed.modules import process_group_of, sharding_of
 from recexport.capture.distributed.ranks import on_first_rank
 from recexport.capture.distributed.sharding import Sharding, as_sharded, by_collection
-from recexport.capture.distributed.unstated import cut_by_rows, refuse_unstated
+from recexport.capture.distributed.unstated import refuse_unstated
 from recexport.capture.own_bags import capture_by_sample
 from recexport.capture.substitution import Options
 from recexport.runtime.program import Program
@@ -76,9 +76,8 @@ def export(
         weights = {tensor: StoredWeight.of(tensor) for tensor in held_tensors(model)}
     else:
         weights = in_checkpoint(model, checkpoint, prefix)
-    cut = cut_by_rows(model, weights)
     with filled(model, weights, quantize), as_sharded(model, statements):
         if checkpoint is not None or sharding is not None:
             call = model, tuple(args), kwargs or {}, options, dynamic_shapes
-            refuse_unstated(model, statements, cut, lambda: capture_by_sample(*call))
+            refuse_unstated(model, statements, lambda: capture_by_sample(*call))
         return program_of(model)

@@ -11,7 +11,6 @@ from torchrec import KeyedJaggedTensor, KeyedTensor
 
 from recexport.batch.jagged import fields_of
 from recexport.batch.schema import Schema
-from recexport.capture.distributed.chunks import StoredWeight
 from recexport.capture.distributed.collections import mean_tables
 from recexport.capture.distributed.model import COLLECTIONS, walk
 from recexport.capture.distributed.sharding import Stated, collision_maps, is_pooled, result_names
@@ -97,23 +96,7 @@ class _Probe:
         )
 
 
-def cut_by_rows(model: nn.Module, weights: Mapping[Tensor, StoredWeight]) -> dict[Collection, set[str]]:
-    """The tables of each collection that the checkpoint holds in several runs of whole rows."""
-
-    def is_cut(stored: StoredWeight) -> bool:
-        return len(stored.chunks) > 1 and all(chunk.sizes[1:] == stored.shape[1:] for chunk in stored.chunks)
-
-    def held(member: nn.Module) -> list[StoredWeight]:
-        return [weights[weight] for weight in member.parameters()]
-
-    return {
-        collection: {name for name, member in members_of(collection).items() if any(map(is_cut, held(member)))}
-        for _, collection in walk(model)
-        if isinstance(collection, COLLECTIONS)
-    }
-
-
-def _reasons(collection: Collection, stated: Stated | None, probe: _Probe, cut: set[str]) -> Iterator[str]:
+def _reasons(collection: Collection, stated: Stated | None, probe: _Probe) -> Iterator[str]:
     """Why the scores depend on what `stated` leaves out, apart from the order."""
     if not is_pooled(collection):
         is_variable = any(port.role == "inverse" for port in probe.schema.inputs)
@@ -127,7 +110,7 @@ def _reasons(collection: Collection, stated: Stated | None, probe: _Probe, cut: 
         return
     if means and has_weights:
         yield "a mean that is sharded by rows is divided by the bag's weights, and any other by its length"
-    elif means & cut and len(cut) < len(members_of(collection)):
+    elif means and len(members_of(collection)) > 1:
         yield "beside a mean that is sharded by rows, TorchRec divides the other tables' results by the length too"
 
 
@@ -148,10 +131,9 @@ def _refusal(reasons: list[tuple[str, str]]) -> ExportError:
 def refuse_unstated(
     model: nn.Module,
     statements: Mapping[Collection, Stated],
-    cut: Mapping[Collection, set[str]],
     capture: Callable[[], Captured],
 ) -> None:
-    """`model` has its weights, and follows `statements`. `cut` is from `cut_by_rows`."""
+    """`model` has its weights, and follows `statements`."""
 
     def lacks(collection: Collection, field: str) -> bool:
         return (stated := statements.get(collection, {})) is not False and field not in stated
@@ -161,7 +143,7 @@ def refuse_unstated(
     if not unsettled:
         return
     probe = _Probe(model, capture, unsettled)
-    found = [(each, why) for each in unsettled for why in _reasons(each, statements.get(each), probe, cut[each])]
+    found = [(each, why) for each in unsettled for why in _reasons(each, statements.get(each), probe)]
     movable = [each for each in unsettled if lacks(each, "order") and len(members_of(each)) > 1]
     if movable and probe.reads_by_position(movable):
         read = movable if len(movable) == 1 else [each for each in movable if probe.reads_by_position([each])]

@@ -13,7 +13,6 @@ from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 
 from recexport import ExportError, training
-from recexport.capture.distributed.chunks import Chunk, StoredWeight
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:Detected an existing checkpoint")
 exhaustive = pytest.mark.exhaustive
@@ -64,7 +63,6 @@ BY_KEY = {
     ),
     "sequences": lambda: reading(lambda result, dense: result, sequence_collection()),
     "one table": lambda: pooled(bag_collection(keys=KEYS[:1])),
-    "means": lambda: reading(lambda result, dense: result["item"], bag_collection(pooling=PoolingType.MEAN)),
 }
 
 
@@ -130,16 +128,12 @@ def test_a_weighted_mean_needs_the_row_wise_tables(export):
         export(model, WEIGHTED.example(), sharding={"sparse": {"order": ORDER}})
 
 
-def test_a_mean_in_runs_of_rows_beside_a_whole_table_needs_the_row_wise_tables(export, monkeypatch):
-    def in_halves(model, path, prefix):
-        weights = {weight: StoredWeight.of(weight) for weight in model.parameters()}
-        table = model.sparse.embedding_bags["item_table"].weight
-        halves = [Chunk((first, 0), (15, DIM), table[first : first + 15].detach) for first in (0, 15)]
-        return weights | {table: StoredWeight((30, DIM), halves)}
-
-    monkeypatch.setattr(training, "in_checkpoint", in_halves)
+def test_a_mean_beside_another_table_needs_the_row_wise_tables(export):
+    """On one rank, a table that is sharded by rows is saved as a whole one is."""
+    model = reading(lambda result, dense: result["item"], bag_collection(pooling=PoolingType.MEAN))
     with pytest.raises(ExportError, match="divides the other tables' results"):
-        export(BY_KEY["means"]())
+        export(model)
+    Case(None).check(export(model, sharding={"sparse": {"row_wise": []}}), model)
 
 
 def test_position_weights_before_a_row_wise_mean_are_refused(export):
