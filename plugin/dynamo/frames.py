@@ -69,6 +69,7 @@ def _settings(code: CodeType) -> dict[str, int]:
         "capture_scalar_outputs": True,
         "capture_dynamic_output_shape_ops": True,
         "specialize_float": True,
+        "skip_nnmodule_hook_guards": False,  # or a hook that is added after the first call would never run
     }
     if code not in _frames_with_torchrec:
         return settings

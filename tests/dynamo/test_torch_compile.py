@@ -11,7 +11,7 @@ import torch
 from batches import KEYS, ROWS, WIDTH, Requests, assert_same, kjt_of
 from models import DIM, MIXED, MODELS, Apply, bag_collection, dlrm, pooled, quantized, randomized, sequence_collection
 from torch import nn
-from torchrec import EmbeddingBagCollection, KeyedJaggedTensor, PoolingType
+from torchrec import EmbeddingBagCollection, KeyedJaggedTensor, KeyedTensor, PoolingType
 
 import recexport
 from recexport import InputError
@@ -163,6 +163,28 @@ def test_a_hook_that_breaks_the_graph_still_takes_effect():
     found = torch.compile(model, backend="recexport")(DENSE, kjt_of(BAGS))
     assert len(calls) == 1
     assert_same(found, model(DENSE, kjt_of(BAGS)))
+
+
+def test_a_table_that_is_set_up_anew_is_followed():
+    model = randomized(pooled(bag_collection()))
+    fast, table = compiled(model), model.sparse.embedding_bags["item_table"]
+    for name, setting in (("mode", "sum"), ("mode", "mean"), ("padding_idx", 5)):
+        setattr(table, name, setting)
+        assert_same(fast(DENSE, kjt_of(BAGS)), model(DENSE, kjt_of(BAGS)))
+
+
+@pytest.mark.parametrize("part", ["sparse", "sparse.embedding_bags.item_table"])
+def test_a_hook_that_is_added_after_the_first_call_runs(part):
+    model = randomized(pooled(bag_collection()))
+    (fast := torch.compile(model, backend="recexport"))(DENSE, kjt_of(BAGS))
+    model.get_submodule(part).register_forward_hook(
+        lambda module, args, result: (
+            result * 2
+            if torch.is_tensor(result)
+            else KeyedTensor(result.keys(), result.length_per_key(), -result.values())
+        )
+    )
+    assert_same(fast(DENSE, kjt_of(BAGS)), model(DENSE, kjt_of(BAGS)))
 
 
 def test_mutation_and_views_of_arguments_are_as_in_eager():

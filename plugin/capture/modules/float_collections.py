@@ -40,15 +40,19 @@ def _members(collection: Collection) -> list[tuple[BaseEmbeddingConfig, nn.Embed
 
 
 @static
-def _layout(collection: nn.Module) -> str:
+def _layout_with(collection: nn.Module, *settings: Any) -> str:
     tables, features = [], []
-    for index, (config, module) in enumerate(_members(collection)):
+    for index, ((config, module), (mode, padding_id)) in enumerate(zip(_members(collection), settings)):
         rows, dim = map(int, module.weight.shape)
-        tables.append(
-            float_table(config.name, index, rows, dim, module.weight.dtype, getattr(module, "padding_idx", None))
-        )
-        features += [(name, index, getattr(module, "mode", pooling_of(config))) for name in config.feature_names]
+        tables.append(float_table(config.name, index, rows, dim, module.weight.dtype, padding_id))
+        features += [(name, index, mode or pooling_of(config)) for name in config.feature_names]
     return collection_layout(tables, features)
+
+
+def _layout(collection: Collection) -> str:
+    """The settings that each call of a table follows are read here, where Dynamo sees it and guards them."""
+    members = [members_of(collection)[name] for name in _table_names(collection)]
+    return _layout_with(collection, *[(getattr(m, "mode", None), getattr(m, "padding_idx", None)) for m in members])
 
 
 @static
@@ -62,11 +66,15 @@ def _table_names(collection: nn.Module) -> tuple[str, ...]:
 
 
 @static
-def _can_fuse(collection: nn.Module) -> bool:
-    return all(
-        (runs_as(module, nn.EmbeddingBag) or runs_as(module, nn.Embedding))
-        and not (module.max_norm or module.sparse or module.scale_grad_by_freq)
-        for _, module in _members(collection)
+def _are_stock(collection: nn.Module) -> bool:
+    return all(runs_as(module, nn.EmbeddingBag) or runs_as(module, nn.Embedding) for _, module in _members(collection))
+
+
+def _can_fuse(collection: Collection) -> bool:
+    """As in `_layout`, what may be set between calls is read here."""
+    return _are_stock(collection) and not any(
+        m.max_norm or m.sparse or m.scale_grad_by_freq or len(m._forward_hooks) or len(m._forward_pre_hooks)
+        for m in members_of(collection).values()
     )
 
 
