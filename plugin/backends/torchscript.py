@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
@@ -18,6 +18,7 @@ from recexport.files.atomic import PathLike, replacing
 from recexport.ir.constants import constants, value_of, weights_behind
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import Target, dtype_of, is_tensor, value, weight_name
+from recexport.ir.partition import Run
 from recexport.ir.size_rules import size_rules
 from recexport.ir.source import locate_node
 from recexport.ops.checks import BAD_BATCH
@@ -178,8 +179,8 @@ def _guard_against_the_optimizer(graph: Graph) -> None:
     graph.prune()
 
 
-def save_torchscript(graph: Graph, schema: Schema, path: PathLike) -> None:
-    """Write a portable graph as a TorchScript file."""
+def scripted_module(graph: Graph, schema: Schema) -> torch.jit.ScriptModule:
+    """A portable graph in TorchScript."""
     fold_constants(graph := graph.copy())
     _guard_against_the_optimizer(graph)
     # TorchScript keeps one type for each class, and a type has one `forward`.
@@ -201,6 +202,20 @@ def save_torchscript(graph: Graph, schema: Schema, path: PathLike) -> None:
         scripted.define("\n    ".join([f"def forward(self, {', '.join(names)}):", *body]) + "\n")
     except RuntimeError as error:
         raise ExportError(f"TorchScript cannot express this graph: {error}", hint="use portable().compile()") from None
+    return scripted
+
+
+def runner(scripted: torch.jit.ScriptModule) -> Run:
+    """Call it without TorchScript's optimizer, which takes far longer than a few small batches."""
+
+    def run(*inputs: Tensor) -> Sequence[Tensor]:
+        with torch.jit.optimized_execution(False):
+            return scripted(*inputs)
+
+    return run
+
+
+def save_torchscript(scripted: torch.jit.ScriptModule, schema: Schema, path: PathLike) -> None:
     # Given a path, torch aborts the process when the disk fills up.
     with replacing(path) as draft, open(draft, "wb") as file:
         torch.jit.save(scripted, file, {SCHEMA_FILE: schema.dumps()})

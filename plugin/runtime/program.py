@@ -112,10 +112,12 @@ class Program(Runnable):
 
     def save_torchscript(self, path: PathLike) -> None:
         """Write a file that `torch.jit.load` runs with torch alone."""
-        from recexport.backends.torchscript import save_torchscript
+        from recexport.backends.torchscript import runner, save_torchscript, scripted_module
 
         with self._graph_to_copy():
-            save_torchscript(self.portable()._graph, self._schema, path)
+            graph = self.portable()._graph
+            check = self._check("save_torchscript()", graph, lambda _: scripted_module(graph, self._schema), runner)
+            save_torchscript(check.result(), self._schema, path)
 
     def save_onnx(self, path: PathLike) -> None:
         """Write a file that ONNX Runtime runs with nothing else installed."""

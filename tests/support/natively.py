@@ -9,7 +9,7 @@ from wire import replayed
 
 import recexport
 from recexport.backends.base import WholeRun
-from recexport.backends.native.plan import PROOF_FAILED
+from recexport.backends.native.planner import PROOF_FAILED
 
 
 class Function(nn.Module):

@@ -190,7 +190,7 @@ def test_an_optimization_that_would_leave_the_engine_is_left_out(monkeypatch):
     torch.testing.assert_close(fast(x), x.cumsum(0))
 
 
-@pytest.mark.parametrize("route", ["onnx"])
+@pytest.mark.parametrize("route", ["onnx", "torchscript"])
 def test_a_file_that_would_be_wrong_is_not_written(route, monkeypatch, tmp_path):
     module = importlib.import_module(f"recexport.backends.{route}{'.save' * (route == 'onnx')}")
     monkeypatch.setattr(module, "fold_constants", relu_as_abs)
