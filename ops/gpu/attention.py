@@ -82,7 +82,9 @@ def attend(
         end = end_of_keys
         if lap == 1 and unmasked is not None:
             is_alone = is_query[:, None] & (largest <= FLOOR)
-            largest, total = tl.where(is_alone, float("-inf"), largest), tl.where(is_alone, 0.0, total)
+            # If keys were left out, scores as low as their mask give NaN. The native kernel refuses the batch.
+            start = tl.where(end_of_keys - first_key < keys, float("nan"), 0.0)
+            largest, total = tl.where(is_alone, float("-inf"), largest), tl.where(is_alone, start, total)
             mixed, end = tl.where(is_alone, 0.0, mixed), tl.where(any_of(is_alone), end_of_keys, first_key)
         if lap == 0 or (lap == 1 and unmasked is not None) or (lap == 2 and after is not None):
             for first in range(first_key, end, KEYS):

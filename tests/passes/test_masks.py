@@ -127,3 +127,16 @@ def test_padding_that_is_huge_or_not_finite_leaks_as_in_eager(forward, name):
     spoiled = x.clone()
     spoiled[1:, -1, 0] = torch.tensor([math.nan, math.inf, 1e15, -1e15])
     check(model_of(forward), (spoiled, pad), name, example=(x, pad))
+
+
+def test_the_nan_of_a_softmax_written_by_hand_gets_past_a_product_with_zero():
+    def forward(m, ids):
+        x, keep = m.table(ids), ids > 0
+        weights = (x @ x.mT / DIM).exp() * keep[:, None] * CAUSAL
+        return (m.out(weights / weights.sum(2, True) @ x) * keep[..., None]).sum(1)
+
+    assert check(model_of(forward), (left_padded(12, 5, 0),), "skip_padding").isnan().all(1).tolist() == [
+        False,
+        True,
+        True,
+    ]

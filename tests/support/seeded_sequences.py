@@ -225,6 +225,7 @@ def hstu(draw, model):
         "times": lambda h, s: functools.reduce(lambda w, mask: w * mask.run(h), masks, F.silu(s) / 8),
         "where": lambda h, s: torch.where(both(masks).run(h), F.silu(s), 0) / 8,
         "by_length": lambda h, s: F.silu(s) * both(masks).run(h) / h.lengths[..., None, None],
+        "softmax_by_hand": lambda h, s: (weights := s.exp() * both(masks).run(h)) / weights.sum(-1, True),
         f"sigmoid {number:g}": lambda h, s: s.masked_fill(~both(masks).run(h), number).sigmoid() / 8,
         f"silu {number:g}": lambda h, s: F.silu(s + torch.where(both(masks).run(h), 0.0, float(number))) / 8,
     }

@@ -102,7 +102,11 @@ def skipping(build: Builder, found: Attention, grid: tuple[Size, Size]) -> Skipp
     if floor is not None:
         formulas["unmasked"] = found.logits
 
-    divisions = set(filter(leaks.divides_by_a_count, found.chain))
+    divisions = {
+        node
+        for node in filter(leaks.may_divide_by_zero, found.chain)
+        if node.args[-1] not in found.chain  # a function of the score is not stored, and so cannot be tested
+    }
     sources = leaks.sources(x.node for x in (found.query, found.key, found.values)) | divisions
     if (conditions or keys) and (leaking := leaks.samples(sources, grid[0])):
         keys = keys and build.call(aten.logical_or.default, keys, leaking)

@@ -6,7 +6,7 @@ which a huge score can also outweigh. Such values are followed from where a batc
 | Source | Leaks in a sample where |
 | --- | --- |
 | A softmax, or attention with one | A query's logits are all -inf, which gives NaN |
-| A division by a count, such as a length | That is zero |
+| A division or a logarithm with no epsilon | Its operand is zero, as an empty history's length is |
 | Vectors that the request holds for each position | One is huge or not finite |
 """
 
@@ -29,7 +29,6 @@ from recexport.ir.nodes import (
     rank_of,
     shape_of,
     value,
-    weight_name,
 )
 from recexport.ir.rows import REDUCTIONS, SOFTMAXES, is_pointwise
 from recexport.ir.views import Size, symbolic_dims
@@ -80,12 +79,20 @@ def strongest_mask(build: Builder, scores: fx.Node) -> float:
     return max([_largest_literal(nodes), *(each.abs().max().item() for each in constants if each.numel())])
 
 
-def _is_kept_from_zero(x: fx.Node) -> bool:
-    while is_call(x, *VIEWS, aten._to_copy.default, aten.sqrt.default):
+def _singular_operand(node: fx.Node) -> fx.Node | None:
+    """The operand at whose zeros a call is not finite."""
+    if is_call(node, aten.div.Tensor):
+        return node.args[1] if is_tensor(node.args[1]) else None
+    return operand(node) if is_call(node, aten.rsqrt.default, aten.reciprocal.default, aten.log.default) else None
+
+
+def _has_an_epsilon(build: Builder, x: fx.Node) -> bool:
+    """Whether the model keeps `x` from zero, by adding or clamping to a constant."""
+    while is_call(x, *VIEWS, *REDUCTIONS, aten._to_copy.default, aten.sqrt.default, aten.pow.Tensor_Scalar):
         x = operand(x)
-    if is_call(x, aten.clamp.default, aten.clamp_min.default, aten.maximum.default, aten.add.Tensor):
-        return len(x.args) > 1 and (fill_of(x.args[1]) or 0) > 0
-    return False
+    if not is_call(x, aten.clamp.default, aten.clamp_min.default, aten.maximum.default, aten.add.Tensor):
+        return False
+    return any(each in build.constants if (n := fill_of(each)) is None else n > 0 for each in x.args[:2])
 
 
 class Leaks:
@@ -93,12 +100,9 @@ class Leaks:
 
     def __init__(self, build: Builder) -> None:
         self._build = build
-        self._learned: set[fx.Node] = set()  # the floats that weights go into, which are no counts
         self._sources: dict[fx.Node, frozenset[fx.Node]] = {}
         for node in build.graph.nodes:
             holds_floats = _is_float(node) or isinstance(value(node), list | tuple)
-            if weight_name(node) is not None or (holds_floats and not self._learned.isdisjoint(node.all_input_nodes)):
-                self._learned.add(node)
             if holds_floats and node not in build.constants:
                 self._sources[node] = self.sources(self._passed_on(node)).union([node] * self._is_source(node))
 
@@ -117,12 +121,11 @@ class Leaks:
             scores = operand(node)
             is_infinite = strongest_mask(self._build, scores) >= _NEAR_OVERFLOW
             return is_infinite or any(each.op != "placeholder" for each in self.sources([scores]))
-        return self.divides_by_a_count(node)
+        return self.may_divide_by_zero(node)
 
-    def divides_by_a_count(self, node: fx.Node) -> bool:
-        if not is_call(node, aten.div.Tensor) or not is_tensor(divisor := node.args[1]):
-            return False
-        return bool(symbolic_dims(shape_of(divisor))) and not (divisor in self._learned or _is_kept_from_zero(divisor))
+    def may_divide_by_zero(self, node: fx.Node) -> bool:
+        x = _singular_operand(node)
+        return x is not None and bool(symbolic_dims(shape_of(x))) and not _has_an_epsilon(self._build, x)
 
     def sources(self, values: Iterable[fx.Node]) -> frozenset[fx.Node]:
         """The nodes from which any of these values may get a number that leaks."""
@@ -135,7 +138,7 @@ class Leaks:
             if is_call(node, fused.attention):
                 found += argument(node, "tensors")
             else:
-                found.append(operand(node, "other") if is_call(node, aten.div.Tensor) else node)
+                found.append(_singular_operand(node) or node)
         return found
 
     def samples(self, sources: Collection[fx.Node], count: Size) -> fx.Node | None:
@@ -145,8 +148,8 @@ class Leaks:
 
     def _places(self, source: fx.Node) -> fx.Node:
         build = self._build
-        if is_call(source, aten.div.Tensor):
-            return build.call(aten.eq.Scalar, operand(source, "other"), 0)
+        if divisor := _singular_operand(source):
+            return build.call(aten.eq.Scalar, divisor, 0)
         if is_call(source, *SOFTMAXES):
             return build.call(aten.ne.Tensor, source, source)
         if is_call(source, fused.attention):
@@ -158,7 +161,7 @@ class Leaks:
 def _queries_that_see(build: Builder, attention: fx.Node) -> fx.Node:
     """[samples, queries]: those with a logit above -inf. They are what the keys reach, with the two roles swapped."""
     (samples, queries, keys), given = argument(attention, "grid"), argument(attention, "tensors")
-    sees, tensors = PairFormulas.parse(argument(attention, "formulas")).programs["sees"], []
+    sees, tensors = PairFormulas.parse(argument(attention, "formulas")).programs["sees"], list[fx.Node]()
     for each in sees["instructions"]:
         if "tensor" in each:
             x, each["tensor"] = given[each["tensor"]], len(tensors)

@@ -113,6 +113,23 @@ def test_no_layer_runs_on_padding(padding, layer, readout):
     assert max(rows_of_each_layer(program, model.batch([3, 11, 1]))) == 15
 
 
+@pytest.mark.parametrize("filler", [-1e9, -(2**32) + 1, torch.finfo().min])
+def test_a_padding_mask_and_then_a_causal_one_leave_no_layer_on_padding(filler):
+    def forward(self, ids):
+        x, future = self.table(ids), torch.ones(20, 20, dtype=torch.bool).triu(1)
+        for _ in range(2):
+            query, key, values = self.qkv(x).chunk(3, 2)
+            scores = (query @ key.mT / 4).masked_fill((ids == 0)[:, None], filler).masked_fill(future, filler)
+            x = (x + scores.softmax(2) @ values) * (ids != 0)[..., None]
+        return x[:, -1]
+
+    model = Function(forward, table=nn.Embedding(9, DIM), qkv=nn.Linear(DIM, 3 * DIM))
+    ids = torch.randint(1, 9, (3, 20)) * (torch.arange(20) >= torch.tensor([[17], [9], [19]]))
+    program = recexport.export(model, (ids,))
+    assert max(rows_of_each_layer(program, (ids,))) == 15
+    torch.testing.assert_close(natively(program)(ids), model(ids).detach(), rtol=1e-3, atol=2e-4)
+
+
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
 def test_a_mask_that_the_request_holds_as_numbers(dtype):
     inner = Sequences("right", ["filled"], "whole")
