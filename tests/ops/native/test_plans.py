@@ -13,6 +13,7 @@ from models import MODELS, PLANS
 
 import recexport
 from recexport.backends.native import plan as plans
+from recexport.backends.native import planner
 
 PLAN = "model/recexport/native/plan.json"
 
