@@ -218,3 +218,14 @@ def test_take_along_dim_leaves_the_batch_free():
     fast = natively(recexport.export(model, (torch.randn(3, 5, DIM), torch.tensor([4, 0, 2]))))
     batch = torch.randn(2, 5, DIM), torch.tensor([1, -1])
     torch.testing.assert_close(fast(*batch), model(*batch))
+
+
+def test_a_lookup_of_any_width_is_native_though_every_position_is_read():
+    def forward(self, ids):
+        x = self.table(ids)
+        return (nn.functional.scaled_dot_product_attention(x, x, x) * (ids > 0)[..., None]).sum(1)
+
+    model, varying = Function(forward, table=nn.Embedding(9, DIM)), dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
+    fast = natively(recexport.export(model, (torch.randint(9, (3, 5)),), dynamic_shapes={"inputs": (varying,)}))
+    assert "In torch" not in fast.explain()
+    torch.testing.assert_close(fast(ids := torch.randint(9, (2, 11))), model(ids).detach())

@@ -214,11 +214,9 @@ class Demands:
             return self._reads_of_a_layer(node, own) if own.loops == loops_over(node, [0]) else None
         if is_call(node, *TOKEN_LOOKUPS):
             is_by_id = own.loops == loops_over(node, range(rank_of(node) - 1))
-            return (
-                {}
-                if is_by_id and dtype_of(node) == torch.float32 and (own.tokens.make_mask or node in self.whole)
-                else None
-            )
+            is_flattened = is_call(node, ops.row_lookup.default) and symbolic_dims(shape_of(node)) > 1
+            gains = own.tokens.make_mask or node in self.whole or is_flattened
+            return {} if is_by_id and dtype_of(node) == torch.float32 and gains else None
         if index := table_index(self.build, node):
             inner = carried(node, index, own.loops, lambda dim: None if dim else 0)
             return {index: own._replace(loops=inner)} if inner and rest[0] == 1 else None
