@@ -315,6 +315,16 @@ for _count in (1, 2, 3):
     translates(getattr(aten, f"adaptive_max_pool{_count}d"))(functools.partial(_adaptive_pool, True))
 
 
+def _nan_so_far(op: Builder, steps: Value, directions: int) -> tuple[Value, Value]:
+    """NaN for each state that a NaN input has reached, and else 0: after each step, and after the last.
+
+    ONNX Runtime's kernels clip their gates, which would turn it into a number.
+    """
+    own = op.Where(op.IsNaN(op.ReduceL1(steps, [2])), math.nan, op.constant(0, torch.float32))
+    scans = (op.Unsqueeze(op.CumSum(own, op.constant(0), reverse=each), [1]) for each in range(directions))
+    return op.Concat(*scans, axis=1), op.ReduceSum(own, [0])
+
+
 def _recurrent(
     name: str,
     gates: Sequence[int],
@@ -349,9 +359,10 @@ def _recurrent(
             bias = op.Concat(stacked(layer, 2), stacked(layer, 3), axis=1) if has_biases else None
             initial = [op.Slice(held.wide(), [layer * directions], [(layer + 1) * directions]) for held in states]
             inputs = [steps, stacked(layer, 0), stacked(layer, 1), bias, None, *initial]
+            by_step, at_the_end = _nan_so_far(op, steps, directions)
             steps, *last = op.node(name, inputs, [torch.float32] * (1 + len(states)), **attributes)
-            steps = op.Reshape(op.Transpose(steps, perm=[0, 2, 1, 3]), [0, 0, directions * hidden])
-            finals.append(last)
+            steps = op.Reshape(op.Transpose(steps + by_step, perm=[0, 2, 1, 3]), [0, 0, directions * hidden])
+            finals.append([state + at_the_end for state in last])
         steps = op.Transpose(steps, perm=[1, 0, 2]) if batch_first else steps
         return [steps, *(op.Concat(*parts, axis=0) for parts in zip(*finals))]
 
