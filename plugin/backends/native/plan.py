@@ -11,17 +11,12 @@ from recexport.backends.native.views import Fields
 from recexport.files.code import UnsavableCode
 from recexport.ops.errors import ExportError
 
-PLAN_VERSION = 2
+PLAN_VERSION = 3
 _PLAN, _LITERALS = "native/plan.json", "native/literals"
 
 
 def _dumps(fields: Fields) -> bytes:
     return json.dumps(fields, separators=(",", ":"), allow_nan=False).encode()
-
-
-def _steps_of(plan: Fields) -> set[str]:
-    calls = (call for function in plan["functions"] for call in function["calls"])
-    return {step["step"] for call in calls for step in call.get("steps", ())}
 
 
 @dataclass
@@ -54,9 +49,8 @@ class Plan:
             return None
         try:
             fields = json.loads(records[_PLAN])
-            if fields["version"] > PLAN_VERSION or ("in_torch" in fields and "residual" not in fields):
-                return None
-            if fields["version"] == 1 and "recurrent" in _steps_of(fields):  # the library has it only as a call
+            # An older plan may have come from passes that were not sound.
+            if fields["version"] != PLAN_VERSION or ("in_torch" in fields and "residual" not in fields):
                 return None
             residual = Residual.from_fields(fields.pop("residual")) if "residual" in fields else None
             return Plan(fields, records[_LITERALS], residual)

@@ -103,7 +103,7 @@ def test_load_runs_no_pass_and_the_file_has_no_machine_code(tmp_path, monkeypatc
     model.head.register_forward_hook(lambda layer, inputs, scores: scores.logcumsumexp(0) if mixes_samples else None)
     (fast := case.export(model).compile()).save(tmp_path / "model.pt2")
     assert b"\x7fELF" not in (tmp_path / "model.pt2").read_bytes()
-    monkeypatch.delattr(plans, "fuse")
+    monkeypatch.delattr(planner, "fuse")
     case.check(served := recexport.load(tmp_path / "model.pt2"), model, atol=1e-4)
     served.update(weights=model.state_dict())
     served.save(tmp_path / "again.pt2")
