@@ -9,9 +9,8 @@ from torch import Tensor
 
 from recexport.backends.base import Settings
 from recexport.batch.tree import Leaf
-from recexport.capture.eager import as_reference
+from recexport.capture.eager import as_reference, modules_of, nests
 from recexport.capture.example import Example
-from recexport.capture.variable_batches import corrected
 from recexport.verification.comparison import TOLERANCES, Mismatch, Output, first_line, flattened, paired, usual_scales
 from recexport.verification.synthetic import Generator, Impossible
 
@@ -158,9 +157,10 @@ def verify(
         raise ValueError(f"tolerance must be at least 0, not {tolerance}")
     schema, settings = getattr(program, "_schema", None), getattr(program, "_settings", Settings())
     example = Example(model, tuple(args), kwargs or {}, schema)
-    trial = _Trial(program, corrected(model, example.ports, schema is not None and schema.expand_sequences), example)
+    expands = schema is not None and schema.expand_sequences
 
-    with torch.no_grad(), as_reference(model) as has_encoders:
+    with torch.no_grad(), as_reference(model, example.ports, expands) as reference:
+        trial = _Trial(program, reference, example)
         if error := trial.refusal(example.tensors):
             raise ValueError(f"the model does not run on the example: {first_line(error)}") from error
         bounds, derived = (schema.sizes, schema.derived) if schema else ({}, {})
@@ -172,5 +172,5 @@ def verify(
                 trial.run(recipe.name, generator.draw(recipe))
             except Impossible as why:
                 trial.record(Batch(recipe.name, "skipped", reason=str(why)))
-    notes = [*_notes(generator), *[_ENCODER_NOTE] * has_encoders]
+    notes = [*_notes(generator), *[_ENCODER_NOTE] * any(map(nests, modules_of(model)))]
     return Report(trial.batches, trial.judge(tolerance, settings.precision), notes)

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 
 from recexport.batch.tree import Leaf, rebuild
 from recexport.capture.divergence import first_differing_module
-from recexport.capture.eager import as_reference, modules_of
+from recexport.capture.eager import as_reference, modules_of, nests
 from recexport.capture.encoders import warn_if_padding_is_read
 from recexport.capture.example import Example
 from recexport.capture.python.watch import undone
-from recexport.capture.variable_batches import corrected
 from recexport.ir.graph import Graph
 from recexport.ir.lookups import Lookup, change_tables
 from recexport.ops.errors import ExportError
@@ -60,12 +59,19 @@ class _Comparison:
         graph = _refusing_bad_ids(graph) if schema.on_bad_id == "skip" else graph
         self._reference = Reference(graph, schema, program._read.check_sizes)
         self._model, self._example = model, example
-        self._corrected = corrected(model, schema.inputs, schema.expand_sequences)
         self.obstacle = ""  # why the latest batch could not be compared
 
-    def _call(self, inputs: Sequence[Tensor]) -> list[Leaf]:
-        args, kwargs = self._example.arguments(inputs)
-        return flattened(self._corrected(*args, **kwargs))
+    @contextlib.contextmanager
+    def _calls(self, inputs: Sequence[Tensor]) -> Iterator[Callable[[], list[Leaf]]]:
+        """Gives a function that calls the model on a copy of `inputs`."""
+        schema = self._reference.schema
+
+        def call() -> list[Leaf]:
+            args, kwargs = self._example.arguments(inputs)
+            return flattened(model(*args, **kwargs))
+
+        with _eagerly(self._model), as_reference(self._model, schema.inputs, schema.expand_sequences) as model:
+            yield call
 
     def _difference(self, inputs: Sequence[Tensor], got: list[Leaf], want: list[Leaf]) -> str | None:
         try:
@@ -75,11 +81,11 @@ class _Comparison:
 
     def _place(self, inputs: Sequence[Tensor], earlier_calls: int) -> str | None:
         def call(watched: Callable[[], contextlib.AbstractContextManager[object]]) -> list[Leaf]:
-            with _eagerly(self._model), as_reference(self._model):
+            with self._calls(inputs) as call_model:
                 for _ in range(earlier_calls):
-                    self._call(inputs)
+                    call_model()
                 with watched():
-                    return self._call(inputs)
+                    return call_model()
 
         return first_differing_module(self._model, call, self._reference, inputs)
 
@@ -89,8 +95,8 @@ class _Comparison:
         try:
             got = flattened(rebuild(self._reference.schema.result, iter(self._reference(inputs))))
             who = "model"
-            with _eagerly(self._model), as_reference(self._model):
-                wanted = [self._call(inputs) for _ in _CALLS]
+            with self._calls(inputs) as call_model:
+                wanted = [call_model() for _ in _CALLS]
         except Exception as error:
             self.obstacle = f"on {name} the {who} raises {first_line(error)}"
             return None
@@ -117,7 +123,7 @@ def compare_with_model(
         is_compared = any([*example_batches(program._schema, inputs, comparison.on, allowance)])
     if not is_compared:
         return Compared(inputs, [f"Not compared with the model, since {comparison.obstacle}"])
-    if any(isinstance(module, nn.TransformerEncoder) for module in modules_of(model)):
+    if any(map(nests, modules_of(model))):
         with _eagerly(model):
             warn_if_padding_is_read(model, example, program._schema)
     return Compared(inputs, [])

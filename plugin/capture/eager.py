@@ -1,38 +1,34 @@
 """Running a model as the reference for its program, with its state restored."""
 
 import contextlib
-import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torchrec.quant.embedding_modules import MODULE_ATTR_CACHE_FEATURES_ORDER
 
-from recexport.capture.substitution import patched
+from recexport.batch.schema import Port
+from recexport.capture.variable_batches import corrected
 
 
 def modules_of(model: object) -> list[nn.Module]:
     return list(model.modules()) if isinstance(model, nn.Module) else []
 
 
-@contextlib.contextmanager
-def encoders_as_trained(model: object) -> Iterator[bool]:
-    """Keep each nn.TransformerEncoder from nested tensors, which drop padded positions. Gives whether any uses them."""
-    encoders = [module for module in modules_of(model) if isinstance(module, nn.TransformerEncoder)]
-    nesting = [module for module in encoders if getattr(module, "use_nested_tensor", False)]
-    with contextlib.ExitStack() as undo:
-        for module in nesting:
-            undo.enter_context(patched(module, "use_nested_tensor", False))
-        yield bool(nesting)
+def nests(module: nn.Module) -> bool:
+    """Whether it is an nn.TransformerEncoder whose fast path drops padded positions."""
+    return isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False)
 
 
 def _restore(held: Any, contents: Any) -> None:
-    """Another thread may be calling the model, so nothing is taken out that belongs there."""
+    """Only what has changed is written, since another thread may be calling the model."""
     if isinstance(held, dict):
         for key in held.keys() - contents.keys():
             del held[key]
-        held.update(contents)
+        for key, entry in contents.items():
+            if key not in held or dict.get(held, key) is not entry:
+                held[key] = entry
     elif isinstance(held, list):
         held[:] = contents
     else:
@@ -59,7 +55,7 @@ def state_restored(model: object) -> Iterator[None]:
         for module in modules_of(model):
             for held in (vars(module), *vars(module).values()):
                 if isinstance(held, dict) or type(held) in (list, set):
-                    undo.callback(_restore, held, copy.copy(held))
+                    undo.callback(_restore, held, dict(dict.items(held)) if isinstance(held, dict) else held.copy())
             for buffer in _running_state(module):
                 undo.callback(_write_back, buffer, buffer.clone())
         yield
@@ -76,9 +72,18 @@ def _forget_key_order(module: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def as_reference(model: object) -> Iterator[bool]:
-    """Make `model` compute what its program should, and undo all afterwards. Gives what `encoders_as_trained` does."""
-    with state_restored(model), encoders_as_trained(model) as has_encoders:
+def as_reference(
+    model: Callable[..., object], inputs: Sequence[Port], expand_sequences: bool
+) -> Iterator[Callable[..., object]]:
+    """Gives a function that calls `model` so that it computes what its program should, and undoes all afterwards."""
+    call = corrected(model, inputs, expand_sequences)
+
+    def as_trained(*args: object, **kwargs: object) -> object:
+        # Attention's fast paths read some masks in another way. Any mode keeps this thread alone off them.
+        with torch.overrides.BaseTorchFunctionMode():
+            return call(*args, **kwargs)
+
+    with state_restored(model):
         for module in modules_of(model):
             _forget_key_order(module)
-        yield has_encoders
+        yield as_trained if any(isinstance(module, nn.MultiheadAttention) for module in modules_of(model)) else call

@@ -17,9 +17,8 @@ from torch import Tensor, nn
 
 from recexport.batch.schema import Port, Schema, jagged_inputs
 from recexport.batch.tree import Leaf, describe
-from recexport.capture.eager import encoders_as_trained, state_restored
+from recexport.capture.eager import as_reference, nests
 from recexport.capture.example import Example
-from recexport.capture.variable_batches import corrected
 from recexport.ops.segments import positions_in_runs, run_of_each
 
 _FAR = 20.0  # times the largest real value: it wins a maximum, and does not outweigh a mask
@@ -77,7 +76,7 @@ def _with_padding(ports: Sequence[Port], example: Sequence[Tensor], row: int, le
 class _Probe:
     def __init__(self, model: nn.Module, encoder: nn.TransformerEncoder, example: Example, schema: Schema) -> None:
         self._model, self._encoder, self._example = model, encoder, example
-        self._corrected = corrected(model, schema.inputs, schema.expand_sequences)
+        self._schema = schema
 
     def _run(self, tensors: Sequence[Tensor], change: str = "") -> tuple[list[Tensor], list[Tensor]]:
         """The results, and the padding of each of the encoder's calls. `change` is "padding" or "last position"."""
@@ -96,11 +95,11 @@ class _Probe:
 
         args, kwargs = self._example.arguments(tensors)
         with contextlib.ExitStack() as scope:
-            for context in (torch.no_grad(), state_restored(self._model), encoders_as_trained(self._model)):
-                scope.enter_context(context)
+            scope.enter_context(torch.no_grad())
+            call = scope.enter_context(as_reference(self._model, self._schema.inputs, self._schema.expand_sequences))
             scope.enter_context(torch.random.fork_rng(devices=[]))  # each run makes the same draws
             scope.enter_context(self._encoder.register_forward_hook(hook, prepend=True, with_kwargs=True))
-            describe(self._corrected(*args, **kwargs), results)
+            describe(call(*args, **kwargs), results)
         return [leaf.tensor for leaf in results], paddings
 
     def _changes(self, tensors: Sequence[Tensor], results: list[Tensor], change: str) -> bool:
@@ -134,8 +133,7 @@ class _Probe:
 def warn_if_padding_is_read(model: nn.Module, example: Example, schema: Schema) -> None:
     """`model` must be able to run on the example."""
     for path, encoder in model.named_modules() if isinstance(model, nn.Module) else ():
-        is_nesting = isinstance(encoder, nn.TransformerEncoder) and getattr(encoder, "use_nested_tensor", False)
-        if is_nesting and _Probe(model, encoder, example, schema).reads_padding():  # type: ignore[arg-type]
+        if nests(encoder) and _Probe(model, encoder, example, schema).reads_padding():  # type: ignore[arg-type]
             warnings.warn(
                 f"a result reads the padded positions of {path or 'the model'}, an nn.TransformerEncoder. The program "
                 "gives them the values of training, where eager under no_grad gives zeros. To make the two agree, "

@@ -59,14 +59,18 @@ class Output:
         sizes = self.want.abs()
         return bool((self.got - self.want).abs_().max() <= tolerance * sizes.mul_(sizes < _FILL).mean())
 
-    def difference(self, tolerance: float, usual_scale: float = 0.0) -> str | None:
-        """The worst element, if it is too far off. Rounding errors follow a sum's terms, and not its result."""
-        if self._is_plainly_close(tolerance):
-            return None
+    def excess(self, tolerance: float, usual_scale: float = 0.0) -> Tensor:
+        """By how much each element is too far off. Rounding errors follow a sum's terms, and not its result."""
         sizes = self.want.double().abs().nan_to_num(0, 0) + max(self.scale(), usual_scale)
-        excess = self.errors() - tolerance * sizes * self.want.is_floating_point()
-        if not (excess > 0).any():
+        return self.errors() - tolerance * sizes * self.want.is_floating_point()
+
+    def difference(self, tolerance: float, usual_scale: float = 0.0) -> str | None:
+        """The worst element, if it is too far off."""
+        if self._is_plainly_close(tolerance) or not ((excess := self.excess(tolerance, usual_scale)) > 0).any():
             return None
+        return self.worst(excess)
+
+    def worst(self, excess: Tensor) -> str:
         at = tuple(int(index) for index in torch.unravel_index(excess.argmax(), excess.shape)) if excess.dim() else ()
         got, want = (f"{n:.6g}" if isinstance(n, float) else n for n in (self.got[at].item(), self.want[at].item()))
         return f"{self.name}{list(at) or ''} is {got}, not {want}"

@@ -12,14 +12,17 @@ from recexport.batch.tree import Leaf, Path, Tree
 from recexport.ir.constants import is_random
 from recexport.ir.graph import Graph
 from recexport.ir.lookups import Lookup
-from recexport.ir.nodes import argument, arguments, is_call, is_view, value, weight_name
+from recexport.ir.matmuls import is_matmul
+from recexport.ir.nodes import argument, arguments, is_call, is_tensor, is_view, operand, value, weight_name
 from recexport.ops.errors import InputError
 from recexport.verification.comparison import NARROW, TOLERANCES, Mismatch, Output, paired
 
 aten = torch.ops.aten
 _ORDERING = (aten.topk.default, aten.sort.default, aten.sort.stable, aten.argsort.default, aten.argsort.stable)
-_DISTURBED_RUNS = 16  # each tips a near tie with a chance of one half
-_LEEWAY = 4  # times the most that a disturbed run has moved an output
+_DROPOUT = {"dropout", "dropout_p", "train", "training"}  # torch calls any operator with such a parameter random
+# How far each disturbed run moves a float, in units of its rounding. Each tips a near tie with a chance of one half.
+_DISTURBANCES = [32] * 16 + [256] * 16
+_LEEWAY = 4  # times the most that a disturbed run has moved a sample's result
 
 
 def _paths(tree: Tree, path: Path = ()) -> Iterator[Path]:
@@ -32,12 +35,17 @@ def _paths(tree: Tree, path: Path = ()) -> Iterator[Path]:
         yield from _paths(child, (*path, name))
 
 
+def _draws(node: fx.Node) -> bool:
+    """Attention and recurrent layers do not, since export refuses dropout that is on."""
+    return is_random(node) and _DROPOUT.isdisjoint(arguments(node))
+
+
 def _drawn(module: fx.GraphModule) -> set[fx.Node]:
     """The nodes whose values depend on random numbers."""
     found: set[fx.Node] = set()
     for node in module.graph.nodes:
         is_random_branch = node.op == "get_attr" and isinstance(held := getattr(module, node.target), fx.GraphModule)
-        if is_random(node) or (is_random_branch and _drawn(held)) or not found.isdisjoint(node.all_input_nodes):
+        if _draws(node) or (is_random_branch and _drawn(held)) or not found.isdisjoint(node.all_input_nodes):
             found.add(node)
     return found
 
@@ -56,6 +64,7 @@ class _Disturbed(fx.Interpreter):
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
         self._random = torch.Generator().manual_seed(0)
+        self.units = 0
 
     def _shuffled(self, node: fx.Node) -> Any:
         """The result of a `topk` or a sort that meets its elements in a random order."""
@@ -65,16 +74,26 @@ class _Disturbed(fx.Interpreter):
         result = node.target(scores.index_select(dim, order), **given)  # type: ignore[operator]
         return order[result] if isinstance(result, Tensor) else (result[0], order[result[1]])
 
+    def _is_exact(self, node: fx.Node, result: Tensor) -> Tensor:
+        """Whole numbers are masks, counts and ids, which any kernel gets exactly, unless a product rounded them."""
+        if result.dtype in NARROW:
+            return result.isinf()
+        is_whole = result == result.round()
+        if is_matmul(node):
+            return is_whole & ((result.abs() < 1 / torch.finfo(result.dtype).eps) | result.isinf())
+        if is_call(node, aten.mul.Tensor) and all(map(is_tensor, node.args)):
+            first, second = (self.env[operand(node, name)].double() for name in ("self", "other"))
+            return is_whole & ((first * second == result) | result.isinf())
+        return is_whole
+
     def run_node(self, n: fx.Node) -> Any:
         leaves_ties_open = is_call(n, *_ORDERING) and not argument(n, "stable")
         result = self._shuffled(n) if leaves_ties_open else super().run_node(n)
         if not isinstance(result, Tensor) or not result.is_floating_point() or is_view(n) or weight_name(n):
             return result
-        is_narrow = result.dtype in NARROW
         noise = torch.rand(result.shape, generator=self._random).to(result.device) * 2 - 1
-        moved = result + (result * noise * torch.finfo(result.dtype).eps * (2 if is_narrow else 32)).to(result.dtype)
-        # Whole numbers are masks, counts and ids, which every kernel gets exactly.
-        return torch.where((result == result.round()) & (result.isinf() | (not is_narrow)), result, moved)
+        share = torch.finfo(result.dtype).eps * (2 if result.dtype in NARROW else self.units)
+        return torch.where(self._is_exact(n, result), result, result + (result * noise * share).to(result.dtype))
 
 
 class Reference:
@@ -111,34 +130,38 @@ class Reference:
         """How two results for `inputs` differ, unless rounding explains it. Results that are drawn at random agree.
 
         A threshold, a near tie or a steep function turns rounding into a large difference. So where one is found, the
-        graph runs again with disturbed values, and an output that moves about as much there is let pass.
+        graph runs again with disturbed values, and what moves about as much there is let pass.
         """
         if self._drawn:
             got, want = ([leaf for leaf in own if leaf.path not in self._drawn] for own in (got, want))
         outputs = [output for output in paired(got, want) if output.difference(output.tolerance(precision))]
         if outputs:
             precision = max(precision, self.precision, key=TOLERANCES.__getitem__)
-        found = {each.name: (each, how) for each in outputs if (how := each.difference(each.tolerance(precision)))}
-        if found:
-            for moved in self._disturbances(inputs):
-                if moved.name in found and _explains(moved, found[moved.name][0]):
-                    del found[moved.name]
-                if not found:
-                    break
-        return next((how for _, how in found.values()), None)
+        excess = {each.name: (each, each.excess(each.tolerance(precision))) for each in outputs}
+        disturbances = self._disturbances(inputs)
+        while excess := {name: (each, over) for name, (each, over) in excess.items() if (over > 0).any()}:
+            if (moved := next(disturbances, None)) is None:
+                output, over = next(iter(excess.values()))
+                return output.worst(over)
+            if moved.name in excess:
+                output, over = excess[moved.name]
+                over.masked_fill_(_is_explained(output, moved), 0)
+        return None
 
     def _disturbances(self, inputs: Sequence[Tensor]) -> Iterator[Output]:
         """Each output of each disturbed run, beside that of a plain one."""
         plain, disturbed = self.leaves(self(inputs)), _Disturbed(self.graph.module)
-        for _ in range(_DISTURBED_RUNS):
+        for units in _DISTURBANCES:
+            disturbed.units = units
             try:
                 yield from paired(self.leaves(disturbed.run(*self.held, *inputs)), plain)
             except (RuntimeError, IndexError, InputError, Mismatch):  # a check of the model's, or a size from the data
                 continue
 
 
-def _explains(moved: Output, differing: Output) -> bool:
-    """Whether an output that rounding moves like this could differ like that. Another index is as good as any."""
-    if not differing.want.is_floating_point():
-        return moved.largest_error() > 0
-    return _LEEWAY * moved.largest_error() >= differing.largest_error()
+def _is_explained(differing: Output, moved: Output) -> Tensor:
+    """The elements whose error could come from rounding that moves the output like this."""
+    errors, moves = differing.errors(), moved.errors().reshape(differing.want.shape)
+    if not differing.want.is_floating_point():  # one index is as near as another
+        return moves > 0
+    return errors <= _LEEWAY * (moves.amax(tuple(range(1, moves.dim())), keepdim=True) if moves.dim() > 1 else moves)

@@ -1,11 +1,13 @@
 """`export` compares the program with the model."""
 
+import collections
 import ctypes
 
 import pytest
 import torch
 from batches import KEYS, Requests
 from models import MODELS, Apply, bag_collection, pooled, quantized
+from natively import Function
 from torch import nn
 from torchrec import KeyedJaggedTensor
 
@@ -104,3 +106,33 @@ def test_an_example_with_ids_to_skip_is_not_given_to_the_model():
 @pytest.mark.parametrize("name", ["quantized_dlrm", "vbe_attention"])
 def test_usual_models_are_compared(name):
     assert "Not compared" not in MODELS[name].export(MODELS[name].build()).explain()
+
+
+def test_a_tie_excuses_no_other_place():
+    class Model(nn.Module):
+        def forward(self, x):
+            scores = -x if torch.compiler.is_exporting() else x
+            return scores.masked_fill(torch.arange(8) > 2, -torch.inf).topk(5).indices
+
+    with pytest.raises(recexport.ExportError, match="differs from the model's call"):
+        recexport.export(Model(), (torch.randn(3, 8),))
+
+
+def test_an_encoder_is_compared_off_its_fast_path():
+    """That takes a float mask for a Boolean one."""
+    encoder = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    model = Function(lambda self, x: self.encoder(x, self.bias), encoder=encoder, bias=torch.randn(5, 5)).eval()
+    program = recexport.export(model, (x := torch.randn(3, 5, 8),))
+    assert "Not compared" not in program.explain() and recexport.verify(program, model, (x,))
+    torch.testing.assert_close(program(x), model(x))
+
+
+def test_dicts_of_any_kind_are_left_as_they_were():
+    class Frozen(dict):
+        __setitem__ = update = clear = None
+
+    model = Tower(nn.ReLU()).eval()
+    model.counts, model.settings = collections.Counter(a=3), Frozen(b=1)
+    program = recexport.export(model, (X,))
+    assert "Not compared" not in program.explain() and recexport.verify(program, model, (X,))
+    assert model.counts == {"a": 3}

@@ -7,6 +7,7 @@ import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 from batches import Requests
 from models import MODELS
 from natively import Function
@@ -92,6 +93,18 @@ def test_a_fault_in_the_last_stage_is_found_on_a_jagged_batch(monkeypatch):
     case.check(fast, model)
 
 
+@pytest.mark.parametrize(
+    "after",
+    [lambda self, x: F.scaled_dot_product_attention(x, x, x), lambda self, x: self.gru(x)[0]],
+    ids=["attention", "gru"],
+)
+def test_a_fault_is_found_under_an_operator_that_could_drop_out(after, plant):
+    plant(relu_as_abs)
+    model = Function(lambda self, x: after(self, x.relu()), gru=nn.GRU(8, 8, batch_first=True)).eval()
+    with pytest.warns(SelfCheckWarning, match="relu_as_abs"):
+        recexport.export(model, (torch.randn(3, 5, 8),)).compile()
+
+
 def test_a_loaded_program_is_checked_without_its_example(plant, tmp_path):
     recexport.export(model := Pooled().eval(), (IDS,)).save(tmp_path / "model.pt2")
     plant(padding_is_never_there)
@@ -134,6 +147,7 @@ def test_a_wrong_result_that_no_pass_explains_is_an_error(monkeypatch):
         lambda self, x: (x.sum(1, keepdim=True) * 0 @ self.w[:1].repeat(1, 80)).topk(5).indices,  # all are ties
         lambda self, x: (x @ self.w > x @ (self.w * 3) / 3).float(),  # rounding decides
         lambda self, x: (x @ self.w * 1e6).sin(),
+        lambda self, x: F.linear((x * 1e9).round(), self.w, self.w[0] * 100).cos(),  # as of timestamps
         lambda self, x: (x @ self.w).relu().argsort(1)[:, :40],
         lambda self, x: (x @ self.w + 1e4) - (x @ self.w * 3 + 3e4) / 3,
         lambda self, x: (x @ self.w + torch.rand(x.shape[0], 64), x @ self.w),
