@@ -20,8 +20,8 @@ from recexport.verification.comparison import NARROW, TOLERANCES, Mismatch, Outp
 aten = torch.ops.aten
 _ORDERING = (aten.topk.default, aten.sort.default, aten.sort.stable, aten.argsort.default, aten.argsort.stable)
 _DROPOUT = {"dropout", "dropout_p", "train", "training"}  # torch calls any operator with such a parameter random
-# How far each disturbed run moves a float, in units of its rounding. Each tips a near tie with a chance of one half.
-_DISTURBANCES = [32] * 16 + [256] * 16
+# How far each disturbed run moves a float, as a share of the tolerance. Each tips a near tie with a chance of one half.
+_DISTURBANCES = [0.04] * 16 + [0.3] * 16
 _LEEWAY = 4  # times the most that a disturbed run has moved a sample's result
 
 
@@ -64,7 +64,7 @@ class _Disturbed(fx.Interpreter):
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
         self._random = torch.Generator().manual_seed(0)
-        self.units = 0
+        self.share = 0.0  # of a value, by which it may move
 
     def _shuffled(self, node: fx.Node) -> Any:
         """The result of a `topk` or a sort that meets its elements in a random order."""
@@ -92,7 +92,7 @@ class _Disturbed(fx.Interpreter):
         if not isinstance(result, Tensor) or not result.is_floating_point() or is_view(n) or weight_name(n):
             return result
         noise = torch.rand(result.shape, generator=self._random).to(result.device) * 2 - 1
-        share = torch.finfo(result.dtype).eps * (2 if result.dtype in NARROW else self.units)
+        share = max(self.share, 2 * torch.finfo(result.dtype).eps)
         return torch.where(self._is_exact(n, result), result, result + (result * noise * share).to(result.dtype))
 
 
@@ -138,7 +138,7 @@ class Reference:
         if outputs:
             precision = max(precision, self.precision, key=TOLERANCES.__getitem__)
         excess = {each.name: (each, each.excess(each.tolerance(precision))) for each in outputs}
-        disturbances = self._disturbances(inputs)
+        disturbances = self._disturbances(inputs, precision)
         while excess := {name: (each, over) for name, (each, over) in excess.items() if (over > 0).any()}:
             if (moved := next(disturbances, None)) is None:
                 output, over = next(iter(excess.values()))
@@ -148,11 +148,11 @@ class Reference:
                 over.masked_fill_(_is_explained(output, moved), 0)
         return None
 
-    def _disturbances(self, inputs: Sequence[Tensor]) -> Iterator[Output]:
+    def _disturbances(self, inputs: Sequence[Tensor], precision: str) -> Iterator[Output]:
         """Each output of each disturbed run, beside that of a plain one."""
         plain, disturbed = self.leaves(self(inputs)), _Disturbed(self.graph.module)
-        for units in _DISTURBANCES:
-            disturbed.units = units
+        for share in _DISTURBANCES:
+            disturbed.share = share * TOLERANCES[precision]
             try:
                 yield from paired(self.leaves(disturbed.run(*self.held, *inputs)), plain)
             except (RuntimeError, IndexError, InputError, Mismatch):  # a check of the model's, or a size from the data

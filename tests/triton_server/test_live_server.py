@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import mmap
 import re
 import runpy
 import shutil
@@ -142,7 +143,10 @@ def test_requests_are_merged_and_counted(served, model):
 
 def test_instances_share_one_mapping(served):
     maps = Path(f"/proc/{served.server.process.pid}/maps").read_text().splitlines()
-    assert len([line for line in maps if line.endswith("/dlrm/1/model.pt2") and int(line.split()[2], 16) == 0]) == 1
+    starts = [line.split()[0] for line in maps if line.endswith("/dlrm/1/model.pt2") and int(line.split()[2], 16) == 0]
+    sizes = [int(end, 16) - int(start, 16) for start, end in (each.split("-") for each in starts)]
+    # The first page is mapped once more, to notice a write into the file.
+    assert len(sizes) == 2 and min(sizes) == mmap.PAGESIZE
 
 
 @pytest.mark.parametrize("model", ["dlrm", "dlrm_torch"])
