@@ -6,11 +6,13 @@ traced on the expanded batch, unless its trace on the stored bags shows one of t
 - Stored bags reach its results only through the inverse indices, as in a pooled lookup.
 - It only rearranges the batch's fields, and returns them.
 - It was written for variable batches: it pads one, or takes another input with a row for each stored bag.
-- It has a sequence lookup, which returns each key's own bags, and never needs a key's rows to be the batch's samples.
+- It has a sequence lookup, which returns each key's own bags, and never needs a key's rows to be the batch's samples,
+  or to line up with another key's rows.
 """
 
 import contextlib
 import dataclasses
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +21,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
 
-from recexport.batch.schema import Schema
+from recexport.batch.schema import Schema, jagged_inputs
 from recexport.batch.tree import Leaf
 from recexport.capture.call import Call
 from recexport.capture.distributed.collections import has_sharded_sequences
@@ -33,6 +35,7 @@ from recexport.ir.nodes import (
     argument,
     dtype_of,
     is_call,
+    is_number,
     is_tensor,
     is_view,
     operand,
@@ -41,6 +44,8 @@ from recexport.ir.nodes import (
     weight_name,
 )
 from recexport.ops.errors import ExportError, InputError
+from recexport.ops.segments import ids_per_key
+from recexport.ops.tables.layout import parse
 
 aten, ops = torch.ops.aten, torch.ops.recexport
 _BAGS = ("values", "weights", "lengths")
@@ -121,6 +126,57 @@ def _ties_to_other_inputs(graph: Graph, schema: Schema, stored: set[fx.Node], ex
     }
 
 
+def _probe(graph: Graph, schema: Schema, example: list[Tensor]) -> dict[fx.Node, Tensor]:
+    """The variable batches, with one id in each bag and another number of bags for each key: a size names its key."""
+    fields, counts, inputs = {}, itertools.count(2), graph.inputs
+    for places in jagged_inputs(schema.inputs):
+        if "inverse" in places:
+            strides = [next(counts) for _ in schema.inputs[places["values"]].keys]
+            ones = torch.ones(sum(strides))
+            made = {"values": torch.zeros_like(ones), "weights": ones, "lengths": ones}
+            made |= {"strides": torch.tensor(strides), "inverse": torch.zeros(example[places["inverse"]].shape)}
+            for role, at in places.items():
+                fields[inputs[at]] = made[role].to(example[at].device, example[at].dtype)
+    return fields
+
+
+class _WithoutTables(fx.Interpreter):
+    """Gives a sequence lookup zeros of the right size, since its tables may have no values yet."""
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if target is not ops.sequence_lookup.default:
+            return super().call_function(target, args, kwargs)
+        _, layout, ids, lengths, strides = args
+        parsed, counts = parse(layout), ids_per_key(lengths, strides).tolist()
+        return [ids.new_zeros(counts[f.key], dim, dtype=parsed.dtype) for f, dim in zip(parsed.features, parsed.dims)]
+
+
+def _ties_keys(graph: Graph, schema: Schema, example: list[Tensor]) -> bool:
+    """Whether the trace requires two keys' numbers of bags or of ids to agree, as combining them row by row does.
+
+    Sizes of one key are tied too, such as those of its ids and its embeddings. `permute`, `split` and `concat` hide
+    which key a size belongs to, so the sizes are computed for a probe.
+    """
+    claims = [operand(node) for node in graph.calls(aten._assert_scalar.default) if isinstance(node.args[0], fx.Node)]
+    weights = {node: graph.weights[name] for node in graph.placeholders if (name := weight_name(node)) is not None}
+    interpreter = _WithoutTables(graph.module)
+    known = interpreter.env = {**weights, **_probe(graph, schema, example)}
+    for claim in claims:
+        symbols = symbols_in(expression_of(value(claim)))
+        if len(symbols) < 2 or any(node.op == "placeholder" for node in ancestors(claim) - known.keys()):
+            continue
+        needed = sorted(ancestors(claim))
+        try:
+            with torch.no_grad():
+                known.update((node, interpreter.run_node(node)) for node in needed if node not in known)
+        except (InputError, RuntimeError, IndexError):
+            return True  # the sizes may be two keys', and a row for each sample is right in either case
+        sizes = {known[node] for node in needed if is_number(node) and expression_of(value(node)) in symbols}
+        if not known[claim] and len(sizes) > 1:
+            return True
+    return False
+
+
 def _has_sequences(graph: Graph) -> bool:
     return any(argument(node, "strides") is not None for node in graph.calls(ops.sequence_lookup.default))
 
@@ -130,7 +186,9 @@ def _misreads_stored_bags(graph: Graph, schema: Schema, example: list[Tensor]) -
     if stored.isdisjoint(graph.results) or any(graph.calls(ops.pad_vbe.default)) or _only_rearranges(graph, schema):
         return False
     tied_to_batch = _ties_to_other_inputs(graph, schema, stored, example)
-    return any(tied_to_batch) if tied_to_batch else not _has_sequences(graph)
+    if tied_to_batch:
+        return any(tied_to_batch)
+    return not _has_sequences(graph) or _ties_keys(graph, schema, example)
 
 
 def _drop_unread_expansions(graph: Graph) -> None:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from batches import KEYS, ROWS, Requests, assert_same, kjt_of
+from batches import KEYS, ROWS, WIDTH, Requests, assert_same, kjt_of
 from models import DIM, VBE, Apply, Case, TargetAttention, bag_collection, quantized, randomized, sequence_collection
 from torch import nn
 from torchrec import JaggedTensor, KeyedJaggedTensor
@@ -101,6 +101,106 @@ def test_an_example_whose_inverse_indices_change_nothing():
 def test_a_sequence_that_meets_the_samples_is_expanded():
     case = Case(TargetAttention, VBE, expand=True)
     case.check(case.export(model := case.build()), model)
+
+
+def summed(jagged):
+    return jagged.to_padded_dense(3).sum(1)
+
+
+def multiplied(self, dense, kjt):
+    found = self.sequences(kjt)
+    return (summed(found["user"]) * summed(found["item"])).sum(1)
+
+
+def concatenated(self, dense, kjt):
+    return torch.cat([summed(each) for each in self.sequences(kjt).values()], 1)
+
+
+def attended(self, dense, kjt):
+    found = self.sequences(kjt.permute([2, 0, 1]))
+    return found["user"].to_padded_dense(3) @ found["tags"].to_padded_dense(2).mT, found["item"].values()
+
+
+def scaled_by_another_key(self, dense, kjt):
+    return summed(self.sequences(kjt)["user"]) * kjt.split([1, 2])[1]["item"].lengths()[:, None]
+
+
+def one_key_gathered(self, dense, kjt):
+    found, (keys, inverse) = self.sequences(kjt), kjt.inverse_indices()
+    return summed(found["user"])[inverse[keys.index("user")]] + summed(found["item"])
+
+
+def pair_of(users, items, by_user, by_item):
+    bags, inverse = {"user": users, "item": items, "tags": items}, {"user": by_user, "item": by_item, "tags": by_item}
+    return torch.zeros(len(by_user), WIDTH), kjt_of(bags, inverse=inverse)
+
+
+IN_STEP = pair_of([[1, 2], [3]], [[4], [5, 6]], [0, 1], [0, 1])
+CROSSED = pair_of([[1, 2], [3]], [[4], [5, 6]], [0, 1, 1, 0], [1, 0, 1, 1])
+ONE_USER = pair_of([[1, 2]], [[4], [5, 6], []], [0, 0, 0], [2, 0, 1])
+
+
+@pytest.mark.parametrize(
+    ("function", "example"),
+    [
+        (multiplied, IN_STEP),
+        (multiplied, ONE_USER),
+        (scaled_by_another_key, IN_STEP),
+        pytest.param(concatenated, CROSSED, marks=exhaustive),
+        pytest.param(concatenated, ONE_USER, marks=exhaustive),
+        pytest.param(attended, IN_STEP, marks=exhaustive),
+    ],
+)
+def test_keys_that_meet_row_by_row_are_expanded(function, example):
+    model = randomized(model_of(function))
+    program = recexport.export(model, example)
+    for run in (program, program.compile()):
+        assert_same(run(*CROSSED), model(CROSSED[0], recexport.expand_vbe(CROSSED[1])))
+        Case(None, VBE, expand=True).check(run, model)
+
+
+@exhaustive
+def test_keys_that_meet_id_by_id_are_expanded():
+    def by_id(self, dense, kjt):
+        found = self.sequences(kjt)
+        return found["user"].values() * found["item"].values()
+
+    model, (dense, kjt) = randomized(model_of(by_id)), pair_of([[1], [2]], [[3], [4]], [0, 1, 1], [1, 0, 1])
+    assert_same(recexport.export(model, (dense, kjt))(dense, kjt), model(dense, recexport.expand_vbe(kjt)))
+
+
+@exhaustive
+def test_a_key_that_meets_a_gathered_one_is_expanded():
+    model = randomized(model_of(one_key_gathered))
+    found = model.sequences(recexport.expand_vbe(CROSSED[1]))
+    assert_same(recexport.export(model, IN_STEP)(*CROSSED), summed(found["user"]) + summed(found["item"]))
+
+
+def key_by_key(self, dense, kjt):
+    found, moved = self.sequences(kjt), self.sequences(kjt.permute([2, 0, 1]))
+    return [(summed(found[key]) + summed(moved[key])) * kjt[key].lengths()[:, None] for key in KEYS]
+
+
+def every_pair(self, dense, kjt):
+    found = self.sequences(kjt)
+    return summed(found["user"]) @ summed(found["item"]).t()
+
+
+def both_gathered(self, dense, kjt):
+    found, (keys, inverse) = self.sequences(kjt), kjt.inverse_indices()
+    return summed(found["user"])[inverse[keys.index("user")]] * summed(found["item"])[inverse[keys.index("item")]]
+
+
+@pytest.mark.parametrize("on_bad_id", ["raise", pytest.param("skip", marks=exhaustive)])
+@pytest.mark.parametrize(
+    "function", [key_by_key, *(pytest.param(each, marks=exhaustive) for each in (every_pair, both_gathered))]
+)
+def test_keys_that_do_not_meet_keep_their_own_bags(function, on_bad_id):
+    model = randomized(model_of(function))
+    program = recexport.export(model, IN_STEP, on_bad_id=on_bad_id)
+    assert not program._schema.expand_sequences
+    for batch in (CROSSED, ONE_USER):
+        assert_same(program(*batch), model(*batch))
 
 
 def own_bags(self, dense, kjt):
