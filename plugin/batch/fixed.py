@@ -1,10 +1,13 @@
 """The columns that name what export fixed, and that a program would otherwise ignore. Nothing here imports torch."""
 
 import enum
+import math
 import reprlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from recexport.batch.cells import cells_of, is_null
 from recexport.batch.names import identifier
@@ -31,6 +34,8 @@ def _equals(cell: Any, fixed: Any) -> bool:
         return isinstance(cell, list | tuple) and len(cell) == len(fixed) and all(map(_equals, cell, fixed))
     if isinstance(fixed, dict):
         return isinstance(cell, dict) and all(_equals(cell[name], fixed[name]) for name in fixed if name in cell)
+    if isinstance(cell, float) and isinstance(fixed, float) and math.isclose(cell, fixed, rel_tol=1e-7):
+        return cell == fixed or cell == float(np.float32(fixed))  # as a float32 column holds it
     return fixed is None if is_null(cell) else isinstance(cell, bool | int | float | str) and cell == fixed
 
 

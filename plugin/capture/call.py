@@ -1,5 +1,6 @@
 """An example call: its tensors, how to make it again with others, and which of its other fields the model reads."""
 
+import ast
 import contextlib
 import inspect
 import json
@@ -12,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from recexport.batch.schema import identifiers
 from recexport.batch.tree import Leaf, Path, Tree, describe, left_out, rebuild, unusable
+from recexport.capture.caches import syntax_of
 from recexport.capture.modules.expanded import as_seen
 from recexport.capture.substitution import patched
 from recexport.ops.errors import ExportError
@@ -48,6 +50,21 @@ def _unusable_object(path: Path, kind: type) -> object:
     return type(kind.__name__, (), {**methods, "__getattribute__": attribute})()
 
 
+def _keywords_sought(function: object, packed: str) -> Iterator[tuple[str, list[object]]]:
+    """The keys that a function's source looks for in its **kwargs, which cannot be watched, and their defaults."""
+    for node in ast.walk(source) if (source := syntax_of(function)) else ():
+        match node:
+            case ast.Call(
+                ast.Attribute(ast.Name(held), "get" | "pop" | "setdefault"), [ast.Constant(str(key)), *default]
+            ) if held == packed:
+                try:
+                    yield key, left_out(ast.literal_eval(default[0]) if default else None)
+                except ValueError:  # a computed default
+                    yield key, []
+            case ast.Compare(ast.Constant(str(key)), [ast.In() | ast.NotIn()], [ast.Name(held)]) if held == packed:
+                yield key, left_out(None)
+
+
 class WatchedDict(dict[Hashable, Any]):
     """Tells `notice` of each key whose value is fetched."""
 
@@ -77,7 +94,8 @@ pytree.register_pytree_node(
 
 class Call:
     def __init__(self, model: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> None:
-        parameters = inspect.signature(getattr(model, "forward", model)).parameters.values()
+        forward = getattr(model, "forward", model)
+        parameters = inspect.signature(forward).parameters.values()
         named = [
             entry.name for entry in parameters if entry.kind in (entry.POSITIONAL_ONLY, entry.POSITIONAL_OR_KEYWORD)
         ]
@@ -94,6 +112,9 @@ class Call:
         for entry in parameters:
             if entry.default is not entry.empty and entry.name not in self.tree.names:
                 self._left_out.setdefault((), {})[entry.name] = left_out(entry.default)
+            for key, default in _keywords_sought(forward, entry.name) if entry.kind == entry.VAR_KEYWORD else ():
+                if key not in self.tree.names:
+                    self._left_out.setdefault((), {})[key] = default
         self.originals = [leaf.tensor for leaf in leaves]
         self.leaves = leaves  # `_as_input` reads them, through `fields`
         self.leaves = [self._as_input(leaf) for leaf in leaves]

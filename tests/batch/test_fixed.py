@@ -153,3 +153,18 @@ def test_a_key_that_the_model_looked_for_in_vain(find):
         for call in (model, model.predict):
             with pytest.raises(recexport.InputError, match=r"x\.mask was .* at export"):
                 call(given | {"mask": GAIN})
+
+
+class Keywords(nn.Module):
+    def forward(self, x, temperature=0.1, **rest):
+        return x / temperature * rest.get("boost", 1.0) + ("shift" in rest)
+
+
+def test_defaults_in_float32_and_in_kwargs():
+    program, x = recexport.export(Keywords(), (torch.ones(4, 2),)), np.ones((2, 2), np.float32)
+    tenths = np.full(2, 0.1, np.float32)
+    for more in ({"temperature": tenths}, {"temperature": pa.array(tenths)}, {"boost": [1.0, 1.0]}, {"id": [1, 2]}):
+        np.testing.assert_allclose(program.predict({"x": x, **more})["output"], x * 10, rtol=1e-6)
+    for name, column in (("temperature", np.nextafter(tenths, 1)), ("boost", [1.0, 2.0]), ("shift", [1, 1])):
+        with pytest.raises(recexport.InputError, match=f"{name} was .* at export"):
+            program.predict({"x": x, name: column})
