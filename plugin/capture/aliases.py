@@ -70,6 +70,8 @@ def _may_feed(name: str, entry: Tensor, cache: Cache, cached: Tensor, is_read: b
     if _is_under(name, cache.sources):
         return True
     has_its_rows = cached.shape[:1] == entry.shape[:1]  # as when a script fills what the constructor only allocates
+    if cached.is_floating_point() and (cache.is_given or (cache.may_be_given and has_its_rows)):
+        return True
     return not is_read and (has_its_rows or not cache.is_built_once)
 
 
@@ -80,15 +82,14 @@ def _cached_entries(
     in_state = {None, *map(_storage, state.values())}
     caches = caches_of(model, {name: weight for name, weight in weights.items() if _storage(weight) not in in_state})
     checksum_of_cache = functools.cache(lambda name: checksum(weights[name]))
-    in_numbers = functools.cache(lambda: cached_numbers(model))
+    in_numbers = functools.cache(lambda is_read: cached_numbers(model, likely_only=is_read))
     records: dict[str, Any] = {}
     for name, entry in state.items():
         if (alias := name if name in weights else aliases.get(name, False)) is False or is_bookkeeping(name):
             continue
         fed = [own for own, cache in caches.items() if _may_feed(name, entry, cache, weights[own], alias is not None)]
         cached_in: dict[str, int | None] = {own: checksum_of_cache(own) for own in fed}
-        if alias is None:
-            cached_in |= {own: None for own, sources in in_numbers().items() if _is_under(name, sources)}
+        cached_in |= {own: None for own, sources in in_numbers(alias is not None).items() if _is_under(name, sources)}
         if cached_in and alias is None:
             records[name] = {"checksum": checksum(entry), "cached_in": cached_in}
         elif cached_in:

@@ -70,9 +70,9 @@ def caches_fed_by(name: str, aliases: Mapping[str, Any]) -> dict[str, int | None
 
 def stale_cache(cache: str, source: str) -> InputError:
     return InputError(
-        f"{cache!r} may have been computed from {source!r} before export, and would go stale: export again with that "
-        "cache cleared, or replace it too if it is among the weights. "
-        f"If it does not depend on {source!r}, leave that out"
+        f"{cache!r} may have been computed from {source!r} before export, and would go stale. If it is a tensor, "
+        f"pass it too, recomputed or unchanged: weights=model.state_dict() | {{{cache!r}: value}}. If it is a Python "
+        f"number, export again, or leave {source!r} out"
     )
 
 
@@ -168,4 +168,9 @@ def by_weight(
             own = {found[weight][0]: (all_of_it, array_of(values[weight], f"weight {weight!r}"))} | own
         _write_parts(whole, own)
         values[weight] = whole
+    for weight, value in values.items():  # the engine knows only of the caches that are weights
+        if numbers := [cache for cache in caches_fed_by(weight, aliases) if cache not in known]:
+            old, new = (array_of(each, f"weight {weight!r}") for each in (current(weight), value))
+            if not np.array_equal(old, new.astype(old.dtype, copy=False), equal_nan=True):
+                raise stale_cache(numbers[0], weight)
     return values

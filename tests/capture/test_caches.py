@@ -124,6 +124,85 @@ class Constants(Base):
         return (self.table(self.ramp[ids]) + self.waves[ids]) * self.mask[ids] * torch.tensor([0.3] * 8)
 
 
+class Moved(Base):
+    def __init__(self):
+        super().__init__()
+        self.ramp = torch.linspace(2, 3, 160).view(20, 8)
+        self.other = self.ramp.sqrt()
+
+    def rows(self, ids):
+        rows = self.table(ids)
+        self.ramp = self.ramp.to(ids.device)
+        self.other = self.other.type_as(rows).contiguous()
+        return rows + self.ramp[ids] + self.other[ids]
+
+
+class Positions(Base):
+    """Tables that methods build from their arguments."""
+
+    def prepare(self):
+        self.extend(20, 8)
+
+    def extend(self, length, dim):
+        self.waves = (torch.arange(length)[:, None] / 100 ** (torch.arange(dim) / dim)).sin()
+
+    def set_slopes(self, length):
+        self.slopes = torch.arange(length)[:, None] * -0.3
+
+    def __init__(self):
+        super().__init__()
+        self.set_slopes(20)
+        self.noise = torch.empty(20, 8)
+        nn.init.normal_(self.noise, generator=torch.Generator().manual_seed(0))
+        del self.unused_head
+
+    def rows(self, ids):
+        return self.table(ids) + self.waves[ids] + self.slopes[ids] + self.noise[ids]
+
+
+class Statistics(Base):
+    """A number that `forward` does not read, and one that no tensor decides."""
+
+    def prepare(self):
+        self.log()
+        self.scale = self.out.in_features**-0.5
+
+    def log(self):
+        self.norm = self.table.weight.norm().item()
+
+    def rows(self, ids):
+        return self.table(ids) * self.scale
+
+
+class Indexed(Base):
+    def __init__(self):
+        super().__init__()
+        self.items = None
+        del self.unused_head
+
+    def forward(self, ids):
+        return self.table(ids) @ self.items.T
+
+
+class WithASetter(Indexed):
+    def index(this, vectors):
+        this.items = vectors.contiguous()
+
+
+class Allocated(Indexed):
+    def __init__(self):
+        super().__init__()
+        self.items = torch.zeros(20, 8)
+
+
+class Frozen(Base):
+    def prepare(self):
+        self.norm = self.table.weight.norm().item()
+
+    def rows(self, ids):
+        return self.table(ids) / self.norm
+
+
 def prepared(kind):
     with torch.no_grad():
         (model := kind().eval()).prepare()
@@ -169,7 +248,40 @@ def test_a_cached_number_is_not_left_stale(tmp_path):
         served.update(weights=new.state_dict() | {"log_scale": old.log_scale})
 
 
-def test_constants_and_an_unused_head_are_no_obstacle(tmp_path):
-    for served in both(prepared(Constants), tmp_path):
-        served.update(weights=(new := prepared(Constants)).state_dict())
+@pytest.mark.parametrize(
+    ("kind", "fill"),
+    [
+        (Indexed, lambda model, rows: setattr(model, "items", normalize(rows[1:]))),
+        (WithASetter, lambda model, rows: model.index(normalize(rows[:5]))),
+        (Allocated, lambda model, rows: model.items.copy_(rows * 2)),
+    ],
+)
+def test_a_cache_from_outside_must_be_passed_too(kind, fill, tmp_path):
+    old, new = kind().eval(), kind().eval()
+    for model in (old, new):
+        fill(model, model.table.weight.detach())
+    for served in both(old, tmp_path):
+        with pytest.raises(recexport.InputError, match="'items' may have been computed from"):
+            served.update(weights=new.state_dict())
+        served.update(weights=new.state_dict() | {"items": new.items})
+        assert_serves(served, new)
+        new.table.reset_parameters()
+        served.update(weights=new.state_dict() | {"items": new.items})  # unchanged
+        assert_serves(served, new)
+
+
+def test_a_number_from_a_weight_that_is_also_read_is_not_left_stale(tmp_path):
+    old, new = prepared(Frozen), prepared(Frozen)
+    for served in both(old, tmp_path):
+        with pytest.raises(recexport.InputError, match=r"'norm' may have been computed from 'table\.weight'"):
+            served.update(weights=new.state_dict())
+        old.out.reset_parameters()
+        served.update(weights=old.state_dict())
+        assert_serves(served, old)
+
+
+@pytest.mark.parametrize("kind", [Constants, Moved, Positions, Statistics])
+def test_constants_and_an_unused_head_are_no_obstacle(kind, tmp_path):
+    for served in both(prepared(kind), tmp_path):
+        served.update(weights=(new := prepared(kind)).state_dict())
         assert_serves(served, new)
