@@ -10,7 +10,7 @@ from recexport.verification import trials
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 library.PATH = os.environ.get("RECEXPORT_TEST_LIBRARY", library.PATH)  # for `make sanitize`
-trials.TIME_SHARE = math.inf  # so that a self-check tries the same batches on any machine
+trials.TIME_SHARE = 0  # so that a self-check tries the same batches on any machine
 
 
 def pytest_collection_finish():
@@ -33,6 +33,12 @@ def seeded_on_one_thread():
     """Test processes run side by side, and would spin against each other's threads."""
     torch.manual_seed(0)
     torch.set_num_threads(1)
+
+
+@pytest.fixture
+def whole_self_check(monkeypatch):
+    """Time for every batch that it can make up."""
+    monkeypatch.setattr(trials, "TIME_SHARE", math.inf)
 
 
 @pytest.fixture

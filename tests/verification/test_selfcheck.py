@@ -23,6 +23,7 @@ from recexport.passes.runner import PassStage
 from recexport.verification import trials
 
 aten = torch.ops.aten
+pytestmark = pytest.mark.usefixtures("whole_self_check")
 
 
 def relu_as_abs(graph):
