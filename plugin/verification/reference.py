@@ -22,6 +22,7 @@ _ORDERING = (aten.topk.default, aten.sort.default, aten.sort.stable, aten.argsor
 _DROPOUT = {"dropout", "dropout_p", "train", "training"}  # torch calls any operator with such a parameter random
 # How far each disturbed run moves a float, as a share of the tolerance. Each tips a near tie with a chance of one half.
 _DISTURBANCES = [0.04] * 16 + [0.3] * 16
+_LEAST_SCALE = 1e-3  # kernels flush, or only approximate, the tails of exp, sigmoid and gelu
 _LEEWAY = 4  # times the most that a disturbed run has moved a sample's result
 
 
@@ -137,7 +138,7 @@ class Reference:
         outputs = [output for output in paired(got, want) if output.difference(output.tolerance(precision))]
         if outputs:
             precision = max(precision, self.precision, key=TOLERANCES.__getitem__)
-        excess = {each.name: (each, each.excess(each.tolerance(precision))) for each in outputs}
+        excess = {each.name: (each, each.excess(each.tolerance(precision), _LEAST_SCALE)) for each in outputs}
         disturbances = self._disturbances(inputs, precision)
         while excess := {name: (each, over) for name, (each, over) in excess.items() if (over > 0).any()}:
             if (moved := next(disturbances, None)) is None:

@@ -148,6 +148,7 @@ def test_a_wrong_result_that_no_pass_explains_is_an_error(monkeypatch):
         lambda self, x: (x.sum(1, keepdim=True) * 0 @ self.w[:1].repeat(1, 80)).topk(5).indices,  # all are ties
         lambda self, x: (x @ self.w > x @ (self.w * 3) / 3).float(),  # rounding decides
         lambda self, x: (x @ self.w * 1e6).sin(),
+        lambda self, x: ((x @ self.w).tanh() - 100).exp(),  # too small for a normal float
         lambda self, x: F.linear((x * 1e9).round(), self.w, self.w[0] * 100).cos(),  # as of timestamps
         lambda self, x: (x @ self.w).relu().argsort(1)[:, :40],
         lambda self, x: (x @ self.w + 1e4) - (x @ self.w * 3 + 3e4) / 3,
