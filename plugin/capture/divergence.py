@@ -61,7 +61,7 @@ def _results_of_modules(model: nn.Module, results: list[_Result], spoiled: int |
 
 def _values_in(reference: Reference, inputs: Sequence[Tensor]) -> list[Tensor]:
     interpreter = fx.Interpreter(reference.graph.module, garbage_collect_values=False)
-    interpreter.run(*reference.held, *inputs)
+    interpreter.run(*reference.graph.held(), *inputs)
     values = pytree.tree_leaves(list(interpreter.env.values()))
     return [each for each in values if isinstance(each, Tensor) and each.is_floating_point()]
 

@@ -152,10 +152,14 @@ class Graph:
                 placed.add(node)
                 output.prepend(node)
 
+    def held(self, weights: dict[str, Tensor] | None = None) -> list[Tensor]:
+        """The weights, in the order in which the module takes them before its inputs."""
+        weights = self.weights if weights is None else weights
+        return [weights[name] for name in map(weight_name, self.placeholders) if name is not None]
+
     def bound(self, weights: dict[str, Tensor] | None = None) -> Callable[..., tuple[Tensor, ...]]:
         """A function of the inputs, which runs each operator in torch."""
-        weights = self.weights if weights is None else weights
-        held = [weights[name] for name in map(weight_name, self.placeholders) if name is not None]
+        held = self.held(weights)
         self.module.recompile()
         forward = self.module.forward
         return lambda *inputs: forward(*held, *inputs)

@@ -9,7 +9,7 @@ from recexport.backends.devices import CPU, on_device
 from recexport.backends.split.indices import index_range, indices_of
 from recexport.batch.schema import Schema, jagged_inputs
 from recexport.ir.graph import ASSERTIONS, Graph
-from recexport.ir.nodes import is_call, is_tensor, value, weight_name
+from recexport.ir.nodes import is_call, is_tensor, value
 from recexport.ir.source import locate_node
 from recexport.ops.checks import BAD_BATCH, DOES_NOT_FIT, check_jagged, first_true
 from recexport.ops.errors import InputError
@@ -67,7 +67,7 @@ def blame(graph: Graph, schema: Schema, flat: list[Tensor], error: Exception) ->
         graph = on_device(graph, CPU) if is_on_a_gpu else graph
         replay = _Replay(graph.module)
         with torch.no_grad():
-            replay.run(*(graph.weights[name] for name in map(weight_name, graph.placeholders) if name), *flat)
+            replay.run(*graph.held(), *flat)
     except InputError as precise:
         return precise
     except Exception as plain:

@@ -113,11 +113,6 @@ class Reference:
         self._check_sizes(list(inputs))
         return self._run(*inputs)
 
-    @property
-    def held(self) -> list[Tensor]:
-        """The weights, as the graph's module takes them before its inputs."""
-        return [self.graph.weights[name] for name in map(weight_name, self.graph.placeholders) if name is not None]
-
     def leaves(self, results: Sequence[Tensor]) -> list[Leaf]:
         return [Leaf(path, torch.as_tensor(result).cpu()) for path, result in zip(self._paths, results, strict=True)]
 
@@ -155,7 +150,7 @@ class Reference:
         for share in _DISTURBANCES:
             disturbed.share = share * TOLERANCES[precision]
             try:
-                yield from paired(self.leaves(disturbed.run(*self.held, *inputs)), plain)
+                yield from paired(self.leaves(disturbed.run(*self.graph.held(), *inputs)), plain)
             except (RuntimeError, IndexError, InputError, Mismatch):  # a check of the model's, or a size from the data
                 continue
 
