@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from devices import DEVICE, has_lost_its_context
 
 from recexport.ops.native import library
 from recexport.verification import trials
@@ -20,12 +21,19 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and DEVICE.type == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("kernels") and not torch.cuda.is_available():
         pytest.importorskip("triton")
         if os.environ.get("TRITON_INTERPRET") != "1":
             pytest.skip("needs a CUDA device, or TRITON_INTERPRET=1 as `make test-long` sets for them")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_teardown(item):
+    """pytest-xdist replaces a worker that exits, so one bad kernel does not fail each test that follows it."""
+    if hasattr(item.config, "workerinput") and has_lost_its_context():
+        os._exit(1)
 
 
 @pytest.fixture(autouse=True)
