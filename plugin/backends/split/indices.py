@@ -50,7 +50,7 @@ def index_range(node: fx.Node, dim: int, get: Callable[[Any], Any] = value) -> t
     if name == "one_hot":
         return 0, get(argument(node, "num_classes"))
     size = source.numel() if name in ("take", "put") else source.shape[dim] if source.dim() else 1
-    return -size * (name in _TAKE_NEGATIVES), size
+    return -size if name in _TAKE_NEGATIVES else 0, size
 
 
 def unviewed(node: fx.Node) -> fx.Node:
