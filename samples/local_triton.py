@@ -26,12 +26,12 @@ def free_ports(count: int) -> list[int]:
 
 
 class LocalTriton:
-    def __init__(self, repository: Path, *flags: str) -> None:
+    def __init__(self, repository: Path | str, *flags: str, backend_directory: Path | None = None) -> None:
         if PROGRAM is None:
             raise SystemExit("There is no tritonserver: run `make triton`, on x86-64 Linux.")
         self.http_port, self.grpc_port, self.metrics_port = ports = free_ports(3)
         self._command = [PROGRAM, f"--model-repository={repository}", "--exit-timeout-secs=5", *flags]
-        self._command += [f"--backend-directory={Path(PROGRAM).resolve().parents[1] / 'backends'}"]
+        self._command += [f"--backend-directory={backend_directory or Path(PROGRAM).resolve().parents[1] / 'backends'}"]
         self._command += ["--allow-sagemaker=false", "--allow-vertex-ai=false"]
         for service, port in zip(("http", "grpc", "metrics"), ports):
             self._command += [f"--{service}-address={HOST}", f"--{service}-port={port}"]

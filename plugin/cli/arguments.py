@@ -108,6 +108,8 @@ def _triton(command: argparse.ArgumentParser) -> None:
     command.add_argument("--name", help="the model's name; by default the file's stem")
     at_once = "calls that run at once; by default 1"
     command.add_argument("--instances", type=_above_zero(int), metavar="N", help=at_once)
+    remote = "install our back end there, and keep it out of the model's folder, as S3, GCS and Azure need"
+    command.add_argument("--backend-directory", metavar="DIR", help=remote)
 
 
 def parser() -> argparse.ArgumentParser:

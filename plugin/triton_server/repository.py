@@ -86,22 +86,40 @@ def _appearing(folder: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _add_runner(backend: str, model: Path, version: Path) -> None:
-    """Triton looks for a back end beside the version first, and then beside the config."""
+def _install_backend(backend_directory: Path, model: Path) -> None:
+    """Triton would prefer a copy in the model's folder, which it cannot open from S3, GCS or Azure."""
+    (folder := backend_directory / "recexport").mkdir(parents=True, exist_ok=True)
+    with replacing(folder / BACKEND.name) as draft:  # a server may have the old one mapped
+        shutil.copyfile(BACKEND, draft)
+    for place in (model, *(model / str(number) for number in _versions_in(model))):
+        (place / BACKEND.name).unlink(missing_ok=True)
+
+
+def holds_backend(model: Path) -> bool:
+    """Whether the model has a copy of our back end, as against the one in the server's backend directory."""
+    return any(model.glob(BACKEND.name)) or any(model.glob(f"[0-9]*/{BACKEND.name}"))
+
+
+def _add_runner(backend: str, model: Path, version: Path, backend_directory: Path | None) -> None:
+    """Triton looks for a back end beside the version first, then beside the config, then in its backend directory."""
     if backend == "python":
         (version / "model.py").write_text(_PYTHON_MODEL)
     elif not BACKEND.exists():
         raise ExportError(f"{BACKEND} is missing", hint="install recexport on Linux, which Triton needs")
+    elif backend_directory is not None:
+        _install_backend(backend_directory, model)
+    elif _versions_in(model) and not holds_backend(model):
+        return  # its versions run on an installed one, which a copy would hide
     elif not (shared := model / BACKEND.name).exists():
         shutil.copyfile(BACKEND, shared)
     elif not filecmp.cmp(BACKEND, shared, shallow=False):  # an older one may not read this file
         shutil.copyfile(BACKEND, version / BACKEND.name)
 
 
-def _first_version(source: Path, model: Path, instances: int | None) -> Version:
+def _first_version(source: Path, model: Path, instances: int | None, backend_directory: Path | None) -> Version:
     with _appearing(model / "1") as draft:
         version = _write_model(source, draft)
-        _add_runner(version.backend, model, draft)
+        _add_runner(version.backend, model, draft, backend_directory)
         with replacing(model / "config.pbtxt") as config:
             config.write_text(config_text(version.schema, version.backend, version.why_alone is None, instances))
     return version._replace(folder=model / "1")
@@ -111,7 +129,7 @@ def _versions_in(model: Path) -> list[int]:
     return [int(name) for name in os.listdir(model) if name.isdecimal()] if model.is_dir() else []
 
 
-def _next_version(source: Path, model: Path) -> Version:
+def _next_version(source: Path, model: Path, backend_directory: Path | None) -> Version:
     """The config stays as it is, with whatever the user has changed in it."""
     config = (model / "config.pbtxt").read_text(errors="replace")
     number = max(_versions_in(model), default=0) + 1
@@ -125,23 +143,32 @@ def _next_version(source: Path, model: Path) -> Version:
             raise ValueError(f"{source} needs torch, and the model in {model} runs without: give it another --name")
         elif not re.search(r"(?m)^\s*dynamic_batching\b", config):
             version = version._replace(why_alone=version.why_alone or "the model's config has no dynamic_batching")
-        _add_runner(version.backend, model, draft)
+        _add_runner(version.backend, model, draft, backend_directory)
     if re.search(r"(?m)^[^#\n]*\bspecific\b", config):
         warnings.warn(f"the config names the versions to serve: add {number} to its version_policy", stacklevel=2)
     return version._replace(folder=model / str(number))
 
 
-def add_version(source: Path, repository: Path, name: str, instances: int | None = None) -> Version:
+def add_version(
+    source: Path, repository: Path, name: str, instances: int | None = None, backend_directory: Path | None = None
+) -> Version:
+    """With `backend_directory`, our back end is installed there, and taken out of the model's folder."""
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
         raise ValueError(f"{name!r} cannot be in a model's URL: give a --name of letters, digits, _, . and -")
     if (repository / "config.pbtxt").exists():
         raise ValueError(f"{repository} is one model's folder: give the repository that holds it")
+    if backend_directory is not None and (backend_directory / "recexport").resolve().is_relative_to(
+        repository.resolve()
+    ):
+        raise ValueError(
+            f"Triton would take a back end in {repository} for a model: give a --backend-directory outside it"
+        )
     model = repository / name
     if not model.exists():
         with _appearing(model) as draft:
-            return _first_version(source, draft, instances)._replace(folder=model / "1")
+            return _first_version(source, draft, instances, backend_directory)._replace(folder=model / "1")
     if not (model / "config.pbtxt").exists() and not _versions_in(model):
-        return _first_version(source, model, instances)
+        return _first_version(source, model, instances, backend_directory)
     if instances is not None:
         raise ValueError(f"{model} has a config already: change its instance_group, and leave out --instances")
-    return _next_version(source, model)
+    return _next_version(source, model, backend_directory)

@@ -91,6 +91,44 @@ def test_a_refusal_changes_nothing(triton, files, tmp_path, arguments, message):
     assert sorted(tmp_path.rglob("*")) == before
 
 
+def test_an_installed_backend_stays_out_of_the_models_folder(triton, tmp_path):
+    triton("dlrm.pt2", "--backend-directory", str(backends := tmp_path / "backends"))
+    assert triton("dlrm.pt2")["version"] == 2
+    assert tree(tmp_path / "models/dlrm") == ["1/model.pt2", "2/model.pt2", "config.pbtxt"]
+    assert tree(backends) == [f"recexport/{BACKEND.name}"]
+    assert (backends / "recexport" / BACKEND.name).read_bytes() == BACKEND.read_bytes()
+
+
+def test_installing_removes_the_models_copies_and_spares_a_mapped_one(triton, tmp_path):
+    triton("dlrm.pt2")
+    (installed := tmp_path / "backends/recexport" / BACKEND.name).parent.mkdir(parents=True)
+    for old in (installed, tmp_path / "models/dlrm/1" / BACKEND.name):
+        old.write_bytes(b"of an earlier release")
+    flags = "--name", "dlrm", "--backend-directory", str(tmp_path / "backends")
+    before = tree(tmp_path)
+    assert "has other tensors or keys" in triton("reordered.pt2", *flags) and tree(tmp_path) == before
+    with installed.open("rb") as in_use:
+        triton("dlrm.pt2", *flags)
+        assert in_use.read() == b"of an earlier release"
+    assert installed.read_bytes() == BACKEND.read_bytes()
+    assert tree(tmp_path / "models/dlrm") == ["1/model.pt2", "2/model.pt2", "config.pbtxt"]
+
+
+def test_a_config_alone_gets_the_backend(triton, tmp_path):
+    triton("dlrm.pt2", folder=tmp_path / "first")
+    (model := tmp_path / "models/dlrm").mkdir(parents=True)
+    (tmp_path / "first/dlrm/config.pbtxt").rename(model / "config.pbtxt")
+    triton("dlrm.pt2")
+    assert tree(model) == ["1/model.pt2", "config.pbtxt", BACKEND.name]
+
+
+def test_places_that_triton_could_not_use_are_refused(triton, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "is not a local folder" in triton("dlrm.pt2", folder="s3://bucket/models")
+    assert "give a --backend-directory outside it" in triton("dlrm.pt2", "--backend-directory", "models/backends")
+    assert not any(tmp_path.iterdir())
+
+
 def test_a_folder_that_waits_for_its_model(triton, tmp_path):
     (elsewhere := tmp_path / "elsewhere").mkdir()
     (elsewhere / ".gitkeep").touch()
