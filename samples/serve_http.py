@@ -25,6 +25,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse, PlainTextResponse
 
 import recexport
+from recexport.ops.native.library import usable_cpus
 
 
 def open_model(path, threads=None):
@@ -97,7 +98,7 @@ if __name__ == "__main__":
         open_model(options.program)  # or else each worker would fail, and be started again
     except (OSError, recexport.ExportError) as error:
         sys.exit(f"error: {error}")
-    threads = max(1, (os.cpu_count() or 1) // options.workers)
+    threads = max(1, usable_cpus() // options.workers)
     os.environ.update(SERVE_PROGRAM=options.program, SERVE_THREADS=str(threads))
     uvicorn.run(
         f"{Path(__file__).stem}:make_app",

@@ -42,6 +42,7 @@ class Change(ctypes.Structure):
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "last_error": (c_char_p,),
     "instruction_set": (c_char_p,),
+    "usable_cpus": (c_int32,),
     "open": (c_int, c_char_p, c_uint32, POINTER(c_void_p)),
     "close": (None, c_void_p),
     "schema": (c_char_p, c_void_p),
@@ -89,6 +90,11 @@ def library() -> ctypes.CDLL:
 
 def instruction_set() -> str:
     return library().recexport_instruction_set().decode()
+
+
+def usable_cpus() -> int:
+    """The CPUs in this process's affinity mask, or its container's quota, rounded up, if that is less."""
+    return library().recexport_usable_cpus()
 
 
 def error_of(status: int, path: str | None = None) -> Exception:

@@ -55,7 +55,8 @@ def _onnx(path: str, threads: int | None) -> Foreign:
     except ImportError as error:
         raise CommandError('an ONNX file needs ONNX Runtime: pip install "recexport[onnx]"') from error
     settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads, settings.log_severity_level = threads or 0, 4  # errors are raised too
+    settings.intra_op_num_threads = threads or torch.get_num_threads()  # its own default ignores a CPU quota
+    settings.log_severity_level = 4  # errors are raised too
     session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
     names = [entry.name for entry in session.get_inputs()]
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from recexport.cli.arguments import parser
 from recexport.cli.console import Outcome, describe_error
+from recexport.ops.errors import ExportError
 
 
 @contextlib.contextmanager
@@ -41,9 +42,19 @@ def _libraries_quiet() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
+def _fit_torch_to_the_quota() -> None:
+    """torch's own default ignores a container's CPU quota. It reads this variable as it is imported, if it ever is."""
+    with contextlib.suppress(ImportError, ExportError):  # `doctor` must run on a broken install
+        from recexport.ops.native.library import usable_cpus
+
+        if sys.platform == "linux" and (cpus := usable_cpus()) < len(os.sched_getaffinity(0)):
+            os.environ.setdefault("OMP_NUM_THREADS", str(cpus))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 for success, 1 for a failed check or an error. Bad usage exits with 2."""
     options = parser().parse_args(argv)
+    _fit_torch_to_the_quota()
     try:
         with _stdout_reserved(), contextlib.nullcontext() if options.verbose else _libraries_quiet():
             outcome: Outcome = importlib.import_module(f"recexport.cli.{options.command}").run(options)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import mmap
+import os
 import re
 import runpy
 import shutil
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 from batches import ROWS, Requests
+from bucket import ENVIRONMENT, bucket_of
 from merging import alone, flat_request
 from models import MODELS
 from natively import Function
@@ -41,6 +43,15 @@ SOURCES = {
 DRAW = {"dlrm": Requests().draw, "vbe": Requests(vbe=True).draw}
 
 
+def inputs_of(protocol, request, copies=1):
+    inputs = []
+    for name, array in request.items():
+        array = np.stack([np.atleast_1d(array)] * copies)
+        kind = np_to_triton_dtype(array.dtype)
+        inputs.append(protocol.InferInput(name, array.shape, kind).set_data_from_numpy(array))
+    return inputs
+
+
 class Served:
     """Each model on our back end, and two of them as `NAME_torch` on the Python backend."""
 
@@ -59,11 +70,7 @@ class Served:
         return protocol.InferenceServerClient(f"127.0.0.1:{port}")
 
     def ask(self, protocol, model, request, copies=1, outputs=None):
-        inputs = []
-        for name, array in request.items():
-            array = np.stack([np.atleast_1d(array)] * copies)
-            kind = np_to_triton_dtype(array.dtype)
-            inputs.append(protocol.InferInput(name, array.shape, kind).set_data_from_numpy(array))
+        inputs = inputs_of(protocol, request, copies)
         with self.client(protocol) as client:
             return client.infer(model, inputs, outputs=outputs and list(map(protocol.InferRequestedOutput, outputs)))
 
@@ -159,6 +166,81 @@ def test_a_version_with_its_keys_in_another_order_does_not_go_live(served, model
     shutil.rmtree(folder / "2")
     result = served.ask(http, model, flat_request(served.programs["dlrm"], *Requests().example()))
     assert result.get_response()["model_version"] == "1"
+
+
+GATE = """
+import triton_python_backend_utils as triton
+
+class TritonPythonModel:
+    def execute(self, requests):
+        open({pipe!r}).read()
+        return [triton.InferenceResponse([]) for _ in requests]
+"""
+GATE_CONFIG = """
+backend: "python"
+input { name: "x" data_type: TYPE_BOOL dims: [1, 1] }
+output { name: "y" data_type: TYPE_BOOL dims: [1] }
+"""
+ONE_AT_A_TIME = 'instance_group { kind: KIND_CPU rate_limiter { resources { name: "turn" global: true count: 1 } } }'
+
+
+def test_a_request_that_is_cancelled_while_it_waits_is_not_computed(served, tmp_path):
+    """The requests wait behind a model that reads a pipe. With no batcher, only the back end can see their state."""
+    os.mkfifo(pipe := tmp_path / "pipe")
+    (gate := tmp_path / "models/gate/1").mkdir(parents=True)
+    (gate / "model.py").write_text(GATE.format(pipe=str(pipe)))
+    (gate.parent / "config.pbtxt").write_text(GATE_CONFIG + ONE_AT_A_TIME)
+    for model in (models := ("dlrm", "dlrm_torch")):
+        config = shutil.copytree(served.models / model, tmp_path / "models" / model) / "config.pbtxt"
+        config.write_text(re.sub("(dynamic_batching|instance_group).*", "", config.read_text()) + ONE_AT_A_TIME)
+    request = flat_request(served.programs["dlrm"], *Requests().example())
+    with (
+        local["LocalTriton"](tmp_path / "models", "--rate-limit=execution_count", "--log-verbose=1") as server,
+        grpc.InferenceServerClient(f"127.0.0.1:{server.grpc_port}") as client,
+    ):
+        client.async_infer("gate", inputs_of(grpc, {"x": True}), lambda result, error: None)
+        with pipe.open("w"):
+            for number, model in enumerate(models, 1):
+                waiting = client.async_infer(model, inputs_of(grpc, request), lambda result, error: None)
+                server.wait_until(lambda n=number: server.log.count("from INITIALIZED to PENDING") == 1 + n)
+                waiting.cancel()
+                server.wait_until(lambda n=number: server.log.count("Issuing cancellation") == n)
+        server.wait_until(lambda: server.log.count("from EXECUTING to RELEASED") == 1 + len(models))
+        assert server.log.count("add response output") == 0
+        for model in models:
+            found = client.infer(model, inputs_of(grpc, request)).as_numpy("output")
+            np.testing.assert_array_equal(found, served.ask(http, model, request).as_numpy("output"))
+        assert server.log.count("add response output") == len(models)
+
+
+def test_a_repository_in_s3(served, tmp_path, monkeypatch):
+    models, backends, downloads = tmp_path / "bucket/models", tmp_path / "backends", tmp_path / "downloads"
+    for model in ("dlrm", "dlrm_torch"):
+        add_version(served.models / model / "1/model.pt2", models, model, backend_directory=backends)
+    (backends / "python").symlink_to(Path(local["PROGRAM"]).resolve().parents[1] / "backends/python")
+    downloads.mkdir()
+    for name, value in (ENVIRONMENT | {"TRITON_AWS_MOUNT_DIRECTORY": str(downloads)}).items():
+        monkeypatch.setenv(name, value)
+    request, flags = flat_request(served.programs["dlrm"], *Requests().example()), "--model-control-mode=explicit"
+    with (
+        bucket_of(models.parent) as url,
+        local["LocalTriton"](f"{url}/models", flags, backend_directory=backends) as server,
+        http.InferenceServerClient(f"127.0.0.1:{server.http_port}") as client,
+    ):
+
+        def check(model, version):
+            client.load_model(model)
+            found = client.infer(model, inputs_of(http, request), model_version=version).as_numpy("output")
+            np.testing.assert_array_equal(found, served.ask(http, model, request).as_numpy("output"))
+
+        check("dlrm", "1")
+        (first,) = downloads.iterdir()
+        second = add_version(models / "dlrm/1/model.pt2", models, "dlrm").folder / "model.pt2"
+        os.utime(second, (second.stat().st_mtime + 1,) * 2)  # S3 tells the time in whole seconds
+        check("dlrm", "2")
+        server.wait_until(lambda: not first.exists())
+        assert str(first) not in Path(f"/proc/{server.process.pid}/maps").read_text()
+        check("dlrm_torch", "1")
 
 
 def output_of(script):

@@ -83,6 +83,9 @@ RECEXPORT_API const char* recexport_last_error(void);
 /* The kernels that this CPU gets: "avx512", "avx2" or "plain". */
 RECEXPORT_API const char* recexport_instruction_set(void);
 
+/* The CPUs that the process may use: those in its affinity mask, or its cgroups' quota, rounded up, if that is less. */
+RECEXPORT_API int32_t recexport_usable_cpus(void);
+
 /* Maps the file, checks it, and packs its dense weights. Tables are read where they lie.
  *
  * The file may then be renamed, replaced by a rename, or deleted. Once it has been written into, as by cp, each call
@@ -103,8 +106,8 @@ RECEXPORT_API const char* recexport_weight_name(const recexport_model* model, si
 RECEXPORT_API recexport_status recexport_weight(const recexport_model* model, const char* name,
                                                 recexport_tensor* weight);
 
-/* Checks a request and answers it, on at most `threads` threads: 0 means one for each CPU that the process may use.
- * Inputs and outputs are in the schema's order.
+/* Checks a request and answers it, on at most `threads` threads: 0 means recexport_usable_cpus() as of the first
+ * call. Inputs and outputs are in the schema's order.
  *
  * An output whose data is NULL is filled in, and the caller passes its data to recexport_free. Any other is written
  * in place, and must have the result's type and shape. After a failure there is nothing to free. */

@@ -1,13 +1,17 @@
 // The entry points. No exception leaves them.
 #include <fcntl.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <cmath>
 #include <shared_mutex>
 #include <utility>
 
+#include "cpus.h"
 #include "hosted.h"
 #include "model.h"
 #include "step.h"
+#include "withdrawal.h"
 
 using namespace recexport;
 
@@ -65,6 +69,16 @@ Team team_of(int threads) {
   return {std::min(threads > 0 ? threads : cpus, kMostThreads)};
 }
 
+// torch sizes its team with no regard for a quota, and each thread of it spins after a call, even one that had no
+// share.
+Team team_of(const recexport_hosted_call& call) {
+  static const int paid_for = int(std::min<double>(std::ceil(cpu_quota()), kMostThreads));
+  Team team = team_of(call.threads);
+  if (team.size > paid_for) team.size = paid_for;
+  else team.parallel = call.parallel;
+  return team;
+}
+
 // One call of recexport_run_many. The caller's function runs with no lock held.
 struct Many {
   const Model& model;
@@ -117,6 +131,8 @@ const char* recexport_instruction_set(void) {
   return kernels().name;
 }
 
+int32_t recexport_usable_cpus(void) { return usable_cpus(); }
+
 recexport_status recexport_open(const char* path, uint32_t flags, recexport_model** model) {
   if (model) *model = nullptr;
   return guarded(path, [&] {
@@ -164,6 +180,13 @@ recexport_status recexport_run(const recexport_model* model, const recexport_inp
 
 recexport_status recexport_run_many(const recexport_model* model, const recexport_input* inputs, size_t input_count,
                                     size_t request_count, int32_t threads, recexport_answer answer, void* context) {
+  const Withdraw never = [](void*, size_t) { return false; };
+  return run_many(model, inputs, input_count, request_count, threads, never, answer, context);
+}
+
+recexport_status recexport::run_many(const recexport_model* model, const recexport_input* inputs, size_t input_count,
+                                     size_t request_count, int32_t threads, Withdraw withdraw, recexport_answer answer,
+                                     void* context) {
   std::optional<Many> many;
   std::vector<std::size_t> alone;
   std::vector<Admitted> admitted;
@@ -189,8 +212,15 @@ recexport_status recexport_run_many(const recexport_model* model, const recexpor
     if (merger) groups = merger->grouped(admitted);
   });
   if (status) return status;
-  for (const Group& group : groups) many->run_together(group);
-  for (std::size_t request : alone) many->run_alone(request);
+  const auto is_withdrawn = [&](const Admitted& request) { return withdraw(context, request.number); };
+  for (const Group& group : groups) {
+    Admitted* const first = &admitted[group.first - admitted.data()];
+    const std::size_t left = std::remove_if(first, first + group.size, is_withdrawn) - first;
+    if (left) many->run_together({first, left});
+  }
+  for (std::size_t request : alone) {
+    if (!withdraw(context, request)) many->run_alone(request);
+  }
   return RECEXPORT_OK;
 }
 
@@ -216,8 +246,8 @@ recexport_status recexport_hosted_unchanged(const recexport_hosted_file* file) {
   return guarded("the file", [&] { file->archive->require_unchanged(); });
 }
 
-recexport_status recexport_hosted_first_damaged(const recexport_hosted_file* file, const uint64_t* ranges,
-                                                size_t count, size_t* first) {
+recexport_status recexport_hosted_first_damaged(const recexport_hosted_file* file, const uint64_t* ranges, size_t count,
+                                                size_t* first) {
   return guarded("the file", [&] {
     const auto* const given = reinterpret_cast<const FileRange*>(ranges);
     *first = file->archive->mapping().first_damaged({given, given + count}).value_or(count);
@@ -250,10 +280,8 @@ int recexport_hosted_run(recexport_hosted_call* call) {
   return guarded("the file", [&] {
     auto* inputs = reinterpret_cast<recexport_input*>(call + 1);
     auto* outputs = reinterpret_cast<recexport_tensor*>(inputs + call->input_count);
-    Team team = team_of(call->threads);
-    team.parallel = call->parallel;
     model_of(call->model)
-        .run(call->function, inputs, call->input_count, outputs, call->output_count, team,
+        .run(call->function, inputs, call->input_count, outputs, call->output_count, team_of(*call),
              {call->seconds, call->timer_count});
   });
 }

@@ -11,9 +11,9 @@
 #include <system_error>
 #include <thread>
 
+#include "cpus.h"
 #include "errors.h"
 #include "sigbus.h"
-#include "threads.h"
 
 namespace recexport {
 namespace {

@@ -1,6 +1,5 @@
 #include "threads.h"
 
-#include <sched.h>
 #include <signal.h>
 
 #include <algorithm>
@@ -9,6 +8,8 @@
 #include <condition_variable>
 #include <mutex>
 #include <thread>
+
+#include "cpus.h"
 
 namespace recexport {
 namespace {
@@ -76,6 +77,7 @@ class Pool {
  private:
   void grow(int count) {
     if (workers_ >= count) return;
+    quota_ = cpu_quota();
     // Signals are for the program's own threads. A SIGBUS that is blocked would end the process.
     sigset_t all, before;
     sigfillset(&all), sigdelset(&all, SIGBUS), pthread_sigmask(SIG_SETMASK, &all, &before);
@@ -89,7 +91,8 @@ class Pool {
   void serve(int number, unsigned seen) {
     const auto is_wanted = [&] { return round_ != seen && number < wanted_; };
     for (;;) {
-      if (!spin_until(is_wanted)) {
+      // Spinning counts against a quota, and once that is spent the kernel stops the caller too.
+      if (wanted_ + 1 > quota_ || !spin_until(is_wanted)) {
         std::unique_lock guard(mutex_);
         ++asleep_, wake_.wait(guard, is_wanted), --asleep_;
       }
@@ -103,6 +106,7 @@ class Pool {
   std::atomic<Job*> job_{nullptr};
   std::atomic<unsigned> round_{0};
   std::atomic<int> wanted_{0}, inside_{0}, asleep_{0};
+  std::atomic<double> quota_{0};
   int workers_ = 0;
   std::mutex mutex_;
   std::condition_variable wake_;
@@ -121,13 +125,6 @@ void Team::run(int shares, void (*work)(const void*, int), const void* context) 
   // All of the host's threads start, since libgomp ends those that a smaller team leaves out.
   if (parallel) parallel([](void* shared) { static_cast<Job*>(shared)->join(); }, &job, size, 0);
   else pool->run(job);
-}
-
-int usable_cpus() {
-#ifdef __linux__
-  if (cpu_set_t allowed; sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
-#endif
-  return std::max(1, int(std::thread::hardware_concurrency()));
 }
 
 void ReadWriteLock::reset() {

@@ -17,8 +17,7 @@ struct Team {
   // takes the same share each time if it can, so what that share reads stays in the thread's cache.
   template <class Work>
   void run(int shares, const Work& work) const {
-    run(
-        shares, [](const void* context, int share) { (*static_cast<const Work*>(context))(share); }, &work);
+    run(shares, [](const void* context, int share) { (*static_cast<const Work*>(context))(share); }, &work);
   }
 
  private:
@@ -26,7 +25,6 @@ struct Team {
 };
 
 constexpr int kMostThreads = 256;
-int usable_cpus();
 
 // A std::shared_mutex whose writer does not wait for ever behind a stream of readers.
 class ReadWriteLock {

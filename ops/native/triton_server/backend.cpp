@@ -6,7 +6,9 @@
 #include <numeric>
 #include <utility>
 
+#include "errors.h"
 #include "served.h"
+#include "withdrawal.h"
 
 namespace triton {
 namespace {
@@ -30,19 +32,27 @@ class Execution {
 
   void run(Request** requests, uint32_t count) noexcept {
     for (uint32_t at = 0; at < count; ++at) {
+      if (answered_as_cancelled(requests[at])) continue;
       if (Error* error = error_of([&] { take(requests[at]); })) {
         inputs_.resize(requests_.size() * served_.input_ranks.size());
         fail(requests[at], error);
       }
     }
     compute_start_ = now();
-    if (recexport_run_many(served_.model.get(), inputs_.data(), served_.input_ranks.size(), requests_.size(),
-                           served_.threads, on_answer, this)) {
+    if (recexport::run_many(served_.model.get(), inputs_.data(), served_.input_ranks.size(), requests_.size(),
+                            served_.threads, on_turn, on_answer, this)) {
       for (Request* request : requests_) fail(request, TRITONSERVER_ErrorNew(kInternal, recexport_last_error()));
     }
   }
 
  private:
+  bool answered_as_cancelled(Request* request) {
+    bool is_cancelled = false;
+    ignore(TRITONBACKEND_RequestIsCancelled(request, &is_cancelled));
+    if (is_cancelled) fail(request, TRITONSERVER_ErrorNew(kCancelled, "the request was cancelled"));
+    return is_cancelled;
+  }
+
   void take(Request* request) {
     for (size_t at = 0; at < served_.input_ranks.size(); ++at)
       inputs_.push_back({tensor_of(request, at), nullptr, 0, 0});
@@ -85,6 +95,12 @@ class Execution {
       if (size) std::memcpy(copy + filled, data, size);
     }
     return copy;
+  }
+
+  // The requests may take several calls, and a client may give up during an earlier one.
+  static bool on_turn(void* self, size_t number) {
+    Execution& execution = *static_cast<Execution*>(self);
+    return execution.answered_as_cancelled(execution.requests_[number]);
   }
 
   static void on_answer(void* self, size_t number, size_t together, recexport_status status,
@@ -163,6 +179,19 @@ class Execution {
   uint64_t start_ = now(), compute_start_ = start_, compute_end_ = start_;
 };
 
+void require_known_api() {
+  uint32_t major, minor;
+  check(TRITONBACKEND_ApiVersion(&major, &minor));
+  // The release before had the same number, and no cancellation.
+  if (major == kApiMajor && minor >= kApiMinor && TRITONBACKEND_RequestIsCancelled) return;
+  throw Failure(
+      kUnsupported,
+      recexport::text("recexport's back end needs the backend API ", kApiMajor, ".", kApiMinor, " or a later ",
+                      kApiMajor, ".x, with cancellation, and this server has ", major, ".", minor, ": ",
+                      major > kApiMajor ? "upgrade recexport, or use an older Triton"
+                                        : recexport::text("use Triton ", kFirstRelease, " or later")));
+}
+
 Served* served_of(Model* model) {
   void* state;
   check(TRITONBACKEND_ModelState(model, &state));
@@ -172,6 +201,8 @@ Served* served_of(Model* model) {
 }  // namespace
 
 extern "C" {
+
+RECEXPORT_API Error* TRITONBACKEND_Initialize(Backend*) { return error_of(require_known_api); }
 
 RECEXPORT_API Error* TRITONBACKEND_ModelInitialize(Model* model) {
   return error_of([&] {
