@@ -161,8 +161,9 @@ class Attention : public Call {
       if (!block.has_blind_query()) {
         if (weigh(block, count)) return;
         if (job_.key_tokens.length(sample) < job_.key_tokens.width) {
-          bad_input("all of a query's attention scores are as low as its mask, so the result would depend on padding "
-                    "that was not computed: mask with -inf");
+          bad_input(
+              "all of a query's attention scores are as low as its mask, so the result would depend on padding "
+              "that was not computed: mask with -inf");
         }
       }
       weigh(block, score(block, std::nullopt, unmasked_));

@@ -14,8 +14,8 @@ RECEXPORT_API void recexport_hosted_unmap(recexport_hosted_file* file);
 // Fails if the file has been written into since it was mapped.
 RECEXPORT_API recexport_status recexport_hosted_unchanged(const recexport_hosted_file* file);
 // `ranges` has an offset, a size and a CRC-32 for each. `first` gets the first whose checksum differs, or `count`.
-RECEXPORT_API recexport_status recexport_hosted_first_damaged(const recexport_hosted_file* file,
-                                                              const uint64_t* ranges, size_t count, size_t* first);
+RECEXPORT_API recexport_status recexport_hosted_first_damaged(const recexport_hosted_file* file, const uint64_t* ranges,
+                                                              size_t count, size_t* first);
 
 // `weights` are in the plan's order. They must outlive the model, and `files` are those that hold any of them. With a
 // schema, the plan has one function, which takes any spelling of a request.
