@@ -30,6 +30,11 @@ def feature_groups(storage: list[Tensor], layout: Layout) -> list[tuple[Table, l
     return [(table, members) for (table, _, _), members in groups.items()]
 
 
+def _first_columns(pooled: Tensor, dim: int) -> Tensor:
+    """Without the columns that pad the rows of TORCH_INT8."""
+    return pooled if pooled.shape[-1] == dim else pooled[..., :dim]
+
+
 def _pool(
     storage: list[Tensor], table: Table, pooling: str, ids: Tensor, lengths: Tensor, weights: Any, good: Any
 ) -> Any:
@@ -42,7 +47,7 @@ def _pool(
         good = ids != table.padding_id if good is None else good & (ids != table.padding_id)
     kernel = pool_int8 if table.format == TORCH_INT8.name else pool if matrix.dtype == torch.float32 else None
     if kernel and good is None and pooling != "max" and whole_storage(storage, table):
-        pooled = kernel(matrix, ids, offsets, weights)
+        pooled = _first_columns(kernel(matrix, ids, offsets, weights), table.dim)
         return (pooled / offsets.diff().clamp(min=1)[:, None] if pooling == "mean" else pooled).to(home)
     return pool_rows(read_rows(storage, table, ids), offsets, weights, good, pooling).to(home)
 
@@ -103,9 +108,10 @@ def _pool_directly(
     kernel = pool_int8 if table.format == TORCH_INT8.name else pool
     pooled, is_mean = kernel(storage[table.shards[0].storage], rows, offsets, weights), features[0].pooling == "mean"
     if bags.strides is None or bags.inverse is None:
-        pooled = pooled.view(len(keys), lengths.shape[1], table.dim).transpose(0, 1)
+        pooled = _first_columns(pooled.view(len(keys), lengths.shape[1], pooled.shape[1]).transpose(0, 1), table.dim)
         pooled = pooled / lengths.t().clamp(min=1)[..., None] if is_mean else pooled
     else:
+        pooled = _first_columns(pooled, table.dim)
         pooled = pooled / lengths.clamp(min=1)[:, None] if is_mean else pooled
         index = bags_of_samples(of_keys(bags.strides, keys), of_keys(bags.inverse, keys)).t()
         pooled = pooled[index.clone(memory_format=torch.contiguous_format).flatten()].view(*index.shape, table.dim)

@@ -180,7 +180,7 @@ def _piece(block: _Block, weights: Mapping[str, Tensor], shards: int) -> Piece:
         exponent_bits=table.exponent_bits,
         exponent_bias=table.exponent_bias,
         values=block.values,
-        scale=block.shards[0].dim if block.shards and table.format == TORCH_INT8.name else 0,
+        scale=TORCH_INT8.columns(block.shards[0].dim) if block.shards and table.format == TORCH_INT8.name else 0,
         width=block.width,
         earlier=block.earlier,
         pitch=block.pitch,

@@ -159,15 +159,25 @@ class TorchInt8(Format):
     scale_bias_bytes = 8
 
     @staticmethod
-    def join(codes: Tensor, scale_bias: Tensor) -> Tensor:
+    def columns(dim: int) -> int:
+        """How many codes a row has. The CUDA kernel takes only a multiple of 4, so the last may stand for nothing."""
+        return dim + -dim % 4
+
+    def row_bytes(self, dim: int) -> int:
+        return super().row_bytes(self.columns(dim))
+
+    def join(self, codes: Tensor, scale_bias: Tensor) -> Tensor:
         """Rows in this format, from the `parts` of int8 rows."""
-        return torch.cat([codes, _bytes_of(scale_bias.float())], 1)
+        spare = codes.new_zeros(len(codes), self.columns(codes.shape[1]) - codes.shape[1])
+        return torch.cat([codes, spare, _bytes_of(scale_bias.float())], 1)
 
     def encode(self, values: Tensor) -> Tensor:
-        return torch.ops.quantized.embedding_bag_byte_prepack(values.float().contiguous())
+        rows = torch.ops.quantized.embedding_bag_byte_prepack(values.float().cpu().contiguous()).to(values.device)
+        codes, scale_bias = rows.tensor_split([values.shape[1]], 1)
+        return self.join(codes, _reinterpret(scale_bias, torch.float32, 2))
 
     def decode(self, rows: Tensor, dim: int, scale_bias: Tensor | None = None) -> Tensor:
-        return INT8.decode(rows, dim, _reinterpret(rows[:, dim:], torch.float32, 2))
+        return INT8.decode(rows, dim, _reinterpret(rows[:, self.columns(dim) :], torch.float32, 2))
 
 
 INT8 = RowwiseInteger(

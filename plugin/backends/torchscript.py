@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
+from recexport.backends.devices import devices_of
 from recexport.batch.names import quotable
 from recexport.batch.schema import SCHEMA_FILE, Schema, identifiers
 from recexport.files.atomic import PathLike, replacing
@@ -80,6 +81,7 @@ class _Writer:
     def __init__(self) -> None:
         self.names: dict[fx.Node, str] = {}
         self.attributes: dict[str, float | complex] = {}  # which a file holds as bits
+        self.devices: dict[torch.device, str] = {}  # those that are not named, but read from a tensor
         self._numbers = itertools.count()
 
     def literal(self, given: object, kind: str = "") -> str:
@@ -92,7 +94,7 @@ class _Writer:
             needs_type = kind.startswith("List[") and (not given or "Optional" in kind)
             return f"torch.jit.annotate({kind}, {items})" if needs_type else items
         if isinstance(given, torch.device):
-            return f'torch.device("{given}")'
+            return self.devices.get(given, f'torch.device("{given}")')
         if isinstance(given, float | complex) and not _survives_as_text(given):
             self.attributes[name := f"_number{len(self.attributes)}"] = given
             return f"self.{name}"
@@ -195,6 +197,8 @@ def scripted_module(graph: Graph, schema: Schema) -> torch.jit.ScriptModule:
         writer.names[node] = f"self.{name}"
     names = [port.name for port in schema.inputs]
     writer.names.update(zip(graph.inputs, names, strict=True))
+    if held and len(devices := set(devices_of(graph))) == 1:  # so that `map_location` and `to` move all of it
+        writer.devices[devices.pop()] = f"{writer.names[held[0]]}.device"
     body = [*_input_checks(schema), *writer.statements(graph.module, "return ")]
     vars(holder).update(writer.attributes)
     scripted = torch.jit.script(holder.eval())
