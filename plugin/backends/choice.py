@@ -1,10 +1,14 @@
 """Choosing a back end, and whether it compiles the whole program or its stages."""
 
+import dataclasses
+
 import torch
 
 from recexport.backends.base import Executable, Job, Settings
+from recexport.backends.devices import current, devices_of, on_device
 from recexport.backends.registry import backend_named
 from recexport.backends.staged.executable import StagedExecutable
+from recexport.backends.staged.placement import device_for
 from recexport.batch.schema import Schema
 from recexport.ir.graph import Graph
 
@@ -17,8 +21,14 @@ def build(
     reads_requests: bool = False,
 ) -> Executable:
     """Compile `graph`, which is left as it is. `saved` holds the records of the same compilation, from a file."""
-    devices = [torch.device(settings.device)] if settings.device else [w.device for w in graph.weights.values()]
+    devices = [torch.device(settings.device)] if settings.device else list(devices_of(graph))
     usual = "inductor" if settings.portable else "native"
     backend = backend_named(usual if settings.dense == "auto" else settings.dense)
     job = Job(graph, schema, settings, saved, reads_requests=reads_requests)
-    return (backend if backend.takes_whole_program(settings, devices) else StagedExecutable).compile(job)
+    if not backend.takes_whole_program(settings, devices):
+        return StagedExecutable.compile(job)
+    if all(device.type == "cpu" for device in devices):
+        return backend.compile(job)
+    with current(device := device_for(graph, settings)):
+        there = dataclasses.replace(settings, device=str(device))
+        return backend.compile(dataclasses.replace(job, graph=on_device(graph, device), settings=there))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from recexport.backends.base import Executable, Job, Stage, refuse_int8
-from recexport.backends.devices import CPU, aligned, weights_on
+from recexport.backends.devices import CPU, aligned, current, running_on, weights_on
 from recexport.backends.registry import backend_named
 from recexport.backends.split.cut import Cut
 from recexport.backends.staged.placement import place
@@ -90,9 +90,10 @@ class StagedExecutable(Executable):
             reasons = (backend.why_not(self._job(stage, job)) for stage in self._stages if stage.is_delegated)
             if reason := next(filter(None, reasons), None):
                 self._placement = self._placement.falling_back(reason)
-        self._executables = [
-            backend_named(self._where(stage).backend).compile(self._job(stage, job)) for stage in self._stages
-        ]
+        with current(self._placement.dense):
+            self._executables = [
+                backend_named(self._where(stage).backend).compile(self._job(stage, job)) for stage in self._stages
+            ]
         holders = [own for stage, own in zip(self._stages, self._executables) if self._tables_of(stage)]
         self.reads_tables_in_place = all(holder.reads_tables_in_place for holder in holders)
         waits = self._placement.dense.type == "cuda" and job.settings.validate
@@ -129,11 +130,13 @@ class StagedExecutable(Executable):
         return dataclasses.replace(whole, graph=stage.graph, saved=own or None, stage=context)
 
     def bind(self, weights: dict[str, Tensor]) -> Run:
-        return self._bound(weights, weights.keys(), None)
+        with current(self._placement.dense):
+            return self._bound(weights, weights.keys(), None)
 
     def rebind(self, run: Run, weights: dict[str, Tensor], changed: Collection[str]) -> Run:
         assert isinstance(run, _Bound)
-        return self._bound(weights, changed, run)
+        with current(self._placement.dense):
+            return self._bound(weights, changed, run)
 
     def _bound(self, weights: dict[str, Tensor], changed: Collection[str], old: _Bound | None) -> _Bound:
         copies = {name: copy for name, copy in old.copies.items() if name not in changed} if old else {}
@@ -157,7 +160,8 @@ class StagedExecutable(Executable):
             with read_together():
                 return [result.to(result_device) for result in run(*inputs)]
 
-        return _Bound(functools.partial(self._streams.run, call) if self._streams else call, runs, copies)
+        on_a_stream = functools.partial(self._streams.run, call) if self._streams else call
+        return _Bound(running_on(result_device, on_a_stream), runs, copies)
 
     def _wait_for_device(self) -> None:
         if self._placement.dense.type == "cuda":

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from recexport.backends.base import Settings
-from recexport.backends.devices import CPU
+from recexport.backends.devices import CPU, devices_of
 from recexport.backends.registry import backend_named
 from recexport.ir.graph import Graph
 from recexport.ops.errors import ExportError
@@ -37,7 +37,7 @@ def _device(graph: Graph, settings: Settings, name: str) -> torch.device:
     if settings.device is not None:
         return torch.device(settings.device)
     usual = torch.device(backend_named(name).device_types[0])
-    return next((weight.device for weight in graph.weights.values() if weight.device != CPU), usual)
+    return next((device for device in devices_of(graph) if device != CPU), usual)
 
 
 def _require(device: torch.device, settings: Settings, name: str) -> None:
@@ -67,15 +67,21 @@ def _on_gpu(graph: Graph, tables: set[str], device: torch.device, backend: str) 
     )
 
 
-def place(graph: Graph, tables: set[str], settings: Settings) -> Placement:
-    """Place the two sides, or raise an `ExportError` that says what this machine lacks."""
+def device_for(graph: Graph, settings: Settings) -> torch.device:
+    """The CPU or a GPU by its number, or an `ExportError` that says what this machine lacks."""
     name = FALLBACK if settings.dense == "auto" else settings.dense
     device = _device(graph, settings, name)
     _require(device, settings, name)
     if device.type == "cpu":
-        return Placement(CPU, CPU, name)
-    device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
-    name = PREFERRED if settings.dense == "auto" else name
+        return CPU
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def place(graph: Graph, tables: set[str], settings: Settings) -> Placement:
+    device, name = device_for(graph, settings), settings.dense
+    if device == CPU:
+        return Placement(CPU, CPU, FALLBACK if name == "auto" else name)
+    name = PREFERRED if name == "auto" else name
     placement, backend = _on_gpu(graph, tables, device, name), backend_named(name)
     if not (missing := backend.missing_packages() or backend.unsupported(device)):
         return placement

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from recexport.backends.devices import aligned
+from recexport.backends.devices import aligned, current
 
 _BINDING_ALIGNMENT = 256
 
@@ -24,7 +24,7 @@ class Engine:
         self._finished = self._cuda.Event()
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        with self._lock, torch.cuda.device(self._device if self._device.type == "cuda" else -1):
+        with self._lock, current(self._device):
             stream = self._cuda.current_stream(self._device)
             self._finished.wait(stream)
             results = self._run(*[aligned(tensor, _BINDING_ALIGNMENT) for tensor in inputs])

@@ -18,6 +18,7 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from recexport.backends.devices import CPU, current
 from recexport.backends.tensorrt.operators import why_not_exact
 from recexport.backends.tensorrt.stubs import cuda_queries_stubbed
 from recexport.decomps.registry import Decompositions
@@ -38,15 +39,19 @@ def has_tensorrt() -> bool:
 
 
 def unsupported(device: torch.device) -> dict[str, str]:
-    """Why the installed flavour cannot run there, and the cure. The RTX one knows only some GPUs, and not the H100."""
+    """Why the installed flavour must not run there, and the cure. The RTX one knows only some GPUs, and no H100."""
     if installed_release("torch-tensorrt-rtx") is None:
         return {}
     import tensorrt_rtx
 
     major, minor = torch.cuda.get_device_capability(device)
-    if hasattr(tensorrt_rtx.ComputeCapability, f"SM{major}{minor}"):
+    if not hasattr(tensorrt_rtx.ComputeCapability, f"SM{major}{minor}"):
+        fault = "does not support"
+    elif major < 8:  # there it also crashes on bf16, and needs a plan that is built for Turing alone
+        fault = "gives zeros for an fp32 product on"
+    else:
         return {}
-    why = f"TensorRT-RTX does not support {torch.cuda.get_device_name(device)}, of capability {major}.{minor}"
+    why = f"TensorRT-RTX {fault} {torch.cuda.get_device_name(device)}, of capability {major}.{minor}"
     return {why: "uninstall torch-tensorrt-rtx, and install torch-tensorrt from NVIDIA's index"}
 
 
@@ -56,14 +61,10 @@ def missing_packages() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def opened(precision: str, device: torch.device | None = None) -> Iterator["Library"]:
+def opened(precision: str, device: torch.device = CPU) -> Iterator["Library"]:
     for what, how in missing_packages().items():
         raise ExportError(what, hint=how)
-    with _in_use, contextlib.ExitStack() as scope:
-        scope.enter_context(cuda_queries_stubbed())
-        scope.enter_context(_quiet())
-        if device is not None and device.type == "cuda":
-            scope.enter_context(torch.cuda.device(device))
+    with _in_use, cuda_queries_stubbed(), _quiet(), current(device):
         yield Library(precision)
 
 

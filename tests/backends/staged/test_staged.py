@@ -63,6 +63,31 @@ def test_the_rtx_flavour_is_not_used_on_a_gpu_that_it_does_not_know(machine):
         placed(dense="tensorrt")
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_the_rtx_flavour_is_not_used_on_turing_where_it_gives_zeros(precision, machine):
+    pytest.importorskip("tensorrt_rtx")
+    machine(capability=(7, 5))
+    placement = placed(device="cuda", precision=precision)
+    assert placement.backend == "inductor" and "gives zeros" in placement.notes[0]
+    with pytest.raises(recexport.ExportError, match=r"gives zeros .* of capability 7\.5"):
+        placed(dense="tensorrt", precision=precision)
+
+
+def test_nor_by_a_file_or_torch_compile_there(machine, monkeypatch, tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    model, example = torch.nn.Linear(4, 2), torch.randn(3, 4)
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setitem(BACKENDS, "tensorrt", f"{__name__}:InTorch")
+        elsewhere.setattr(staged, "place", lambda *_: Placement(CPU, CPU, "tensorrt"))
+        recexport.export(model, (example,)).compile(dense="tensorrt").save(tmp_path / "model.pt2")
+    machine(capability=(7, 5))
+    with pytest.raises(recexport.ExportError, match="gives zeros"):
+        recexport.load(tmp_path / "model.pt2")
+    torch.compiler.reset()
+    with pytest.raises(recexport.ExportError, match="gives zeros"), torch.no_grad():
+        torch.compile(model, backend="recexport", options={"dense": "tensorrt"})(example)
+
+
 def test_tables_that_are_on_the_gpu_already_need_no_room_there(machine):
     machine(free=0)
     graph = Graph(None, {"managed": mock.Mock(device=CUDA, nbytes=2**40)})
