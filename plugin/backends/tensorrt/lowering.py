@@ -1,6 +1,7 @@
 """From a dense stage to the subgraphs that become engines, and those that stay in torch. All of it runs on the CPU."""
 
 import operator
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ from recexport.backends.split.indices import indices_of, replace_index, size_alo
 from recexport.backends.split.sizes import symbols_of
 from recexport.backends.tensorrt.decompositions import corrected
 from recexport.backends.tensorrt.library import Library
+from recexport.backends.tensorrt.operators import why_not_exact
 from recexport.backends.tensorrt.promotion import promote_types
 from recexport.internals import general_sizes, is_from_data
 from recexport.ir.graph import Graph
@@ -19,6 +21,7 @@ from recexport.ir.nodes import is_number, weight_name
 from recexport.ir.partition import Assignment, Partition, Subgraph
 from recexport.ir.printing import operator_counts
 from recexport.ir.source import failures_explained
+from recexport.passes.convolutions import is_convolution
 from recexport.passes.narrow_matmuls import NARROW_TYPES, narrow_matmuls
 
 aten = torch.ops.aten
@@ -61,7 +64,7 @@ def _wrap_negative_indices(graph: Graph) -> None:
             replace_index(gather, dim, graph.call(gather, aten.where.self, negative, wrapped, index))
 
 
-def decomposed(library: Library, graph: Graph, precision: str) -> Graph:
+def decomposed(library: Library, graph: Graph, precision: str, tables: Container[str] = ()) -> Graph:
     """Lower a stage as far as is possible without the weights' values."""
     program = library.before_decomposing(on_device(graph, CPU).to_exported())
     with failures_explained("lowering for TensorRT", 'use dense="inductor"'), general_sizes():
@@ -69,7 +72,9 @@ def decomposed(library: Library, graph: Graph, precision: str) -> Graph:
     _wrap_negative_indices(graph)
     promote_types(graph)
     if precision in NARROW_TYPES:
-        narrow_matmuls(graph, NARROW_TYPES[precision])
+        # Only an engine's matrix products can be told to sum in fp32: neither its convolutions, nor torch's products.
+        spared = {*_reasons(graph, tables, why_not_exact), *filter(is_convolution, graph.nodes)}
+        narrow_matmuls(graph, NARROW_TYPES[precision], spared)
     return graph
 
 
@@ -90,9 +95,10 @@ def _with_constants(graph: Graph, weights: dict[str, Tensor], tables: set[str]) 
     return graph
 
 
-def _reasons(library: Library, graph: Graph) -> dict[fx.Node, str]:
+def _reasons(graph: Graph, names: Container[str], why_not: Callable[[fx.Node], str | None]) -> dict[fx.Node, str]:
+    """The calls that must run in torch, and why. `names` are those of the tables."""
     found: dict[fx.Node, str] = {}
-    tables = set(filter(weight_name, graph.placeholders))
+    tables = {node for node in graph.placeholders if weight_name(node) in names}
     for node in (node for node in graph.nodes if node.op == "call_function"):
         # A subgraph computes its own numbers, so one that TensorRT cannot compute keeps its users out too.
         inherited = (found[operand] for operand in node.all_input_nodes if operand in found and is_number(operand))
@@ -102,7 +108,7 @@ def _reasons(library: Library, graph: Graph) -> dict[fx.Node, str]:
                 tables.add(node)
         elif any(is_from_data(symbol) for each in (node, *node.all_input_nodes) for symbol in symbols_of(each)):
             found[node] = "its size is read from a tensor within this stage, and has no bound"
-        elif reason := next(inherited, None) or library.why_not(node):
+        elif reason := next(inherited, None) or why_not(node):
             found[node] = reason
     return found
 
@@ -111,7 +117,7 @@ def partitioned(library: Library, graph: Graph, weights: dict[str, Tensor], tabl
     """Finish lowering a graph from `decomposed` with these weights, and partition it."""
     graph = _with_constants(graph, weights, tables)
     graph.module = library.after_decomposing(graph.module)
-    reasons = _reasons(library, graph)
+    reasons = _reasons(graph, tables, library.why_not)
     assignments = {node: Assignment.DELEGATE for node in graph.nodes if is_matmul(node)}
     assignments |= {node: Assignment.FALLBACK for node in reasons if not is_number(node)}
     return LoweredStage(

@@ -44,7 +44,8 @@ def build_plans(graph: Graph, schema: Schema, settings: Settings) -> list[bytes]
     with opened(settings.precision) as library:
         for stage in filter(lambda stage: stage.is_delegated, cut.stages()):
             bounds = bounds_of(stage.graph, stage.inputs, cut.sizes, settings)
-            partition = partitioned(library, decomposed(library, stage.graph, settings.precision), {}, cut.tables)
+            lowered = decomposed(library, stage.graph, settings.precision, cut.tables)
+            partition = partitioned(library, lowered, {}, cut.tables)
             for line in partition.in_torch():
                 warnings.warn(f"the plans leave out part of the dense side: {line}", stacklevel=3)
             plans += [build_plan(library, subgraph.graph, bounds) for subgraph in partition.engines]

@@ -6,15 +6,26 @@ import torch
 from torch import Tensor
 
 from recexport.backends.base import Executable, Job, Settings, Stage
-from recexport.backends.devices import on_device, weights_on
+from recexport.backends.devices import on_device
 from recexport.backends.tensorrt.bounds import Unbounded, bounds_of, fits_an_engine
 from recexport.backends.tensorrt.engine import Engine
 from recexport.backends.tensorrt.library import Library, missing_packages, opened, unsupported
 from recexport.backends.tensorrt.lowering import decomposed, is_engine, partitioned
 from recexport.backends.tensorrt.plans import build_plan, fingerprint
+from recexport.internals import registered_decomposition
 from recexport.ir.graph import Graph
 from recexport.ir.partition import Run, Subgraph, chained
 from recexport.ir.printing import operator_counts
+from recexport.ir.recurrent import RECURRENT
+from recexport.passes.convolutions import convolutions_as_products
+
+
+def _without_cudnn(graph: Graph) -> Graph:
+    """A copy to run in torch, where cuDNN would compute convolutions and recurrent layers in TF32."""
+    convolutions_as_products(graph := graph.copy())
+    for node in graph.calls(*RECURRENT):
+        node.target = registered_decomposition(node.target)  # type: ignore[assignment, arg-type]
+    return graph
 
 
 class TensorRTStage(Executable):
@@ -52,7 +63,7 @@ class TensorRTStage(Executable):
         self._engines: dict[str, Engine] = {}
         self._report: list[str] = []
         with opened(self._precision, self._device) as library:
-            self._decomposed = decomposed(library, graph, self._precision)
+            self._decomposed = decomposed(library, graph, self._precision, self._tables)
 
     def _load(self, library: Library, subgraph: Subgraph, key: str) -> tuple[bytes, Engine]:
         if key in self._engines:
@@ -73,23 +84,23 @@ class TensorRTStage(Executable):
                     plans[key], engines[key] = self._load(library, subgraph, key)
                     runs.append(engines[key])
                 else:
-                    runs.append(on_device(subgraph.graph, self._device).bound())
+                    runs.append(self._in_torch(subgraph.graph))
         self._plans, self._engines = plans, engines
         calls = ([n.target for n in subgraph.graph.nodes if n.op == "call_function"] for subgraph in partition.engines)
         self._report = [f"Engine in {self._precision}: {operator_counts(each)}" for each in calls]
         self._report += partition.in_torch()
 
         bounds, run = self._bounds, chained(partition.graph, partition.subgraphs, runs)
-        in_torch = self._in_torch(weights) if self._may_be_empty else run
+        own = {name: weights[name] for name in self._graph.weights}
+        in_torch = self._in_torch(Graph(self._graph.module, own)) if self._may_be_empty else run
         return lambda *inputs: (run if fits_an_engine(bounds, inputs) else in_torch)(*inputs)
 
     @property
     def _may_be_empty(self) -> bool:
         return any(bound.least < 1 for bound in self._bounds)
 
-    def _in_torch(self, weights: dict[str, Tensor]) -> Run:
-        own = weights_on({name: weights[name] for name in self._graph.weights}, self._device)
-        return on_device(Graph(self._graph.module, own), self._device).bound()
+    def _in_torch(self, graph: Graph) -> Run:
+        return on_device(graph if self._precision == "tf32" else _without_cudnn(graph), self._device).bound()
 
     def records(self, weights: dict[str, Tensor]) -> dict[str, bytes]:
         return dict(self._plans)

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from batches import Requests, assert_same
 from cut_models import CUT_ONCE, exported, through
 from models import MODELS, Apply
+from natively import Function
 from networks import run_networks_on_the_cpu
 from paths import ROOT
 from torch import nn
@@ -25,6 +26,7 @@ from recexport.backends.tensorrt import decompositions, stage
 from recexport.backends.tensorrt.library import Library, opened
 from recexport.backends.tensorrt.lowering import decomposed, partitioned
 from recexport.backends.tensorrt.stubs import cuda_queries_stubbed
+from recexport.ir.matmuls import is_matmul
 
 pytestmark = [
     pytest.mark.exhaustive,
@@ -256,3 +258,29 @@ def test_the_sample_prints_the_cut_and_writes_a_plan(tmp_path):
     done = subprocess.run([sys.executable, sample], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "pooled_lookup" in done.stdout and "matmul" in done.stdout
     assert (tmp_path / "dlrm.plan").read_bytes()[1:4] == PLAN_MAGIC
+
+
+def test_fp16_leaves_alone_what_no_engine_would_sum_in_fp32(plans_on_the_cpu):
+    def forward(self, dense, kjt):
+        query = self.query(self.mix(self.sparse(kjt).values()[:, None])[:, 0])
+        return query @ self.sparse.embedding_bags["item_table"].weight.t()
+
+    model = Apply(forward, sparse=exported("tied")[1].sparse, mix=nn.Conv1d(1, 1, 3), query=nn.Linear(22, 8))
+    program = recexport.export(model, Requests().example())
+    graph = program.compile(dense="tensorrt", precision="fp16", max_batch=8)._executable._executables[1]._decomposed
+    types = [node.meta["val"].dtype for node in graph.nodes if is_matmul(node)]
+    assert types == [torch.float32, torch.float16, torch.float32]
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_what_runs_in_torch_keeps_clear_of_cudnn_and_its_tf32(kind, plans_on_the_cpu):
+    def forward(self, x):
+        return self.head(self.recurrent(x)[0])
+
+    layers = {"recurrent": kind(3, 5, batch_first=True), "head": nn.Linear(5, 1)}
+    model, x = Function(forward, **layers).eval(), torch.randn(6, 4, 3)
+    compiled = recexport.export(model, (x[:3],)).compile(dense="tensorrt", max_batch=8)
+    with torch.profiler.profile() as profile:
+        got = compiled(x)
+    torch.testing.assert_close(got, model(x))
+    assert not [event.name for event in profile.events() if event.name in ("aten::gru", "aten::lstm")]
