@@ -10,26 +10,46 @@ import weakref
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from recexport.backends.base import Executable
+from recexport.backends.devices import read_in_place
 from recexport.ir.graph import Graph
-from recexport.ir.lookups import Lookup
-from recexport.ir.nodes import is_call, weight_name
-from recexport.ops.lookup import LOOKUPS
 
 # Many times as fast as torch.equal, and a NaN equals itself.
 _memcmp = ctypes.PyDLL(None).memcmp
 _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
-
-
-def _is_only_storage(node: fx.Node, call: fx.Node) -> bool:
-    lookup = Lookup.of(call)
-    return node not in (*lookup.batch, lookup.weights)
+_JOINED_BYTES = 1 << 25  # of weights that are compared as one tensor, which bounds the memory that this takes
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(-1).view(torch.uint8)
+    if tensor.dtype == torch.uint8 and tensor.stride() == (1,):
+        return tensor
+    return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return _bytes_of(tensors[0]) if len(tensors) == 1 else torch.cat([_bytes_of(tensor) for tensor in tensors])
+
+
+class _Comparison:
+    """Of weights that `memcmp` cannot read with their snapshots: in a few launches, and with one wait for all."""
+
+    def __init__(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        groups: list[list[tuple[Tensor, Tensor]]] = []
+        room: dict[torch.device, int] = {}
+        for weight, snapshot in sorted(pairs, key=lambda pair: str(pair[0].device)):
+            if weight.nbytes > room.get(weight.device, -1):
+                groups.append([])
+                room[weight.device] = _JOINED_BYTES
+            room[weight.device] -= weight.nbytes
+            # A view of the bytes follows later writes, and a strided weight has none.
+            groups[-1].append((_bytes_of(weight) if weight.is_contiguous() else weight, snapshot))
+        self._groups = [([weight for weight, _ in own], _joined([old for _, old in own])) for own in groups]
+
+    def holds(self) -> bool:
+        flags = [(_joined(weights) != old).any() for weights, old in self._groups]
+        return not flags or not torch.stack([flag.to(flags[-1].device) for flag in flags]).any()
 
 
 class Binding:
@@ -49,18 +69,17 @@ class Binding:
             with executable.writing(self.run) as on_another_device:
                 snapshots |= {name: weights[name].clone() for name in on_another_device.keys() - snapshots.keys()}
         self._on_host: list[tuple[int, int, int]] = []
-        self._others: list[tuple[Tensor, Tensor]] = []
+        self._snapshots, others = [], []  # `_on_host` holds only addresses
         for name, snapshot in snapshots.items():
             if (weight := weights[name]).is_cpu and weight.is_contiguous():
                 self._on_host.append((weight.data_ptr(), snapshot.data_ptr(), weight.nbytes))
+                self._snapshots.append(snapshot)
             else:
-                self._others.append((weight, snapshot))
-        self._snapshots = snapshots  # `_on_host` holds only their addresses
+                others.append((weight, snapshot))
+        self._others = _Comparison(others)
 
     def is_current(self) -> bool:
-        return not any(_memcmp(*memory) for memory in self._on_host) and all(
-            torch.equal(_bytes_of(weight), _bytes_of(snapshot)) for weight, snapshot in self._others
-        )
+        return not any(_memcmp(*memory) for memory in self._on_host) and self._others.holds()
 
 
 class _Cached(NamedTuple):
@@ -76,12 +95,7 @@ class WeightTracker:
         """`places` says where among a call's arguments each weight is. The others are constants."""
         self._constants = {name: weight for name, weight in graph.weights.items() if name not in places}
         self._graph, self._executable, self._places = dataclasses.replace(graph, weights={}), executable, places
-        self._tables = {
-            name
-            for node in graph.placeholders
-            if (name := weight_name(node)) is not None
-            and all(is_call(user, *LOOKUPS) and _is_only_storage(node, user) for user in node.users)
-        }
+        self._tables = read_in_place(graph)
         self._bindings: dict[tuple[int, ...], _Cached] = {}
 
     def binding(self, arguments: list[Any]) -> Binding:
