@@ -11,9 +11,20 @@ from recexport.backends.base import Settings
 from recexport.batch.tree import Leaf
 from recexport.capture.eager import as_reference, modules_of, nests
 from recexport.capture.example import Example
-from recexport.verification.comparison import TOLERANCES, Mismatch, Output, first_line, flattened, paired, usual_scales
+from recexport.verification.comparison import (
+    TOLERANCES,
+    Mismatch,
+    Output,
+    coarsest,
+    first_line,
+    flattened,
+    paired,
+    precision_on_a_gpu,
+    usual_scales,
+)
 from recexport.verification.synthetic import Generator, Impossible
 
+_CUDNN = (torch.nn.modules.conv._ConvNd, torch.nn.RNNBase)
 _ENCODER_NOTE = (
     "nn.TransformerEncoder ran as in training, which the program follows: under no_grad, eager gives zeros at padded "
     "positions."
@@ -173,4 +184,9 @@ def verify(
             except Impossible as why:
                 trial.record(Batch(recipe.name, "skipped", reason=str(why)))
     notes = [*_notes(generator), *[_ENCODER_NOTE] * any(map(nests, modules_of(model)))]
-    return Report(trial.batches, trial.judge(tolerance, settings.precision), notes)
+    precision = settings.precision
+    if any(tensor.is_cuda for tensor in example.tensors):
+        precision = coarsest(precision, precision_on_a_gpu(any(isinstance(m, _CUDNN) for m in modules_of(model))))
+    elif torch.device(settings.device or "cpu").type == "cuda":
+        precision = coarsest(precision, precision_on_a_gpu())
+    return Report(trial.batches, trial.judge(tolerance, precision), notes)

@@ -5,7 +5,7 @@ import re
 import torch
 from torch import Tensor, fx
 
-from recexport.backends.devices import CPU, on_device
+from recexport.backends.devices import on_host
 from recexport.backends.split.indices import index_range, indices_of
 from recexport.batch.schema import Schema, jagged_inputs
 from recexport.ir.graph import ASSERTIONS, Graph
@@ -62,9 +62,9 @@ def blame(graph: Graph, schema: Schema, flat: list[Tensor], error: Exception) ->
     flat, replay = [tensor.cpu() for tensor in flat], None
     is_on_a_gpu = not all(value(node).is_cpu for node in graph.placeholders if is_tensor(node))
     try:
-        if is_on_a_gpu or not any(graph.lookups()):  # most bad batches then need no copy of the tables
+        if is_on_a_gpu or not any(graph.lookups()):  # most bad batches then need no copy of the weights
             _check_against_schema(schema, flat)
-        graph = on_device(graph, CPU) if is_on_a_gpu else graph
+        graph = on_host(graph) if is_on_a_gpu else graph
         replay = _Replay(graph.module)
         with torch.no_grad():
             replay.run(*graph.held(), *flat)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from recexport.backends.base import Settings
+from recexport.backends.devices import CPU, devices_of, on_device
 from recexport.batch.schema import Schema
 from recexport.files import archive
 from recexport.files.atomic import PathLike
@@ -85,7 +86,10 @@ class Program(Runnable):
 
         named = None if device is None else str(torch.device(device))
         settings = Settings(named, dense, precision, max_batch, max_length, self._is_portable, validate)
-        build = functools.partial(CompiledProgram, graph := self._shared_graph(), self._schema)
+        graph = self._shared_graph()
+        if named == str(CPU) and set(devices_of(graph)) - {CPU}:
+            graph = on_device(graph, CPU)
+        build = functools.partial(CompiledProgram, graph, self._schema)
         check = self._check("compile()", graph, build, lambda built: built._run_flat)
         compiled = check.result(settings)
         compiled._notes = [*self._notes, *check.notes]

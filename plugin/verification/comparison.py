@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,17 @@ TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2, "int8": 1e
 NARROW = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 # Numbers from here up are taken for a mask's fill, which says nothing about the scale of the scores beside it.
 _FILL = 1e4
+
+
+def coarsest(*precisions: str) -> str:
+    return max(("fp32", *precisions), key=TOLERANCES.__getitem__)
+
+
+def precision_on_a_gpu(with_cudnn: bool = False) -> str:
+    """What torch's flags now make of fp32 there. cuDNN, for convolutions and recurrent layers, has TF32 by default."""
+    cudnn: Any = torch.backends.cudnn
+    libraries = [torch.backends.cuda.matmul, *([cudnn.conv, cudnn.rnn] if with_cudnn else [])]
+    return "tf32" if any(library.fp32_precision == "tf32" for library in libraries) else "fp32"
 
 
 class Mismatch(Exception):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from recexport.backends.devices import devices_of
 from recexport.batch.schema import Schema
 from recexport.batch.tree import Leaf, Path, Tree
 from recexport.ir.constants import is_random
@@ -14,8 +15,18 @@ from recexport.ir.graph import Graph
 from recexport.ir.lookups import Lookup
 from recexport.ir.matmuls import is_matmul
 from recexport.ir.nodes import argument, arguments, is_call, is_tensor, is_view, operand, value, weight_name
+from recexport.ir.recurrent import RECURRENT
 from recexport.ops.errors import InputError
-from recexport.verification.comparison import NARROW, TOLERANCES, Mismatch, Output, paired
+from recexport.passes.convolutions import is_convolution
+from recexport.verification.comparison import (
+    NARROW,
+    TOLERANCES,
+    Mismatch,
+    Output,
+    coarsest,
+    paired,
+    precision_on_a_gpu,
+)
 
 aten = torch.ops.aten
 _ORDERING = (aten.topk.default, aten.sort.default, aten.sort.stable, aten.argsort.default, aten.argsort.stable)
@@ -56,7 +67,9 @@ def _narrowest(graph: Graph) -> str:
     values = (value(node) for node in graph.nodes)
     found = {NARROW.get(each.dtype, "fp32") for each in values if isinstance(each, Tensor)}
     found |= {table.format for node in graph.lookups() for table in Lookup.of(node).layout.tables}
-    return max(found & {"fp16", "bf16"} | {"fp32"}, key=TOLERANCES.__getitem__)
+    if any(device.type == "cuda" for device in devices_of(graph)):
+        found.add(precision_on_a_gpu(any(is_convolution(node) or is_call(node, *RECURRENT) for node in graph.nodes)))
+    return coarsest(*found & {"tf32", "fp16", "bf16"})
 
 
 class _Disturbed(fx.Interpreter):
@@ -132,7 +145,7 @@ class Reference:
             got, want = ([leaf for leaf in own if leaf.path not in self._drawn] for own in (got, want))
         outputs = [output for output in paired(got, want) if output.difference(output.tolerance(precision))]
         if outputs:
-            precision = max(precision, self.precision, key=TOLERANCES.__getitem__)
+            precision = coarsest(precision, self.precision)
         excess = {each.name: (each, each.excess(each.tolerance(precision), _LEAST_SCALE)) for each in outputs}
         disturbances = self._disturbances(inputs, precision)
         while excess := {name: (each, over) for name, (each, over) in excess.items() if (over > 0).any()}:

@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import dataclasses
+import functools
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,18 +13,20 @@ import torch
 from torch import Tensor
 
 from recexport.backends.base import Settings
+from recexport.backends.devices import CPU, devices_of, on_host, read_in_place
 from recexport.internals import is_fake
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import is_tensor, value
+from recexport.ir.nodes import value
 from recexport.ir.partition import Run
 from recexport.ops.errors import ExportError, InputError, SelfCheckWarning
 from recexport.passes.runner import Passes, watching
-from recexport.verification.comparison import Mismatch, first_line
+from recexport.verification.comparison import Mismatch, coarsest, first_line, precision_on_a_gpu
 from recexport.verification.reference import Reference
 from recexport.verification.trials import Allowance, edge_batches, example_batches
 
 Built = TypeVar("Built")
 _REPORT = "This is a fault in recexport: please report it"
+_MOST_BYTES_FETCHED = 1 << 30  # from a GPU, to try made-up batches on the CPU first
 
 
 class _Difference(NamedTuple):
@@ -49,6 +52,12 @@ def without_side_effects() -> Iterator[None]:
 def has_values(graph: Graph, example: Sequence[Tensor]) -> bool:
     """Whether there is anything to compare. A model may be exported on fake tensors, for a GPU that is absent."""
     return not any(is_fake(tensor) or tensor.is_meta for tensor in (*graph.weights.values(), *example))
+
+
+def _bytes_to_fetch(graph: Graph) -> int:
+    """Of the weights that `on_host` copies."""
+    tables = read_in_place(graph)
+    return sum(weight.nbytes for name, weight in graph.weights.items() if name not in tables)
 
 
 class SelfCheck(Generic[Built]):
@@ -79,8 +88,13 @@ class SelfCheck(Generic[Built]):
     def _new_trials(self, settings: Settings, allowance: Allowance) -> Iterator[_Trial]:
         """The batches that the graph accepts, with its results."""
 
-        def tried(name: str, inputs: Sequence[Tensor]) -> _Trial | None:
+        graph = self._reference.graph
+
+        def tried(name: str, inputs: Sequence[Tensor], first: Run | None = None) -> _Trial | None:
             try:
+                if first:
+                    first(*(tensor.cpu() for tensor in inputs))
+                inputs = [tensor.to(value(node).device) for tensor, node in zip(inputs, graph.inputs)]
                 self._trials.append(_Trial(name, inputs, self._reference(inputs)))
             except Exception:
                 return None
@@ -88,20 +102,25 @@ class SelfCheck(Generic[Built]):
 
         self._trials = []
         yield from example_batches(self._reference.schema, self._example or (), tried, allowance)
-        # On a GPU, a made-up batch that fails one of torch's assertions would end the process's use of it.
-        if all(value(node).is_cpu for node in self._reference.graph.placeholders if is_tensor(node)):
-            yield from edge_batches(self._reference.schema, self._example, settings, tried, allowance)
+        # A made-up batch that failed one of torch's assertions on a GPU would end the process's use of that.
+        on_a_gpu = any(device != CPU for device in devices_of(graph))
+        if not on_a_gpu or _bytes_to_fetch(graph) <= _MOST_BYTES_FETCHED:
+            safely = functools.partial(tried, first=on_host(graph).bound() if on_a_gpu else None)
+            yield from edge_batches(self._reference.schema, self._example, settings, safely, allowance)
 
     def _difference_on(self, trial: _Trial, run: Run, settings: Settings) -> _Difference | None:
         reference = self._reference
         try:
-            got, want = reference.leaves(run(*trial.inputs)), reference.leaves(trial.want)
+            results = run(*trial.inputs)
+            got, want = reference.leaves(results), reference.leaves(trial.want)
         except Exception as error:
             if isinstance(error, InputError) and (settings.max_batch or settings.max_length):
                 return None
             return _Difference(f"on {trial.name}, it raises {first_line(error)}", is_error=True)
+        on_a_gpu = any(isinstance(result, Tensor) and result.is_cuda for result in results)
+        precision = coarsest(settings.precision, precision_on_a_gpu()) if on_a_gpu else settings.precision
         try:
-            how = reference.difference(trial.inputs, got, want, settings.precision)
+            how = reference.difference(trial.inputs, got, want, precision)
         except Mismatch as mismatch:
             how = str(mismatch)
         return _Difference(f"on {trial.name}, {how}", is_error=False) if how else None
