@@ -62,6 +62,13 @@ def users_frame(frames: Sequence[FrameType]) -> FrameType | None:
     return next(iter(own or theirs), None)
 
 
+def _self_of(frame: FrameType) -> object:
+    """Python 3.12 writes a watched frame's `f_locals` back by name, which would mix up two variables that share one."""
+    code = frame.f_code
+    is_shadowed = not set(code.co_freevars).isdisjoint((*code.co_varnames, *code.co_cellvars))  # by a comprehension
+    return None if is_shadowed else frame.f_locals.get("self")
+
+
 def locate(frames: Iterable[tuple[FrameType, int]], paths: dict[nn.Module, str]) -> str | None:
     """The innermost of `frames`, given from the outside in, that is the user's, with its module."""
     inside = list(frames)
@@ -69,7 +76,7 @@ def locate(frames: Iterable[tuple[FrameType, int]], paths: dict[nn.Module, str])
     inside = inside[roots[-1] + 1 :] if roots else []
     theirs = [index for index, (frame, _) in enumerate(inside) if not is_machinery(frame.f_code.co_filename)]
     own = [index for index in theirs if not is_library(inside[index][0].f_code.co_filename)]
-    selves = [frame.f_locals.get("self") for frame, _ in inside]
+    selves = [_self_of(frame) for frame, _ in inside]
     modules = [found for found in selves[: (own or theirs or [len(inside)])[-1] + 1] if isinstance(found, nn.Module)]
     module = module_place(modules[-1], paths.get(modules[-1])) if modules else None
     if not theirs:

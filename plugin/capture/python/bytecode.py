@@ -23,6 +23,7 @@ _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _HOOK_STACK = 4  # more slots than a call of a hook takes
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
+_OF_HOOKS = ("LOAD_CONST", "IMPORT_NAME", "LOAD_ATTR", "LOAD_GLOBAL")  # whose arguments the assembler must number
 
 
 class Hook(NamedTuple):
@@ -99,10 +100,29 @@ def is_called(instructions: Instructions, index: int) -> bool:
     return False
 
 
-def statements(instructions: Iterable[Instruction]) -> Iterator[Instructions]:
-    """Runs of instructions, each up to the next that stores, jumps or drops a value."""
-    statement = []
+def _outside_comprehensions(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
+    """Since Python 3.12 a comprehension is a loop inside its statement, which saves its variables and restores them."""
+    saved, loop_end = 0, -1
     for each in instructions:
+        stores = each.opname.count("STORE_FAST")
+        if each.offset <= loop_end:
+            continue
+        if each.opname == "LOAD_FAST_AND_CLEAR":
+            saved += 1
+        elif saved and each.opname == "FOR_ITER":
+            loop_end = each.argval + 2 * (sys.version_info >= (3, 13))  # where a POP_TOP follows END_FOR
+        elif 0 < stores <= saved:
+            saved -= stores
+        else:
+            saved = 0 if stores else saved
+            yield each
+
+
+def statements(code: CodeType, start: int = 0) -> Iterator[Instructions]:
+    """Runs of instructions from the offset `start`, each up to the next that stores, jumps or drops a value."""
+    statement = []
+    rest = (each for each in instructions_of(code) if each.offset >= start and each.opname != "NOP")
+    for each in _outside_comprehensions(rest):
         statement.append(each)
         if each.opcode in _JUMPS or each.opname.startswith(("POP_TOP", "STORE", "RETURN", "RAISE", "RERAISE")):
             yield statement
@@ -111,11 +131,15 @@ def statements(instructions: Iterable[Instruction]) -> Iterator[Instructions]:
 
 
 def statement_at(frame: FrameType) -> Instructions:
-    return next(each for each in statements(instructions_of(frame.f_code)) if each[-1].offset >= frame.f_lasti)
+    return next(each for each in statements(frame.f_code) if each[-1].offset >= frame.f_lasti)
 
 
 def is_conditional_jump(instruction: Instruction) -> bool:
-    return instruction.opname.startswith("POP_JUMP") and instruction.argval > instruction.offset
+    return instruction.opname.startswith("POP_JUMP")
+
+
+def is_plain_jump(instruction: Instruction) -> bool:
+    return instruction.opname in ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE")
 
 
 def required_truth(frame: FrameType) -> bool | None:
@@ -124,12 +148,12 @@ def required_truth(frame: FrameType) -> bool | None:
     ahead = [
         each for each in instructions if each.offset >= frame.f_lasti and each.opname not in ("PRECALL", "TO_BOOL")
     ]
-    jump = next((each for each in ahead[:2] if each.opname.startswith("POP_JUMP")), None)
+    jump = next((each for each in ahead[:2] if is_conditional_jump(each)), None)
     if jump is None or any(each.opname == "POP_EXCEPT" for each in instructions):
         return None
 
     def raises(offset: int) -> bool:
-        rest = (each for each in instructions if each.offset >= offset)
+        rest = (statement[-1] for statement in statements(frame.f_code, offset))
         ends = (each for each in rest if each.opcode in _JUMPS or each.opname.startswith(("RETURN", "RAISE")))
         return next(ends).opname == "RAISE_VARARGS"
 
@@ -169,8 +193,13 @@ def _assembled(code: CodeType, hooks: list[Hook]) -> CodeType:
         assembler.update_offsets(instructions)
         return added
 
-    # The assembler's own analysis of the stack fails on generators, and its EXTENDED_ARGs are left without offsets.
+    def fix_vars(instructions: list[Instruction], *args: Any, **kwargs: Any) -> None:
+        assembler.fix_vars([each for each in instructions if each.opname in _OF_HOOKS], *args, **kwargs)
+
+    # The assembler's own analysis of the stack fails on generators, its EXTENDED_ARGs are left without offsets, and it
+    # takes a comprehension's variable for a closure's of the same name.
     corrections = {
+        "fix_vars": fix_vars,
         "stacksize_analysis": lambda _: code.co_stacksize + _HOOK_STACK,
         "fix_extended_args": fix_extended_args,
     }

@@ -23,9 +23,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from recexport.capture.python.bytecode import (
     Instructions,
-    instructions_of,
     is_attribute,
     is_conditional_jump,
+    is_plain_jump,
     statement_at,
     statements,
 )
@@ -106,6 +106,23 @@ def _logs(statement: Instructions) -> bool:
     )
 
 
+def _after_logging(code: CodeType, offset: int) -> object:
+    """Where `code` goes on from `offset` once it has logged. Python gives each way its own copy of a short `return`."""
+    passed = set()
+    while offset not in passed:
+        passed.add(offset)
+        first, *_ = statement = next(statements(code, offset))
+        if _logs(statement):
+            offset = statement[-1].offset + 1
+        elif is_plain_jump(first):
+            offset = first.argval
+        elif statement[-1].opname.startswith("RETURN"):
+            return [(each.opcode, each.arg) for each in statement]
+        else:
+            return first.offset
+    return offset
+
+
 def _is_logging(frame: FrameType) -> bool:
     """Whether `frame` works for a logger, calls one and drops the result, or decides only whether to do so."""
     frame, owner = acting_for(frame)
@@ -114,10 +131,7 @@ def _is_logging(frame: FrameType) -> bool:
     statement = statement_at(frame)
     if not is_conditional_jump(jump := statement[-1]):
         return _logs(statement)
-    skipped = list(
-        statements(each for each in instructions_of(frame.f_code) if jump.offset < each.offset < jump.argval)
-    )
-    return bool(skipped) and all(map(_logs, skipped))
+    return _after_logging(frame.f_code, jump.offset + 1) == _after_logging(frame.f_code, jump.argval)
 
 
 class Reading:

@@ -29,7 +29,33 @@ def shuffled(x):
     return x[:, order]
 
 
+def skips_a_step(x):
+    for step in range(2):
+        if time.time() < step:
+            logging.warning("early")
+            continue
+        x = x + 1
+    return x
+
+
+def returns_early(x, other):
+    if time.time() < 0:
+        logging.warning("early")
+        return x
+    return other
+
+
+def logs_after_a_comprehension(x):
+    hours = [int(time.time()) // 3600 for _ in range(2)]
+    logging.warning("read")
+    return x * hours[0]
+
+
 CLOCKS = {
+    "a step of a loop": lambda self, x: skips_a_step(x),
+    "which return": lambda self, x: returns_early(x, -x),
+    "in a comprehension": lambda self, x: logs_after_a_comprehension(x),
+    "a filter": lambda self, x: x * len([step for step in range(2) if time.time() > step]),
     "an operand": lambda self, x: time.time() - x,
     "renamed": lambda self, x: x * seconds(),
     "the hour": lambda self, x: x + int(time.time()) // 3600,
@@ -85,12 +111,26 @@ def times_itself(self, x):
     return x
 
 
+def logs_if_slow(self, x):
+    start = time.time()
+    for _ in range(2):
+        x = x.sin()
+        if time.time() - start > 60:
+            logging.warning("slow at %s", {name: x.dim() for name in "ab"})
+    print(f"{time.time() - start:.1f} s for {[x.dim() for _ in range(2)]}")
+    if time.time() - start > 60:
+        logging.warning("slow")
+    else:
+        logging.debug("fast")
+    return x + 1
+
+
 def seeds_its_generators(self, x):
-    np.random.seed(3)
+    np.random.seed([3 * word for word in range(2)])
     return x * random.Random(1).random() + np.random.default_rng(2).normal() + np.random.rand()
 
 
-@pytest.mark.parametrize("function", [times_itself, seeds_its_generators])
+@pytest.mark.parametrize("function", [times_itself, logs_if_slow, seeds_its_generators])
 def test_a_reading_that_changes_no_result_exports(function):
     model, x = Forward(function, seconds=0.0), randn(5, 3)
     program = recexport.export(model, (randn(2, 3),))

@@ -80,6 +80,23 @@ def test_code_that_no_name_leads_to_has_eagers_answers_too():
         assert_same(program(x), model(x))
 
 
+def shadowing(part):
+    def branches(self, x):
+        return sum([(part if part.size(0) > 1 else -part) * abs(-1) * part for part in (x + 1, x + 2)]) * part
+
+    def tests_a_type(self, x):
+        return sum([(lambda: part)() * (type(part.size(0)) is int) for part in (x + 1, x + 2)]) * part
+
+    return branches, tests_a_type
+
+
+@pytest.mark.parametrize("function", shadowing(3.0))
+def test_a_comprehensions_variable_is_not_the_closures_of_that_name(function):
+    program = recexport.export(model := Forward(function), (randn(2, 3),))
+    for x in (randn(1, 3), randn(4, 3)):
+        assert_same(program(x), model(x))
+
+
 def test_an_attribute_that_only_a_plain_number_has_is_refused():
     model = Forward(lambda self, x: x * 2 if hasattr(x.size(0), "denominator") else x)
     with pytest.raises(recexport.ExportError, match=f"(?s)for its `denominator`.*{__file__}"):
@@ -131,7 +148,7 @@ CHECKING = """
 def forward(self, x, y):
     assert x.min() > -9 and not x.isnan().any(), "an input is too small"
     if x[x[:, 0] > 0].shape != y[y[:, 0] > 0].shape or x.max() > 9:
-        raise ValueError("the inputs disagree")
+        raise ValueError(f"the inputs disagree: {[each.dim() for each in (x, y)]}")
     return x + y
 """
 
