@@ -31,6 +31,7 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from recexport.backports import backports
 from recexport.ops import shortcuts
 
 _UNBOUNDED = sys.maxsize - 1
@@ -43,6 +44,7 @@ def general_sizes() -> Iterator[None]:
         shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         mock.patch.object(symbolic_shapes, "_constrain_range_for_size", _constrain_within_int64),
         _cond_without_stride_guards(),
+        backports(),
     ):
         yield
 
@@ -187,6 +189,15 @@ def on_unknown_claim(
 def check_on_each_call(tensor: Tensor, condition: sympy.Basic) -> None:
     """`torch._check` of an expression, in the trace of fake `tensor`."""
     tensor.fake_mode.shape_env.guard_or_defer_runtime_assert(condition, str(condition))  # type: ignore[attr-defined]
+
+
+def is_never_asserted(condition: sympy.Basic) -> bool:
+    """Whether torch would assume this check on data, and leave it out of the graph.
+
+    It writes no conversion between floats and integers, and takes a float's bound for a range, which only integers get.
+    """
+    is_bound = isinstance(condition, sympy.Le | sympy.Ge) and any(not own.is_integer for own in condition.free_symbols)
+    return is_from_data(condition) and (is_bound or symbolic_shapes._has_uninterpretable_sympy_function(condition))
 
 
 def at_general_sizes(tensor: Tensor, claim: sympy.Basic) -> bool | None:

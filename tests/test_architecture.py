@@ -17,7 +17,7 @@ PACKAGES = {"ops": "recexport.ops", "decomps": "recexport.decomps", "plugin": "r
 LAYERS = [
     {"ops"},
     {"decomps"},
-    {"internals"},
+    {"internals", "backports"},
     {"batch"},
     {"ir"},
     {"passes", "files"},
@@ -38,7 +38,7 @@ ENTRIES = {
     ("recexport.backends.choice", "staged"),
     *(("recexport.runtime.program", route) for route in ("onnx", "torchscript", "tensorrt")),
 }
-FRONT_DOOR = {"__init__", "__main__", "exporting", "testing", "training", "verifying", "internals"}
+FRONT_DOOR = {"__init__", "__main__", "exporting", "testing", "training", "verifying", "internals", "backports"}
 
 
 def _modules():

@@ -1,0 +1,97 @@
+"""What torch 2.13 mended in tracing, for an older torch. Its private parts are used here."""
+
+import contextlib
+import functools
+import importlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses import fake_impls
+from torch.fx.experimental.symbolic_shapes import (
+    ShapeEnv,
+    cast_symbool_to_symint_guardless,
+    free_unbacked_symbols,
+    guard_or_false,
+    statically_known_true,
+)
+from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+_SLICE = torch.ops.aten.slice.Tensor
+_stock_defer_assert = ShapeEnv.guard_or_defer_runtime_assert
+_INSERTING_ASSERTS = ("_export.utils", "export.exported_program", "_higher_order_ops.utils", "_dynamo.output_graph")
+
+
+@contextlib.contextmanager
+def backports() -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        if torch.__version__ < "2.13":
+            fakes = fake_impls.op_implementations_dict
+            undo.callback(fakes.__setitem__, _SLICE, fakes[_SLICE])
+            fakes[_SLICE] = _slice
+            for name, method in (("expr_cond_pair", lambda *pair: pair), ("piecewise", _piecewise)):
+                undo.enter_context(mock.patch.object(PythonReferenceAnalysis, name, staticmethod(method), create=True))
+            undo.enter_context(mock.patch.object(ShapeEnv, "guard_or_defer_runtime_assert", _defer_assert))
+            for name in _INSERTING_ASSERTS:
+                module = importlib.import_module(f"torch.{name}")
+                undo.enter_context(mock.patch.object(module, "insert_deferred_runtime_asserts", _insert_asserts))
+        yield
+
+
+def _position(size: Any, bound: Any) -> Any:
+    """A slice's bound as a position in [0, size]. None if its sign is unknown."""
+    if (position := fake_impls._compute_slice_index(size, bound)) is not None:
+        return position
+    if guard_or_false(bound >= 0):
+        return torch.sym_min(bound, size)
+    return torch.sym_max(bound + size, 0) if guard_or_false(bound < 0) else None
+
+
+def _slice(
+    mode: Any, operator: Any, tensor: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Tensor:
+    """The fake of a slice. torch's takes the length of one that may be cut short, as `x[:, -1:]`, to come from data."""
+    stock = functools.partial(fake_impls.slice_forward, mode, operator, tensor, dim, start, end, step)
+    if not -tensor.dim() <= dim < tensor.dim() or step <= 0 or tensor.is_quantized:
+        return stock()
+    sizes, strides = list(tensor.shape), list(tensor.stride())
+    first = 0 if start is None else _position(sizes[dim], start)
+    last = sizes[dim] if end is None or statically_known_true(end == sys.maxsize) else _position(sizes[dim], end)
+    if first is None or last is None:
+        return stock()
+    if guard_or_false(last >= first):
+        sizes[dim] = (last - first + step - 1) // step
+    else:
+        sizes[dim] = 0 if guard_or_false(first >= last) else (torch.sym_max(last - first, 0) + step - 1) // step
+    offset = tensor.storage_offset() + first * strides[dim]
+    strides[dim] *= step
+    return tensor.as_strided(sizes, strides, offset)
+
+
+def _defer_assert(shapes: ShapeEnv, *args: Any, **kwargs: Any) -> bool:
+    """torch files a check on a float from the data with those on the inputs' sizes, whose solver then fails."""
+    holds, deferred = _stock_defer_assert(shapes, *args, **kwargs), shapes.deferred_runtime_asserts
+    if deferred.get(None) and (symbols := free_unbacked_symbols(deferred[None][-1].expr)):
+        deferred.setdefault(max(symbols, key=str), []).append(deferred[None].pop())
+    return holds
+
+
+def _piecewise(*cases: tuple[Any, Any]) -> Any:
+    """The value of the first case whose condition holds, as the last one's always does."""
+    (chosen, condition), *rest = cases
+    return torch.sym_ite(condition, chosen, _piecewise(*rest)) if rest else chosen
+
+
+def _insert_asserts(module: fx.GraphModule, *args: Any, **kwargs: Any) -> None:
+    """torch reads a bool from the data with a function that no later trace can follow, and no file can hold."""
+    insert_deferred_runtime_asserts(module, *args, **kwargs)
+    for node in module.graph.find_nodes(op="call_function", target=cast_symbool_to_symint_guardless):
+        with module.graph.inserting_before(node):
+            choice = module.graph.call_function(torch.sym_ite, (*node.args, 1, 0))
+        choice.meta = node.meta
+        node.replace_all_uses_with(choice)
+        module.graph.erase_node(node)
