@@ -146,6 +146,12 @@ def required_answer(claim: sympy.Basic, function: str | None) -> bool | None:
     return answers.pop() if len(answers) == 1 else None
 
 
+def is_checked_by_the_model() -> bool:
+    """Whether its own code is calling `torch._check`."""
+    asker, method = _question(None)
+    return method == "_check" and asker is not None and not is_machinery(asker.f_code.co_filename)
+
+
 def is_asked_by_an_operator(function: str | None) -> bool:
     asker, _ = _question(function)
     if function is not None:
