@@ -12,7 +12,7 @@ STAMP := $(VENV)/.recexport-$(STACK)-$(firstword $(shell pwd | cksum))
 
 LIBRARY := ops/native/librecexport.so
 
-.PHONY: setup demo triton serve test test-long test-core test-gpu test-arm sanitize fuzz lint bench bench-libraries
+.PHONY: setup demo triton serve test test-long test-core test-smoke gpu-kit gpu-rehearsal test-gpu test-arm sanitize fuzz lint bench bench-libraries
 
 setup: $(STAMP) $(LIBRARY)
 
@@ -51,9 +51,33 @@ test-long: setup triton
 test-core: setup
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not (slow or one_stack or kernels)"
 
+KIT := build/gpu-kit
+KIT_PARTS := kernels routes models sanitizer race
+KIT_WHEELS := --only-binary=:all: --python-version 3.12 --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64
+# Runs each part with the Python $(1) and the options $(2), and fails at the end if any did.
+each_part = failed=; for part in $(KIT_PARTS); do $(1) $(KIT)/run.py $$part $(2) || failed="$$failed $$part"; done; \
+	test -z "$$failed" || { echo "Did not pass:$$failed"; exit 1; }
+
+gpu-kit: setup
+	rm -rf $(KIT) build/lib.* && mkdir -p $(KIT)/checks
+	$(BIN)/python -m pip download --quiet --no-deps $(KIT_WHEELS) -d $(KIT)/wheels -r packaging/gpu/requirements.txt
+	$(BIN)/python -m pip wheel --quiet --no-deps --no-build-isolation -w $(KIT)/wheels .
+	tar -c --exclude __pycache__ --exclude formats tests benchmarks pyproject.toml | tar -x -C $(KIT)/checks
+	cp packaging/gpu/run.py $(KIT)
+	@size=$$(du -sm --apparent-size $(KIT) | cut -f1); echo "$(KIT) takes $$size MiB"; test $$size -lt 60
+
+# Needs python3.12, the CUDA toolkit's headers, and a Linux that lets unshare take the network away.
+gpu-rehearsal: KIT_PARTS += described
+gpu-rehearsal: gpu-kit .venv-rehearsal/.torch
+	$(call each_part,unshare --map-root-user --net .venv-rehearsal/bin/python,--device cpu --minutes 30 --out build/rehearsal)
+
+.venv-rehearsal/.torch:
+	python3.12 -m venv .venv-rehearsal
+	.venv-rehearsal/bin/python -m pip install torch==2.11.0 && touch $@
+
 # In an environment of its own, with FBGEMM's CUDA build for the baselines. TensorRT is checked if it is added there.
-test-gpu: .venv-gpu/.recexport
-	.venv-gpu/bin/python benchmarks/gpu.py
+test-gpu: gpu-kit .venv-gpu/.recexport
+	$(call each_part,.venv-gpu/bin/python,--minutes 30 --out build/gpu-results)
 
 .venv-gpu/.recexport: pyproject.toml setup.py
 	$(PYTHON) -m venv .venv-gpu

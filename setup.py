@@ -23,10 +23,13 @@ class BuildLibrary(build_ext):
         return os.path.join(*fullname.split(".")) + ".so"
 
     def run(self) -> None:
-        """A checkout's libraries serve each environment that it is installed in."""
+        """A checkout's libraries serve each environment that it is installed in, and its wheel."""
         built, edited = [SOURCE / f"{name}.so" for name in libraries], max(map(os.path.getmtime, [__file__, *sources]))
-        if not self.inplace or self.force or not all(path.exists() and path.stat().st_mtime > edited for path in built):
+        if self.force or not all(path.exists() and path.stat().st_mtime > edited for path in built):
             super().run()
+        elif not self.inplace:
+            for extension, library in zip(self.extensions, built):
+                self._place(library, extension)
 
     def build_extension(self, extension: Extension) -> None:
         # CMake refuses a build folder that has moved with its checkout.
@@ -40,9 +43,12 @@ class BuildLibrary(build_ext):
         cmake = [sys.executable, "-m", "cmake"]
         self.spawn([*cmake, "-S", str(SOURCE), "-B", str(folder), *(f"-D{name}={at}" for name, at in options.items())])
         self.spawn([*cmake, "--build", str(folder), "--parallel", str(os.cpu_count() or 1)])
+        self._place(next(folder.glob(f"{extension.name.rpartition('.')[2]}.*")), extension)
+
+    def _place(self, library: Path, extension: Extension) -> None:
         target = Path(self.get_ext_fullpath(extension.name))
         target.parent.mkdir(parents=True, exist_ok=True)
-        self.copy_file(str(next(folder.glob(f"{target.stem}.*"))), str(target))
+        self.copy_file(str(library), str(target))
 
 
 class AnyPython(bdist_wheel):
