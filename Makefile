@@ -52,6 +52,7 @@ test-core: setup
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not (slow or one_stack or kernels)"
 
 KIT := build/gpu-kit
+KIT_PYTHON ?= python3.12
 KIT_PARTS := kernels routes models sanitizer race
 KIT_WHEELS := --only-binary=:all: --python-version 3.12 --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64
 # Runs each part with the Python $(1) and the options $(2), and fails at the end if any did.
@@ -72,7 +73,7 @@ gpu-rehearsal: gpu-kit .venv-rehearsal/.torch
 	$(call each_part,unshare --map-root-user --net .venv-rehearsal/bin/python,--device cpu --minutes 30 --out build/rehearsal)
 
 .venv-rehearsal/.torch:
-	python3.12 -m venv .venv-rehearsal
+	$(KIT_PYTHON) -m venv .venv-rehearsal
 	.venv-rehearsal/bin/python -m pip install torch==2.11.0 && touch $@
 
 # In an environment of its own, with FBGEMM's CUDA build for the baselines. TensorRT is checked if it is added there.

@@ -6,6 +6,7 @@ then time one after another. A route is timed only if it agrees with eager on th
 
 import argparse
 import copy
+import faulthandler
 import fcntl
 import functools
 import importlib.util
@@ -34,9 +35,10 @@ from utilization import bytes_read, copy_rate, kernels_of
 
 import recexport
 
-SHARE_FOR_BUILDING, LARGEST_ON_A_CPU, ROWS, DIM = 0.7, 128, 100_000, 128
-# Of the largest score, and 1e-3 for the others. torch rounds an int8 table otherwise than FBGEMM does.
-FP16_TOLERANCE = INT8_TOLERANCE = 3e-2
+SHARE_FOR_BUILDING, SECONDS_OF_GRACE = 0.7, 20
+LARGEST_ON_A_CPU, ROWS, DIM = 64, 100_000, 128
+# As shares of the largest score. The second is for fp16, and for torch's int8, which rounds otherwise than FBGEMM's.
+TOLERANCE, ROUNDED_TOLERANCE = 1e-3, 3e-2
 Figures = dict[str, dict[str, float]]  # by batch size
 Results = dict[str, Figures | str]  # by route: its figures, or why it has none
 
@@ -122,11 +124,11 @@ class Routes:
         """It also warms the route up: a CUDA graph is recorded on the second call with its sizes."""
         is_rounded = label.endswith("fp16") or (label.startswith("torch") and self.workload.dtype == torch.int8)
         for batch, requests in self.requests.items():
-            for request in 2 * requests * (self.device == "cuda"):
+            for request in 2 * requests:
                 serve(*fresh(*request))
             want = self.answers[batch]
             error = (serve(*fresh(*requests[0])).cpu() - want).abs().max() / want.abs().max()
-            if not error < (FP16_TOLERANCE if is_rounded else 1e-3):
+            if not error < (ROUNDED_TOLERANCE if is_rounded else TOLERANCE):
                 raise AssertionError(f"its scores at batch {batch} are off by {error:.1e}")
 
 
@@ -139,7 +141,9 @@ def _raise_out_of_time(*_: object) -> None:
 
 
 def built(routes: Routes, only: list[str] | None, until: float, note: Callable[[str, str], None]) -> dict[str, Serve]:
-    ready, signal_before = {}, signal.signal(signal.SIGALRM, _raise_out_of_time)
+    """The routes that build before the time `until`, and are right."""
+    ready = {}
+    signal.signal(signal.SIGALRM, _raise_out_of_time)
     for label, build in routes.all().items():
         if only and label not in only:
             continue
@@ -158,7 +162,6 @@ def built(routes: Routes, only: list[str] | None, until: float, note: Callable[[
             note(label, f"FAILED: {' '.join(str(error).split())[:200] or type(error).__name__}")
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
-    signal.signal(signal.SIGALRM, signal_before)
     return ready
 
 
@@ -190,13 +193,18 @@ def race(name: str, device: str, only: list[str] | None, folder: Path, builds_un
 
     def note(label: str, result: Figures | str) -> None:
         print(json.dumps({label: result}), file=notes, flush=True)
-        print(f"{name}, {label}: {result}", flush=True)
+        if isinstance(result, str):
+            print(f"{name}, {label}: {result}", flush=True)
 
     with (folder / "turns").open("a") as turns, (folder / name).open("a") as notes:
         fcntl.flock(turns, fcntl.LOCK_SH)
+        # A kernel that hangs cannot be interrupted, and the other models would wait for it.
+        faulthandler.dump_traceback_later(max(builds_until - time.time(), 0) + SECONDS_OF_GRACE, exit=True)
         routes = Routes(RACED[name], device)
         ready = built(routes, only, builds_until, note)
+        faulthandler.cancel_dump_traceback_later()
         fcntl.flock(turns, fcntl.LOCK_EX)
+        print(f"Timing {name}")
         timed(routes, ready, note)
 
 
@@ -249,7 +257,7 @@ def main() -> int:
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("this needs a CUDA GPU, and there is none")
-    machine = "the CPU, as a rehearsal" if options.device == "cpu" else f"an {torch.cuda.get_device_name()}"
+    machine = "the CPU, as a rehearsal" if options.device == "cpu" else torch.cuda.get_device_name()
     options.out.parent.mkdir(parents=True, exist_ok=True)
     start, seconds = time.time(), 60 * options.minutes
     with tempfile.TemporaryDirectory() as folder:

@@ -72,6 +72,7 @@ def command_for(options: argparse.Namespace) -> list[str]:
     shared = [f"-n{workers}", "--dist=worksteal", "--max-worker-restart=99"]
     # Each failure is printed as it happens, since the part may be stopped. The machine's own plugins stay out.
     shown = ["-v", "--instafail", "--tb=native", "--durations=10", "--disable-warnings", "-pno:cacheprovider"]
+    shown.append("-ofaulthandler_timeout=240")  # where a test hangs
     plugins = ["--disable-plugin-autoload", "-pxdist.plugin", "-ppytest_instafail"]
     return [sys.executable, "-m", "pytest", *plugins, *shared, *shown, *TESTS[options.part], *options.rest]
 
