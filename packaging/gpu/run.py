@@ -14,7 +14,6 @@ import argparse
 import contextlib
 import os
 import platform
-import shutil
 import signal
 import subprocess
 import sys
@@ -58,8 +57,6 @@ def wheels_to_install() -> list[Path]:
 
 def environment(device: str, packages: str) -> dict[str, str]:
     usual = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}  # each of many workers would start a compiler for each core
-    if nvcc := shutil.which("nvcc"):
-        usual["CUDA_HOME"] = str(Path(nvcc).resolve().parents[1])
     path = os.pathsep.join(filter(None, [packages, os.environ.get("PYTHONPATH")]))
     return usual | dict(os.environ) | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "RECEXPORT_TEST_DEVICE": device}
 
@@ -70,10 +67,15 @@ def command_for(options: argparse.Namespace) -> list[str]:
         return [sys.executable, "benchmarks/gpu.py", *own, *options.rest]
     workers = min(len(os.sched_getaffinity(0)), MOST_WORKERS)
     shared = [f"-n{workers}", "--dist=worksteal", "--max-worker-restart=99"]
-    # Each failure is printed as it happens, since the part may be stopped. The machine's own plugins stay out.
-    shown = ["-v", "--instafail", "--tb=native", "--durations=10", "--disable-warnings", "-pno:cacheprovider"]
-    shown.append("-ofaulthandler_timeout=240")  # where a test hangs
-    plugins = ["--disable-plugin-autoload", "-pxdist.plugin", "-ppytest_instafail"]
+    # Each failure is printed as it happens, since the part may be stopped. So is the place where a test hangs.
+    shown = ["-v", "--instafail", "--tb=short", "-ofaulthandler_timeout=240", "--durations=10", "--disable-warnings"]
+    plugins = [
+        "--disable-plugin-autoload",
+        "-pxdist.plugin",
+        "-ppytest_instafail",
+        "-pno:cacheprovider",
+        "-pno:logging",
+    ]
     return [sys.executable, "-m", "pytest", *plugins, *shared, *shown, *TESTS[options.part], *options.rest]
 
 

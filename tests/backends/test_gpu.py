@@ -73,7 +73,8 @@ def test_a_saved_file_serves_refuses_and_takes_new_weights(dense, tmp_path):
         loaded(*on_device(Requests(rows=10**6).draw(8)))
     case.check(fetched(loaded), model, atol=1e-4)
     case.check(lambda *given: loaded(*given).cpu(), model, atol=1e-4)  # with inputs on the CPU
-    (predicted,) = loaded.predict(columns_of(*batch)).values()
+    columns = columns_of(*batch)
+    (predicted,) = loaded.predict({"dense_features": columns.pop("dense"), **columns}).values()
     assert_same(torch.as_tensor(predicted).cpu(), model(*batch), atol=1e-4)
 
     retrained, rows, values = randomized(dlrm()), torch.tensor([0, 7]), torch.randn(2, DIM)
