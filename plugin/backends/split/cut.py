@@ -9,6 +9,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from recexport.backends.split.hints import chosen_hints, with_hints
 from recexport.backends.split.indices import (
     GATHERS,
     check_index,
@@ -92,14 +93,23 @@ class Cut:
     """Assigns a graph's nodes to sides for the partitioner: dense stages are delegated, and sparse ones are not."""
 
     def __init__(
-        self, graph: Graph, schema: Schema, *, optimize: bool = True, checks_late_indices: bool = False
+        self,
+        graph: Graph,
+        schema: Schema,
+        *,
+        optimize: bool = True,
+        checks_late_indices: bool = False,
+        max_batch: int | None = None,
+        max_length: int | None = None,
     ) -> None:
         """A portable graph is optimized already. Doing it again would mix its dissolved lookups with the model.
 
         Checking an index that follows from a product, or from a size, may take a stage that one cut does not have.
+        The bounds say what sizes the stages are tuned for, and limit nothing.
         """
         graph, self.report = optimized(graph, schema.shared_rows) if optimize else (graph, [])
-        self.graph = graph.copy()
+        self.hints = chosen_hints(graph, schema, Sizes(graph, schema), max_batch, max_length)
+        self.graph = with_hints(graph, self.hints)
         biases = set(filter(_is_bucketed_bias, self.graph.nodes if optimize else ()))
         has_newer_checks = _check_indices(self.graph, checks_late_indices, biases)
         self.sizes = Sizes(self.graph, schema)
@@ -143,8 +153,8 @@ class Cut:
     def stages(self) -> list[Subgraph]:
         """Sparse and dense stages, in the order in which they run."""
         return [
-            dataclasses.replace(subgraph, graph=retraced(subgraph.graph, self.sizes)) if subgraph.number else subgraph
-            for subgraph in self.partition(for_engines=True).subgraphs()
+            dataclasses.replace(stage, graph=retraced(stage.graph, self.sizes, self.hints)) if stage.number else stage
+            for stage in self.partition(for_engines=True).subgraphs()
         ]
 
     def ragged_matmuls(self, stage: Subgraph) -> list[str]:
@@ -170,7 +180,7 @@ def halves(graph: Graph, schema: Schema, *, is_portable: bool) -> tuple[Exported
     if node := next(filter(reads_a_size, dense.graph.nodes), None):
         raise _uncuttable(node, "reads a number from a tensor, and the dense side needs that number")
     sparse = partition.subgraph(0, dense.inputs, cut.graph.inputs)
-    half = retraced(dense.graph, cut.sizes, nonempty=True)
+    half = retraced(dense.graph, cut.sizes, cut.hints, nonempty=True)
     if any(half.calls(*_FBGEMM_PADDING)):
         half = half.decomposed(decompositions())
     return sparse.graph.to_exported(), half.to_exported()

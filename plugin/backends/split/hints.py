@@ -1,0 +1,112 @@
+"""The sizes that a compiler tunes its kernels for. The code that it makes holds for all others too."""
+
+import itertools
+import math
+from collections.abc import Collection, Iterator
+
+import sympy
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from recexport.backends.split.internals import HintingCopier, guards_in, hints_in
+from recexport.backends.split.sizes import BATCH, LENGTH, Sizes, evaluated, symbols_in, symbols_of
+from recexport.batch.schema import Schema
+from recexport.ir.graph import Graph, copied
+from recexport.ir.nodes import shape_of, value
+from recexport.ir.size_rules import SizeRule, Term, size_rules
+
+Hints = dict[sympy.Symbol, int]
+_LEAST = 11  # what is left of a smaller size after a slice or a stride may be 0 or 1, which operators treat apart
+_PRIMES_TRIED = 8
+
+
+def _primes_near(wanted: int) -> Iterator[int]:
+    """Those below it first, since kernels are chosen by the next power of two."""
+    below = filter(sympy.isprime, range(wanted, max(wanted // 2, _LEAST - 1), -1))
+    return itertools.chain(below, filter(sympy.isprime, itertools.count(max(wanted + 1, _LEAST))))
+
+
+def _fixed_sizes(graph: Graph) -> set[int]:
+    tensors = (leaf for leaf in pytree.tree_leaves(list(map(value, graph.nodes))) if isinstance(leaf, Tensor))
+    return {size for tensor in tensors for size in tensor.shape if isinstance(size, int)}
+
+
+def _holds(rule: SizeRule, shapes: dict[str, list[int]]) -> bool:
+    def product(term: Term) -> int:
+        return term.factor * math.prod(shapes[name][dim] for name, dim in term.dimensions)
+
+    total = sum(map(product, rule.terms))
+    if rule.modulus is not None:
+        total %= product(rule.modulus) or 1
+    return bool(sympy.Rel(total, rule.number, rule.relation))
+
+
+def _wanted(
+    graph: Graph, symbols: Collection[sympy.Symbol], sizes: Sizes, max_batch: int | None, max_length: int | None
+) -> Hints:
+    """The bound that is given, or else the example's size. Counts of ids grow with the batch."""
+    example = {symbol: hint for symbol, hint in hints_in(graph.fake_mode).items() if symbol in symbols}
+    # A batch that the model takes in groups of 8 is 8 times its symbol.
+    dimensions = [sympy.sympify(size).as_coeff_Mul() for node in graph.inputs for size in shape_of(node)]
+    scales = {symbol: min((int(n) for n, own in dimensions if own == symbol), default=1) for symbol in symbols}
+
+    def largest(kind: str | None) -> int:
+        own = (size * scales[symbol] for symbol, size in example.items() if sizes.kinds.get(symbol) == kind)
+        return max(own, default=1) or 1
+
+    samples, ids = largest(BATCH), largest(None)
+    growth = (max_batch or samples) / samples
+    given = {BATCH: max_batch, LENGTH: max_length, None: None}
+    # The example's values are gone, and with them the sizes that were read from those.
+    guessed = {BATCH: samples, LENGTH: max(largest(LENGTH), ids // samples), None: max(ids, samples)}
+    wanted = {}
+    for symbol in symbols:
+        if bound := given[kind := sizes.kinds.get(symbol)]:
+            wanted[symbol] = bound // scales[symbol]
+        else:
+            wanted[symbol] = round(example.get(symbol, guessed[kind]) * (1 if kind else growth))
+    return wanted
+
+
+def chosen_hints(
+    graph: Graph, schema: Schema, sizes: Sizes, max_batch: int | None = None, max_length: int | None = None
+) -> Hints:
+    """A number for each size, near the one that is wanted, such that together they make a valid batch.
+
+    Where they can be, they are distinct primes: a trace takes sizes that happen to be equal, or to divide, to be so
+    always.
+    """
+    if not (symbols := sorted({symbol for node in graph.nodes for symbol in symbols_of(node)}, key=str)):
+        return {}
+    hints = {symbol: hint for symbol, hint in hints_in(graph.fake_mode).items() if symbol in symbols}
+    shapes = {port.name: shape_of(node) for port, node in zip(schema.inputs, graph.inputs)}
+    rules, taken = list(size_rules(schema)), _fixed_sizes(graph)
+    guards = {graph.fake_mode.shape_env.replace(guard) for guard in guards_in(graph.fake_mode)}
+
+    def faults(numbers: Hints) -> set[object]:
+        if not all(symbols_in(size) <= numbers.keys() for shape in shapes.values() for size in shape):
+            return set()
+        batch = {name: [evaluated(size, numbers) for size in shape] for name, shape in shapes.items()}
+        broken = {guard for guard in guards if guard.xreplace(numbers) in (False, sympy.false)}
+        return broken | {rule for rule in rules if not _holds(rule, batch)}
+
+    wanted, known = _wanted(graph, symbols, sizes, max_batch, max_length), faults(hints)
+    for symbol in sorted(symbols, key=lambda each: -wanted[each]):  # so that one which bounds another makes room
+        low, high = sizes.range_of(symbol)
+        near = max(low, wanted[symbol] if high is None else min(wanted[symbol], high))
+        primes = (prime for prime in _primes_near(near) if prime not in taken and prime >= low)
+        tried = [size for size in itertools.islice(primes, _PRIMES_TRIED) if high is None or size <= high]
+        tried += [size for size in range(near if high is None else high, max(low, 2) - 1, -1)[:64] if size not in taken]
+        if symbol in hints:
+            hints[symbol] = next((size for size in tried if faults(hints | {symbol: size}) <= known), hints[symbol])
+        else:
+            hints[symbol] = next(iter(tried), near)
+        taken.add(hints[symbol])
+    return hints
+
+
+def with_hints(graph: Graph, hints: Hints) -> Graph:
+    """A copy whose inputs' sizes have these hints."""
+    if not hints:
+        return graph.copy()
+    return Graph(copied(graph.module, HintingCopier(graph.fake_mode, hints)), dict(graph.weights), dict(graph.ranges))
