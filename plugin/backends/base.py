@@ -112,6 +112,11 @@ class Executable(abc.ABC):
         return {}
 
     @classmethod
+    def missing_tools(cls, device_type: str) -> dict[str, str]:
+        """What this machine lacks to compile for that kind of device, each with the cure. A saved file needs none."""
+        return {}
+
+    @classmethod
     def unsupported(cls, device: torch.device) -> dict[str, str]:
         """Why what is installed cannot run on this GPU, each with what to install instead."""
         return {}

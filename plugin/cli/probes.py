@@ -105,6 +105,19 @@ def _compiler() -> Finding:
     return Finding("ok", version or compiler)
 
 
+def _install_toolkit() -> str:
+    return "install the CUDA toolkit, and set CUDA_HOME to it"
+
+
+def _toolkit() -> Finding:
+    import torch
+
+    if not (missing := backend_named("inductor").missing_tools("cuda")):
+        return Finding("ok", "has the headers that compiling for a GPU needs")
+    status = "warning" if torch.cuda.is_available() else "absent"
+    return Finding(status, f"only compiling for a GPU needs {', and '.join(missing)}", "; ".join(missing.values()))
+
+
 def _small_model() -> tuple[Any, tuple[Any, ...]]:
     from recexport.capture.smallest import smallest_model
 
@@ -165,6 +178,7 @@ PROBES = {
     "TorchRec": Probe(_torchrec, ("FBGEMM",), _install_torchrec),
     "library": Probe(_library, (), _reinstall),
     "compiler": Probe(_compiler, (), _install_compiler),
+    "CUDA toolkit": Probe(_toolkit, ("torch",), _install_toolkit),
     "export": Probe(_round_trip, ("TorchRec",), _report_it),
     "ONNX": Probe(_onnx, ("torch",), _install_onnx),
     "TensorRT": Probe(_tensorrt, ("export",), _install_tensorrt),

@@ -65,7 +65,7 @@ def describe_gpu(stubs):
     loaded = {"_run": no_launch, "function": 0, "n_regs": 32, "n_spills": 0}
     triton.compiler.CompiledKernel._init_handles = lambda kernel: vars(kernel).update(loaded)
     triton_heuristics.CachingAutotuner.run = no_launch
-    config.load_config({"use_static_cuda_launcher": False, "shape_padding": False, "compile_threads": 1})
+    config.load_config({"use_static_cuda_launcher": False, "compile_threads": 1})
 
     # Fake weights have no address, and Inductor would take them all for one.
     address = torch.UntypedStorage.data_ptr
@@ -86,13 +86,18 @@ def compile_library(module, inputs, checks):
     return internals.compile_library(module, inputs, checks)
 
 
-def compiled(stage):
-    mode, sources, edit = fake_mode_of([value(node) for node in stage.graph.inputs]), [], internals.edit_wrapper
+def built(stage):
+    mode = fake_mode_of([value(node) for node in stage.graph.inputs])
     devices.weights_on = lambda weights, device: fakes_on_the_gpu(weights, mode)
     Derivation.__call__ = lambda self, _: fakes_on_the_gpu(dict(zip(self.names, map(value, self.graph.results))), mode)
     executable.compile_library = compile_library
+    return InductorStage(stage.graph, CUDA, Settings())
+
+
+def compiled(stage):
+    sources, edit = [], internals.edit_wrapper
     internals.edit_wrapper = lambda source, checks: sources.append(source) or edit(source, checks)
-    made = InductorStage(stage.graph, CUDA, Settings())
+    made = built(stage)
     internals.edit_wrapper, body = edit, sources[0].partition("::run_impl(")[2]
     # A number that is read from a copy on the host costs no further wait.
     copies, items = (

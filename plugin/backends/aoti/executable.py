@@ -5,9 +5,8 @@ import json
 import platform
 import re
 import struct
-import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,23 +14,30 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export.passes import move_to_device_pass
 
-from recexport.backends.aoti.internals import compile_library, open_package
+from recexport.backends.aoti.guards import encoded, guarded
+from recexport.backends.aoti.internals import compile_library
 from recexport.backends.aoti.recurrent import with_scans
+from recexport.backends.aoti.runner import open_package
 from recexport.backends.aoti.shims import pack_linears, sum_bags
 from recexport.backends.aoti.source import input_checks
 from recexport.backends.base import Executable, Job, Settings, refuse_int8
 from recexport.backends.devices import aligned
+from recexport.backends.split.hints import chosen_hints, with_hints
+from recexport.backends.split.internals import forget_guards
+from recexport.backends.split.sizes import Sizes
 from recexport.batch.names import quotable
 from recexport.batch.schema import SCHEMA_FILE, Schema, dtype_name
 from recexport.files import archive
+from recexport.internals import computing_fakes
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import shape_of, value, weight_name
+from recexport.ir.partition import Run
 from recexport.ir.size_rules import size_rules, traced_size_rules
 from recexport.ops.gpu.descriptor import ALIGNMENT
 from recexport.passes.canonicalize.unify_sizes import unify_sizes
 from recexport.passes.fold_constants import Derivation, split_constants
-from recexport.passes.narrow_matmuls import NARROW_TYPES, narrow_matmuls
 from recexport.passes.pipeline import run_passes
+from recexport.passes.precision import set_precision
 
 aten = torch.ops.aten
 
@@ -47,31 +53,46 @@ def _machine(device: torch.device) -> dict[str, Any]:
     build = f"torch {torch.__version__} on {platform.system()} {platform.machine()}"
     if device.type == "cuda":
         build += " with CUDA capability {}.{}".format(*torch.cuda.get_device_capability(device))
-    return {"build": build, "features": sorted({*features, torch.backends.cpu.get_cpu_capability().lower()})}
+    features.append(torch.backends.cpu.get_cpu_capability().lower())
+    return {"build": build, "features": sorted(set(features)), "wide_indices": device.type == "cuda"}
 
 
 def _mismatch(built: dict[str, Any], here: dict[str, Any]) -> str | None:
     if built["build"] != here["build"]:
         return f"{built['build']}, and this is {here['build']}"
+    if here["wide_indices"] and not built.get("wide_indices"):
+        return "a GPU by an earlier recexport, whose 32-bit indices overflow on a large batch"
     missing = sorted(set(built["features"]) - set(here["features"]))
     return f"a CPU with {', '.join(missing)}, which this one lacks" if missing else None
 
 
 def _on_device(graph: Graph, device: str | None) -> Graph:
-    """`graph`, moved unless some of it is on that kind of device already."""
-    if device is None or any(value(node).device.type == torch.device(device).type for node in graph.placeholders):
+    """`graph`, moved. If some of it is on that kind of device already, only that part moves."""
+    if device is None:
+        return graph
+    wanted = torch.device(device)
+    own = {value(node).device for node in graph.placeholders if value(node).device.type == wanted.type}
+    if own and (wanted.index is None or wanted.type == "cpu" or own == {wanted}):
         return graph
     program = graph.to_exported()
     program._state_dict = copy.copy(program.state_dict)
-    return Graph.from_exported(move_to_device_pass(program, device))
+    return Graph.from_exported(move_to_device_pass(program, dict.fromkeys(map(str, own), device) or device))
+
+
+def _on_gpu(record: bytes, index: int | None) -> bytes:
+    """torch's JSON of a graph, with each GPU's number replaced. None stands for the current GPU."""
+
+    def moved(entry: dict[str, Any]) -> dict[str, Any]:
+        return entry | {"index": index} if entry.get("type") == "cuda" else entry
+
+    return json.dumps(json.loads(record, object_hook=moved)).encode()
 
 
 def _standalone(graph: Graph, precision: str) -> Graph:
     """A copy in this precision, with its assertions on the CPU. A portable program has no stage to see to either."""
     refuse_int8(precision)
     graph = graph.copy()
-    if precision in NARROW_TYPES:
-        narrow_matmuls(graph, NARROW_TYPES[precision])
+    set_precision(graph, precision)
     # An assertion that fails on a GPU ends the process's use of it.
     for node in graph.calls(aten._assert_async.msg):
         if not value(node.args[0]).is_cpu:
@@ -86,7 +107,8 @@ def _with_attributes(graph: Graph) -> tuple[fx.GraphModule, dict[str, str]]:
     for node in graph.placeholders:
         fake = value(node)
         if (name := weight_name(node)) is None:
-            node.meta["val"] = fake if fake.is_contiguous() else fake.new_empty(fake.shape)
+            with computing_fakes(graph.fake_mode):
+                node.meta["val"] = fake if fake.is_contiguous() else fake.new_empty(fake.shape)
             continue
         weight = graph.weights[name]
         # Inductor takes a constant's whole storage, and merges constants that share one.
@@ -107,6 +129,7 @@ def _with_attributes(graph: Graph) -> tuple[fx.GraphModule, dict[str, str]]:
 def _compile(graph: Graph, device: torch.device, schema: Schema | None) -> dict[str, bytes]:
     """The records of a compiled graph. Its inputs are checked against `schema`, or for a stage against the trace."""
     graph = with_scans(graph).copy()
+    forget_guards(graph.fake_mode, graph.ranges)
     notes = run_passes(graph, [sum_bags, pack_linears])
     unify_sizes(graph)  # Inductor traces again, and any pass may have merged the operands of two reads
     derivation = split_constants(graph)
@@ -122,8 +145,10 @@ def _compile(graph: Graph, device: torch.device, schema: Schema | None) -> dict[
         checks = input_checks(
             {port.name: fake for port, fake in zip(schema.inputs, inputs.values())}, size_rules(schema)
         )
-    files, constants = compile_library(module, list(inputs.values()), checks)
-    records, entries = {_FILES + name: content for name, content in files.items()}, []
+    files, constants, guards = compile_library(module, list(inputs.values()), checks)
+    # An operator that the library calls through torch takes its device from a JSON file.
+    records = {_FILES + name: _on_gpu(data, None) if name.endswith(".json") else data for name, data in files.items()}
+    entries = []
     for constant in constants:
         tensor = constant.tensor
         entries.append(
@@ -133,12 +158,15 @@ def _compile(graph: Graph, device: torch.device, schema: Schema | None) -> dict[
                 "size": constant.size,
                 "dtype": dtype_name(tensor.dtype),
                 "shape": list(tensor.shape),
-                "device": str(tensor.device),
+                "device": tensor.device.type,
             }
         )
         if constant.name not in names:  # one of Inductor's own
             records[_EXTRAS + constant.name] = bytes(archive.bytes_of(tensor))
     build = {**_machine(device), "constants": entries, "notes": notes}
+    if guards:
+        build["guards"] = list(map(encoded, guards))
+        notes.append(f"A batch runs in torch, uncompiled, unless {' and '.join(map(str, guards))}")
     if derivation.names:
         # Saved with the code, which then does not depend on what the passes of a later version would do.
         records[_DERIVATION] = archive.serialized(derivation.graph)
@@ -164,13 +192,19 @@ class AotiExecutable(Executable):
         if saved and (reason := _mismatch(json.loads(saved[_BUILD]), _machine(self._device))):
             warnings.warn(f"rebuilding a program from its graph: it was compiled for {reason}", stacklevel=2)
             saved = None
+        if schema is not None and not saved:  # a stage has its hints from the cut
+            sizes = Sizes(graph, schema)
+            graph = with_hints(graph, chosen_hints(graph, schema, sizes, settings.max_batch, settings.max_length))
         self._records = dict(saved) if saved else _compile(graph, self._device, schema)
         build = json.loads(self._records[_BUILD])
         self._constants: list[dict[str, Any]] = build["constants"]
         self._notes: list[str] = build.get("notes", [])
+        self._guards: list[Any] = build.get("guards", [])
+        self._plain = Graph(graph.module, {}) if self._guards else None
         self._derivation = None
         if "derivation" in build:
-            self._derivation = Derivation(archive.deserialized(self._records[_DERIVATION]), **build["derivation"])
+            record = _on_gpu(self._records[_DERIVATION], self._device.index)
+            self._derivation = Derivation(archive.deserialized(record), **build["derivation"])
         self._files = {
             name.removeprefix(_FILES): data for name, data in self._records.items() if name.startswith(_FILES)
         }
@@ -192,16 +226,16 @@ class AotiExecutable(Executable):
             raise ValueError(f"weight {entry['weight']!r} must be {entry['dtype']}, of shape {entry['shape']}")
         return aligned(weight.detach().to(self._device_of(entry)).contiguous(), ALIGNMENT)
 
-    def bind(self, weights: dict[str, Tensor]) -> Callable[..., Sequence[Tensor]]:
-        weights = weights | self._derived(weights)
-        constants = {entry["name"]: self._constant(entry, weights) for entry in self._constants}
-        with tempfile.TemporaryDirectory() as folder:
-            archive.write_package(path := Path(folder, "model.pt2"), self._files)
-            run = open_package(path, self._device, constants)
+    def bind(self, weights: dict[str, Tensor]) -> Run:
+        held = weights | self._derived(weights)
+        constants = {entry["name"]: self._constant(entry, held) for entry in self._constants}
+        run = open_package(self._files, self._device, constants)
         devices = None if self._device.type == "cpu" else self._input_devices
+        if self._plain is not None:
+            run = guarded(run, self._guards, self._plain, weights)
 
         def call(*inputs: Tensor, _lent: Any = constants) -> Sequence[Tensor]:
-            return run(list(inputs) if devices is None else list(map(Tensor.to, inputs, devices)))
+            return run(*(inputs if devices is None else map(Tensor.to, inputs, devices)))
 
         return call
 
@@ -229,8 +263,9 @@ class AotiExecutable(Executable):
             piece = self._records[_EXTRAS + entry["name"]] if name is None else derived.get(name, name)
             pieces += [piece, bytes(entry["size"] - (len(piece) if isinstance(piece, bytes) else weights[name].nbytes))]
         before, after = code.split(struct.pack("q", 8) + magic)
-        size = sum(entry["size"] for entry in self._constants) + 8
-        return [before + struct.pack("q", size) + magic + after, *pieces, magic]
+        spare = b"" if pieces else bytes(8)  # by what is appended, a library knows that it runs alone
+        size = sum(entry["size"] for entry in self._constants) + len(spare) + 8
+        return [before + struct.pack("q", size) + magic + after, *pieces, spare + magic]
 
     def explain(self) -> list[str]:
         folded = len(self._derivation.names) if self._derivation else 0

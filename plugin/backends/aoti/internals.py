@@ -4,10 +4,9 @@ import contextlib
 import re
 import tempfile
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import sympy
@@ -15,11 +14,13 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
+from recexport.backends.aoti import lowering
+from recexport.backends.aoti.guards import guard_checks, on_dimensions
 from recexport.backends.aoti.shims import shims_of
 from recexport.backends.aoti.source import carry_exceptions, edit_wrapper
-from recexport.internals import fake_mode_of, general_sizes, operators_at_general_sizes
+from recexport.backends.aoti.toolkit import cuda_toolkit
+from recexport.internals import expression_of, hint_of
 from recexport.ir.source import failures_explained
-from recexport.ops.errors import ExportError
 
 _OPTIONS = {
     "aot_inductor.package": True,
@@ -36,10 +37,10 @@ _OPTIONS = {
     "assert_indirect_indexing": True,
     # No GPU kernel is timed, so each is compiled in its likeliest configuration alone.
     "triton.autotune_pointwise": False,
+    "shape_padding": False,
+    **lowering.OPTIONS,
 }
 _OPTIONS_IF_KNOWN = {"aot_inductor.enable_line_tables": False}
-# Calls that a library can have on a GPU at once, sharing its weights. A further one waits for the oldest to finish.
-_GPU_RUNNERS = 8
 _compiling = threading.Lock()
 
 
@@ -52,17 +53,18 @@ class Constant:
     tensor: Tensor
 
 
-@contextlib.contextmanager
-def _sizes_left_dynamic(module: fx.GraphModule) -> Iterator[None]:
-    """Inductor may assume that a size is as in the example, and a library would never check that."""
-    values = [node.meta.get("val") for node in module.graph.nodes]
-    shapes = fake_mode_of(values).shape_env
-    known = len(shapes.guards)
-    with general_sizes(), operators_at_general_sizes(values):
-        yield
-    for guard in shapes.guards[known:]:
-        if isinstance(guard.expr, sympy.Eq):
-            raise ExportError(f"Inductor's code holds only while {guard.expr}", hint="use another back end")
+class Library(NamedTuple):
+    files: dict[str, bytes]  # by name
+    constants: list[Constant]  # which the files lack
+    guards: list[sympy.Basic]  # on the dimensions of the inputs
+
+
+def _size_from_the_data(inputs: list[Tensor]) -> int:
+    """The hint for a count of ids or of masked rows, which has none of its own: the largest size that varies."""
+    from torch._inductor import config
+
+    hints = (hint_of(size) for tensor in inputs for size in tensor.shape if isinstance(size, torch.SymInt))
+    return max(config.unbacked_symint_fallback, 0, *filter(None, hints))
 
 
 def _save_kernels_unlaunched(wrapper: Any) -> None:
@@ -78,17 +80,19 @@ def _save_kernels_unlaunched(wrapper: Any) -> None:
             kernel.save_gpu_kernel(None, kernel.launchers[0])
 
 
-def compile_library(
-    module: fx.GraphModule, inputs: list[Tensor], checks: list[str]
-) -> tuple[dict[str, bytes], list[Constant]]:
-    """The files that run `module` on tensors like these fake ones, by name, and the constants that they lack."""
+def compile_library(module: fx.GraphModule, inputs: list[Tensor], checks: list[str]) -> Library:
+    """The library that runs `module` on tensors like these fake ones."""
     from torch._inductor import aot_compile, config
     from torch._inductor.codecache import AotCodeCompiler
     from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 
     build = AotCodeCompiler.compile
     constants: list[Constant] = []
+    guards: list[sympy.Basic] = []
     declarations, shims = shims_of(module)
+    shapes = [list(map(expression_of, tensor.shape)) for tensor in inputs]
+    values = pytree.tree_leaves([node.meta.get("val") for node in module.graph.nodes])
+    on_gpu = any(isinstance(each, Tensor) and each.is_cuda for each in values)
 
     def edited(graph: Any, wrapper: str, kernels: str, *args: Any, **kwargs: Any) -> Any:
         fields = [
@@ -98,8 +102,9 @@ def compile_library(
         constants.extend(
             Constant(fqn, int(size), graph.constants[name]) for name, fqn, size in zip(*fields, strict=True)
         )
-        wrapper, kernels = carry_exceptions(edit_wrapper(wrapper, checks)), carry_exceptions(kernels) + shims
-        return build(graph, wrapper, kernels, *args, **kwargs)
+        guards.extend(on_dimensions(needed_guards(), shapes))
+        wrapper = carry_exceptions(edit_wrapper(wrapper, checks + guard_checks(guards)))
+        return build(graph, wrapper, carry_exceptions(kernels) + shims, *args, **kwargs)
 
     results: Any = module.graph.output_node().args[0]
     vars(module).update(
@@ -112,24 +117,16 @@ def compile_library(
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(AotCodeCompiler, "compile", edited),
         mock.patch.object(PythonWrapperCodegen, "generate_and_run_autotune_block", _save_kernels_unlaunched),
-        _sizes_left_dynamic(module),
+        cuda_toolkit() if on_gpu else contextlib.nullcontext(),
+        lowering.for_any_size(module) as needed_guards,
         torch.random.fork_rng(devices=[]),  # Inductor draws its magic number from the user's generator
         torch.no_grad(),
     ):
         options = {**_OPTIONS, **known, "aot_inductor.output_path": folder}
         options["aot_inductor.custom_ops_to_c_shims"] = declarations
+        options["unbacked_symint_fallback"] = _size_from_the_data(inputs)
         paths: Any = aot_compile(module, tuple(inputs), options=options)
         files = [Path(path) for path in paths if isinstance(path, str) and path]
         # torch 2.11 finds the metadata by the name of the source, and needs nothing in it.
-        return {
-            file.name: b"" if file.suffix == ".cpp" else file.read_bytes() for file in files if file.suffix != ".o"
-        }, constants
-
-
-def open_package(path: Path, device: torch.device, constants: dict[str, Tensor]) -> Any:
-    """A function from a list of inputs to a list of outputs. It reads `constants` in place: keep them alive."""
-    index, runners = -1 if device.index is None else device.index, 1 if device.type == "cpu" else _GPU_RUNNERS
-    loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, runners, index)
-    if constants:
-        loader.load_constants(constants, False, True, True)
-    return loader.boxed_run
+        contents = {f.name: b"" if f.suffix == ".cpp" else f.read_bytes() for f in files if f.suffix != ".o"}
+    return Library(contents, constants, guards)

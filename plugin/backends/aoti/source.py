@@ -13,6 +13,8 @@ from recexport.ops.errors import ExportError
 
 _LEAST_THREADED_STEPS = 16384
 _PRELUDE = """
+#include <unistd.h>
+
 namespace recexport {
 using torch::aot_inductor::RAIIAtenTensorHandle;
 
@@ -50,6 +52,24 @@ inline bool has_weights() {
     return *reinterpret_cast<const volatile uint64_t*>(_binary_constants_bin_start) > 8;
 }
 
+extern "C" __attribute__((weak)) void* PyEval_SaveThread();
+extern "C" __attribute__((weak)) void PyEval_RestoreThread(void*);
+extern "C" __attribute__((weak)) int PyGILState_Check();
+
+// Releases the GIL, as none of torch's bindings does. A package that torch opens alone has one runner, and keeps it.
+class WithoutGil {
+    void* thread = !has_weights() && PyGILState_Check && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+
+  public:
+    ~WithoutGil() {
+        try {
+            if (thread) PyEval_RestoreThread(thread);
+        } catch (...) { // Python is exiting, and unwinds a daemon thread, which would abort the process from here
+            for (;;) pause();
+        }
+    }
+};
+
 // glibc gives freed memory back to the system, and each call would fault it in again, until it has seen a large block.
 [[maybe_unused]] const bool keeps_buffers = [] {
     void* volatile block = std::malloc(31 << 20);
@@ -85,13 +105,14 @@ def input_checks(inputs: dict[str, Tensor], rules: Iterable[SizeRule]) -> list[s
 
 
 def edit_wrapper(source: str, checks: Sequence[str]) -> str:
-    """Run `checks` on each call, and read weights from the end of the library only if some were appended."""
+    """Run `checks` and release the GIL on each call, and read weights from the library only if some were appended."""
     model_class = r"namespace torch::aot_inductor \{\s*namespace \{\s*class AOTInductorModelKernels"
     source = _replace_once(model_class, lambda found: _PRELUDE + found[0], source)
     source = _replace_once(r"(std::move\(cubin_dir\),\s*)false\)", r"\1recexport::has_weights())", source)
     block = "".join(f"\n        {line}" for line in checks)
     stolen = r"auto inputs = steal_from_raw_handles_to_raii_handles\(input_handles, \d+\);"
-    return _replace_once(stolen, lambda found: f"{found[0]}\n    {{{block}\n    }}", source) if checks else source
+    start = f"\n    recexport::WithoutGil released;\n    {{{block}\n    }}"
+    return _replace_once(stolen, lambda found: found[0] + start, source) if checks else source
 
 
 def _block_after(lines: list[str], start: int) -> tuple[int, int]:

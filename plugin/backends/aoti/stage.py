@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from recexport.backends.aoti.executable import AotiExecutable
+from recexport.backends.aoti.toolkit import missing_tools
 from recexport.backends.base import Executable, Job, Settings
 from recexport.backends.devices import on_device, weights_on
 from recexport.backends.verdicts import Check, enforce
@@ -21,8 +22,8 @@ from recexport.ir.partition import Run
 from recexport.ops.checks import BAD_LOOKUP
 from recexport.ops.gpu.descriptor import Descriptor
 from recexport.passes.canonicalize.simplify import simplify
-from recexport.passes.narrow_matmuls import NARROW_TYPES, narrow_matmuls
 from recexport.passes.pipeline import run_passes
+from recexport.passes.precision import set_precision
 
 aten = torch.ops.aten
 _KERNELS = "kernels.sha256"
@@ -91,6 +92,10 @@ def assertions_to_flags(graph: Graph, keep: bool) -> list[Check]:
 
 class InductorStage(Executable):
     @classmethod
+    def missing_tools(cls, device_type: str) -> dict[str, str]:
+        return missing_tools() if device_type == "cuda" else {}
+
+    @classmethod
     def takes_whole_program(cls, settings: Settings, devices: Sequence[torch.device]) -> bool:
         return settings.portable
 
@@ -105,14 +110,11 @@ class InductorStage(Executable):
     ) -> None:
         self._device, self._precision, self._has_kernels = device, settings.precision, self._takes_kernels(device)
         if saved and self._has_kernels and saved.get(_KERNELS) != _kernels_digest():
-            # Code from before there were kernels still holds where it has no lookups.
-            self._has_kernels = _KERNELS in saved or any(graph.lookups())
-            saved = None if self._has_kernels else saved
+            saved = None
         ready, self._descriptors, self.reads_tables_in_place, self._notes = lowered(
             graph, device, settings.precision, self._has_kernels
         )
-        if settings.precision in NARROW_TYPES:
-            narrow_matmuls(ready, NARROW_TYPES[settings.precision])
+        set_precision(ready, settings.precision)
         self._checks = assertions_to_flags(ready, keep=settings.validate or device.type == "cpu")
         self._constants = {name: weight for name, weight in ready.weights.items() if name not in graph.weights}
         self._executable = AotiExecutable(ready, dataclasses.replace(settings, device=str(device)), saved)

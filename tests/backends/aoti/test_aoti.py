@@ -6,7 +6,9 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import threading
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -16,10 +18,12 @@ from batches import ROWS, WIDTH, Requests, assert_same
 from models import Apply, Case
 from paths import ROOT
 from torch import nn
+from torch._inductor import aoti_load_package
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
 import recexport
 from recexport.backends.aoti import executable as aoti
+from recexport.backends.aoti import runner
 from recexport.backends.aoti.source import carry_exceptions
 
 pytestmark = pytest.mark.slow
@@ -98,6 +102,45 @@ def test_strided_inputs_are_read_rightly(built):
     run, _ = open_package(built.path)
     strided = [torch.stack([tensor, tensor + 1], -1)[..., 0] for tensor in built.flat]
     assert_same(run(*strided), run(*built.flat))
+
+
+def lets_another_thread_run(call):
+    """With no switch interval to speak of, a thread that waits for the GIL gets it only when a call gives it up."""
+    start, has_run, results, interval = threading.Event(), [], [], sys.getswitchinterval()
+    other = threading.Thread(target=lambda: has_run.append(start.wait()))
+    sys.setswitchinterval(1000)
+    try:
+        other.start()
+        start.set()
+        while not has_run and len(results) < 5000:
+            results.append(call())  # kept, since torch releases the GIL to free a tensor
+        return bool(has_run)
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
+def test_a_call_releases_the_gil_unless_torch_has_opened_the_package(built):
+    run, alone = built.compiled._executable.bind(built.compiled._graph.weights), aoti_load_package(built.path).loader
+    assert lets_another_thread_run(lambda: run(*built.flat))
+    assert not lets_another_thread_run(lambda: alone.run(built.flat))
+
+
+def test_more_threads_than_runners_share_a_library_with_bad_requests_among_them(built, monkeypatch):
+    monkeypatch.setattr(runner, "_LEAST_RUNNERS", 2)
+    monkeypatch.setattr(runner.os, "cpu_count", lambda: 2)
+    graph = built.compiled._graph
+    run = built.compiled._executable.bind(graph.weights)
+    batches = [built.portable.flatten(*CASE.requests.draw(20 + seed, seed)) for seed in range(24)]
+
+    def call(batch):
+        with pytest.raises(RuntimeError):
+            run(batch[0], batch[1] + ROWS, *batch[2:])
+        return run(*batch)
+
+    with ThreadPoolExecutor(8) as pool:
+        for batch, got in zip(batches, list(pool.map(call, batches))):
+            assert_same(got, graph.bound()(*batch), atol=1e-3)
 
 
 def test_no_check_aborts_a_threaded_server(built, tmp_path):
