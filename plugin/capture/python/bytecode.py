@@ -16,9 +16,11 @@ from typing import Any, NamedTuple
 from torch._dynamo import bytecode_transformation as assembler
 
 from recexport.capture.substitution import patched
+from recexport.ops.errors import ExportError
 
 Instruction = Any  # of `dis`, or of the assembler
 Instructions = Sequence[Instruction]
+NEWEST_PYTHON = (3, 13)
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX", "CALL_METHOD")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _HOOK_STACK = 4  # more slots than a call of a hook takes
@@ -36,6 +38,15 @@ class Hook(NamedTuple):
 
 
 Rule = Callable[[Instructions], Iterable[Hook]]
+
+
+def require_known_python() -> None:
+    """Each release changes the instructions, and one that is misread would let a wrong trace pass."""
+    if (running := sys.version_info[:2]) > NEWEST_PYTHON:
+        raise ExportError(
+            "export reads the model's bytecode, and does not know that of Python {}.{}".format(*running),
+            hint="export under Python 3.10 to {}.{}, and load the file here".format(*NEWEST_PYTHON),
+        )
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:

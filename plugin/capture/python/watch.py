@@ -22,7 +22,16 @@ from torch import nn
 from recexport.capture.conversions import stand_in_rule
 from recexport.capture.diagnosis import locate, paths_of
 from recexport.capture.python import readings
-from recexport.capture.python.bytecode import Hook, Instructions, Rule, hooked, is_call, lacks_hooks, nested
+from recexport.capture.python.bytecode import (
+    Hook,
+    Instructions,
+    Rule,
+    hooked,
+    is_call,
+    lacks_hooks,
+    nested,
+    require_known_python,
+)
 from recexport.capture.python.frames import Owner, acting_for, file_of, is_importing, owner_of, package_of, stack_at
 from recexport.capture.python.handlers import Caught
 from recexport.capture.python.reach import Reachable
@@ -315,6 +324,7 @@ class Watch:
 @contextlib.contextmanager
 def watching(model: object) -> Iterator[Watch]:
     """Watch this thread's traces of `model`."""
+    require_known_python()
     before, _thread.watch = _thread.watch, Watch(model)
     try:
         yield _thread.watch

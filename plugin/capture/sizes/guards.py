@@ -80,7 +80,8 @@ def _checked_parts(frame: FrameType) -> list[tuple[bool, bool]]:
     if not source:  # as in a console
         current = next(each for each in instructions_of(frame.f_code) if each.offset >= frame.f_lasti)
         passes, is_unequal = required_truth(frame), current.argval == "!="
-        leaves_a_choice = current.opname == "CONTAINS_OP" or (current.opname == "COMPARE_OP" and passes == is_unequal)
+        may_compare_tuples = current.opname == "COMPARE_OP" and current.argval in ("==", "!=")
+        leaves_a_choice = current.opname == "CONTAINS_OP" or (may_compare_tuples and passes == is_unequal)
         return [] if passes is None or leaves_a_choice else [(is_unequal, passes)]
     for test, passes in _checks_in(source):
         if test.lineno <= frame.f_lineno <= (test.end_lineno or test.lineno):

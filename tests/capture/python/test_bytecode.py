@@ -3,8 +3,14 @@
 import contextlib
 import difflib
 import inspect
+import sys
 import textwrap
 
+import pytest
+import torch
+
+import recexport
+from recexport.capture.python import bytecode
 from recexport.capture.python.bytecode import Hook, hooked, is_call, is_called
 
 seen = []
@@ -49,3 +55,9 @@ def test_long_functions_generators_and_handlers_run_as_before():
             undo.enter_context(hooked(function, calls))
         assert work() == want
     assert len(seen) > 100
+
+
+def test_a_python_whose_bytecode_is_unknown_is_refused(monkeypatch):
+    monkeypatch.setattr(bytecode, "NEWEST_PYTHON", (3, sys.version_info.minor - 1))
+    with pytest.raises(recexport.ExportError, match=f"does not know that of Python 3.{sys.version_info.minor}"):
+        recexport.export(torch.nn.ReLU(), (torch.randn(2, 3),))
