@@ -21,8 +21,8 @@ from torch.fx.experimental.symbolic_shapes import (
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-_SLICE = torch.ops.aten.slice.Tensor
-_stock_defer_assert = ShapeEnv.guard_or_defer_runtime_assert
+aten = torch.ops.aten
+_stock_defer_assert, _stock_unique = ShapeEnv.guard_or_defer_runtime_assert, fake_impls._unique
 _INSERTING_ASSERTS = ("_export.utils", "export.exported_program", "_higher_order_ops.utils", "_dynamo.output_graph")
 
 
@@ -31,8 +31,10 @@ def backports() -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         if torch.__version__ < "2.13":
             fakes = fake_impls.op_implementations_dict
-            undo.callback(fakes.__setitem__, _SLICE, fakes[_SLICE])
-            fakes[_SLICE] = _slice
+            for operator, fake in ((aten.slice.Tensor, _slice), (aten.bincount.default, _bincount)):
+                undo.callback(fakes.__setitem__, operator, fakes[operator])
+                fakes[operator] = fake
+            undo.enter_context(mock.patch.object(fake_impls, "_unique", _unique))
             for name, method in (("expr_cond_pair", lambda *pair: pair), ("piecewise", _piecewise)):
                 undo.enter_context(mock.patch.object(PythonReferenceAnalysis, name, staticmethod(method), create=True))
             undo.enter_context(mock.patch.object(ShapeEnv, "guard_or_defer_runtime_assert", _defer_assert))
@@ -70,6 +72,19 @@ def _slice(
     offset = tensor.storage_offset() + first * strides[dim]
     strides[dim] *= step
     return tensor.as_strided(sizes, strides, offset)
+
+
+def _bincount(mode: Any, operator: Any, ids: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """torch's fake gives the counts the type of the ids, also where they are sums of weights."""
+    counts = fake_impls.bincount(mode, operator, ids, weights, minlength)  # type: ignore[arg-type]
+    dtype = torch.int64 if weights is None else torch.float32 if weights.dtype == torch.float32 else torch.float64
+    return counts.new_empty(counts.shape, dtype=dtype)
+
+
+def _unique(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """torch's fake gives the inverse and the counts the type of the values."""
+    values, *rest = _stock_unique(*args, **kwargs)
+    return values, *(each.new_empty(each.shape, dtype=torch.int64) for each in rest)
 
 
 def _defer_assert(shapes: ShapeEnv, *args: Any, **kwargs: Any) -> bool:

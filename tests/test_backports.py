@@ -1,0 +1,37 @@
+"""What torch 2.11 traces wrongly or not at all without plugin/backports.py."""
+
+import pytest
+import torch
+from routes import Forward, check_routes
+from torch.export import Dim
+
+pytestmark = pytest.mark.exhaustive
+
+
+def asserts_twice(x, ids):
+    assert x.max() < 99 and ids.min() >= 0
+    assert float(x.min()) > -99.5
+    return x + 1
+
+
+def weighs_by_count(x, ids):
+    _, inverse, counts = x[:, 0].round().unique(return_inverse=True, return_counts=True)
+    return x / counts.float()[inverse][:, None], counts
+
+
+FUNCTIONS = {
+    "short slices": lambda x, ids: (x[:, -1:].squeeze(1), x[:, :3], x[:, -4::2], x[:, 2:-1], x[:, 5:2]),
+    "checks on data": asserts_twice,
+    "unique": weighs_by_count,
+    "bincount": lambda x, ids: (ids.int().bincount().int(), ids.bincount(x[:, 0] * 9).long()),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_each_route_agrees_with_eager(name, tmp_path):
+    example, *requests = [
+        (torch.randn(rows, size), torch.randint(4, (rows,))) for rows, size in ((4, 7), (1, 1), (6, 3))
+    ]
+    sizes = (({0: Dim.DYNAMIC, 1: Dim.DYNAMIC}, {0: Dim.DYNAMIC}),)
+    model = Forward(lambda self, x, ids: FUNCTIONS[name](x, ids))
+    check_routes(model, example, requests, tmp_path, dynamic_shapes=sizes)
