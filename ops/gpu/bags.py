@@ -24,6 +24,12 @@ def any_of(flags: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def program_number() -> tl.tensor:
+    """Along the grid's first dimension. Places are computed from it, and int32 would wrap."""
+    return tl.program_id(0).to(tl.int64)
+
+
+@triton.jit
 def _scan_kernel(
     index: tl.tensor,
     word: tl.tensor,
@@ -38,7 +44,8 @@ def _scan_kernel(
     HAS_STRIDES: tl.constexpr,
     HAS_INVERSE: tl.constexpr,
 ) -> None:
-    program, keys, lanes = tl.program_id(0), tl.arange(0, ROOM), tl.arange(0, BLOCK)
+    program, keys, lanes = program_number(), tl.arange(0, ROOM), tl.arange(0, BLOCK)
+    count, bags, samples = tl.cast(count, tl.int64), tl.cast(bags, tl.int64), tl.cast(samples, tl.int64)
     chunk = (bags // (CHUNKS * BLOCK) + 1) * BLOCK
     rows = tl.load(strides + keys, keys < KEYS, other=0) if HAS_STRIDES else tl.where(keys < KEYS, samples, 0)
     rows = rows.to(tl.int64)
@@ -54,7 +61,7 @@ def _scan_kernel(
         own = first + lanes
         sizes = tl.load(lengths + own, own < bags, other=0).to(tl.int64)
         is_bad |= (sizes < 0) | (sizes > count)
-        entries = index + FIRSTS + KEYS + 1 + 2 * own.to(tl.int64)
+        entries = index + FIRSTS + KEYS + 1 + 2 * own
         tl.store(entries, total + tl.cumsum(sizes, 0) - sizes, own <= bags)
         tl.store(entries + 1, sizes, own <= bags)
         total += tl.sum(sizes, 0)
@@ -75,8 +82,8 @@ def is_valid(index: tl.tensor) -> tl.tensor:
 @triton.jit
 def _entries(index: tl.tensor, bags: tl.tensor, wanted: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     wanted, chunks = wanted & is_valid(index), tl.arange(0, CHUNKS)[None, :]
-    own = bags.to(tl.int32) // tl.load(index + CHUNK).to(tl.int32)
-    earlier = tl.sum(tl.where(wanted[:, None] & (chunks < own[:, None]), tl.load(index + chunks), 0), 1)
+    is_earlier = (chunks + 1) * tl.load(index + CHUNK) <= bags[:, None]
+    earlier = tl.sum(tl.where(wanted[:, None] & is_earlier, tl.load(index + chunks), 0), 1)
     entries = index + tl.load(index + BAGS) + 2 * bags
     return earlier + tl.load(entries, wanted, other=0), tl.load(entries + 1, wanted, other=0)
 
@@ -109,8 +116,8 @@ def _lengths_kernel(
     AT_ONCE: tl.constexpr,
     HAS_INVERSE: tl.constexpr,
 ) -> None:
-    own = tl.program_id(0) * AT_ONCE + tl.arange(0, AT_ONCE)
-    _, lengths = bags_of(index, inverse, KEY, own, count, HAS_INVERSE)
+    own = program_number() * AT_ONCE + tl.arange(0, AT_ONCE)
+    _, lengths = bags_of(index, inverse, tl.full([], KEY, tl.int64), own, count, HAS_INVERSE)
     tl.store(out + own, lengths, own < count)
     tl.store(word, 1, ~is_valid(index))
 

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
-from recexport.ops.gpu.bags import any_of, bags_of, count_ids, is_valid, or_else, run_of
+from recexport.ops.gpu.bags import any_of, bags_of, count_ids, is_valid, or_else, program_number, run_of
 from recexport.ops.gpu.descriptor import POOLINGS, Variant
 from recexport.ops.gpu.rows import (
     CHECKS,
@@ -42,7 +42,7 @@ def _has_bad_id(piece: tl.tensor, index: tl.tensor, ids: tl.tensor) -> tl.tensor
     is_bad = tl.zeros([CHECKED_AT_ONCE], tl.int1)
     if tl.load(piece + CHECKS) != 0:
         first, end = run_of(index, tl.load(piece + KEY))
-        own, step = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64) * CHECKED_AT_ONCE
+        own, step = program_number(), tl.num_programs(0).to(tl.int64) * CHECKED_AT_ONCE
         for start in range(first + own * CHECKED_AT_ONCE, end, step):
             places = start + tl.arange(0, CHECKED_AT_ONCE)
             _, good = rows_of(piece, tl.load(ids + places, places < end, other=0).to(tl.int64), places < end)
@@ -72,7 +72,7 @@ def _pool_kernel(
 ) -> None:
     TYPE: tl.constexpr = out.dtype.element_ty
     LANES: tl.constexpr = SAMPLES * STEPS
-    piece, own = pieces + tl.program_id(1) * PIECE_SIZE, tl.program_id(0) * SAMPLES + tl.arange(0, SAMPLES)
+    piece, own = pieces + tl.program_id(1) * PIECE_SIZE, program_number() * SAMPLES + tl.arange(0, SAMPLES)
     offsets, lengths = bags_of(index, inverse, tl.load(piece + KEY), own, samples, HAS_INVERSE)
     firsts = _for_each_step(offsets, STEPS) + tl.arange(0, LANES) % STEPS
     ends, pooling = _for_each_step(offsets + lengths, STEPS), tl.load(piece + POOLING)
@@ -128,7 +128,7 @@ def _pad_kernel(
 ) -> None:
     TYPE: tl.constexpr = out.dtype.element_ty
     piece = pieces + tl.program_id(1) * PIECE_SIZE
-    key, own = tl.load(piece + KEY), tl.program_id(0) // BLOCKS * SAMPLES + tl.arange(0, SAMPLES)
+    key, own = tl.load(piece + KEY), program_number() // BLOCKS * SAMPLES + tl.arange(0, SAMPLES)
     if IS_SINGLE and not HAS_INVERSE:
         first, end = run_of(index, key)
         offsets, lengths = first + own, ((own < samples) & (end - first == samples)).to(tl.int64)
@@ -140,7 +140,7 @@ def _pad_kernel(
     tl.store(word, 1, has_fault)
 
     positions = tl.program_id(0) % BLOCKS * STEPS + tl.arange(0, SAMPLES * STEPS) % STEPS
-    sample = _for_each_step(own, STEPS).to(tl.int64)
+    sample = _for_each_step(own, STEPS)
     is_place, wanted = (sample < samples) & (positions < LENGTH), positions < _for_each_step(lengths, STEPS)
     found = tl.load(ids + _for_each_step(offsets, STEPS) + positions, is_place & wanted, other=0).to(tl.int64)
     rows, good = rows_of(piece, found, is_place & wanted)
@@ -180,7 +180,7 @@ def _gather_kernel(
         first, start = tl.zeros([], tl.int64), tl.zeros([], tl.int64)
         end = first + count
     is_bad = tl.zeros([LANES], tl.int1)
-    for block in range(tl.program_id(0).to(tl.int64) * LANES, end - first, tl.num_programs(0).to(tl.int64) * LANES):
+    for block in range(program_number() * LANES, end - first, tl.num_programs(0).to(tl.int64) * LANES):
         own = block + tl.arange(0, LANES)
         wanted = own < end - first
         rows, good = rows_of(piece, tl.load(ids + first + own, wanted, other=0).to(tl.int64), wanted)

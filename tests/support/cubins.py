@@ -14,7 +14,9 @@ def launched(operator, *arguments):
     sources = []
 
     def record(kernel, *given, grid, warmup):
-        constants = {own.name: each for own, each in zip(kernel.params, given, strict=True) if own.is_constexpr}
+        # Triton and Inductor both make a constant of a size that is 1, which then lacks a tensor's methods.
+        pairs = zip(kernel.params, given, strict=True)
+        constants = {own.name: each for own, each in pairs if own.is_constexpr or (type(each) is int and each == 1)}
         types = {
             name: "constexpr" if name in constants else mangle_type(each) if torch.is_tensor(each) else "i32"
             for name, each in zip(kernel.arg_names, given)

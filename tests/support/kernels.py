@@ -32,6 +32,16 @@ class _Placement(Placement):
     sparse_backend = "inductor"
 
 
+def _with_loop_bounds(patch):
+    """Triton 3.6's interpreter reads a loop's bound with int(array), which newer releases of NumPy refuse."""
+
+    def patched(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    return patched
+
+
 @pytest.fixture
 def on_kernels(monkeypatch):
     """`compile()` then gives the stages of a GPU, whose launches run, and whose other operators are torch's."""
@@ -40,8 +50,12 @@ def on_kernels(monkeypatch):
     monkeypatch.setattr(staged, "place", lambda *_: _Placement(DEVICE, DEVICE, "inductor"))
     monkeypatch.setitem(BACKENDS, "native", None)
     if IS_INTERPRETED:
+        from triton.runtime import interpreter
         from triton.runtime.interpreter import InterpretedFunction
 
+        for module in ("bags", "lookups", "formulas"):  # in torch 2.11, it refuses an interpreted kernel
+            monkeypatch.setattr(f"recexport.ops.gpu.{module}.wrap_triton", lambda kernel: kernel)
+        monkeypatch.setattr(interpreter, "_patch_lang_tensor", _with_loop_bounds(interpreter._patch_lang_tensor))
         run = InterpretedFunction.run
         monkeypatch.setattr(
             InterpretedFunction, "run", lambda own, out, *a, **k: None if is_fake(out) else run(own, out, *a, **k)

@@ -47,6 +47,15 @@ def test_the_scan_and_its_readers(capability):
     build(capability, "count_ids", LONGS, 2)
 
 
+def test_sizes_of_1():
+    one = LONGS[:1]
+    build(90, "scan", one, one, one[None], 1)
+    build(90, "lengths", WORD, LONGS, one[None], 0, 1, torch.int64)
+    build(90, "pool", *lookup(["fp32"], 4), one[None], 1, torch.zeros(5))
+    build(90, "pad", *lookup(["fp32"], 4), None, 1, None, 0)
+    build(90, "gather", *lookup(["fp32"], 4)[:-2], one)
+
+
 @each_gpu
 def test_every_format(capability):
     build(capability, "pool", *lookup(FORMATS, 4, torch.float64), LENGTHS, 2, LONGS.half())

@@ -111,7 +111,9 @@ def test_each_function_of_a_formula(domain):
         if not (want := applied(name, *given)).is_floating_point():
             steps.append({"kind": "function", "operands": [count], "function": "cast", "in": "int64"})
         got = attend({"logits": {"instructions": steps}}, given, eye, eye, eye)[:, 0]
-        torch.testing.assert_close(got, want.float()[0, 0].expand(8, 8).t(), msg=f"{name}: ".__add__)
+        # A GPU's exp(x) is 2 ** (x * log2(e)), and rounding that exponent moves exp(30) by 1.2e-6 of itself.
+        leeway = {"rtol": 3e-6, "atol": 1e-5} if name == "exp" and DEVICE.type == "cuda" else {}
+        torch.testing.assert_close(got, want.float()[0, 0].expand(8, 8).t(), msg=f"{name}: ".__add__, **leeway)
 
 
 def test_a_block_that_is_masked_whole_is_not_read():
