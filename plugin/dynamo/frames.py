@@ -70,6 +70,9 @@ def _settings(code: CodeType) -> dict[str, int]:
         "capture_dynamic_output_shape_ops": True,
         "specialize_float": True,
         "skip_nnmodule_hook_guards": False,  # or a hook that is added after the first call would never run
+        # torch 2.11 would miss a change to a dict inside a module, or to a function's defaults.
+        "use_recursive_dict_tags_for_guards": False,
+        "skip_guards_on_constant_func_defaults": False,
     }
     if code not in _frames_with_torchrec:
         return settings
