@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
-from recexport.internals import fake_mode_of, is_fake
+from recexport.internals import computing_fakes, fake_mode_of, is_fake
 from recexport.ir.graph import Graph
 from recexport.ir.lookups import Lookup
 from recexport.ir.nodes import is_call, is_tensor, value, weight_name
@@ -49,7 +49,7 @@ def devices_of(graph: Graph) -> Iterator[torch.device]:
 def _fake_on(fake: object, device: torch.device) -> object:
     if not isinstance(fake, Tensor) or not is_fake(fake) or fake.device == device:
         return fake
-    with fake_mode_of([fake]):
+    with computing_fakes(fake_mode_of([fake])):
         return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=device)
 
 
