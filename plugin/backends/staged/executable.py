@@ -72,7 +72,9 @@ def _is_version_1(job: Job) -> bool:
 def cut_for(job: Job) -> Cut:
     # Finding a variable batch's distinct samples waits for a GPU, which is what `validate=False` is there to avoid.
     schema = job.schema if job.settings.validate else dataclasses.replace(job.schema, shared_rows={})
-    return Cut(job.graph, schema, optimize=not (_is_version_1(job) or job.settings.portable), checks_late_indices=True)
+    optimize = not (_is_version_1(job) or job.settings.portable)
+    bounds = {"max_batch": job.settings.max_batch, "max_length": job.settings.max_length}
+    return Cut(job.graph, schema, optimize=optimize, checks_late_indices=True, **bounds)
 
 
 class StagedExecutable(Executable):
