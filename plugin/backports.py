@@ -54,7 +54,7 @@ def _position(size: Any, bound: Any) -> Any:
 
 
 def _slice(
-    mode: Any, operator: Any, tensor: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+    mode: Any, operator: Any, tensor: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Tensor:
     """The fake of a slice. torch's takes the length of one that may be cut short, as `x[:, -1:]`, to come from data."""
     stock = functools.partial(fake_impls.slice_forward, mode, operator, tensor, dim, start, end, step)

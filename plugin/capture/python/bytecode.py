@@ -24,6 +24,7 @@ NEWEST_PYTHON = (3, 13)
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX", "CALL_METHOD")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _HOOK_STACK = 4  # more slots than a call of a hook takes
+_ENTRY_SIZE = 8  # the most code units that one entry of a line table covers
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _OF_HOOKS = ("LOAD_CONST", "IMPORT_NAME", "LOAD_ATTR", "LOAD_GLOBAL")  # whose arguments the assembler must number
 
@@ -191,6 +192,29 @@ def _hooked(instruction: Instruction, hook: Hook) -> list[Instruction]:
     return assembler.overwrite_instruction(instruction, [*call, own] if hook.before else [own, *call])
 
 
+def _fix_extended_args(instructions: list[Instruction]) -> int:
+    """The assembler leaves its EXTENDED_ARGs without offsets."""
+    added = assembler.fix_extended_args(instructions)
+    assembler.update_offsets(instructions)
+    return added
+
+
+def _fix_vars(instructions: list[Instruction], *args: Any, **kwargs: Any) -> None:
+    """The assembler takes a comprehension's variable for a closure's of the same name. Hooks move neither."""
+    assembler.fix_vars([each for each in instructions if each.opname in _OF_HOOKS], *args, **kwargs)
+
+
+def _linetable_writer(first_line: int) -> tuple[list[int], Callable[[Any, int], None]]:
+    """The assembler repeats a change of line in each entry of a long instruction, which shifts all later lines."""
+    table, write = assembler.linetable_311_writer(first_line)
+
+    def write_in_entries(positions: Any, size: int) -> None:
+        for done in range(0, size, _ENTRY_SIZE):
+            write(positions, min(size - done, _ENTRY_SIZE))
+
+    return table, write_in_entries
+
+
 def _assembled(code: CodeType, hooks: list[Hook]) -> CodeType:
     instructions, keys = assembler.cleaned_instructions(code, safe=True), assembler.get_code_keys()
     for hook in sorted(hooks, key=lambda hook: -hook.at):
@@ -198,24 +222,14 @@ def _assembled(code: CodeType, hooks: list[Hook]) -> CodeType:
     for each in instructions:
         if each.exn_tab_entry:  # a range of its own, since the ends of a longer one may have moved
             each.exn_tab_entry = dataclasses.replace(each.exn_tab_entry, start=each, end=each)
-
-    def fix_extended_args(instructions: list[Instruction]) -> int:
-        added = assembler.fix_extended_args(instructions)
-        assembler.update_offsets(instructions)
-        return added
-
-    def fix_vars(instructions: list[Instruction], *args: Any, **kwargs: Any) -> None:
-        assembler.fix_vars([each for each in instructions if each.opname in _OF_HOOKS], *args, **kwargs)
-
-    # The assembler's own analysis of the stack fails on generators, its EXTENDED_ARGs are left without offsets, and it
-    # takes a comprehension's variable for a closure's of the same name.
-    corrections = {
-        "fix_vars": fix_vars,
-        "stacksize_analysis": lambda _: code.co_stacksize + _HOOK_STACK,
-        "fix_extended_args": fix_extended_args,
+    corrected = vars(assembler) | {
+        "stacksize_analysis": lambda _: code.co_stacksize + _HOOK_STACK,  # its own fails on generators
+        "fix_extended_args": _fix_extended_args,
+        "fix_vars": _fix_vars,
+        "linetable_311_writer": _linetable_writer,
     }
-    namespace = vars(assembler) | corrections
-    assemble = FunctionType(assembler.clean_and_assemble_instructions.__code__, namespace)
+    corrected["assemble"] = FunctionType(assembler.assemble.__code__, corrected)
+    assemble = FunctionType(assembler.clean_and_assemble_instructions.__code__, corrected)
     return assemble(instructions, keys, {key: getattr(code, key) for key in keys})[1]
 
 

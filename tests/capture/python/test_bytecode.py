@@ -57,6 +57,19 @@ def test_long_functions_generators_and_handlers_run_as_before():
     assert len(seen) > 100
 
 
+def test_lines_keep_their_numbers():
+    def function(text):
+        # fmt: off
+        return (text
+                .strip()
+                .upper(), inspect.currentframe().f_lineno)
+        # fmt: on
+
+    want = function("a")
+    with hooked(function, calls):
+        assert function("a") == want
+
+
 def test_a_python_whose_bytecode_is_unknown_is_refused(monkeypatch):
     monkeypatch.setattr(bytecode, "NEWEST_PYTHON", (3, sys.version_info.minor - 1))
     with pytest.raises(recexport.ExportError, match=f"does not know that of Python 3.{sys.version_info.minor}"):
