@@ -32,7 +32,9 @@ class Inference:
     """A callable for a functional graph. It compiles on the first call, when it has the real weights."""
 
     def __init__(self, module: fx.GraphModule, state: set[int], settings: Settings) -> None:
-        self._lifted, self._settings = Lifted(module, state), settings
+        given = (value(node) for node in module.graph.find_nodes(op="placeholder"))
+        is_cut = settings.dense not in ("auto", "native") or any(getattr(each, "is_cuda", False) for each in given)
+        self._lifted, self._settings = Lifted(module, state, only_tensors=is_cut), settings
         self._weights: WeightTracker | None = None
         self._building = threading.Lock()
 

@@ -13,7 +13,7 @@ from recexport.batch.sharing import keys_sharing_rows
 from recexport.batch.tree import Tree
 from recexport.capture.sizes.names import SizeNames
 from recexport.dynamo.symbols import guarded_to_one_value, name_batch_sizes
-from recexport.internals import expression_of
+from recexport.internals import computing_fakes, expression_of
 from recexport.ir.graph import Graph
 from recexport.ir.lookups import Batch
 from recexport.ir.nodes import argument, is_call, is_tensor, is_view, operand, parts_of, value, weight_name
@@ -67,8 +67,9 @@ def _is_reordered_input(node: fx.Node) -> bool:
 class Lifted:
     """How the arguments and results of a functional graph map to those of its `Graph`."""
 
-    def __init__(self, module: fx.GraphModule, state: set[int]) -> None:
-        self._module = module
+    def __init__(self, module: fx.GraphModule, state: set[int], only_tensors: bool = False) -> None:
+        """With `only_tensors`, as stages need, an integer that varies is passed as the size of an empty tensor."""
+        self._module, self._only_tensors = module, only_tensors
         placeholders = module.graph.find_nodes(op="placeholder")
         self._given = len(placeholders)
         for place, node in enumerate(placeholders):
@@ -77,6 +78,8 @@ class Lifted:
                 node.meta["weight"] = node.name
                 for size in value(node).shape:
                     int(size)  # Dynamo guards a table's size, even if it is neither a parameter nor a buffer
+            elif only_tensors and isinstance(value(node), torch.SymInt) and value(node) < 0:
+                int(value(node))  # it can be no size, so Dynamo compiles again for another
         results = Graph(module, {}).results
         self._in_torch = [_stays_in_torch(result) for result in results]
         others = [result for result, in_torch in zip(results, self._in_torch) if in_torch]
@@ -114,6 +117,8 @@ class Lifted:
         for node in graph.inputs:
             if not node.users:
                 graph.module.graph.erase_node(node)
+            elif self._only_tensors and isinstance(value(node), torch.SymInt):
+                _pass_as_a_size(graph, node)
         self._input_places = [node.meta["place"] for node in graph.inputs]
         return graph
 
@@ -122,7 +127,10 @@ class Lifted:
         return {node.meta["weight"]: node.meta["place"] for node in weights}
 
     def inputs(self, arguments: list[Any]) -> list[Any]:
-        return [arguments[place] for place in self._input_places]
+        inputs = [arguments[place] for place in self._input_places]
+        if self._only_tensors:
+            return [torch.empty(each, 0, device="cpu") if type(each) is int else each for each in inputs]
+        return inputs
 
     def outputs(self, arguments: list[Any], results: Sequence[Tensor]) -> Sequence[object]:
         if self._torch_results is None:
@@ -165,6 +173,15 @@ def schema_of(graph: Graph, inputs: list[Any]) -> Schema:
     shared = {node.name: keys_sharing_rows(tensor) for node, tensor in given if roles.get(node) == "inverse"}
     flat = Tree("constant")
     return Schema(list(map(port, names, graph.inputs)), outputs, symbols.bounds, flat, names, flat, shared_rows=shared)
+
+
+def _pass_as_a_size(graph: Graph, node: fx.Node) -> None:
+    users, body = list(node.users), next(each for each in graph.nodes if each.op != "placeholder")
+    with computing_fakes(graph.fake_mode):
+        node.meta["val"] = torch.empty(value(node), 0, device="cpu")
+    number = graph.call(body, aten.sym_size.int, node, 0)
+    for user in users:
+        user.replace_input_with(node, number)
 
 
 def _read_sizes_from_tensors(graph: Graph) -> None:

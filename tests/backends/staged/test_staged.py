@@ -225,6 +225,20 @@ def test_stages_compile_when_dynamo_takes_the_batch_size_for_static(first, monke
             assert_same(compiled(*batch), model(*batch))
 
 
+def test_stages_take_an_integer_that_varies_under_torch_compile(monkeypatch):
+    monkeypatch.setitem(BACKENDS, "torch", f"{__name__}:InTorch")
+    layer, x = torch.nn.Linear(4, 4), torch.randn(6, 4)
+
+    def scaled(x, count):
+        return layer(x) * count
+
+    torch.compiler.reset()
+    compiled = torch.compile(scaled, backend="recexport", options={"dense": "torch"}, dynamic=True)
+    with torch.no_grad():
+        for count in (3, 0, 1, -2, 2**40):
+            assert_same(compiled(x, count), scaled(x, count))
+
+
 def test_auto_leaves_an_unbounded_length_to_inductor(monkeypatch):
     monkeypatch.setattr(staged, "place", lambda *_: Placement(CPU, CPU, "tensorrt"))
     monkeypatch.setitem(BACKENDS, "inductor", f"{__name__}:InTorch")
