@@ -77,4 +77,9 @@ def convolutions_as_products(graph: Graph) -> int:
         else:
             node.replace_all_uses_with(_as_product(graph, node))
             graph.module.graph.erase_node(node)
-    return len(found)
+    count = len(found)
+    for branch in graph.module.children():  # of torch.cond
+        if isinstance(branch, fx.GraphModule):
+            count += convolutions_as_products(Graph(branch, {}))
+            branch.recompile()
+    return count

@@ -96,6 +96,15 @@ def test_cudnn_gets_a_convolution_only_where_tf32_is_asked_for(precision, for_a_
     assert any(map(is_convolution, graph.nodes)) == (precision == "tf32")
 
 
+def test_a_convolution_in_a_branch():
+    model = Function(
+        lambda self, x: torch.cond(x.sum() > 0, self.a, self.b, (x,)), a=nn.Conv1d(2, 2, 2), b=nn.Conv1d(2, 2, 2)
+    )
+    graph = recexport.export(model, (x := torch.randn(3, 2, 5),))._graph.copy()
+    assert convolutions_as_products(graph) == 2
+    torch.testing.assert_close(graph.bound()(x)[0], model(x))
+
+
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize(
     "layer",
