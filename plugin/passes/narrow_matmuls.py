@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from recexport.ir.graph import Graph
 from recexport.ir.matmuls import PRODUCTS
-from recexport.ir.nodes import argument, aten_name, is_call, operand, rank_of, shape_of, tensor_of, value
+from recexport.ir.nodes import argument, arguments, aten_name, is_call, operand, rank_of, shape_of, tensor_of, value
 
 aten = torch.ops.aten
 NARROW_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -36,7 +36,7 @@ def _narrow_for_cublas(graph: Graph, node: fx.Node, dtype: torch.dtype) -> bool:
     AOTInductor can ask that only of a product with one matrix, so a batched product stays in fp32.
     """
     if is_call(node, aten.linear.default, aten.matmul.default, aten.mm.default):
-        x, matrix, addend = operand(node), node.args[1], argument(node, "bias")
+        x, matrix, addend = operand(node), list(arguments(node).values())[1], argument(node, "bias")
     elif is_call(node, aten.addmm.default) and argument(node, "alpha") == argument(node, "beta") == 1:
         x, matrix, addend = operand(node, "mat1"), operand(node, "mat2"), operand(node)
     else:
