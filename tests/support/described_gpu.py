@@ -65,7 +65,7 @@ def describe_gpu(stubs):
     loaded = {"_run": no_launch, "function": 0, "n_regs": 32, "n_spills": 0}
     triton.compiler.CompiledKernel._init_handles = lambda kernel: vars(kernel).update(loaded)
     triton_heuristics.CachingAutotuner.run = no_launch
-    config.load_config({"use_static_cuda_launcher": False, "compile_threads": 1})
+    config.load_config({"compile_threads": 1})
 
     # Fake weights have no address, and Inductor would take them all for one.
     address = torch.UntypedStorage.data_ptr

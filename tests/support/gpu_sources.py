@@ -21,9 +21,9 @@ from recexport.backends.split.cut import Cut
 from recexport.ir.graph import Graph
 
 
-def stage_of(model, example, number=-1, shapes=None):
+def stage_of(model, example, number=-1, shapes=None, max_batch=1024):
     program = recexport.export(model, (example,), dynamic_shapes=shapes and (shapes,))
-    return Cut(program._graph, program._schema, max_batch=1024).stages()[number]
+    return Cut(program._graph, program._schema, max_batch=max_batch).stages()[number]
 
 
 def transposed(self, x):
@@ -42,12 +42,15 @@ def with_devices():
 
 def stages():
     items = nn.Sequential(nn.Linear(4, 1_000_000), nn.Sigmoid())
+    scan = Forward(lambda self, x: self.head(x).cumsum(1), head=nn.Linear(4, 20_000))
     return {
         "items": stage_of(items, torch.randn(3, 4)),
         "items, up to 2147": stage_of(items, torch.randn(3, 4), shapes={0: Dim("batch", max=2147)}),
         "items, up to 2148": stage_of(items, torch.randn(3, 4), shapes={0: Dim("batch", max=2148)}),
         "lookup": stage_of(nn.Embedding(9, 4), torch.arange(3), 0),
         "transposed": stage_of(Forward(transposed, head=nn.Linear(64, 64)), torch.randn(3, 64, 64)),
+        "scan": stage_of(scan, torch.randn(3, 4), max_batch=8),
+        "scan, up to 100": stage_of(scan, torch.randn(3, 4), shapes={0: Dim("batch", max=100)}, max_batch=8),
         "devices": with_devices(),
     }
 

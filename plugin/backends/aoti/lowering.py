@@ -21,10 +21,11 @@ from recexport.internals import fake_mode_of, general_sizes, is_from_data, opera
 from recexport.ops.errors import ExportError
 from recexport.ops.shortcuts import is_shortcut
 
+_MOST_GRID_ROWS = 65535  # CUDA's limit on the second and third dimensions of a grid
 OPTIONS = {
     # It fuses two reductions only under guards that the batch is large.
     "triton.mix_order_reduction": False,
-    # A third dimension of a grid leaves the second no way past CUDA's limit of 65,535.
+    # A third dimension of a grid leaves the second no way past that limit.
     "triton.max_tiles": 2,
 }
 
@@ -75,6 +76,15 @@ def _grid(generate: Callable[..., None], grid: Any, *args: Any, **kwargs: Any) -
         grid.y_grid = f"({grid.z_grid} == 0 ? 0 : {grid.y_grid})"
 
 
+def _scan_splits(count: Callable[..., tuple[Any, int]], **scan: Any) -> tuple[Any, int]:
+    """A scan that is split has a row of its grid for each of its own, and the hint for those may be small."""
+    from torch._inductor.virtualized import V
+
+    hint, splits = count(**scan)
+    fits = V.graph.sizevars.statically_known_leq(sympy.Mul(*scan["pointwise_ranges"]), _MOST_GRID_ROWS)
+    return hint, splits if fits else 1
+
+
 def _device(spell: Callable[..., str], wrapper: Any, device: torch.device) -> str:
     """The GPU that the library was opened on, where an operator takes a device."""
     kind, index = spell(wrapper, device).split(", ")
@@ -88,21 +98,34 @@ def _around(owner: Any, name: str, wrapper: Callable[..., Any]) -> contextlib.Ab
 
 
 @contextlib.contextmanager
-def _patched(shapes: Any) -> Iterator[None]:
-    from torch._inductor.codegen import cpp, cpp_wrapper_cpu, simd, triton_utils
+def _around_lowering(target: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
     from torch._inductor.lowering import lowerings
+
+    lower = lowerings[target]
+    lowerings[target] = functools.partial(wrapper, lower)
+    try:
+        yield
+    finally:  # this entry alone, since Inductor adds others as it compiles
+        lowerings[target] = lower
+
+
+@contextlib.contextmanager
+def _patched(shapes: Any) -> Iterator[None]:
+    from torch._inductor import ir
+    from torch._inductor.codegen import cpp, cpp_wrapper_cpu, simd, triton_utils
     from torch._inductor.runtime.triton_heuristics import Grid2DWithYZOverflow
     from torch._inductor.sizevars import SizeVarAllocator
 
-    slicing, either_way = torch.ops.aten.slice.Tensor, functools.partial(_either_way, shapes)
+    either_way = functools.partial(_either_way, shapes)
     with (
         mock.patch.object(simd, "expr_fits_within_32bit", _fits_int32),  # the indices in Inductor's kernels
         mock.patch.object(triton_utils, "expr_fits_within_32bit", _fits_int32),  # the arguments of ours
         mock.patch.multiple(SizeVarAllocator, evaluate_min=_least, evaluate_max=_greatest),
-        mock.patch.dict(lowerings, {slicing: functools.partial(_slice, lowerings[slicing])}),
+        _around_lowering(torch.ops.aten.slice.Tensor, _slice),
         _around(cpp.CppKernel, "need_use_acc_helper", either_way),  # whether to sum in chunks
         _around(torch._C, "_select_conv_backend", either_way),  # which the library leaves to ATen on each call
         _around(Grid2DWithYZOverflow, "generate", _grid),
+        _around(ir.Scan, "num_splits", _scan_splits),
         _around(cpp_wrapper_cpu.CppWrapperCpu, "codegen_device", _device),
     ):
         yield

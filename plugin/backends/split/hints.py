@@ -1,7 +1,6 @@
 """The sizes that a compiler tunes its kernels for. The code that it makes holds for all others too."""
 
 import itertools
-import math
 from collections.abc import Collection, Iterator
 
 import sympy
@@ -9,11 +8,11 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from recexport.backends.split.internals import HintingCopier, guards_in, hints_in
-from recexport.backends.split.sizes import BATCH, LENGTH, Sizes, evaluated, symbols_in, symbols_of
+from recexport.backends.split.sizes import BATCH, LENGTH, Sizes, symbols_of
 from recexport.batch.schema import Schema
 from recexport.ir.graph import Graph, copied
 from recexport.ir.nodes import shape_of, value
-from recexport.ir.size_rules import SizeRule, Term, size_rules
+from recexport.ir.size_rules import Term, size_rules
 
 Hints = dict[sympy.Symbol, int]
 _LEAST = 11  # what is left of a smaller size after a slice or a stride may be 0 or 1, which operators treat apart
@@ -31,14 +30,17 @@ def _fixed_sizes(graph: Graph) -> set[int]:
     return {size for tensor in tensors for size in tensor.shape if isinstance(size, int)}
 
 
-def _holds(rule: SizeRule, shapes: dict[str, list[int]]) -> bool:
-    def product(term: Term) -> int:
-        return term.factor * math.prod(shapes[name][dim] for name, dim in term.dimensions)
+def _conditions(graph: Graph, schema: Schema) -> Iterator[sympy.Basic]:
+    """What the sizes of a valid batch meet, and what the graph's traces have assumed of them."""
+    shapes = {port.name: shape_of(node) for port, node in zip(schema.inputs, graph.inputs)}
 
-    total = sum(map(product, rule.terms))
-    if rule.modulus is not None:
-        total %= product(rule.modulus) or 1
-    return bool(sympy.Rel(total, rule.number, rule.relation))
+    def product(term: Term) -> sympy.Expr:
+        return sympy.Mul(term.factor, *(shapes[name][dim] for name, dim in term.dimensions))
+
+    for rule in size_rules(schema):
+        total = sympy.Add(*map(product, rule.terms))
+        yield sympy.Rel(total if rule.modulus is None else total % product(rule.modulus), rule.number, rule.relation)
+    yield from map(graph.fake_mode.shape_env.replace, guards_in(graph.fake_mode))
 
 
 def _wanted(
@@ -79,28 +81,20 @@ def chosen_hints(
     if not (symbols := sorted({symbol for node in graph.nodes for symbol in symbols_of(node)}, key=str)):
         return {}
     hints = {symbol: hint for symbol, hint in hints_in(graph.fake_mode).items() if symbol in symbols}
-    shapes = {port.name: shape_of(node) for port, node in zip(schema.inputs, graph.inputs)}
-    rules, taken = list(size_rules(schema)), _fixed_sizes(graph)
-    guards = {graph.fake_mode.shape_env.replace(guard) for guard in guards_in(graph.fake_mode)}
+    wanted, taken = _wanted(graph, symbols, sizes, max_batch, max_length), _fixed_sizes(graph)
+    conditions = {each: each.free_symbols for each in _conditions(graph, schema)}
 
-    def faults(numbers: Hints) -> set[object]:
-        if not all(symbols_in(size) <= numbers.keys() for shape in shapes.values() for size in shape):
-            return set()
-        batch = {name: [evaluated(size, numbers) for size in shape] for name, shape in shapes.items()}
-        broken = {guard for guard in guards if guard.xreplace(numbers) in (False, sympy.false)}
-        return broken | {rule for rule in rules if not _holds(rule, batch)}
+    def fits(symbol: sympy.Symbol, size: int) -> bool:
+        numbers = {each: sympy.Integer(hint) for each, hint in (hints | {symbol: size}).items()}
+        return all(each.xreplace(numbers) != sympy.false for each, own in conditions.items() if symbol in own)
 
-    wanted, known = _wanted(graph, symbols, sizes, max_batch, max_length), faults(hints)
     for symbol in sorted(symbols, key=lambda each: -wanted[each]):  # so that one which bounds another makes room
         low, high = sizes.range_of(symbol)
         near = max(low, wanted[symbol] if high is None else min(wanted[symbol], high))
         primes = (prime for prime in _primes_near(near) if prime not in taken and prime >= low)
         tried = [size for size in itertools.islice(primes, _PRIMES_TRIED) if high is None or size <= high]
         tried += [size for size in range(near if high is None else high, max(low, 2) - 1, -1)[:64] if size not in taken]
-        if symbol in hints:
-            hints[symbol] = next((size for size in tried if faults(hints | {symbol: size}) <= known), hints[symbol])
-        else:
-            hints[symbol] = next(iter(tried), near)
+        hints[symbol] = next((size for size in tried if fits(symbol, size)), hints.get(symbol, near))
         taken.add(hints[symbol])
     return hints
 

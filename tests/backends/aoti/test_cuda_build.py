@@ -73,6 +73,7 @@ def test_no_stage_needs_a_guard(written):
 def test_a_grid_holds_any_batch(written):
     source = written["transposed"]["source"]
     assert "Grid3D" not in source
+    assert ["SplitScanGrid" in written[name]["source"] for name in ("scan", "scan, up to 100")] == [False, True]
     heights = re.findall(r"grid_1 = (.*y_grid_div_.*);", source)
     assert heights and all(height.startswith("(y_grid_div_ == 0 ? 0 :") for height in heights)
 
