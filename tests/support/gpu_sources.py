@@ -31,10 +31,10 @@ def transposed(self, x):
 
 
 def with_devices():
-    """Inductor calls one window through torch's C interface, and one by its name. Our export would fold both."""
+    """Inductor calls one operator through torch's C interface, and one by its name. Our export would leave neither."""
 
     def windowed(self, x):
-        return x * torch.hann_window(4, device=x.device) + torch.hamming_window(4, device=x.device)
+        return x * torch.randperm(4, device=x.device) + torch.hamming_window(4, device=x.device)
 
     program = torch.export.export(Forward(windowed), (torch.randn(3, 4),))
     return SimpleNamespace(graph=Graph.from_exported(program))

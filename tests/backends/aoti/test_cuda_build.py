@@ -81,7 +81,7 @@ def test_a_grid_holds_any_batch(written):
 @pytest.mark.slow
 def test_the_code_names_no_gpu_by_its_number(written):
     records = written["devices"]
-    (call,) = re.findall(r"aoti_torch_cuda_hann_window.*", records["source"])
+    (call,) = re.findall(r"aoti_torch_cuda_randperm.*", records["source"])
     assert "this->device_idx_" in call
     assert re.findall(r'"type": "cuda", "index": (\w+)', records["calls.json"]) == ["null"]
     assert "cuda:" not in records["build.json"]
