@@ -1,7 +1,6 @@
 """What torch 2.13 mended in tracing, for an older torch. Its private parts are used here."""
 
 import contextlib
-import functools
 import importlib
 import sys
 from collections.abc import Iterator
@@ -22,6 +21,7 @@ from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 aten = torch.ops.aten
+_IS_OLD = torch.__version__ < "2.13"
 _stock_defer_assert, _stock_unique = ShapeEnv.guard_or_defer_runtime_assert, fake_impls._unique
 _INSERTING_ASSERTS = ("_export.utils", "export.exported_program", "_higher_order_ops.utils", "_dynamo.output_graph")
 
@@ -29,7 +29,7 @@ _INSERTING_ASSERTS = ("_export.utils", "export.exported_program", "_higher_order
 @contextlib.contextmanager
 def backports() -> Iterator[None]:
     with contextlib.ExitStack() as undo:
-        if torch.__version__ < "2.13":
+        if _IS_OLD:
             fakes = fake_impls.op_implementations_dict
             for operator, fake in ((aten.slice.Tensor, _slice), (aten.bincount.default, _bincount)):
                 undo.callback(fakes.__setitem__, operator, fakes[operator])
@@ -44,6 +44,15 @@ def backports() -> Iterator[None]:
         yield
 
 
+def inductor_backports() -> contextlib.AbstractContextManager[Any]:
+    """For Inductor to compile what was traced with `backports`. They are apart, since it is slow to import."""
+    if not _IS_OLD:
+        return contextlib.nullcontext()
+    from torch._inductor.lowering import lowerings
+
+    return mock.patch.dict(lowerings, {aten.slice.Tensor: _lowered_slice})
+
+
 def _position(size: Any, bound: Any) -> Any:
     """A slice's bound as a position in [0, size]. None if its sign is unknown."""
     if (position := fake_impls._compute_slice_index(size, bound)) is not None:
@@ -53,25 +62,39 @@ def _position(size: Any, bound: Any) -> Any:
     return torch.sym_max(bound + size, 0) if guard_or_false(bound < 0) else None
 
 
-def _slice(
-    mode: Any, operator: Any, tensor: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
-) -> Tensor:
-    """The fake of a slice. torch's takes the length of one that may be cut short, as `x[:, -1:]`, to come from data."""
-    stock = functools.partial(fake_impls.slice_forward, mode, operator, tensor, dim, start, end, step)
-    if not -tensor.dim() <= dim < tensor.dim() or step <= 0 or tensor.is_quantized:
-        return stock()
-    sizes, strides = list(tensor.shape), list(tensor.stride())
-    first = 0 if start is None else _position(sizes[dim], start)
-    last = sizes[dim] if end is None or statically_known_true(end == sys.maxsize) else _position(sizes[dim], end)
+def _extent(size: Any, start: Any, end: Any) -> tuple[Any, Any] | None:
+    """Where a slice begins, and how many places it spans."""
+    first = 0 if start is None else _position(size, start)
+    last = size if end is None or statically_known_true(end >= sys.maxsize) else _position(size, end)
     if first is None or last is None:
-        return stock()
+        return None
     if guard_or_false(last >= first):
-        sizes[dim] = (last - first + step - 1) // step
-    else:
-        sizes[dim] = 0 if guard_or_false(first >= last) else (torch.sym_max(last - first, 0) + step - 1) // step
-    offset = tensor.storage_offset() + first * strides[dim]
-    strides[dim] *= step
-    return tensor.as_strided(sizes, strides, offset)
+        return first, last - first
+    return first, 0 if guard_or_false(first >= last) else torch.sym_max(last - first, 0)
+
+
+def _slice(mode: Any, operator: Any, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
+    """The fake of a slice. torch's takes the length of one that may be cut short, as `x[:, -1:]`, to come from data."""
+    is_plain = -x.dim() <= dim < x.dim() and step > 0 and not x.is_quantized
+    if not is_plain or (extent := _extent(x.shape[dim], start, end)) is None:
+        return fake_impls.slice_forward(mode, operator, x, dim, start, end, step)
+    (first, span), sizes, strides = extent, list(x.shape), list(x.stride())
+    offset = x.storage_offset() + first * strides[dim]
+    sizes[dim], strides[dim] = (span + step - 1) // step, strides[dim] * step
+    return x.as_strided(sizes, strides, offset)
+
+
+def _lowered_slice(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Any:
+    """Inductor expects a symbol of its own for each slice that it cannot place, and `_slice` makes none."""
+    from torch._inductor.lowering import slice_
+    from torch._inductor.utils import convert_shape_to_inductor, convert_to_symint
+    from torch._inductor.virtualized import V
+
+    sizes = [None if each is None else convert_to_symint(each) for each in (x.get_size()[dim], start, end)]
+    if V.graph.current_node.meta.get("unbacked_bindings") or (extent := _extent(*sizes)) is None:
+        return slice_(x, dim, start, end, step)
+    first, span = convert_shape_to_inductor(extent)
+    return slice_(x, dim, first, first + span, step, clamp=False)
 
 
 def _bincount(mode: Any, operator: Any, ids: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:

@@ -5,6 +5,8 @@ import torch
 from routes import Forward, check_routes
 from torch.export import Dim
 
+import recexport
+
 pytestmark = pytest.mark.exhaustive
 
 
@@ -35,3 +37,16 @@ def test_each_route_agrees_with_eager(name, tmp_path):
     sizes = (({0: Dim.DYNAMIC, 1: Dim.DYNAMIC}, {0: Dim.DYNAMIC}),)
     model = Forward(lambda self, x, ids: FUNCTIONS[name](x, ids))
     check_routes(model, example, requests, tmp_path, dynamic_shapes=sizes)
+
+
+@pytest.mark.slow
+def test_inductor_slices_rows_that_a_mask_has_picked():
+    def function(self, x):
+        picked = x[x[:, 0] > 0]
+        return torch.stack([part.sum(0) for part in (picked[:2], picked[:-1], picked[-2:], picked[1::2])])
+
+    model = Forward(function)
+    compiled = recexport.export(model, (torch.randn(6, 3),)).portable().compile(device="cpu")
+    assert "AOTInductor" in compiled.explain()
+    for x in (torch.rand(1, 3), -torch.rand(4, 3), torch.randn(20, 3)):
+        torch.testing.assert_close(compiled(x), model(x))
