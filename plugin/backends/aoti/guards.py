@@ -38,7 +38,7 @@ def on_dimensions(guards: Iterable[sympy.Basic], shapes: Sequence[Sequence[Any]]
                 read.setdefault(size, _dimension(index, dim))
                 if form := linear_form(size):
                     root = functions.FloorDiv(_dimension(index, dim) - form.offset, form.scale)
-                    read.setdefault(*size.free_symbols, root)  # type: ignore[call-arg]
+                    read.setdefault(next(iter(size.free_symbols)), root)
     found = []
     for guard in dict.fromkeys(guards):
         found.append(guard.xreplace(read))

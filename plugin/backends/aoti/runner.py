@@ -3,7 +3,7 @@
 import os
 import queue
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -17,7 +17,7 @@ from recexport.ir.partition import Run
 _LEAST_RUNNERS = 8
 
 
-def open_package(files: Mapping[str, bytes], device: torch.device, constants: dict[str, Tensor]) -> Run:
+def open_package(files: dict[str, bytes], device: torch.device, constants: dict[str, Tensor]) -> Run:
     """A function from inputs to outputs. It reads `constants` in place: keep them alive."""
     runners = max(_LEAST_RUNNERS, os.cpu_count() or 0) if device.type == "cpu" else _LEAST_RUNNERS
     # The loader makes the library's GPU the current one. It keeps a copy of the files, and reads kernels from that.
