@@ -17,6 +17,7 @@ from torch.utils._sympy.functions import Max, Min
 
 from recexport.backends.split.internals import guards_in, without_guards
 from recexport.backends.split.sizes import symbols_in
+from recexport.backports import inductor_backports
 from recexport.internals import fake_mode_of, general_sizes, is_from_data, operators_at_general_sizes, sizes_in
 from recexport.ops.errors import ExportError
 from recexport.ops.shortcuts import is_shortcut
@@ -152,5 +153,11 @@ def for_any_size(module: fx.GraphModule) -> Iterator[Callable[[], list[sympy.Bas
                 raise ExportError(f"Inductor's code holds only while {guard}", hint="use another back end")
         return guards
 
-    with general_sizes(), without_guards(values, is_needless), operators_at_general_sizes(values), _patched(shapes):
+    with (
+        general_sizes(),
+        without_guards(values, is_needless),
+        operators_at_general_sizes(values),
+        inductor_backports(),
+        _patched(shapes),
+    ):
         yield needed
