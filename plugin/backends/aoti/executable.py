@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx, nn
 from torch.export.passes import move_to_device_pass
 
-from recexport.backends.aoti.guards import encoded, guarded
+from recexport.backends.aoti.guards import encoded, guard_checks, guarded, on_dimensions
 from recexport.backends.aoti.internals import compile_library
 from recexport.backends.aoti.recurrent import with_scans
 from recexport.backends.aoti.runner import open_package
@@ -23,7 +24,7 @@ from recexport.backends.aoti.source import input_checks
 from recexport.backends.base import Executable, Job, Settings, refuse_int8
 from recexport.backends.devices import aligned
 from recexport.backends.split.hints import chosen_hints, with_hints
-from recexport.backends.split.internals import forget_guards
+from recexport.backends.split.internals import forget_guards, unchecked_bounds
 from recexport.backends.split.sizes import Sizes
 from recexport.batch.names import quotable
 from recexport.batch.schema import SCHEMA_FILE, Schema, dtype_name
@@ -33,6 +34,7 @@ from recexport.ir.graph import Graph
 from recexport.ir.nodes import shape_of, value, weight_name
 from recexport.ir.partition import Run
 from recexport.ir.size_rules import size_rules, traced_size_rules
+from recexport.ops.errors import ExportError
 from recexport.ops.gpu.descriptor import ALIGNMENT
 from recexport.passes.canonicalize.unify_sizes import unify_sizes
 from recexport.passes.fold_constants import Derivation, split_constants
@@ -128,8 +130,19 @@ def _with_attributes(graph: Graph) -> tuple[fx.GraphModule, dict[str, str]]:
 
 def _compile(graph: Graph, device: torch.device, schema: Schema | None) -> dict[str, bytes]:
     """The records of a compiled graph. Its inputs are checked against `schema`, or for a stage against the trace."""
-    graph = with_scans(graph).copy()
-    forget_guards(graph.fake_mode, graph.ranges)
+    graph = with_scans(graph)
+    forget_guards((general := graph.copy()).fake_mode, graph.ranges)
+    try:
+        return _records(general, device, schema, [])
+    except ExportError:
+        # Some graphs trace only under a bound, as `x[:, -1:] * x` does under a length of at least 1.
+        if not (bounds := unchecked_bounds(graph.fake_mode, graph.ranges)):
+            raise
+    return _records(graph.copy(), device, schema, bounds)
+
+
+def _records(graph: Graph, device: torch.device, schema: Schema | None, bounds: list[sympy.Basic]) -> dict[str, bytes]:
+    """It changes `graph`. The `bounds` are guards of the code, beside those that Inductor adds."""
     notes = run_passes(graph, [sum_bags, pack_linears])
     unify_sizes(graph)  # Inductor traces again, and any pass may have merged the operands of two reads
     derivation = split_constants(graph)
@@ -145,7 +158,8 @@ def _compile(graph: Graph, device: torch.device, schema: Schema | None) -> dict[
         checks = input_checks(
             {port.name: fake for port, fake in zip(schema.inputs, inputs.values())}, size_rules(schema)
         )
-    files, constants, guards = compile_library(module, list(inputs.values()), checks)
+    assumed = on_dimensions(bounds, [fake.shape for fake in inputs.values()])
+    files, constants, added = compile_library(module, list(inputs.values()), checks + guard_checks(assumed))
     # An operator that the library calls through torch takes its device from a JSON file.
     records = {_FILES + name: _on_gpu(data, None) if name.endswith(".json") else data for name, data in files.items()}
     entries = []
@@ -164,7 +178,7 @@ def _compile(graph: Graph, device: torch.device, schema: Schema | None) -> dict[
         if constant.name not in names:  # one of Inductor's own
             records[_EXTRAS + constant.name] = bytes(archive.bytes_of(tensor))
     build = {**_machine(device), "constants": entries, "notes": notes}
-    if guards:
+    if guards := assumed + added:
         build["guards"] = list(map(encoded, guards))
         notes.append(f"A batch runs in torch, uncompiled, unless {' and '.join(map(str, guards))}")
     if derivation.names:

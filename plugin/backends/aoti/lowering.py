@@ -149,7 +149,7 @@ def for_any_size(module: fx.GraphModule) -> Iterator[Callable[[], list[sympy.Bas
         guards = guards_in(mode)[known:]
         for guard in guards:
             # With a size fixed at its hint, hardly a batch would run the code.
-            if isinstance(guard, sympy.Eq) and (guard.lhs.is_Symbol or guard.rhs.is_Symbol):
+            if isinstance(guard, sympy.Eq) and guard.lhs.is_Atom and guard.rhs.is_Atom:
                 raise ExportError(f"Inductor's code holds only while {guard}", hint="use another back end")
         return guards
 

@@ -12,6 +12,7 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.utils import _pytree as pytree
 
 from recexport.internals import FakeCopier, is_fake, is_from_data
+from recexport.ops.shortcuts import value_within
 
 
 def new_fake_mode() -> FakeTensorMode:
@@ -28,6 +29,13 @@ def hints_in(mode: FakeTensorMode) -> dict[sympy.Symbol, int]:
 def guards_in(mode: FakeTensorMode) -> list[sympy.Basic]:
     """What the traces so far have assumed of sizes because it held for their hints."""
     return [guard.expr for guard in mode.shape_env.guards] if mode.shape_env else []
+
+
+def unchecked_bounds(mode: FakeTensorMode, ranges: Mapping[sympy.Expr, Any]) -> list[sympy.Basic]:
+    """The inequalities that the traces so far have assumed, and that do not follow from these ranges."""
+    claims = dict.fromkeys(mode.shape_env.replace(guard) for guard in guards_in(mode))  # type: ignore[union-attr]
+    bounds = (claim for claim in claims if isinstance(claim, sympy.Lt | sympy.Le | sympy.Gt | sympy.Ge))
+    return [bound for bound in bounds if value_within(bound, ranges) is not sympy.true]
 
 
 def forget_guards(mode: FakeTensorMode, ranges: Mapping[sympy.Expr, Any]) -> None:

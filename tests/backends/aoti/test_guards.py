@@ -62,6 +62,18 @@ def test_a_batch_that_breaks_an_unknown_guard_never_runs_the_code(built, monkeyp
         assert "A batch runs in torch, uncompiled, unless" in program.explain()
 
 
+@pytest.mark.slow
+def test_a_bound_that_the_trace_needs_becomes_a_guard():
+    def by_the_last(self, x):
+        return x[x[:, 0].isfinite()][:2].sum(0), x[:, -1:] * x, x[:, 2:-1].sum(1), x[:, -4::2].sum(1)
+
+    model, shapes = Forward(by_the_last), ((Dim.DYNAMIC, Dim.DYNAMIC),)
+    compiled = recexport.export(model, (torch.randn(3, 7),), dynamic_shapes=shapes).portable().compile()
+    assert "A batch runs in torch, uncompiled, unless" in compiled.explain()
+    for x in (torch.randn(2, 1), torch.randn(5, 9)):
+        assert_same(compiled(x), model(x))
+
+
 def test_guards_are_read_from_the_inputs_dimensions():
     batch, length = sympy.symbols("batch length", integer=True, positive=True)
     assumed = [sympy.Ne(Mod(batch, 8), 0), sympy.Or(FloorDiv(length, 3) <= Max(batch, 2), length > 100)]
