@@ -1,6 +1,7 @@
 """What torch 2.13 mended in tracing, for an older torch. Its private parts are used here."""
 
 import contextlib
+import functools
 import importlib
 import sys
 from collections.abc import Iterator
@@ -44,13 +45,39 @@ def backports() -> Iterator[None]:
         yield
 
 
-def inductor_backports() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def inductor_backports() -> Iterator[None]:
     """For Inductor to compile what was traced with `backports`. They are apart, since it is slow to import."""
-    if not _IS_OLD:
-        return contextlib.nullcontext()
-    from torch._inductor.lowering import lowerings
+    with contextlib.ExitStack() as undo:
+        if _IS_OLD:
+            from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+            from torch._inductor.lowering import lowerings
 
-    return mock.patch.dict(lowerings, {aten.slice.Tensor: _lowered_slice})
+            undo.enter_context(mock.patch.dict(lowerings, {aten.slice.Tensor: _lowered_slice}))
+            for name, method in (("codegen_input_symbol_assignment", _assign_symbols), ("codegen_while_loop", _loop)):
+                around = functools.partialmethod(method, getattr(CppWrapperCpu, name))
+                undo.enter_context(mock.patch.object(CppWrapperCpu, name, around))
+        yield
+
+
+def _assign_symbols(wrapper: Any, assign: Any, name: str, value: Any, bound: Any) -> None:
+    """Inductor solves an input's size for one symbol, so an input of `users * items` rows must follow the others."""
+
+    def most_symbols(entry: tuple[str, Any]) -> int:
+        sizes = entry[1].get_size() if hasattr(entry[1], "data") else ()
+        return max((len(getattr(size, "free_symbols", ())) for size in sizes), default=0)
+
+    for entry in () if bound else sorted(wrapper.get_graph_inputs().items(), key=most_symbols):
+        assign(wrapper, *entry, bound)
+    assign(wrapper, name, value, bound)
+
+
+def _loop(wrapper: Any, write: Any, loop: Any, *args: Any, **kwargs: Any) -> None:
+    """Inductor loses the carried values that a loop changes in place, as a scan does its results."""
+    new, mutated = {output.indices[0][1]: output for output in loop.outputs}, iter(loop.mutation_outputs)
+    carried = [new[at] if at in new else next(mutated) for at in range(len(loop.carried_inputs))]
+    with mock.patch.object(loop, "outputs", carried):
+        write(wrapper, loop, *args, **kwargs)
 
 
 def _position(size: Any, bound: Any) -> Any:

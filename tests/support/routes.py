@@ -9,6 +9,9 @@ from torch.utils._pytree import tree_leaves
 
 import recexport
 
+# torch 2.11's own loader prints a package's message, and raises one that only names the call.
+REFUSAL = "bad batch|ONNXRuntimeError" + "|run_func_" * (torch.__version__ < "2.13")
+
 
 class Forward(nn.Module):
     """`function(self, *inputs)` as a model in eval mode, with the keywords as its attributes."""
@@ -59,7 +62,7 @@ def check_routes(model, example, requests, folder, refused=(), files=artifacts, 
             with pytest.raises(recexport.InputError):
                 run(*request)
         for run in flat.values():
-            with pytest.raises(Exception, match=r"bad batch|ONNXRuntimeError"):
+            with pytest.raises(Exception, match=REFUSAL):
                 run(*request)
     return program
 
