@@ -99,7 +99,7 @@ sanitize: setup
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=1024 \
 	$(BIN)/python -m pytest --capture=sys -m "not slow" $(KERNEL_TESTS) tests/ops/native tests/runtime/test_predictor.py \
-	tests/backends/native/test_merge.py
+	tests/backends/native/test_merge.py tests/files/test_overwriting.py tests/runtime/test_values.py
 	$(call native,thread,-DCMAKE_CXX_COMPILER=g++ "-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize=thread")
 	RECEXPORT_TEST_REPLAY="setarch -R build/thread/replay" $(BIN)/python -m pytest $(wordlist 1,2,$(KERNEL_TESTS))
 

@@ -5,6 +5,7 @@
   models     compile() against eager, on each kind of model
   sanitizer  bad batches under compute-sanitizer
   race       speed, against the baselines that the machine has
+  described  for a rehearsal with no GPU: compiles for an H100 that is only described to torch
 
 The wheels that the machine lacks go into a temporary folder, so its own packages stay as they are. The part's log is
 written as it goes. Arguments after `--` go to pytest, or for the race to benchmarks/gpu.py.
@@ -31,8 +32,7 @@ TESTS = {
     "routes": ["tests/backends/test_gpu.py", "--deselect", EACH_MODEL],
     "models": [EACH_MODEL],
     "sanitizer": ["tests/backends/test_sanitizer.py"],
-    # Only rehearses: it compiles for an H100 that is described to torch, and runs nothing.
-    "described": ["tests/ops/gpu/test_cubins.py", "tests/backends/aoti/test_cuda_build.py"],
+    "described": ["tests/ops/gpu", *(f"tests/backends/aoti/test_{name}.py" for name in ("cuda_build", "library_calls"))],
 }
 MOST_WORKERS, SECONDS_TO_STOP = 14, 15
 

@@ -101,6 +101,14 @@ def test_fp16_products_sum_in_fp32(dense):
     assert fetched(fast)(torch.full((4, 1 << 15), 4.0)).abs().max() == 0
 
 
+@pytest.mark.parametrize("name", ["quantized_dlrm", "transformer"])
+def test_a_batch_with_more_samples_than_a_grid_has_rows(name):
+    case, model, fast = compiled(name)
+    batch = case.requests.draw(70_000)
+    with torch.no_grad():
+        assert_same(fetched(fast)(*batch), model(*batch), atol=1e-4)
+
+
 @needs_real_gpu
 def test_a_result_with_more_elements_than_int32_counts():
     if torch.cuda.mem_get_info()[0] < 20 << 30:

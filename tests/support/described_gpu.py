@@ -88,7 +88,7 @@ def compile_library(module, inputs, checks):
 
 def built(stage):
     mode = fake_mode_of([value(node) for node in stage.graph.inputs])
-    devices.weights_on = lambda weights, device: fakes_on_the_gpu(weights, mode)
+    devices.weights_on = lambda weights, device: fakes_on_the_gpu(weights, mode) if device == CUDA else weights
     Derivation.__call__ = lambda self, _: fakes_on_the_gpu(dict(zip(self.names, map(value, self.graph.results))), mode)
     executable.compile_library = compile_library
     return InductorStage(stage.graph, CUDA, Settings())

@@ -22,6 +22,14 @@ inline void expect(bool holds, const char* otherwise) {
     if (!holds) throw std::runtime_error(otherwise);
 }
 
+// torch 2.11 goes on after an operator has failed, and reads the results that it never made.
+inline AOTITorchError succeeded(AOTITorchError status) {
+    expect(status == AOTI_TORCH_SUCCESS, "an operator that the library called has failed");
+    return status;
+}
+#define aoti_torch_proxy_executor_call_function(...) \\
+    recexport::succeeded(aoti_torch_proxy_executor_call_function(__VA_ARGS__))
+
 // Returns the sizes. Kernels assume a contiguous tensor, so any other is replaced by a copy.
 inline const int64_t* accept(RAIIAtenTensorHandle& tensor, int32_t dtype, int32_t device, int64_t rank, const char* otherwise) {
     int32_t its_dtype, its_device, index;
