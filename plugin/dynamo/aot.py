@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_true
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from recexport.backports import inductor_backports
 from recexport.capture.substitution import patched
 from recexport.decomps import for_capture
 from recexport.ops.checks import BAD_BATCH
@@ -98,6 +99,7 @@ def for_training(module: fx.GraphModule, inputs: list[Tensor | int | torch.SymIn
         # The tag keeps out cached code that takes each size to be at least 2.
         torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}recexport"),  # type: ignore[attr-defined]
         patched(graph_compile, "guard_or_true", _is_true_now),
+        inductor_backports(),
     ):
         compiled: Any = compile_fx(module, inputs)
 

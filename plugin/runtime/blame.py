@@ -78,4 +78,5 @@ def blame(graph: Graph, schema: Schema, flat: list[Tensor], error: Exception) ->
             return InputError(said.partition(BAD_BATCH)[2] + where)
         if is_call(node, *ASSERTIONS) or _ABOUT_THE_BATCH.search(said):
             return InputError(DOES_NOT_FIT + said + where)
+        error.__cause__ = error.__cause__ or plain  # a compiled library may not say what failed
     return None

@@ -22,6 +22,7 @@ root.register_fake(torch.empty_like)
 def test_the_call_raises_and_the_next_one_works():
     model = Forward(lambda self, x: self.top(root(x @ self.top.weight.abs())), top=nn.Linear(4, 4))
     fast, good = recexport.export(model, (torch.rand(3, 4),)).compile(dense="inductor"), torch.rand(5, 4)
-    with pytest.raises((RuntimeError, recexport.InputError), match="no root of a negative number"):
+    with pytest.raises(RuntimeError) as raised:
         fast(-good)
+    assert str(raised.value.__cause__) == "no root of a negative number"
     torch.testing.assert_close(fast(good), model(good))
