@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import dis
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType, FrameType, FunctionType
@@ -20,9 +21,11 @@ from recexport.ops.errors import ExportError
 
 Instruction = Any  # of `dis`, or of the assembler
 Instructions = Sequence[Instruction]
-NEWEST_PYTHON = (3, 13)
+NEWEST_PYTHON = (3, 14)
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX", "CALL_METHOD")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_IDLE = ("NOP", "NOT_TAKEN")
+_STATEMENT_ENDS = ("POP_TOP", "POP_ITER", "STORE", "RETURN", "RAISE", "RERAISE")
 _HOOK_STACK = 4  # more slots than a call of a hook takes
 _ENTRY_SIZE = 8  # the most code units that one entry of a line table covers
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
@@ -112,6 +115,18 @@ def is_called(instructions: Instructions, index: int) -> bool:
     return False
 
 
+@functools.lru_cache(maxsize=4096)
+def _without_inlined_builtins(code: CodeType) -> Instructions:
+    """Python 3.14 writes `all`, `any` or `tuple` of a generator twice: as a loop, and then as the call that it is."""
+    instructions = instructions_of(code)
+    loops = [
+        range(copy.offset, jump.argval)
+        for (copy, builtin), (test, jump) in zip(itertools.pairwise(instructions), itertools.pairwise(instructions[2:]))
+        if (copy.opname, builtin.opname, test.opname) == ("COPY", "LOAD_COMMON_CONSTANT", "IS_OP")
+    ]
+    return [each for each in instructions if not any(each.offset in loop for loop in loops)]
+
+
 def _outside_comprehensions(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
     """Since Python 3.12 a comprehension is a loop inside its statement, which saves its variables and restores them."""
     saved, loop_end = 0, -1
@@ -122,7 +137,7 @@ def _outside_comprehensions(instructions: Iterable[Instruction]) -> Iterator[Ins
         if each.opname == "LOAD_FAST_AND_CLEAR":
             saved += 1
         elif saved and each.opname == "FOR_ITER":
-            loop_end = each.argval + 2 * (sys.version_info >= (3, 13))  # where a POP_TOP follows END_FOR
+            loop_end = each.argval + 2 * (sys.version_info >= (3, 13))  # where a pop follows END_FOR
         elif 0 < stores <= saved:
             saved -= stores
         else:
@@ -133,10 +148,10 @@ def _outside_comprehensions(instructions: Iterable[Instruction]) -> Iterator[Ins
 def statements(code: CodeType, start: int = 0) -> Iterator[Instructions]:
     """Runs of instructions from the offset `start`, each up to the next that stores, jumps or drops a value."""
     statement = []
-    rest = (each for each in instructions_of(code) if each.offset >= start and each.opname != "NOP")
+    rest = (each for each in _without_inlined_builtins(code) if each.offset >= start and each.opname not in _IDLE)
     for each in _outside_comprehensions(rest):
         statement.append(each)
-        if each.opcode in _JUMPS or each.opname.startswith(("POP_TOP", "STORE", "RETURN", "RAISE", "RERAISE")):
+        if each.opcode in _JUMPS or each.opname.startswith(_STATEMENT_ENDS):
             yield statement
             statement = []
     yield from [statement] if statement else []
@@ -177,6 +192,7 @@ def required_truth(frame: FrameType) -> bool | None:
 def _hooked(instruction: Instruction, hook: Hook) -> list[Instruction]:
     make, name = assembler.create_instruction, hook.function.__name__
     own = assembler.Instruction(instruction.opcode, instruction.opname, instruction.arg, instruction.argval)
+    own.target = instruction.target
     call = [
         make("LOAD_CONST", argval=0),
         make("LOAD_CONST", argval=(name,)),

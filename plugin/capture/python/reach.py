@@ -21,6 +21,8 @@ from recexport.capture.python.readings import GENERATORS, Reading, state_of
 
 MODULES_OWN = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+# Python 3.14 makes this of a class's annotations. It leads to the class's own dict, which only `setattr` may change.
+_ANNOTATE = "__annotate_func__"
 _MOST_SEARCHED = 1000  # entries of one container: a vocabulary holds no further state
 PLAIN = {type(None), bool, int, float, str, bytes}
 TRACED = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, Reading)
@@ -53,6 +55,7 @@ class Reachable:
         self.functions: list[types.FunctionType] = []  # the user's, which the model may call
         self.generators: dict[Any, bytes] = {}  # with their states
         self.partials: list[functools.partial[Any]] = []
+        self.bound_builtins: dict[str, Any] = {}  # each inside a `types.MethodType`, by the name of that
         self.places: list[Place] = []
         self.iterators: list[str] = []  # which any call may have advanced
         self._seen: dict[Hashable, object] = {}
@@ -103,6 +106,8 @@ class Reachable:
             yield name, getattr(held, field), is_foreign
         if kind is functools.partial:
             self.partials.append(held)
+        elif kind is types.MethodType and isinstance(held.__func__, types.BuiltinFunctionType) and not is_foreign:
+            self.bound_builtins[name] = held.__func__
         elif kind is types.FunctionType:
             yield from self._function(held)
         elif kind is _CACHED:
@@ -143,7 +148,8 @@ class Reachable:
     def _class(self, kind: type) -> Iterator[tuple[str, Any, bool]]:
         if owner_of(file := _file_of(kind)) is Owner.USER and not self._is_foreign(file):
             yield from self._variables(self._add(places.Fields(kind.__name__, kind), False))
-            methods = (held for name, held in vars(kind).items() if name.startswith("__") and callable(held))
+            special = (held for name, held in vars(kind).items() if name.startswith("__") and name != _ANNOTATE)
+            methods = filter(callable, special)
             yield from ((kind.__name__, held, False) for held in (*methods, *kind.__bases__))
 
     def _variables(self, found: list[tuple[str, Any, bool]]) -> list[tuple[str, Any, bool]]:

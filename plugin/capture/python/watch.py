@@ -42,6 +42,8 @@ from recexport.capture.substitution import is_tracing_python
 from recexport.ops.errors import ExportError
 
 _WATCHED = {*readings.NAMES, "seed", "manual_seed"}
+_ITEM = "item"
+_SEES_THROUGH_METHODS = sys.version_info[:2] not in ((3, 10), (3, 12))  # a profile function does, to their builtins
 
 
 class Retrace(ExportError):
@@ -74,14 +76,19 @@ def unwatched() -> contextlib.AbstractContextManager[None]:
 
 
 def returned(value: Any, name: str) -> Any:
-    """The hook for the result of a call."""
+    """The hook for the result of a call, and for each item of a loop."""
     if not is_tracing_python() or _thread.run is None:
         return value
-    return _thread.run.returned(value, sys._getframe(1))
+    return _thread.run.returned(value, sys._getframe(1), is_item=name == _ITEM)
 
 
 def _calls(instructions: Instructions) -> Iterator[Hook]:
-    return (Hook(index, returned) for index, each in enumerate(instructions) if is_call(each))
+    """A loop calls `next`."""
+    for index, each in enumerate(instructions):
+        if is_call(each):
+            yield Hook(index, returned)
+        elif each.opname == "FOR_ITER":
+            yield Hook(index, returned, _ITEM)
 
 
 def _place_of(code: CodeType) -> tuple[str, int, str]:
@@ -180,13 +187,13 @@ class _Run:
         known |= moved
         return [generator for generator in moved if generator not in self._seeded]
 
-    def returned(self, value: Any, frame: FrameType) -> Any:
+    def returned(self, value: Any, frame: FrameType, *, is_item: bool) -> Any:
         origin, moved = self.unfollowed.pop(frame, None), self.drawn_from()
         if moved and not origin and value is None and readings.is_seeding(frame):
             self._seeded += moved
         elif moved:
             origin = self._origin(COUNT if isinstance(moved[0], itertools.count) else RANDOM, frame)
-        elif readings.is_date(value) and readings.may_ask_for_now(frame.f_code):
+        elif not is_item and readings.is_date(value) and readings.may_ask_for_now(frame.f_code):
             origin = self._origin(CLOCK, frame)
         if origin is None or (value is None and origin.source is CLOCK):  # as from a wait with a timeout
             return value
@@ -232,6 +239,15 @@ def _partials_shown(partials: list["functools.partial[Any]"]) -> Iterator[None]:
         yield
 
 
+def _refuse_hidden_readings(bound_builtins: dict[str, Any]) -> None:
+    for name, function in bound_builtins.items():
+        if not _SEES_THROUGH_METHODS and (source := readings.source_of(function)):
+            raise ExportError(
+                f"`{name}` reads {source} through types.MethodType, whose calls this Python does not show to export",
+                hint="bind the argument with functools.partial",
+            )
+
+
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if _thread.run and (source := readings.source_of(function)):
         _thread.run.read(source, sys._getframe(1), getattr(function, "__self__", None))
@@ -251,6 +267,7 @@ class Watch:
     @contextlib.contextmanager
     def tracing(self, attributes: Attributes) -> Iterator[None]:
         """Around calls of the model in a trace. Raises if they did not take eager's path, or read what changes."""
+        _refuse_hidden_readings(attributes.found.bound_builtins)
         failure = None
         with contextlib.ExitStack() as undo:
             functions = dict.fromkeys([*attributes.found.functions, *self._found])

@@ -3,10 +3,12 @@
 import contextlib
 import datetime
 import functools
+import itertools
 import logging
 import os
 import random
 import time
+import types
 import uuid
 from time import monotonic as seconds
 
@@ -56,6 +58,10 @@ CLOCKS = {
     "which return": lambda self, x: returns_early(x, -x),
     "in a comprehension": lambda self, x: logs_after_a_comprehension(x),
     "a filter": lambda self, x: x * len([step for step in range(2) if time.time() > step]),
+    "in all": lambda self, x: x * 2 if all(time.time() > step for step in range(2)) else x,
+    "in any": lambda self, x: x * any(time.time() < step for step in range(2)),
+    "in a tuple": lambda self, x: x * tuple(time.time() for _ in range(2))[1],
+    "starred": lambda self, x: x * time.clock_gettime(*[time.CLOCK_REALTIME]),
     "an operand": lambda self, x: time.time() - x,
     "renamed": lambda self, x: x * seconds(),
     "the hour": lambda self, x: x + int(time.time()) // 3600,
@@ -92,6 +98,18 @@ def test_a_reading_that_is_used_is_refused(function, source):
         recexport.export(model, (randn(2, 3),))
 
 
+@pytest.mark.parametrize(
+    ("bound", "function"),
+    [
+        (types.MethodType(time.clock_gettime, time.CLOCK_REALTIME), lambda self, x: x * self.clock()),
+        (types.MethodType(datetime.datetime.now, datetime.timezone.utc), lambda self, x: x + self.clock().year),
+    ],
+)
+def test_a_clock_that_is_bound_as_a_method_is_refused(bound, function):
+    with pytest.raises(recexport.ExportError, match="reads the clock"):
+        recexport.export(Forward(function, clock=bound), (randn(2, 3),))
+
+
 @contextlib.contextmanager
 def timed(model):
     start = time.perf_counter()
@@ -125,17 +143,46 @@ def logs_if_slow(self, x):
     return x + 1
 
 
+def logs_with_generators(self, x):
+    start = time.time()
+    if any(time.time() - start > limit for limit in (60, 600)):
+        logging.warning("slow")
+    if time.time() - start > 60:
+        logging.warning("slow at %s", tuple(x.dim() for _ in range(2)))
+    print(f"{time.time() - start:.1f} s", all(each.dim() == 2 for each in tuple(x for _ in range(2))))
+    return x + 1
+
+
 def seeds_its_generators(self, x):
     np.random.seed([3 * word for word in range(2)])
     return x * random.Random(1).random() + np.random.default_rng(2).normal() + np.random.rand()
 
 
-@pytest.mark.parametrize("function", [times_itself, logs_if_slow, seeds_its_generators])
+@pytest.mark.parametrize("function", [times_itself, logs_if_slow, logs_with_generators, seeds_its_generators])
 def test_a_reading_that_changes_no_result_exports(function):
     model, x = Forward(function, seconds=0.0), randn(5, 3)
     program = recexport.export(model, (randn(2, 3),))
     assert type(model.seconds) is float and model.seconds == 0
     assert_same(program(x), model(x))
+
+
+def counts_in_a_loop(self, x):
+    for step in itertools.islice(self.steps, 1):
+        x = x * step if x.dim() else x
+    return x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        counts_in_a_loop,
+        lambda self, x: x * tuple(step for step in itertools.islice(self.steps, 2))[1],
+        lambda self, x: x * 2 if any(step > 1000 for step in itertools.islice(self.steps, 1)) else x,
+    ],
+)
+def test_a_count_that_a_loop_advances_is_refused(function):
+    with pytest.raises(recexport.ExportError, match=f"(?s)reads an itertools.count.*{__file__}:"):
+        recexport.export(Forward(function, steps=itertools.count(1)), (randn(2, 3),))
 
 
 def test_a_reading_that_a_later_call_uses_is_refused():

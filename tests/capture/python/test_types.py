@@ -148,7 +148,7 @@ CHECKING = """
 def forward(self, x, y):
     assert x.min() > -9 and not x.isnan().any(), "an input is too small"
     if x[x[:, 0] > 0].shape != y[y[:, 0] > 0].shape or x.max() > 9:
-        raise ValueError(f"the inputs disagree: {[each.dim() for each in (x, y)]}")
+        raise ValueError(f"the inputs disagree: {[each.dim() for each in (x, y)]}", tuple(len(each) for each in (x, y)))
     return x + y
 """
 
