@@ -26,13 +26,13 @@ from pathlib import Path
 from typing import TextIO
 
 KIT = Path(__file__).resolve().parent
-TORCH, EACH_MODEL = "2.11", "tests/backends/test_gpu.py::test_each_model"
+TORCH, AOTI, EACH_MODEL = "2.11", "tests/backends/aoti", "tests/backends/test_gpu.py::test_each_model"
 TESTS = {
-    "kernels": ["-m", "kernels", "tests/backends/aoti/gpu"],
+    "kernels": ["-m", "kernels", f"{AOTI}/gpu"],
     "routes": ["tests/backends/test_gpu.py", "--deselect", EACH_MODEL],
     "models": [EACH_MODEL],
     "sanitizer": ["tests/backends/test_sanitizer.py"],
-    "described": ["tests/ops/gpu", *(f"tests/backends/aoti/test_{name}.py" for name in ("cuda_build", "library_calls"))],
+    "described": ["tests/ops/gpu", f"{AOTI}/test_cuda_build.py", f"{AOTI}/test_library_calls.py"],
 }
 MOST_WORKERS, SECONDS_TO_STOP = 14, 15
 
