@@ -1,4 +1,7 @@
-"""A stage's attention as launches of our kernel, found by the pass that finds it for the native engine."""
+"""A stage's attention as launches of our kernel, found by the pass that finds it for the native engine.
+
+Heads deeper than `MOST_DEPTH` are left to Inductor. The layers around the attention run on padding if the model's do.
+"""
 
 import torch
 from torch import fx
