@@ -37,6 +37,7 @@ import recexport
 
 SHARE_FOR_BUILDING, SECONDS_OF_GRACE = 0.7, 20
 LARGEST_ON_A_CPU, ROWS, DIM = 64, 100_000, 128
+GRAPHS = "torch.compile, CUDA graphs"
 # As shares of the largest score. The second is for fp16, and for torch's int8, which rounds otherwise than FBGEMM's.
 TOLERANCE, ROUNDED_TOLERANCE = 1e-3, 3e-2
 Figures = dict[str, dict[str, float]]  # by batch size
@@ -62,8 +63,8 @@ class Workload:
 
 LOOKUPS = Ranker(Lookups, ROWS, dict.fromkeys(FIELDS, (0, 16)))
 RACED = {
-    "lookups_fp32": Workload(LOOKUPS, (32, 16384), row_bytes=4 * DIM),
-    "lookups_int8": Workload(LOOKUPS, (32, 16384), torch.int8, row_bytes=4 + DIM),
+    "lookups_fp32": Workload(LOOKUPS, (32, 8192), row_bytes=4 * DIM),
+    "lookups_int8": Workload(LOOKUPS, (32, 8192), torch.int8, row_bytes=4 + DIM),
     **{name: Workload(MODELS[name]) for name in ("dlrm", "candidates_vbe", "transformer")},
 }
 
@@ -102,7 +103,7 @@ class Routes:
         routes = {
             "recexport": self.compiled,
             "torch, eager": lambda: torch_only.eager(self.plain),
-            "torch.compile, CUDA graphs": lambda: torch_only.with_cuda_graphs(self.plain, self.device),
+            GRAPHS: lambda: torch_only.with_cuda_graphs(self.plain, self.device),
             "recexport unchecked": functools.partial(self.compiled, validate=False),
         }
         if not self.workload.row_bytes:
@@ -181,7 +182,7 @@ def timed(routes: Routes, ready: dict[str, Serve], note: Callable[[str, Figures]
             if kernels:
                 own |= {"gpu_us": sum(each.microseconds for each in kernels)}
                 own |= {"launches": sum(each.launches for each in kernels)}
-            if row_bytes:
+            if row_bytes and batch == max(routes.requests):  # a small batch's rows stay in the cache
                 own["share"] = bytes_read(requests, row_bytes) / (own.get("gpu_us", own["median_us"]) / 1e6) / rate
             note(label, figures[label])
 
@@ -232,7 +233,10 @@ def table(results: dict[str, Results], machine: str) -> str:
         figures = {label: found for label, found in routes.items() if not isinstance(found, str)}
         for batch in next(iter(figures.values()), ()):
             cells = {label: found[batch] for label, found in figures.items() if batch in found}
-            best = min((cell["median_us"] for label, cell in cells.items() if not is_ours(label)), default=None)
+            baselines = [cell["median_us"] for label, cell in cells.items() if not is_ours(label)]
+            # A gain over weak baselines would flatter us, and torch's int8 lookup on a GPU is not tuned.
+            needed = "FBGEMM" if RACED[name].dtype == torch.int8 else GRAPHS
+            best = min(baselines) if needed in cells else None
             for label, cell in cells.items():
                 cell = cell | ({"gain": best / cell["median_us"]} if best and is_ours(label) else {})
                 texts = (format(cell[key], form) if key in cell else "" for key, (_, form) in COLUMNS.items())
@@ -278,8 +282,11 @@ def main() -> int:
             racer.kill()
     options.out.write_text(text := table(results, machine), "utf-8")
     print(f"\n{text}")
-    ours = [found for routes in results.values() for label, found in routes.items() if is_ours(label)]
-    return int(not ours or any(isinstance(found, str) for found in ours))
+    # The stock routes may refuse a model, but the two on torch alone are ours to keep working.
+    due = [
+        found for own in results.values() for label, found in own.items() if label.startswith(("recexport", "torch"))
+    ]
+    return int(not due or any(isinstance(found, str) for found in due))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from bench import latencies
 from rankers import Request
 from routes import Serve, fresh
 from torch.autograd import DeviceType
+from torchrec import KeyedJaggedTensor
 
 
 class Kernel(NamedTuple):
@@ -44,6 +45,11 @@ def copy_rate(device: str) -> float:
 
 
 def bytes_read(requests: list[Request], row_bytes: int) -> float:
-    """By an average request's lookups: each id, its row, and the lengths."""
-    sizes = (len(kjt.values()) * row_bytes + kjt.values().nbytes + kjt.lengths().nbytes for _, kjt in requests)
+    """By an average request's lookups. A row counts once however often it is read, since a cache may hold it."""
+
+    def distinct_rows(kjt: KeyedJaggedTensor) -> int:
+        counts = kjt.lengths().view(len(kjt.keys()), -1).sum(1).tolist()
+        return sum(len(ids.unique()) for ids in kjt.values().split(counts))
+
+    sizes = (distinct_rows(kjt) * row_bytes + kjt.values().nbytes + kjt.lengths().nbytes for _, kjt in requests)
     return statistics.mean(sizes)

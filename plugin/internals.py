@@ -223,7 +223,9 @@ def _composites_listed_once() -> contextlib.AbstractContextManager[Any]:
 def redecomposed(program: ExportedProgram, table: dict[Any, Callable[..., Any]]) -> ExportedProgram:
     """`run_decompositions`, with no assumption that a size is at least 2."""
     fakes = [node.meta.get("val") for node in program.graph.nodes]
-    with general_sizes(), operators_at_general_sizes(fakes), _composites_listed_once():
+    # torch would trace its own check of the inputs too, whose `min` and `max` settle on the example's side.
+    unchecked = mock.patch.object(program, "module", functools.partial(program.module, check_guards=False))
+    with general_sizes(), operators_at_general_sizes(fakes), _composites_listed_once(), unchecked:
         return program.run_decompositions(table)
 
 

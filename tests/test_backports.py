@@ -21,7 +21,13 @@ def weighs_by_count(x, ids):
     return x / counts.float()[inverse][:, None], counts
 
 
+def spreads_over_a_short_slice(x, ids):
+    steps = x[:, :5, None].expand(-1, -1, 4).transpose(1, 2).contiguous()
+    return steps.sum(2, keepdim=True).expand_as(steps).sum(2), steps.flatten(1)
+
+
 FUNCTIONS = {
+    "a short slice, copied": spreads_over_a_short_slice,
     "short slices": lambda x, ids: (x[:, -1:].squeeze(1), x[:, :3], x[:, -4::2], x[:, 2:-1], x[:, 5:2]),
     "checks on data": asserts_twice,
     "unique": weighs_by_count,

@@ -103,4 +103,4 @@ def test_the_race_checks_and_times_its_baselines(tmp_path):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     rows = [line.split(" | ")[1:3] for line in (tmp_path / "race.md").read_text("utf-8").splitlines() if "% |" in line]
-    assert rows == [[batch, route] for batch in ("32", "64") for route in ("recexport", "torch, eager")]
+    assert rows == [["64", "recexport"], ["64", "torch, eager"]]

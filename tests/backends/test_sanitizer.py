@@ -13,7 +13,7 @@ from devices import DEVICE, needs_real_gpu
 from paths import SUPPORT
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
-MEMCHECK = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", "--error-exitcode=1"]
+MEMCHECK = ["--tool=memcheck", "--report-api-errors=no", "--error-exitcode=1"]
 OVERRUN = """
 import torch, triton, triton.language as tl
 
@@ -26,19 +26,19 @@ torch.cuda.synchronize()
 """
 
 
+def sanitizer():
+    """Its absence is a failure, since a skip would let the kit's part pass with nothing checked."""
+    folders = [os.environ["PATH"], os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")]
+    return shutil.which("compute-sanitizer", path=os.pathsep.join(folders)) or pytest.fail("no compute-sanitizer")
+
+
 def watched(*arguments):
     """Python's run under the sanitizer. Without torch's cache, each tensor is an allocation with bounds of its own."""
-    command = [*MEMCHECK * (DEVICE.type == "cuda"), sys.executable, *map(str, arguments)]
+    command = [*([sanitizer(), *MEMCHECK] if DEVICE.type == "cuda" else []), sys.executable, *map(str, arguments)]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     return subprocess.run(
         command, cwd=SUPPORT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
-
-
-@pytest.fixture(autouse=True)
-def has_sanitizer():
-    if DEVICE.type == "cuda" and not shutil.which(MEMCHECK[0]):
-        pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
 
 
 @needs_real_gpu

@@ -248,7 +248,7 @@ class AotiExecutable(Executable):
         if self._plain is not None:
             run = guarded(run, self._guards, self._plain, weights)
 
-        def call(*inputs: Tensor, _lent: Any = constants) -> Sequence[Tensor]:
+        def call(*inputs: Tensor) -> Sequence[Tensor]:
             return run(*(inputs if devices is None else map(Tensor.to, inputs, devices)))
 
         return call
