@@ -25,6 +25,6 @@ if __name__ == "__main__":
         described_gpu.describe_gpu(folder)
         for precision in ("fp32", "fp16"):
             with mock.patch.object(described_gpu, "Settings", lambda own=precision: Settings(precision=own)):
-                source = records_of(stage, folder)["source"]
+                source = records_of(stage, folder)["source"].partition("::run_impl(")[2]
             calls[precision] = re.findall(r"\baoti_torch_(?:cuda_|(?=proxy_executor_call))(\w+)\(", source)
     print(json.dumps(calls))
