@@ -164,8 +164,13 @@ def test_another_gpu_than_the_current_one(dense):
 def test_a_plain_model_that_was_exported_on_the_gpu(dense):
     model = randomized(Plain())
     program = recexport.export(copy.deepcopy(model).to(DEVICE), on_device(model.draw(5)))
-    model.check(program)
-    model.check(program.compile(dense=dense, **BOUNDS))
+    fast, on_the_cpu = program.compile(dense=dense, **BOUNDS), program.compile(device="cpu")
+    features, history, item = on_device(model.draw(4))
+    for run in (program, fast):
+        with pytest.raises(recexport.InputError, match="is outside"):
+            run(features, history + ROWS, item)
+        model.check(run)
+    model.check(lambda *batch: on_the_cpu(*(part.cpu() for part in batch)))
 
 
 @pytest.mark.skipif(DEVICE.type != fbgemm_gpu.__variant__, reason="needs FBGEMM's CUDA build")
