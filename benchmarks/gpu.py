@@ -110,15 +110,17 @@ class Routes:
             routes["recexport fp16"] = functools.partial(self.compiled, precision="fp16")
             if self.device == "cuda" and importlib.util.find_spec("torch_tensorrt"):
                 routes["recexport TensorRT"] = functools.partial(self.compiled, "tensorrt")
-        if self.device in ("cpu", fbgemm_gpu.__variant__):
-            if not self.workload.ranker.per_user:  # its quantized modules misread a variable batch
-                routes["FBGEMM"] = functools.partial(self.on_fbgemm, self.device)
-            if self.workload.dtype == torch.float32:
-                routes["TorchRec, eager"] = self.eager
-                # It tries its kernels on made-up sizes, which costs a model with sequences its CUDA context.
-                if not any(isinstance(module, EmbeddingCollection) for module in self.floats.modules()):
-                    example = fresh(*moved(self.example, self.device))
-                    routes["AOTInductor"] = lambda: packaged(stock_export(self.eager(), example))
+        if self.device not in ("cpu", fbgemm_gpu.__variant__):
+            return routes
+        is_float, is_variable = self.workload.dtype == torch.float32, bool(self.workload.ranker.per_user)
+        if is_float:
+            routes["TorchRec, eager"] = self.eager
+        if not is_variable:  # which the quantized modules misread, and stock export does not take
+            routes["FBGEMM"] = functools.partial(self.on_fbgemm, self.device)
+            # It tries its kernels on made-up sizes, which costs a model with sequences its CUDA context.
+            if is_float and not any(isinstance(module, EmbeddingCollection) for module in self.floats.modules()):
+                example = fresh(*moved(self.example, self.device))
+                routes["AOTInductor"] = lambda: packaged(stock_export(self.eager(), example))
         return routes
 
     def check(self, label: str, serve: Serve) -> None:
