@@ -6,11 +6,12 @@ import zlib
 from importlib import metadata
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 SOURCE = Path("ops/native")
+FOLDERS = {"recexport": "plugin", "recexport.decomps": "decomps", "recexport.ops": "ops"}
 
 
 def _installed(distribution: str, name: str) -> Path:
@@ -59,6 +60,8 @@ class AnyPython(bdist_wheel):
 sources = [str(path) for pattern in ("CMakeLists.txt", "*/*.cpp", "*/*.h") for path in sorted(SOURCE.glob(pattern))]
 libraries = ["librecexport", *["libtriton_recexport"] * (sys.platform == "linux")]
 setup(
+    package_dir=FOLDERS,
+    packages=[*FOLDERS, *(f"{name}.{inner}" for name, folder in FOLDERS.items() for inner in find_packages(folder))],
     ext_modules=[Extension(f"recexport.ops.native.{name}", sources) for name in libraries],
     cmdclass={"build_ext": BuildLibrary, "bdist_wheel": AnyPython},
 )

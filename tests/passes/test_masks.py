@@ -8,8 +8,8 @@ from natively import Function, natively
 from torch import nn
 
 import recexport
-from recexport.passes.masks.bounds import ANY, ONE, ZERO, Range, bounds
-from recexport.passes.masks.terms import SCORE, Term, apply, number
+from recexport.passes.sequences.masks.bounds import ANY, ONE, ZERO, Range, bounds
+from recexport.passes.sequences.masks.terms import SCORE, Term, apply, number
 
 WIDTH, DIM, ROWS = 12, 8, 50
 CAUSAL = torch.ones(WIDTH, WIDTH, dtype=torch.bool).tril()

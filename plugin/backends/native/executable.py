@@ -10,7 +10,7 @@ from torch import Tensor
 from recexport.backends.base import Executable, Job, Settings, Timed, WholeRun
 from recexport.backends.devices import CPU, on_device
 from recexport.backends.native.fuse.stage import FUSE
-from recexport.backends.native.plan import Plan
+from recexport.backends.native.plan.file import Plan
 from recexport.backends.native.planner import Planner
 from recexport.backends.native.timing import Timers
 from recexport.batch.schema import Schema

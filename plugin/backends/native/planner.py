@@ -5,23 +5,23 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, fx
 
-from recexport.backends.native import branches  # noqa: F401
-from recexport.backends.native.calls import add_steps
-from recexport.backends.native.checks import schema_checks
-from recexport.backends.native.constants import Constants
-from recexport.backends.native.derive import derivation
-from recexport.backends.native.function import Function
 from recexport.backends.native.fuse.stage import fuse
+from recexport.backends.native.lower import branches  # noqa: F401
+from recexport.backends.native.lower.calls import add_steps
+from recexport.backends.native.lower.derive import derivation
+from recexport.backends.native.lower.tensors.writer import NoKernel, Writer
+from recexport.backends.native.lower.tiles.region import Region
+from recexport.backends.native.lower.tiles.registry import LOWERINGS
 from recexport.backends.native.merge.joins import Unproven
 from recexport.backends.native.merge.proof import merge_rule
-from recexport.backends.native.plan import PLAN_VERSION, Plan
-from recexport.backends.native.region import Region
-from recexport.backends.native.registry import LOWERINGS
-from recexport.backends.native.residual import residual_of
-from recexport.backends.native.schedule import Schedule
-from recexport.backends.native.tables import Tables, why_not_native
-from recexport.backends.native.tensorwise.writer import NoKernel, Writer
-from recexport.backends.native.views import Fields
+from recexport.backends.native.plan.checks import schema_checks
+from recexport.backends.native.plan.constants import Constants
+from recexport.backends.native.plan.file import PLAN_VERSION, Plan
+from recexport.backends.native.plan.function import Function
+from recexport.backends.native.plan.tables import Tables, why_not_native
+from recexport.backends.native.plan.views import Fields
+from recexport.backends.native.schedule.order import Schedule
+from recexport.backends.native.schedule.residual import residual_of
 from recexport.batch.schema import Schema
 from recexport.ir.graph import Graph
 from recexport.ir.lookups import Lookup

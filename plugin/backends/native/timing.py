@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import fx
 
-from recexport.backends.native.views import Fields
+from recexport.backends.native.plan.views import Fields
 from recexport.ir.nodes import is_tensor, shape_of
 from recexport.ir.printing import operator_name
 from recexport.ir.source import module_of

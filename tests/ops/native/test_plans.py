@@ -12,8 +12,8 @@ from merging import together
 from models import MODELS, PLANS
 
 import recexport
-from recexport.backends.native import plan as plans
 from recexport.backends.native import planner
+from recexport.backends.native.plan import file as plans
 
 PLAN = "model/recexport/native/plan.json"
 

@@ -9,14 +9,14 @@ import torch
 from opinfo import as_function, spread, variants
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from recexport.backends.native import branches  # noqa: F401
-from recexport.backends.native.calls import add_steps
-from recexport.backends.native.constants import Constants
-from recexport.backends.native.function import Function
 from recexport.backends.native.fuse.stage import fuse
-from recexport.backends.native.schedule import Schedule
-from recexport.backends.native.tables import Tables
-from recexport.backends.native.tensorwise.writer import NoKernel, Writer
+from recexport.backends.native.lower import branches  # noqa: F401
+from recexport.backends.native.lower.calls import add_steps
+from recexport.backends.native.lower.tensors.writer import NoKernel, Writer
+from recexport.backends.native.plan.constants import Constants
+from recexport.backends.native.plan.function import Function
+from recexport.backends.native.plan.tables import Tables
+from recexport.backends.native.schedule.order import Schedule
 from recexport.ir.graph import Graph
 from recexport.ops.native.library import Handle
 from recexport.ops.native.tensors import caller

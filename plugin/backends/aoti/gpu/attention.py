@@ -16,11 +16,11 @@ from recexport.ir.nodes import argument, arguments, is_call, operand, outputs_of
 from recexport.ops import fused
 from recexport.ops.formulas import PairFormulas
 from recexport.ops.gpu.formulas import MOST_DEPTH, Form, has_kernel
-from recexport.passes.attention.fuse import fuse_attention
-from recexport.passes.attention.triangles import compare_positions
 from recexport.passes.for_tracing import unsqueeze_again
 from recexport.passes.pipeline import canonicalize
 from recexport.passes.runner import PassStage, Runner
+from recexport.passes.sequences.attention.fuse import fuse_attention
+from recexport.passes.sequences.attention.triangles import compare_positions
 
 aten = torch.ops.aten
 _STAGE = PassStage("fuse", (fuse_attention,))

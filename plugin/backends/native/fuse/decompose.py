@@ -11,17 +11,17 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from recexport.backends.native import lower, tensorwise  # noqa: F401
-from recexport.backends.native.registry import LOWERINGS
-from recexport.backends.native.tensorwise.writer import OPERATORS
+from recexport.backends.native.lower import tensors, tiles  # noqa: F401
+from recexport.backends.native.lower.tensors.writer import OPERATORS
+from recexport.backends.native.lower.tiles.registry import LOWERINGS
 from recexport.internals import composite_of, registered_decomposition
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.inlining import Vocabulary, inlined
 from recexport.ir.nodes import argument, arguments, dtype_of, is_tensor, outputs_of, rank_of, shape_of, value
 from recexport.ir.patterns import Call, Replacement, Rules
 from recexport.ir.views import inverse_of, symbolic_dims
-from recexport.passes.attention.fuse import for_each_head
 from recexport.passes.canonicalize.decompose import CONVOLUTIONS
+from recexport.passes.sequences.attention.fuse import for_each_head
 
 aten = torch.ops.aten
 decompose_for_kernels = Rules(

@@ -10,18 +10,18 @@ from recexport.backends.native.fuse.epilogues import fuse_epilogues
 from recexport.backends.native.fuse.kernels import choose_kernels
 from recexport.backends.native.fuse.recurrent import recurrent_layers
 from recexport.backends.native.fuse.regroup import flatten_rows, regroup_rows
-from recexport.backends.native.fuse.skip_padding import skip_padding
 from recexport.backends.native.fuse.sum_products import sum_products
 from recexport.backends.native.fuse.top_k import top_k
 from recexport.backends.native.fuse.widen import widen
-from recexport.backends.native.jagged.prepare import prepare_sequences
-from recexport.backends.native.jagged.unpad import unpad_sequences
 from recexport.ir.graph import Graph
 from recexport.ir.layouts import layouts_kept
-from recexport.passes.attention.fuse import fuse_attention
 from recexport.passes.optimize.share_lookups import SharedRows
 from recexport.passes.pipeline import canonicalize, optimize
 from recexport.passes.runner import PassStage, Runner
+from recexport.passes.sequences.attention.fuse import fuse_attention
+from recexport.passes.sequences.padding.prepare import prepare_sequences
+from recexport.passes.sequences.padding.skip import skip_padding
+from recexport.passes.sequences.padding.unpad import unpad_sequences
 
 _SEQUENCES = (prepare_sequences, recurrent_layers, fuse_attention, unpad_sequences)
 _KERNELS = (

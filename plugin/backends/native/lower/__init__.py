@@ -1,3 +1,1 @@
-"""Each operator that the native engine takes, as steps of a plan. Importing a module here registers its own."""
-
-from recexport.backends.native.lower import lookups, pointwise, products, reductions, shapes  # noqa: F401
+"""The lower stage: each node of a schedule becomes steps on tiles of rows, or calls on whole tensors."""

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from recexport.backends.native.merge.joins import Joins, multiple_of
-from recexport.backends.native.views import Fields
+from recexport.backends.native.plan.views import Fields
 from recexport.internals import expression_of
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import argument, is_call, shape_of, value

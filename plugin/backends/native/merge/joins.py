@@ -7,7 +7,7 @@ import sympy
 import torch
 from torch import fx
 
-from recexport.backends.native.views import Fields
+from recexport.backends.native.plan.views import Fields
 from recexport.batch.schema import Schema
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import (

@@ -10,13 +10,13 @@ import operator
 import torch
 from torch import fx
 
-from recexport.backends.native.checks import SIZE_ASSERTIONS
 from recexport.backends.native.merge import lookups
 from recexport.backends.native.merge.counting import counting_of, reads_counting_soundly
 from recexport.backends.native.merge.domains import size_of
 from recexport.backends.native.merge.facts import Facts
 from recexport.backends.native.merge.joins import Joins, Unproven
-from recexport.backends.native.views import Fields
+from recexport.backends.native.plan.checks import SIZE_ASSERTIONS
+from recexport.backends.native.plan.views import Fields
 from recexport.batch.schema import Schema
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import ITEMS, is_call, is_number, is_tensor, operand, picked_index, shape_of, value

@@ -1,0 +1,235 @@
+"""Padding, tokens, and the layers that run over each sample's own tokens."""
+
+import json
+from typing import Any
+
+import torch
+from torch import fx
+
+from recexport.backends.native.lower.tensors.reductions import widened
+from recexport.backends.native.lower.tensors.writer import NoKernel, Strided, Writer, computes, size_of
+from recexport.backends.native.plan.views import Fields
+from recexport.internals import expression_of
+from recexport.ir.lookups import Batch
+from recexport.ir.nodes import INDEX_TYPES, argument, dtype_of, operand, shape_of, value
+from recexport.ir.views import Size
+from recexport.ops import fused
+from recexport.ops.formulas import PairFormulas
+
+aten, ops = torch.ops.aten, torch.ops.recexport
+
+
+def _indices(writer: Writer, given: fx.Node | Strided) -> int:
+    view = given if isinstance(given, Strided) else writer.view(given)
+    if view.dtype.is_floating_point:
+        raise NoKernel("its indices are floats")
+    return writer.value(view if view.dtype in INDEX_TYPES else writer.cast(view, torch.int64))
+
+
+def _filler(writer: Writer, number: float, dtype: torch.dtype) -> int:
+    return writer.view(number if dtype.is_floating_point else int(number), dtype).number
+
+
+@computes(ops.pad_by_offsets.default, ops.unpad_by_offsets.default)
+def pad(writer: Writer, node: fx.Node) -> Strided:
+    fields = {"source": writer.value(writer.view(operand(node))), "offsets": _indices(writer, operand(node, "offsets"))}
+    filler = _filler(writer, argument(node, "padding") or 0, dtype_of(node))
+    name = "pad" if node.target is ops.pad_by_offsets.default else "unpad"
+    return writer.call(name, dtype_of(node), shape_of(node), filler=filler, **fields)
+
+
+@computes(fused.take_rows)
+def take_rows(writer: Writer, node: fx.Node) -> Strided:
+    index, fill = writer.view(operand(node, "index")), argument(node, "fill")
+    if fill is None:  # so that a negative index is refused
+        is_negative = writer.map("lt", torch.int64, torch.int64, index.shape, index, writer.view(0))
+        index = writer.map("where", torch.int64, torch.int64, index.shape, is_negative, writer.view(2**62), index)
+    source = operand(node)
+    fields = {
+        "source": writer.function.table(source) if writer.is_constant(source) else writer.value(writer.view(source))
+    }
+    filler = _filler(writer, fill or 0, dtype_of(node))
+    return writer.call(
+        "take_rows", dtype_of(node), shape_of(node), index=_indices(writer, index), filler=filler, **fields
+    )
+
+
+def _differences(writer: Writer, offsets: Strided) -> Strided:
+    shape, (step,) = [offsets.shape[0] - 1], offsets.strides
+    return writer.map(
+        "sub", torch.int64, torch.int64, shape, offsets.restrided(shape, [step], step), offsets.restrided(shape, [step])
+    )
+
+
+@computes(fused.run_mask)
+def run_mask(writer: Writer, node: fx.Node) -> Strided:
+    (runs, width), lengths = shape_of(node), _differences(writer, writer.view(operand(node)))
+    return writer.map(
+        "lt", torch.int64, torch.bool, (runs, width), writer.arange([width], 0), lengths.restrided((runs, 1), (1, 0))
+    )
+
+
+@computes(fused.mark)
+def mark(writer: Writer, node: fx.Node) -> Strided:
+    return writer.call("mark", torch.bool, shape_of(node), index=_indices(writer, operand(node)))
+
+
+@computes(fused.compact)
+def compact(writer: Writer, node: fx.Node) -> list[Strided]:
+    places, numbers = ((torch.int64, tuple(map(expression_of, each.shape))) for each in value(node))
+    wanted = {"places": places, "numbers": numbers} if any(user.args[1] for user in node.users) else {"places": places}
+    return writer.results("compact", {"source": writer.value(writer.view(operand(node)))}, **wanted)
+
+
+@computes(aten.nonzero.default)
+def nonzero(writer: Writer, node: fx.Node) -> Strided:
+    mask, (count, rank) = writer.cast(writer.view(operand(node)), torch.bool), shape_of(node)
+    (places,) = writer.results("compact", {"source": writer.value(mask)}, places=(torch.int64, (count,)))
+    columns = []
+    for size in reversed(mask.shape[1:]):
+        divisor = writer.arange((), size)
+        columns.append(writer.map("remainder", torch.int64, torch.int64, (count,), places, divisor))
+        places = writer.map("floor_div", torch.int64, torch.int64, (count,), places, divisor)
+    if not rank:
+        raise NoKernel("it has no dimensions")
+    return writer.joined([writer.reshape(each, (count, 1)) for each in (places, *reversed(columns))], 1, (count, rank))
+
+
+def _runs(writer: Writer, starts: Strided, counts: Strided, step: int, total: Size) -> Strided:
+    fields = {"starts": _indices(writer, starts), "counts": _indices(writer, counts), "step": step}
+    return writer.results("runs", fields, value=(torch.int64, (total,)))[0]
+
+
+@computes(aten.repeat_interleave.Tensor)
+def repeat_interleave(writer: Writer, node: fx.Node) -> Strided:
+    counts, (total,) = writer.view(operand(node)), shape_of(node)
+    found = _runs(writer, writer.arange(counts.shape, 0), counts, 0, total)
+    if (given := argument(node, "output_size")) is not None:
+        size = writer.size(size_of(given))
+        writer.require_equal({"value": found.number, "dim": 0}, size, "the repeats do not add up to the output's size")
+    return writer.cast(found, dtype_of(node))
+
+
+def _starts(writer: Writer, lengths: Strided, total: Size) -> Strided:
+    """Where each run starts, once the lengths are known to cut `total` things into runs."""
+    lengths = widened(writer, lengths)
+    source = {"source": writer.value(lengths)}
+    (ends,) = writer.results("fold", {"function": "cumsum", **source}, value=(torch.int64, lengths.shape))
+    (found,) = writer.results("fold", {"function": "sum", **source}, value=(torch.int64, ()))
+    writer.require_equal({"element_of": found.number}, writer.size(total), "the lengths do not add up to their values")
+    clamped = writer.map("minimum", torch.int64, torch.int64, lengths.shape, lengths, writer.view(2**31))
+    clamped = writer.map("maximum", torch.int64, torch.int64, lengths.shape, clamped, writer.view(0))
+    is_plain = writer.map("eq", torch.int64, torch.bool, lengths.shape, lengths, clamped)
+    writer.function.require(is_plain.number, "a length is negative or too large")
+    return writer.map("sub", torch.int64, torch.int64, lengths.shape, ends, lengths)
+
+
+def _at(writer: Writer, vector: Strided, index: Strided) -> Strided:
+    along = writer.operand(index) | {"size": writer.size(vector.shape[0]), "stride": writer.size(vector.strides[0])}
+    source = writer.operand(vector.restrided(index.shape, [0]))
+    return writer.call("gather", vector.dtype, index.shape, source=source, indexes=[along], wraps=False)
+
+
+@computes(ops.segment_index.default)
+def segment_index(writer: Writer, node: fx.Node) -> Strided:
+    lengths, chosen = (widened(writer, writer.view(operand(node, name))) for name in ("lengths", "indices"))
+    starts = _starts(writer, lengths, shape_of(operand(node))[0])
+    return _runs(writer, _at(writer, starts, chosen), _at(writer, lengths, chosen), 1, shape_of(node)[0])
+
+
+@computes(ops.split_by_lengths.default)
+def split_by_lengths(writer: Writer, node: fx.Node) -> list[Strided]:
+    values, lengths = writer.view(operand(node)), writer.view(operand(node, "lengths"))
+    starts, pieces = _starts(writer, lengths, values.shape[0]), []
+    for at, piece in enumerate(value(node)):
+        start, length = (each.restrided([1], [0], at * each.strides[0]) for each in (starts, lengths))
+        count, first = expression_of(piece.shape[0]), writer.number_in(start)
+        writer.learn_number(count, length)
+        pieces.append(values.restrided((count, *values.shape[1:]), values.strides, first * values.strides[0]))
+    return pieces
+
+
+@computes(ops.checked_lengths.default)
+def checked_lengths(writer: Writer, node: fx.Node) -> Strided:
+    batch = Batch.of(node)
+    if any(
+        dtype_of(each) not in INDEX_TYPES or (each is batch.ids and len(shape_of(each)) != 1) for each in batch if each
+    ):
+        raise NoKernel("its batch is neither int32 nor int64")
+    keys = json.loads(argument(node, "keys"))
+    writer.function.calls.append({"call": "check_batch", "batch": writer.function.batch(batch, keys, ())})
+    return writer.view(operand(node, "lengths"))
+
+
+def _tokens(writer: Writer, width: object, places: fx.Node | None) -> Fields:
+    return {"width": writer.size(size_of(width)), "places": places and writer.value(writer.view(places))}
+
+
+def _rows(writer: Writer, rows: fx.Node, index: fx.Node | None = None) -> Fields:
+    return {"value": writer.value(writer.view(rows)), "index": index and _indices(writer, index)}
+
+
+@computes(fused.recurrent)
+def recurrent(writer: Writer, node: fx.Node) -> Strided:
+    constants, state = writer.function.constants, operand(node, "state")
+    fields = {
+        **{name: argument(node, name) for name in ("cell", "is_reversed")},
+        **{name: constants.of_node(argument(node, name)) for name in ("weight", "bias") if argument(node, name)},
+        "precision": writer.function.precision,
+        "samples": writer.size(shape_of(state)[0]),
+        "tokens": _tokens(writer, argument(node, "width"), argument(node, "places")),
+        "gates": _rows(writer, operand(node), argument(node, "index")),
+        "state": _rows(writer, state),
+    }
+    return writer.results("recurrent", fields, value=(torch.float32, shape_of(node)))[0]
+
+
+def _formulas(writer: Writer, node: fx.Node, heads: int, names: tuple[str, ...]) -> Fields:
+    samples, queries, keys = map(size_of, argument(node, "grid"))
+
+    def with_its_view(instruction: dict[str, Any]) -> Fields:
+        if "tensor" not in instruction:
+            return instruction
+        view, fields = writer.view(argument(node, "tensors")[instruction.pop("tensor")]), instruction
+        if instruction["kind"] == "lookup":
+            fields |= {"size": writer.size(view.shape[4]), "stride": writer.size(view.strides[4])}
+            view = view.restrided(view.shape[:4], view.strides[:4])
+        return fields | {"view": writer.operand(view.expanded((samples, heads, keys, queries)))}
+
+    programs = PairFormulas.parse(argument(node, "formulas")).programs
+    return {
+        name: program | {"instructions": list(map(with_its_view, program["instructions"]))}
+        for name, program in programs.items()
+        if name in names
+    }
+
+
+@computes(fused.attention)
+def attention(writer: Writer, node: fx.Node) -> Strided:
+    (samples, queries, keys), (_, heads, depth) = argument(node, "grid"), shape_of(operand(node))
+    formulas = PairFormulas.parse(argument(node, "formulas"))
+    fields = {
+        "samples": writer.size(size_of(samples)),
+        "heads": heads,
+        "depth": depth,
+        "value_depth": shape_of(node)[2],
+        "softmax": formulas.softmax,
+        "floor": formulas.floor,
+        "queries": _tokens(writer, queries, argument(node, "query_places")),
+        "keys": _tokens(writer, keys, argument(node, "key_places")),
+        **{
+            name: _rows(writer, operand(node, name), argument(node, f"{name}_index"))
+            for name in ("query", "key", "values")
+        },
+        **_formulas(writer, node, int(heads), ("keeps", "logits", "unmasked", "after")),
+    }
+    return writer.results("attention", fields, value=(torch.float32, shape_of(node)))[0]
+
+
+@computes(fused.reach)
+def reach(writer: Writer, node: fx.Node) -> Strided:
+    queries = _tokens(writer, argument(node, "grid")[1], argument(node, "query_places"))
+    is_soft = "unmasked" in PairFormulas.parse(argument(node, "formulas")).programs
+    return writer.call(
+        "reach", torch.bool, shape_of(node), queries=queries, is_soft=is_soft, **_formulas(writer, node, 1, ("keeps",))
+    )

@@ -1,0 +1,280 @@
+"""Strided views of a function's values, with symbolic sizes, and the calls that compute new values from them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from recexport.backends.native.plan.checks import Expression, applied, expression, left_to_torch
+from recexport.backends.native.plan.function import Function
+from recexport.backends.native.plan.views import Fields
+from recexport.batch.schema import dtype_name
+from recexport.internals import expression_of
+from recexport.ir.loops import exactly_over
+from recexport.ir.nodes import Target, dtype_of, is_tensor, outputs_of, shape_of, tensor_of, value
+from recexport.ir.views import Size
+from recexport.ops.checks import DOES_NOT_FIT
+from recexport.ops.native.tensors import is_describable
+
+# sympy's and torch's functions on sizes, by the names of their classes.
+_OPERATORS = {"Add": "add", "Mul": "mul", "Max": "max", "Min": "min", "FloorDiv": "floordiv", "CleanDiv": "floordiv"}
+_OPERATORS |= {"Mod": "mod", "PythonMod": "mod"}
+
+
+class NoKernel(Exception):
+    """The calls cannot compute this use of an operator exactly."""
+
+
+def dense_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
+    return tuple(sympy.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def _is_same(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return len(a) == len(b) and all(x == y or exactly_over(x, y) == 1 for x, y in zip(a, b))
+
+
+@dataclass(frozen=True)
+class Strided:
+    space: str  # "value" or "constant"
+    number: int
+    dtype: torch.dtype
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    offset: Size = 0
+    is_whole: bool = False  # whether it is the value itself, in its own shape
+
+    @staticmethod
+    def whole(space: str, number: int, dtype: torch.dtype, shape: Sequence[Size]) -> "Strided":
+        return Strided(space, number, dtype, tuple(shape), dense_strides(shape), is_whole=True)
+
+    def restrided(self, shape: Iterable[Size], strides: Iterable[Size], skipped: Size = 0) -> "Strided":
+        changes: Any = {"shape": tuple(shape), "strides": tuple(strides), "offset": self.offset + skipped}
+        is_same = all(getattr(self, name) == new for name, new in changes.items())
+        return self if is_same else dataclasses.replace(self, **changes, is_whole=False)
+
+    def permuted(self, order: Sequence[int]) -> "Strided":
+        return self.restrided((self.shape[dim] for dim in order), (self.strides[dim] for dim in order))
+
+    def moved(self, source: int, destination: int) -> "Strided":
+        order = list(range(len(self.shape)))
+        order.insert(destination % len(order), order.pop(source))
+        return self.permuted(order)
+
+    def expanded(self, shape: Sequence[Size]) -> "Strided":
+        if len(shape) < len(self.shape):
+            raise NoKernel("it drops dimensions")
+        own = list(zip(self.shape, self.strides, shape[len(shape) - len(self.shape) :], strict=True))
+        if any(size != 1 and not _is_same([size], [wanted]) for size, _, wanted in own):
+            raise NoKernel("two sizes are not known to be equal")
+        strides = [0 if size == 1 else stride for size, stride, _ in own]
+        return self.restrided(shape, [0] * (len(shape) - len(own)) + strides)
+
+
+Lower = Callable[["Writer", fx.Node], Strided | Sequence[Strided]]
+OPERATORS: dict[Any, Lower] = {}
+
+
+def computes(*targets: Target) -> Callable[[Lower], Lower]:
+    """Register a function that gives the view of these operators' result, or of each, or raises `NoKernel`."""
+
+    def register(lower: Lower) -> Lower:
+        assert OPERATORS.keys().isdisjoint(targets)
+        OPERATORS.update(dict.fromkeys(targets, lower))
+        return lower
+
+    return register
+
+
+def size_of(number: object) -> Size:
+    """An argument that is a whole number, or a node that computes one."""
+    if not isinstance(found := value(number), int | torch.SymInt):
+        raise NoKernel("a number is not whole")
+    return expression_of(found)
+
+
+class Writer:
+    """Adds nodes to a function. A view costs nothing until a region or a result needs it as a value."""
+
+    def __init__(self, function: Function, constants: Collection[fx.Node]) -> None:
+        self.function, self._constants = function, constants
+        self._views: dict[fx.Node, Strided] = {}
+        self._sizes: dict[Size, Expression] = {}
+
+    def learn_sizes(self, nodes: Iterable[fx.Node]) -> None:
+        """Let later calls read their sizes from these values, which have been computed."""
+        for node in nodes:
+            if isinstance(value(node), torch.SymInt):
+                self._learn(size_of(node), {"element_of": self.function.value(node)})
+            elif is_tensor(node):
+                for dim, size in enumerate(shape_of(node)):
+                    self._learn(size, {"value": self.function.value(node), "dim": dim})
+
+    def learn_shapes(self, values: Iterable[Strided]) -> None:
+        """The same for the sizes that are new in these."""
+        for view in values:
+            for dim, size in enumerate(view.shape):
+                if not isinstance(size, int) and not size.free_symbols <= self._sizes.keys():
+                    self._learn(size, {"value": view.number, "dim": dim})
+
+    def learn_number(self, size: Size, view: Strided) -> None:
+        """Let later calls read a size from a view of one element."""
+        self._learn(size, {"element_of": self.value(view)})
+
+    def number_in(self, view: Strided) -> Size:
+        """A new name for the one element of a view."""
+        self.learn_number(size := sympy.Dummy(integer=True), view)
+        return size
+
+    def _learn(self, size: Size, measured: Expression) -> None:
+        if isinstance(size, int) or size in self._sizes:
+            return
+        self._sizes[size] = measured
+        offset, rest = size.as_coeff_Add()
+        scale, rest = rest.as_coeff_Mul()
+        if offset.is_Integer and scale.is_Integer:
+            self._sizes.setdefault(rest, applied("floordiv", applied("sub", measured, int(offset)), int(scale)))
+
+    def for_a_branch(self, constants: Collection[fx.Node]) -> "Writer":
+        """One that knows the sizes so far, and whose own this one will not learn."""
+        (other := Writer(self.function, constants))._sizes.update(self._sizes)
+        return other
+
+    def is_constant(self, node: fx.Node) -> bool:
+        return node in self._constants
+
+    def size(self, size: Size) -> Expression:
+        size = sympy.sympify(size)
+        if size.is_Integer and abs(size) < 2**63:
+            return int(size)
+        if size in self._sizes:
+            return self._sizes[size]
+        if size.is_Pow and size.exp.is_Integer and size.exp > 0:
+            return applied("mul", *[self.size(size.base)] * int(size.exp))
+        if type(size).__name__ not in _OPERATORS:
+            raise NoKernel("no value has one of its sizes")
+        return applied(_OPERATORS[type(size).__name__], *map(self.size, size.args))
+
+    def require_below(self, index: Size, size: Size) -> None:
+        """Refuse a request unless `index` is in [0, size)."""
+        at, limit = self.size(index), self.size(size)
+        if not (sympy.sympify(index).is_nonnegative and sympy.sympify(size - index).is_positive):
+            holds = applied("and", applied("le", 0, at), applied("gt", limit, at))
+            self.function.check(holds, f"{DOES_NOT_FIT}an index is out of range")
+
+    def require_equal(self, a: Expression, b: Expression, otherwise: str) -> None:
+        self.function.check(applied("eq", a, b), otherwise)
+
+    def broadcast(self, view: Strided, shape: Sequence[Size]) -> Strided:
+        """As `expanded`, but two counts that the trace has not compared are compared on each call."""
+        sizes = list(view.shape)
+        for dim in range(-min(len(sizes), len(shape)), 0):
+            if not isinstance(sizes[dim], int) and not _is_same([sizes[dim]], [shape[dim]]):
+                message = f"{DOES_NOT_FIT}two indices differ in length"
+                self.require_equal(self.size(sizes[dim]), self.size(shape[dim]), message)
+                sizes[dim] = shape[dim]
+        return view.restrided(sizes, view.strides).expanded(shape)
+
+    def add(self, node: fx.Node) -> None:
+        if node in self._views:  # a `getitem`
+            return
+        tensors = [each for each in (node, *node.all_input_nodes) if is_tensor(each)]
+        if node.target not in OPERATORS or not all(
+            is_describable(each) and each.is_cpu for each in map(tensor_of, tensors)
+        ):
+            raise NoKernel("it has no kernel")
+        found = OPERATORS[node.target](self, node)
+        results = (
+            {node: found} if isinstance(found, Strided) else {user: found[at] for at, user in outputs_of(node).items()}
+        )
+        for result, view in results.items():
+            if view.dtype != dtype_of(result) or not _is_same(view.shape, shape_of(result)):
+                raise NoKernel("its shape is not known to be the traced one")
+            self._views[result] = view = dataclasses.replace(view, shape=shape_of(result))
+            self.function.defer(result, functools.partial(self.value, view))
+
+    def view(self, operand: object, dtype: torch.dtype | None = None) -> Strided:
+        """A tensor's view, or a number as a tensor of this type."""
+        if is_tensor(operand):
+            if operand in self._views:
+                return self._views[operand]
+            if operand in self._constants:
+                return Strided.whole(
+                    "constant", self.function.constants.of_node(operand), dtype_of(operand), shape_of(operand)
+                )
+            return Strided.whole("value", self.function.value(operand), dtype_of(operand), shape_of(operand))
+        if isinstance(operand, fx.Node) and isinstance(value(operand), torch.SymBool) and not left_to_torch(operand):
+            truth = self.call("arange", torch.int64, (), start=expression(self.function, operand), step=1)
+            return self.cast(truth, dtype or torch.bool)
+        if isinstance(operand, fx.Node):
+            return self.cast(self.arange((), size_of(operand)), dtype or torch.int64)
+        try:
+            literal = torch.tensor(operand, dtype=dtype, device="cpu")
+        except (RuntimeError, TypeError, ValueError, OverflowError):
+            raise NoKernel("a number does not fit its type") from None
+        return Strided.whole("constant", self.function.constants.of_literal(literal), literal.dtype, ())
+
+    def operand(self, view: Strided) -> Fields:
+        return {
+            view.space: view.number,
+            "offset": self.size(view.offset),
+            "strides": list(map(self.size, view.strides)),
+        }
+
+    def results(self, name: str, fields: Fields, **defined: tuple[torch.dtype, Sequence[Size]]) -> list[Strided]:
+        """Add a call, which defines a value of this type and shape for each of the `defined` fields."""
+        views = {field: Strided.whole("value", self.function.define(), *like) for field, like in defined.items()}
+        self.function.calls.append({"call": name, **{field: view.number for field, view in views.items()}, **fields})
+        self.learn_shapes(views.values())
+        return list(views.values())
+
+    def call(self, name: str, dtype: torch.dtype, shape: Sequence[Size], **fields: object) -> Strided:
+        """Add a call that defines one value, and is told its type and shape."""
+        described = {"dtype": dtype_name(dtype), "shape": list(map(self.size, shape))}
+        return self.results(name, described | fields, value=(dtype, shape))[0]
+
+    def joined(self, parts: Sequence[Strided], dim: int, shape: Sequence[Size]) -> Strided:
+        return self.results(
+            "concat", {"dim": dim, "parts": list(map(self.value, parts))}, value=(parts[0].dtype, shape)
+        )[0]
+
+    def arange(self, shape: Sequence[Size], start: Size, step: Size = 1) -> Strided:
+        return self.call("arange", torch.int64, shape, start=self.size(start), step=self.size(step))
+
+    def map(
+        self, function: str, domain: torch.dtype, dtype: torch.dtype, shape: Sequence[Size], *views: Strided
+    ) -> Strided:
+        """`function` of the views, computed in int64 if the `domain` is integers, and else in float32."""
+        operands = [self.operand(view.expanded(shape)) for view in views]
+        within = {} if function == "copy" else {"in": "float32" if domain in (torch.float32, torch.bool) else "int64"}
+        return self.call("elementwise", dtype, shape, function=function, operands=operands, **within)
+
+    def cast(self, view: Strided, dtype: torch.dtype) -> Strided:
+        # The library goes through float32 to a narrower float or a Boolean, which would round float64 twice.
+        if view.dtype == torch.float64 and dtype.itemsize < 4:
+            raise NoKernel("it narrows float64")
+        return view if view.dtype == dtype else self.map("copy", dtype, dtype, view.shape, view)
+
+    def dense(self, view: Strided) -> Strided:
+        """A value that holds the view's elements, in its shape."""
+        return (
+            view
+            if view.is_whole and view.space == "value"
+            else self.map("copy", view.dtype, view.dtype, view.shape, view)
+        )
+
+    def value(self, view: Strided) -> int:
+        return self.dense(view).number
+
+    def reshape(self, view: Strided, shape: Sequence[Size]) -> Strided:
+        kept = [(size, stride) for size, stride in zip(view.shape, view.strides) if size != 1]
+        sizes, strides = [size for size, _ in kept], [stride for _, stride in kept]
+        if sizes == [size for size in shape if size != 1]:
+            return view.restrided(shape, [0 if size == 1 else strides.pop(0) for size in shape])
+        if not _is_same(strides, dense_strides(sizes)):
+            view = self.dense(view)
+        return view.restrided(shape, dense_strides(shape))

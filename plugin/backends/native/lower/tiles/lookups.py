@@ -1,0 +1,129 @@
+"""Lookups, lengths, and the expansion of shared rows: the operators that a region's samples come from."""
+
+import itertools
+import math
+
+import torch
+from torch import fx
+
+from recexport.backends.native.lower.tiles.region import Builder
+from recexport.backends.native.lower.tiles.registry import lowers
+from recexport.backends.native.plan import steps
+from recexport.backends.native.plan.tables import why_not_native
+from recexport.backends.native.plan.views import View, unmerged
+from recexport.ir.lookups import Batch, Lookup
+from recexport.ir.nodes import INDEX_TYPES, argument, dtype_of, operand, shape_of
+from recexport.ir.rows import Rowwise
+from recexport.ops import fused
+
+ops = torch.ops.recexport
+_WORK_PER_BAG, _WORK_PER_ID = 200, 400
+
+
+def why_not_lookup(node: fx.Node, rows: Rowwise) -> str | None:
+    lookup = Lookup.of(node)
+    if not rows.constants.issuperset(lookup.storage):
+        return "its table is computed from the inputs"
+    batch = () if node.target is fused.column_lookup else filter(None, lookup.batch)
+    if any(dtype_of(each) not in INDEX_TYPES or each in rows.constants for each in batch):
+        return "its ids or lengths are constants, or neither int32 nor int64"
+    return why_not_native(lookup.layout)
+
+
+@lowers(ops.pooled_lookup.default, why_not=why_not_lookup, is_heavy=True)
+def pooled(builder: Builder, node: fx.Node) -> View:
+    lookup, out = Lookup.of(node), builder.out(node)
+    layout, tables = lookup.layout, builder.tables
+    columns = itertools.accumulate(layout.dims[:-1], initial=0)
+    step = steps.Pool(
+        batch=builder.batch(lookup.batch, layout.keys, () if lookup.batch.inverse is None else tables.checked(lookup)),
+        weights=None if lookup.weights is None else builder.function.floats(lookup.weights),
+        features=[tables.feature(lookup, index, column) for index, column in enumerate(columns)],
+        skips_bad_ids=layout.skip_bad_ids,
+        out=unmerged(out, 0),
+    )
+    builder.emit.add(step, work=_WORK_PER_BAG * len(step.features))
+    return out
+
+
+def _places(builder: Builder, node: fx.Node) -> int | None:
+    """The value that holds a lookup's tokens, which are then the region's rows."""
+    return (places := argument(node, "places")) and builder.integers(places)["value"]
+
+
+@lowers(
+    ops.padded_lookup.default, ops.single_lookup.default, fused.padded_lookup_at, why_not=why_not_lookup, is_heavy=True
+)
+def padded(builder: Builder, node: fx.Node) -> View:
+    lookup, out, is_single = Lookup.of(node), builder.out(node), node.target is ops.single_lookup.default
+    places = _places(builder, node)
+    step = steps.Padded(
+        batch=builder.batch(lookup.batch, lookup.layout.keys, builder.tables.checked(lookup)),
+        width=1 if is_single else argument(node, "width"),
+        exact=is_single,
+        padding=0.0 if is_single else float(argument(node, "padding")),
+        places=places,
+        features=[builder.tables.feature(lookup, argument(node, "feature"))],
+        skips_bad_ids=lookup.layout.skip_bad_ids,
+        out=unmerged(out if is_single or places is not None else out.transformed(lambda meta: meta[0]), 1),
+    )
+    builder.emit.add(step, work=2 * math.prod(out.shape))
+    return out
+
+
+@lowers(ops.row_lookup.default, fused.row_lookup_at, fused.column_lookup, why_not=why_not_lookup, is_heavy=True)
+def rows(builder: Builder, node: fx.Node) -> View:
+    lookup, out = Lookup.of(node), builder.out(node)
+    if out.viewed([-1, out.shape[-1]]) is None:
+        out = builder.emit.scratch(out.shape)
+    positions = builder.emit.reshape(out, [-1, out.shape[-1]])
+    places, ids = _places(builder, node), lookup.batch.ids
+    each = math.prod(size for size in shape_of(ids)[1:] if isinstance(size, int))
+    step = steps.Rows(
+        name=lookup.layout.keys[0],
+        ids=builder.integers(ids),
+        width=positions.shape[0] if places is None else each,
+        places=places,
+        columns={"first": argument(node, "first"), "in_all": each} if node.target is fused.column_lookup else None,
+        features=[builder.tables.feature(lookup, 0)],
+        skips_bad_ids=lookup.layout.skip_bad_ids,
+        out=unmerged(positions, 1),
+    )
+    builder.emit.add(step, work=_WORK_PER_ID * positions.shape[0])
+    return out
+
+
+def _why_not_lengths(node: fx.Node, rows: Rowwise) -> str | None:
+    is_integer = all(dtype_of(each) in INDEX_TYPES for each in (node, *node.all_input_nodes))
+    return None if is_integer else "its batch is neither int32 nor int64"
+
+
+@lowers(ops.key_lengths.default, why_not=_why_not_lengths, is_heavy=True)
+def lengths(builder: Builder, node: fx.Node) -> View:
+    out, batch = builder.out(node), builder.batch(Batch.of(node))
+    builder.emit.add(steps.Lengths(batch=batch, key=argument(node, "key"), out=unmerged(out, 0)))
+    return out
+
+
+def _why_not_rows(node: fx.Node, rows: Rowwise) -> str | None:
+    index = operand(node, "index")
+    if index in rows.constants or dtype_of(index) not in INDEX_TYPES:
+        return "its indices are constants, or neither int32 nor int64"
+    is_exact = dtype_of(node) not in INDEX_TYPES or (operand(node) in rows.axes and argument(node, "fill") is None)
+    return None if is_exact else "it repeats integers"
+
+
+@lowers(fused.take_rows, why_not=_why_not_rows, is_heavy=True)
+def take_rows(builder: Builder, node: fx.Node) -> View:
+    out, source, index = builder.out(node, contiguous=True), operand(node), operand(node, "index")
+    width, fill = math.prod(shape_of(source)[1:]), argument(node, "fill")
+    step = steps.GatherRows(
+        source=builder.function.table(source) if builder.is_constant(source) else builder.function.value(source),
+        width=width,
+        index=builder.integers(index)["value"],
+        count=math.prod(out.shape) // width,
+        fill=None if fill is None else float(fill),
+        out=unmerged(out, 0),
+    )
+    builder.emit.add(step, work=2 * math.prod(out.shape))
+    return out

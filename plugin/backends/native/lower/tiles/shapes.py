@@ -1,0 +1,75 @@
+"""Operators that only rearrange a sample's values. Most become views, and cost nothing."""
+
+import math
+
+import torch
+from torch import Tensor, fx
+
+from recexport.backends.native.lower.tiles.dtypes import why_not_readable
+from recexport.backends.native.lower.tiles.region import Builder
+from recexport.backends.native.lower.tiles.registry import lowers
+from recexport.backends.native.plan import steps
+from recexport.backends.native.plan.views import View, unmerged
+from recexport.ir.nodes import RESHAPES, operand, parts_of, rank_of
+from recexport.ir.rows import Rowwise
+
+aten = torch.ops.aten
+
+
+def _applied_to(tensor: Tensor, builder: Builder, node: fx.Node) -> Tensor:
+    """Call a node's operator with `tensor` in place of its first argument. Its other inputs must be constants."""
+    _, *rest = node.args
+    args, kwargs = fx.node.map_arg((rest, node.kwargs), builder.constants.fixed_value)
+    assert callable(node.target)
+    return node.target(tensor, *args, **kwargs)
+
+
+@lowers(*RESHAPES, why_not=why_not_readable, ignores_sizes=True)
+def reshape(builder: Builder, node: fx.Node) -> View:
+    return builder.emit.reshape(builder.view(operand(node)), builder.shape(node))
+
+
+@lowers(aten.expand.default, why_not=why_not_readable, ignores_sizes=True)
+def expand(builder: Builder, node: fx.Node) -> View:
+    return builder.view(operand(node)).expand(builder.shape(node))
+
+
+@lowers(aten.permute.default, aten.transpose.int, aten.slice.Tensor, aten.select.int, why_not=why_not_readable)
+def restride(builder: Builder, node: fx.Node) -> View:
+    return builder.view(operand(node)).transformed(lambda meta: _applied_to(meta, builder, node))
+
+
+def _why_not_cat(node: fx.Node, rows: Rowwise) -> str | None:
+    if any(rank_of(part) != rank_of(node) for part in parts_of(node)):
+        return "a part is empty"
+    return why_not_readable(node, rows)
+
+
+@lowers(aten.cat.default, why_not=_why_not_cat)
+def cat(builder: Builder, node: fx.Node) -> View:
+    out = builder.out(node)
+    for index, part in enumerate(parts_of(node)):
+        builder.copy_into(builder.view(part), builder.part_of(out, node, index))
+    return out
+
+
+def why_not_indexing(node: fx.Node, rows: Rowwise) -> str | None:
+    """The rule for an operator that picks from its first argument by the others, which must be constants."""
+    source, *indices = node.all_input_nodes
+    if not rows.constants.issuperset(indices):
+        return "its indices vary"
+    return why_not_readable(node, rows, [source])
+
+
+@lowers(aten.index.Tensor, aten.index_select.default, why_not=why_not_indexing)
+def pick(builder: Builder, node: fx.Node) -> View:
+    """Finds the offsets to read by indexing a tensor of offsets in the same way."""
+    source, out = builder.view(operand(node)), builder.out(node, contiguous=True)
+    sizes, strides = source.shape, source.meta.stride()
+    places = torch.arange(1 + sum((size - 1) * step for size, step in zip(sizes, strides)), device="cpu").as_strided(
+        sizes, strides
+    )
+    picked = _applied_to(places, builder, node)
+    step = steps.Pick(places=picked.flatten().tolist(), source=unmerged(source, 0), out=unmerged(out, 0))
+    builder.emit.add(step, work=16 * math.prod(out.shape))
+    return out

@@ -1,0 +1,1 @@
+"""The records of a plan, which is a program as data. docs/reference.md has the format."""

@@ -1,0 +1,113 @@
+"""Writing one function of a plan: its values, its batches and its calls. ops/native/runtime/function.cpp reads it."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+import sympy
+import torch
+from torch import fx
+
+from recexport.backends.native.plan.constants import Constants
+from recexport.backends.native.plan.tables import Tables
+from recexport.backends.native.plan.views import Fields
+from recexport.batch.schema import dtype_name
+from recexport.ir.lookups import Batch
+from recexport.ir.nodes import dtype_of, is_tensor, shape_of
+from recexport.ir.views import Size
+
+
+class Function:
+    def __init__(
+        self, inputs: Sequence[fx.Node], constants: Constants, tables: Tables, precision: str = "fp32"
+    ) -> None:
+        self.constants, self.tables, self.precision = constants, tables, precision
+        self.calls: list[Fields] = []
+        self._inputs, self._count = inputs, len(inputs)
+        self._values = {node: number for number, node in enumerate(inputs)}
+        self._deferred: dict[fx.Node, Callable[[], int]] = {}
+        self._batches: dict[Batch, Fields] = {}
+
+    def define(self, *nodes: fx.Node) -> int:
+        """A new value, which these nodes stand for."""
+        self._values |= dict.fromkeys(nodes, self._count)
+        self._count += 1
+        return self._count - 1
+
+    def alias(self, node: fx.Node, number: int) -> None:
+        """Let a node stand for a value that is defined already."""
+        self._values[node] = number
+
+    def defer(self, node: fx.Node, compute: Callable[[], int]) -> None:
+        """Have `compute` give the node's value, if anything asks for it."""
+        self._deferred[node] = compute
+
+    def value(self, node: fx.Node) -> int:
+        """The number of an input, of what an earlier call has computed, or of a constant."""
+        if node in self._deferred:
+            self._values[node] = self._deferred.pop(node)()
+        if node not in self._values:
+            self.calls.append(
+                {"call": "constant", "constant": self.constants.of_node(node), "value": self.define(node)}
+            )
+        return self._values[node]
+
+    def table(self, node: fx.Node) -> int:
+        """The number of a constant of which only some rows are read, where they lie."""
+        self.tables.constants_read.add(constant := self.constants.of_node(node))
+        self.calls.append({"call": "constant", "constant": constant, "is_table": True, "value": self.define()})
+        return self._count - 1
+
+    def check(self, holds: int | Fields, otherwise: str) -> None:
+        """Refuse a request unless this expression of sizes is true."""
+        self.calls.append({"call": "check", "holds": holds, "message": otherwise})
+
+    def require(self, mask: int, otherwise: str) -> None:
+        """Refuse a request unless this value is true throughout."""
+        self.calls.append({"call": "require", "source": mask, "message": otherwise})
+
+    def floats(self, node: fx.Node) -> int:
+        if dtype_of(node) == torch.float32:
+            return self.value(node)
+        self.calls.append({"call": "convert", "source": self.value(node), "dtype": "float32", "value": self.define()})
+        return self._count - 1
+
+    def batch(self, batch: Batch, keys: Sequence[str] | None, checked: Iterable[tuple[int, int]]) -> int:
+        """The number of a jagged batch. For each key and table in `checked`, all of the key's ids must be in it."""
+        if batch not in self._batches:
+            assert batch.lengths is not None
+            values = {role: self.value(node) for role, node in batch._asdict().items() if node is not None}
+            numbered = [f"#{key}" for key in range(int(shape_of(batch.strides or batch.lengths)[0]))]
+            self._batches[batch] = {"keys": numbered, **values, "checked": []}
+        record = self._batches[batch]
+        record["keys"] = list(keys or record["keys"])
+        for key, table in checked:
+            if (pair := {"key": key, "table": table}) not in record["checked"]:
+                record["checked"].append(pair)
+        return list(self._batches).index(batch)
+
+    def _size_from_inputs(self, size: Size, unreliable: Collection[fx.Node]) -> int | Fields | None:
+        if isinstance(size, int):
+            return size
+        for number, node in enumerate(self._inputs):
+            for dim, given in enumerate(() if node in unreliable or not is_tensor(node) else shape_of(node)):
+                if not isinstance(given, int) and isinstance(ratio := size / given, sympy.Rational):
+                    return {"input": number, "dim": dim, "times": ratio.p, "over": ratio.q}
+        return None
+
+    def fields(self, outputs: Sequence[fx.Node], unreliable: Collection[fx.Node] = ()) -> Fields:
+        """An output's shape lets a caller allocate it, as far as the inputs tell it but for the `unreliable` ones."""
+        described = [
+            {
+                "value": self.value(node),
+                "dtype": dtype_name(dtype_of(node)),
+                "shape": [self._size_from_inputs(size, unreliable) for size in shape_of(node)],
+            }
+            for node in outputs
+        ]
+        batches = list(self._batches.values())
+        return {
+            "inputs": len(self._inputs),
+            "values": self._count,
+            "batches": batches,
+            "calls": self.calls,
+            "outputs": described,
+        }

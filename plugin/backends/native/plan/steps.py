@@ -1,0 +1,161 @@
+"""The steps of a plan, each named after the struct in ops/native/kernels that reads its fields by name.
+
+Saved plans hold these names: add fields with defaults, and rename none.
+"""
+
+from typing import NamedTuple
+
+from recexport.backends.native.plan.views import Operand
+
+
+class Feature(NamedTuple):
+    """One key's way through a table."""
+
+    key: int
+    table: int  # among the plan's
+    column: int  # of the result
+    pooling: str
+
+
+class Map(NamedTuple):
+    function: str  # one of those in kernels/functions.h
+    shape: list[int]
+    operands: list[Operand]
+    out: Operand
+
+
+class Pool(NamedTuple):
+    batch: int
+    weights: int | None  # a value
+    features: list[Feature]
+    skips_bad_ids: bool
+    out: Operand
+
+
+class Padded(NamedTuple):
+    batch: int
+    width: int
+    exact: bool  # whether each sample must have `width` ids
+    padding: float
+    places: int | None  # a value, if the rows are tokens
+    features: list[Feature]
+    skips_bad_ids: bool
+    out: Operand
+
+
+class Rows(NamedTuple):
+    name: str  # of the ids, for errors
+    ids: dict[str, int]  # a "value" or a "constant"
+    width: int
+    places: int | None
+    columns: dict[str, int] | None  # if the ids are columns of a matrix: the "first", and how many it has "in_all"
+    features: list[Feature]
+    skips_bad_ids: bool
+    out: Operand
+
+
+class Sequence(NamedTuple):
+    batch: int
+    features: list[Feature]
+    skips_bad_ids: bool
+    out: Operand
+
+
+class Lengths(NamedTuple):
+    batch: int
+    key: int
+    out: Operand
+
+
+class Linear(NamedTuple):
+    precision: str
+    weight: int  # this and the bias are constants
+    bias: int | None
+    rectifies: bool
+    is_rectified: bool  # whether the source comes from a ReLU, and so has many zeros
+    shape: list[int]
+    source: Operand
+    addend: Operand
+    out: Operand
+    live: Operand
+
+
+class Matmul(NamedTuple):
+    rows: int
+    depth: int
+    columns: int
+    left_stride: int
+    right_stride: int
+    right_column_stride: int
+    out_stride: int
+    shape: list[int]
+    left: Operand
+    right: Operand
+    out: Operand
+
+
+class DotPairs(NamedTuple):
+    vectors: int
+    depth: int
+    firsts: list[int]
+    seconds: list[int]
+    source: Operand
+    out: Operand
+
+
+class GatherRows(NamedTuple):
+    source: int  # this and the index are values
+    width: int
+    index: int  # type: ignore[assignment]
+    count: int  # type: ignore[assignment]
+    fill: float | None
+    out: Operand
+
+
+class Pick(NamedTuple):
+    places: list[int]
+    source: Operand
+    out: Operand
+
+
+class Reduce(NamedTuple):
+    kind: str
+    factor: float
+    length: int
+    a_stride: int
+    b_stride: int
+    shape: list[int]
+    a: Operand
+    b: Operand
+    out: Operand
+
+
+class Softmax(NamedTuple):
+    is_safe: bool
+    length: int
+    shape: list[int]
+    source: Operand
+    out: Operand
+
+
+class LayerNorm(NamedTuple):
+    length: int
+    epsilon: float
+    shape: list[int]
+    source: Operand
+    weight: Operand
+    bias: Operand
+    out: Operand
+
+
+class Largest(NamedTuple):
+    length: int
+    k: int
+    source_stride: int
+    out_stride: int
+    shape: list[int]
+    source: Operand
+    out: Operand
+
+
+Step = tuple[object, ...]

@@ -1,0 +1,1 @@
+"""The schedule stage: where each node runs, and in which order."""

@@ -1,6 +1,0 @@
-"""Operators on whole tensors, for what no region takes: exact integers, and steps that mix samples.
-
-A program uses them all if it then needs nothing of torch, and else only those that torch would run slowly.
-"""
-
-from recexport.backends.native.tensorwise import arithmetic, indexing, jagged, reductions, shapes  # noqa: F401

@@ -1,0 +1,101 @@
+"""What the passes on sequences expect: triangles as comparisons, one kind of padding, and no mask as an index."""
+
+import torch
+from torch import fx
+
+from recexport.internals import expression_of
+from recexport.ir.builder import RENAMES, Builder, CannotBuild
+from recexport.ir.graph import ASSERTIONS, Graph
+from recexport.ir.loops import product
+from recexport.ir.nodes import (
+    argument,
+    arguments,
+    dtype_of,
+    is_call,
+    is_tensor,
+    rank_of,
+    shape_of,
+    tensor_of,
+    value,
+)
+from recexport.ir.patterns import Replacement, Rules
+from recexport.ir.rows import is_pointwise
+from recexport.ir.tokens import places_of
+from recexport.ir.views import with_rank
+from recexport.ops.checks import BAD_BATCH
+from recexport.passes.sequences.attention.triangles import compare_positions
+from recexport.passes.sequences.padding.moves import PAD
+
+aten, ops = torch.ops.aten, torch.ops.recexport
+_rules = Rules("prepare_sequences")
+
+
+@_rules.rule(lambda node: is_tensor(node) and is_pointwise(node))
+def _one_name_for_a_size(build: Builder, node: fx.Node) -> Replacement:
+    """The trace has asserted that two sizes are equal, and yet spells them differently."""
+    renamed = {}
+    for x in filter(is_tensor, node.all_input_nodes):
+        own = with_rank(shape_of(x), rank_of(node))
+        shape = tuple(1 if size == 1 else wanted for size, wanted in zip(own, shape_of(node)))
+        if shape != own:
+            renamed[x] = build.define(aten.reshape.default, (x, list(map(build.size, shape))), x, shape)
+            renamed[x].meta[RENAMES] = True
+    return build.call_like(node, renamed) if renamed else None
+
+
+def _by_offsets(build: Builder, node: fx.Node) -> fx.Node:
+    values, lengths, width, padding = arguments(node).values()
+    lengths = build.cast(lengths, torch.int64)
+    offsets = build.call(aten.constant_pad_nd.default, build.call(aten.cumsum.default, lengths, 0), [1, 0], 0)
+    total, count = build.call(aten.select.int, offsets, 0, -1), build.size(shape_of(values)[0])
+    build.call(aten._assert_async.msg, build.call(aten.eq.Scalar, total, count), f"{BAD_BATCH}lengths do not add up")
+    if width is None:
+        longest = build.call(aten.max.default, build.call(aten.constant_pad_nd.default, lengths, [1, 0], 0))
+        width = build.graph.insert(node, aten.item.default, (longest,), {}, tensor_of(node).shape[1])
+    return build.define(PAD, (values, offsets, width, padding), node, shape_of(node))
+
+
+def _by_places(build: Builder, node: fx.Node) -> fx.Node:
+    """Indexing by a mask, which is indexing by its places."""
+    x, (*skipped, mask) = arguments(node).values()
+    if any(skipped) or dtype_of(mask) != torch.bool or mask in build.constants or not rank_of(mask):
+        raise CannotBuild
+    dim, end = len(skipped), len(skipped) + rank_of(mask)
+    if shape_of(x)[dim:end] != shape_of(mask):
+        raise CannotBuild
+    flat = build.reshape(x, (*shape_of(x)[:dim], product(shape_of(mask)), *shape_of(x)[end:]))
+    places = places_of(build, mask, shape_of(node)[dim])
+    for user in [user for user in node.users if is_call(user, aten.sym_size.int) and argument(user, "dim") == dim]:
+        user.args = (places, 0)
+    return build.define(aten.index_select.default, (flat, dim, places), node, shape_of(node))
+
+
+def _feeds_an_assertion(size: fx.Node) -> bool:
+    return any(is_call(user, *ASSERTIONS) or (not is_tensor(user) and _feeds_an_assertion(user)) for user in size.users)
+
+
+def prepare_sequences(graph: Graph) -> int:
+    """Wrote triangles, padding and indexing by masks in the forms that the native kernels take."""
+    count, build = compare_positions(graph) + _rules(graph), Builder(graph, is_final=True)
+    for node in graph.nodes:
+        build.visit(node)
+        if node.op != "call_function" or not build.unranked.isdisjoint([node, *node.all_input_nodes]):
+            continue
+        try:
+            if is_call(node, ops.to_padded.default):
+                new = _by_offsets(build, node)
+            elif is_call(node, aten.index.Tensor):
+                new = _by_places(build, node)
+            elif is_call(node, aten.sym_size.int) and not _feeds_an_assertion(node):
+                # A tensor whose size is read would have to be computed whole.
+                if isinstance(first := build.size(expression_of(value(node))), fx.Node) and first is not node:
+                    node.replace_all_uses_with(first)
+                continue
+            else:
+                continue
+        except CannotBuild:
+            continue
+        node.replace_all_uses_with(new)
+        count += 1
+    graph.prune()
+    return count
