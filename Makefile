@@ -52,10 +52,11 @@ test-core: setup
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not (slow or one_stack or kernels)"
 
 # For the oldest stack: what leans most on the private parts of torch and on Python's bytecode.
-SMOKE := test_internals.py test_backports.py test_models.py capture/python capture/test_stock_entry_points.py \
+SMOKE := test_internals.py test_backports.py test_models.py $(addprefix capture/python/test_,bytecode.py handlers.py reach.py readings.py types.py) \
+	capture/tracing/test_stock_entry_points.py \
 	capture/sizes/test_any_size.py capture/sizes/test_floats.py backends/split/test_indices.py \
 	backends/aoti/test_failing_operators.py files/test_formats.py::test_each_format_version_opens \
-	capture/test_side_effects.py::test_state_that_a_later_call_reads_is_refused \
+	capture/python/test_side_effects.py::test_state_that_a_later_call_reads_is_refused \
 	dynamo/test_torch_compile.py::test_dynamos_private_entry_points_are_where_we_hook_them \
 	dynamo/test_torch_compile.py::test_inductor_may_take_the_dense_part
 test-smoke: setup

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from recexport.batch.vbe import expand_vbe, pad_vbe
     from recexport.capture.modules.tbe.forward import TBEWithLengths
-    from recexport.capture.stock import dynamic_shapes, enabled
+    from recexport.capture.tracing.stock import dynamic_shapes, enabled
     from recexport.decomps import decompositions
     from recexport.exporting import export
     from recexport.ops.errors import ExportError, InputError
@@ -39,15 +39,15 @@ _MODULES = {
     "Program": "runtime.program",
     "TBEWithLengths": "capture.modules.tbe.forward",
     "decompositions": "decomps",
-    "dynamic_shapes": "capture.stock",
-    "enabled": "capture.stock",
+    "dynamic_shapes": "capture.tracing.stock",
+    "enabled": "capture.tracing.stock",
     "expand_vbe": "batch.vbe",
     "export": "exporting",
     "load": "runtime.loading",
     "pad_vbe": "batch.vbe",
     "verify": "verifying",
 }
-_NEED_FBGEMM = ("batch.vbe", "capture.stock", "capture.modules.tbe.forward", "exporting")
+_NEED_FBGEMM = ("batch.vbe", "capture.tracing.stock", "capture.modules.tbe.forward", "exporting")
 
 
 def __getattr__(name: str) -> Any:

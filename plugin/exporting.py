@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from recexport.capture.agreement import compare_with_model
-from recexport.capture.aliases import aliases_of
 from recexport.capture.distributed.modules import process_group_of
 from recexport.capture.distributed.ranks import on_first_rank
-from recexport.capture.own_bags import capture_by_sample
-from recexport.capture.substitution import Options
+from recexport.capture.reference.agreement import compare_with_model
+from recexport.capture.tracing.own_bags import capture_by_sample
+from recexport.capture.tracing.substitution import Options
+from recexport.capture.weights.aliases import aliases_of
 from recexport.passes.pipeline import AFTER_CAPTURE, run_passes
 from recexport.passes.tables.id_ranges import record_id_ranges
 from recexport.runtime.program import Program

@@ -15,8 +15,8 @@ from recexport.capture.distributed.modules import process_group_of, sharding_of
 from recexport.capture.distributed.ranks import on_first_rank
 from recexport.capture.distributed.sharding import Sharding, as_sharded, by_collection
 from recexport.capture.distributed.unstated import refuse_unstated
-from recexport.capture.own_bags import capture_by_sample
-from recexport.capture.substitution import Options
+from recexport.capture.tracing.own_bags import capture_by_sample
+from recexport.capture.tracing.substitution import Options
 from recexport.runtime.program import Program
 
 __all__ = ["export", "sharding_of"]

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from recexport.backends.base import Settings
 from recexport.batch.tree import Leaf
-from recexport.capture.eager import as_reference, modules_of, nests
-from recexport.capture.example import Example
+from recexport.capture.reference.eager import as_reference, modules_of, nests
+from recexport.capture.tracing.example import Example
 from recexport.verification.comparison import (
     TOLERANCES,
     Mismatch,

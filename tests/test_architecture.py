@@ -96,7 +96,7 @@ def test_imports_go_one_way():
         ("recexport.ir.graph", "def lazily():\n    import recexport.passes.canonicalize.simplify"),
         ("recexport.passes.canonicalize.simplify", "from ...backends import choice"),
         ("recexport.backends.choice", "from recexport import Program"),
-        ("recexport.runtime.program", "from recexport.capture.trace import capture"),
+        ("recexport.runtime.program", "from recexport.capture.tracing.trace import capture"),
         ("recexport.backends.staged.executable", "from recexport.backends.native.executable import NativeExecutable"),
         ("recexport.backends.aoti.stage", "from ..tensorrt import bounds"),
         ("recexport.backends.split.cut", "from recexport.backends import torchscript"),

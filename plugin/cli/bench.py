@@ -60,7 +60,7 @@ class _Bench:
         self.notes: dict[str, None] = {}
 
     def _like_the_example(self, given: source.Source, batch: int) -> list[Request]:
-        from recexport.capture.example import Example
+        from recexport.capture.tracing.example import Example
 
         example = Example(*given, self._schema)
         generator = Generator(example.ports, self._schema.sizes, example.tensors, derived=self._schema.derived)
@@ -88,7 +88,7 @@ class _Bench:
         row = {"batch": batch, "calls": len(found), "p50_us": median, "p99_us": found[len(found) * 99 // 100]}
         row["samples_per_second"] = batch * len(found) / sum(found) * 1e6
         if self._given:
-            from recexport.capture.variable_batches import corrected
+            from recexport.capture.reference.variable_batches import corrected
 
             model = corrected(self._given.model, self._schema.inputs, self._schema.expand_sequences)
             eager = _latencies(model, requests, self._options.seconds)

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from recexport.backports import inductor_backports
-from recexport.capture.substitution import patched
+from recexport.capture.tracing.substitution import patched
 from recexport.decomps import for_capture
 from recexport.ops.checks import BAD_BATCH
 from recexport.ops.errors import InputError

@@ -11,8 +11,8 @@ from recexport.ops.fbgemm.loading import require_fbgemm
 
 require_fbgemm()  # before TorchRec, whose own error says nothing of the cure
 
-from recexport.capture.substitution import is_capturing, keeps_views  # noqa: E402
-from recexport.capture.writes import writes_to_a_part  # noqa: E402
+from recexport.capture.tracing.substitution import is_capturing, keeps_views  # noqa: E402
+from recexport.capture.tracing.writes import writes_to_a_part  # noqa: E402
 from recexport.dynamo import aot  # noqa: E402
 from recexport.dynamo.frames import NeedsViews, scope_frames_of  # noqa: E402
 from recexport.dynamo.inference import Inference  # noqa: E402

@@ -18,9 +18,9 @@ import torch
 from torch._dynamo import config, convert_frame, exc
 from torch._dynamo.backends.distributed import DDPOptimizer
 
-from recexport.capture.inlining import replacements_inlined
-from recexport.capture.inputs import holds_batch_of_one
-from recexport.capture.substitution import SUBSTITUTIONS, Substitution, using, with_views
+from recexport.capture.tracing.inlining import replacements_inlined
+from recexport.capture.tracing.inputs import holds_batch_of_one
+from recexport.capture.tracing.substitution import SUBSTITUTIONS, Substitution, using, with_views
 from recexport.dynamo.options import parse_options
 from recexport.dynamo.symbols import batch_sizes_symbolic
 from recexport.ops.errors import InputError

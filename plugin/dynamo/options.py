@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from recexport.backends.base import Settings
-from recexport.capture.substitution import Options
+from recexport.capture.tracing.substitution import Options
 
 _OF_EXPORT = ("expand_sequences", "on_bad_id")
 _OF_COMPILE = tuple(field.name for field in dataclasses.fields(Settings) if field.name != "portable")

@@ -17,7 +17,7 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._sympy.functions import FloorDiv
 
-from recexport.capture.substitution import is_capturing, is_exporting, patched
+from recexport.capture.tracing.substitution import is_capturing, is_exporting, patched
 from recexport.internals import expression_of, general_sizes, hint_of, sizes_may_be_0
 
 _JAGGED_FIELD = r".*\._(values|weights|lengths|offsets|inverse_indices\[1\])(\._base)?$"

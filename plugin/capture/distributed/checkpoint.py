@@ -23,9 +23,9 @@ from torch.distributed.checkpoint.planner import LoadItemType
 from torchrec.models.dlrm import InteractionArch
 from torchrec.modules.mc_modules import ManagedCollisionModule
 
-from recexport.capture.diagnosis import module_place
 from recexport.capture.distributed.chunks import Chunk, StoredWeight
 from recexport.capture.distributed.model import held_tensors, walk
+from recexport.capture.errors.diagnosis import module_place
 from recexport.ops.errors import ExportError
 
 _LOAD_IT_FIRST = (

@@ -3,7 +3,7 @@
 from torchrec import KeyedTensor
 from torchrec.distributed.types import Awaitable, ShardedModule
 
-from recexport.capture.substitution import eagerly, stock, substitutes
+from recexport.capture.tracing.substitution import eagerly, stock, substitutes
 
 _stock_forward = stock(ShardedModule.forward)
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection, FusedEmbeddingCollection
 
-from recexport.capture.diagnosis import module_place
 from recexport.capture.distributed.chunks import StoredWeight, quantized, whole
 from recexport.capture.distributed.collections import QuantizedTable, trained_kind
+from recexport.capture.errors.diagnosis import module_place
 from recexport.capture.modules.float_collections import Collection, members_of
 from recexport.capture.modules.lookups import runs_as
 from recexport.capture.modules.tbe.tables import TBE

@@ -17,10 +17,10 @@ from torchrec.distributed.quant_state import ShardedQuantEmbeddingModuleState
 from torchrec.distributed.types import ShardedModule, ShardedTensor
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 
-from recexport.capture.diagnosis import module_place
 from recexport.capture.distributed.collections import TrainedBags, TrainedSequences
 from recexport.capture.distributed.model import COLLECTIONS, walk
 from recexport.capture.distributed.sharding import Stated, follow, refuse_processed_means
+from recexport.capture.errors.diagnosis import module_place
 from recexport.capture.modules.float_collections import members_of
 from recexport.ops.errors import ExportError
 

@@ -11,11 +11,11 @@ from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.modules.mc_modules import ManagedCollisionCollection
 
-from recexport.capture.diagnosis import module_place
 from recexport.capture.distributed.collections import TrainedBags, TrainedSequences, mean_tables, trained_kind
 from recexport.capture.distributed.model import COLLECTIONS, walk
+from recexport.capture.errors.diagnosis import module_place
 from recexport.capture.modules.float_collections import Collection, configs_of
-from recexport.capture.substitution import patched
+from recexport.capture.tracing.substitution import patched
 from recexport.ops.errors import ExportError
 
 # Of one collection: False if it was not sharded, or else the keys of its result as "order" and the names of the tables

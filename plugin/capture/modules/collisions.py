@@ -10,7 +10,7 @@ from recexport.batch.jagged import Bags, bags_of, keyed
 from recexport.capture.modules.containers import cat_for_ids, split
 from recexport.capture.modules.expanded import compact, expanded_like
 from recexport.capture.modules.processors import only_keys
-from recexport.capture.substitution import static
+from recexport.capture.tracing.substitution import static
 from recexport.ops.segments import constant, ids_per_key, offsets_of, take
 
 

@@ -15,7 +15,7 @@ from torchrec.sparse.jagged_tensor import ComputeKJTToJTDict
 import recexport.ops.vbe  # noqa: F401
 from recexport.batch.jagged import Bags, bags_of, fields_of, flat_lengths, gathered, keyed
 from recexport.capture.modules.expanded import compact, expanded_like, index_by_sample, refuse_unexpanded
-from recexport.capture.substitution import keeps_views, stock, substitutes
+from recexport.capture.tracing.substitution import keeps_views, stock, substitutes
 from recexport.ops.checks import require
 from recexport.ops.segments import constant, ids_per_key, offsets_of
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchrec import KeyedJaggedTensor
 
 from recexport.batch.jagged import Bags, bags_of, fields_of, gathered, keyed
-from recexport.capture.substitution import expands_sequences, keeps_views
+from recexport.capture.tracing.substitution import expands_sequences, keeps_views
 from recexport.ops.errors import ExportError
 from recexport.ops.segments import take
 from recexport.ops.vbe import bags_of_samples

@@ -12,7 +12,7 @@ from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 from recexport.batch.vbe import expand_vbe
 from recexport.capture.modules.expanded import can_expand
 from recexport.capture.modules.lookups import as_kjt, collection_layout, pooled, pooling_of, runs_as, sequences
-from recexport.capture.substitution import eagerly, expands_sequences, is_exporting, static, stock, substitutes
+from recexport.capture.tracing.substitution import eagerly, expands_sequences, is_exporting, static, stock, substitutes
 from recexport.ops.tables.layout import float_table
 
 Collection: TypeAlias = (

@@ -11,7 +11,7 @@ from torch.nn.modules import transformer
 import recexport.ops.lookup  # noqa: F401
 from recexport.batch.jagged import lengths_between
 from recexport.capture.modules.containers import split_runs
-from recexport.capture.substitution import (
+from recexport.capture.tracing.substitution import (
     is_exporting,
     skips_bad_ids,
     static,

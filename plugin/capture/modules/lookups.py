@@ -14,7 +14,7 @@ from recexport.batch.conform import INTEGERS
 from recexport.batch.jagged import Bags, bags_of
 from recexport.capture.modules.containers import lengths_by_key, select_keys, split_ids
 from recexport.capture.modules.expanded import compact, index_by_sample
-from recexport.capture.substitution import expands_sequences, skips_bad_ids, static
+from recexport.capture.tracing.substitution import expands_sequences, skips_bad_ids, static
 from recexport.internals import is_fake
 from recexport.ops.checks import require
 from recexport.ops.errors import InputError

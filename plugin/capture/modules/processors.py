@@ -10,7 +10,7 @@ from torchrec.modules import feature_processor_, fp_embedding_modules, mc_module
 from recexport.batch.jagged import Bags, bags_of, flat_lengths, keyed
 from recexport.capture.modules.containers import by_key, cat_for_ids, permute, split
 from recexport.capture.modules.expanded import compact, expanded_like
-from recexport.capture.substitution import eagerly, is_exporting, static, stock, substitutes
+from recexport.capture.tracing.substitution import eagerly, is_exporting, static, stock, substitutes
 from recexport.ops.errors import ExportError
 from recexport.ops.segments import ids_per_key, positions_in_runs
 from recexport.ops.tables.layout import Feature, Layout, float_table

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import rnn
 
-from recexport.capture.conversions import Listed
-from recexport.capture.substitution import stock, substitutes_in_export
+from recexport.capture.python.conversions import Listed
+from recexport.capture.tracing.substitution import stock, substitutes_in_export
 from recexport.decomps.jagged import as_size
 from recexport.ops.checks import require
 

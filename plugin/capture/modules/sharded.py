@@ -19,7 +19,7 @@ from recexport.capture.modules.expanded import can_expand
 from recexport.capture.modules.lookups import collection_layout, pooled, pooling_of, sequences
 from recexport.capture.modules.tbe.forward import output_dtype
 from recexport.capture.modules.tbe.tables import storage_of, tables_of
-from recexport.capture.substitution import expands_sequences, static, substitutes
+from recexport.capture.tracing.substitution import expands_sequences, static, substitutes
 from recexport.ops.errors import ExportError
 from recexport.ops.tables.layout import Shard, Table
 

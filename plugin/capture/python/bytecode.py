@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from torch._dynamo import bytecode_transformation as assembler
 
-from recexport.capture.substitution import patched
+from recexport.capture.tracing.substitution import patched
 from recexport.ops.errors import ExportError
 
 Instruction = Any  # of `dis`, or of the assembler

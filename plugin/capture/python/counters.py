@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from recexport.capture.state import Count
+from recexport.capture.python.state import Count
 
 # Past any warm-up, and a multiple of any period up to 16 and of the round ones.
 _LATE = 720_720_000

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from types import CodeType, FrameType
 from typing import Any
 
-from recexport.capture.diagnosis import is_root
+from recexport.capture.errors.diagnosis import is_root
 from recexport.ir.source import is_machinery
 
 # These read the clock and keep state for themselves, and give neither to their caller.

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from recexport.capture.diagnosis import is_limit_of_tracing
+from recexport.capture.errors.diagnosis import is_limit_of_tracing
 from recexport.capture.python.bytecode import instructions_of
 from recexport.capture.python.frames import Owner, Stack, owner_of, package_of
-from recexport.capture.substitution import substitutes_in_export
+from recexport.capture.tracing.substitution import substitutes_in_export
 from recexport.ops.errors import ExportError
 
 _TRACED_VALUE = re.compile(r"Sym(Int|Float|Bool)|Fake|Listed|Pieces|Reading|ndarray|\b(s|u|zu?f)\d+\b")

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from recexport.batch.tree import Leaf, Tree
-from recexport.capture.branches import Captured
-from recexport.capture.call import Call
+from recexport.capture.errors.refusals import draws_in
+from recexport.capture.python.branches import Captured
 from recexport.capture.python.counters import later_counts
-from recexport.capture.refusals import draws_in
-from recexport.capture.tracer import Trace
+from recexport.capture.tracing.call import Call
+from recexport.capture.tracing.tracer import Trace
 from recexport.ir.equivalence import Comparison
 from recexport.ir.source import locate_node
 from recexport.ops.errors import ExportError

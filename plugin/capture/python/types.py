@@ -12,12 +12,12 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from recexport.capture.call import WatchedDict
-from recexport.capture.conversions import Listed
 from recexport.capture.modules.recurrent import Packed, Pieces
 from recexport.capture.python.bytecode import Hook, Instructions, is_attribute, is_called, names_in, nested
+from recexport.capture.python.conversions import Listed
 from recexport.capture.python.readings import Reading
-from recexport.capture.substitution import is_exporting, is_tracing_python, patched
+from recexport.capture.tracing.call import WatchedDict
+from recexport.capture.tracing.substitution import is_exporting, is_tracing_python, patched
 from recexport.internals import is_fake, traced_numpy
 
 _IS = dis.opmap["IS_OP"]

@@ -19,8 +19,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from recexport.capture.conversions import stand_in_rule
-from recexport.capture.diagnosis import locate, paths_of
+from recexport.capture.errors.diagnosis import locate, paths_of
 from recexport.capture.python import readings
 from recexport.capture.python.bytecode import (
     Hook,
@@ -32,13 +31,14 @@ from recexport.capture.python.bytecode import (
     nested,
     require_known_python,
 )
+from recexport.capture.python.conversions import stand_in_rule
 from recexport.capture.python.frames import Owner, acting_for, file_of, is_importing, owner_of, package_of, stack_at
 from recexport.capture.python.handlers import Caught
 from recexport.capture.python.reach import Reachable
 from recexport.capture.python.readings import CLOCK, COUNT, RANDOM, Origin
+from recexport.capture.python.state import Attributes
 from recexport.capture.python.types import classes_as_in_eager, may_test_types, type_tests
-from recexport.capture.state import Attributes
-from recexport.capture.substitution import is_tracing_python
+from recexport.capture.tracing.substitution import is_tracing_python
 from recexport.ops.errors import ExportError
 
 _WATCHED = {*readings.NAMES, "seed", "manual_seed"}

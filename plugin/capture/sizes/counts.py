@@ -7,7 +7,7 @@ import torch
 
 from recexport.capture.sizes.names import batch_symbols
 from recexport.capture.sizes.shapes import InputShapes, symbols_in
-from recexport.capture.tracer import Trace
+from recexport.capture.tracing.tracer import Trace
 from recexport.ir.nodes import argument, is_tensor, shape_of
 from recexport.ir.size_rules import Bounds
 

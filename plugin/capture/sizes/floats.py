@@ -6,9 +6,9 @@ import traceback
 import torch
 from torch.fx.experimental.sym_node import SymNode
 
-from recexport.capture.diagnosis import users_frame
+from recexport.capture.errors.diagnosis import users_frame
 from recexport.capture.sizes.guards import is_checked_by_the_model, required_answer
-from recexport.capture.substitution import stock, substitutes_in_export
+from recexport.capture.tracing.substitution import stock, substitutes_in_export
 from recexport.internals import is_from_data, is_never_asserted
 
 _guard_bool, _expect_true = stock(SymNode.guard_bool), stock(SymNode.expect_true)

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.export import AdditionalInputs, Dim, ShapesCollection
 
 from recexport.batch.tree import Leaf, Tree
-from recexport.capture.call import Call
 from recexport.capture.sizes.shapes import InputShapes, size_symbol
+from recexport.capture.tracing.call import Call
 from recexport.internals import DimSpec, FloorDiv, Mod, additional_calls, collected_shape, dim_spec
 from recexport.ir.size_rules import Bounds
 from recexport.ops.errors import ExportError

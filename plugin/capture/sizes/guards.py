@@ -14,7 +14,7 @@ import sympy
 import torch
 from torch import nn
 
-from recexport.capture.diagnosis import Code, locate, users_frame
+from recexport.capture.errors.diagnosis import Code, locate, users_frame
 from recexport.capture.python.bytecode import instructions_of, required_truth
 from recexport.capture.python.handlers import divide, handled_lines
 from recexport.capture.python.types import as_in_eager

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from recexport.backends.native.lower import tensors, tiles  # noqa: F401
+from recexport.backends.native.lower import tiles  # noqa: F401
 from recexport.backends.native.lower.tensors.writer import OPERATORS
 from recexport.backends.native.lower.tiles.registry import LOWERINGS
 from recexport.internals import composite_of, registered_decomposition

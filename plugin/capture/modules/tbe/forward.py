@@ -14,7 +14,7 @@ from recexport.batch.vbe import expand_vbe
 from recexport.capture.modules.containers import cat_for_ids
 from recexport.capture.modules.lookups import collection_layout, pooled, pooling_of, runs_as, sequences
 from recexport.capture.modules.tbe.tables import TBE, storage_of, tables_of
-from recexport.capture.substitution import expands_sequences, static, stock, substitutes
+from recexport.capture.tracing.substitution import expands_sequences, static, stock, substitutes
 from recexport.ops.errors import ExportError
 
 Quantized: TypeAlias = quantized.EmbeddingBagCollection | quantized.EmbeddingCollection

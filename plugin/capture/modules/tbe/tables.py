@@ -10,7 +10,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTable
 from fbgemm_gpu.split_table_batched_embeddings_ops_inference import rounded_row_size_in_bytes
 from torch import Tensor, nn
 
-from recexport.capture.substitution import patched, static
+from recexport.capture.tracing.substitution import patched, static
 from recexport.internals import outside_the_trace
 from recexport.ops.errors import ExportError
 from recexport.ops.tables.formats import INT8

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from recexport.batch.tree import Leaf, Tree
 from recexport.capture.sizes.shapes import InputShapes, symbols_in
-from recexport.capture.tracer import Trace
+from recexport.capture.tracing.tracer import Trace
 from recexport.internals import computed, expression_of, is_from_data
 from recexport.ir.equivalence import Comparison, is_input_size, is_same_weight, paired_arguments
 from recexport.ir.graph import CHECKS, Graph

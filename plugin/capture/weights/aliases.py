@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from recexport.batch.schema import dtype_name
-from recexport.capture.caches import Cache, cached_numbers, caches_of
 from recexport.capture.modules.sharded import Sharded
+from recexport.capture.weights.caches import Cache, cached_numbers, caches_of
 from recexport.internals import is_fake
 from recexport.runtime.changes import checksum, is_bookkeeping, shard_by_shard, unwrapped
 

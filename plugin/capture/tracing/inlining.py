@@ -15,10 +15,10 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch.utils._pytree import tree_leaves
 
-import recexport.capture.scope  # noqa: F401
+import recexport.capture.tracing.scope  # noqa: F401
 from recexport.batch.jagged import bags_of
-from recexport.capture.inputs import checked_bags
-from recexport.capture.substitution import STATIC, SUBSTITUTIONS, is_capturing, is_exporting, patched
+from recexport.capture.tracing.inputs import checked_bags
+from recexport.capture.tracing.substitution import STATIC, SUBSTITUTIONS, is_capturing, is_exporting, patched
 from recexport.internals import hint_of
 from recexport.ops.errors import ExportError, InputError
 

@@ -14,16 +14,16 @@ from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 
 from recexport.batch.tree import Leaf, Tree
-from recexport.capture import refusals
-from recexport.capture.conversions import torchs_builtins_in_this_thread
-from recexport.capture.diagnosis import explained, paths_of
-from recexport.capture.interception import Interception
+from recexport.capture.errors import refusals
+from recexport.capture.errors.diagnosis import explained, paths_of
+from recexport.capture.python.conversions import torchs_builtins_in_this_thread
+from recexport.capture.python.state import Attributes
 from recexport.capture.python.watch import Retrace, current_watch
-from recexport.capture.scope import prepared_for_export
 from recexport.capture.sizes.guards import Guard, Kind, guard_here, is_asked_by_an_operator, required_answer
 from recexport.capture.sizes.shapes import InputShapes, Substitution, holds_at, symbols_in
-from recexport.capture.state import Attributes
-from recexport.capture.substitution import patched
+from recexport.capture.tracing.interception import Interception
+from recexport.capture.tracing.scope import prepared_for_export
+from recexport.capture.tracing.substitution import patched
 from recexport.decomps import for_capture
 from recexport.internals import (
     at_general_sizes,

@@ -15,10 +15,10 @@ from torchrec import KeyedJaggedTensor
 
 from recexport.batch.jagged import bags_of, fields_of
 from recexport.batch.tree import one_level
-from recexport.capture.inlining import replacements_inlined
-from recexport.capture.scope import plain_buffers, prepared_for_export, tracing
-from recexport.capture.substitution import Options, is_capturing, keeps_views, patched, with_views
-from recexport.capture.writes import writes_to_a_part
+from recexport.capture.tracing.inlining import replacements_inlined
+from recexport.capture.tracing.scope import plain_buffers, prepared_for_export, tracing
+from recexport.capture.tracing.substitution import Options, is_capturing, keeps_views, patched, with_views
+from recexport.capture.tracing.writes import writes_to_a_part
 from recexport.internals import around_export, pytree_node_replaced
 
 # TorchRec's own order, so that a program exported from an ordinary batch also runs outside `enabled`.

@@ -8,7 +8,7 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
-from recexport.capture.diagnosis import UNUSUAL_TENSOR_HINT, module_place
+from recexport.capture.errors.diagnosis import UNUSUAL_TENSOR_HINT, module_place
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import arguments, value, weight_name
 from recexport.ir.source import is_machinery, locate_node, refuse_operators

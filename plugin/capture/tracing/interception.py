@@ -11,10 +11,10 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from recexport.capture.any_size import for_any_size
-from recexport.capture.conversions import Listed
 from recexport.capture.modules.recurrent import Pieces
+from recexport.capture.python.conversions import Listed
 from recexport.capture.python.watch import unwatched
+from recexport.capture.sizes.any_size import for_any_size
 from recexport.internals import below_autograd, expression_of, hint_of, is_fake, outside_the_trace
 from recexport.ir.recurrent import RECURRENT
 

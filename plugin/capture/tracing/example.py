@@ -6,8 +6,8 @@ from torch import Tensor
 
 from recexport.batch.schema import Port, Schema, Size, dtype_name, identifiers
 from recexport.batch.tree import Leaf, rebuild
-from recexport.capture.call import Call
 from recexport.capture.sizes.given import batch_dim
+from recexport.capture.tracing.call import Call
 
 
 class Example:

@@ -17,8 +17,8 @@ import numpy
 import torch
 from torch import Tensor
 
-from recexport.capture import arrays
-from recexport.capture.diagnosis import Code
+from recexport.capture.errors.diagnosis import Code
+from recexport.capture.python import arrays
 from recexport.capture.python.bytecode import (
     Hook,
     Instructions,
@@ -27,7 +27,7 @@ from recexport.capture.python.bytecode import (
     is_called,
 )
 from recexport.capture.python.readings import following
-from recexport.capture.substitution import (
+from recexport.capture.tracing.substitution import (
     in_this_thread,
     is_capturing,
     is_tracing_python,

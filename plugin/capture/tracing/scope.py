@@ -20,7 +20,7 @@ from recexport.capture.modules import (
 from recexport.capture.modules.tbe import forward  # noqa: F401
 from recexport.capture.modules.tbe.tables import TBE, ready_for_export
 from recexport.capture.sizes import floats  # noqa: F401
-from recexport.capture.substitution import Options, substituted
+from recexport.capture.tracing.substitution import Options, substituted
 from recexport.internals import general_sizes
 from recexport.ops.fbgemm.scope import corrected_fakes
 

@@ -17,17 +17,17 @@ from collections.abc import Iterator, Sequence
 
 import sympy
 
-from recexport.capture.branches import Captured, Merger, computes_the_same, fit_results
-from recexport.capture.call import Call
-from recexport.capture.conversions import StandIns
-from recexport.capture.diagnosis import ModelRaised, code_that_converted
+from recexport.capture.errors.diagnosis import ModelRaised, code_that_converted
+from recexport.capture.python.branches import Captured, Merger, computes_the_same, fit_results
+from recexport.capture.python.conversions import StandIns
 from recexport.capture.python.later_calls import refuse_state
 from recexport.capture.sizes.counts import with_counts_of_ids
 from recexport.capture.sizes.guards import Guard, Kind
 from recexport.capture.sizes.shapes import InputShapes, Symbols, holds_at, symbols_in
-from recexport.capture.substitution import with_views
-from recexport.capture.tracer import Trace
-from recexport.capture.writes import writes_to_a_part
+from recexport.capture.tracing.call import Call
+from recexport.capture.tracing.substitution import with_views
+from recexport.capture.tracing.tracer import Trace
+from recexport.capture.tracing.writes import writes_to_a_part
 from recexport.internals import sizes_in
 from recexport.ir.nodes import value
 from recexport.ops.errors import ExportError

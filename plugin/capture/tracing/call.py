@@ -13,9 +13,9 @@ from torch.utils import _pytree as pytree
 
 from recexport.batch.schema import identifiers
 from recexport.batch.tree import Leaf, Path, Tree, describe, left_out, rebuild, unusable
-from recexport.capture.caches import syntax_of
 from recexport.capture.modules.expanded import as_seen
-from recexport.capture.substitution import patched
+from recexport.capture.tracing.substitution import patched
+from recexport.capture.weights.caches import syntax_of
 from recexport.ops.errors import ExportError
 
 

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from recexport.batch.schema import Port, Schema, jagged_inputs
 from recexport.batch.tree import Leaf, describe
-from recexport.capture.eager import as_reference, nests
-from recexport.capture.example import Example
+from recexport.capture.reference.eager import as_reference, nests
+from recexport.capture.tracing.example import Example
 from recexport.ops.segments import positions_in_runs, run_of_each
 
 _FAR = 20.0  # times the largest real value: it wins a maximum, and does not outweigh a mask

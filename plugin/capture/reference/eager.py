@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchrec.quant.embedding_modules import MODULE_ATTR_CACHE_FEATURES_ORDER
 
 from recexport.batch.schema import Port
-from recexport.capture.variable_batches import corrected
+from recexport.capture.reference.variable_batches import corrected
 
 
 def modules_of(model: object) -> list[nn.Module]:

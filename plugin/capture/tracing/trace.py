@@ -9,15 +9,15 @@ from torch import Tensor
 from recexport.batch.schema import Port, Schema, dtype_name, identifiers
 from recexport.batch.sharing import keys_sharing_rows
 from recexport.batch.tree import Leaf
-from recexport.capture import refusals
-from recexport.capture.call import Call
+from recexport.capture.errors import refusals
 from recexport.capture.python.watch import watching
-from recexport.capture.scope import tracing
-from recexport.capture.search import Search
 from recexport.capture.sizes.given import first_shapes
 from recexport.capture.sizes.names import SizeNames
 from recexport.capture.sizes.shapes import InputShapes
-from recexport.capture.substitution import Options, substituted_in_export
+from recexport.capture.tracing.call import Call
+from recexport.capture.tracing.scope import tracing
+from recexport.capture.tracing.search import Search
+from recexport.capture.tracing.substitution import Options, substituted_in_export
 from recexport.internals import is_fake
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import value

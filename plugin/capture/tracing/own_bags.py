@@ -23,11 +23,11 @@ from torch.utils._pytree import tree_leaves
 
 from recexport.batch.schema import Schema, jagged_inputs
 from recexport.batch.tree import Leaf
-from recexport.capture.call import Call
 from recexport.capture.distributed.collections import has_sharded_sequences
 from recexport.capture.sizes.shapes import symbols_in
-from recexport.capture.substitution import Options
-from recexport.capture.trace import capture
+from recexport.capture.tracing.call import Call
+from recexport.capture.tracing.substitution import Options
+from recexport.capture.tracing.trace import capture
 from recexport.internals import expression_of
 from recexport.ir.graph import ASSERTIONS, Graph
 from recexport.ir.nodes import (

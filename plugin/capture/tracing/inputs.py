@@ -8,7 +8,7 @@ from torchrec import KeyedJaggedTensor
 
 from recexport.batch.conform import INTEGERS
 from recexport.batch.jagged import Bags, bags_of, fields_of
-from recexport.capture.substitution import static, stock
+from recexport.capture.tracing.substitution import static, stock
 from recexport.ops.errors import InputError
 
 _unchecked_bags = stock(bags_of)

@@ -13,7 +13,7 @@ from torch.fx.experimental import _config as shape_config
 from torchrec import KeyedJaggedTensor
 
 import recexport
-from recexport.capture.substitution import SUBSTITUTIONS
+from recexport.capture.tracing.substitution import SUBSTITUTIONS
 
 
 @torch.library.custom_op("tests::without_fake", mutates_args=())

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from recexport.batch.tree import Leaf, rebuild
-from recexport.capture.divergence import first_differing_module
-from recexport.capture.eager import as_reference, modules_of, nests
-from recexport.capture.encoders import warn_if_padding_is_read
-from recexport.capture.example import Example
 from recexport.capture.python.watch import undone
+from recexport.capture.reference.divergence import first_differing_module
+from recexport.capture.reference.eager import as_reference, modules_of, nests
+from recexport.capture.reference.encoders import warn_if_padding_is_read
+from recexport.capture.tracing.example import Example
 from recexport.ir.graph import Graph
 from recexport.ir.lookups import Lookup, change_tables
 from recexport.ops.errors import ExportError

@@ -10,7 +10,7 @@ from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 
 import recexport
-from recexport.capture.variable_batches import corrected
+from recexport.capture.reference.variable_batches import corrected
 from recexport.testing import snapshot
 
 WEIGHTED = Requests(vbe=True, weighted=True)

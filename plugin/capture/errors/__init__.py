@@ -1,0 +1,1 @@
+"""Why a model cannot be exported, in terms of its own code."""

@@ -1,0 +1,1 @@
+"""The eager model as the reference that its program must agree with."""
