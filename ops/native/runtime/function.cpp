@@ -1,9 +1,9 @@
 #include "function.h"
 
+#include "calls.h"
 #include "checks.h"
 #include "distinct.h"
 #include "region.h"
-#include "tensorwise.h"
 
 namespace recexport {
 namespace {
@@ -52,21 +52,14 @@ struct Branch : Call {
   void run(Frame& frame) const override { (holds(frame) ? then : otherwise).run(frame); }
 };
 
-std::unique_ptr<Call> call_from(const Fields& fields, Scope& scope) {
-  const std::string& name = fields["call"].word();
-  if (name == "region") return std::make_unique<Region>(fields, scope);
-  if (name == "check") return std::make_unique<Check>(fields, scope);
-  if (name == "distinct_samples") return std::make_unique<DistinctSamples>(fields, scope);
-  if (name == "constant") return std::make_unique<Constant>(fields, scope);
-  if (name == "convert") return std::make_unique<Convert>(fields, scope);
-  if (name == "branch") return std::make_unique<Branch>(fields, scope);
-  for (const auto family : {tensorwise_call, indexing_call, jagged_call, kernels().call_from}) {
-    if (auto call = family(name, fields, scope)) return call;
-  }
-  fields.refuse("is the unknown call " + name);
-}
-
 }  // namespace
+
+DEFINE_CALL(region, Region)
+DEFINE_CALL(check, Check)
+DEFINE_CALL(branch, Branch)
+DEFINE_CALL(constant, Constant)
+DEFINE_CALL(convert, Convert)
+DEFINE_CALL(distinct_samples, DistinctSamples)
 
 constexpr std::size_t kNever = SIZE_MAX;
 

@@ -1,6 +1,6 @@
 // Reading and writing at indices that are values.
+#include "calls.h"
 #include "strided.h"
-#include "tensorwise.h"
 
 namespace recexport {
 namespace {
@@ -163,11 +163,8 @@ struct SearchSorted : Call {
 
 }  // namespace
 
-std::unique_ptr<Call> indexing_call(const std::string& name, const Fields& fields, Scope& scope) {
-  if (name == "gather") return std::make_unique<Gather>(fields, scope);
-  if (name == "scatter") return std::make_unique<Scatter>(fields, scope);
-  if (name == "search_sorted") return std::make_unique<SearchSorted>(fields, scope);
-  return nullptr;
-}
+DEFINE_CALL(gather, Gather)
+DEFINE_CALL(scatter, Scatter)
+DEFINE_CALL(search_sorted, SearchSorted)
 
 }  // namespace recexport

@@ -1,6 +1,6 @@
 // Moving rows between jagged and padded tensors, and numbering the rows that a mask keeps.
+#include "calls.h"
 #include "strided.h"
-#include "tensorwise.h"
 
 namespace recexport {
 namespace {
@@ -38,15 +38,15 @@ class Filler {
 };
 
 // From [values, ...] to [runs, width, ...], or back. Runs lie between offsets.
+template <bool pads>
 struct Padding : Call {
   Result result;
   int64_t source, offsets;
   Filler filler;
-  bool pads;
 
-  Padding(const Fields& fields, Scope& scope, bool pads)
+  Padding(const Fields& fields, Scope& scope)
       : result(fields, scope), source(scope.value(fields["source"])), offsets(scope.value(fields["offsets"])),
-        filler(fields["filler"], scope, result.dtype), pads(pads) {}
+        filler(fields["filler"], scope, result.dtype) {}
 
   void run(Frame& frame) const override {
     const Tensor &from = frame.at(source), &bounds = frame.indices(offsets, 1), like = result.like(frame);
@@ -173,14 +173,12 @@ struct CheckBatch : Call {
 
 }  // namespace
 
-std::unique_ptr<Call> jagged_call(const std::string& name, const Fields& fields, Scope& scope) {
-  if (name == "pad" || name == "unpad") return std::make_unique<Padding>(fields, scope, name == "pad");
-  if (name == "take_rows") return std::make_unique<TakeRows>(fields, scope);
-  if (name == "mark") return std::make_unique<Mark>(fields, scope);
-  if (name == "compact") return std::make_unique<Compact>(fields, scope);
-  if (name == "runs") return std::make_unique<Runs>(fields, scope);
-  if (name == "check_batch") return std::make_unique<CheckBatch>(fields, scope);
-  return nullptr;
-}
+DEFINE_CALL(check_batch, CheckBatch)
+DEFINE_CALL(pad, Padding<true>)
+DEFINE_CALL(unpad, Padding<false>)
+DEFINE_CALL(take_rows, TakeRows)
+DEFINE_CALL(mark, Mark)
+DEFINE_CALL(compact, Compact)
+DEFINE_CALL(runs, Runs)
 
 }  // namespace recexport

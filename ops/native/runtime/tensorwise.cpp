@@ -1,5 +1,5 @@
-#include "tensorwise.h"
-
+// The simplest calls on whole tensors.
+#include "calls.h"
 #include "strided.h"
 
 namespace recexport {
@@ -75,12 +75,8 @@ struct Require : Call {
 
 }  // namespace
 
-std::unique_ptr<Call> tensorwise_call(const std::string& name, const Fields& fields, Scope& scope) {
-  if (name == "top_k") return top_k_call(fields, scope);
-  if (name == "arange") return std::make_unique<Arange>(fields, scope);
-  if (name == "concat") return std::make_unique<Concat>(fields, scope);
-  if (name == "require") return std::make_unique<Require>(fields, scope);
-  return nullptr;
-}
+DEFINE_CALL(require, Require)
+DEFINE_CALL(arange, Arange)
+DEFINE_CALL(concat, Concat)
 
 }  // namespace recexport

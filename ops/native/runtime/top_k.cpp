@@ -3,8 +3,8 @@
 // the order of std::sort instead, as in torch's other sorts.
 #include <functional>
 
+#include "calls.h"
 #include "strided.h"
-#include "tensorwise.h"
 
 namespace recexport {
 namespace {
@@ -128,6 +128,6 @@ class TopK : public Call {
 
 }  // namespace
 
-std::unique_ptr<Call> top_k_call(const Fields& fields, Scope& scope) { return std::make_unique<TopK>(fields, scope); }
+DEFINE_CALL(top_k, TopK)
 
 }  // namespace recexport

@@ -1,6 +1,5 @@
 """Reading and writing at indices that depend on the request."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,8 +9,7 @@ from torch import fx
 
 from recexport.backends.native.lower.tensors.reductions import widened
 from recexport.backends.native.lower.tensors.writer import NoKernel, Strided, Writer, computes
-from recexport.backends.native.plan.views import Fields
-from recexport.batch.schema import dtype_name
+from recexport.backends.native.plan import calls
 from recexport.ir.nodes import INDEX_TYPES, argument, dtype_of, operand, shape_of
 from recexport.ir.views import Size, broadcast_shape
 
@@ -26,16 +24,20 @@ class _Indexed(NamedTuple):
     indices: dict[int, Strided]
     wraps: bool = False  # whether a negative index counts from the end
 
-    def fields(self, writer: Writer, whole: Strided) -> tuple[Fields, Fields]:
-        """Those of the walked view, and the others of a call."""
+    def walked(self, writer: Writer, whole: Strided) -> calls.Operand:
+        return writer.operand(whole.restrided(self.shape, self.strides))
+
+    def indexes(self, writer: Writer, whole: Strided) -> list[calls.Index]:
         if any(index.dtype not in INDEX_TYPES for index in self.indices.values()):
             raise NoKernel("it indexes by a mask")
-        indexes = [
-            writer.operand(writer.broadcast(index, self.shape))
-            | {"size": writer.size(whole.shape[dim]), "stride": writer.size(whole.strides[dim])}
+        return [
+            calls.Index(
+                writer.operand(writer.broadcast(index, self.shape)),
+                writer.size(whole.shape[dim]),
+                writer.size(whole.strides[dim]),
+            )
             for dim, index in self.indices.items()
         ]
-        return writer.operand(whole.restrided(self.shape, self.strides)), {"indexes": indexes, "wraps": self.wraps}
 
 
 def _followed_by(index: Strided, dims: int) -> Strided:
@@ -74,8 +76,8 @@ def _by_several(writer: Writer, whole: Strided, given: Sequence[fx.Node | None])
 def _gathered(writer: Writer, source: Strided, indexed: _Indexed) -> Strided:
     if source.space == "constant":
         writer.function.tables.constants_read.add(source.number)
-    walked, fields = indexed.fields(writer, source)
-    return writer.call("gather", source.dtype, indexed.shape, source=walked, **fields)
+    walked, indexes = indexed.walked(writer, source), indexed.indexes(writer, source)
+    return writer.call(calls.Gather, source.dtype, indexed.shape, walked, indexes, indexed.wraps)
 
 
 @computes(aten.gather.default, aten.index_select.default)
@@ -138,17 +140,17 @@ def scatter(writer: Writer, node: fx.Node) -> Strided:
             updates = updates.restrided(indexed.shape, updates.strides)
 
     def written(source: Strided, function: str, updates: Strided) -> Strided:
-        fields = {"source": writer.value(source), "updates": writer.operand(writer.broadcast(updates, indexed.shape))}
-        result = dataclasses.replace(whole, number=writer.function.define())
-        target, others = indexed.fields(writer, result)
-        described = {
-            "value": result.number,
-            "dtype": dtype_name(old.dtype),
-            "shape": list(map(writer.size, indexed.shape)),
-        }
-        writer.function.calls.append(
-            {"call": "scatter", "function": function, "target": target, **described, **fields, **others}
+        result = writer.define(source.dtype, source.shape)
+        call = calls.Scatter(
+            calls.Result(result.number, result.dtype, list(map(writer.size, indexed.shape))),
+            function,
+            source=writer.value(source),
+            target=indexed.walked(writer, result),
+            updates=writer.operand(writer.broadcast(updates, indexed.shape)),
+            indexes=indexed.indexes(writer, result),
+            wraps=indexed.wraps,
         )
+        writer.emit(call)
         return result
 
     if argument(node, "include_self") is False:
@@ -171,10 +173,7 @@ def search_sorted(writer: Writer, node: fx.Node) -> Strided:
         writer.value(writer.reshape(widened(writer, writer.cast(each, common)), shape))
         for each, shape in zip((bounds, keys), shapes)
     ]
-    fields = {
-        "sorted": values[0],
-        "keys": values[1],
-        "right": bool(argument(node, "right")) or argument(node, "side") == "right",
-    }
-    (found,) = writer.results("search_sorted", fields, value=(torch.int64, shapes[1]))
+    is_right = bool(argument(node, "right")) or argument(node, "side") == "right"
+    found = writer.define(torch.int64, shapes[1])
+    writer.emit(calls.SearchSorted(found.number, values[0], values[1], is_right), found)
     return writer.reshape(writer.cast(found, dtype_of(node)), shape_of(node))

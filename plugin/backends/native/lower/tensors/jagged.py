@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from recexport.backends.native.lower.tensors.reductions import widened
+from recexport.backends.native.lower.tensors.reductions import fold, widened
 from recexport.backends.native.lower.tensors.writer import NoKernel, Strided, Writer, computes, size_of
+from recexport.backends.native.plan import calls
 from recexport.backends.native.plan.views import Fields
 from recexport.internals import expression_of
 from recexport.ir.lookups import Batch
@@ -32,10 +33,10 @@ def _filler(writer: Writer, number: float, dtype: torch.dtype) -> int:
 
 @computes(ops.pad_by_offsets.default, ops.unpad_by_offsets.default)
 def pad(writer: Writer, node: fx.Node) -> Strided:
-    fields = {"source": writer.value(writer.view(operand(node))), "offsets": _indices(writer, operand(node, "offsets"))}
+    source, offsets = writer.value(writer.view(operand(node))), _indices(writer, operand(node, "offsets"))
     filler = _filler(writer, argument(node, "padding") or 0, dtype_of(node))
-    name = "pad" if node.target is ops.pad_by_offsets.default else "unpad"
-    return writer.call(name, dtype_of(node), shape_of(node), filler=filler, **fields)
+    record = calls.Pad if node.target is ops.pad_by_offsets.default else calls.Unpad
+    return writer.call(record, dtype_of(node), shape_of(node), source, offsets, filler)
 
 
 @computes(fused.take_rows)
@@ -45,13 +46,9 @@ def take_rows(writer: Writer, node: fx.Node) -> Strided:
         is_negative = writer.map("lt", torch.int64, torch.int64, index.shape, index, writer.view(0))
         index = writer.map("where", torch.int64, torch.int64, index.shape, is_negative, writer.view(2**62), index)
     source = operand(node)
-    fields = {
-        "source": writer.function.table(source) if writer.is_constant(source) else writer.value(writer.view(source))
-    }
+    rows = writer.function.table(source) if writer.is_constant(source) else writer.value(writer.view(source))
     filler = _filler(writer, fill or 0, dtype_of(node))
-    return writer.call(
-        "take_rows", dtype_of(node), shape_of(node), index=_indices(writer, index), filler=filler, **fields
-    )
+    return writer.call(calls.TakeRows, dtype_of(node), shape_of(node), rows, _indices(writer, index), filler)
 
 
 def _differences(writer: Writer, offsets: Strided) -> Strided:
@@ -71,20 +68,23 @@ def run_mask(writer: Writer, node: fx.Node) -> Strided:
 
 @computes(fused.mark)
 def mark(writer: Writer, node: fx.Node) -> Strided:
-    return writer.call("mark", torch.bool, shape_of(node), index=_indices(writer, operand(node)))
+    return writer.call(calls.Mark, torch.bool, shape_of(node), index=_indices(writer, operand(node)))
 
 
 @computes(fused.compact)
 def compact(writer: Writer, node: fx.Node) -> list[Strided]:
-    places, numbers = ((torch.int64, tuple(map(expression_of, each.shape))) for each in value(node))
-    wanted = {"places": places, "numbers": numbers} if any(user.args[1] for user in node.users) else {"places": places}
-    return writer.results("compact", {"source": writer.value(writer.view(operand(node)))}, **wanted)
+    wanted = value(node) if any(user.args[1] for user in node.users) else value(node)[:1]
+    places, *numbers = found = [writer.define(torch.int64, tuple(map(expression_of, each.shape))) for each in wanted]
+    mask = writer.value(writer.view(operand(node)))
+    writer.emit(calls.Compact(places.number, mask, *(each.number for each in numbers)), *found)
+    return found
 
 
 @computes(aten.nonzero.default)
 def nonzero(writer: Writer, node: fx.Node) -> Strided:
     mask, (count, rank) = writer.cast(writer.view(operand(node)), torch.bool), shape_of(node)
-    (places,) = writer.results("compact", {"source": writer.value(mask)}, places=(torch.int64, (count,)))
+    places = writer.define(torch.int64, (count,))
+    writer.emit(calls.Compact(places.number, writer.value(mask)), places)
     columns = []
     for size in reversed(mask.shape[1:]):
         divisor = writer.arange((), size)
@@ -96,8 +96,9 @@ def nonzero(writer: Writer, node: fx.Node) -> Strided:
 
 
 def _runs(writer: Writer, starts: Strided, counts: Strided, step: int, total: Size) -> Strided:
-    fields = {"starts": _indices(writer, starts), "counts": _indices(writer, counts), "step": step}
-    return writer.results("runs", fields, value=(torch.int64, (total,)))[0]
+    out = writer.define(torch.int64, (total,))
+    writer.emit(calls.Runs(out.number, _indices(writer, starts), _indices(writer, counts), step), out)
+    return out
 
 
 @computes(aten.repeat_interleave.Tensor)
@@ -112,10 +113,8 @@ def repeat_interleave(writer: Writer, node: fx.Node) -> Strided:
 
 def _starts(writer: Writer, lengths: Strided, total: Size) -> Strided:
     """Where each run starts, once the lengths are known to cut `total` things into runs."""
-    lengths = widened(writer, lengths)
-    source = {"source": writer.value(lengths)}
-    (ends,) = writer.results("fold", {"function": "cumsum", **source}, value=(torch.int64, lengths.shape))
-    (found,) = writer.results("fold", {"function": "sum", **source}, value=(torch.int64, ()))
+    lengths = writer.dense(widened(writer, lengths))
+    ends, found = fold(writer, "cumsum", lengths, 0, keeps_shape=True), fold(writer, "sum", lengths, 0)
     writer.require_equal({"element_of": found.number}, writer.size(total), "the lengths do not add up to their values")
     clamped = writer.map("minimum", torch.int64, torch.int64, lengths.shape, lengths, writer.view(2**31))
     clamped = writer.map("maximum", torch.int64, torch.int64, lengths.shape, clamped, writer.view(0))
@@ -125,9 +124,9 @@ def _starts(writer: Writer, lengths: Strided, total: Size) -> Strided:
 
 
 def _at(writer: Writer, vector: Strided, index: Strided) -> Strided:
-    along = writer.operand(index) | {"size": writer.size(vector.shape[0]), "stride": writer.size(vector.strides[0])}
+    along = calls.Index(writer.operand(index), writer.size(vector.shape[0]), writer.size(vector.strides[0]))
     source = writer.operand(vector.restrided(index.shape, [0]))
-    return writer.call("gather", vector.dtype, index.shape, source=source, indexes=[along], wraps=False)
+    return writer.call(calls.Gather, vector.dtype, index.shape, source, [along], wraps=False)
 
 
 @computes(ops.segment_index.default)
@@ -157,31 +156,36 @@ def checked_lengths(writer: Writer, node: fx.Node) -> Strided:
     ):
         raise NoKernel("its batch is neither int32 nor int64")
     keys = json.loads(argument(node, "keys"))
-    writer.function.calls.append({"call": "check_batch", "batch": writer.function.batch(batch, keys, ())})
+    writer.emit(calls.CheckBatch(writer.function.batch(batch, keys, ())))
     return writer.view(operand(node, "lengths"))
 
 
-def _tokens(writer: Writer, width: object, places: fx.Node | None) -> Fields:
-    return {"width": writer.size(size_of(width)), "places": places and writer.value(writer.view(places))}
+def _tokens(writer: Writer, width: object, places: fx.Node | None) -> calls.Tokens:
+    return calls.Tokens(writer.size(size_of(width)), None if places is None else writer.value(writer.view(places)))
 
 
-def _rows(writer: Writer, rows: fx.Node, index: fx.Node | None = None) -> Fields:
-    return {"value": writer.value(writer.view(rows)), "index": index and _indices(writer, index)}
+def _rows(writer: Writer, rows: fx.Node, index: fx.Node | None = None) -> calls.TokenRows:
+    return calls.TokenRows(writer.value(writer.view(rows)), None if index is None else _indices(writer, index))
 
 
 @computes(fused.recurrent)
 def recurrent(writer: Writer, node: fx.Node) -> Strided:
-    constants, state = writer.function.constants, operand(node, "state")
-    fields = {
-        **{name: argument(node, name) for name in ("cell", "is_reversed")},
-        **{name: constants.of_node(argument(node, name)) for name in ("weight", "bias") if argument(node, name)},
-        "precision": writer.function.precision,
-        "samples": writer.size(shape_of(state)[0]),
-        "tokens": _tokens(writer, argument(node, "width"), argument(node, "places")),
-        "gates": _rows(writer, operand(node), argument(node, "index")),
-        "state": _rows(writer, state),
-    }
-    return writer.results("recurrent", fields, value=(torch.float32, shape_of(node)))[0]
+    constants, state, bias = writer.function.constants, operand(node, "state"), argument(node, "bias")
+    out = writer.define(torch.float32, shape_of(node))
+    call = calls.Recurrent(
+        out.number,
+        cell=argument(node, "cell"),
+        is_reversed=argument(node, "is_reversed"),
+        weight=constants.of_node(operand(node, "weight")),
+        bias=bias and constants.of_node(bias),
+        precision=writer.function.precision,
+        samples=writer.size(shape_of(state)[0]),
+        tokens=_tokens(writer, argument(node, "width"), argument(node, "places")),
+        gates=_rows(writer, operand(node), argument(node, "index")),
+        state=_rows(writer, state),
+    )
+    writer.emit(call, out)
+    return out
 
 
 def _formulas(writer: Writer, node: fx.Node, heads: int, names: tuple[str, ...]) -> Fields:
@@ -208,28 +212,29 @@ def _formulas(writer: Writer, node: fx.Node, heads: int, names: tuple[str, ...])
 def attention(writer: Writer, node: fx.Node) -> Strided:
     (samples, queries, keys), (_, heads, depth) = argument(node, "grid"), shape_of(operand(node))
     formulas = PairFormulas.parse(argument(node, "formulas"))
-    fields = {
-        "samples": writer.size(size_of(samples)),
-        "heads": heads,
-        "depth": depth,
-        "value_depth": shape_of(node)[2],
-        "softmax": formulas.softmax,
-        "floor": formulas.floor,
-        "queries": _tokens(writer, queries, argument(node, "query_places")),
-        "keys": _tokens(writer, keys, argument(node, "key_places")),
-        **{
-            name: _rows(writer, operand(node, name), argument(node, f"{name}_index"))
-            for name in ("query", "key", "values")
-        },
+    out = writer.define(torch.float32, shape_of(node))
+    call = calls.Attention(
+        out.number,
+        samples=writer.size(size_of(samples)),
+        heads=int(heads),
+        depth=int(depth),
+        value_depth=int(shape_of(node)[2]),
+        queries=_tokens(writer, queries, argument(node, "query_places")),
+        keys=_tokens(writer, keys, argument(node, "key_places")),
+        query=_rows(writer, operand(node, "query"), argument(node, "query_index")),
+        key=_rows(writer, operand(node, "key"), argument(node, "key_index")),
+        values=_rows(writer, operand(node, "values"), argument(node, "values_index")),
+        softmax=formulas.softmax,
+        floor=formulas.floor,
         **_formulas(writer, node, int(heads), ("keeps", "logits", "unmasked", "after")),
-    }
-    return writer.results("attention", fields, value=(torch.float32, shape_of(node)))[0]
+    )
+    writer.emit(call, out)
+    return out
 
 
 @computes(fused.reach)
 def reach(writer: Writer, node: fx.Node) -> Strided:
     queries = _tokens(writer, argument(node, "grid")[1], argument(node, "query_places"))
     is_soft = "unmasked" in PairFormulas.parse(argument(node, "formulas")).programs
-    return writer.call(
-        "reach", torch.bool, shape_of(node), queries=queries, is_soft=is_soft, **_formulas(writer, node, 1, ("keeps",))
-    )
+    keeps = _formulas(writer, node, 1, ("keeps",))["keeps"]
+    return writer.call(calls.Reach, torch.bool, shape_of(node), queries, keeps, is_soft)

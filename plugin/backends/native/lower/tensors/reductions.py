@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from recexport.backends.native.lower.tensors.writer import NoKernel, Strided, Writer, computes, size_of
+from recexport.backends.native.plan import calls
 from recexport.ir.nodes import INDEX_TYPES, argument, dtype_of, operand, rank_of, shape_of
 from recexport.ir.rows import MATMULS, SOFTMAXES, reduced_dims
 from recexport.ir.views import Size, broadcast_shape
@@ -33,10 +34,11 @@ def widened(writer: Writer, view: Strided) -> Strided:
     return view if view.dtype == torch.float32 else writer.cast(view, torch.int64)
 
 
-def _fold(writer: Writer, function: str, view: Strided, dim: int, keeps_shape: bool = False) -> Strided:
-    shape = view.shape if keeps_shape else view.shape[:dim] + view.shape[dim + 1 :]
-    fields = {"function": function, "source": writer.value(view := widened(writer, view)), "dim": dim}
-    return writer.results("fold", fields, value=(view.dtype, shape))[0]
+def fold(writer: Writer, function: str, view: Strided, dim: int, keeps_shape: bool = False) -> Strided:
+    view = widened(writer, view)
+    out = writer.define(view.dtype, view.shape if keeps_shape else view.shape[:dim] + view.shape[dim + 1 :])
+    writer.emit(calls.Fold(out.number, function, writer.value(view), dim), out)
+    return out
 
 
 def _folded(writer: Writer, function: str, view: Strided, dims: list[int]) -> Strided:
@@ -46,7 +48,7 @@ def _folded(writer: Writer, function: str, view: Strided, dims: list[int]) -> St
     order[first:first] = dims
     view = view.permuted(order)
     shape = (*view.shape[:first], sympy.prod(view.shape[first : first + len(dims)]), *view.shape[first + len(dims) :])
-    return _fold(writer, function, writer.reshape(view, shape), first)
+    return fold(writer, function, writer.reshape(view, shape), first)
 
 
 @computes(*_REDUCTIONS)
@@ -89,7 +91,7 @@ def running(writer: Writer, node: fx.Node) -> Strided:
     if dtype_of(node) == torch.bool:
         raise NoKernel("it computes in booleans")
     function = "cumsum" if node.target is aten.cumsum.default else "cumprod"
-    totals = _fold(writer, function, *_along(writer, node, dtype_of(node)), keeps_shape=True)
+    totals = fold(writer, function, *_along(writer, node, dtype_of(node)), keeps_shape=True)
     return writer.reshape(writer.cast(totals, dtype_of(node)), shape_of(node))
 
 
@@ -99,17 +101,18 @@ def softmax(writer: Writer, node: fx.Node) -> Strided:
         raise NoKernel(f"it computes in {dtype_of(node)}")
     view, dim = _along(writer, node, torch.float32)
     function = "safe_softmax" if node.target is aten._safe_softmax.default else "softmax"
-    found = _fold(writer, function, view.moved(dim, -1), len(view.shape) - 1, keeps_shape=True)
+    found = fold(writer, function, view.moved(dim, -1), len(view.shape) - 1, keeps_shape=True)
     return writer.reshape(found.moved(-1, dim), shape_of(node))
 
 
-def _best(writer: Writer, node: fx.Node, k: Size | None, **options: int) -> list[Strided]:
+def _best(writer: Writer, node: fx.Node, k: Size | None, **options: Any) -> list[Strided]:
     """The first `k` along the node's dimension, or all of them, and their indices."""
     view, dim = _along(writer, node)
     rows = widened(writer, view.moved(dim, -1))
     shape = (*rows.shape[:-1], rows.shape[-1] if k is None else k)
-    fields = {"source": writer.value(rows), "k": writer.size(shape[-1]), "sorted": True, **options}
-    values, indices = writer.results("top_k", fields, values=(rows.dtype, shape), indices=(torch.int64, shape))
+    values, indices = writer.define(rows.dtype, shape), writer.define(torch.int64, shape)
+    call = calls.TopK(values.number, indices.number, writer.value(rows), writer.size(shape[-1]), **options)
+    writer.emit(call, values, indices)
     found = [writer.cast(values, view.dtype).moved(-1, dim), indices.moved(-1, dim)]
     return found if rank_of(operand(node)) else [writer.reshape(each, ()) for each in found]
 
@@ -156,16 +159,18 @@ def matmul(writer: Writer, node: fx.Node) -> Strided:
     depth = left.shape[-1]
     left = left if left.strides[-1] == 1 else writer.dense(left)
     right = right if 1 in right.strides[-2:] else writer.dense(right)
-    operands = {"left": left.expanded((*stack, rows, depth)), "right": right.expanded((*stack, depth, columns))}
-    fields = {name: writer.operand(view) for name, view in operands.items()}
-    return writer.call("matmul", torch.float32, shape, depth=writer.size(depth), **fields)
+    left, right = left.expanded((*stack, rows, depth)), right.expanded((*stack, depth, columns))
+    operands = writer.operand(left), writer.operand(right)
+    return writer.call(calls.Matmul, torch.float32, shape, *operands, writer.size(depth))
 
 
 @computes(fused.retrieval)
 def retrieval(writer: Writer, node: fx.Node) -> list[Strided]:
     rows, k, constants = writer.view(operand(node)), argument(node, "k"), writer.function.constants
-    fields = {name: constants.of_node(argument(node, name)) for name in ("weight", "bias") if argument(node, name)}
-    writer.function.tables.constants_read.add(fields["weight"])
-    shape = rows.shape[0], k
-    given = {"source": {"value": writer.value(rows)}, "k": k, **fields}
-    return writer.results("retrieval", given, values=(torch.float32, shape), indices=(torch.int64, shape))
+    weight, bias = constants.of_node(operand(node, "weight")), argument(node, "bias")
+    writer.function.tables.constants_read.add(weight)
+    values, indices = (writer.define(dtype, (rows.shape[0], k)) for dtype in (torch.float32, torch.int64))
+    source = calls.TokenRows(writer.value(rows))
+    call = calls.Retrieval(values.number, indices.number, source, weight, bias and constants.of_node(bias), k)
+    writer.emit(call, values, indices)
+    return [values, indices]

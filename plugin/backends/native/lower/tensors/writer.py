@@ -4,16 +4,15 @@ import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
 import sympy
 import torch
 from torch import fx
 
+from recexport.backends.native.plan import calls
 from recexport.backends.native.plan.checks import Expression, applied, expression, left_to_torch
 from recexport.backends.native.plan.function import Function
-from recexport.backends.native.plan.views import Fields
-from recexport.batch.schema import dtype_name
 from recexport.internals import expression_of
 from recexport.ir.loops import exactly_over
 from recexport.ir.nodes import Target, dtype_of, is_tensor, outputs_of, shape_of, tensor_of, value
@@ -24,6 +23,7 @@ from recexport.ops.native.tensors import is_describable
 # sympy's and torch's functions on sizes, by the names of their classes.
 _OPERATORS = {"Add": "add", "Mul": "mul", "Max": "max", "Min": "min", "FloorDiv": "floordiv", "CleanDiv": "floordiv"}
 _OPERATORS |= {"Mod": "mod", "PythonMod": "mod"}
+_Fields = ParamSpec("_Fields")
 
 
 class NoKernel(Exception):
@@ -208,7 +208,7 @@ class Writer:
                 )
             return Strided.whole("value", self.function.value(operand), dtype_of(operand), shape_of(operand))
         if isinstance(operand, fx.Node) and isinstance(value(operand), torch.SymBool) and not left_to_torch(operand):
-            truth = self.call("arange", torch.int64, (), start=expression(self.function, operand), step=1)
+            truth = self.call(calls.Arange, torch.int64, (), start=expression(self.function, operand), step=1)
             return self.cast(truth, dtype or torch.bool)
         if isinstance(operand, fx.Node):
             return self.cast(self.arange((), size_of(operand)), dtype or torch.int64)
@@ -218,40 +218,47 @@ class Writer:
             raise NoKernel("a number does not fit its type") from None
         return Strided.whole("constant", self.function.constants.of_literal(literal), literal.dtype, ())
 
-    def operand(self, view: Strided) -> Fields:
-        return {
-            view.space: view.number,
-            "offset": self.size(view.offset),
-            "strides": list(map(self.size, view.strides)),
-        }
+    def operand(self, view: Strided) -> calls.Operand:
+        return calls.Operand(self.size(view.offset), list(map(self.size, view.strides)), **{view.space: view.number})
 
-    def results(self, name: str, fields: Fields, **defined: tuple[torch.dtype, Sequence[Size]]) -> list[Strided]:
-        """Add a call, which defines a value of this type and shape for each of the `defined` fields."""
-        views = {field: Strided.whole("value", self.function.define(), *like) for field, like in defined.items()}
-        self.function.calls.append({"call": name, **{field: view.number for field, view in views.items()}, **fields})
-        self.learn_shapes(views.values())
-        return list(views.values())
+    def define(self, dtype: torch.dtype, shape: Sequence[Size]) -> Strided:
+        """A new value, for a call to compute."""
+        return Strided.whole("value", self.function.define(), dtype, shape)
 
-    def call(self, name: str, dtype: torch.dtype, shape: Sequence[Size], **fields: object) -> Strided:
-        """Add a call that defines one value, and is told its type and shape."""
-        described = {"dtype": dtype_name(dtype), "shape": list(map(self.size, shape))}
-        return self.results(name, described | fields, value=(dtype, shape))[0]
+    def emit(self, call: calls.Call, *defined: Strided) -> None:
+        """Add a call. Later ones may read their sizes from the values that it has `defined`."""
+        self.function.calls.append(calls.fields_of(call))
+        self.learn_shapes(defined)
+
+    def call(
+        self,
+        record: Callable[Concatenate[calls.Result, _Fields], calls.Call],
+        dtype: torch.dtype,
+        shape: Sequence[Size],
+        /,
+        *args: _Fields.args,
+        **fields: _Fields.kwargs,
+    ) -> Strided:
+        """Add a call whose first field is a `Result` of this type and shape, and return that result."""
+        sizes, out = list(map(self.size, shape)), self.define(dtype, shape)
+        self.emit(record(calls.Result(out.number, dtype, sizes), *args, **fields), out)
+        return out
 
     def joined(self, parts: Sequence[Strided], dim: int, shape: Sequence[Size]) -> Strided:
-        return self.results(
-            "concat", {"dim": dim, "parts": list(map(self.value, parts))}, value=(parts[0].dtype, shape)
-        )[0]
+        out = self.define(parts[0].dtype, shape)
+        self.emit(calls.Concat(out.number, list(map(self.value, parts)), dim), out)
+        return out
 
     def arange(self, shape: Sequence[Size], start: Size, step: Size = 1) -> Strided:
-        return self.call("arange", torch.int64, shape, start=self.size(start), step=self.size(step))
+        return self.call(calls.Arange, torch.int64, shape, start=self.size(start), step=self.size(step))
 
     def map(
         self, function: str, domain: torch.dtype, dtype: torch.dtype, shape: Sequence[Size], *views: Strided
     ) -> Strided:
         """`function` of the views, computed in int64 if the `domain` is integers, and else in float32."""
         operands = [self.operand(view.expanded(shape)) for view in views]
-        within = {} if function == "copy" else {"in": "float32" if domain in (torch.float32, torch.bool) else "int64"}
-        return self.call("elementwise", dtype, shape, function=function, operands=operands, **within)
+        within = torch.float32 if domain in (torch.float32, torch.bool) else torch.int64
+        return self.call(calls.Elementwise, dtype, shape, function, operands, None if function == "copy" else within)
 
     def cast(self, view: Strided, dtype: torch.dtype) -> Strided:
         # The library goes through float32 to a narrower float or a Boolean, which would round float64 twice.
