@@ -11,7 +11,7 @@ from recexport.backends.native.schedule.residual import Residual
 from recexport.files.code import UnsavableCode
 from recexport.ops.errors import ExportError
 
-PLAN_VERSION = 3
+PLAN_VERSION = 4
 _PLAN, _LITERALS = "native/plan.json", "native/literals"
 
 
