@@ -47,6 +47,15 @@ class Subgraph:
         return self.number % 2 == 1
 
 
+@dataclass(eq=False)
+class Region:
+    """Nodes over the same samples, which the native engine runs together, one tile of rows at a time."""
+
+    nodes: list[fx.Node]
+    inputs: list[fx.Node]
+    outputs: list[fx.Node]
+
+
 class Partition:
     """Puts each node in a stage, with as few stages as the assignments allow.
 

@@ -13,7 +13,8 @@ from torch import Tensor, fx
 
 from recexport.batch.schema import dtype_name
 from recexport.internals import expression_of
-from recexport.ir.nodes import ITEMS, is_call, value
+from recexport.ir.nodes import ITEMS, is_call, is_tensor, shape_of, value
+from recexport.ir.source import module_of
 from recexport.ops import fused
 from recexport.ops.lookup import LOOKUPS
 from recexport.ops.tables.layout import Layout, parse
@@ -176,6 +177,13 @@ class _Printer:
 def graph_text(module: fx.GraphModule, names: Mapping[fx.Node, str], weights: Mapping[str, Tensor]) -> str:
     """One line for each input and each call. `names` has the weight of each placeholder that is not an input."""
     return "\n".join(_Printer(names, weights).lines(module))
+
+
+def label_of(node: fx.Node) -> str:
+    """A short name for a call in a report, such as `linear [n, 16] in Linear (head)`."""
+    sizes = [str(size) if isinstance(size, int) else "n" for size in shape_of(node)] if is_tensor(node) else None
+    parts = operator_name(node.target).rpartition(".")[2], None if sizes is None else f"[{', '.join(sizes)}]"
+    return " ".join(filter(None, (*parts, (module := module_of(node)) and f"in {module}")))
 
 
 def operator_counts(targets: Sequence[object]) -> str:

@@ -10,7 +10,6 @@ from recexport.backends.native.lower import branches  # noqa: F401
 from recexport.backends.native.lower.calls import add_steps
 from recexport.backends.native.lower.derive import derivation
 from recexport.backends.native.lower.tensors.writer import NoKernel, Writer
-from recexport.backends.native.lower.tiles.region import Region
 from recexport.backends.native.lower.tiles.registry import LOWERINGS
 from recexport.backends.native.merge.joins import Unproven
 from recexport.backends.native.merge.proof import merge_rule
@@ -26,6 +25,7 @@ from recexport.batch.schema import Schema
 from recexport.ir.graph import Graph
 from recexport.ir.lookups import Lookup
 from recexport.ir.nodes import weight_name
+from recexport.ir.partition import Region
 from recexport.ir.printing import operator_counts
 from recexport.passes.optimize.share_lookups import SharedRows
 from recexport.passes.pipeline import OPTIMIZE

@@ -4,18 +4,7 @@ import ctypes
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from torch import fx
-
 from recexport.backends.native.plan.views import Fields
-from recexport.ir.nodes import is_tensor, shape_of
-from recexport.ir.printing import operator_name
-from recexport.ir.source import module_of
-
-
-def label_of(node: fx.Node) -> str:
-    sizes = [str(size) if isinstance(size, int) else "n" for size in shape_of(node)] if is_tensor(node) else None
-    parts = operator_name(node.target).rpartition(".")[2], None if sizes is None else f"[{', '.join(sizes)}]"
-    return " ".join(filter(None, (*parts, (module := module_of(node)) and f"in {module}")))
 
 
 def _labels(calls: Sequence[Fields]) -> Iterator[str]:

@@ -11,13 +11,13 @@ from recexport.backends.native.lower.sequences import (
     add_sequence_lookup,
 )
 from recexport.backends.native.lower.tensors.writer import OPERATORS, NoKernel, Writer
-from recexport.backends.native.lower.tiles.region import Builder, Region
-from recexport.backends.native.lower.tiles.registry import LOWERINGS
+from recexport.backends.native.lower.tiles.region import RegionWriter
+from recexport.backends.native.lower.tiles.registry import LOWERINGS, lower_node
 from recexport.backends.native.plan.checks import SIZE_ASSERTIONS, add_assertion
 from recexport.backends.native.schedule.order import Schedule
-from recexport.backends.native.timing import label_of
 from recexport.ir.nodes import is_call, is_tensor
-from recexport.ir.printing import operator_name
+from recexport.ir.partition import Region
+from recexport.ir.printing import label_of, operator_name
 
 
 def _add_region(writer: Writer, schedule: Schedule, region: Region) -> None:
@@ -27,7 +27,7 @@ def _add_region(writer: Writer, schedule: Schedule, region: Region) -> None:
     elif is_call(first, DISTINCT_SAMPLES):
         add_distinct_samples(function, first)
     elif first.target in LOWERINGS:
-        function.calls.append(Builder(region, schedule.rows, function).build())
+        function.calls.append(RegionWriter(region, schedule.rows, function).write(lower_node))
     else:
         writer.add(first)
     writer.learn_sizes(region.outputs)

@@ -9,8 +9,8 @@ import torch
 from torch import fx
 
 from recexport.backends.native.lower.tiles.products import linear_of_constants
-from recexport.backends.native.lower.tiles.region import Builder, Region
-from recexport.backends.native.lower.tiles.registry import LOWERINGS
+from recexport.backends.native.lower.tiles.region import RegionWriter
+from recexport.backends.native.lower.tiles.registry import lower_node
 from recexport.backends.native.lower.tiles.support import data_operands, operands_read, why_not_one_row
 from recexport.backends.native.plan.constants import Constants
 from recexport.backends.native.plan.emitter import Emitter
@@ -20,6 +20,7 @@ from recexport.backends.native.plan.views import Fields, View
 from recexport.ir.constants import weights_behind
 from recexport.ir.lookups import Lookup
 from recexport.ir.nodes import ancestors, argument, dtype_of, is_call, is_tensor, operand, rank_of, shape_of
+from recexport.ir.partition import Region
 from recexport.ir.rows import Rowwise
 from recexport.ops import fused
 
@@ -65,6 +66,10 @@ def _copy_of_view(constants: Constants, name: str, view: torch.Tensor) -> Fields
     return emit.fields()
 
 
+def _lower_once(region: RegionWriter, node: fx.Node) -> View:
+    return (linear_of_constants if is_call(node, *_LINEARS) else lower_node)(region, node)
+
+
 def derivation(constants: Constants, tables: Tables, result: fx.Node) -> Fields | None:
     """The region that computes `result`, or None if the kernels cannot."""
     if found := constants.view_of_weight(result):
@@ -88,5 +93,4 @@ def derivation(constants: Constants, tables: Tables, result: fx.Node) -> Fields 
         members[node] = None
 
     add(result)
-    builder = Builder(Region(list(members), [], [result]), rows, Function([], constants, tables))
-    return builder.build(lambda node: linear_of_constants if is_call(node, *_LINEARS) else LOWERINGS[node.target].lower)
+    return RegionWriter(Region(list(members), [], [result]), rows, Function([], constants, tables)).write(_lower_once)

@@ -7,9 +7,9 @@ from recexport.backends.native.plan import steps
 from recexport.backends.native.plan.emitter import Emitter
 from recexport.backends.native.plan.function import Function
 from recexport.backends.native.plan.views import unmerged
-from recexport.backends.native.timing import label_of
 from recexport.ir.lookups import Lookup
 from recexport.ir.nodes import argument, operand, picked_index
+from recexport.ir.printing import label_of
 from recexport.ir.rows import Axis
 
 SEQUENCE_LOOKUP = torch.ops.recexport.sequence_lookup.default

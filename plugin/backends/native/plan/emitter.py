@@ -10,7 +10,7 @@ from torch import Tensor
 
 from recexport.backends.native.plan import steps
 from recexport.backends.native.plan.constants import Constants
-from recexport.backends.native.plan.views import Buffer, Fields, Operand, View, merged, real, view_of
+from recexport.backends.native.plan.views import Buffer, Fields, LoopOperand, View, merged, real, view_of
 from recexport.batch.schema import dtype_name
 from recexport.ir.rows import Axis
 
@@ -22,7 +22,7 @@ def _name_of(step: steps.Step) -> str:
 
 
 def _scratch_buffers(item: object) -> Iterator[Buffer]:
-    if isinstance(item, Operand) and item.view and item.view.buffer.space == "scratch":
+    if isinstance(item, LoopOperand) and item.view and item.view.buffer.space == "scratch":
         yield item.view.buffer
     elif isinstance(item, list | tuple):
         for part in item:
@@ -115,7 +115,7 @@ class Emitter:
                     live.append(buffer)
 
     def _json(self, item: object) -> object:
-        if isinstance(item, Operand):
+        if isinstance(item, LoopOperand):
             if item.view is None:
                 return None
             buffer = self._buffers.setdefault(item.view.buffer, len(self._buffers))

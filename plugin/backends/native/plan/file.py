@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from recexport.backends.native.plan.constants import digest
+from recexport.backends.native.plan.residual import Residual
 from recexport.backends.native.plan.views import Fields
-from recexport.backends.native.schedule.residual import Residual
 from recexport.files.code import UnsavableCode
 from recexport.ops.errors import ExportError
 

@@ -5,7 +5,7 @@ Saved plans hold these names: add fields with defaults, and rename none.
 
 from typing import NamedTuple
 
-from recexport.backends.native.plan.views import Operand
+from recexport.backends.native.plan.views import LoopOperand
 
 
 class Feature(NamedTuple):
@@ -20,8 +20,8 @@ class Feature(NamedTuple):
 class Map(NamedTuple):
     function: str  # one of those in kernels/functions.h
     shape: list[int]
-    operands: list[Operand]
-    out: Operand
+    operands: list[LoopOperand]
+    out: LoopOperand
 
 
 class Pool(NamedTuple):
@@ -29,7 +29,7 @@ class Pool(NamedTuple):
     weights: int | None  # a value
     features: list[Feature]
     skips_bad_ids: bool
-    out: Operand
+    out: LoopOperand
 
 
 class Padded(NamedTuple):
@@ -40,7 +40,7 @@ class Padded(NamedTuple):
     places: int | None  # a value, if the rows are tokens
     features: list[Feature]
     skips_bad_ids: bool
-    out: Operand
+    out: LoopOperand
 
 
 class Rows(NamedTuple):
@@ -51,20 +51,20 @@ class Rows(NamedTuple):
     columns: dict[str, int] | None  # if the ids are columns of a matrix: the "first", and how many it has "in_all"
     features: list[Feature]
     skips_bad_ids: bool
-    out: Operand
+    out: LoopOperand
 
 
 class Sequence(NamedTuple):
     batch: int
     features: list[Feature]
     skips_bad_ids: bool
-    out: Operand
+    out: LoopOperand
 
 
 class Lengths(NamedTuple):
     batch: int
     key: int
-    out: Operand
+    out: LoopOperand
 
 
 class Linear(NamedTuple):
@@ -74,10 +74,10 @@ class Linear(NamedTuple):
     rectifies: bool
     is_rectified: bool  # whether the source comes from a ReLU, and so has many zeros
     shape: list[int]
-    source: Operand
-    addend: Operand
-    out: Operand
-    live: Operand
+    source: LoopOperand
+    addend: LoopOperand
+    out: LoopOperand
+    live: LoopOperand
 
 
 class Matmul(NamedTuple):
@@ -89,9 +89,9 @@ class Matmul(NamedTuple):
     right_column_stride: int
     out_stride: int
     shape: list[int]
-    left: Operand
-    right: Operand
-    out: Operand
+    left: LoopOperand
+    right: LoopOperand
+    out: LoopOperand
 
 
 class DotPairs(NamedTuple):
@@ -99,8 +99,8 @@ class DotPairs(NamedTuple):
     depth: int
     firsts: list[int]
     seconds: list[int]
-    source: Operand
-    out: Operand
+    source: LoopOperand
+    out: LoopOperand
 
 
 class GatherRows(NamedTuple):
@@ -109,13 +109,13 @@ class GatherRows(NamedTuple):
     index: int  # type: ignore[assignment]
     count: int  # type: ignore[assignment]
     fill: float | None
-    out: Operand
+    out: LoopOperand
 
 
 class Pick(NamedTuple):
     places: list[int]
-    source: Operand
-    out: Operand
+    source: LoopOperand
+    out: LoopOperand
 
 
 class Reduce(NamedTuple):
@@ -125,27 +125,27 @@ class Reduce(NamedTuple):
     a_stride: int
     b_stride: int
     shape: list[int]
-    a: Operand
-    b: Operand
-    out: Operand
+    a: LoopOperand
+    b: LoopOperand
+    out: LoopOperand
 
 
 class Softmax(NamedTuple):
     is_safe: bool
     length: int
     shape: list[int]
-    source: Operand
-    out: Operand
+    source: LoopOperand
+    out: LoopOperand
 
 
 class LayerNorm(NamedTuple):
     length: int
     epsilon: float
     shape: list[int]
-    source: Operand
-    weight: Operand
-    bias: Operand
-    out: Operand
+    source: LoopOperand
+    weight: LoopOperand
+    bias: LoopOperand
+    out: LoopOperand
 
 
 class Largest(NamedTuple):
@@ -154,8 +154,8 @@ class Largest(NamedTuple):
     source_stride: int
     out_stride: int
     shape: list[int]
-    source: Operand
-    out: Operand
+    source: LoopOperand
+    out: LoopOperand
 
 
 Step = tuple[object, ...]

@@ -62,23 +62,23 @@ def view_of(buffer: Buffer, shape: Sequence[int]) -> View:
 
 
 @dataclass(frozen=True)
-class Operand:
+class LoopOperand:
     """A view as a step walks it. The first stride goes from sample to sample."""
 
     view: View | None
     strides: Sequence[int]
 
 
-def unmerged(view: View | None, rank: int | None = None) -> Operand:
+def unmerged(view: View | None, rank: int | None = None) -> LoopOperand:
     """The operand that walks the first `rank` dimensions of a view, each in a loop of its own."""
     if view is None:
-        return Operand(None, [0] * (1 + (rank or 0)))
-    return Operand(view, [view.buffer.pitch, *view.meta.stride()[:rank]])
+        return LoopOperand(None, [0] * (1 + (rank or 0)))
+    return LoopOperand(view, [view.buffer.pitch, *view.meta.stride()[:rank]])
 
 
 class Loops(NamedTuple):
     shape: list[int]
-    operands: list[Operand]
+    operands: list[LoopOperand]
 
 
 def merged(shape: Sequence[int], *views: View | None) -> Loops:
@@ -91,5 +91,5 @@ def merged(shape: Sequence[int], *views: View | None) -> Loops:
             loops[-1] = (loops[-1][0] * size, steps)
         elif size > 1:
             loops.append((size, steps))
-    operands = [Operand(view, [steps[index] for _, steps in loops]) for index, view in enumerate(views)]
+    operands = [LoopOperand(view, [steps[index] for _, steps in loops]) for index, view in enumerate(views)]
     return Loops([size for size, _ in loops], operands)

@@ -8,7 +8,6 @@ from torch import fx
 from recexport.backends.native.lower.sequences import DISTINCT_SAMPLES, SEQUENCE_LOOKUP
 from recexport.backends.native.lower.tensors.writer import OPERATORS
 from recexport.backends.native.lower.tiles.lookups import why_not_lookup
-from recexport.backends.native.lower.tiles.region import Region
 from recexport.backends.native.lower.tiles.registry import LOWERINGS
 from recexport.backends.native.lower.tiles.support import operands_read, why_not, why_not_one_row
 from recexport.backends.native.plan.checks import SIZE_ASSERTIONS, left_to_torch
@@ -17,7 +16,7 @@ from recexport.ir.graph import ASSERTIONS, Graph
 from recexport.ir.layouts import read_by_strides
 from recexport.ir.lookups import BY_SAMPLE, Batch
 from recexport.ir.nodes import INDEX_TYPES, dtype_of, is_call, is_tensor, is_view, operand, shape_of, tensor_of, value
-from recexport.ir.partition import Assignment, Partition
+from recexport.ir.partition import Assignment, Partition, Region
 from recexport.ir.rows import SOURCES, Rowwise
 from recexport.ir.views import Size
 from recexport.ops import fused

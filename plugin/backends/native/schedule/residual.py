@@ -1,86 +1,19 @@
 """The Python function of a program that is not wholly native: it calls the plan's functions, and torch for the rest."""
 
-import functools
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
-from recexport.backends.native.lower.tiles.region import Region
-from recexport.backends.native.plan.views import Fields
+from recexport.backends.native.plan.residual import Residual, call_native
 from recexport.backends.native.schedule.order import Schedule
-from recexport.files.code import dump_code, parse_code
 from recexport.ir.graph import Graph
-from recexport.ir.limits import SIZE_CHECKS, SizeChecks
-from recexport.ir.nodes import Target, argument, is_call, is_tensor, operand, weight_name
-from recexport.ir.partition import Run
-from recexport.ops import fused
+from recexport.ir.limits import SizeChecks
+from recexport.ir.nodes import is_tensor, weight_name
+from recexport.ir.partition import Region
 
 aten = torch.ops.aten
-
-
-def call_native(functions: Sequence[Run], number: int, *inputs: Tensor) -> Sequence[Tensor]:
-    return functions[number](*inputs)
-
-
-def _check(holds: bool, message: str) -> None:
-    if not holds:
-        raise RuntimeError(message)
-
-
-# A region's result has its own strides, which a view might not allow. The others spare the dispatcher.
-_REPLACEMENTS: dict[Target | str, Target] = {
-    aten.view.default: torch.reshape,
-    aten._unsafe_view.default: torch.reshape,
-    aten._assert_scalar.default: _check,
-}
-# Saved plans hold these names.
-_OURS: dict[str, Callable[..., Any]] = {
-    "call_native": call_native,
-    "linear": fused.linear,
-    "dot_pairs": fused.dot_pairs,
-    "sum_product": fused.sum_product,
-    "take_rows": fused.take_rows,
-    "expand_rows": fused.take_rows,  # only read, from older files
-    **{each.__name__: each for each in (fused.largest, fused.first_sorted, fused.run_mask, fused.mark, fused.compact)},
-    **{each.__name__: each for each in SIZE_CHECKS},
-    **{
-        each.__name__: each
-        for each in (fused.regrouped, fused.column_lookup, fused.row_lookup_at, fused.padded_lookup_at)
-    },
-}
-
-
-def _executable(module: fx.GraphModule) -> Callable[..., Any]:
-    code = fx.Graph()
-    code.output(code.graph_copy(module.graph, {}))
-    for node in code.nodes:
-        if is_call(node, aten.sym_size.int):
-            node.args, node.kwargs = (operand(node), argument(node, "dim")), {}
-            node.op, node.target = "call_method", "size"
-        elif node.op == "call_function":
-            node.target = _REPLACEMENTS.get(node.target, node.target)
-    return fx.GraphModule(module, code).forward
-
-
-class Residual:
-    """`fold` takes the `weights`, and gives constants. `body` takes the plan's functions, those, and the inputs."""
-
-    def __init__(self, weights: list[str], fold: fx.GraphModule, body: fx.GraphModule) -> None:
-        self._weights, self._code = weights, {"fold": fold, "body": body}
-        self._fold, self._body = _executable(fold), _executable(body)
-
-    def bind(self, functions: Sequence[Run], weights: dict[str, Tensor]) -> Run:
-        return functools.partial(self._body, functions, *self._fold(*(weights[name] for name in self._weights)))
-
-    def fields(self) -> Fields:
-        return {"weights": self._weights, **{name: dump_code(code, _OURS) for name, code in self._code.items()}}
-
-    @staticmethod
-    def from_fields(fields: Fields) -> "Residual":
-        return Residual(fields["weights"], parse_code(fields["fold"], _OURS), parse_code(fields["body"], _OURS))
 
 
 def _folding(graph: Graph, results: Sequence[fx.Node]) -> tuple[list[str], fx.GraphModule]:

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import fx
 
-from recexport.backends.native.lower.tiles.region import Builder
+from recexport.backends.native.lower.tiles.region import RegionWriter
 from recexport.backends.native.lower.tiles.registry import lowers
 from recexport.backends.native.plan import steps
 from recexport.backends.native.plan.tables import why_not_native
@@ -31,65 +31,65 @@ def why_not_lookup(node: fx.Node, rows: Rowwise) -> str | None:
 
 
 @lowers(ops.pooled_lookup.default, why_not=why_not_lookup, is_heavy=True)
-def pooled(builder: Builder, node: fx.Node) -> View:
-    lookup, out = Lookup.of(node), builder.out(node)
-    layout, tables = lookup.layout, builder.tables
+def pooled(region: RegionWriter, node: fx.Node) -> View:
+    lookup, out = Lookup.of(node), region.out(node)
+    layout, tables = lookup.layout, region.tables
     columns = itertools.accumulate(layout.dims[:-1], initial=0)
     step = steps.Pool(
-        batch=builder.batch(lookup.batch, layout.keys, () if lookup.batch.inverse is None else tables.checked(lookup)),
-        weights=None if lookup.weights is None else builder.function.floats(lookup.weights),
+        batch=region.batch(lookup.batch, layout.keys, () if lookup.batch.inverse is None else tables.checked(lookup)),
+        weights=None if lookup.weights is None else region.function.floats(lookup.weights),
         features=[tables.feature(lookup, index, column) for index, column in enumerate(columns)],
         skips_bad_ids=layout.skip_bad_ids,
         out=unmerged(out, 0),
     )
-    builder.emit.add(step, work=_WORK_PER_BAG * len(step.features))
+    region.emit.add(step, work=_WORK_PER_BAG * len(step.features))
     return out
 
 
-def _places(builder: Builder, node: fx.Node) -> int | None:
+def _places(region: RegionWriter, node: fx.Node) -> int | None:
     """The value that holds a lookup's tokens, which are then the region's rows."""
-    return (places := argument(node, "places")) and builder.integers(places)["value"]
+    return (places := argument(node, "places")) and region.integers(places)["value"]
 
 
 @lowers(
     ops.padded_lookup.default, ops.single_lookup.default, fused.padded_lookup_at, why_not=why_not_lookup, is_heavy=True
 )
-def padded(builder: Builder, node: fx.Node) -> View:
-    lookup, out, is_single = Lookup.of(node), builder.out(node), node.target is ops.single_lookup.default
-    places = _places(builder, node)
+def padded(region: RegionWriter, node: fx.Node) -> View:
+    lookup, out, is_single = Lookup.of(node), region.out(node), node.target is ops.single_lookup.default
+    places = _places(region, node)
     step = steps.Padded(
-        batch=builder.batch(lookup.batch, lookup.layout.keys, builder.tables.checked(lookup)),
+        batch=region.batch(lookup.batch, lookup.layout.keys, region.tables.checked(lookup)),
         width=1 if is_single else argument(node, "width"),
         exact=is_single,
         padding=0.0 if is_single else float(argument(node, "padding")),
         places=places,
-        features=[builder.tables.feature(lookup, argument(node, "feature"))],
+        features=[region.tables.feature(lookup, argument(node, "feature"))],
         skips_bad_ids=lookup.layout.skip_bad_ids,
         out=unmerged(out if is_single or places is not None else out.transformed(lambda meta: meta[0]), 1),
     )
-    builder.emit.add(step, work=2 * math.prod(out.shape))
+    region.emit.add(step, work=2 * math.prod(out.shape))
     return out
 
 
 @lowers(ops.row_lookup.default, fused.row_lookup_at, fused.column_lookup, why_not=why_not_lookup, is_heavy=True)
-def rows(builder: Builder, node: fx.Node) -> View:
-    lookup, out = Lookup.of(node), builder.out(node)
+def rows(region: RegionWriter, node: fx.Node) -> View:
+    lookup, out = Lookup.of(node), region.out(node)
     if out.viewed([-1, out.shape[-1]]) is None:
-        out = builder.emit.scratch(out.shape)
-    positions = builder.emit.reshape(out, [-1, out.shape[-1]])
-    places, ids = _places(builder, node), lookup.batch.ids
+        out = region.emit.scratch(out.shape)
+    positions = region.emit.reshape(out, [-1, out.shape[-1]])
+    places, ids = _places(region, node), lookup.batch.ids
     each = math.prod(size for size in shape_of(ids)[1:] if isinstance(size, int))
     step = steps.Rows(
         name=lookup.layout.keys[0],
-        ids=builder.integers(ids),
+        ids=region.integers(ids),
         width=positions.shape[0] if places is None else each,
         places=places,
         columns={"first": argument(node, "first"), "in_all": each} if node.target is fused.column_lookup else None,
-        features=[builder.tables.feature(lookup, 0)],
+        features=[region.tables.feature(lookup, 0)],
         skips_bad_ids=lookup.layout.skip_bad_ids,
         out=unmerged(positions, 1),
     )
-    builder.emit.add(step, work=_WORK_PER_ID * positions.shape[0])
+    region.emit.add(step, work=_WORK_PER_ID * positions.shape[0])
     return out
 
 
@@ -99,9 +99,9 @@ def _why_not_lengths(node: fx.Node, rows: Rowwise) -> str | None:
 
 
 @lowers(ops.key_lengths.default, why_not=_why_not_lengths, is_heavy=True)
-def lengths(builder: Builder, node: fx.Node) -> View:
-    out, batch = builder.out(node), builder.batch(Batch.of(node))
-    builder.emit.add(steps.Lengths(batch=batch, key=argument(node, "key"), out=unmerged(out, 0)))
+def lengths(region: RegionWriter, node: fx.Node) -> View:
+    out, batch = region.out(node), region.batch(Batch.of(node))
+    region.emit.add(steps.Lengths(batch=batch, key=argument(node, "key"), out=unmerged(out, 0)))
     return out
 
 
@@ -114,16 +114,16 @@ def _why_not_rows(node: fx.Node, rows: Rowwise) -> str | None:
 
 
 @lowers(fused.take_rows, why_not=_why_not_rows, is_heavy=True)
-def take_rows(builder: Builder, node: fx.Node) -> View:
-    out, source, index = builder.out(node, contiguous=True), operand(node), operand(node, "index")
+def take_rows(region: RegionWriter, node: fx.Node) -> View:
+    out, source, index = region.out(node, contiguous=True), operand(node), operand(node, "index")
     width, fill = math.prod(shape_of(source)[1:]), argument(node, "fill")
     step = steps.GatherRows(
-        source=builder.function.table(source) if builder.is_constant(source) else builder.function.value(source),
+        source=region.function.table(source) if region.is_constant(source) else region.function.value(source),
         width=width,
-        index=builder.integers(index)["value"],
+        index=region.integers(index)["value"],
         count=math.prod(out.shape) // width,
         fill=None if fill is None else float(fill),
         out=unmerged(out, 0),
     )
-    builder.emit.add(step, work=2 * math.prod(out.shape))
+    region.emit.add(step, work=2 * math.prod(out.shape))
     return out

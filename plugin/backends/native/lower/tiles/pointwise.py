@@ -9,7 +9,7 @@ from recexport.backends.native.lower.tiles.dtypes import (
     why_not_readable,
     why_not_selection,
 )
-from recexport.backends.native.lower.tiles.region import Builder
+from recexport.backends.native.lower.tiles.region import RegionWriter
 from recexport.backends.native.lower.tiles.registry import lowers
 from recexport.backends.native.plan.views import View
 from recexport.ir.formulas import DEFINITIONS, Call, call, formula_of, function_in
@@ -25,16 +25,16 @@ _RULES = {
 }
 
 
-def _evaluate(builder: Builder, formula: Call | fx.Node | float, out: View | None = None) -> View:
+def _evaluate(region: RegionWriter, formula: Call | fx.Node | float, out: View | None = None) -> View:
     if not isinstance(formula, Call):
-        return builder.view(formula)
+        return region.view(formula)
     function = function_in(torch.float32, formula.function) or function_in(torch.bool, formula.function)
     assert function is not None
-    return builder.emit.map(function, *(_evaluate(builder, each) for each in formula.operands), out=out)
+    return region.emit.map(function, *(_evaluate(region, each) for each in formula.operands), out=out)
 
 
-def pointwise(builder: Builder, node: fx.Node) -> View:
-    return _evaluate(builder, formula_of(node), builder.out(node))
+def pointwise(region: RegionWriter, node: fx.Node) -> View:
+    return _evaluate(region, formula_of(node), region.out(node))
 
 
 for _target, _definition in DEFINITIONS.items():
@@ -50,14 +50,14 @@ def _cast(x: fx.Node | float, dtype: torch.dtype) -> Call | fx.Node | float:
 
 
 @lowers(aten._to_copy.default, aten.clone.default, aten.alias.default, aten.detach.default, why_not=why_not_selection)
-def convert(builder: Builder, node: fx.Node) -> View:
+def convert(region: RegionWriter, node: fx.Node) -> View:
     formula = _cast(operand(node), dtype_of(node))
-    return _evaluate(builder, formula, builder.out(node) if isinstance(formula, Call) else None)
+    return _evaluate(region, formula, region.out(node) if isinstance(formula, Call) else None)
 
 
 @lowers(*FILLS, why_not=why_not_selection)
-def fill(builder: Builder, node: fx.Node) -> View:
-    builder.view(operand(node))  # it may be the only input that has the number of samples
+def fill(region: RegionWriter, node: fx.Node) -> View:
+    region.view(operand(node))  # it may be the only input that has the number of samples
     is_full = node.target is aten.full_like.default
     number = argument(node, "fill_value") if is_full else float(node.target is aten.ones_like.default)
-    return _evaluate(builder, _cast(number, dtype_of(node))).expand(builder.shape(node))
+    return _evaluate(region, _cast(number, dtype_of(node))).expand(region.shape(node))

@@ -7,7 +7,7 @@ from torch import fx
 
 from recexport.backends.native.lower.tiles.dtypes import why_not_float
 from recexport.backends.native.lower.tiles.reductions import softmax
-from recexport.backends.native.lower.tiles.region import Builder
+from recexport.backends.native.lower.tiles.region import RegionWriter
 from recexport.backends.native.lower.tiles.registry import lowers
 from recexport.backends.native.lower.tiles.shapes import why_not_indexing
 from recexport.backends.native.plan import steps
@@ -36,11 +36,11 @@ def _is_rectified(x: fx.Node) -> bool:
 
 
 @lowers(fused.linear, why_not=_why_not_linear, is_heavy=True)
-def linear(builder: Builder, node: fx.Node) -> View:
+def linear(region: RegionWriter, node: fx.Node) -> View:
     bias, addend, live = (argument(node, name) for name in ("bias", "addend", "live"))
-    emit, out = builder.emit, builder.out(node)
-    source = emit.dense_along_last(builder.view(operand(node)))
-    addend = addend and emit.dense_along_last(builder.view(addend).expand(out.shape))
+    emit, out = region.emit, region.out(node)
+    source = emit.dense_along_last(region.view(operand(node)))
+    addend = addend and emit.dense_along_last(region.view(addend).expand(out.shape))
     weight = operand(node, "weight")
     if live is None:
         shape, walked = merged(out.shape[:-1], source, addend, out)
@@ -49,18 +49,18 @@ def linear(builder: Builder, node: fx.Node) -> View:
         walked = [unmerged(view and view.transformed(lambda meta: meta[0]), 1) for view in (source, addend, out)]
     walked_source, walked_addend, walked_out = walked
     step = steps.Linear(
-        precision=builder.precision,
-        weight=builder.constants.of_node(weight),
-        bias=bias and builder.constants.of_node(bias),
+        precision=region.precision,
+        weight=region.constants.of_node(weight),
+        bias=bias and region.constants.of_node(bias),
         rectifies=argument(node, "relu"),
         is_rectified=_is_rectified(operand(node)),
         shape=shape,
         source=walked_source,
         addend=walked_addend,
         out=walked_out,
-        live=unmerged(live and builder.view(live), 0),
+        live=unmerged(live and region.view(live), 0),
     )
-    emit.add(step, work=math.prod(out.shape) * shape_of(weight)[1] // _WEIGHTS_PER_WORD[builder.precision])
+    emit.add(step, work=math.prod(out.shape) * shape_of(weight)[1] // _WEIGHTS_PER_WORD[region.precision])
     return out
 
 
@@ -88,18 +88,18 @@ def matmul(emit: Emitter, left: View, right: View, out: View | None = None) -> V
     return out
 
 
-def linear_of_constants(builder: Builder, node: fx.Node) -> View:
+def linear_of_constants(region: RegionWriter, node: fx.Node) -> View:
     """A linear layer that runs once, so that packing its weights would not pay."""
-    emit, x, weight = builder.emit, builder.view(operand(node)), builder.view(operand(node, "weight"))
+    emit, x, weight = region.emit, region.view(operand(node)), region.view(operand(node, "weight"))
     product = matmul(emit, emit.reshape(x, [-1, x.shape[-1]]), weight.transformed(torch.t))
-    bias = builder.view(argument(node, "bias") or 0.0)
-    return emit.map("add", emit.reshape(product, builder.shape(node)), bias, out=builder.out(node))
+    bias = region.view(argument(node, "bias") or 0.0)
+    return emit.map("add", emit.reshape(product, region.shape(node)), bias, out=region.out(node))
 
 
 @lowers(*MATMULS, why_not=why_not_float, is_heavy=True)
-def product(builder: Builder, node: fx.Node) -> View:
-    left, right = (builder.view(operand(node, name)) for name in arguments(node))
-    return matmul(builder.emit, left, right, builder.out(node))
+def product(region: RegionWriter, node: fx.Node) -> View:
+    left, right = (region.view(operand(node, name)) for name in arguments(node))
+    return matmul(region.emit, left, right, region.out(node))
 
 
 def _why_not_pairs(node: fx.Node, rows: Rowwise) -> str | None:
@@ -107,12 +107,12 @@ def _why_not_pairs(node: fx.Node, rows: Rowwise) -> str | None:
 
 
 @lowers(fused.dot_pairs, why_not=_why_not_pairs, is_heavy=True)
-def dot_pairs(builder: Builder, node: fx.Node) -> View:
-    emit, out = builder.emit, builder.out(node)
-    source = emit.dense_along_last(builder.view(operand(node)))
+def dot_pairs(region: RegionWriter, node: fx.Node) -> View:
+    emit, out = region.emit, region.out(node)
+    source = emit.dense_along_last(region.view(operand(node)))
     _, count, depth = source.shape  # a sample has several matrices if candidates are folded into the batch
     every = torch.arange(count, device="cpu")
-    chosen = [every[builder.constants.fixed_value(operand(node, side))] for side in ("firsts", "seconds")]
+    chosen = [every[region.constants.fixed_value(operand(node, side))] for side in ("firsts", "seconds")]
     firsts, seconds = (side.tolist() for side in torch.broadcast_tensors(*chosen))
     for vectors, row in zip(source.meta, out.meta):
         step = steps.DotPairs(
@@ -134,17 +134,17 @@ def _why_not_attention(node: fx.Node, rows: Rowwise) -> str | None:
 
 
 @lowers(aten.scaled_dot_product_attention.default, why_not=_why_not_attention, is_heavy=True)
-def attention(builder: Builder, node: fx.Node) -> View:
-    emit, mask, scale = builder.emit, argument(node, "attn_mask"), argument(node, "scale")
-    queries, keys, values = (builder.view(operand(node, name)) for name in ("query", "key", "value"))
+def attention(region: RegionWriter, node: fx.Node) -> View:
+    emit, mask, scale = region.emit, argument(node, "attn_mask"), argument(node, "scale")
+    queries, keys, values = (region.view(operand(node, name)) for name in ("query", "key", "value"))
     scores = matmul(emit, queries, keys.transformed(lambda meta: meta.transpose(-1, -2)))
     scale = queries.shape[-1] ** -0.5 if scale is None else scale
     if argument(node, "is_causal"):
         bias = emit.constant(torch.full(scores.shape[-2:], -math.inf, device="cpu").triu(1))
     elif mask is not None and dtype_of(mask) == torch.bool:
-        bias = emit.map("where", builder.view(mask), 0.0, -math.inf)
+        bias = emit.map("where", region.view(mask), 0.0, -math.inf)
     else:
-        bias = builder.view(0.0 if mask is None else mask)
+        bias = region.view(0.0 if mask is None else mask)
     return matmul(
-        emit, softmax(emit, emit.map("muladd", scores, scale, bias), -1, is_safe=True), values, builder.out(node)
+        emit, softmax(emit, emit.map("muladd", scores, scale, bias), -1, is_safe=True), values, region.out(node)
     )

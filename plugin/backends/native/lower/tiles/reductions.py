@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from recexport.backends.native.lower.tiles.dtypes import operand_types, why_not_float, why_not_readable
-from recexport.backends.native.lower.tiles.region import Builder
+from recexport.backends.native.lower.tiles.region import RegionWriter
 from recexport.backends.native.lower.tiles.registry import lowers
 from recexport.backends.native.plan import steps
 from recexport.backends.native.plan.emitter import Emitter
@@ -52,8 +52,8 @@ def _why_not_reduction(node: fx.Node, rows: Rowwise) -> str | None:
 
 def _reduction(target: Target, kind: str) -> None:
     @lowers(target, why_not=_why_not_reduction)
-    def lower(builder: Builder, node: fx.Node) -> View:
-        return reduce(builder.emit, kind, builder.view(operand(node)), None, reduced_dims(node), builder.out(node))
+    def lower(region: RegionWriter, node: fx.Node) -> View:
+        return reduce(region.emit, kind, region.view(operand(node)), None, reduced_dims(node), region.out(node))
 
 
 _reduction(aten.sum.dim_IntList, "sum")
@@ -63,9 +63,9 @@ _reduction(aten.amin.default, "amin")
 
 
 @lowers(fused.sum_product, why_not=_why_not_reduction)
-def sum_product(builder: Builder, node: fx.Node) -> View:
-    a, b = builder.view(argument(node, "a")), builder.view(argument(node, "b"))
-    return reduce(builder.emit, "sum", a, b, reduced_dims(node), builder.out(node))
+def sum_product(region: RegionWriter, node: fx.Node) -> View:
+    a, b = region.view(argument(node, "a")), region.view(argument(node, "b"))
+    return reduce(region.emit, "sum", a, b, reduced_dims(node), region.out(node))
 
 
 def softmax(emit: Emitter, scores: View, dim: int, is_safe: bool) -> View:
@@ -78,20 +78,20 @@ def softmax(emit: Emitter, scores: View, dim: int, is_safe: bool) -> View:
 
 
 @lowers(*SOFTMAXES, why_not=why_not_float)
-def normalised(builder: Builder, node: fx.Node) -> View:
+def normalised(region: RegionWriter, node: fx.Node) -> View:
     is_safe = node.target is aten._safe_softmax.default
-    scores = builder.view(operand(node))  # a constant may have no dimensions
-    found = softmax(builder.emit, scores.expand(scores.shape or [1]), argument(node, "dim"), is_safe)
-    return builder.emit.reshape(found, scores.shape)
+    scores = region.view(operand(node))  # a constant may have no dimensions
+    found = softmax(region.emit, scores.expand(scores.shape or [1]), argument(node, "dim"), is_safe)
+    return region.emit.reshape(found, scores.shape)
 
 
 @lowers(aten.layer_norm.default, why_not=why_not_float)
-def layer_norm(builder: Builder, node: fx.Node) -> View:
-    emit, out, dims = builder.emit, builder.out(node, contiguous=True), len(argument(node, "normalized_shape"))
+def layer_norm(region: RegionWriter, node: fx.Node) -> View:
+    emit, out, dims = region.emit, region.out(node, contiguous=True), len(argument(node, "normalized_shape"))
     *rows, length = flat = [*out.shape[:-dims], math.prod(out.shape[-dims:])]
 
     def flattened(given: fx.Node | None, otherwise: float) -> View:
-        view = emit.constant(torch.full([length], otherwise, device="cpu")) if given is None else builder.view(given)
+        view = emit.constant(torch.full([length], otherwise, device="cpu")) if given is None else region.view(given)
         return emit.dense_along_last(emit.reshape(view, [*view.shape[: -dims if given else -1], length])).expand(flat)
 
     views = flattened(operand(node), 0), flattened(argument(node, "weight"), 1), flattened(argument(node, "bias"), 0)
@@ -101,12 +101,12 @@ def layer_norm(builder: Builder, node: fx.Node) -> View:
 
 
 @lowers(fused.largest, why_not=why_not_float, is_heavy=True)
-def largest(builder: Builder, node: fx.Node) -> View:
-    result, dim = builder.out(node), argument(node, "dim")
+def largest(region: RegionWriter, node: fx.Node) -> View:
+    result, dim = region.out(node), argument(node, "dim")
     source, out = (
-        view.transformed(lambda meta: meta.movedim(dim, -1)) for view in (builder.view(operand(node)), result)
+        view.transformed(lambda meta: meta.movedim(dim, -1)) for view in (region.view(operand(node)), result)
     )
     (length, k), (shape, walked) = (source.shape[-1], out.shape[-1]), merged(out.shape[:-1], source, out)
     step = steps.Largest(length, k, source.meta.stride(-1), out.meta.stride(-1), shape, *walked)
-    builder.emit.add(step, work=4 * k * math.prod(source.shape))
+    region.emit.add(step, work=4 * k * math.prod(source.shape))
     return result

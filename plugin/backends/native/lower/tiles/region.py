@@ -1,34 +1,24 @@
 """A region of the graph, lowered to one call of a plan."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import fx
 
-from recexport.backends.native.lower.tiles.registry import LOWERINGS, Lower
 from recexport.backends.native.plan.emitter import Emitter
 from recexport.backends.native.plan.function import Function
 from recexport.backends.native.plan.views import Fields, View
-from recexport.backends.native.timing import label_of
 from recexport.ir.constants import is_static
 from recexport.ir.lookups import Batch
 from recexport.ir.nodes import RESHAPES, cat_dim, dtype_of, is_call, parts_of, shape_of, value
+from recexport.ir.partition import Region
+from recexport.ir.printing import label_of
 from recexport.ir.rows import Rowwise, sample_shape
 
 aten = torch.ops.aten
 
 
-@dataclass(eq=False)
-class Region:
-    """Nodes over the same samples that run as one native call."""
-
-    nodes: list[fx.Node]
-    inputs: list[fx.Node]
-    outputs: list[fx.Node]
-
-
-class Builder:
+class RegionWriter:
     """Lowers a region's nodes in order, and keeps track of where each value is."""
 
     def __init__(self, region: Region, rows: Rowwise, function: Function) -> None:
@@ -42,10 +32,11 @@ class Builder:
             for node in region.outputs
         }
 
-    def build(self, lowering_of: Callable[[fx.Node], Lower] = lambda node: LOWERINGS[node.target].lower) -> Fields:
+    def write(self, lower: Callable[["RegionWriter", fx.Node], View]) -> Fields:
+        """The region's call. `lower` adds the steps of one node, and returns the view of its result."""
         for node in self._region.nodes:
             self.emit.label = label_of(node)
-            view = self._views[node] = lowering_of(node)(self, node)
+            view = self._views[node] = lower(self, node)
             if node in self._region.outputs:
                 self.copy_into(view, self._destinations[node])
         return self.emit.fields()

@@ -1,18 +1,16 @@
 """The operators that the native engine takes. Each one's lowering and its test of support are registered together."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from torch import fx
 
+from recexport.backends.native.lower.tiles.region import RegionWriter
 from recexport.backends.native.plan.views import View
 from recexport.ir.nodes import Target
 from recexport.ir.rows import Rowwise
 
-if TYPE_CHECKING:
-    from recexport.backends.native.lower.tiles.region import Builder
-
-Lower = Callable[["Builder", fx.Node], View]
+Lower = Callable[[RegionWriter, fx.Node], View]
 WhyNot = Callable[[fx.Node, Rowwise], str | None]
 
 
@@ -43,3 +41,7 @@ def lowers(
         return lower
 
     return register
+
+
+def lower_node(region: RegionWriter, node: fx.Node) -> View:
+    return LOWERINGS[node.target].lower(region, node)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, fx
 
 from recexport.backends.native.lower.tiles.dtypes import why_not_readable
-from recexport.backends.native.lower.tiles.region import Builder
+from recexport.backends.native.lower.tiles.region import RegionWriter
 from recexport.backends.native.lower.tiles.registry import lowers
 from recexport.backends.native.plan import steps
 from recexport.backends.native.plan.views import View, unmerged
@@ -16,27 +16,27 @@ from recexport.ir.rows import Rowwise
 aten = torch.ops.aten
 
 
-def _applied_to(tensor: Tensor, builder: Builder, node: fx.Node) -> Tensor:
+def _applied_to(tensor: Tensor, region: RegionWriter, node: fx.Node) -> Tensor:
     """Call a node's operator with `tensor` in place of its first argument. Its other inputs must be constants."""
     _, *rest = node.args
-    args, kwargs = fx.node.map_arg((rest, node.kwargs), builder.constants.fixed_value)
+    args, kwargs = fx.node.map_arg((rest, node.kwargs), region.constants.fixed_value)
     assert callable(node.target)
     return node.target(tensor, *args, **kwargs)
 
 
 @lowers(*RESHAPES, why_not=why_not_readable, ignores_sizes=True)
-def reshape(builder: Builder, node: fx.Node) -> View:
-    return builder.emit.reshape(builder.view(operand(node)), builder.shape(node))
+def reshape(region: RegionWriter, node: fx.Node) -> View:
+    return region.emit.reshape(region.view(operand(node)), region.shape(node))
 
 
 @lowers(aten.expand.default, why_not=why_not_readable, ignores_sizes=True)
-def expand(builder: Builder, node: fx.Node) -> View:
-    return builder.view(operand(node)).expand(builder.shape(node))
+def expand(region: RegionWriter, node: fx.Node) -> View:
+    return region.view(operand(node)).expand(region.shape(node))
 
 
 @lowers(aten.permute.default, aten.transpose.int, aten.slice.Tensor, aten.select.int, why_not=why_not_readable)
-def restride(builder: Builder, node: fx.Node) -> View:
-    return builder.view(operand(node)).transformed(lambda meta: _applied_to(meta, builder, node))
+def restride(region: RegionWriter, node: fx.Node) -> View:
+    return region.view(operand(node)).transformed(lambda meta: _applied_to(meta, region, node))
 
 
 def _why_not_cat(node: fx.Node, rows: Rowwise) -> str | None:
@@ -46,10 +46,10 @@ def _why_not_cat(node: fx.Node, rows: Rowwise) -> str | None:
 
 
 @lowers(aten.cat.default, why_not=_why_not_cat)
-def cat(builder: Builder, node: fx.Node) -> View:
-    out = builder.out(node)
+def cat(region: RegionWriter, node: fx.Node) -> View:
+    out = region.out(node)
     for index, part in enumerate(parts_of(node)):
-        builder.copy_into(builder.view(part), builder.part_of(out, node, index))
+        region.copy_into(region.view(part), region.part_of(out, node, index))
     return out
 
 
@@ -62,14 +62,14 @@ def why_not_indexing(node: fx.Node, rows: Rowwise) -> str | None:
 
 
 @lowers(aten.index.Tensor, aten.index_select.default, why_not=why_not_indexing)
-def pick(builder: Builder, node: fx.Node) -> View:
+def pick(region: RegionWriter, node: fx.Node) -> View:
     """Finds the offsets to read by indexing a tensor of offsets in the same way."""
-    source, out = builder.view(operand(node)), builder.out(node, contiguous=True)
+    source, out = region.view(operand(node)), region.out(node, contiguous=True)
     sizes, strides = source.shape, source.meta.stride()
     places = torch.arange(1 + sum((size - 1) * step for size, step in zip(sizes, strides)), device="cpu").as_strided(
         sizes, strides
     )
-    picked = _applied_to(places, builder, node)
+    picked = _applied_to(places, region, node)
     step = steps.Pick(places=picked.flatten().tolist(), source=unmerged(source, 0), out=unmerged(out, 0))
-    builder.emit.add(step, work=16 * math.prod(out.shape))
+    region.emit.add(step, work=16 * math.prod(out.shape))
     return out
