@@ -27,7 +27,7 @@ def from_firsts(numbers: list[int], firsts: Tensor, ids: Tensor) -> Tensor | int
     return numbers[0] if len(set(numbers)) == 1 else _repeated(constant(numbers, ids), firsts, ids.shape[0])
 
 
-class Bags(NamedTuple):
+class CheckedBags(NamedTuple):
     """A jagged batch whose lengths have been checked."""
 
     ids: Tensor
@@ -39,9 +39,9 @@ class Bags(NamedTuple):
     @staticmethod
     def checked(
         ids: Tensor, lengths: Tensor, weights: Tensor | None, strides: Tensor | None, inverse: Tensor | None
-    ) -> "Bags":
+    ) -> "CheckedBags":
         lengths, strides, inverse = checked_batch(ids, lengths, strides, inverse)
-        return Bags(ids, lengths, weights, strides, inverse)
+        return CheckedBags(ids, lengths, weights, strides, inverse)
 
     def offsets(self) -> Tensor:
         return offsets_of(self.lengths.flatten())
@@ -77,16 +77,16 @@ def runs_of_keys(counts: Tensor, keys: list[int]) -> Tensor:
     return torch.arange(total, device=counts.device) + shifts
 
 
-def only_keys(bags: Bags, keys: list[int]) -> Bags:
+def only_keys(bags: CheckedBags, keys: list[int]) -> CheckedBags:
     index = runs_of_keys(bags.counts(), keys)
     ids, weights = (
         bags.ids.index_select(0, index),
         None if bags.weights is None else bags.weights.index_select(0, index),
     )
     if bags.strides is None or bags.inverse is None:
-        return Bags(ids, of_keys(bags.lengths, keys), weights, None, None)
+        return CheckedBags(ids, of_keys(bags.lengths, keys), weights, None, None)
     lengths = bags.lengths.index_select(0, runs_of_keys(bags.strides, keys))
-    return Bags(ids, lengths, weights, of_keys(bags.strides, keys), of_keys(bags.inverse, keys))
+    return CheckedBags(ids, lengths, weights, of_keys(bags.strides, keys), of_keys(bags.inverse, keys))
 
 
 def join_spans(starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from recexport.decomps.bags import Bags, from_firsts
+from recexport.decomps.bags import CheckedBags, from_firsts
 from recexport.decomps.jagged import checked_batch, run_at
 from recexport.decomps.registry import decomposes
 from recexport.ops import lookup  # noqa: F401
@@ -79,7 +79,7 @@ def gathered_storage(storage: list[Tensor], table: Table) -> Table | None:
     return whole_storage(storage, dataclasses.replace(table, padding_id=None))
 
 
-def stacked_rows(layout: Layout, features: Sequence[Feature], bags: Bags) -> Tensor:
+def stacked_rows(layout: Layout, features: Sequence[Feature], bags: CheckedBags) -> Tensor:
     """Each id as a row of the matrix that holds its table, once asserted to be inside that table.
 
     `features` have different keys and tables of one shard. What the ids of other keys become is of no use.

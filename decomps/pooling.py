@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recexport.decomps.bags import Bags, for_each_id, join_spans, of_keys, only_keys, runs_of_keys
+from recexport.decomps.bags import CheckedBags, for_each_id, join_spans, of_keys, only_keys, runs_of_keys
 from recexport.decomps.lookup import checked_ids, named, stacked_rows, whole_storage
 from recexport.decomps.registry import decomposes
 from recexport.ops.segments import constant, offsets_of, take
@@ -52,7 +52,9 @@ def _pool(
     return pool_rows(read_rows(storage, table, ids), offsets, weights, good, pooling).to(home)
 
 
-def _pool_group(storage: list[Tensor], layout: Layout, table: Table, features: list[Feature], bags: Bags) -> Tensor:
+def _pool_group(
+    storage: list[Tensor], layout: Layout, table: Table, features: list[Feature], bags: CheckedBags
+) -> Tensor:
     """[batch, features * dim], for one of `feature_groups`."""
     keys = [feature.key for feature in features]
     places: Sequence[int] = range(len(layout.keys))
@@ -89,7 +91,7 @@ def _is_direct(storage: list[Tensor], layout: Layout, table: Table, features: li
 
 
 def _pool_directly(
-    storage: list[Tensor], layout: Layout, table: Table, features: list[Feature], bags: Bags, rows: Tensor
+    storage: list[Tensor], layout: Layout, table: Table, features: list[Feature], bags: CheckedBags, rows: Tensor
 ) -> Tensor:
     """`_pool_group`, for a group that `_is_direct`."""
     keys, weights, starts, lengths = [feature.key for feature in features], bags.weights, bags.starts(), bags.lengths
@@ -140,7 +142,7 @@ def pooled_lookup(
     strides: Tensor | None,
     inverse: Tensor | None,
 ) -> Tensor:
-    parsed, bags = parse(layout), Bags.checked(ids, lengths, weights, strides, inverse)
+    parsed, bags = parse(layout), CheckedBags.checked(ids, lengths, weights, strides, inverse)
     groups = feature_groups(storage, parsed)
     members = [[parsed.features[index] for index in group] for _, group in groups]
     direct = [at for at, (table, _) in enumerate(groups) if _is_direct(storage, parsed, table, members[at], ids)]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from recexport.decomps.bags import Bags, for_each_id, of_keys
+from recexport.decomps.bags import CheckedBags, for_each_id, of_keys
 from recexport.decomps.jagged import checked_batch
 from recexport.decomps.lookup import feature_rows, gathered_storage, read_stacked, stacked_rows
 from recexport.decomps.registry import decomposes
@@ -118,7 +118,7 @@ def joined_lookup(
 ) -> Tensor:
     """One gather. The features' tables must share a matrix, and the layout must pass `can_join`."""
     parsed = parse(layout)
-    _, lengths, _, strides, inverse = batch = Bags.checked(ids, lengths, None, strides, inverse)
+    _, lengths, _, strides, inverse = batch = CheckedBags.checked(ids, lengths, None, strides, inverse)
     keys, matrix = [parsed.features[feature].key for feature in features], _matrix_of(storage, parsed, features[0])
     assert matrix is not None
     # Positions count from 1, and 0 stands for no id.

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+import recexport.runtime.loading  # noqa: F401, as it makes programs picklable
 from recexport.capture.distributed.modules import process_group_of
 from recexport.capture.distributed.ranks import on_first_rank
 from recexport.capture.reference.agreement import compare_with_model

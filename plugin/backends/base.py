@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import pkgutil
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -165,3 +166,7 @@ class Executable(abc.ABC):
     def explain(self) -> list[str]:
         """What was fused, what runs where, and why."""
         return []
+
+
+def backend_named(name: str) -> type[Executable]:
+    return pkgutil.resolve_name(BACKENDS[name])

@@ -4,9 +4,8 @@ import dataclasses
 
 import torch
 
-from recexport.backends.base import Executable, Job, Settings
+from recexport.backends.base import Executable, Job, Settings, backend_named
 from recexport.backends.devices import current, devices_of, on_device
-from recexport.backends.registry import backend_named
 from recexport.backends.staged.executable import StagedExecutable
 from recexport.backends.staged.placement import device_for
 from recexport.batch.schema import Schema

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from recexport.batch.jagged import Bags, fields_of, gathered
+from recexport.batch.jagged import INTEGERS, Bags, fields_of, gathered
 from recexport.batch.schema import Port
 from recexport.ops.checks import check_bags, first_true
 from recexport.ops.errors import InputError
@@ -14,8 +14,6 @@ from recexport.ops.segments import ids_per_key, offsets_of, segment_positions
 
 if TYPE_CHECKING:
     from torchrec import JaggedTensor, KeyedJaggedTensor
-
-INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def wrong_type(where: str, expected: str, value: object) -> InputError:

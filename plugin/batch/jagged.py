@@ -14,6 +14,8 @@ from recexport.ops.segments import constant, take
 if TYPE_CHECKING:
     from torchrec import JaggedTensor, KeyedJaggedTensor
 
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)  # what ids and lengths may be
+
 
 class Bags(NamedTuple):
     """A jagged batch. `lengths` is [keys, batch], or flat with `strides`. `inverse` has its rows in key order."""
@@ -25,7 +27,7 @@ class Bags(NamedTuple):
     inverse: Tensor | None = None
 
 
-class Fields(NamedTuple):
+class StoredFields(NamedTuple):
     """A KeyedJaggedTensor's fields, as it stores them."""
 
     keys: list[str]
@@ -37,9 +39,9 @@ class Fields(NamedTuple):
     inverse: tuple[list[str], Tensor] | None  # the inverse indices, after their own keys
 
 
-def fields_of(kjt: "KeyedJaggedTensor") -> Fields:
+def fields_of(kjt: "KeyedJaggedTensor") -> StoredFields:
     strides, inverse = kjt._stride_per_key_per_rank, kjt._inverse_indices
-    return Fields(kjt._keys, kjt._values, kjt._weights, kjt._lengths, kjt._offsets, strides, inverse)
+    return StoredFields(kjt._keys, kjt._values, kjt._weights, kjt._lengths, kjt._offsets, strides, inverse)
 
 
 def lengths_between(offsets: Tensor) -> Tensor:

@@ -26,9 +26,12 @@ def _saved_verdict(path: str) -> Fields:
 
 def _new_verdict(program: Any) -> Fields:
     """The verdict of a plan for the program's graph. The plan is not run."""
-    from recexport.backends.base import Job, Settings  # these import torch, which a native file does without
+    from recexport.backends.base import (  # these import torch, which a native file does without
+        Job,
+        Settings,
+        backend_named,
+    )
     from recexport.backends.devices import CPU, on_device
-    from recexport.backends.registry import backend_named
 
     try:
         job = Job(graph := on_device(program._graph, CPU), program._schema, Settings(), reads_requests=True)

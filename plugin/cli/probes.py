@@ -13,7 +13,7 @@ from importlib import metadata
 from typing import Any, NamedTuple
 
 import recexport
-from recexport.backends.registry import backend_named
+from recexport.backends.base import backend_named
 from recexport.cli.console import describe_error
 from recexport.ops.fbgemm import loading
 from recexport.ops.fbgemm.loading import FBGEMM_FOR_TORCH, installed_release

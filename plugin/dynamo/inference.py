@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from recexport.backends.base import Settings
+from recexport.backends.base import Settings, backend_named
 from recexport.backends.choice import build
-from recexport.backends.registry import backend_named
 from recexport.dynamo.aot import outside_dispatch_modes
 from recexport.dynamo.lifting import Lifted, schema_of
 from recexport.dynamo.weights import WeightTracker

@@ -13,7 +13,6 @@ import torch
 from torch import fx
 from torch.fx.traceback import NodeSource
 
-import recexport
 from recexport import decomps, ops
 from recexport.ir.graph import Graph
 from recexport.ops.errors import ExportError, InputError
@@ -25,7 +24,8 @@ def _folders(*packages: ModuleType) -> tuple[str, ...]:
 
 # Code that Python, torch.fx, sympy and NumPy make. Any other name in brackets is a console's, a notebook's or exec's.
 _GENERATED = ("<frozen ", "<eval_with_key>", "<lambdifygenerated", "<__array_function__")
-_MACHINERY = (*_folders(torch, numpy, sympy, recexport, ops, decomps), contextlib.__file__, *_GENERATED)
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+_MACHINERY = (*_folders(torch, numpy, sympy, ops, decomps), _PACKAGE, contextlib.__file__, *_GENERATED)
 _LIBRARIES = (f"{os.sep}torchrec{os.sep}", f"{os.sep}fbgemm_gpu{os.sep}")
 
 

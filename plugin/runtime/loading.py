@@ -1,7 +1,9 @@
-"""`load`: open a saved program."""
+"""Opening a saved program, and pickling a program as its file."""
 
+import copyreg
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from recexport.backends.base import Settings
 from recexport.files import archive
@@ -31,15 +33,19 @@ def load(path: PathLike, *, verify_tables: bool = True) -> Program | CompiledPro
     return program
 
 
-def to_bytes(program: Runnable) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        program.save(path := Path(folder, "program.pt2"))
-        return path.read_bytes()
-
-
 def from_bytes(content: bytes) -> Program | CompiledProgram:
-    """Load what `to_bytes` gave. Pickles name this function, so it must keep its name and module."""
+    """Load a file's content. Pickles name this function, so it must keep its name and module."""
     with tempfile.NamedTemporaryFile() as file:
         file.write(content)
         file.flush()
         return load(file.name)
+
+
+def _reduce(program: Runnable) -> tuple[Any, ...]:
+    with tempfile.TemporaryDirectory() as folder:
+        program.save(path := Path(folder, "program.pt2"))
+        return from_bytes, (path.read_bytes(),)
+
+
+copyreg.pickle(Program, _reduce)
+copyreg.pickle(CompiledProgram, _reduce)

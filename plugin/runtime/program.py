@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -18,13 +17,11 @@ from recexport.ir.graph import Graph
 from recexport.ir.partition import Run
 from recexport.passes.pipeline import to_portable
 from recexport.runtime.changes import ALSO_STACKED
+from recexport.runtime.compiled import CompiledProgram
 from recexport.runtime.explain import explain
 from recexport.runtime.runnable import Runnable
 from recexport.verification.reference import Reference
 from recexport.verification.selfcheck import Built, SelfCheck
-
-if TYPE_CHECKING:
-    from recexport.runtime.compiled import CompiledProgram
 
 
 class Program(Runnable):
@@ -77,13 +74,11 @@ class Program(Runnable):
         max_batch: int | None = None,
         max_length: int | None = None,
         validate: bool = True,
-    ) -> "CompiledProgram":
+    ) -> CompiledProgram:
         """The tuned path for this machine. `dense` is "auto", "native", "inductor" or "tensorrt".
 
         On a GPU, `validate=False` drops the input checks, and with them the one host sync. A CPU always checks.
         """
-        from recexport.runtime.compiled import CompiledProgram
-
         named = None if device is None else str(torch.device(device))
         settings = Settings(named, dense, precision, max_batch, max_length, self._is_portable, validate)
         graph = self._shared_graph()

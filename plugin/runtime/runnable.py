@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recexport.backends.base import WholeRun
-from recexport.backends.registry import BACKENDS, backend_named
+from recexport.backends.base import WholeRun, backend_named
+from recexport.backends.registry import BACKENDS
 from recexport.batch.cells import as_numpy
 from recexport.batch.columns import ColumnReader
 from recexport.batch.schema import Schema
@@ -64,11 +64,6 @@ class Runnable:
 
     def save(self, path: PathLike) -> None:
         raise NotImplementedError
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from recexport.runtime.loading import from_bytes, to_bytes
-
-        return from_bytes, (to_bytes(self),)
 
     def _input_device(self) -> torch.device | None:
         """Where `predict` must put the inputs, or None if the CPU will do."""

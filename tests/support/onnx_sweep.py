@@ -5,7 +5,7 @@ import onnxruntime
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from recexport.backends.onnx.builder import Builder
+from recexport.backends.onnx.builder import OnnxOps
 from recexport.backends.onnx.save import assembled
 from recexport.backends.onnx.translator import translate
 from recexport.ir.nodes import dtype_of, shape_of
@@ -18,7 +18,7 @@ def session_of(function, tensors):
     module = make_fx(function, tracing_mode="fake", pre_dispatch=True, _allow_non_fake_inputs=True)(*tensors)
     for node in module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
         module.graph.erase_node(node)  # as an export does
-    op = Builder()
+    op = OnnxOps()
     inputs = [op.input(dtype_of(node), shape_of(node)) for node in module.graph.find_nodes(op="placeholder")]
     for given in inputs:
         given.raw.shape = onnx_ir.Shape(given.shape)

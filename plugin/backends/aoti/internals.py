@@ -45,7 +45,7 @@ _compiling = threading.Lock()
 
 
 @dataclass
-class Constant:
+class LibraryConstant:
     """A tensor that a library reads, in the order in which it expects them."""
 
     name: str
@@ -53,9 +53,9 @@ class Constant:
     tensor: Tensor
 
 
-class Library(NamedTuple):
+class CompiledLibrary(NamedTuple):
     files: dict[str, bytes]  # by name
-    constants: list[Constant]  # which the files lack
+    constants: list[LibraryConstant]  # which the files lack
     guards: list[sympy.Basic]  # on the dimensions of the inputs
 
 
@@ -80,14 +80,14 @@ def _save_kernels_unlaunched(wrapper: Any) -> None:
             kernel.save_gpu_kernel(None, kernel.launchers[0])
 
 
-def compile_library(module: fx.GraphModule, inputs: list[Tensor], checks: list[str]) -> Library:
+def compile_library(module: fx.GraphModule, inputs: list[Tensor], checks: list[str]) -> CompiledLibrary:
     """The library that runs `module` on tensors like these fake ones."""
     from torch._inductor import aot_compile, config
     from torch._inductor.codecache import AotCodeCompiler
     from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 
     build = AotCodeCompiler.compile
-    constants: list[Constant] = []
+    constants: list[LibraryConstant] = []
     guards: list[sympy.Basic] = []
     declarations, shims = shims_of(module)
     shapes = [list(map(expression_of, tensor.shape)) for tensor in inputs]
@@ -100,7 +100,7 @@ def compile_library(module: fx.GraphModule, inputs: list[Tensor], checks: list[s
             for field in ("name", "original_fqn", "data_size")
         ]
         constants.extend(
-            Constant(fqn, int(size), graph.constants[name]) for name, fqn, size in zip(*fields, strict=True)
+            LibraryConstant(fqn, int(size), graph.constants[name]) for name, fqn, size in zip(*fields, strict=True)
         )
         guards.extend(on_dimensions(needed_guards(), shapes))
         wrapper = carry_exceptions(edit_wrapper(wrapper, checks + guard_checks(guards)))
@@ -129,4 +129,4 @@ def compile_library(module: fx.GraphModule, inputs: list[Tensor], checks: list[s
         files = [Path(path) for path in paths if isinstance(path, str) and path]
         # torch 2.11 finds the metadata by the name of the source, and needs nothing in it.
         contents = {f.name: b"" if f.suffix == ".cpp" else f.read_bytes() for f in files if f.suffix != ".o"}
-    return Library(contents, constants, guards)
+    return CompiledLibrary(contents, constants, guards)

@@ -13,7 +13,7 @@ from recexport.backends.aoti.executable import AotiExecutable
 from recexport.backends.aoti.toolkit import missing_tools
 from recexport.backends.base import Executable, Job, Settings
 from recexport.backends.devices import on_device, weights_on
-from recexport.backends.verdicts import Check, enforce
+from recexport.backends.verdicts import Expectation, enforce
 from recexport.decomps import decompositions
 from recexport.ir.constants import constants
 from recexport.ir.graph import Graph
@@ -70,16 +70,16 @@ def lowered(graph: Graph, device: torch.device, precision: str = "fp32", with_ke
     return Lowered(graph, descriptors, is_in_place, notes)
 
 
-def assertions_to_flags(graph: Graph, keep: bool) -> list[Check]:
+def assertions_to_flags(graph: Graph, keep: bool) -> list[Expectation]:
     """Make the assertions one more result, with an entry for each of the checks that are returned.
 
     A failed assertion on a GPU ends the process's CUDA context. What follows ours is safe without them.
     """
     assertions, end = list(graph.calls(aten._assert_async.msg)), graph.output
     claims = [operand(each) for each in assertions if keep]
-    checks = [Check(True, argument(each, "assert_msg")) for each in assertions if keep]
+    checks = [Expectation(True, argument(each, "assert_msg")) for each in assertions if keep]
     if [check.otherwise for check in checks] == [BAD_LOOKUP]:  # the host can compare the word, which saves a launch
-        end.args, checks, claims = ((*graph.results, operand(claims[0])),), [Check(0, BAD_LOOKUP)], []
+        end.args, checks, claims = ((*graph.results, operand(claims[0])),), [Expectation(0, BAD_LOOKUP)], []
     if claims:
         truths = (graph.call(end, aten._to_copy.default, claim, dtype=torch.bool) for claim in claims)
         flags = [graph.call(end, aten.reshape.default, truth, [1]) for truth in truths]

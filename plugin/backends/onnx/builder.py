@@ -58,7 +58,7 @@ def _binary(operator: str, reflected: bool = False) -> Callable[["Value", "Value
 class Value:
     """A tensor in the graph. Python's operators add ONNX's, which promote no types: `/` truncates integers."""
 
-    op: "Builder"
+    op: "OnnxOps"
     raw: ir.Value
     dtype: torch.dtype
     known_shape: Shape | None = None  # of what a torch operator takes or returns
@@ -131,7 +131,7 @@ class _Scope:
     checks: dict[str, Value] = field(default_factory=dict)
 
 
-class Builder:
+class OnnxOps:
     """`op.Add(x, 1)` adds a node, or finds an equal one.
 
     A number among the inputs takes the type of the tensors beside it, and a list becomes an int64 vector.

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
-from recexport.backends.onnx.builder import Builder, Size, Value
+from recexport.backends.onnx.builder import OnnxOps, Size, Value
 from recexport.backends.split.indices import indices_of, is_clamped_inside, is_surely_inside
 from recexport.batch.schema import Schema
 from recexport.ir.nodes import argument, dtype_of, is_tensor, operand, parts_of
@@ -29,7 +29,7 @@ _MOVES = {
 }
 
 
-def check_sizes(op: Builder, schema: Schema, inputs: list[Value]) -> None:
+def check_sizes(op: OnnxOps, schema: Schema, inputs: list[Value]) -> None:
     """A runtime checks the sizes that are numbers, and not that those of one name agree."""
     named = {port.name: given for port, given in zip(schema.inputs, inputs, strict=True)}
 
@@ -85,7 +85,7 @@ def _stays_inside(node: fx.Node) -> bool:
     return is_or_was(node, "recexport.") or (bool(inside) and all(inside))
 
 
-def check_range(op: Builder, index: Value, size: Size, *, from_end: bool = False) -> None:
+def check_range(op: OnnxOps, index: Value, size: Size, *, from_end: bool = False) -> None:
     """Check an index of the call that is being translated, since a runtime may read zeros for it, or clamp it.
 
     With `from_end`, a negative index counts from the end. Any other's sign is checked by `unchecked_index`.

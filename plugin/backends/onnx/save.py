@@ -19,7 +19,7 @@ try:
     from onnx_ir.passes import common as passes
     from onnx_ir.tensor_adapters import from_torch_dtype
 
-    from recexport.backends.onnx.builder import Builder
+    from recexport.backends.onnx.builder import OnnxOps
     from recexport.backends.onnx.checks import check_sizes
     from recexport.backends.onnx.files import Weight, without_weights, write_model
     from recexport.backends.onnx.pooling.tables import mark_pooling, pieces_of
@@ -52,7 +52,7 @@ def _without_complex_weights(graph: Graph) -> None:
 
 
 def _built(graph: Graph, schema: Schema) -> ir.Model:
-    op = Builder()
+    op = OnnxOps()
     given = {node: op.input(dtype_of(node), shape_of(node)) for node in graph.inputs}
     check_sizes(op, schema, list(given.values()))
     for node in graph.placeholders:
@@ -64,7 +64,7 @@ def _built(graph: Graph, schema: Schema) -> ir.Model:
     return assembled(op, {SCHEMA_FILE: schema.dumps()})
 
 
-def assembled(op: Builder, metadata: dict[str, str]) -> ir.Model:
+def assembled(op: OnnxOps, metadata: dict[str, str]) -> ir.Model:
     """The finished graph as a model, without unused nodes, and with a name of its own for everything."""
     model = ir.Model(op.graph, ir_version=_IR_VERSION, producer_name="recexport", metadata_props=metadata)
     passes.RemoveUnusedNodesPass()(model)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from recexport.backends.onnx.builder import Builder, Unsupported, Value, number, number_type
+from recexport.backends.onnx.builder import OnnxOps, Unsupported, Value, number, number_type
 from recexport.backends.onnx.checks import unchecked_index
 from recexport.backends.onnx.operators import DECOMPOSITIONS, TRANSLATIONS
 from recexport.internals import expression_of, stock_decomposition, traced_call
@@ -46,7 +46,7 @@ def _like(result: Any, fake: Any) -> Any:
 
 @dataclasses.dataclass
 class _Translator:
-    op: Builder
+    op: OnnxOps
     open_targets: tuple[Target, ...] = ()  # whose decompositions are being translated
 
     def graph(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
@@ -117,6 +117,6 @@ class _Translator:
         return _Translator(self.op, (*self.open_targets, target)).graph(module, [found[source] for source in sources])
 
 
-def translate(op: Builder, module: fx.GraphModule, inputs: Sequence[Value]) -> list[Value]:
+def translate(op: OnnxOps, module: fx.GraphModule, inputs: Sequence[Value]) -> list[Value]:
     """Add the nodes that compute `module`'s results."""
     return list(_Translator(op).graph(module, inputs))

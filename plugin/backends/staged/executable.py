@@ -10,9 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from recexport.backends.base import Executable, Job, Stage, refuse_int8
+from recexport.backends.base import Executable, Job, Stage, backend_named, refuse_int8
 from recexport.backends.devices import CPU, aligned, current, running_on, weights_on
-from recexport.backends.registry import backend_named
 from recexport.backends.split.cut import Cut
 from recexport.backends.staged.placement import place
 from recexport.backends.staged.streams import Streams

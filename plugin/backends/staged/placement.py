@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from recexport.backends.base import Settings
+from recexport.backends.base import Settings, backend_named
 from recexport.backends.devices import CPU, devices_of
-from recexport.backends.registry import backend_named
 from recexport.ir.graph import Graph
 from recexport.ops.errors import ExportError
 

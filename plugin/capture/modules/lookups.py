@@ -10,8 +10,7 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 import recexport.ops.lookup
 import recexport.ops.vbe  # noqa: F401
-from recexport.batch.conform import INTEGERS
-from recexport.batch.jagged import Bags, bags_of
+from recexport.batch.jagged import INTEGERS, Bags, bags_of
 from recexport.capture.modules.containers import lengths_by_key, select_keys, split_ids
 from recexport.capture.modules.expanded import compact, index_by_sample
 from recexport.capture.tracing.substitution import expands_sequences, skips_bad_ids, static

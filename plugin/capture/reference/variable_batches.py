@@ -20,8 +20,7 @@ from torchrec.modules.mc_embedding_modules import (
     ManagedCollisionEmbeddingCollection,
 )
 
-from recexport.batch.conform import INTEGERS
-from recexport.batch.jagged import Bags, bags_of, keyed
+from recexport.batch.jagged import INTEGERS, Bags, bags_of, keyed
 from recexport.batch.schema import Port
 from recexport.batch.tree import Leaf, describe, rebuild
 from recexport.batch.vbe import expand_vbe

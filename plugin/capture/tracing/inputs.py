@@ -6,8 +6,7 @@ import json
 import torch
 from torchrec import KeyedJaggedTensor
 
-from recexport.batch.conform import INTEGERS
-from recexport.batch.jagged import Bags, bags_of, fields_of
+from recexport.batch.jagged import INTEGERS, Bags, bags_of, fields_of
 from recexport.capture.tracing.substitution import static, stock
 from recexport.ops.errors import InputError
 

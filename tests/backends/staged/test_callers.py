@@ -8,19 +8,19 @@ import pytest
 import torch
 
 from recexport.backends.staged.streams import Streams
-from recexport.backends.verdicts import Check, enforce, read_together
+from recexport.backends.verdicts import Expectation, enforce, read_together
 
 
 def test_the_checks_of_all_stages_are_read_once_after_the_last(monkeypatch):
     events, tolist = [], torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: events.append("wait") or tolist(tensor))
     with pytest.raises(RuntimeError, match="third"), read_together():
-        enforce(torch.zeros(1, dtype=torch.int32), [Check(0, "first")])
-        enforce(torch.tensor([True, False]), [Check(True, "second"), Check(True, "third")])
+        enforce(torch.zeros(1, dtype=torch.int32), [Expectation(0, "first")])
+        enforce(torch.tensor([True, False]), [Expectation(True, "second"), Expectation(True, "third")])
         events.append("last stage")
     assert events == ["last stage", "wait"]
     with pytest.raises(RuntimeError, match="at once"):
-        enforce(torch.ones(1), [Check(0, "at once")])
+        enforce(torch.ones(1), [Expectation(0, "at once")])
 
 
 class Stream:

@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 import torch
 
-from recexport.backends.onnx.builder import Builder, Number, Operand, Value, widened
+from recexport.backends.onnx.builder import Number, OnnxOps, Operand, Value, widened
 from recexport.backends.onnx.operators.registry import translates
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 
-def promoted(op: Builder, *operands: Operand, dtype: torch.dtype | None = None) -> list[Value]:
+def promoted(op: OnnxOps, *operands: Operand, dtype: torch.dtype | None = None) -> list[Value]:
     """The operands in the result's type, widened. As in torch, a number is not first rounded to a narrow float."""
     dtype = dtype or op.dtype
     direct = widened(dtype) if dtype.is_floating_point else dtype
@@ -38,44 +38,44 @@ def scaled(x: Value, factor: Operand) -> Value:
 
 
 @translates(aten.add, prims.add)
-def add(op: Builder, x: Operand, y: Operand, alpha: Operand = 1) -> Value:
+def add(op: OnnxOps, x: Operand, y: Operand, alpha: Operand = 1) -> Value:
     x, y = promoted(op, x, y)
     return x + scaled(y, alpha)
 
 
 @translates(aten.sub, prims.sub)
-def sub(op: Builder, x: Operand, y: Operand, alpha: Operand = 1) -> Value:
+def sub(op: OnnxOps, x: Operand, y: Operand, alpha: Operand = 1) -> Value:
     x, y = promoted(op, x, y)
     return x - scaled(y, alpha)
 
 
 @translates(aten.rsub)
-def _rsub(op: Builder, x: Operand, y: Operand, alpha: Operand = 1) -> Value:
+def _rsub(op: OnnxOps, x: Operand, y: Operand, alpha: Operand = 1) -> Value:
     return sub(op, y, x, alpha)
 
 
 @translates(aten.mul, prims.mul)
-def mul(op: Builder, x: Operand, y: Operand) -> Value:
+def mul(op: OnnxOps, x: Operand, y: Operand) -> Value:
     if op.dtype == torch.bool:
         return op.tensor(x, torch.bool) & op.tensor(y, torch.bool)
     return op.Mul(*promoted(op, x, y))
 
 
-def _truncated(op: Builder, x: Value) -> Value:
+def _truncated(op: OnnxOps, x: Value) -> Value:
     return op.Sign(x) * op.Floor(op.Abs(x))
 
 
-def _fmod(op: Builder, x: Value, y: Value) -> Value:
+def _fmod(op: OnnxOps, x: Value, y: Value) -> Value:
     # With fmod=1, ONNX Runtime may take integers through doubles.
     return op.Mod(x, y, fmod=1) if x.dtype.is_floating_point else x - x / y * y
 
 
-def _has_other_sign(op: Builder, rest: Value, divisor: Value) -> Value:
+def _has_other_sign(op: OnnxOps, rest: Value, divisor: Value) -> Value:
     return rest * op.Sign(divisor) < 0
 
 
 @translates(aten.div, aten.true_divide, prims.div)
-def div(op: Builder, x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Value:
+def div(op: OnnxOps, x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Value:
     x, y = promoted(op, x, y)
     quotient = x / y
     if rounding_mode != "floor":
@@ -91,17 +91,17 @@ def div(op: Builder, x: Operand, y: Operand, *, rounding_mode: str | None = None
 
 
 @translates(aten.floor_divide)
-def floor_divide(op: Builder, x: Operand, y: Operand) -> Value:
+def floor_divide(op: OnnxOps, x: Operand, y: Operand) -> Value:
     return div(op, x, y, rounding_mode="floor")
 
 
 @translates(aten.fmod, prims.fmod)
-def _(op: Builder, x: Operand, y: Operand) -> Value:
+def _(op: OnnxOps, x: Operand, y: Operand) -> Value:
     return _fmod(op, *(op.tensor(each, op.dtype).wide() for each in (x, y)))
 
 
 @translates(aten.remainder, prims.remainder)
-def remainder(op: Builder, x: Operand, y: Operand) -> Value:
+def remainder(op: OnnxOps, x: Operand, y: Operand) -> Value:
     x, y = (op.tensor(each, op.dtype).wide() for each in (x, y))
     if not x.dtype.is_floating_point:
         return op.Mod(x, y)
@@ -117,7 +117,7 @@ def _whole_power(x: Value, exponent: int) -> Value:
 
 
 @translates(aten.pow, prims.pow)
-def power(op: Builder, base: Operand, exponent: Operand) -> Value:
+def power(op: OnnxOps, base: Operand, exponent: Operand) -> Value:
     x, y = promoted(op, base, exponent)
     real = x.dtype.is_floating_point
     if isinstance(exponent, int | float):
@@ -140,7 +140,7 @@ def in_result_type(name: str) -> Callable[..., Value]:
     return lambda op, *operands: op.call(name, *promoted(op, *operands))
 
 
-def _rounding(rounded: Callable[[Builder, Value], Value]) -> Callable[[Builder, Value], Value]:
+def _rounding(rounded: Callable[[OnnxOps, Value], Value]) -> Callable[[OnnxOps, Value], Value]:
     return lambda op, x: rounded(op, x.wide()) if x.dtype.is_floating_point else x
 
 
@@ -155,26 +155,26 @@ translates(aten.trunc, prims.trunc)(_rounding(_truncated))
 
 
 @translates(aten.round.decimals)
-def _(op: Builder, x: Value, *, decimals: int) -> Value:
+def _(op: OnnxOps, x: Value, *, decimals: int) -> Value:
     x, ten = x.wide(), 10.0 ** abs(decimals)
     return op.Round(x * ten) / ten if decimals >= 0 else op.Round(x / ten) * ten
 
 
 @translates(aten.sign, aten.sgn, prims.sign)
-def _(op: Builder, x: Value) -> Value:
+def _(op: OnnxOps, x: Value) -> Value:
     """The sign of NaN is 0."""
     x = x.wide()
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
 @translates(aten.signbit, prims.signbit)
-def _(op: Builder, x: Value) -> Value:
+def _(op: OnnxOps, x: Value) -> Value:
     x = x.wide()
     return (x < 0) | (op.Reciprocal(x) < 0) if x.dtype.is_floating_point else x < 0
 
 
 @translates(aten.clamp, aten.clip, aten.hardtanh)
-def _(op: Builder, x: Value, low: Operand | None, high: Operand | None) -> Value:
+def _(op: OnnxOps, x: Value, low: Operand | None, high: Operand | None) -> Value:
     # Clip ignores a bound of NaN, and takes the largest finite number for a missing one.
     if all(isinstance(bound, int | float) and math.isfinite(bound) for bound in (low, high)):
         return op.Clip(*promoted(op, x, low, high))  # type: ignore[arg-type]
@@ -183,7 +183,7 @@ def _(op: Builder, x: Value, low: Operand | None, high: Operand | None) -> Value
     return x if high is None else op.Min(x, *promoted(op, high))
 
 
-def compare(name: str, op: Builder, x: Operand, y: Operand) -> Value:
+def compare(name: str, op: OnnxOps, x: Operand, y: Operand) -> Value:
     dtype = common_type(x, y)
     x, y = op.tensor(x, dtype).wide(), op.tensor(y, dtype).wide()
     return ~op.Equal(x, y) if name == "Unequal" else op.call(name, x, y)
@@ -195,31 +195,31 @@ for _ours, _theirs in COMPARISONS.items():
 
 
 @translates(aten.isnan)
-def _(op: Builder, x: Value) -> Value:
+def _(op: OnnxOps, x: Value) -> Value:
     return op.IsNaN(x.wide() if x.dtype.is_floating_point else x.to(torch.float32))
 
 
 @translates(aten.isinf)
-def _(op: Builder, x: Value) -> Value:
+def _(op: OnnxOps, x: Value) -> Value:
     return op.IsInf(x.wide() if x.dtype.is_floating_point else x.to(torch.float32))
 
 
 @translates(aten.isfinite, prims.isfinite)
-def _(op: Builder, x: Value) -> Value:
+def _(op: OnnxOps, x: Value) -> Value:
     return op.Abs(x.wide() if x.dtype.is_floating_point else x.to(torch.float32)) < math.inf
 
 
 @translates(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar, prims.where)
-def where(op: Builder, condition: Value, then: Operand, otherwise: Operand) -> Value:
+def where(op: OnnxOps, condition: Value, then: Operand, otherwise: Operand) -> Value:
     return op.Where(condition.to(torch.bool), *promoted(op, then, otherwise))
 
 
 @translates(aten.masked_fill)
-def _(op: Builder, x: Value, mask: Value, filling: Operand) -> Value:
+def _(op: OnnxOps, x: Value, mask: Value, filling: Operand) -> Value:
     return where(op, mask, filling, x)
 
 
-def bitwise(name: str, op: Builder, *operands: Operand) -> Value:
+def bitwise(name: str, op: OnnxOps, *operands: Operand) -> Value:
     return op.call(name if op.dtype == torch.bool else f"Bitwise{name}", *(op.tensor(x, op.dtype) for x in operands))
 
 
@@ -233,18 +233,18 @@ for _name in ("and", "or", "xor", "not"):
     translates(*_packets)(functools.partial(bitwise, _name.title()))
 
 
-def _shift(op: Builder, bits: Value, by: Value, direction: str) -> Value:
+def _shift(op: OnnxOps, bits: Value, by: Value, direction: str) -> Value:
     return op.BitShift(bits.to(torch.uint64), by.to(torch.uint64), direction=direction).to(torch.int64)
 
 
 @translates(aten.bitwise_left_shift, aten.__lshift__, prims.shift_left)
-def left_shift(op: Builder, bits: Operand, by: Operand) -> Value:
+def left_shift(op: OnnxOps, bits: Operand, by: Operand) -> Value:
     x, count = (op.tensor(each, op.dtype).to(torch.int64) for each in (bits, by))
     return _shift(op, x, op.Clip(count, 0, 63), "LEFT") * ((count >= 0) & (count < 64)).to(torch.int64)
 
 
 @translates(aten.bitwise_right_shift, aten.__rshift__, prims.shift_right_arithmetic)
-def right_shift(op: Builder, bits: Operand, by: Operand) -> Value:
+def right_shift(op: OnnxOps, bits: Operand, by: Operand) -> Value:
     """ONNX shifts only unsigned integers, so a negative one is inverted before and after."""
     x, count = (op.tensor(each, op.dtype).to(torch.int64) for each in (bits, by))
     count = op.Where((count >= 0) & (count < 64), count, 63)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from recexport.backends.onnx.builder import Builder, Operand, Size, Unsupported, Value, number, widened
+from recexport.backends.onnx.builder import OnnxOps, Operand, Size, Unsupported, Value, number, widened
 from recexport.backends.onnx.operators.registry import translates
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -25,49 +25,49 @@ aten, prims = torch.ops.aten, torch.ops.prims
     aten.alias_copy, aten.detach_copy, aten.resolve_conj, aten.resolve_neg, aten._to_copy, aten.to, aten.type_as
 )
 @translates(prims.clone, prims.view_of, prims.convert_element_type, prims.device_put)
-def _(op: Builder, x: Value, *how: object) -> Value:
+def _(op: OnnxOps, x: Value, *how: object) -> Value:
     return x
 
 
 @translates(aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
-def _(op: Builder, x: Value, probability: float, train: bool) -> Value:
+def _(op: OnnxOps, x: Value, probability: float, train: bool) -> Value:
     return NotImplemented if train and probability else x
 
 
 @translates(aten.copy)
-def _(op: Builder, x: Value, source: Operand) -> Value:
+def _(op: OnnxOps, x: Value, source: Operand) -> Value:
     source = op.tensor(source, op.dtype)
     return source if source.shape == x.shape else op.reshape(op.expand(source, op.sizes(x)), op.sizes(x))
 
 
 @translates(aten.full, prims.full)
-def _(op: Builder, sizes: Sequence[Size], filling: Operand, *, requires_grad: bool = False) -> Value:
+def _(op: OnnxOps, sizes: Sequence[Size], filling: Operand, *, requires_grad: bool = False) -> Value:
     return op.full(sizes, filling, op.dtype)
 
 
 @translates(aten.new_full)
-def _(op: Builder, x: Value, sizes: Sequence[Size], filling: Operand) -> Value:
+def _(op: OnnxOps, x: Value, sizes: Sequence[Size], filling: Operand) -> Value:
     return op.full(sizes, filling, op.dtype)
 
 
 @translates(aten.full_like, aten.fill, prims.fill)
-def _(op: Builder, x: Value, filling: Operand) -> Value:
+def _(op: OnnxOps, x: Value, filling: Operand) -> Value:
     return op.full(op.sizes(x), filling, op.dtype)
 
 
 @translates(aten.scalar_tensor)
-def _(op: Builder, filling: Operand) -> Value:
+def _(op: OnnxOps, filling: Operand) -> Value:
     return op.tensor(filling, op.dtype)
 
 
-def _factories(name: str, make: Callable[[Builder, Sequence[Size]], Value]) -> None:
+def _factories(name: str, make: Callable[[OnnxOps, Sequence[Size]], Value]) -> None:
     translates(getattr(aten, name))(make)
     translates(getattr(aten, f"{name}_like"))(lambda op, x: make(op, op.sizes(x)))
     if hasattr(aten, f"new_{name}"):
         translates(getattr(aten, f"new_{name}"))(lambda op, x, sizes: make(op, sizes))
 
 
-def _random(name: str) -> Callable[[Builder, Sequence[Size]], Value]:
+def _random(name: str) -> Callable[[OnnxOps, Sequence[Size]], Value]:
     return lambda op, sizes: op.call(name, op.full(sizes, 0, widened(op.dtype)))
 
 
@@ -81,7 +81,7 @@ translates(aten.new_empty_strided)(lambda op, x, sizes, strides: op.full(sizes, 
 
 
 @translates(aten.arange.start, aten.arange.start_step)
-def _arange(op: Builder, start: Operand, end: Operand, step: Operand = 1) -> Value:
+def _arange(op: OnnxOps, start: Operand, end: Operand, step: Operand = 1) -> Value:
     """Each element is computed by itself: Range adds up its steps, and their errors."""
     bounds = (start, end, step)
     if not any(x.dtype.is_floating_point if isinstance(x, Value) else isinstance(x, float) for x in bounds):
@@ -103,17 +103,17 @@ def _arange(op: Builder, start: Operand, end: Operand, step: Operand = 1) -> Val
 
 
 @translates(aten.arange.default)
-def _(op: Builder, end: Operand) -> Value:
+def _(op: OnnxOps, end: Operand) -> Value:
     return _arange(op, 0, end)
 
 
 @translates(prims.iota)
-def _(op: Builder, count: Size, *, start: Operand, step: Operand, requires_grad: bool) -> Value:
+def _(op: OnnxOps, count: Size, *, start: Operand, step: Operand, requires_grad: bool) -> Value:
     return op.arange(count) * op.tensor(step, torch.int64) + op.tensor(start, torch.int64)
 
 
 def _computed_now(function: Callable[..., torch.Tensor]) -> Callable[..., Value]:
-    def constant(op: Builder, *args: object) -> Value:
+    def constant(op: OnnxOps, *args: object) -> Value:
         if any(isinstance(x, Value) for x in args):
             return NotImplemented
         return op.weight([function(*args, dtype=op.dtype)])
@@ -125,7 +125,7 @@ for _name in ("tril_indices", "triu_indices", "eye", "linspace", "logspace"):
     translates(getattr(aten, _name))(_computed_now(getattr(torch, _name)))
 
 
-def _float_of_bits(op: Builder, bits: Value, dtype: torch.dtype) -> Value:
+def _float_of_bits(op: OnnxOps, bits: Value, dtype: torch.dtype) -> Value:
     """`bits` is int64."""
     info = torch.finfo(dtype)
     fraction_bits, bias = round(-math.log2(info.eps)), 1 - round(math.log2(info.smallest_normal))
@@ -139,7 +139,7 @@ def _float_of_bits(op: Builder, bits: Value, dtype: torch.dtype) -> Value:
 
 
 @translates(aten.view.dtype, aten.view_copy.dtype)
-def _(op: Builder, x: Value) -> Value:
+def _(op: OnnxOps, x: Value) -> Value:
     """ONNX cannot reinterpret bytes, so this computes what they mean."""
     if x.dtype == op.dtype:
         return x

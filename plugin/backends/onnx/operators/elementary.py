@@ -5,44 +5,44 @@ from collections.abc import Callable
 
 import torch
 
-from recexport.backends.onnx.builder import Builder, Operand, Value
+from recexport.backends.onnx.builder import OnnxOps, Operand, Value
 from recexport.backends.onnx.operators.arithmetic import promoted, scaled
 from recexport.backends.onnx.operators.registry import translates
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 
-def _log1p(op: Builder, x: Value) -> Value:
+def _log1p(op: OnnxOps, x: Value) -> Value:
     """Adds back what rounding 1 + x lost, which matters only near 0."""
     small = op.Clip(x, -0.5, 1.0)
     return op.Log(x + 1) + (small - ((small + 1) - 1))
 
 
-def _expm1(op: Builder, x: Value) -> Value:
+def _expm1(op: OnnxOps, x: Value) -> Value:
     return op.Tanh(x * 0.5) * (op.Exp(x) + 1)
 
 
-def _sigmoid(op: Builder, x: Value) -> Value:
+def _sigmoid(op: OnnxOps, x: Value) -> Value:
     """ONNX Runtime's Sigmoid is off by up to 1e-7, which is all of a small probability."""
     return op.Reciprocal(op.Exp(-x) + 1)
 
 
-def _cosh(op: Builder, x: Value) -> Value:
+def _cosh(op: OnnxOps, x: Value) -> Value:
     root = op.Exp(op.Abs(x) * 0.5)  # so as not to overflow before the result does
     return root * 0.5 * root + 0.5 / root / root
 
 
-def _asinh(op: Builder, x: Value) -> Value:
+def _asinh(op: OnnxOps, x: Value) -> Value:
     size = op.Abs(x)
     near = _log1p(op, size + size * size / (op.Sqrt(size * size + 1) + 1))
     return op.Sign(x) * op.Where(size > 1e9, op.Log(size) + math.log(2), near)
 
 
-def _acosh(op: Builder, x: Value) -> Value:
+def _acosh(op: OnnxOps, x: Value) -> Value:
     return op.Where(x > 1e9, op.Log(x) + math.log(2), _log1p(op, (x - 1) + op.Sqrt(x - 1) * op.Sqrt(x + 1)))
 
 
-def _erfc(op: Builder, x: Value) -> Value:
+def _erfc(op: OnnxOps, x: Value) -> Value:
     """In the tail, where 1 - erf(x) cancels, by Laplace's continued fraction."""
     fraction = x
     for depth in range(20, 0, -1):
@@ -50,11 +50,11 @@ def _erfc(op: Builder, x: Value) -> Value:
     return op.Where(x > 1.5, op.Exp(-(x * x)) / (fraction * math.sqrt(math.pi)), 1 - op.Erf(x))
 
 
-def _log_sigmoid(op: Builder, x: Value) -> Value:
+def _log_sigmoid(op: OnnxOps, x: Value) -> Value:
     return op.Min(x, 0) - _log1p(op, op.Exp(-op.Abs(x)))
 
 
-FUNCTIONS: dict[str, Callable[[Builder, Value], Value]] = {
+FUNCTIONS: dict[str, Callable[[OnnxOps, Value], Value]] = {
     "exp": lambda op, x: op.Exp(x),
     "exp2": lambda op, x: op.Pow(2, x),
     "expm1": _expm1,
@@ -86,8 +86,8 @@ FUNCTIONS: dict[str, Callable[[Builder, Value], Value]] = {
 }
 
 
-def _exact_at_powers(base: int, logarithm: Callable[[Builder, Value], Value]) -> Callable[[Builder, Value], Value]:
-    def exact(op: Builder, x: Value) -> Value:
+def _exact_at_powers(base: int, logarithm: Callable[[OnnxOps, Value], Value]) -> Callable[[OnnxOps, Value], Value]:
+    def exact(op: OnnxOps, x: Value) -> Value:
         near = logarithm(op, x)
         if x.dtype != torch.float64:
             return near
@@ -106,26 +106,26 @@ for _name, _function in FUNCTIONS.items():
 
 
 @translates(aten.log_sigmoid_forward)
-def _(op: Builder, x: Value) -> list[Value]:
+def _(op: OnnxOps, x: Value) -> list[Value]:
     return [_log_sigmoid(op, x.wide())]
 
 
 @translates(aten.softplus)
-def _(op: Builder, x: Value, beta: float, threshold: float) -> Value:
+def _(op: OnnxOps, x: Value, beta: float, threshold: float) -> Value:
     x = x.wide()
     steep = scaled(x, beta)
     return op.Where(steep > threshold, x, scaled(_log1p(op, op.Exp(steep)), 1 / beta))
 
 
 @translates(aten.elu)
-def _(op: Builder, x: Value, alpha: float, scale: float, input_scale: float) -> Value:
+def _(op: OnnxOps, x: Value, alpha: float, scale: float, input_scale: float) -> Value:
     x = x.wide()
     below = scaled(_expm1(op, scaled(op.Min(x, 0), input_scale)), alpha)
     return scaled(op.Relu(x) + below, scale)
 
 
 @translates(aten.leaky_relu)
-def _(op: Builder, x: Value, slope: Operand) -> Value:
+def _(op: OnnxOps, x: Value, slope: Operand) -> Value:
     x = x.wide()
     if x.dtype == torch.float32 and not isinstance(slope, Value):
         return op.LeakyRelu(x, alpha=float(slope))
@@ -133,13 +133,13 @@ def _(op: Builder, x: Value, slope: Operand) -> Value:
 
 
 @translates(aten.prelu)
-def _(op: Builder, x: Value, slopes: Value) -> Value:
+def _(op: OnnxOps, x: Value, slopes: Value) -> Value:
     slopes, wide = op.reshape(slopes.wide(), [-1, *[1] * (x.rank - 2)] if x.rank else []), x.wide()
     return op.PRelu(wide, slopes) if wide.dtype == torch.float32 else op.Where(wide > 0, wide, wide * slopes)
 
 
 @translates(aten.gelu)
-def _(op: Builder, x: Value, *, approximate: str) -> Value:
+def _(op: OnnxOps, x: Value, *, approximate: str) -> Value:
     """In the form that ONNX Runtime fuses."""
     x = x.wide()
     if approximate == "tanh":
@@ -148,7 +148,7 @@ def _(op: Builder, x: Value, *, approximate: str) -> Value:
 
 
 @translates(aten.atan2, prims.atan2)
-def _(op: Builder, y: Value, x: Value) -> Value:
+def _(op: OnnxOps, y: Value, x: Value) -> Value:
     y, x = promoted(op, y, x)
     height, width = op.Abs(y), op.Abs(x)
     slope = op.Where(op.Equal(height, width), op.Sign(height), height / width)  # also for two zeros or infinities
@@ -157,7 +157,7 @@ def _(op: Builder, y: Value, x: Value) -> Value:
 
 
 @translates(aten.hypot, prims.hypot)
-def _(op: Builder, x: Value, y: Value) -> Value:
+def _(op: OnnxOps, x: Value, y: Value) -> Value:
     x, y = (op.Abs(each) for each in promoted(op, x, y))
     large = op.Max(x, y)
     ratio = op.Where(large > 0, op.Min(x, y) / large, 0)
@@ -165,12 +165,12 @@ def _(op: Builder, x: Value, y: Value) -> Value:
 
 
 @translates(aten.fmax, prims.fmax)
-def _(op: Builder, x: Value, y: Value) -> Value:
+def _(op: OnnxOps, x: Value, y: Value) -> Value:
     x, y = promoted(op, x, y)
     return op.Where((x >= y) | ~op.Equal(y, y), x, y)
 
 
 @translates(aten.fmin, prims.fmin)
-def _(op: Builder, x: Value, y: Value) -> Value:
+def _(op: OnnxOps, x: Value, y: Value) -> Value:
     x, y = promoted(op, x, y)
     return op.Where((x <= y) | ~op.Equal(y, y), x, y)

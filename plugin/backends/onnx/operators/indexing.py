@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from recexport.backends.onnx.builder import END, Builder, Operand, Scalar, Size, Value
+from recexport.backends.onnx.builder import END, OnnxOps, Operand, Scalar, Size, Value
 from recexport.backends.onnx.checks import check_range
 from recexport.backends.onnx.operators.arithmetic import scaled, where
 from recexport.backends.onnx.operators.registry import translates
@@ -28,7 +28,7 @@ def at_least_1d(x: Value) -> Value:
     return x if x.rank else x.op.Unsqueeze(x, [0]).shaped([1])
 
 
-def like_result(op: Builder, x: Value, result: torch.Tensor | None = None) -> Value:
+def like_result(op: OnnxOps, x: Value, result: torch.Tensor | None = None) -> Value:
     """Undoes `at_least_1d`."""
     return x if (op.result if result is None else result).dim() else op.reshape(x, [])
 
@@ -42,7 +42,7 @@ def identity(reduction: str, dtype: torch.dtype) -> Scalar:
     return torch.iinfo(dtype).min if reduction == "max" else torch.iinfo(dtype).max
 
 
-def _take(op: Builder, x: Value, dim: int, index: Value) -> Value:
+def _take(op: OnnxOps, x: Value, dim: int, index: Value) -> Value:
     # Gather makes a call for each element.
     if x.rank == 2 and index.rank == 1 and x.axis(dim) == 1:
         return op.GatherElements(x, op.expand(index, [op.size(x, 0), op.Shape(index)]), axis=1)
@@ -50,20 +50,20 @@ def _take(op: Builder, x: Value, dim: int, index: Value) -> Value:
 
 
 @translates(aten.index_select.default)
-def _(op: Builder, x: Value, dim: int, index: Value) -> Value:
+def _(op: OnnxOps, x: Value, dim: int, index: Value) -> Value:
     x, index = at_least_1d(x), at_least_1d(index)
     check_range(op, index, op.size(x, dim))
     return like_result(op, _take(op, x, dim, index))
 
 
 @translates(aten.embedding)
-def _(op: Builder, table: Value, ids: Value, *for_gradients: object) -> Value:
+def _(op: OnnxOps, table: Value, ids: Value, *for_gradients: object) -> Value:
     check_range(op, ids, op.size(table, 0))
     return op.Gather(table, ids)
 
 
 @translates(aten.gather.default)
-def _(op: Builder, x: Value, dim: int, index: Value) -> Value:
+def _(op: OnnxOps, x: Value, dim: int, index: Value) -> Value:
     if 0 in index.shape:
         return op.full(op.sizes(index), 0, op.dtype)
     x, index = at_least_1d(x), at_least_1d(index)
@@ -71,19 +71,19 @@ def _(op: Builder, x: Value, dim: int, index: Value) -> Value:
     return like_result(op, op.GatherElements(x, index, axis=x.axis(dim)))
 
 
-def _nonzero(op: Builder, x: Value) -> Value:
+def _nonzero(op: OnnxOps, x: Value) -> Value:
     """[rank, count]"""
     return op.NonZero(at_least_1d(x).to(torch.bool))
 
 
 @translates(aten.nonzero)
-def _(op: Builder, x: Value) -> Value:
+def _(op: OnnxOps, x: Value) -> Value:
     found = _nonzero(op, x)
     return op.Transpose(found if x.rank else op.Slice(found, [0], [0]))
 
 
 @translates(aten.nonzero_static.default)
-def _(op: Builder, x: Value, *, size: Size, fill_value: int) -> Value:
+def _(op: OnnxOps, x: Value, *, size: Size, fill_value: int) -> Value:
     found = op.Slice(_nonzero(op, x), [0, 0], [x.rank, size])
     return op.Transpose(
         op.Concat(found, op.full([x.rank, size - op.Shape(found, start=1)], fill_value, torch.int64), axis=1)
@@ -91,20 +91,20 @@ def _(op: Builder, x: Value, *, size: Size, fill_value: int) -> Value:
 
 
 @translates(aten.masked_select)
-def _(op: Builder, x: Value, mask: Value) -> Value:
+def _(op: OnnxOps, x: Value, mask: Value) -> Value:
     x, mask = op.expand(x, op.Shape(mask)), op.expand(mask, op.Shape(x))
     return op.Compress(op.reshape(x, [-1]), op.reshape(mask, [-1]), axis=0)
 
 
 @translates(aten.masked_scatter)
-def _(op: Builder, x: Value, mask: Value, source: Value) -> Value:
+def _(op: OnnxOps, x: Value, mask: Value, source: Value) -> Value:
     x = op.expand(x, op.Shape(mask))
     at = op.Squeeze(op.NonZero(op.reshape(op.expand(mask, op.Shape(x)), [-1])), [0])
     values = op.Slice(op.reshape(source, [-1]), [0], op.Shape(at))
     return op.reshape(op.ScatterElements(op.reshape(x, [-1]), at, values), op.Shape(x))
 
 
-def _wrapped(op: Builder, index: Value, size: Size) -> Value:
+def _wrapped(op: OnnxOps, index: Value, size: Size) -> Value:
     """`index` counted from the start. It is checked, since one that is out of range would reach into the next row."""
     index, limit = index.to(torch.int64), op.tensor(size, torch.int64)
     op.check((index >= -limit) & (index < limit), "an index is out of range")
@@ -130,7 +130,7 @@ class _Flattened:
         return op.reshape(self.x, [*sizes[: self.first], product(sizes[self.first : end]), *sizes[end:]]).shaped(shape)
 
 
-def _flattened(op: Builder, x: Value, indices: Sequence[Value | None]) -> _Flattened:
+def _flattened(op: OnnxOps, x: Value, indices: Sequence[Value | None]) -> _Flattened:
     dims: list[int] = []
     parts: list[tuple[Value, Size, bool]] = []  # an index, the size that it indexes, and whether it is in range
     dim = 0
@@ -159,12 +159,12 @@ def _flattened(op: Builder, x: Value, indices: Sequence[Value | None]) -> _Flatt
 
 
 @translates(aten.index.Tensor, aten._unsafe_index.Tensor)
-def _(op: Builder, x: Value, indices: Sequence[Value | None]) -> Value:
+def _(op: OnnxOps, x: Value, indices: Sequence[Value | None]) -> Value:
     flat = _flattened(op, x, indices)
     return _take(op, flat.merged(), flat.first, flat.index)
 
 
-def _scatter(op: Builder, x: Value, dim: int, index: Value, source: Value, reduce: str | None, keep: bool) -> Value:
+def _scatter(op: OnnxOps, x: Value, dim: int, index: Value, source: Value, reduce: str | None, keep: bool) -> Value:
     """`index` and `source` have one shape. Unless told to `keep` them, the elements of `x` there take no part."""
     if reduce is None:
         return op.ScatterElements(x, index, source.to(x.dtype), axis=dim)
@@ -189,7 +189,7 @@ def _scatter(op: Builder, x: Value, dim: int, index: Value, source: Value, reduc
 
 @translates(aten.scatter, aten.scatter_reduce.two)
 def scatter(
-    op: Builder,
+    op: OnnxOps,
     x: Value,
     dim: int,
     index: Value,
@@ -210,12 +210,12 @@ def scatter(
 
 
 @translates(aten.scatter_add.default)
-def _(op: Builder, x: Value, dim: int, index: Value, source: Value) -> Value:
+def _(op: OnnxOps, x: Value, dim: int, index: Value, source: Value) -> Value:
     return scatter(op, x, dim, index, source, "sum")
 
 
 def _scatter_slices(
-    op: Builder, x: Value, dim: int, index: Value, source: Value, reduce: str | None, keep: bool = True
+    op: OnnxOps, x: Value, dim: int, index: Value, source: Value, reduce: str | None, keep: bool = True
 ) -> Value:
     """`index` is a vector: where along `dim` each of `source`'s slices goes."""
     if x.rank > 1:
@@ -225,7 +225,7 @@ def _scatter_slices(
 
 @translates(aten.index_reduce, aten.index_copy.default)
 def _index_reduce(
-    op: Builder,
+    op: OnnxOps,
     x: Value,
     dim: int,
     index: Value,
@@ -240,12 +240,12 @@ def _index_reduce(
 
 
 @translates(aten.index_add.default)
-def _(op: Builder, x: Value, dim: int, index: Value, source: Value, *, alpha: Operand) -> Value:
+def _(op: OnnxOps, x: Value, dim: int, index: Value, source: Value, *, alpha: Operand) -> Value:
     return _index_reduce(op, x, dim, index, scaled(source.wide(), alpha).shaped(source.shape), "sum")
 
 
 @translates(aten.index_put, aten._unsafe_index_put)
-def _(op: Builder, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool) -> Value:
+def _(op: OnnxOps, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool) -> Value:
     mask = indices[0]
     if len(indices) == 1 and mask and mask.dtype == torch.bool and not values.rank and not accumulate:
         return where(op, op.Unsqueeze(mask, list(range(mask.rank, x.rank))) if mask.rank < x.rank else mask, values, x)
@@ -261,7 +261,7 @@ def _(op: Builder, x: Value, indices: Sequence[Value | None], values: Value, acc
 
 
 @translates(aten.slice_scatter)
-def _(op: Builder, x: Value, source: Value, dim: int, start: Size | None, end: Size | None, step: Size) -> Value:
+def _(op: OnnxOps, x: Value, source: Value, dim: int, start: Size | None, end: Size | None, step: Size) -> Value:
     dim, source = x.axis(dim), source.to(x.dtype)
     start, end = 0 if start is None else start, END if end is None else end
     if step != 1:
@@ -276,13 +276,13 @@ def _(op: Builder, x: Value, source: Value, dim: int, start: Size | None, end: S
 
 
 @translates(aten.select_scatter)
-def _(op: Builder, x: Value, source: Value, dim: int, index: Size) -> Value:
+def _(op: OnnxOps, x: Value, source: Value, dim: int, index: Size) -> Value:
     check_position(op, x, dim, index)
     return _scatter_slices(op, x, x.axis(dim), op.vector([index]), op.Unsqueeze(source, [x.axis(dim)]), None)
 
 
 @translates(aten.one_hot)
-def _(op: Builder, ids: Value, classes: Size) -> Value:
+def _(op: OnnxOps, ids: Value, classes: Size) -> Value:
     if classes == -1:
         classes = op.Unsqueeze(op.ReduceMax(ids, keepdims=0) + 1, [0])
     op.check((ids >= 0) & (ids < op.vector([classes])), "a class is outside one_hot's range")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recexport.backends.onnx.builder import Builder, Operand, Size, Unsupported, Value
+from recexport.backends.onnx.builder import OnnxOps, Operand, Size, Unsupported, Value
 from recexport.backends.onnx.operators.arithmetic import scaled
 from recexport.backends.onnx.operators.reductions import extreme
 from recexport.backends.onnx.operators.registry import decomposes, translates
@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 
 @translates(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot, aten.vdot)
-def _matmul(op: Builder, x: Value, y: Value) -> Value:
+def _matmul(op: OnnxOps, x: Value, y: Value) -> Value:
     """Vectors become matrices first, since ONNX Runtime's fusions mistake them."""
     left, right = x.wide(), y.wide()
     added = [-2] * (x.rank == 1) + [-1] * (y.rank == 1)
@@ -29,7 +29,7 @@ def _matmul(op: Builder, x: Value, y: Value) -> Value:
 
 
 @translates(aten.linear)
-def _(op: Builder, x: Value, weight: Value, bias: Value | None) -> Value:
+def _(op: OnnxOps, x: Value, weight: Value, bias: Value | None) -> Value:
     if x.rank == weight.rank == 2 and x.dtype.is_floating_point:
         return op.Gemm(x.wide(), weight.wide(), bias and bias.wide(), transB=1)
     found = _matmul(op, x, transpose(op, weight))
@@ -37,7 +37,7 @@ def _(op: Builder, x: Value, weight: Value, bias: Value | None) -> Value:
 
 
 @translates(aten.addmm.default, aten.baddbmm.default, aten.addmv)
-def _(op: Builder, bias: Value, x: Value, y: Value, *, beta: Operand, alpha: Operand) -> Value:
+def _(op: OnnxOps, bias: Value, x: Value, y: Value, *, beta: Operand, alpha: Operand) -> Value:
     if x.rank == y.rank == 2 and x.dtype.is_floating_point and alpha == beta == 1:
         return op.Gemm(x.wide(), y.wide(), bias.wide())
     found = scaled(_matmul(op, x, y), alpha)
@@ -64,7 +64,7 @@ def _(x: Tensor, y: Tensor, p: float = 2, compute_mode: int | None = None) -> Te
 
 @translates(aten.native_layer_norm)
 def _layer_norm(
-    op: Builder, x: Value, sizes: Sequence[Size], weight: Value | None, bias: Value | None, eps: float
+    op: OnnxOps, x: Value, sizes: Sequence[Size], weight: Value | None, bias: Value | None, eps: float
 ) -> list[Value]:
     if x.dtype == torch.float64 or 0 in x.shape:  # LayerNormalization's statistics are float32
         return NotImplemented
@@ -74,13 +74,13 @@ def _layer_norm(
 
 
 @translates(aten.layer_norm)
-def _(op: Builder, x: Value, sizes: Sequence[Size], weight: Value, bias: Value, eps: float, cudnn: bool) -> Value:
+def _(op: OnnxOps, x: Value, sizes: Sequence[Size], weight: Value, bias: Value, eps: float, cudnn: bool) -> Value:
     found = _layer_norm(op, x, sizes, weight, bias, eps)
     return found if found is NotImplemented else found[0]
 
 
 @translates(aten.group_norm)
-def _(op: Builder, x: Value, groups: int, weight: Value | None, bias: Value | None, eps: float, cudnn: bool) -> Value:
+def _(op: OnnxOps, x: Value, groups: int, weight: Value | None, bias: Value | None, eps: float, cudnn: bool) -> Value:
     batch, channels, *rest = sizes = op.sizes(x)
     grouped = op.reshape(x.wide(), [batch, groups, op.vector([product([channels, *rest])]) / groups])
     deviations = grouped - op.ReduceMean(grouped, [2])
@@ -92,7 +92,7 @@ def _(op: Builder, x: Value, groups: int, weight: Value | None, bias: Value | No
 
 @translates(aten._native_batch_norm_legit_no_training)
 def _batch_norm(
-    op: Builder,
+    op: OnnxOps,
     x: Value,
     weight: Value | None,
     bias: Value | None,
@@ -113,7 +113,7 @@ def _batch_norm(
 
 @translates(aten.batch_norm)
 def _(
-    op: Builder,
+    op: OnnxOps,
     x: Value,
     weight: Value,
     bias: Value,
@@ -127,7 +127,7 @@ def _(
     return NotImplemented if training else _batch_norm(op, x, weight, bias, mean, var, momentum, eps)[0]
 
 
-def _shared_heads(op: Builder, x: Value, query: Value) -> Value:
+def _shared_heads(op: OnnxOps, x: Value, query: Value) -> Value:
     if x.shape[-3] == query.shape[-3]:
         return x
     heads = op.size(query, -3)
@@ -137,7 +137,7 @@ def _shared_heads(op: Builder, x: Value, query: Value) -> Value:
 
 @translates(aten.scaled_dot_product_attention)
 def _(
-    op: Builder,
+    op: OnnxOps,
     query: Value,
     key: Value,
     value: Value,
@@ -178,7 +178,7 @@ def _each(sizes: Sequence[int], count: int) -> list[int]:
 
 @translates(aten.convolution)
 def _convolution(
-    op: Builder,
+    op: OnnxOps,
     x: Value,
     weight: Value,
     bias: Value | None,
@@ -203,7 +203,7 @@ def _convolution(
 
 @translates(aten.conv1d, aten.conv2d, aten.conv3d)
 def _(
-    op: Builder,
+    op: OnnxOps,
     x: Value,
     weight: Value,
     bias: Value | None,
@@ -225,7 +225,7 @@ def _(
 
 @translates(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
 def _(
-    op: Builder,
+    op: OnnxOps,
     x: Value,
     weight: Value,
     bias: Value | None,
@@ -238,7 +238,7 @@ def _(
     return _convolution(op, x, weight, bias, stride, padding, dilation, True, output_padding, groups)
 
 
-def _window_count(op: Builder, size: Size, span: int, stride: int, padding: int, ceil_mode: bool) -> Value:
+def _window_count(op: OnnxOps, size: Size, span: int, stride: int, padding: int, ceil_mode: bool) -> Value:
     room = op.vector([size]) + (2 * padding - span + stride)
     if not ceil_mode:
         return room / stride
@@ -247,7 +247,7 @@ def _window_count(op: Builder, size: Size, span: int, stride: int, padding: int,
 
 def _max_pool(
     count: int,
-    op: Builder,
+    op: OnnxOps,
     x: Value,
     kernel: Sequence[int],
     stride: Sequence[int],
@@ -268,7 +268,7 @@ def _max_pool(
 
 def _avg_pool(
     count: int,
-    op: Builder,
+    op: OnnxOps,
     x: Value,
     kernel: Sequence[int],
     stride: Sequence[int],
@@ -295,7 +295,7 @@ def _avg_pool(
     return found / op.tensor(divisor or divisors, found.dtype)
 
 
-def _adaptive_pool(maximum: bool, op: Builder, x: Value, sizes: Sequence[int]) -> Any:
+def _adaptive_pool(maximum: bool, op: OnnxOps, x: Value, sizes: Sequence[int]) -> Any:
     found = x.wide()
     for dim, count in enumerate(_each(sizes, 1), x.rank - len(sizes)):
         size, shape = op.vector([op.size(x, dim)]), list(found.shape)
@@ -315,7 +315,7 @@ for _count in (1, 2, 3):
     translates(getattr(aten, f"adaptive_max_pool{_count}d"))(functools.partial(_adaptive_pool, True))
 
 
-def _nan_so_far(op: Builder, steps: Value, directions: int) -> tuple[Value, Value]:
+def _nan_so_far(op: OnnxOps, steps: Value, directions: int) -> tuple[Value, Value]:
     """NaN for each state that a NaN input has reached, and else 0: after each step, and after the last.
 
     ONNX Runtime's kernels clip their gates, which would turn it into a number.
@@ -329,7 +329,7 @@ def _recurrent(
     name: str,
     gates: Sequence[int],
     attributes: dict[str, Any],
-    op: Builder,
+    op: OnnxOps,
     x: Value,
     state: Value | Sequence[Value],
     parameters: Sequence[Value],

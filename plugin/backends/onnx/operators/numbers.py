@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from recexport.backends.onnx.builder import END, Builder, Operand, Size, Value, number, number_type
+from recexport.backends.onnx.builder import END, OnnxOps, Operand, Size, Value, number, number_type
 from recexport.backends.onnx.operators import arithmetic
 from recexport.backends.onnx.operators.elementary import FUNCTIONS
 from recexport.backends.onnx.operators.registry import translates
@@ -17,23 +17,23 @@ aten = torch.ops.aten
 
 
 @translates(aten.sym_size.int)
-def _(op: Builder, x: Value, dim: int) -> Size:
+def _(op: OnnxOps, x: Value, dim: int) -> Size:
     return op.size(x, dim)
 
 
 @translates(aten.sym_numel)
-def _(op: Builder, x: Value) -> Value:
+def _(op: OnnxOps, x: Value) -> Value:
     return op.Unsqueeze(op.Size(x), [0])
 
 
 @translates(aten.item, aten._local_scalar_dense, torch.ops.prims.item)
-def _(op: Builder, x: Value) -> Value:
+def _(op: OnnxOps, x: Value) -> Value:
     return x if x.shape == (1,) else op.reshape(x, [1])
 
 
 def _on_numbers(target: Callable[..., Any], translation: Callable[..., Value]) -> None:
     @translates(target)
-    def _(op: Builder, *operands: Operand) -> Any:
+    def _(op: OnnxOps, *operands: Operand) -> Any:
         if not any(isinstance(x, Value) for x in operands):
             return target(*operands)
         # In a version 1 file, a bound on a size can pass int64.
@@ -42,13 +42,13 @@ def _on_numbers(target: Callable[..., Any], translation: Callable[..., Value]) -
         return translation(op, *(Value(op, x.raw, x.dtype, (1,)) for x in vectors))
 
 
-def _floor_division(op: Builder, x: Value, y: Value) -> Value:
+def _floor_division(op: OnnxOps, x: Value, y: Value) -> Value:
     if op.dtype.is_floating_point:
         return arithmetic.floor_divide(op, x, y)
     return (x - op.Mod(x, y)) / y
 
 
-def _as_float(name: str) -> Callable[[Builder, Value], Value]:
+def _as_float(name: str) -> Callable[[OnnxOps, Value], Value]:
     return lambda op, x: op.call(name, x) if x.dtype.is_floating_point else x
 
 
@@ -83,17 +83,17 @@ for _name in ("sqrt", "log2", "sin", "cos", "tanh"):
 
 
 @translates(round)
-def _(op: Builder, x: Value) -> Value:
+def _(op: OnnxOps, x: Value) -> Value:
     return _as_float("Round")(op, x)
 
 
 @translates(torch.sym_sum)
-def _(op: Builder, *terms: Any) -> Size:
+def _(op: OnnxOps, *terms: Any) -> Size:
     return functools.reduce(operator.add, terms[0] if isinstance(terms[0], list | tuple) else terms)
 
 
 @translates(aten._assert_async, aten._assert_scalar)
-def _(op: Builder, condition: Operand, message: str = "an assertion failed") -> None:
+def _(op: OnnxOps, condition: Operand, message: str = "an assertion failed") -> None:
     if isinstance(condition, Value):
         op.check(condition.to(torch.bool), message)
     elif not condition:
@@ -101,19 +101,19 @@ def _(op: Builder, condition: Operand, message: str = "an assertion failed") -> 
 
 
 @translates(aten.sym_constrain_range, aten.sym_constrain_range_for_size)
-def _(op: Builder, size: Size, *, min: int | None, max: int | None) -> None:
+def _(op: OnnxOps, size: Size, *, min: int | None, max: int | None) -> None:
     if isinstance(size, Value):
         for holds in ([] if min is None else [size >= min]) + ([] if max is None else [size <= max]):
             op.check(number(holds), "a size is outside its range")
 
 
 @translates(aten._assert_tensor_metadata)
-def _(op: Builder, *known_when_tracing: object) -> None:
+def _(op: OnnxOps, *known_when_tracing: object) -> None:
     return None
 
 
 @translates(torch.ops.higher_order.cond)
-def _(op: Builder, condition: Operand, then: Any, otherwise: Any, operands: list[Value]) -> list[Value]:
+def _(op: OnnxOps, condition: Operand, then: Any, otherwise: Any, operands: list[Value]) -> list[Value]:
     if not isinstance(condition, Value):
         return (then if condition else otherwise)(operands)
     return op.branch(condition.to(torch.bool), lambda: then(operands), lambda: otherwise(operands))

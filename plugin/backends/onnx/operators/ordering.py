@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from recexport.backends.onnx.builder import Builder, Operand, Size, Value
+from recexport.backends.onnx.builder import OnnxOps, Operand, Size, Value
 from recexport.backends.onnx.operators.arithmetic import common_type
 from recexport.backends.onnx.operators.indexing import at_least_1d, like_result
 from recexport.backends.onnx.operators.reductions import LONGEST
@@ -14,7 +14,7 @@ aten = torch.ops.aten
 _FEW = 32  # up to here, comparing with each element is cheaper than a binary search
 
 
-def _keys(op: Builder, x: Value) -> Value:
+def _keys(op: OnnxOps, x: Value) -> Value:
     """Numbers in the same order as `x`, without NaN."""
     if not x.dtype.is_floating_point:
         return x.wide()
@@ -22,7 +22,7 @@ def _keys(op: Builder, x: Value) -> Value:
     return op.Where(op.IsNaN(x), math.inf, op.Min(x, torch.finfo(torch.float64).max))
 
 
-def _top(op: Builder, x: Value, count: Size, dim: int, largest: bool) -> list[Value]:
+def _top(op: OnnxOps, x: Value, count: Size, dim: int, largest: bool) -> list[Value]:
     """Equal elements keep their order."""
     keys, axis = _keys(op, x), x.axis(dim)
     _, index = op.node("TopK", [keys, [count]], [keys.dtype, torch.int64], axis=axis, largest=int(largest))
@@ -30,37 +30,37 @@ def _top(op: Builder, x: Value, count: Size, dim: int, largest: bool) -> list[Va
 
 
 @translates(aten.topk)
-def _(op: Builder, x: Value, count: Size, dim: int, largest: bool, ordered: bool) -> list[Value]:
+def _(op: OnnxOps, x: Value, count: Size, dim: int, largest: bool, ordered: bool) -> list[Value]:
     return [
         like_result(op, each, op.result[0]) for each in _top(op, at_least_1d(x), count if x.rank else 1, dim, largest)
     ]
 
 
 @translates(aten.sort.default, aten.sort.stable)
-def _(op: Builder, x: Value, dim: int, descending: bool, stable: bool = True) -> list[Value]:
+def _(op: OnnxOps, x: Value, dim: int, descending: bool, stable: bool = True) -> list[Value]:
     x = at_least_1d(x)
     return [like_result(op, each, op.result[0]) for each in _top(op, x, op.size(x, dim), dim, descending)]
 
 
-def _ranked(op: Builder, x: Value, dim: int, rank: Value, keepdim: bool) -> list[Value]:
+def _ranked(op: OnnxOps, x: Value, dim: int, rank: Value, keepdim: bool) -> list[Value]:
     """`rank` has the shape of `x`, but for a size of 1 along `dim`."""
     axis = x.axis(dim)
     found = [op.GatherElements(each, rank, axis=axis) for each in _top(op, x, op.size(x, dim), dim, False)]
     return found if keepdim else [op.Squeeze(each, [axis]) for each in found]
 
 
-def _one_along(op: Builder, x: Value, dim: int) -> list[Size]:
+def _one_along(op: OnnxOps, x: Value, dim: int) -> list[Size]:
     return [1 if each == x.axis(dim) else size for each, size in enumerate(op.sizes(x))]
 
 
 @translates(aten.kthvalue.default)
-def _(op: Builder, x: Value, k: Size, dim: int, keepdim: bool) -> list[Value]:
+def _(op: OnnxOps, x: Value, k: Size, dim: int, keepdim: bool) -> list[Value]:
     rank, x = x.rank, at_least_1d(x)
     return _ranked(op, x, dim, op.expand(op.vector([k - 1]), _one_along(op, x, dim)), keepdim and rank > 0)
 
 
 @translates(aten.median.dim)
-def _median(op: Builder, x: Value, dim: int, keepdim: bool) -> list[Value]:
+def _median(op: OnnxOps, x: Value, dim: int, keepdim: bool) -> list[Value]:
     """The lower of two middle elements, or the first NaN."""
     rank, x = x.rank, at_least_1d(x)
     size = op.vector([op.size(x, dim)])
@@ -69,7 +69,7 @@ def _median(op: Builder, x: Value, dim: int, keepdim: bool) -> list[Value]:
 
 
 @translates(aten.median.default)
-def _(op: Builder, x: Value) -> Value:
+def _(op: OnnxOps, x: Value) -> Value:
     flat = op.reshape(x, [-1]).shaped([math.prod(x.shape)])
     empty = op.constant(math.nan if x.dtype.is_floating_point else torch.iinfo(x.dtype).min, x.dtype)
     if 0 in x.shape:
@@ -77,7 +77,7 @@ def _(op: Builder, x: Value) -> Value:
     return op.branch(op.Size(x) > 0, lambda: _median(op, flat, 0, False)[:1], lambda: [empty])[0]
 
 
-def _count_before(op: Builder, ordered: Value, sought: Value, right: bool) -> Value:
+def _count_before(op: OnnxOps, ordered: Value, sought: Value, right: bool) -> Value:
     """Both have one type, and sizes that differ only in the last dimension."""
     size, axis = op.size(ordered, -1), ordered.rank - 1
 
@@ -99,7 +99,7 @@ def _count_before(op: Builder, ordered: Value, sought: Value, right: bool) -> Va
 
 @translates(aten.searchsorted)
 def _searchsorted(
-    op: Builder,
+    op: OnnxOps,
     ordered: Value,
     sought: Operand,
     *,
@@ -120,12 +120,12 @@ def _searchsorted(
 
 
 @translates(aten.bucketize)
-def _(op: Builder, sought: Operand, boundaries: Value, *, out_int32: bool, right: bool) -> Value:
+def _(op: OnnxOps, sought: Operand, boundaries: Value, *, out_int32: bool, right: bool) -> Value:
     return _searchsorted(op, boundaries, sought, out_int32=out_int32, right=right)
 
 
 @translates(aten.isin)
-def _(op: Builder, sought: Operand, among: Operand, *, assume_unique: bool, invert: bool) -> Value:
+def _(op: OnnxOps, sought: Operand, among: Operand, *, assume_unique: bool, invert: bool) -> Value:
     dtype = common_type(sought, among)
     sought, among = op.tensor(sought, dtype).wide(), op.tensor(among, dtype).wide()
     flat, among = op.reshape(sought, [-1]), op.reshape(among, [-1]).shaped([math.prod(among.shape)])
@@ -135,7 +135,7 @@ def _(op: Builder, sought: Operand, among: Operand, *, assume_unique: bool, inve
     return op.reshape(~found if invert else found, op.sizes(sought))
 
 
-def _runs(op: Builder, flat: Value) -> list[Value]:
+def _runs(op: OnnxOps, flat: Value) -> list[Value]:
     """Of equal neighbours: each run's value, the run of each element, and each run's length."""
     wide, size = flat.wide(), op.Shape(flat)
     changes = ~op.Equal(op.Slice(wide, [1], size), op.Slice(wide, [0], [-1]))
@@ -146,7 +146,7 @@ def _runs(op: Builder, flat: Value) -> list[Value]:
 
 
 @translates(aten.unique_consecutive)
-def _(op: Builder, x: Value, inverse: bool, counts: bool, dim: int | None) -> list[Value]:
+def _(op: OnnxOps, x: Value, inverse: bool, counts: bool, dim: int | None) -> list[Value]:
     if dim is not None and x.rank != 1:
         return NotImplemented
     values, runs, lengths = _runs(op, op.reshape(x, [-1]))
@@ -154,7 +154,7 @@ def _(op: Builder, x: Value, inverse: bool, counts: bool, dim: int | None) -> li
 
 
 @translates(aten._unique2, aten._unique)
-def _(op: Builder, x: Value, ordered: bool, inverse: bool, counts: bool = False) -> list[Value]:
+def _(op: OnnxOps, x: Value, ordered: bool, inverse: bool, counts: bool = False) -> list[Value]:
     """By sorting, since ONNX Runtime's Unique takes NaN for equal to everything."""
     flat = op.reshape(x, [-1]).shaped([math.prod(x.shape)])
     flat, order = _top(op, flat, op.size(flat, 0), 0, False)
@@ -163,7 +163,7 @@ def _(op: Builder, x: Value, ordered: bool, inverse: bool, counts: bool = False)
 
 
 @translates(aten.unique_dim)
-def _(op: Builder, x: Value, dim: int, ordered: bool, inverse: bool, counts: bool) -> list[Value]:
+def _(op: OnnxOps, x: Value, dim: int, ordered: bool, inverse: bool, counts: bool) -> list[Value]:
     rows = x.to(torch.float64 if x.dtype.is_floating_point else torch.int64)
     if x.dtype.is_floating_point:
         op.check(~op.IsNaN(rows), "ONNX cannot find the unique rows among some that hold NaN")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import fx
 
-from recexport.backends.onnx.builder import Builder, Scalar, Value
+from recexport.backends.onnx.builder import OnnxOps, Scalar, Value
 from recexport.backends.onnx.operators.indexing import at_least_1d, like_result
 from recexport.backends.onnx.operators.registry import translates
 from recexport.backends.onnx.operators.shapes import product
@@ -23,17 +23,17 @@ def _axes(x: Value, dims: Dims) -> list[int]:
     return sorted(map(x.axis, dims or range(x.rank))) if x.rank else []
 
 
-def _reduce(op: Builder, name: str, x: Value, axes: list[int], keepdim: bool) -> Value:
+def _reduce(op: OnnxOps, name: str, x: Value, axes: list[int], keepdim: bool) -> Value:
     return op.call(name, x, axes, keepdims=int(keepdim)) if axes else x
 
 
-def _count(op: Builder, x: Value, axes: list[int], dtype: torch.dtype) -> Value:
+def _count(op: OnnxOps, x: Value, axes: list[int], dtype: torch.dtype) -> Value:
     count = product([op.size(x, axis) for axis in axes])
     return op.Squeeze(count).to(dtype) if isinstance(count, Value) else op.constant(count, dtype)
 
 
 def _last_of_scan(
-    op: Builder, x: Value, axes: list[int], keepdim: bool, start: int, scan: Callable[[Value, int], Value]
+    op: OnnxOps, x: Value, axes: list[int], keepdim: bool, start: int, scan: Callable[[Value, int], Value]
 ) -> Value:
     for axis in reversed(axes):
         shape = list(x.shape)
@@ -45,7 +45,7 @@ def _last_of_scan(
 
 
 @translates(aten.sum.default, aten.sum.dim_IntList, prims.sum)
-def total(op: Builder, x: Value, dims: Dims = None, keepdim: bool = False, *, output_dtype: object = None) -> Value:
+def total(op: OnnxOps, x: Value, dims: Dims = None, keepdim: bool = False, *, output_dtype: object = None) -> Value:
     terms, axes = x.to(op.dtype).wide(), _axes(x, dims)
     if terms.dtype.is_floating_point or x.narrowest().dtype.itemsize < 4:
         return _reduce(op, "ReduceSum", terms, axes, keepdim)
@@ -53,18 +53,18 @@ def total(op: Builder, x: Value, dims: Dims = None, keepdim: bool = False, *, ou
     return _last_of_scan(op, terms, axes, keepdim, 0, lambda x, axis: op.CumSum(x, op.constant(axis)))
 
 
-def _mean(op: Builder, x: Value, axes: list[int], keepdim: bool) -> Value:
+def _mean(op: OnnxOps, x: Value, axes: list[int], keepdim: bool) -> Value:
     if all(isinstance(x.shape[axis], int) and x.shape[axis] for axis in axes):
         return _reduce(op, "ReduceMean", x, axes, keepdim)
     return _reduce(op, "ReduceSum", x, axes, keepdim) / _count(op, x, axes, x.dtype)  # NaN for no elements
 
 
 @translates(aten.mean.default, aten.mean.dim)
-def _(op: Builder, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+def _(op: OnnxOps, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
     return _mean(op, x.to(op.dtype).wide(), _axes(x, dims), keepdim)
 
 
-def _variance(op: Builder, x: Value, dims: Dims, correction: float | None, keepdim: bool) -> tuple[Value, Value]:
+def _variance(op: OnnxOps, x: Value, dims: Dims, correction: float | None, keepdim: bool) -> tuple[Value, Value]:
     """The variance and the mean, in float64 as torch computes them."""
     x, axes = x.to(torch.float64), _axes(x, dims)
     deviations = x - _mean(op, x, axes, True)
@@ -73,7 +73,7 @@ def _variance(op: Builder, x: Value, dims: Dims, correction: float | None, keepd
 
 
 def _spread(
-    root: bool, with_mean: bool, op: Builder, x: Value, dims: Dims, *, correction: float | None, keepdim: bool
+    root: bool, with_mean: bool, op: OnnxOps, x: Value, dims: Dims, *, correction: float | None, keepdim: bool
 ) -> Value | list[Value]:
     variance, mean = _variance(op, x, dims, correction, keepdim)
     spread = op.Sqrt(variance) if root else variance
@@ -85,7 +85,7 @@ for _name in ("var", "std", "var_mean", "std_mean"):
 
 
 def extreme(
-    kind: str, op: Builder, x: Value, dims: Dims = None, keepdim: bool = False, *, output_dtype: None = None
+    kind: str, op: OnnxOps, x: Value, dims: Dims = None, keepdim: bool = False, *, output_dtype: None = None
 ) -> Value:
     """ReduceMax skips a NaN. The sum of magnitudes does not, and is otherwise no smaller."""
     x, axes = x.wide(), _axes(x, dims)
@@ -96,7 +96,7 @@ def extreme(
     return op.Min(found, bound) if kind == "Max" else op.Max(found, -bound)
 
 
-def _position(kind: str, op: Builder, x: Value, dim: int | None, keepdim: bool) -> Value:
+def _position(kind: str, op: OnnxOps, x: Value, dim: int | None, keepdim: bool) -> Value:
     """The first among equals, or the first NaN."""
     if dim is None or not x.rank:
         flat = op.reshape(x, [-1]).shaped([math.prod(x.shape)])
@@ -107,7 +107,7 @@ def _position(kind: str, op: Builder, x: Value, dim: int | None, keepdim: bool) 
     return op.call(f"Arg{kind}", x, axis=x.axis(dim), keepdims=int(keepdim))
 
 
-def _extreme_and_position(kind: str, op: Builder, x: Value, dim: int, keepdim: bool) -> list[Value]:
+def _extreme_and_position(kind: str, op: OnnxOps, x: Value, dim: int, keepdim: bool) -> list[Value]:
     return [extreme(kind, op, x, dim, keepdim), _position(kind, op, x, dim, keepdim)]
 
 
@@ -120,7 +120,7 @@ for _kind in ("Max", "Min"):
     translates(getattr(aten, f"arg{_name}"))(functools.partial(_position, _kind))
 
 
-def _logical(name: str, op: Builder, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+def _logical(name: str, op: OnnxOps, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
     """As bytes, whose least value is false: the result for no elements is then right too."""
     flags = x.to(torch.bool)
     axes = [] if dims == [] else _axes(x, dims)
@@ -132,13 +132,13 @@ translates(aten.any)(functools.partial(_logical, "ReduceMax"))
 
 
 @translates(aten.cumsum.default)
-def _(op: Builder, x: Value, dim: int) -> Value:
+def _(op: OnnxOps, x: Value, dim: int) -> Value:
     """torch keeps a running sum of floats in float64."""
     terms = x.to(op.dtype).to(torch.float64) if op.dtype.is_floating_point else x.to(op.dtype).wide()
     return op.CumSum(terms, op.constant(x.axis(dim))) if x.rank else terms
 
 
-def _scan(op: Builder, x: Value, axis: int, combine: Callable[[Value, Value], Value]) -> Value:
+def _scan(op: OnnxOps, x: Value, axis: int, combine: Callable[[Value, Value], Value]) -> Value:
     """Each step doubles how far back an element has looked."""
     size, shape = op.size(x, axis), x.shape
     for step in range(((size if isinstance(size, int) else LONGEST) - 1).bit_length() if size != 0 else 0):
@@ -150,13 +150,13 @@ def _scan(op: Builder, x: Value, axis: int, combine: Callable[[Value, Value], Va
 
 
 @translates(aten.cumprod.default)
-def _(op: Builder, x: Value, dim: int) -> Value:
+def _(op: OnnxOps, x: Value, dim: int) -> Value:
     factors = x.to(op.dtype).to(torch.float64 if op.dtype.is_floating_point else torch.int64)
     return _scan(op, factors, x.axis(dim), op.Mul) if x.rank else factors
 
 
 @translates(aten.prod.default, aten.prod.dim_int)
-def _(op: Builder, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+def _(op: OnnxOps, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     factors, axes = x.to(op.dtype).wide(), _axes(x, dim)
     if factors.dtype.is_floating_point:
         return _reduce(op, "ReduceProd", factors, axes, keepdim)
@@ -164,7 +164,7 @@ def _(op: Builder, x: Value, dim: int | None = None, keepdim: bool = False) -> V
 
 
 @translates(aten.logcumsumexp.default)
-def _(op: Builder, x: Value, dim: int) -> Value:
+def _(op: OnnxOps, x: Value, dim: int) -> Value:
     def combine(x: Value, y: Value) -> Value:
         gap = op.Where(op.Equal(x, y), 0, -op.Abs(x - y))  # also for two infinities
         return op.Max(x, y) + op.Log(op.Exp(gap) + 1)
@@ -172,7 +172,7 @@ def _(op: Builder, x: Value, dim: int) -> Value:
     return _scan(op, x.to(torch.float64), x.axis(dim), combine) if x.rank else x
 
 
-def _running_extreme(kind: str, op: Builder, x: Value, dim: int) -> list[Value]:
+def _running_extreme(kind: str, op: OnnxOps, x: Value, dim: int) -> list[Value]:
     """The position is the last among equals."""
     x, axis = at_least_1d(x).wide(), x.axis(dim)
     best = _scan(op, x, axis, functools.partial(op.call, kind))
@@ -186,7 +186,7 @@ translates(aten.cummin.default)(functools.partial(_running_extreme, "Min"))
 
 
 @translates(aten.logsumexp.default)
-def _(op: Builder, x: Value, dims: Dims, keepdim: bool) -> Value:
+def _(op: OnnxOps, x: Value, dims: Dims, keepdim: bool) -> Value:
     x, axes = x.to(op.dtype).wide(), _axes(x, dims)
     top = _reduce(op, "ReduceMax", x, axes, True)
     top = op.Where(op.IsInf(top), 0, top)
@@ -195,7 +195,7 @@ def _(op: Builder, x: Value, dims: Dims, keepdim: bool) -> Value:
 
 
 @translates(aten.linalg_vector_norm)
-def _(op: Builder, x: Value, order: Scalar, dims: Dims, keepdim: bool) -> Value:
+def _(op: OnnxOps, x: Value, order: Scalar, dims: Dims, keepdim: bool) -> Value:
     x, axes = x.to(op.dtype).wide(), _axes(x, dims)
     if order == 2 and axes:
         return op.Sqrt(_reduce(op, "ReduceSum", x * x, axes, keepdim))
@@ -216,7 +216,7 @@ def _reaches_logarithm(node: fx.Node, depth: int = 4) -> bool:
     return depth > 0 and any(_reaches_logarithm(user, depth - 1) for user in kinds if kinds[user] not in _PRODUCTS)
 
 
-def _softmax(name: str, op: Builder, x: Value, dim: int, half_to_float: bool = False) -> Value:
+def _softmax(name: str, op: OnnxOps, x: Value, dim: int, half_to_float: bool = False) -> Value:
     x, axis = at_least_1d(x).to(op.dtype).wide(), x.axis(dim)
     if x.dtype == torch.float32 and not _reaches_logarithm(op.source):
         return like_result(op, op.call(name, x, axis=axis))

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from recexport.backends.onnx.builder import END, Builder, Size, Value
+from recexport.backends.onnx.builder import END, OnnxOps, Size, Value
 from recexport.backends.onnx.operators.registry import decomposes, translates
 from recexport.ops.checks import require
 from recexport.ops.tables.formats import TORCH_INT8
@@ -15,7 +15,7 @@ _BAG_MODES = ("sum", "mean", "max")
 
 
 @translates(aten.repeat_interleave.Tensor)
-def _repeated_positions(op: Builder, counts: Value, *, output_size: Size | None) -> Value:
+def _repeated_positions(op: OnnxOps, counts: Value, *, output_size: Size | None) -> Value:
     counts = op.reshape(counts.to(torch.int64), [-1])
     op.check(counts >= 0, "a count of repeats is negative")
     offsets = op.CumSum(op.Pad(counts, [1, 0]), 0)
@@ -28,7 +28,7 @@ def _repeated_positions(op: Builder, counts: Value, *, output_size: Size | None)
 
 
 @translates(aten.repeat_interleave.self_Tensor, aten.repeat_interleave.self_int)
-def _(op: Builder, x: Value, counts: Value | int, dim: int | None, *, output_size: Size | None) -> Value:
+def _(op: OnnxOps, x: Value, counts: Value | int, dim: int | None, *, output_size: Size | None) -> Value:
     if dim is None or not x.rank:
         x, dim = op.reshape(x, [-1]).shaped([math.prod(x.shape)]), 0
     counts = op.expand(op.tensor(counts, torch.int64), [op.size(x, dim)])
@@ -36,7 +36,7 @@ def _(op: Builder, x: Value, counts: Value | int, dim: int | None, *, output_siz
 
 
 @translates(aten.bincount)
-def _(op: Builder, ids: Value, weights: Value | None, least: Size) -> Value:
+def _(op: OnnxOps, ids: Value, weights: Value | None, least: Size) -> Value:
     ids = ids.to(torch.int64)
     op.check(ids >= 0, "an index is negative")
     size = op.Max(op.ReduceMax(op.Pad(ids + 1, [0, 1])), op.vector([least]))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from recexport.backends.onnx.builder import Builder, Value
+from recexport.backends.onnx.builder import OnnxOps, Value
 from recexport.backends.onnx.pooling.prefetch import gather_rows
 
 CLASSES, CHUNKS = 6, 8
@@ -20,7 +20,7 @@ CACHED_ELEMENTS = 2**20  # of the rows that are gathered at once
 _MOST_WASTE = 3
 
 
-class Bags(NamedTuple):
+class Spans(NamedTuple):
     """Where the bags are among the ids. Both have the shape [groups, 1, bags]."""
 
     starts: Value
@@ -34,7 +34,7 @@ class Pooling:
     """
 
     def __init__(
-        self, op: Builder, table: Value, scales: Value | None, ids: Value, weights: Value | None, maximum: bool
+        self, op: OnnxOps, table: Value, scales: Value | None, ids: Value, weights: Value | None, maximum: bool
     ) -> None:
         self._op, self._table, self._scales, self._maximum = op, table, scales, maximum
         self._dim, rows = int(table.shape[1]), op.size(table, 0)
@@ -55,7 +55,7 @@ class Pooling:
 
         def few() -> Value:
             """With the samples first from the start, as there are too few for each key to be a group."""
-            bags = Bags(*(op.Reshape(op.Transpose(each), [1, 1, -1]) for each in (starts, lengths)))
+            bags = Spans(*(op.Reshape(op.Transpose(each), [1, 1, -1]) for each in (starts, lengths)))
             return op.reshape(self._padded(bags, width), [op.size(starts, 1), starts.shape[0], self._dim])
 
         def several() -> Value:
@@ -69,7 +69,7 @@ class Pooling:
 
         def evenly() -> Value:
             shape, narrow = [starts.shape[0], 1, None], width.to(torch.int32)
-            bags = Bags(*(op.Unsqueeze(each.to(torch.int32), [1]).shaped(shape) for each in (starts, lengths)))
+            bags = Spans(*(op.Unsqueeze(each.to(torch.int32), [1]).shaped(shape) for each in (starts, lengths)))
             fits = slots <= CACHED_ELEMENTS // self._dim
             return self._choose(fits, lambda: self._by_sample(bags, narrow), lambda: self._by_chunks(bags, narrow))
 
@@ -91,7 +91,7 @@ class Pooling:
         rows = rows.to(factors.dtype) * op.reshape(factors, column)
         return rows if terms is None else rows + op.reshape(terms, column)
 
-    def _padded(self, bags: Bags, width: Value, prefetches: bool = False) -> Value:
+    def _padded(self, bags: Spans, width: Value, prefetches: bool = False) -> Value:
         """[groups, bags, dim]: each bag is padded to `width`, and a matrix product adds its rows."""
         op, (starts, lengths) = self._op, bags
         # The bags are the last axis, since broadcasting is slow along a short one.
@@ -126,10 +126,10 @@ class Pooling:
         scale, bias = (op.GatherElements(self._scales, at).to(torch.float32) for at in (ids + ids, ids + ids + 1))
         return (scale, bias) if weights is None else (scale * weights, bias * weights)
 
-    def _by_sample(self, bags: Bags, width: Value, prefetches: bool = False) -> Value:
+    def _by_sample(self, bags: Spans, width: Value, prefetches: bool = False) -> Value:
         return self._op.Transpose(self._padded(bags, width, prefetches), perm=[1, 0, 2])
 
-    def _by_chunks(self, bags: Bags, width: Value) -> Value:
+    def _by_chunks(self, bags: Spans, width: Value) -> Value:
         """Some keys at a time, or some samples, so that their rows are still in the cache when they are added."""
         op, keys = self._op, int(bags.starts.shape[0])
         if keys >= CHUNKS // 2:
@@ -139,7 +139,7 @@ class Pooling:
             axis, cuts = 2, [op.Shape(bags.starts, start=2) * chunk / CHUNKS for chunk in range(CHUNKS + 1)]
         parts = []
         for first, end in itertools.pairwise(cuts):
-            chunk = Bags(*(op.Slice(each, [first], [end], [axis]) for each in bags))
+            chunk = Spans(*(op.Slice(each, [first], [end], [axis]) for each in bags))
             part = self._by_sample(chunk, width, prefetches=True)
             parts.append(op.reshape(part, op.Shape(part)))  # or the runtime would transpose after joining
         return op.Concat(*parts, axis=1 if axis == 0 else 0)
@@ -153,7 +153,7 @@ class Pooling:
             limit = width if number == CLASSES else op.Pow(width.to(torch.float32), number / CLASSES).to(width.dtype)
             within = lengths <= limit
             members.append(op.Squeeze(op.NonZero(within if shorter is None else within ^ shorter), [0]))
-            bags = Bags(*(op.Unsqueeze(op.GatherElements(each, members[-1]), [0, 1]) for each in (starts, lengths)))
+            bags = Spans(*(op.Unsqueeze(op.GatherElements(each, members[-1]), [0, 1]) for each in (starts, lengths)))
             parts.append(self._padded(bags, limit))
             shorter = within
         places = op.Range(0, op.Size(starts), 1)

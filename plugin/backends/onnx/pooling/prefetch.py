@@ -1,12 +1,12 @@
 """ONNX Runtime's Gather waits for memory row by row. GatherElements has many reads in flight, so it goes first."""
 
-from recexport.backends.onnx.builder import Builder, Value
+from recexport.backends.onnx.builder import OnnxOps, Value
 
 LEAST_TABLE_BYTES = 2**24  # a smaller table stays in the cache
 _LEAST_DIM = 8  # GatherElements takes as many ids at a time as the table has columns
 
 
-def gather_rows(op: Builder, table: Value, ids: Value, shape: Value) -> Value:
+def gather_rows(op: OnnxOps, table: Value, ids: Value, shape: Value) -> Value:
     """`table[ids.view(shape)]`, for flat ids. One element of each row is read beforehand, and dropped."""
     rows, dim = table.shape
     if isinstance(rows, int) and dim >= _LEAST_DIM and rows * dim * table.dtype.itemsize >= LEAST_TABLE_BYTES:

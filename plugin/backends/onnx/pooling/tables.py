@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, fx
 
-from recexport.backends.onnx.builder import Builder, Value
+from recexport.backends.onnx.builder import OnnxOps, Value
 from recexport.backends.onnx.operators.registry import translates
 from recexport.backends.onnx.pooling.methods import Pooling
 from recexport.backends.onnx.pooling.prefetch import gather_rows
@@ -37,7 +37,7 @@ def _(tables: list[Tensor], ids: Tensor, starts: Tensor, *others: object) -> Ten
 
 @translates(_POOL)
 def _(
-    op: Builder, tables: list[Value], ids: Value, starts: Value, lengths: Value, weights: Value | None, maximum: bool
+    op: OnnxOps, tables: list[Value], ids: Value, starts: Value, lengths: Value, weights: Value | None, maximum: bool
 ) -> Value:
     return Pooling(op, tables[0], tables[1] if len(tables) > 1 else None, ids, weights, maximum)(starts, lengths)
 
@@ -48,7 +48,7 @@ def _(table: Tensor, ids: Tensor, wanted: Tensor) -> Tensor:
 
 
 @translates(_ROWS)
-def _(op: Builder, table: Value, ids: Value, wanted: Value) -> Value:
+def _(op: OnnxOps, table: Value, ids: Value, wanted: Value) -> Value:
     """The rows of `ids`, and the table's last row where they are not `wanted`."""
     last = int(table.shape[0]) - 1
     op.check((ids >= 0) & (ids < last), "an index is outside its table")
