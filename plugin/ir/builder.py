@@ -1,5 +1,6 @@
 """Writing the replacement for a node: calls in their canonical form, each of which the graph holds only once."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -33,8 +34,11 @@ from recexport.ir.views import Size, symbolic_dims, with_rank
 from recexport.ops import fused
 
 aten = torch.ops.aten
-
-
+# sympy's and torch's functions on sizes, by the names of their classes.
+_ARITHMETIC: dict[str, Target] = {"Add": operator.add, "Mul": operator.mul, "Max": torch.sym_max, "Min": torch.sym_min}
+_ARITHMETIC |= dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv) | dict.fromkeys(
+    ("Mod", "PythonMod"), operator.mod
+)
 RENAMES = "renames_a_size"  # marks a reshape that only gives a size the name of one that it is asserted to equal
 
 
@@ -145,6 +149,17 @@ class Builder:
         if size not in self._sizes or not self._is_available(self._sizes[size]):
             self._sizes[size] = self._computed(size)
         return self._sizes[size]
+
+    def any_size(self, size: Size) -> fx.Node | int:
+        """As `size`, but one that no node has yet is computed from its terms."""
+        with contextlib.suppress(CannotBuild):
+            return self.size(size)
+        assert isinstance(size, sympy.Expr)
+        if size.is_Pow and size.exp.is_Integer and size.exp > 0:
+            return self.times(*[self.any_size(size.base)] * int(size.exp))
+        if (function := _ARITHMETIC.get(type(size).__name__)) is None:
+            raise CannotBuild
+        return functools.reduce(functools.partial(self.call, function), map(self.any_size, size.args))
 
     def times(self, *sizes: fx.Node | int) -> fx.Node | int:
         """The product of sizes that are arguments. `size` cannot build one that sympy has expanded, such as 4*n + 4."""

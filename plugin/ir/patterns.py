@@ -120,8 +120,9 @@ class Rules:
     only if it has the node's shape, type and device.
     """
 
-    def __init__(self, name: str, summary: str = "", is_final: bool = False) -> None:
-        self._is_final = is_final
+    def __init__(self, name: str, summary: str = "", is_final: bool = False, rebinds_sizes: bool = False) -> None:
+        """With `rebinds_sizes`, rules also get the nodes that read a size from the data, and must keep its symbol."""
+        self._is_final, self._rebinds_sizes = is_final, rebinds_sizes
         self.__name__, self.__doc__ = name, summary
         self._by_target: dict[object, list[_Rule]] = defaultdict(list)
         self._for_any: list[_Rule] = []
@@ -150,7 +151,9 @@ class Rules:
             if (first := build.visit(node)) is not node:
                 node.replace_all_uses_with(first)
                 graph.module.graph.erase_node(node)
-            elif not binds_a_size(node) and build.unranked.isdisjoint([node, *node.all_input_nodes]):
+            elif binds_a_size(node) and not self._rebinds_sizes:
+                continue
+            elif build.unranked.isdisjoint([node, *node.all_input_nodes]):
                 count += self._rewrite(build, node)
                 pending += build.added[::-1]
         return count

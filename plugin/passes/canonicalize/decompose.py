@@ -74,7 +74,9 @@ def _definition_of(target: OpOverload) -> Callable[..., Any] | None:
     return registered_decomposition(target) if target in _ONLY_MOVE_VALUES else composite_of(target)
 
 
-_VOCABULARY = Vocabulary(_is_primitive, _definition_of)
+_VOCABULARY = Vocabulary(
+    _is_primitive, lambda target, *_: () if _is_primitive(target) else filter(None, [_definition_of(target)])
+)
 
 
 def _is_defined_by_torch(node: fx.Node) -> bool:

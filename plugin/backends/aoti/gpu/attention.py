@@ -24,7 +24,7 @@ from recexport.passes.sequences.attention.triangles import compare_positions
 
 aten = torch.ops.aten
 _STAGE = PassStage("fuse", (fuse_attention,))
-_ATEN = Vocabulary(lambda target: True, lambda target: None)
+_ATEN = Vocabulary(lambda target: True)
 
 
 def _has_kernel(node: fx.Node) -> bool:

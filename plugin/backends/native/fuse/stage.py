@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from recexport.backends.native.fuse import definitions  # noqa: F401
 from recexport.backends.native.fuse.columns import read_columns
 from recexport.backends.native.fuse.decompose import decompose_for_kernels
 from recexport.backends.native.fuse.dot_triangle import dot_triangle

@@ -1,0 +1,53 @@
+"""Variances and normalization layers."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import layer_norm
+
+from recexport.backends.native.fuse.definitions.registry import along, defines, in_float32, is_fixed
+
+aten = torch.ops.aten
+
+
+@defines(aten.var_mean.correction)
+@in_float32
+def _var_mean(x: Tensor, dims: list[int] | None, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
+    dims, correction = list(dims or range(x.dim())), 1 if correction is None else correction
+    count, centred = math.prod(x.shape[dim] for dim in dims if x.dim()), x - (mean := x.mean(dims, keepdim=True))
+    squares = (centred * centred).sum(dims, keepdim)
+    freedom = max(count - correction, 0) if is_fixed(count) else (x.new_full((), count) - correction).clamp_min(0)
+    return squares / freedom, mean.reshape(squares.shape)
+
+
+@defines(aten.var.correction)
+def _var(*arguments: Any) -> Tensor:
+    return _var_mean(*arguments)[0]
+
+
+@defines(aten.std.correction)
+@in_float32
+def _std(*arguments: Any) -> Tensor:
+    return _var(*arguments).sqrt()
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else x * along(weight, 1, x.dim())
+    return x if bias is None else x + along(bias, 1, x.dim())
+
+
+@defines(aten.group_norm.default)
+@in_float32
+def _group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, *_: object) -> Tensor:
+    grouped = x.reshape(x.shape[0], groups, x.shape[1] // groups * math.prod(x.shape[2:]))
+    return _affine(layer_norm(grouped, grouped.shape[2:], eps=eps).reshape(x.shape), weight, bias)
+
+
+@defines(aten.rms_norm.default)
+@in_float32
+def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None, eps: float | None) -> Tensor:
+    squares = (x * x).mean(list(range(x.dim() - len(shape), x.dim())), keepdim=True)
+    found = x * (squares + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
+    return found if weight is None else found * weight

@@ -1,0 +1,123 @@
+"""Max and average pooling, plain and adaptive. Each pools one dimension after another."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from recexport.backends.native.fuse.definitions.registry import along, defines, in_float32, is_fixed, take
+from recexport.backends.native.fuse.definitions.windows import Window, can_slice, for_each, slices
+from recexport.ir.inlining import traced_shape
+
+aten = torch.ops.aten
+_MOST_FOLDED = 8  # the taps of a larger window are reduced together, and not one by one
+
+
+class _Adaptive(NamedTuple):
+    """Stop i of `count` reads from `floor(i * length / count)` to `ceil((i + 1) * length / count)`."""
+
+    count: Any  # type: ignore[assignment]
+    length: Any
+
+    def places(self) -> Tensor:
+        """As a `Window`'s. The spare taps of a short stop are out of range."""
+        stops = torch.arange(self.count)[:, None]
+        places = stops * self.length // self.count + torch.arange((self.length + self.count - 1) // self.count + 1)
+        return torch.where(places * self.count < (stops + 1) * self.length, places, -1)
+
+    def unfold(self, x: Tensor, dim: int, filler: float) -> Tensor:
+        places = self.places()
+        is_spare = (places < 0).reshape(*places.shape, *[1] * (x.dim() - dim - 1))
+        return take(x, dim, places.clamp_min(0)).masked_fill(is_spare, filler)
+
+
+_Windows = Sequence[Window | _Adaptive]
+
+
+def _sliding(shape: Sequence[Any], rank: int, sizes: Any, stride: Any, padding: Any, dilation: Any = 1) -> _Windows:
+    options = (for_each(option, rank) for option in (sizes, stride or sizes, padding, dilation))
+    return [Window(*each) for each in zip(shape[-rank:], *options)]
+
+
+def _adaptive(x: Tensor, counts: Sequence[Any]) -> _Windows:
+    return [
+        Window(count, length // count, length // count)
+        if is_fixed(count, length) and count and length % count == 0
+        else _Adaptive(count, length)
+        for count, length in zip(counts, x.shape[-len(counts) :])
+    ]
+
+
+def _pooled(x: Tensor, windows: _Windows, filler: float, reduce: Callable[..., Tensor], fold: Any) -> Tensor:
+    for dim, window in enumerate(windows, x.dim() - len(windows)):
+        if isinstance(window, _Adaptive) and is_fixed(window.count) and window.count == 1:
+            x = reduce(x, dim, True)
+        elif isinstance(window, Window) and can_slice(x, dim, [window]) and window.size <= _MOST_FOLDED:
+            x = functools.reduce(fold, slices(x, dim, [window], filler))
+        else:
+            x = reduce(window.unfold(x, dim, filler), dim + 1)
+    return x
+
+
+def _max_pool(x: Tensor, windows: _Windows) -> tuple[Tensor, Tensor]:
+    """An index counts through the pooled dimensions. It is that of the last NaN, or else of the first maximum."""
+    least, lengths = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min, x.shape[-len(windows) :]
+    values, indices = x, torch.arange(math.prod(lengths)).reshape(lengths).expand(x.shape)
+    for dim, window in reversed(list(enumerate(windows, x.dim() - len(windows)))):
+        taps, places = window.unfold(values, dim, least), window.unfold(indices, dim, -1)
+        best = taps.amax(dim + 1, keepdim=True)
+        first = torch.where((taps == best) & (places >= 0), places, math.prod(lengths)).amin(dim + 1)
+        values = best.squeeze(dim + 1)
+        indices = torch.where(values.isnan(), torch.where(taps.isnan(), places, -1).amax(dim + 1), first)
+    return _pooled(x, windows, least, torch.amax, torch.maximum), indices
+
+
+def _average_pool(x: Tensor, windows: _Windows, margins: Sequence[int], divisor: Any = None) -> Tensor:
+    """A tap counts if it reads at most its dimension's margin beyond the ends."""
+    if divisor is None:
+        divisor = 1
+        for dim, (window, margin) in enumerate(zip(windows, margins), x.dim() - len(windows)):
+            places = window.places()
+            divisor = divisor * along(((places >= -margin) & (places < x.shape[dim] + margin)).sum(1), dim, x.dim())
+        divisor = divisor.to(x.dtype)
+    totals = _pooled(x, windows, 0, torch.sum, torch.add)
+    return totals / divisor if x.is_floating_point() else totals.div(divisor, rounding_mode="trunc")
+
+
+def _define(rank: int, max_pool: Any, average_pool: Any) -> None:
+    @defines(max_pool)
+    def _max(x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+        return _max_pool(x, _sliding(traced_shape(max_pool, x, *options), rank, *options[:4]))
+
+    @defines(average_pool)
+    @in_float32
+    def _average(x: Tensor, *options: Any) -> Tensor:
+        sizes, stride, padding, _, counts_padding, *divisor = options
+        windows = _sliding(traced_shape(average_pool, x, *options), rank, sizes, stride, padding)
+        return _average_pool(x, windows, for_each(padding if counts_padding else 0, rank), *divisor)
+
+
+_define(1, aten.max_pool1d_with_indices.default, aten.avg_pool1d.default)
+_define(2, aten.max_pool2d_with_indices.default, aten.avg_pool2d.default)
+_define(3, aten.max_pool3d_with_indices.default, aten.avg_pool3d.default)
+
+
+@defines(aten.max_pool1d.default)
+def _max_pool1d(*arguments: Any) -> Tensor:
+    return aten.max_pool1d_with_indices.default(*arguments)[0]
+
+
+@defines(aten.adaptive_max_pool1d.default, aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
+def _adaptive_max_pool(x: Tensor, counts: list[int]) -> tuple[Tensor, Tensor]:
+    return _max_pool(x, _adaptive(x, counts))
+
+
+@defines(aten.adaptive_avg_pool1d.default, aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
+@in_float32
+def _adaptive_average_pool(x: Tensor, counts: list[int]) -> Tensor:
+    if is_fixed(*counts) and set(counts) == {1}:
+        return x.mean(list(range(-len(counts), 0)), keepdim=True)
+    return _average_pool(x, _adaptive(x, counts), [0] * len(counts))
