@@ -9,7 +9,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, MutableSet, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableSet, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -409,14 +409,18 @@ def computing_fakes(mode: FakeTensorMode) -> Iterator[None]:
             log.disabled = was_disabled
 
 
-def for_general_sizes(mode: FakeTensorMode) -> contextlib.AbstractContextManager[Any]:
-    """Answer questions about sizes as for any that are at least 2, and make no guard. Any other is a RuntimeError."""
+def for_general_sizes(mode: FakeTensorMode, sizes: Collection[Any] = ()) -> contextlib.AbstractContextManager[Any]:
+    """Answer questions about sizes as for any that are at least 2, and make no guard. Any other is a RuntimeError.
+
+    `sizes` may name expressions that are sizes too, such as the `n - 2` results of a convolution.
+    """
     assert mode.shape_env is not None
     ranges = mode.shape_env.var_to_range
 
     def answer(claim: sympy.Basic, hint: Any = None, *args: Any, fallback_value: Any = None, **kwargs: Any) -> Any:
-        if (found := shortcuts.at_general_sizes(claim, ranges)) is not None:
-            return found
+        for named in ((), sizes):
+            if (found := shortcuts.at_general_sizes(claim, ranges, named)) is not None:
+                return found
         if fallback_value is None:
             raise RuntimeError(f"{claim} depends on the batch")
         return fallback_value

@@ -15,7 +15,6 @@ from recexport.internals import (
     below_autograd,
     computing_fakes,
     expression_of,
-    fake_mode_of,
     for_general_sizes,
     rename_size,
 )
@@ -49,6 +48,7 @@ class _Recorder(TorchDispatchMode):
         self._memory: dict[int, list[Tensor]] = {}  # likewise, the fakes that may share their memory with it
         self._given: set[int] = set()  # the fakes that the replacement was called with
         self._inside: list[OpOverload] = []
+        self.sizes: set[Any] = set()  # of all the fakes so far
 
     def argument(self, node: fx.Node) -> Any:
         self._given.add(id(fake := self._fake(node)))
@@ -61,6 +61,7 @@ class _Recorder(TorchDispatchMode):
             with computing_fakes(self._build.graph.fake_mode):
                 fake = fake.detach()
         self._nodes[id(fake)] = node
+        self.sizes.update(_sizes(fake))
         self._memory[id(fake)] = [] if view_of is None else self._memory[id(view_of)]
         self._memory[id(fake)].append(fake)
         return fake
@@ -145,13 +146,6 @@ class _Recorder(TorchDispatchMode):
         return written
 
 
-def traced_shape(target: OpOverload, *args: Any) -> torch.Size:
-    """Inside a definition, the shape that torch gives a call's first result. The call is not recorded."""
-    mode = fake_mode_of(args)
-    with _disable_current_modes(), computing_fakes(mode):
-        return tree_leaves(target(*args))[0].shape
-
-
 def _sizes(values: Any) -> list[Any]:
     return [expression_of(size) for each in tree_leaves(values) for size in getattr(each, "shape", [each])]
 
@@ -175,7 +169,7 @@ def inlined(
     """The nodes that `function` computes from `args`, or else from those of `node`, if it needs only primitives."""
     recorder, mode = _Recorder(build, vocabulary), build.graph.fake_mode
     args, kwargs = fx.node.map_arg((node.args, node.kwargs) if args is None else (args, {}), recorder.argument)
-    with mode, for_general_sizes(mode):
+    with mode, for_general_sizes(mode, recorder.sizes):
         result = recorder.run([function], args, kwargs)
     if result is NotImplemented:
         raise CannotBuild

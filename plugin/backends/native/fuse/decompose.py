@@ -4,13 +4,15 @@ It takes the first of these that needs only kernels, and treats each operator in
 our own definition (in `definitions/`), what eager runs for a composite operator, and torch's decomposition.
 """
 
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from recexport.backends.native.fuse.definitions import own_definitions
+from recexport.backends.native.fuse.definitions import LAST_RESORTS, own_definitions
 from recexport.backends.native.lower import tiles  # noqa: F401
 from recexport.backends.native.lower.tensors.writer import OPERATORS
 from recexport.backends.native.lower.tiles.registry import LOWERINGS
@@ -32,28 +34,26 @@ decompose_for_kernels = Rules(
 _LATER = (aten.linear.default, aten.tril.default, aten.triu.default, aten.eye.default, aten.eye.m, *RECURRENT)
 
 
-def _has_a_kernel(target: object) -> bool:
-    return target in LOWERINGS or target in OPERATORS or target in _LATER
+def _vocabulary(has_a_kernel: Callable[[OpOverload], bool]) -> Vocabulary:
+    def definitions_of(target: OpOverload, args: Any, kwargs: Any) -> list[Definition]:
+        others = LAST_RESORTS.get(target), composite_of(target), registered_decomposition(target)
+        return [*own_definitions(target, args, kwargs), *filter(None, () if has_a_kernel(target) else others)]
+
+    return Vocabulary(has_a_kernel, definitions_of, most_calls=2000, is_for_the_engine=True)
 
 
-def _definitions_of(target: OpOverload, args: Any, kwargs: Any) -> list[Definition]:
-    torchs = () if _has_a_kernel(target) else (composite_of(target), registered_decomposition(target))
-    return [*own_definitions(target, args, kwargs), *filter(None, torchs)]
-
-
-VOCABULARY = Vocabulary(_has_a_kernel, _definitions_of, most_calls=2000, is_for_the_engine=True)
+VOCABULARY = _vocabulary(lambda target: target in LOWERINGS or target in OPERATORS or target in _LATER)
+ON_WHOLE_TENSORS = _vocabulary(lambda target: target in OPERATORS)  # for a node that no region takes
 
 
 @decompose_for_kernels.rule(lambda node: isinstance(node.target, OpOverload))
-def _by_definition(build: Builder, node: fx.Node) -> Replacement:
+def by_definition(build: Builder, node: fx.Node, vocabulary: Vocabulary = VOCABULARY) -> Replacement:
     assert isinstance(node.target, OpOverload)
     if node in build.constants:
         return None
-    for definition in _definitions_of(node.target, *fx.node.map_arg((node.args, node.kwargs), value)):
-        try:
-            return inlined(build, definition, node, VOCABULARY)
-        except CannotBuild:
-            continue
+    for definition in vocabulary.definitions_of(node.target, *fx.node.map_arg((node.args, node.kwargs), value)):
+        with contextlib.suppress(CannotBuild):
+            return inlined(build, definition, node, vocabulary)
     return None
 
 

@@ -7,9 +7,9 @@ asks about sizes. `registry.defines` says how to write one.
 import importlib
 import pkgutil
 
-from recexport.backends.native.fuse.definitions.registry import own_definitions
+from recexport.backends.native.fuse.definitions.registry import LAST_RESORTS, own_definitions
 
-__all__ = ["own_definitions"]
+__all__ = ["LAST_RESORTS", "own_definitions"]
 
 for _family in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_family.name}")

@@ -15,17 +15,13 @@ from recexport.backends.native.fuse.definitions.windows import (
     for_each,
     overlap_added,
     slices,
+    sliding,
     unfolded,
 )
-from recexport.ir.inlining import traced_shape
 
 aten = torch.ops.aten
 _MOST_LAYERS = 16  # more groups than this are one batched product
 _VECTOR = 8  # fewer channels than this are not worth copying as vectors
-
-
-def _windows(counts: Any, sizes: Any, *options: list[int]) -> list[Window]:
-    return [Window(*each) for each in zip(counts, sizes, *(for_each(option, len(sizes)) for option in options))]
 
 
 def _patches(x: Tensor, windows: list[Window]) -> Tensor:
@@ -57,34 +53,30 @@ def _correlation(x: Tensor, weight: Tensor, windows: list[Window], groups: int) 
     return _by_group(patches.transpose(-3, -2).flatten(-2), matrix.unflatten(0, (groups, outputs // groups)))
 
 
-def _transposed(x: Tensor, weight: Tensor, windows: list[Window], groups: int, lengths: Any) -> Tensor:
+def _transposed(x: Tensor, weight: Tensor, groups: int, extra: list[int], *options: list[int]) -> Tensor:
     """Each input adds its products with the filter to a window of the result, which has the channels last."""
-    inputs, outputs, *sizes = weight.shape
+    (inputs, outputs, *sizes), rank = weight.shape, x.dim() - 2
+    windows = [Window(*each) for each in zip(x.shape[2:], sizes, *(for_each(option, rank) for option in options))]
+    lengths = [window.span - 2 * window.padding + more for window, more in zip(windows, for_each(extra, rank))]
     by_group = groups, inputs // groups
     taps = _by_group(x.movedim(1, -1).unflatten(-1, by_group), weight.flatten(1).unflatten(0, by_group).mT)
-    taps = taps.unflatten(-1, (groups * outputs, *sizes)).movedim(-1 - len(sizes), -1)
-    return overlap_added(taps, 1, windows, lengths)
+    return overlap_added(taps.unflatten(-1, (groups * outputs, *sizes)).movedim(-1 - rank, -1), 1, windows, lengths)
 
 
 @defines(aten.convolution.default)
 @in_float32
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
-    stride, padding, dilation, transposed, _, groups = options
-    lengths = traced_shape(aten.convolution.default, x, weight, bias, *options)[2:]
-    windows = _windows(x.shape[2:] if transposed else lengths, weight.shape[2:], stride, padding, dilation)
-    found = _transposed(x, weight, windows, groups, lengths) if transposed else _correlation(x, weight, windows, groups)
+    *steps, transposed, output_padding, groups = options
+    if transposed:
+        found = _transposed(x, weight, groups, output_padding, *steps)
+    else:
+        found = _correlation(x, weight, sliding(x.shape[2:], weight.shape[2:], *steps), groups)
     return (found if bias is None else found + bias).movedim(-1, 1)
-
-
-def _counts(lengths: Any, sizes: list[int], *options: list[int]) -> list[Any]:
-    each = zip(lengths, sizes, *(for_each(option, 2) for option in options))
-    return [(n + 2 * padding - dilation * (size - 1) - 1) // stride + 1 for n, size, stride, padding, dilation in each]
 
 
 @defines(aten.im2col.default)
 def _im2col(x: Tensor, sizes: list[int], dilation: list[int], padding: list[int], stride: list[int]) -> Tensor:
-    options = for_each(sizes, 2), stride, padding, dilation
-    taps = unfolded(x, x.dim() - 2, _windows(_counts(x.shape[-2:], *options), *options))
+    taps = unfolded(x, x.dim() - 2, sliding(x.shape[-2:], sizes, stride, padding, dilation))
     return taps.flatten(-4, -3).movedim(-3, -1).flatten(-4, -2)
 
 
@@ -92,7 +84,7 @@ def _im2col(x: Tensor, sizes: list[int], dilation: list[int], padding: list[int]
 def _col2im(
     x: Tensor, lengths: list[int], sizes: list[int], dilation: list[int], padding: list[int], stride: list[int]
 ) -> Tensor:
-    options = (sizes := for_each(sizes, 2)), stride, padding, dilation
-    counts = _counts(lengths := for_each(lengths, 2), *options)
-    taps = x.reshape(*x.shape[:-2], x.shape[-2] // math.prod(sizes), *sizes, *counts).movedim((-4, -3), (-2, -1))
-    return overlap_added(taps, x.dim() - 1, _windows(counts, *options), lengths)
+    down, across = windows = sliding(lengths := for_each(lengths, 2), sizes, stride, padding, dilation)
+    channels = x.shape[-2] // (down.size * across.size)
+    taps = x.mT.reshape(*x.shape[:-2], down.count, across.count, channels, down.size, across.size).movedim(-3, -5)
+    return overlap_added(taps, x.dim() - 1, windows, lengths)

@@ -1,16 +1,43 @@
 """Layers of torch.nn whose own definitions write in place, or would miss a kernel."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from recexport.backends.native.fuse.definitions.registry import defines
+from recexport.backends.native.fuse.definitions.registry import defines, in_float32, last_resort
 from recexport.ir.inlining import Definition
 from recexport.ir.recurrent import CELLS, Cell
 
 aten = torch.ops.aten
+
+
+@last_resort(aten.linear.default)
+@in_float32
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    found = (x.unsqueeze(0) @ weight.t()).squeeze(0) if x.dim() == 1 else x @ weight.t()
+    return found if bias is None else found + bias
+
+
+@last_resort(aten.scaled_dot_product_attention.default)
+@in_float32
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    scores = query @ key.mT * (query.new_full((), query.shape[-1]).rsqrt() if scale is None else scale)
+    if is_causal:
+        scores = scores.masked_fill(torch.arange(query.shape[-2])[:, None] < torch.arange(key.shape[-2]), -math.inf)
+    if attn_mask is not None:
+        scores = torch.where(attn_mask, scores, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+    return torch.dropout(aten._safe_softmax(scores, -1), dropout_p, train=True) @ value
 
 
 @defines(aten.bilinear.default)

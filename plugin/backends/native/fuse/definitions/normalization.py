@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm
 
-from recexport.backends.native.fuse.definitions.registry import along, defines, in_float32, is_fixed
+from recexport.backends.native.fuse.definitions.registry import along, defines, in_float32, is_fixed, last_resort
 
 aten = torch.ops.aten
 
@@ -43,6 +43,17 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
 def _group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, *_: object) -> Tensor:
     grouped = x.reshape(x.shape[0], groups, x.shape[1] // groups * math.prod(x.shape[2:]))
     return _affine(layer_norm(grouped, grouped.shape[2:], eps=eps).reshape(x.shape), weight, bias)
+
+
+@last_resort(aten.layer_norm.default)
+@in_float32
+def _layer_norm(
+    x: Tensor, shape: list[int], weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, *_: object
+) -> Tensor:
+    variance, mean = _var_mean(x, list(range(-len(shape), 0)), 0, True)
+    found = (x - mean) * (variance + eps).rsqrt()
+    found = found if weight is None else found * weight
+    return found if bias is None else found + bias
 
 
 @defines(aten.rms_norm.default)

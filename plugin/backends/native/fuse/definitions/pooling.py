@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from recexport.backends.native.fuse.definitions.registry import along, defines, in_float32, is_fixed, take
-from recexport.backends.native.fuse.definitions.windows import Window, can_slice, for_each, slices
-from recexport.ir.inlining import traced_shape
+from recexport.backends.native.fuse.definitions.windows import Window, can_slice, for_each, slices, sliding
 
 aten = torch.ops.aten
 _MOST_FOLDED = 8  # the taps of a larger window are reduced together, and not one by one
@@ -35,11 +34,6 @@ class _Adaptive(NamedTuple):
 
 
 _Windows = Sequence[Window | _Adaptive]
-
-
-def _sliding(shape: Sequence[Any], rank: int, sizes: Any, stride: Any, padding: Any, dilation: Any = 1) -> _Windows:
-    options = (for_each(option, rank) for option in (sizes, stride or sizes, padding, dilation))
-    return [Window(*each) for each in zip(shape[-rank:], *options)]
 
 
 def _adaptive(x: Tensor, counts: Sequence[Any]) -> _Windows:
@@ -89,14 +83,14 @@ def _average_pool(x: Tensor, windows: _Windows, margins: Sequence[int], divisor:
 
 def _define(rank: int, max_pool: Any, average_pool: Any) -> None:
     @defines(max_pool)
-    def _max(x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-        return _max_pool(x, _sliding(traced_shape(max_pool, x, *options), rank, *options[:4]))
+    def _max(x: Tensor, sizes: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> tuple[Tensor, Tensor]:
+        return _max_pool(x, sliding(x.shape[-rank:], sizes, stride or sizes, padding, dilation, ceil_mode=ceil_mode))
 
     @defines(average_pool)
     @in_float32
-    def _average(x: Tensor, *options: Any) -> Tensor:
-        sizes, stride, padding, _, counts_padding, *divisor = options
-        windows = _sliding(traced_shape(average_pool, x, *options), rank, sizes, stride, padding)
+    def _average(x: Tensor, sizes: Any, stride: Any, padding: Any, ceil_mode: bool, *counting: Any) -> Tensor:
+        counts_padding, *divisor = counting
+        windows = sliding(x.shape[-rank:], sizes, stride or sizes, padding, 1, ceil_mode=ceil_mode)
         return _average_pool(x, windows, for_each(padding if counts_padding else 0, rank), *divisor)
 
 

@@ -16,6 +16,8 @@ from recexport.ir.inlining import Definition
 from recexport.ir.nodes import parameters_of
 
 Function = TypeVar("Function", bound=Definition)
+# For operators whose kernels work only inside regions, where a call is outside any. Each has its own parameters.
+LAST_RESORTS: dict[OpOverload, Definition] = {}
 _DEFINITIONS: dict[OpOverload, list[tuple[Definition, Callable[..., object] | None]]] = defaultdict(list)
 
 
@@ -33,6 +35,10 @@ def defines(*targets: OpOverload, when: Callable[..., object] | None = None) -> 
         return definition
 
     return register
+
+
+def last_resort(target: OpOverload) -> Callable[[Function], Function]:
+    return lambda definition: LAST_RESORTS.setdefault(target, definition)  # type: ignore[return-value]
 
 
 def own_definitions(target: OpOverload, args: Any, kwargs: Any) -> list[Definition]:
@@ -56,11 +62,12 @@ def in_float32(definition: Definition) -> Definition:
         return tree_map_only(Tensor, lambda x: x.to(new) if x.dtype == old else x, values)
 
     @functools.wraps(definition)
-    def widened(*args: Any) -> Any:
+    def widened(*args: Any, **kwargs: Any) -> Any:
         dtype = next(each.dtype for each in tree_leaves(args) if isinstance(each, Tensor))
         if dtype not in (torch.float16, torch.bfloat16):
-            return definition(*args)
-        return cast(definition(*cast(args, dtype, torch.float32)), torch.float32, dtype)
+            return definition(*args, **kwargs)
+        args, kwargs = cast((args, kwargs), dtype, torch.float32)
+        return cast(definition(*args, **kwargs), torch.float32, dtype)
 
     return widened
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from recexport.backends.native.fuse.definitions.registry import is_fixed, take
 
@@ -38,6 +39,11 @@ class Window(NamedTuple):
     padding: Any = 0
     dilation: int = 1
 
+    @property
+    def span(self) -> Any:
+        """How many places there are from the first tap of the first stop to the last tap of the last."""
+        return (self.count - 1) * self.stride + (self.size - 1) * self.dilation + 1
+
     def places(self) -> Tensor:
         """[count, size]: where each tap reads. Those in the padding are out of range."""
         return (torch.arange(self.count) * self.stride - self.padding)[:, None] + torch.arange(
@@ -46,7 +52,7 @@ class Window(NamedTuple):
 
     def pad(self, x: Tensor, dim: int, filler: float) -> Tensor:
         """`x` with all that the taps read beyond its ends."""
-        reach = (self.count - 1) * self.stride + (self.size - 1) * self.dilation + 1 - self.padding
+        reach = self.span - self.padding
         # With `ceil_mode`, the last stop reads less than a stride beyond the padding.
         after = max(reach - x.shape[dim], 0) if is_fixed(reach, x.shape[dim]) else self.padding + self.stride - 1
         return padded(x, dim, self.padding, after, filler)
@@ -58,6 +64,18 @@ class Window(NamedTuple):
         if is_dense and (self.count == 1 or self.stride == self.size):
             return x.narrow(dim, 0, self.count * self.size).unflatten(dim, (self.count, self.size))
         return take(x, dim, self._replace(padding=0).places())
+
+
+def sliding(lengths: Sequence[Any], sizes: Any, *options: Any, ceil_mode: bool = False) -> list[Window]:
+    """The windows over dimensions of these lengths. `options` are torch's stride, padding and dilation."""
+    windows = []
+    for length, size, stride, padding, dilation in zip(
+        lengths, *(for_each(x, len(lengths)) for x in (sizes, *options))
+    ):
+        last = (length + 2 * padding - dilation * (size - 1) - 1 + (stride - 1) * ceil_mode) // stride
+        starts_beyond = ceil_mode and statically_known_true(last * stride >= length + padding)
+        windows.append(Window(last if starts_beyond else last + 1, size, stride, padding, dilation))
+    return windows
 
 
 def can_slice(x: Tensor, first: int, windows: Sequence[Window]) -> bool:
