@@ -89,14 +89,26 @@ class Schema:
     shared_rows: dict[str, list[list[int]]] = field(default_factory=dict)  # see `sharing.py`
     derived: dict[str, Polynomial] = field(default_factory=dict)  # the named sizes that others determine
     conditions: list[Condition] = field(default_factory=list)
-    origins: dict[str, str] = field(default_factory=dict)  # the model's line that restricts a named size
+    origins: dict[str, str] = field(default_factory=dict)  # the model's line that restricts a named size, or fixes one
     state_dict: dict[str, Any] = field(default_factory=dict)  # its entries that are not weights: `runtime/changes.py`
+    table_formats: dict[str, str] = field(default_factory=dict)  # by table name, for those that are not fp32
+    narrowed: list[str] = field(default_factory=list)  # a note for each size of which the model may take more values
+
+    def size_notes(self) -> Iterator[str]:
+        """Lines for `explain()`: the sizes that are bounded, tied to others or fixed, each with the model's line."""
+        for name, where in self.origins.items():
+            least, most = self.sizes.get(name, (None, None))
+            span = f"from {least} to {most}" if most is not None else f"at least {least}" if least else None
+            what = "fixed" if name not in self.sizes else f"restricted, and {span}" if span else "restricted"
+            yield f"{name} is {what}: {where}"
+        yield from self.narrowed
 
     def dumps(self) -> str:
         def encode(part: object) -> dict[str, object]:
             return part.to_json() if isinstance(part, Tree) else vars(part)
 
-        unused = [name for name in ("derived", "conditions", "origins", "state_dict") if not getattr(self, name)]
+        optional = ("derived", "conditions", "origins", "state_dict", "table_formats", "narrowed")
+        unused = [name for name in optional if not getattr(self, name)]
         return json.dumps({name: part for name, part in vars(self).items() if name not in unused}, default=encode)
 
     @staticmethod
