@@ -5,19 +5,17 @@ They are held as loops over the tensor's elements in row-major order, which a re
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import sympy
-import torch
 from torch import fx
 
+from recexport.ir.axes.equations import Labelled
+from recexport.ir.axes.table import is_reshape, rule_of
 from recexport.ir.builder import Builder, CannotBuild
-from recexport.ir.nodes import Shape, argument, cat_dim, is_call, rank_of, shape_of
-from recexport.ir.rows import REDUCTIONS, SOFTMAXES, is_pointwise, permutation, reduced_dims
+from recexport.ir.nodes import Shape, shape_of
 from recexport.ir.views import Size, inverse_of
-
-aten = torch.ops.aten
 
 
 class Loop(NamedTuple):
@@ -106,59 +104,51 @@ def loops_over(node: fx.Node, dims: Iterable[int]) -> Loops:
 
 
 def rest_of(shape: Shape, pieces: Sequence[Piece]) -> Shape:
-    """The shape that is left, of the same rank, for one turn of the loops."""
+    """The shape that is left, of the same rank, for one iteration of the loops."""
     return tuple(
         _part_of(size, product(piece.size for piece in pieces if piece.dim == dim)) for dim, size in enumerate(shape)
     )
 
 
-def carried(node: fx.Node, source: fx.Node, loops: Loops, dim_of: Callable[[int], int | None]) -> Loops | None:
-    """The loops in `source`, whose dimension for each of the node's is `dim_of` it: negative if it has none, and
-    None if it is mixed along it.
-    """
-    if (pieces := pieces_of(shape_of(node), loops)) is None:
+def carried(start: Labelled, end: Labelled, loops: Loops) -> Loops | None:
+    """Loops over one tensor of a call, as loops over another. None if the call mixes or moves along them."""
+    if (pieces := pieces_of(shape_of(start.node), loops)) is None:
         return None
-    found = []
+    found, shape = [], shape_of(end.node)
     for piece in pieces:
-        dim = -1 if piece.dim is None else dim_of(piece.dim)
-        if dim is None:
+        if piece.dim is not None and not start.is_named(piece.dim):
             return None
-        if piece.dim is None or dim < 0 or shape_of(source)[dim] == 1:
+        if piece.dim is None or (dim := end.dim_of(start.labels[piece.dim])) is None or shape[dim] == 1:
             found.append(Piece(piece.size, None))
-        elif exactly_over(shape_of(source)[dim], shape_of(node)[piece.dim]) == 1:
+        elif exactly_over(shape[dim], shape_of(start.node)[piece.dim]) == 1:
             found.append(piece._replace(dim=dim))
         else:
             return None
-    return loops_of(shape_of(source), found)
+    return loops_of(shape, found)
 
 
 def through(node: fx.Node, source: fx.Node, loops: Loops) -> Loops | None:
-    """The loops in one of the node's operands, if each of their turns reads only its own part of that."""
-    rank, own_rank = rank_of(source), rank_of(node)
-    if is_call(node, aten.reshape.default):
+    """Loops over a node, as loops over an operand, if each iteration reads only its own part of that operand."""
+    if is_reshape(node):
         is_whole = exactly_over(math.prod(shape_of(node)), math.prod(shape_of(source))) == 1
         return loops if is_whole and pieces_of(shape_of(source), loops) is not None else None
-    if is_call(node, aten.permute.default):
-        return carried(node, source, loops, permutation(node).__getitem__)
-    if is_call(node, aten.select.int, *REDUCTIONS) and not argument(node, "keepdim"):
-        gone = [argument(node, "dim") % rank] if node.target is aten.select.int else reduced_dims(node)
-        return carried(node, source, loops, [dim for dim in range(rank) if dim not in gone].__getitem__)
-    mixed: Iterable[int]
-    if is_pointwise(node) or is_call(node, aten.expand.default):
-        mixed = ()
-    elif is_call(node, aten.slice.Tensor, aten.index_select.default, *SOFTMAXES):
-        mixed = [argument(node, "dim") % rank]
-    elif is_call(node, *REDUCTIONS):
-        mixed = reduced_dims(node)
-    elif is_call(node, aten.cat.default):
-        mixed = [cat_dim(node)]
-    elif is_call(node, aten.linear.default, aten.layer_norm.default):
-        mixed = range(own_rank - len(argument(node, "normalized_shape") or [0]), own_rank)
-    elif is_call(node, aten.matmul.default) and min(map(rank_of, node.all_input_nodes)) > 1:
-        mixed = [own_rank - 2, own_rank - 1]
-    else:
-        return None
-    return carried(node, source, loops, lambda dim: None if dim in mixed else dim + rank - own_rank)
+    rule = rule_of(node)
+    found = {carried(rule.result, each, loops) for each in rule.uses_of(source)} if rule else set()
+    return found.pop() if len(found) == 1 else None
+
+
+def is_broadcast(loops: Loops) -> bool:
+    """Whether some iterations of the loops read the same elements."""
+    return any(loop.stride == 0 for loop in loops)
+
+
+def is_varying(loops: Loops) -> bool:
+    """Whether some iterations of the loops read different elements."""
+    return any(loop.stride != 0 for loop in loops)
+
+
+def iterations(loops: Loops) -> Size:
+    return product(loop.size for loop in loops)
 
 
 def _factored(shape: Shape, pieces: Sequence[Piece]) -> tuple[list[Size], list[int]]:

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from recexport.ir.builder import Builder
-from recexport.ir.loops import Loops, pieces_of, product, through, to_front
+from recexport.ir.loops import Loops, iterations, pieces_of, product, through, to_front
 from recexport.ir.nodes import argument, dtype_of, is_call, operand, shape_of, tensor_of
 from recexport.ir.views import Size
 from recexport.ops import fused
@@ -113,7 +113,7 @@ class TokenSets:
             if dtype_of(operand(mask)) != torch.bool or (inner := through(mask, operand(mask), loops)) is None:
                 break
             mask, loops, truth = operand(mask), inner, truth != (mask.target is aten.logical_not.default)
-        size, pieces = product(loop.size for loop in loops), pieces_of(shape_of(mask), loops) or []
+        size, pieces = iterations(loops), pieces_of(shape_of(mask), loops) or []
         is_plain = loops == ((size, 1),)
         if is_call(mask, fused.run_mask) and truth and is_plain:
             return self.runs(argument(mask, "offsets"), shape_of(mask)[1])

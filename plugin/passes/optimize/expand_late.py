@@ -3,11 +3,12 @@
 import torch
 from torch import fx
 
+from recexport.ir.axes.table import MATMULS, REDUCTIONS
 from recexport.ir.constants import is_static
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import RESHAPES, is_call, operand, retarget, tensor_of, value
 from recexport.ir.patterns import match, note_miss
-from recexport.ir.rows import MATMULS, REDUCTIONS, SOURCES, Rowwise, sample_shape
+from recexport.ir.rows import SOURCES, Rowwise, sample_shape
 from recexport.passes.optimize.share_lookups import EXPANSION
 
 aten = torch.ops.aten

@@ -5,6 +5,7 @@ import contextlib
 import torch
 from torch import fx
 
+from recexport.backends.native.lower.tiles.support import why_not
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.graph import Graph
 from recexport.ir.loops import product
@@ -50,7 +51,7 @@ def regroup_rows(graph: Graph) -> int:
     """Counted a sample's rows one by one where they meet tokens."""
     build, count = Builder(graph), 0
     while True:
-        rows = Rowwise(graph)
+        rows = Rowwise(graph, lambda node, found: why_not(node, found) is None)
         if (node := next((each for each in graph.nodes if _coarse_operands(each, rows)), None)) is None:
             return count
         build.visit(node)

@@ -7,6 +7,7 @@ from torch import fx
 
 from recexport.backends.native.merge.facts import Counting, Facts, keeps_integers
 from recexport.backends.native.merge.joins import uniform_axis
+from recexport.ir.axes.table import reduced_dims, rule_of
 from recexport.ir.constants import is_constant_call
 from recexport.ir.nodes import (
     INDEX_TYPES,
@@ -20,7 +21,6 @@ from recexport.ir.nodes import (
     rank_of,
     shape_of,
 )
-from recexport.ir.rows import reduced_dims
 
 aten = torch.ops.aten
 
@@ -118,13 +118,14 @@ def reads_counting_soundly(facts: Facts, node: fx.Node) -> bool:
     if is_call(node, aten.index_select.default) and argument(node, "dim") == 0:
         index = facts.counted(operand(node, "index"), "groups", "key positions")
         return index is not None and index.domain == facts.domain_of(axis) and facts.note(node, index.axis)
-    if not is_call(node, aten.index.Tensor):
+    if not is_call(node, aten.index.Tensor) or (rule := rule_of(node)) is None:
         return False
     first, *others = argument(node, "indices")
     rows = facts.counted(first, "row numbers")
     if rows is None or rows.axis != axis or any(each is None or each in facts.counting for each in others):
         return False
     facts.axes[first] = axis  # for this call alone
-    found = facts.rules.of_indices([first, *others])
+    indices = [each for each in rule.operands if each.parameter == "indices" and each.node not in facts.constants]
+    found = facts.rules.mapped(indices, rule.result)
     del facts.axes[first]
     return facts.note(node, found)

@@ -8,17 +8,18 @@ import sympy
 import torch
 from torch import fx
 
+from recexport.ir.axes.equations import Rule, rule_from
+from recexport.ir.axes.table import ATTENTION, SOFTMAXES, is_pointwise, rule_of
 from recexport.ir.builder import Builder, CannotBuild
-from recexport.ir.loops import Piece, carried, from_front, loops_of, loops_over, pieces_of, product, through
+from recexport.ir.loops import Piece, carried, from_front, iterations, loops_of, loops_over, pieces_of, product, through
 from recexport.ir.nodes import argument, dtype_of, is_call, is_tensor, operand, rank_of, shape_of, tensor_of
 from recexport.ir.patterns import Call, Miss, Replacement, Rules
-from recexport.ir.rows import SOFTMAXES, is_pointwise
 from recexport.ir.tokens import places_of
 from recexport.ir.views import Size, symbolic_dims, with_rank
 from recexport.ops import fused
 from recexport.ops.formulas import PairFormulas
 from recexport.passes.canonicalize.products import MATMUL
-from recexport.passes.sequences.attention.skipping import Attention, PairTensors, skipping, turns
+from recexport.passes.sequences.attention.skipping import Attention, PairTensors, skipping
 from recexport.passes.sequences.attention.triangles import compared_positions
 from recexport.passes.sequences.masks import terms
 from recexport.passes.sequences.masks.pairs import VIEWS, PairReader, is_computable, laid_out
@@ -63,22 +64,17 @@ def _roles_of(node: fx.Node, values: fx.Node) -> Roles:
     return loops_of(shape, samples), loops_of(shape, heads), (), loops_over(node, [len(shape) - 2])
 
 
-def _factor(result: fx.Node, x: fx.Node, roles: Roles, own_dims: dict[int, int]) -> Operand:
-    """An operand of a product. `own_dims` maps those of the result's last two dimensions that it has."""
-    rank, own = rank_of(result), rank_of(x)
-
-    def dim_of(dim: int) -> int:
-        return dim + own - rank if dim < rank - 2 else own + own_dims[dim - rank] if dim - rank in own_dims else -1
-
-    found = [carried(result, x, loops, dim_of) for loops in roles]
+def _factor(rule: Rule | None, parameter: str, roles: Roles, keys: str | None = None) -> Operand:
+    """An operand of a product whose result has these roles. `keys` is the label of its keys, if those are reduced."""
+    if rule is None:
+        raise CannotBuild
+    x = rule.operand(parameter)
+    found = [carried(rule.result, x, loops) for loops in roles]
+    if keys is not None:
+        found[KEY] = loops_over(x.node, [x.labels.index(keys)])
     if None in found:
         raise CannotBuild
-    return Operand(x, tuple(loops for loops in found if loops is not None))
-
-
-def _with_keys(x: Operand, dim: int) -> Operand:
-    """`x`, with the keys along `dim`, which counts from the end."""
-    return Operand(x.node, (*x.loops[:KEY], loops_over(x.node, [rank_of(x.node) + dim]), *x.loops[KEY + 1 :]))
+    return Operand(x.node, tuple(loops for loops in found if loops is not None))
 
 
 def _chain(weights: fx.Node) -> tuple[fx.Node, set[fx.Node]] | None:
@@ -117,8 +113,8 @@ def _spelled_out(build: Builder, node: fx.Node, a: fx.Node, b: fx.Node) -> Repla
     if strange := [each for each in chain if is_pointwise(each) and not is_computable(each)]:
         raise Miss(f"{strange[0].target} comes between its products")
     own = _roles_of(node, b)
-    roles = _with_keys(_factor(node, a, own, {-2: -2}), -1).loops
-    values = _with_keys(_factor(node, b, own, {}), -2)
+    roles = _factor(rule_of(node), "self", own, "k").loops
+    values = _factor(rule_of(node), "other", own, "k")
     softmax, after, last = "none", SCORE, a
     if softmaxes:
         (start,), reader = softmaxes, PairReader(build, chain, softmaxes[0])
@@ -129,8 +125,7 @@ def _spelled_out(build: Builder, node: fx.Node, a: fx.Node, b: fx.Node) -> Repla
     logits = (reader := PairReader(build, chain, scores)).term(last, roles)
     if (in_scores := reader.start_roles) is None:
         return None
-    left, right = (operand(scores, name) for name in ("self", "other"))
-    factors = [_factor(scores, left, in_scores, {-2: -2}), _factor(scores, right, in_scores, {-1: -1})]
+    factors = [_factor(rule_of(scores), name, in_scores) for name in ("self", "other")]
     rows, columns = (loops_over(scores, [rank_of(scores) - at]) for at in (2, 1))
     if (in_scores[QUERY], in_scores[KEY]) not in ((rows, columns), (columns, rows)):
         return None
@@ -149,18 +144,18 @@ def _torchs_own(
     own, scale, depth = _roles_of(node, values), argument(node, "scale"), shape_of(query)[-1]
     if isinstance(scale, fx.Node) or not isinstance(depth, int) or not depth:
         return None
-    of_key, of_values = (_with_keys(_factor(node, x, own, {}), -2) for x in (key, values))
     logits = apply("mul", SCORE, number(depth**-0.5 if scale is None else scale))
     if argument(node, "is_causal"):  # torch refuses a mask beside it
         mask = compared_positions(build, (shape_of(query)[-2], shape_of(key)[-2]), query, aten.le.Tensor)
+    mask = mask and build.reshape(mask, with_rank(shape_of(mask), 2))
+    rule = rule_from(ATTENTION, {"query": query, "key": key, "value": values, "attn_mask": mask}, node)
     if mask is not None:
-        mask = build.reshape(mask, with_rank(shape_of(mask), 2))
-        roles = _with_keys(_factor(node, mask, own, {-2: -2}), -1).loops
-        term = PairReader(build).term(mask, roles)
+        term = PairReader(build).term(*_factor(rule, "attn_mask", own, "k"))
         if term.dtype == torch.bool:
             term = apply("where", terms.cast(term, torch.float32), number(0), number(-math.inf))
         logits = apply("add", logits, term)
-    return _fused(build, node, Attention(_factor(node, query, own, {-2: -2}), of_key, of_values, logits, "safe"))
+    of_key, of_values = (_factor(rule, name, own, "k") for name in ("key", "value"))
+    return _fused(build, node, Attention(_factor(rule, "query", own), of_key, of_values, logits, "safe"))
 
 
 def for_each_head(build: Builder, x: fx.Node, heads: Size) -> fx.Node:
@@ -184,8 +179,8 @@ def _is_worthwhile(build: Builder, node: fx.Node, values: fx.Node) -> bool:
 
 
 def _fused(build: Builder, node: fx.Node, found: Attention) -> Replacement:
-    samples, heads, _, queries = map(turns, own := _roles_of(node, found.values.node))
-    keys = turns(found.values.loops[KEY])
+    samples, heads, _, queries = map(iterations, own := _roles_of(node, found.values.node))
+    keys = iterations(found.values.loops[KEY])
     needed, formulas, masking = skipping(build, found, (samples, keys))
     places, tensors = needed and places_of(build, needed), PairTensors(build, tensor_of(node).device)
     programs = {name: terms.program(term, tensors.number) for name, term in formulas.items() if term != SCORE}

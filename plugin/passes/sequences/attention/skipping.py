@@ -9,7 +9,7 @@ from torch import fx
 
 from recexport.ir.builder import Builder
 from recexport.ir.constants import value_of
-from recexport.ir.loops import Loops, loops_over, pieces_of, product, through
+from recexport.ir.loops import iterations, loops_over, pieces_of, through
 from recexport.ir.nodes import argument, is_call, operand, shape_of
 from recexport.ir.tokens import run_mask
 from recexport.ir.views import Size
@@ -34,10 +34,6 @@ class Attention(NamedTuple):
     chain: Collection[fx.Node] = ()  # the nodes between the products
 
 
-def turns(loops: Loops) -> Size:
-    return product(loop.size for loop in loops)
-
-
 def _padded_keys(build: Builder, values: Operand) -> fx.Node | None:
     """The mask of the keys whose values are not zeros that padding put there."""
     x, loops = values.node, values.loops[SAMPLE] + values.loops[KEY]
@@ -48,7 +44,7 @@ def _padded_keys(build: Builder, values: Operand) -> fx.Node | None:
     is_grid = pieces_of(shape_of(x), loops) == pieces_of(shape_of(x), loops_over(x, [0, 1]))
     return (
         run_mask(build, operand(x, "offsets"), shape_of(x)[1])
-        if is_grid and turns(values.loops[KEY]) == shape_of(x)[1]
+        if is_grid and iterations(values.loops[KEY]) == shape_of(x)[1]
         else None
     )
 

@@ -17,6 +17,7 @@ from collections.abc import Collection, Iterable
 import torch
 from torch import fx
 
+from recexport.ir.axes.table import REDUCTIONS, SOFTMAXES, is_pointwise, rule_of
 from recexport.ir.builder import Builder
 from recexport.ir.constants import value_of
 from recexport.ir.loops import product
@@ -30,7 +31,6 @@ from recexport.ir.nodes import (
     shape_of,
     value,
 )
-from recexport.ir.rows import REDUCTIONS, SOFTMAXES, is_pointwise
 from recexport.ir.views import Size, symbolic_dims
 from recexport.ops import fused
 from recexport.ops.formulas import PairFormulas
@@ -42,7 +42,6 @@ aten = torch.ops.aten
 _LARGEST_SQUARE = LARGEST_SCORE / 10  # of a vector's norm, since a score is a product of two vectors
 _NEAR_OVERFLOW = 1e38
 _SATURATING = (aten.sigmoid.default, aten.tanh.default)
-_MOVES = (*VIEWS, aten.slice.Tensor, aten.select.int, aten.cat.default)
 
 
 def _is_float(node: object) -> bool:
@@ -54,7 +53,8 @@ def _since_the_last_layer(x: fx.Node) -> set[fx.Node]:
     seen, waiting = {x}, [x]
     while waiting:
         node = waiting.pop()
-        if (is_pointwise(node) or is_call(node, *_MOVES, *REDUCTIONS)) and not is_call(node, *_SATURATING):
+        moves = (rule := rule_of(node)) is not None and rule.moved
+        if (moves or is_pointwise(node) or is_call(node, *VIEWS, *REDUCTIONS)) and not is_call(node, *_SATURATING):
             waiting += (new := set(filter(_is_float, node.all_input_nodes)) - seen)
             seen |= new
     return seen

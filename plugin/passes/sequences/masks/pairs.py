@@ -8,7 +8,7 @@ from torch import fx
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.constants import weights_behind
 from recexport.ir.formulas import DEFINITIONS, Call, domain_of, formula_of, function_in
-from recexport.ir.loops import Piece, carried, pieces_of, product, rest_of, through, to_front
+from recexport.ir.loops import Piece, is_varying, pieces_of, product, rest_of, through, to_front
 from recexport.ir.nodes import (
     INDEX_TYPES,
     argument,
@@ -16,7 +16,6 @@ from recexport.ir.nodes import (
     is_call,
     is_tensor,
     operand,
-    rank_of,
     shape_of,
     tensor_of,
     value,
@@ -33,7 +32,6 @@ from recexport.passes.sequences.masks.terms import (
     Term,
     apply,
     cast,
-    is_varying,
     number,
 )
 
@@ -132,13 +130,11 @@ class PairReader:
         indices = argument(node, "indices") if wraps else [argument(node, "index")] * (argument(node, "dim") == 0)
         if len(indices) != 1 or table not in self._build.constants or dtype_of(table) != torch.float32:
             return None
-        (index,), count = indices, rank_of(indices[0])
-        if dtype_of(index) not in INDEX_TYPES or count + rank_of(table) - 1 != rank_of(node) or 0 in shape_of(table):
+        (index,) = indices
+        if dtype_of(index) not in INDEX_TYPES or 0 in shape_of(table):
             return None
-        of_index = [carried(node, index, loops, lambda dim: dim if dim < count else -1) for loops in roles]
-        of_table = [carried(node, table, loops, lambda dim: dim - count + 1 if dim >= count else -1) for loops in roles]
-        in_index, in_table = (tuple(loops for loops in each if loops is not None) for each in (of_index, of_table))
-        if None in of_index + of_table or is_varying(in_table[KEY]) or is_varying(in_table[QUERY]):
+        in_index, in_table = (roles_through(node, x, roles) for x in (index, table))
+        if in_index is None or in_table is None or is_varying(in_table[KEY]) or is_varying(in_table[QUERY]):
             return None
         return Term("lookup", torch.float32, (self.term(index, in_index),), Operand(table, in_table), wraps)
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from recexport.ir.axes.table import is_pointwise, rule_of
 from recexport.ir.builder import Builder, CannotBuild
-from recexport.ir.loops import Loops, carried, loops_over, pieces_of, product, rest_of, through
+from recexport.ir.loops import Loops, carried, is_broadcast, loops_over, pieces_of, product, rest_of, through
 from recexport.ir.nodes import argument, dtype_of, is_call, is_tensor, operand, rank_of, shape_of
-from recexport.ir.rows import is_pointwise
 from recexport.ir.views import squeezed, symbolic_dims
 from recexport.passes.canonicalize.arithmetic import fill_of
 from recexport.passes.canonicalize.masks import two_valued
@@ -75,13 +75,13 @@ def _grids(node: fx.Node) -> Iterator[Loops]:
 
 def masked_read(node: fx.Node, x: object, loops: Loops | None) -> MaskedRead | None:
     """The mask over these loops of `x` by which a node chooses or multiplies that operand."""
-    if not is_tensor(x) or node.args.count(x) != 1 or not loops or any(loop.stride == 0 for loop in loops):
+    if not is_tensor(x) or node.args.count(x) != 1 or not loops or is_broadcast(loops):
         return None
     chooses = is_call(node, aten.where.self)
     other = node.args[0 if chooses else 1 - node.args.index(x)]
-    if not is_tensor(other) or other is x:
+    if not is_tensor(other) or other is x or (rule := rule_of(node)) is None:
         return None
-    inner = carried(x, other, loops, lambda dim: dim + rank_of(other) - rank_of(x))
+    inner = carried(rule.uses_of(x)[0], rule.uses_of(other)[0], loops)
     mask = inner and (_whole(other, inner, x is node.args[1]) if chooses else _zero_unless(other, inner))
     return MaskedRead(x, loops, mask, not chooses) if mask and (chooses or not is_masked_by_infinity(x)) else None
 
@@ -105,10 +105,7 @@ def _of_a_weighted_sum(node: fx.Node) -> Iterator[MaskedRead]:
     a, b = (argument(node, name) for name in ("self", "other"))
     if a is b or {rank_of(a), rank_of(b)} != {3} or not symbolic_dims(shape_of(node)[:1]):
         return
-    if any(
-        carried(node, x, loops_over(node, [0]), lambda dim: dim) != loops_over(x, [0]) or shape_of(x)[0] == 1
-        for x in (a, b)
-    ):
+    if any(through(node, x, loops_over(node, [0])) != loops_over(x, [0]) for x in (a, b)):
         return
     if is_masked_by_infinity(a) or is_masked_by_infinity(b):
         return

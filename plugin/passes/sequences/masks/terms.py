@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from recexport.ir.formulas import COMPARISONS, function_in
-from recexport.ir.loops import Loops
+from recexport.ir.loops import Loops, is_varying
 
 ROLES = ("sample", "head", "key", "query")
 SAMPLE, HEAD, KEY, QUERY = range(len(ROLES))
@@ -19,10 +19,6 @@ Roles = tuple[Loops, ...]  # where each of the ROLES lies in a tensor
 class Operand(NamedTuple):
     node: fx.Node
     loops: Roles
-
-
-def is_varying(loops: Loops) -> bool:
-    return any(loop.stride != 0 for loop in loops)
 
 
 @dataclass(frozen=True)

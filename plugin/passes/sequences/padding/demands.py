@@ -1,6 +1,7 @@
 """At which tokens each value is needed. Demands start where a model unpads, picks or masks, and flow to the inputs."""
 
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,8 +9,19 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from recexport.ir.axes.table import FILLS, rule_of
 from recexport.ir.builder import Builder
-from recexport.ir.loops import Loops, carried, loops_over, pieces_of, product, rest_of, through, to_front
+from recexport.ir.loops import (
+    Loops,
+    is_broadcast,
+    iterations,
+    loops_over,
+    pieces_of,
+    product,
+    rest_of,
+    through,
+    to_front,
+)
 from recexport.ir.nodes import (
     INDEX_TYPES,
     ancestors,
@@ -24,7 +36,6 @@ from recexport.ir.nodes import (
     tensor_of,
 )
 from recexport.ir.patterns import match
-from recexport.ir.rows import FILLS, is_pointwise
 from recexport.ir.tokens import Tokens, TokenSets, take_rows
 from recexport.ir.views import squeezed, symbolic_dims
 from recexport.ops import fused
@@ -88,7 +99,7 @@ class Demands:
 
     def moved_rows(self, node: fx.Node, source: Source, loops: Loops) -> fx.Node:
         """For each place of these loops over a move, the row of `source` that it copies, or -1."""
-        size = product(loop.size for loop in loops)
+        size = iterations(loops)
         return to_front(self.build, source.rows(), pieces_of(shape_of(node), loops) or [], [size])
 
     def _through_move(self, node: fx.Node, move: Move, demand: Demand) -> Iterator[tuple[fx.Node, Demand | None]]:
@@ -101,7 +112,7 @@ class Demands:
                 rows, places = self.moved_rows(node, source, demand.loops), demand.tokens.places
                 return rows if places is None else take_rows(self.build, rows, places, -1)
 
-            size, count = (product(loop.size for loop in each) for each in (source.loops, demand.loops))
+            size, count = iterations(source.loops), iterations(demand.loops)
             is_few = (
                 demand.tokens.make_mask is None
                 and symbolic_dims((count,)) == 1
@@ -133,7 +144,7 @@ class Demands:
             size, mask = product(shape_of(node)[: move.dims]), mask_behind(next(iter(move.reads), None))
             if mask and source.loops[0].size == product(shape_of(mask)) and len(source.loops) == 1:
                 return [(source.node, Demand(source.loops, self._where_true(mask)))]
-            if source.node not in self._sequential or size == product(loop.size for loop in source.loops):
+            if source.node not in self._sequential or size == iterations(source.loops):
                 return []
             found = self._through_move(node, move, Demand(own, self.sets.every(size)))
             return [(x, demand) for x, demand in found if demand]
@@ -165,7 +176,7 @@ class Demands:
             if demand is None:
                 left.append(None)
             elif is_call(node, *VIEWS) and (inner := through(node, operand(node), demand.loops)):
-                yield operand(node), demand._replace(loops=inner) if all(loop.stride != 0 for loop in inner) else None
+                yield operand(node), None if is_broadcast(inner) else demand._replace(loops=inner)
             elif move := self.fits_move(node, demand.loops):
                 yield from self._through_move(node, move, demand)
                 yield from ((each, None) for each in move.reads)
@@ -178,9 +189,7 @@ class Demands:
             self.sparse[node], self.reads[node] = own, reads
             given = arguments(node)
             operands = [(given[each] if isinstance(each, str) else each, demand) for each, demand in reads.items()]
-            yield from (
-                (x, demand if all(loop.stride != 0 for loop in demand.loops) else None) for x, demand in operands
-            )
+            yield from ((x, None if is_broadcast(demand.loops) else demand) for x, demand in operands)
             yield from ((x, None) for x in node.all_input_nodes if x not in dict(operands))
             return
         self.whole.discard(node)
@@ -218,33 +227,28 @@ class Demands:
             gains = own.tokens.make_mask or node in self.whole or is_flattened
             return {} if is_by_id and dtype_of(node) == torch.float32 and gains else None
         if index := table_index(self.build, node):
-            inner = carried(node, index, own.loops, lambda dim: None if dim else 0)
-            return {index: own._replace(loops=inner)} if inner and rest[0] == 1 else None
+            inner = through(node, index, own.loops)
+            return {index: own._replace(loops=inner)} if inner and not is_broadcast(inner) and rest[0] == 1 else None
         if is_call(node, *FILLS) or (not dtype_of(node).is_floating_point and not squeezed(rest)):
             return None
-        is_by_row = is_pointwise(node) or is_call(node, aten.cat.default, aten.matmul.default)
-        operands = (
-            [x for x in node.all_input_nodes if is_tensor(x) and rank_of(x)] if is_by_row else node.all_input_nodes[:1]
-        )
-        if not operands or not is_tensor(operands[0]) or node.op != "call_function":
+        # The tokens become a new first dimension, so they must lie where the call takes any number of dimensions.
+        if (rule := rule_of(node)) is None or not rule.is_batched or is_call(node, operator.getitem):
             return None
-        if not is_by_row and (
-            node.args[0] is not operands[0]
-            or node.args.count(operands[0]) > 1
-            or not self.build.constants.issuperset(node.all_input_nodes[1:])
-        ):
+        if any(piece.dim not in (None, *rule.result.batch_dims) for piece in pieces):
+            return None
+        batched = [each.node for each in rule.operands if each.batch_dims]
+        if rule.dims and len(set(map(rank_of, batched))) > 1:
             return None
         found: dict[str | fx.Node, Demand] = {}
-        for x in operands:
-            if (inner := through(node, x, own.loops)) is None or (
-                is_call(node, aten.cat.default) and rank_of(x) != rank_of(node)
-            ):
+        for x in batched:
+            is_alike = len({len(each.batch_dims) for each in rule.uses_of(x)}) == 1
+            if not is_alike or (inner := through(node, x, own.loops)) is None:
                 return None
             found[x] = own._replace(loops=inner)
         for read in () if own.tokens.is_few else masked_reads(node, own.loops):
             if read.operand in self._sequential:
                 found[read.operand] = Demand(read.loops, self.sets.intersection(own.tokens, self._kept_by(read)))
-        return found
+        return found or None
 
     def _reads_of_a_layer(self, node: fx.Node, own: Demand) -> dict[str | fx.Node, Demand]:
         build, tokens = self.build, own.tokens

@@ -10,24 +10,23 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from recexport.ir.axes.equations import MOVE, Labelled, Rule
+from recexport.ir.axes.table import rule_of
 from recexport.ir.builder import Builder
 from recexport.ir.loops import Loops, from_front, loops_over, pieces_of, product
 from recexport.ir.nodes import (
     INDEX_TYPES,
     argument,
     arguments,
-    cat_dim,
     dtype_of,
-    has_uniform_parts,
     is_call,
     operand,
-    parts_of,
     rank_of,
     shape_of,
     tensor_of,
 )
 from recexport.ir.tokens import numbered
-from recexport.ir.views import symbolic_dims
+from recexport.ir.views import squeezed, symbolic_dims, with_rank
 
 aten, ops = torch.ops.aten, torch.ops.recexport
 PAD, UNPAD = ops.pad_by_offsets.default, ops.unpad_by_offsets.default
@@ -58,75 +57,73 @@ def _numbers(build: Builder, x: fx.Node, dims: int) -> fx.Node:
     )
 
 
-def _gather_index(node: fx.Node) -> tuple[fx.Node, int] | None:
-    """An index that is the same along the last dimensions, and how many dimensions come before those."""
-    index = operand(node, "index")
-    if not is_call(index, aten.expand.default) or rank_of(own := operand(index)) != rank_of(node):
-        return None
-    dims = 2 if rank_of(node) > 2 else 1
-    is_by_row = set(shape_of(own)[dims:]) == {1} and shape_of(node)[dims:] == shape_of(operand(node))[dims:]
-    return (own, dims) if is_by_row and argument(node, "dim") % rank_of(node) < dims else None
+def call_on(build: Builder, node: fx.Node, operands: dict[fx.Node, fx.Node], new_dims: int = 0) -> fx.Node:
+    """The node's call on other operands, which may have new dimensions in front or lack some at the end."""
+    rule, given = rule_of(node), arguments(node)
+    assert rule is not None and callable(node.target)
+    for name, dims in rule.dims.items():
+        given[name] = dims[0] + new_dims if isinstance(given[name], int) else [dim + new_dims for dim in dims]
+    positional = list(given)[: max([len(node.args), *(list(given).index(name) + 1 for name in rule.dims)])]
+    args, kwargs = [given[name] for name in positional], {k: v for k, v in node.kwargs.items() if k not in positional}
+    args, kwargs = fx.node.map_arg((args, kwargs), lambda old: operands.get(old, old))
+    return build.call(node.target, *args, **kwargs)
 
 
-def _of_one_source(build: Builder, node: fx.Node) -> tuple[int, Callable[[fx.Node], fx.Node]] | None:
-    """How many of the source's dimensions count its rows, and the operator as a function of their numbers."""
-    x = operand(node)
-    alike = lambda numbers: build.call_like(node, {x: numbers})  # noqa: E731
-    if is_call(node, PAD) and argument(node, "padding") == 0:
-        return 1, lambda numbers: build.call(PAD, *(arguments(node) | {"values": numbers, "padding": -1.0}).values())
-    if is_call(node, UNPAD):
-        return 2, lambda numbers: build.call(aten.sub.Tensor, alike(build.call(aten.add.Tensor, numbers, 1)), 1)
-    if is_call(node, aten.index.Tensor):
-        indices = argument(node, "indices")
-        is_plain = all(each is None or dtype_of(each) in INDEX_TYPES for each in indices) and x not in indices
-        return (len(indices), alike) if is_plain and len(indices) <= 2 else None
-    if is_call(node, aten.gather.default) and (found := _gather_index(node)):
-        (index, dims), dim = found, argument(node, "dim") % rank_of(node)
-        return dims, lambda numbers: build.call(
-            aten.gather.default,
-            numbers,
-            dim,
-            build.expand(build.reshape(index, shape_of(index)[:dims]), shape_of(node)[:dims]),
-        )
-    if is_call(node, aten.index_select.default, aten.select.int, aten.slice.Tensor, aten.flip.default):
-        given = argument(node, "dims") if node.target is aten.flip.default else [argument(node, "dim")]
-        if not given or not rank_of(x):
-            return None
-        dim, *others = (each % rank_of(x) for each in given)
-        dims = 2 if dim or isinstance(shape_of(x)[0], int) else 1
-        if others or dim > 1 or given[0] < 0 or (dims == 1 and not is_call(node, aten.index_select.default)):
-            return None
-        return dims, alike
+def _row_dims(rule: Rule, x: Labelled) -> int | None:
+    """How many of the first dimensions of a moved operand count its rows: samples, and perhaps positions."""
+    shape, last = shape_of(x.node), max(dim for dim, label in enumerate(x.labels) if label == MOVE)
+    if last == 0 and not isinstance(shape[0], int) and len(rule.moved) == len(rule.operands):
+        return None  # a slice or a concatenation of samples
+    for dims in range(last + 1, min(3, len(shape))):
+        row = x.labels[dims:]
+        is_kept = rule.result.labels[-len(row) :] == row and all(map(x.is_named, range(dims, len(shape))))
+        fits = symbolic_dims(shape[:dims]) and not symbolic_dims(shape[dims:])
+        if is_kept and fits and all(_for_whole_rows(each, row) for each in rule.operands if each not in rule.moved):
+            return dims
     return None
 
 
+def _for_whole_rows(index: Labelled, row: tuple[str, ...]) -> fx.Node | None:
+    """An index before it was expanded along these labels. None if it differs within a row, or is a mask."""
+    if dtype_of(index.node) not in INDEX_TYPES:
+        return None
+    if set(row).isdisjoint(index.labels):
+        return index.node
+    own = operand(index.node) if is_call(index.node, aten.expand.default) else index.node
+    return None if squeezed(with_rank(shape_of(own), len(index.labels))[-len(row) :]) else own
+
+
+def _moved_numbers(build: Builder, rule: Rule, own: fx.Node, dims: int) -> fx.Node:
+    """The call on the numbers of the rows of `own`, which gives -1 wherever it copies none of those."""
+    node, numbers, row = rule.result.node, _numbers(build, own, dims), rule.uses_of(own)[0].labels[dims:]
+    if is_call(node, PAD):
+        return build.call(PAD, *(arguments(node) | {"values": numbers, "padding": -1.0}).values())
+    if is_call(node, UNPAD):  # it fills with 0
+        return build.call(aten.sub.Tensor, build.call_like(node, {own: build.call(aten.add.Tensor, numbers, 1)}), 1)
+    operands = {own: numbers}
+    for each in rule.operands:
+        if each in rule.moved and each.node is not own:
+            none = build.call(aten.full.default, [1] * dims, -1, dtype=torch.int64, device=tensor_of(own).device)
+            operands[each.node] = build.expand(none, shape_of(each.node)[:dims])
+        elif each not in rule.moved and not set(row).isdisjoint(each.labels) and (index := _for_whole_rows(each, row)):
+            index = build.reshape(index, with_rank(shape_of(index), len(each.labels))[:dims])
+            operands[each.node] = build.expand(index, shape_of(each.node)[:dims])
+    return call_on(build, node, operands)
+
+
 def move_of(build: Builder, node: fx.Node) -> Move | None:
-    if node.op != "call_function" or node in build.constants or not node.all_input_nodes:
+    """The node as a move, if all that it does is to copy whole rows of samples or of positions."""
+    if node in build.constants or (rule := rule_of(node)) is None or not rule.moved:
         return None
-    if is_call(node, aten.cat.default):
-        parts = parts_of(node)
-        if (
-            cat_dim(node) != 1
-            or rank_of(node) < 3
-            or not symbolic_dims(shape_of(node)[:1])
-            or len(set(parts)) < len(parts)
-        ):
-            return None
-        if not has_uniform_parts(node):
-            return None
-        rows = functools.partial(_rows_of_part, build, parts)
-        return Move(2, [Source(part, grid_of(part, 2), functools.partial(rows, part)) for part in parts], [])
-    if not isinstance(node.args[0], fx.Node) or (found := _of_one_source(build, node)) is None:
+    moved = [each.node for each in rule.moved]
+    if any(len(rule.uses_of(x)) > 1 or (dtype_of(x), rank_of(x)) != (dtype_of(node), rank_of(moved[0])) for x in moved):
         return None
-    x, (dims, moved) = operand(node), found
-    if rank_of(x) <= dims or not symbolic_dims(shape_of(x)[:dims]) or symbolic_dims(shape_of(x)[dims:]):
+    dims, *others = {_row_dims(rule, each) for each in rule.moved}
+    if dims is None or others or (is_call(node, PAD) and argument(node, "padding") != 0):
         return None
-    source = Source(x, grid_of(x, dims), functools.cache(lambda: moved(_numbers(build, x, dims))))
-    return Move(rank_of(node) - rank_of(x) + dims, [source], [each for each in node.all_input_nodes if each is not x])
-
-
-def _rows_of_part(build: Builder, parts: list[fx.Node], own: fx.Node) -> fx.Node:
-    none = build.call(aten.full.default, [1, 1], -1, dtype=torch.int64, device=tensor_of(own).device)
-    return build.cat(
-        [_numbers(build, own, 2) if part is own else build.expand(none, shape_of(part)[:2]) for part in parts], 1
-    )
+    sources = [
+        Source(x, grid_of(x, dims), functools.cache(functools.partial(_moved_numbers, build, rule, x, dims)))
+        for x in moved
+    ]
+    reads = [each for each in node.all_input_nodes if each not in moved]
+    return Move(rank_of(node) - rank_of(moved[0]) + dims, sources, reads)

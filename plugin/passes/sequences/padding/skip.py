@@ -10,12 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from recexport.ir.axes.table import SOFTMAXES
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.graph import Graph
-from recexport.ir.loops import loops_over
+from recexport.ir.loops import Loops, loops_over, through
 from recexport.ir.nodes import (
+    INDEX_TYPES,
     Shape,
-    argument,
     arguments,
     dtype_of,
     is_call,
@@ -27,7 +28,6 @@ from recexport.ir.nodes import (
     tensor_of,
 )
 from recexport.ir.patterns import note_miss
-from recexport.ir.rows import SOFTMAXES, is_pointwise, permutation
 from recexport.ir.views import squeezed
 from recexport.ops import fused
 from recexport.passes.canonicalize.masks import two_valued
@@ -71,9 +71,9 @@ def _position_dim(node: fx.Node, grid: Shape) -> int | None:
     return shape_of(node).index(grid[1], 1)
 
 
-def _lines_up(node: fx.Node, other: fx.Node, grid: Shape) -> bool:
-    place = _position_dim(node, grid)
-    return place is not None and (place, rank_of(node)) == (_position_dim(other, grid), rank_of(other))
+def _loops_of(node: fx.Node, grid: Shape) -> Loops | None:
+    """The loops over a value's samples and positions."""
+    return None if (dim := _position_dim(node, grid)) is None else loops_over(node, [0, dim])
 
 
 def _grid_of(x: fx.Node) -> Shape | None:
@@ -120,7 +120,7 @@ class _Masks:
         for x in filter(self._scored.__contains__, node.all_input_nodes):
             if (grid := _grid_of(x)) is None:
                 continue
-            read = masked_read(node, x, loops_over(x, [0, shape_of(x).index(grid[1], 1)]))
+            read = masked_read(node, x, _loops_of(x, grid))
             if read and (mask := _mask_of(read, grid)):
                 self.of[_Use(x, node)] = self._with_leaks(mask, x) if read.multiplies else mask
                 if not read.multiplies:
@@ -142,18 +142,11 @@ class _Masks:
 
 
 def _keeps_positions(user: fx.Node, x: fx.Node, grid: Shape) -> bool:
-    """Whether each position of `user` reads only the same position of `x`."""
-    ours, theirs = _position_dim(user, grid), _position_dim(x, grid)
-    if ours is None or theirs is None:
+    """Whether each position of `user` reads only the same position of `x`, where any number at all is harmless."""
+    ours, theirs = _loops_of(user, grid), _loops_of(x, grid)
+    if ours is None or theirs is None or dtype_of(x) in INDEX_TYPES:  # an index that is out of range is an error
         return False
-    if is_call(user, aten.reshape.default):
-        return True
-    if is_call(user, aten.permute.default):
-        return permutation(user)[ours] == theirs
-    by_row = is_call(user, fused.linear) or (
-        is_call(user, aten.layer_norm.default) and len(argument(user, "normalized_shape")) == 1
-    )
-    return _lines_up(user, x, grid) and (is_pointwise(user) or (by_row and ours < rank_of(user) - 1))
+    return through(user, x, ours) == theirs
 
 
 def _hoist(node: fx.Node, before: fx.Node) -> bool:
@@ -222,9 +215,9 @@ def skip_padding(graph: Graph) -> int:
         masks = {dropped.get(use) for use in uses}
         if len(masks) == 1 and (mask := next(iter(masks))):
             readers[node] = {end for use in uses for end in (readers[use.user] if use in passed_on else {use})}
-            through = [_Use(x, node) for x in node.all_input_nodes if _keeps_positions(node, x, mask.grid)]
-            dropped.update(dict.fromkeys(through, mask))
-            passed_on.update(through)
+            kept = [_Use(x, node) for x in node.all_input_nodes if _keeps_positions(node, x, mask.grid)]
+            dropped.update(dict.fromkeys(kept, mask))
+            passed_on.update(kept)
             if _is_layer(node, mask.grid):
                 layers.setdefault(mask, []).append(node)
         elif any(mask and _is_layer(node, mask.grid) for mask in masks):

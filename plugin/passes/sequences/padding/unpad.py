@@ -8,24 +8,32 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from recexport.ir.axes.table import permutation, rule_of
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.graph import Graph
-from recexport.ir.loops import Loops, Piece, from_front, loops_over, pieces_of, product, rest_of, through, to_front
+from recexport.ir.loops import (
+    Loops,
+    Piece,
+    from_front,
+    is_varying,
+    iterations,
+    loops_over,
+    pieces_of,
+    product,
+    rest_of,
+    through,
+    to_front,
+)
 from recexport.ir.nodes import (
     Shape,
     ancestors,
-    argument,
     arguments,
-    cat_dim,
     is_call,
     is_tensor,
     operand,
-    parts_of,
-    rank_of,
     shape_of,
 )
 from recexport.ir.patterns import note_miss
-from recexport.ir.rows import REDUCTIONS, SOFTMAXES, permutation, reduced_dims
 from recexport.ir.tokens import Tokens, numbered, take_rows
 from recexport.ir.views import squeezed, with_rank
 from recexport.ops import fused
@@ -39,7 +47,7 @@ from recexport.passes.sequences.padding.demands import (
     sequential,
     table_index,
 )
-from recexport.passes.sequences.padding.moves import PAD, UNPAD, Move
+from recexport.passes.sequences.padding.moves import PAD, UNPAD, Move, call_on
 from recexport.passes.sequences.padding.split import split_layers
 
 aten, ops = torch.ops.aten, torch.ops.recexport
@@ -127,11 +135,14 @@ class _Writer:
 
     def _operand(self, node: fx.Node, x: fx.Node, demand: Demand, own: Tokens) -> fx.Node:
         build = self._build
-        if not any(loop.stride != 0 for loop in demand.loops):
+        if not is_varying(demand.loops):
             found = build.expand(build.reshape(x, (1, *shape_of(x))), (own.count, *shape_of(x)))
         else:
             found = self.gathered(self.rows(x, demand.loops, own))
-        return build.reshape(found, (own.count, *with_rank(shape_of(found)[1:], rank_of(node))))
+        rule = rule_of(node)
+        assert rule is not None
+        lacking = len(rule.result.batch_dims) - len(rule.uses_of(x)[0].batch_dims)  # which it is broadcast along
+        return build.reshape(found, (own.count, *[1] * lacking, *shape_of(found)[1:]))
 
     def compute(self, node: fx.Node) -> None:
         build, (loops, tokens), reads = self._build, self._demands.sparse[node], self._demands.reads[node]
@@ -148,7 +159,7 @@ class _Writer:
             operands = {
                 x: self._operand(node, x, demand, tokens) for x, demand in reads.items() if isinstance(x, fx.Node)
             }
-            found = _one_dimension_on(build, node, operands)
+            found = call_on(build, node, operands, new_dims=1)
         self._computed[node] = build.reshape(found, shape)
 
     def _lookup(self, node: fx.Node, tokens: Tokens) -> fx.Node:
@@ -182,7 +193,7 @@ class _Writer:
     def whole(self, node: fx.Node, loops: Loops, move: Move | None = None) -> fx.Node:
         """A value in its own shape, with zeros at the places that were not computed."""
         build, pieces = self._build, _pieces(node, loops)
-        every = self._demands.sets.every(product(loop.size for loop in loops))
+        every = self._demands.sets.every(iterations(loops))
         table, index = self._moved(node, move, loops, None) if move else self.rows(node, loops, every)
         if index is not None:  # with a dimension for each piece, a region for the samples can do this
             table = take_rows(build, table, build.reshape(index, [piece.size for piece in pieces]))
@@ -197,26 +208,7 @@ def _viewed(build: Builder, view: fx.Node, table: fx.Node, rest: Shape) -> fx.No
         return build.permute(table, [0, *(dim + 1 for dim in permutation(view))])
     if is_call(view, aten.reshape.default):
         return build.reshape(table, shape)
-    return _one_dimension_on(build, view, {operand(view): table})
-
-
-def _one_dimension_on(build: Builder, node: fx.Node, operands: dict[fx.Node, fx.Node]) -> fx.Node:
-    """The node's call, on operands that have one more dimension in front."""
-    assert callable(node.target)
-    if is_call(node, aten.cat.default):
-        return build.cat([operands[part] for part in parts_of(node)], cat_dim(node) + 1)
-    if is_call(node, *REDUCTIONS):
-        x = operands[operand(node)]
-        x = build.reshape(x, (shape_of(x)[0], *shape_of(x)[-rank_of(operand(node)) :]))
-        options = {name: given for name, given in node.kwargs.items() if name == "dtype"}
-        return build.call(node.target, x, [dim + 1 for dim in reduced_dims(node)], True, **options)
-    if is_call(node, aten.slice.Tensor, aten.select.int, aten.index_select.default, *SOFTMAXES):
-        given = arguments(node) | {
-            "self": operands[operand(node)],
-            "dim": argument(node, "dim") % rank_of(operand(node)) + 1,
-        }
-        return build.call(node.target, *given.values())
-    return build.call_like(node, operands)
+    return call_on(build, view, {operand(view): table}, new_dims=1)
 
 
 class _Replacement(NamedTuple):

@@ -96,7 +96,11 @@ def linear_of_constants(region: RegionWriter, node: fx.Node) -> View:
     return emit.map("add", emit.reshape(product, region.shape(node)), bias, out=region.out(node))
 
 
-@lowers(*MATMULS, why_not=why_not_float, is_heavy=True)
+def _why_not_product(node: fx.Node, rows: Rowwise) -> str | None:
+    return why_not_float(node, rows) if isinstance(shape_of(node)[-1], int) else "its samples are columns"
+
+
+@lowers(*MATMULS, why_not=_why_not_product, is_heavy=True)
 def product(region: RegionWriter, node: fx.Node) -> View:
     left, right = (region.view(operand(node, name)) for name in arguments(node))
     return matmul(region.emit, left, right, region.out(node))
@@ -130,6 +134,8 @@ def dot_pairs(region: RegionWriter, node: fx.Node) -> View:
 def _why_not_attention(node: fx.Node, rows: Rowwise) -> str | None:
     if argument(node, "dropout_p") or argument(node, "enable_gqa"):
         return "it has dropout or grouped queries"
+    if not isinstance(shape_of(node)[-2], int):
+        return "its samples are queries"
     return why_not_float(node, rows)
 
 
