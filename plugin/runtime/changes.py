@@ -40,12 +40,18 @@ def unwrapped(value: Any) -> Any:
 
 
 def shard_by_shard(state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """The entries of a `state_dict`. A sharded table's is a ShardedTensor or a list, and gives one for each shard."""
+    """The entries of a `state_dict`. A sharded table's is a ShardedTensor or a list, and gives one for each shard.
+
+    A tensor subclass gives the tensors that it wraps.
+    """
     for name, value in state.items():
         if hasattr(value, "local_shards"):
             yield from ((f"{name}{shard.metadata.shard_offsets}", shard.tensor) for shard in value.local_shards())
         elif isinstance(value, list) and str(name).endswith(("weight_qscale", "weight_qbias")):
             yield from ((f"{name}[{number}]", shard) for number, shard in enumerate(value))
+        elif hasattr(value, "__tensor_flatten__") and not hasattr(value, "elem"):  # such as torchao's
+            parts, _ = value.__tensor_flatten__()
+            yield from shard_by_shard({f"{name}.{part}": getattr(value, part) for part in parts})
         else:
             yield name, value
 
