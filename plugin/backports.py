@@ -53,7 +53,9 @@ def inductor_backports() -> Iterator[None]:
             from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
             from torch._inductor.lowering import lowerings
 
-            undo.enter_context(mock.patch.dict(lowerings, {aten.slice.Tensor: _lowered_slice}))
+            # This entry alone is restored, since Inductor adds others as it compiles.
+            undo.callback(lowerings.__setitem__, aten.slice.Tensor, lowerings[aten.slice.Tensor])
+            lowerings[aten.slice.Tensor] = _lowered_slice
             for name, method in (("codegen_input_symbol_assignment", _assign_symbols), ("codegen_while_loop", _loop)):
                 around = functools.partialmethod(method, getattr(CppWrapperCpu, name))
                 undo.enter_context(mock.patch.object(CppWrapperCpu, name, around))
@@ -112,7 +114,7 @@ def _slice(mode: Any, operator: Any, x: Any, dim: int = 0, start: Any = None, en
 
 
 def _lowered_slice(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Any:
-    """Inductor expects a symbol of its own for each slice that it cannot place, and `_slice` makes none."""
+    """Inductor takes the length of a slice that may be cut short from a new symbol, which `_slice` does not make."""
     from torch._inductor.lowering import slice_
     from torch._inductor.utils import convert_shape_to_inductor, convert_to_symint
     from torch._inductor.virtualized import V

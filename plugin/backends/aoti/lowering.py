@@ -5,7 +5,6 @@ Left alone, it writes for sizes like its hints, and for the GPU's number. tests/
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -16,9 +15,8 @@ from torch import fx
 from torch.utils._sympy.functions import Max, Min
 
 from recexport.backends.split.internals import guards_in, without_guards
-from recexport.backends.split.sizes import symbols_in
 from recexport.backports import inductor_backports
-from recexport.internals import fake_mode_of, general_sizes, is_from_data, operators_at_general_sizes, sizes_in
+from recexport.internals import fake_mode_of, general_sizes, operators_at_general_sizes, sizes_in
 from recexport.ops.errors import ExportError
 from recexport.ops.shortcuts import is_shortcut
 
@@ -49,19 +47,6 @@ def _least(sizevars: Any, left: Any, right: Any) -> Any:
 def _greatest(sizevars: Any, left: Any, right: Any) -> Any:
     least = _least(sizevars, left, right)
     return right if least == left else left if least == right else Max(left, right)
-
-
-def _slice(lower: Callable[..., Any], x: Any, dim: int = 0, start: Any = 0, end: Any = None, step: Any = 1) -> Any:
-    """torch 2.11 takes a slice that it cannot place without a guard for one whose size comes from the data."""
-    from torch._inductor import ir
-    from torch._inductor.virtualized import V
-
-    size = x.get_size()[dim]
-    end = size if end is None or (isinstance(end, int) and end >= sys.maxsize) else end
-    is_bound = V.graph.current_node.meta.get("unbacked_bindings") or any(map(is_from_data, (size, start, end)))
-    if is_bound or not symbols_in(size):
-        return lower(x, dim, start, end, step)
-    return ir.TensorBox(ir.SliceView.create(x.data, dim % len(x.get_size()), start or 0, end, step))
 
 
 def _either_way(shapes: Any, choose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -99,18 +84,6 @@ def _around(owner: Any, name: str, wrapper: Callable[..., Any]) -> contextlib.Ab
 
 
 @contextlib.contextmanager
-def _around_lowering(target: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
-    from torch._inductor.lowering import lowerings
-
-    lower = lowerings[target]
-    lowerings[target] = functools.partial(wrapper, lower)
-    try:
-        yield
-    finally:  # this entry alone, since Inductor adds others as it compiles
-        lowerings[target] = lower
-
-
-@contextlib.contextmanager
 def _patched(shapes: Any) -> Iterator[None]:
     from torch._inductor import ir
     from torch._inductor.codegen import cpp, cpp_wrapper_cpu, simd, triton_utils
@@ -122,7 +95,6 @@ def _patched(shapes: Any) -> Iterator[None]:
         mock.patch.object(simd, "expr_fits_within_32bit", _fits_int32),  # the indices in Inductor's kernels
         mock.patch.object(triton_utils, "expr_fits_within_32bit", _fits_int32),  # the arguments of ours
         mock.patch.multiple(SizeVarAllocator, evaluate_min=_least, evaluate_max=_greatest),
-        _around_lowering(torch.ops.aten.slice.Tensor, _slice),
         _around(cpp.CppKernel, "need_use_acc_helper", either_way),  # whether to sum in chunks
         _around(torch._C, "_select_conv_backend", either_way),  # which the library leaves to ATen on each call
         _around(Grid2DWithYZOverflow, "generate", _grid),
