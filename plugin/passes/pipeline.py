@@ -22,7 +22,6 @@ from recexport.passes.canonicalize.products import products
 from recexport.passes.canonicalize.simplify import simplify
 from recexport.passes.canonicalize.sink_views import sink_views
 from recexport.passes.canonicalize.unify_sizes import unify_sizes
-from recexport.passes.canonicalize.version_1 import version_1
 from recexport.passes.for_tracing import merge_calls, unsqueeze_again
 from recexport.passes.name_weights import name_weights
 from recexport.passes.optimize.expand_late import expand_late
@@ -45,7 +44,6 @@ CANONICALIZE = PassStage(
     (
         decompose,
         fold_views,
-        version_1,
         cancel_offsets,
         unify_sizes,
         complex_pairs,

@@ -49,10 +49,7 @@ class CompiledProgram(Runnable):
 
     def save(self, path: PathLike) -> None:
         """Write the plan or the compiled code, atomically, with the graph that it came from."""
-        settings = dataclasses.asdict(self._settings)
-        if not settings["left_out"]:  # servers that are not yet upgraded know no such keyword
-            del settings["left_out"]
-        manifest = {"portable": self._settings.portable, "compiled": settings}
+        manifest = {"portable": self._settings.portable, "compiled": dataclasses.asdict(self._settings)}
         with self._writer:
             saved = Archive(self._graph, self._schema, manifest, self._executable.records(self._graph.weights))
             if self._settings.portable:

@@ -119,13 +119,13 @@ def test_bfloat16_comes_and_goes_as_float32(tmp_path):
 
 
 @pytest.mark.slow
-def test_it_needs_neither_torch_nor_a_compiler_and_ignores_the_old_variables(path):
+def test_it_needs_neither_torch_nor_a_compiler(path):
     code = (
         "import json, sys; sys.modules.update(torch=None, torchrec=None); import recexport;"
         "print(recexport.Predictor(sys.argv[1]).predict(json.load(sys.stdin))['output'].tolist())"
     )
     request = by_column(served := recexport.Predictor(path), *Requests().example())
-    variables = {"PATH": "/none", "CXX": "false", "RECEXPORT_CACHE": "/proc/none", "RECEXPORT_CXXFLAGS": "-nonsense"}
+    variables = {"PATH": "/none", "CXX": "false"}
     said = subprocess.check_output(
         [sys.executable, "-c", code, path], input=json.dumps(request), env=variables, text=True
     )

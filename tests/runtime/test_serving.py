@@ -99,8 +99,8 @@ def saved(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_forked_worker_needs_neither_fbgemm_nor_a_compiler(saved, tmp_path):
-    said = run_python(SERVER, *saved, CXX="absent", RECEXPORT_CACHE=str(tmp_path / "cache"))
+def test_a_forked_worker_needs_neither_fbgemm_nor_a_compiler(saved):
+    said = run_python(SERVER, *saved, CXX="absent")
     assert "new threads: 2" in said and "recexport runs without" not in said
 
 

@@ -23,9 +23,8 @@ from recexport.backends.aoti.shims import pack_linears, sum_bags
 from recexport.backends.aoti.source import input_checks
 from recexport.backends.base import Executable, Job, Settings, refuse_int8
 from recexport.backends.devices import aligned
-from recexport.backends.split.hints import chosen_hints, with_hints
+from recexport.backends.split.hints import tuned
 from recexport.backends.split.internals import forget_guards, unchecked_bounds
-from recexport.backends.split.sizes import Sizes
 from recexport.batch.names import quotable
 from recexport.batch.schema import SCHEMA_FILE, Schema, dtype_name
 from recexport.files import archive
@@ -207,8 +206,7 @@ class AotiExecutable(Executable):
             warnings.warn(f"rebuilding a program from its graph: it was compiled for {reason}", stacklevel=2)
             saved = None
         if schema is not None and not saved:  # a stage has its hints from the cut
-            sizes = Sizes(graph, schema)
-            graph = with_hints(graph, chosen_hints(graph, schema, sizes, settings.max_batch, settings.max_length))
+            graph, _, _ = tuned(graph, schema, settings.max_batch, settings.max_length)
         self._records = dict(saved) if saved else _compile(graph, self._device, schema)
         build = json.loads(self._records[_BUILD])
         self._constants: list[dict[str, Any]] = build["constants"]

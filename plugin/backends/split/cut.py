@@ -9,7 +9,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from recexport.backends.split.hints import chosen_hints, with_hints
+from recexport.backends.split.hints import tuned
 from recexport.backends.split.indices import (
     GATHERS,
     check_index,
@@ -23,7 +23,7 @@ from recexport.backends.split.indices import (
     unviewed,
 )
 from recexport.backends.split.retrace import retraced
-from recexport.backends.split.sizes import Sizes, reads_a_size
+from recexport.backends.split.sizes import reads_a_size
 from recexport.batch.schema import Schema
 from recexport.decomps import decompositions
 from recexport.ir.constants import constants
@@ -62,31 +62,27 @@ def _is_bucketed_bias(node: fx.Node) -> bool:
     return is_small and all(is_clamped_inside(node, dim, index) for dim, index in indices_of(node))
 
 
-def _check_indices(graph: Graph, late_ones_too: bool, safe: set[fx.Node]) -> bool:
+def _check_indices(graph: Graph, late_ones_too: bool, safe: set[fx.Node]) -> None:
     """Check the indices that the batch gives before any product, and with `late_ones_too` all that may be bad.
 
-    Without it, a bad one of those makes the results NaN.
-    Returns whether it added a check that the stages of format version 1 lacked.
+    Without it, a bad index that follows a product makes the results NaN.
     """
     late = _descendants(graph, filter(is_matmul, graph.nodes))
-    from_batch, is_newer = _descendants(graph, graph.inputs), False
-    known, unasserted = constants(graph), []
+    early, known, unasserted = _descendants(graph, graph.inputs) - late, constants(graph), []
     for node in graph.nodes:
         if node in safe or is_or_was(node, "recexport.") or is_or_was(node, "fbgemm."):
             continue
         for dim, index in [*indices_of(node)]:
-            is_early = index in from_batch and index not in late
             is_fixed = index in known and isinstance(index_range(node, dim)[1], int)
             may_be_bad = not is_fixed and not is_surely_inside(node, dim, index)
-            if is_early or (late_ones_too and may_be_bad):
-                is_newer |= late_ones_too and refuse_an_empty_source(graph, node, dim, index, from_batch - late)
-                check_index(graph, node, dim, index, from_batch - late)
-                is_newer |= not is_early or not is_call(node, *GATHERS)
+            if index in early or (late_ones_too and may_be_bad):
+                if late_ones_too:
+                    refuse_an_empty_source(graph, node, dim, index, early)
+                check_index(graph, node, dim, index, early)
             elif may_be_bad and not is_clamped_inside(node, dim, index):
-                unasserted.append(is_inside(graph, node, dim, index, from_batch - late))
+                unasserted.append(is_inside(graph, node, dim, index, early))
     if unasserted:
         nan_unless_inside(graph, unasserted)
-    return is_newer
 
 
 class Cut:
@@ -102,18 +98,14 @@ class Cut:
         max_batch: int | None = None,
         max_length: int | None = None,
     ) -> None:
-        """A portable graph is optimized already. Doing it again would mix its dissolved lookups with the model.
-
-        Checking an index that follows from a product, or from a size, may take a stage that one cut does not have.
-        The bounds say what sizes the stages are tuned for, and limit nothing.
+        """optimize: False for a portable graph, whose decomposed lookups the passes would mix with the model.
+        checks_late_indices: also check the indices that follow a product or a size, which may need another stage.
+        max_batch, max_length: the sizes that the stages are tuned for. They limit nothing.
         """
         graph, self.report = optimized(graph, schema.shared_rows) if optimize else (graph, [])
-        self.hints = chosen_hints(graph, schema, Sizes(graph, schema), max_batch, max_length)
-        self.graph = with_hints(graph, self.hints)
+        self.graph, self.sizes, self.hints = tuned(graph, schema, max_batch, max_length)
         biases = set(filter(_is_bucketed_bias, self.graph.nodes if optimize else ()))
-        has_newer_checks = _check_indices(self.graph, checks_late_indices, biases)
-        self.sizes = Sizes(self.graph, schema)
-        self.differs_from_version_1 = has_newer_checks or self.sizes.has_fixed_bags
+        _check_indices(self.graph, checks_late_indices, biases)
         self._varying = _descendants(self.graph, self.graph.inputs)
         self._lookups = set(filter(self._is_lookup, self.graph.nodes)) - biases
         sources = pytree.tree_leaves([node.args[:1] for node in self._lookups])

@@ -70,9 +70,7 @@ def _wanted(
     return wanted
 
 
-def chosen_hints(
-    graph: Graph, schema: Schema, sizes: Sizes, max_batch: int | None = None, max_length: int | None = None
-) -> Hints:
+def _chosen(graph: Graph, schema: Schema, sizes: Sizes, max_batch: int | None, max_length: int | None) -> Hints:
     """A number for each size, near the one that is wanted, such that together they make a valid batch.
 
     Where they can be, they are distinct primes: a trace takes sizes that happen to be equal, or to divide, to be so
@@ -99,8 +97,10 @@ def chosen_hints(
     return hints
 
 
-def with_hints(graph: Graph, hints: Hints) -> Graph:
-    """A copy whose inputs' sizes have these hints."""
-    if not hints:
-        return graph.copy()
-    return Graph(copied(graph.module, HintingCopier(graph.fake_mode, hints)), dict(graph.weights), dict(graph.ranges))
+def tuned(graph: Graph, schema: Schema, max_batch: int | None, max_length: int | None) -> tuple[Graph, Sizes, Hints]:
+    """A copy of the graph whose sizes have hints near these bounds, with the kinds of its sizes and those hints."""
+    sizes = Sizes(graph, schema)
+    if not (hints := _chosen(graph, schema, sizes, max_batch, max_length)):
+        return graph.copy(), sizes, hints
+    module = copied(graph.module, HintingCopier(graph.fake_mode, hints))
+    return Graph(module, dict(graph.weights), dict(graph.ranges)), sizes, hints

@@ -113,10 +113,10 @@ def _known_size(graph: Graph, node: fx.Node, dim: int, early: set[fx.Node]) -> i
     return size_along(graph, node, dim)
 
 
-def refuse_an_empty_source(graph: Graph, node: fx.Node, dim: int, index: fx.Node, early: set[fx.Node]) -> bool:
-    """Assert on the host that no index is into an empty tensor, where none is harmless. Returns whether it had to."""
+def refuse_an_empty_source(graph: Graph, node: fx.Node, dim: int, index: fx.Node, early: set[fx.Node]) -> None:
+    """Assert on the host that the indexed tensor is not empty, since a bad index can then not be replaced by 0."""
     if statically_known_true(index_range(node, dim)[1] >= 1):
-        return False
+        return
     size = _known_size(graph, node, dim, early)
     if statically_known_true(value(index).numel() >= 1):
         holds = graph.call(node, operator.ge, size, 1)
@@ -124,7 +124,6 @@ def refuse_an_empty_source(graph: Graph, node: fx.Node, dim: int, index: fx.Node
         count = graph.call(node, aten.sym_numel.default, index)
         holds = graph.call(node, operator.le, count, graph.call(node, operator.mul, size, count))
     graph.call(node, aten._assert_scalar.default, holds, BAD_BATCH + "an index is into an empty tensor")
-    return True
 
 
 def is_inside(graph: Graph, node: fx.Node, dim: int, index: fx.Node, early: set[fx.Node]) -> fx.Node:

@@ -43,7 +43,7 @@ class Sizes:
             symbol: (max(int(span.lower), 0) if span.lower.is_Integer else 0, _finite(span.upper))
             for symbol, span in graph.ranges.items()
         }
-        self._equal, self.has_fixed_bags = _asserted_equal(graph), False
+        self._equal = _asserted_equal(graph)
         of_inputs = self._add_inputs(graph, schema)
         for node in graph.calls(torch.ops.recexport.distinct_samples.default):
             count = expression_of(value(node)[0].shape[1])  # at most the batch
@@ -70,10 +70,8 @@ class Sizes:
                     self.kinds.setdefault(symbol, LENGTH if dim else BATCH)
                     if port.role == "inverse" or (port.role == "lengths" and (dim or not port.keys)):
                         batches.add(symbol)
-                    elif port.role == "values" and named.scale > 1:  # the model takes as many ids from each sample
-                        self.has_fixed_bags = True
-                    elif port.role != "tensor" and not dim:
-                        counts.add(symbol)
+                    elif port.role != "tensor" and not dim and not (port.role == "values" and named.scale > 1):
+                        counts.add(symbol)  # a scale means that the model takes as many ids from each sample
         found = set(self.kinds)
         self.kinds = {symbol: self.kinds[symbol] for symbol in found - counts} | dict.fromkeys(batches, BATCH)
         return found

@@ -63,17 +63,11 @@ class _Bound:
         return self.call(*inputs)
 
 
-def _is_version_1(job: Job) -> bool:
-    """A file of format version 1 has no digests, and its stages were cut from the graph as it was captured."""
-    return bool(job.saved) and not any(name.endswith(_DIGEST) for name in job.saved or ())
-
-
 def cut_for(job: Job) -> Cut:
     # Finding a variable batch's distinct samples waits for a GPU, which is what `validate=False` is there to avoid.
     schema = job.schema if job.settings.validate else dataclasses.replace(job.schema, shared_rows={})
-    optimize = not (_is_version_1(job) or job.settings.portable)
     bounds = {"max_batch": job.settings.max_batch, "max_length": job.settings.max_length}
-    return Cut(job.graph, schema, optimize=optimize, checks_late_indices=True, **bounds)
+    return Cut(job.graph, schema, optimize=not job.settings.portable, checks_late_indices=True, **bounds)
 
 
 class StagedExecutable(Executable):
@@ -82,7 +76,7 @@ class StagedExecutable(Executable):
         return cls(job)
 
     def __init__(self, job: Job) -> None:
-        self._cut, self._is_version_1 = cut_for(job), _is_version_1(job)
+        self._cut = cut_for(job)
         self._placement = place(job.graph, self._cut.tables, job.settings)
         refuse_int8(job.settings.precision)
         self._stages = self._cut.stages()
@@ -113,19 +107,10 @@ class StagedExecutable(Executable):
         backend, device = self._where(stage)
         return f"stage{stage.number}_{backend}_{device.type}/"
 
-    def _fits(self, stage: Subgraph, digest: bytes | None) -> bool:
-        """Whether a stage's records were compiled from this graph, which another release may write otherwise."""
-        if not self._is_version_1:
-            return digest == _digest(stage.graph)
-        if self._cut.differs_from_version_1:
-            return False
-        is_decomposed = any(getattr(node.target, "namespace", None) == "recexport" for node in stage.graph.nodes)
-        return not is_decomposed or self._where(stage).device == CPU  # the native engine's records suit any graph
-
     def _job(self, stage: Subgraph, whole: Job) -> Job:
         folder, saved = self._folder(stage), whole.saved or {}
         own = {name.removeprefix(folder): record for name, record in saved.items() if name.startswith(folder)}
-        if not self._fits(stage, own.pop(_DIGEST, None)):
+        if own and own.pop(_DIGEST, None) != _digest(stage.graph):  # another release may have cut the graph otherwise
             own = {}
         context = Stage(self._where(stage).device, stage.inputs, self._cut.sizes, self._cut.tables)
         return dataclasses.replace(whole, graph=stage.graph, saved=own or None, stage=context)
@@ -179,7 +164,7 @@ class StagedExecutable(Executable):
         found: dict[str, bytes] = {}
         for stage, executable in zip(self._stages, self._executables):
             own = executable.records({name: weights[name] for name in stage.graph.weights})
-            own |= {} if self._is_version_1 else {_DIGEST: _digest(stage.graph)}
+            own |= {_DIGEST: _digest(stage.graph)}
             found |= {self._folder(stage) + name: record for name, record in own.items()}
         return found
 

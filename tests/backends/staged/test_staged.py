@@ -1,5 +1,6 @@
 """Where stages run, and the Inductor ones: on the CPU, and traced for a CUDA device that need not exist."""
 
+import dataclasses
 from unittest import mock
 
 import pytest
@@ -195,7 +196,7 @@ class InTorch(Executable):
     """The least that a back end is."""
 
     def __init__(self, job):
-        self._graph = job.graph
+        self._graph, self.saved = job.graph, job.saved
 
     @classmethod
     def compile(cls, job):
@@ -212,6 +213,20 @@ def test_a_back_end_is_one_class_and_one_line(monkeypatch, tmp_path):
     loaded = recexport.load(tmp_path / "model.pt2")
     assert "Stage 4, dense, torch on cpu" in loaded.explain()
     case.check(loaded, model)
+
+
+@pytest.mark.parametrize("digest", ["its own", "another graph's", "none, as in format version 1"])
+def test_a_stage_gets_only_the_records_that_were_compiled_from_its_graph(digest, monkeypatch):
+    monkeypatch.setitem(BACKENDS, "torch", f"{__name__}:InTorch")
+    monkeypatch.setattr(InTorch, "records", lambda self, weights: {"code": b"saved"})
+    program = recexport.export(torch.nn.Linear(4, 2), (torch.randn(3, 4),))
+    job = Job(program._graph, program._schema, Settings(dense="torch"))
+    saved = staged.StagedExecutable(job).records(program._graph.weights)
+    (name,) = (name for name in saved if name.endswith("sha256"))
+    own = saved.pop(name)
+    saved |= {"its own": {name: own}, "another graph's": {name: own[::-1]}}.get(digest, {})
+    (stage,) = staged.StagedExecutable(dataclasses.replace(job, saved=saved))._executables
+    assert stage.saved == ({"code": b"saved"} if digest == "its own" else None)
 
 
 @pytest.mark.parametrize("first", [1, 5])
