@@ -1,12 +1,17 @@
-"""What the fusing passes write into a graph for the native kernels. These plain forms define them.
+"""The fused operators: what the fusing passes write into a graph for the native kernels.
 
-They are functions, not operators, since such a graph is never traced again. A saved plan may call some of them, so
-keep their arguments. Tokens are some of the places of a [samples, width] grid: `places` holds
-`sample * width + position` for each, in rising order. None stands for all.
+Each has one record here. It is the operator's reference in torch code, under a decorator that states every other fact
+about it. A new one also needs a rewrite that writes it, a lowering, and its kernel.
+
+They are functions, not torch operators, since such a graph is never traced again.
+
+Several work on tokens, which are the used positions of a [samples, width] grid. `places` holds
+`sample * width + position` for each token, in rising order. None stands for all positions.
 """
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,7 +19,33 @@ from torch import Tensor
 from recexport.ops.errors import InputError
 from recexport.ops.formulas import PairFormulas
 
+Reference = TypeVar("Reference", bound=Callable[..., Any])
 
+
+class FusedOperator(NamedTuple):
+    reference: Callable[..., Any]  # defines it, runs it in torch, and stands in for its kernel where that does not fit
+    axes: str | None  # its row of the table in ir/axes/. None: it may mix every dimension
+    gathers_rows: bool  # it reads its operands at indices, and each sample's rows of the result come from its own
+    is_slow_in_torch: bool  # so it gets a native call of its own even in a program that needs torch
+    may_be_saved: bool  # a saved plan may call the reference, so its name and its parameters must never change
+
+
+RECORDS: dict[object, FusedOperator] = {}
+
+
+def fused_operator(
+    axes: str | None = None, *, gathers_rows: bool = False, is_slow_in_torch: bool = False, may_be_saved: bool = True
+) -> Callable[[Reference], Reference]:
+    """Register a reference, which must be a pure function. It is itself the target of the nodes that call it."""
+
+    def register(reference: Reference) -> Reference:
+        RECORDS[reference] = FusedOperator(reference, axes, gathers_rows, is_slow_in_torch, may_be_saved)
+        return reference
+
+    return register
+
+
+@fused_operator("x[..., l, k], weight[n, k], bias[n], addend[..., l, n], live[...] -> [..., l, n]")
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, addend: Tensor | None, relu: bool, live: Tensor | None
 ) -> Tensor:
@@ -24,36 +55,43 @@ def linear(
     return result.relu() if relu else result
 
 
+@fused_operator("x[b, mix, k] -> [b, mix]")
 def dot_pairs(x: Tensor, firsts: Tensor, seconds: Tensor) -> Tensor:
     """[batch, pairs]: the dot products of these pairs of each sample's vectors."""
     return (x @ x.transpose(1, 2))[:, firsts, seconds]
 
 
+@fused_operator("a[..., dims=k], b[..., dims=k] -> [...]")
 def sum_product(a: Tensor, b: Tensor, dims: list[int], keepdim: bool) -> Tensor:
     return (a * b).sum(dims, keepdim)
 
 
+@fused_operator("x[..., dim=mix] -> [..., dim=mix]")
 def largest(x: Tensor, k: int, dim: int) -> Tensor:
     return x.topk(k, dim).values
 
 
+@fused_operator("x[..., dim=mix] -> [..., dim=mix]")
 def first_sorted(x: Tensor, k: int, dim: int, descending: bool, stable: bool) -> tuple[Tensor, Tensor]:
     """The first k of a sort, and their indices. `topk` would put ties in another order."""
     values, indices = x.sort(dim=dim, descending=descending, stable=stable)
     return values.narrow(dim, 0, k), indices.narrow(dim, 0, k)
 
 
+@fused_operator("x[b, k], weight[mix, k] -> [b, mix]", is_slow_in_torch=True, may_be_saved=False)
 def retrieval(x: Tensor, weight: Tensor, bias: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
     """The k largest results of a linear layer for each row, and their indices. Ties go to the earlier index."""
     values, indices = torch.nn.functional.linear(x, weight, bias).sort(dim=1, descending=True, stable=True)
     return values[:, :k], indices[:, :k]
 
 
+@fused_operator()
 def regrouped(x: Tensor) -> Tensor:
-    """`x` itself. Each of its rows then counts on its own, and no longer as a part of a sample."""
+    """The identity. It ends a region, so that the next one may take each row of `x` as a sample of its own."""
     return x
 
 
+@fused_operator(gathers_rows=True)
 def take_rows(rows: Tensor, index: Tensor, fill: float | None = None) -> Tensor:
     """`rows[index]`. With a `fill`, a negative index stands for a row of that number."""
     flat = index.flatten()
@@ -62,34 +100,40 @@ def take_rows(rows: Tensor, index: Tensor, fill: float | None = None) -> Tensor:
     return rows.index_select(0, flat).view(*index.shape, *rows.shape[1:])
 
 
+@fused_operator()
 def run_mask(offsets: Tensor, width: int) -> Tensor:
     """[runs, width]: the places that padding the runs between these offsets would fill."""
     return torch.arange(width, device=offsets.device) < offsets.diff()[:, None]
 
 
+@fused_operator()
 def mark(index: Tensor, size: int) -> Tensor:
     """A mask that is true at each index that is not negative."""
     return index.new_zeros(size + 1, dtype=torch.bool).index_fill(0, index.flatten().long().clamp(min=-1) + 1, True)[1:]
 
 
+@fused_operator()
 def compact(mask: Tensor, count: str = "") -> tuple[Tensor, Tensor]:
     """The places where a mask is true, and for each of its places, its number among those or -1.
 
-    `count` only names how many they are, so that calls whose sizes have other names stay apart.
+    `count` is the symbol for their number. It only keeps two calls with different symbols from being merged.
     """
     flat = mask.flatten()
     return flat.nonzero()[:, 0], torch.where(flat, flat.cumsum(0) - 1, -1)
 
 
+@fused_operator(gathers_rows=True)
 def column_lookup(storage: list[Tensor], layout: str, ids: Tensor, first: int, count: int) -> Tensor:
     """[samples, count, dim]: a lookup of some columns of a matrix, whose ids may be floats."""
     return torch.ops.recexport.row_lookup(storage, layout, ids[:, first : first + count].long())
 
 
+@fused_operator(gathers_rows=True)
 def row_lookup_at(storage: list[Tensor], layout: str, ids: Tensor, places: Tensor) -> Tensor:
     return torch.ops.recexport.row_lookup(storage, layout, ids).flatten(0, -2)[places]
 
 
+@fused_operator(gathers_rows=True)
 def padded_lookup_at(
     storage: list[Tensor],
     layout: str,
@@ -125,6 +169,7 @@ def _tokens_of(grid: Tensor, places: Tensor | None) -> Tensor:
     return grid.flatten(0, 1) if places is None else grid.flatten(0, 1)[places]
 
 
+@fused_operator(is_slow_in_torch=True, may_be_saved=False)
 def recurrent(
     gates: Tensor,
     index: Tensor | None,
@@ -157,6 +202,7 @@ def recurrent(
     return _tokens_of(states, places)
 
 
+@fused_operator(is_slow_in_torch=True, may_be_saved=False)
 def attention(
     query: Tensor,
     query_index: Tensor | None,
@@ -191,6 +237,7 @@ def attention(
     return _tokens_of((values @ how.evaluate("after", tensors, weights)).permute(0, 3, 1, 2), query_places)
 
 
+@fused_operator(is_slow_in_torch=True, may_be_saved=False)
 def reach(query_places: Tensor | None, grid: list[Any], tensors: list[Tensor], formulas: str) -> Tensor:
     """[samples, width]: the keys that an `attention` with these arguments reads."""
     (samples, queries, keys), how = grid, PairFormulas.parse(formulas)

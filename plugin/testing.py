@@ -1,4 +1,4 @@
-"""For your own tests: snapshots of a program's graph, and an assertion that it matches its model."""
+"""For your own tests: snapshots of programs, and an assertion that it matches its model."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +9,8 @@ import recexport
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import weight_name
 from recexport.ir.printing import graph_text
+from recexport.passes.runner import watching
+from recexport.runtime.compiled import CompiledProgram
 from recexport.runtime.runnable import Runnable
 
 __all__ = ["assert_matches", "snapshot"]
@@ -20,7 +22,15 @@ def snapshot(program: Runnable | ExportedProgram | Graph) -> str:
     `relu#2: f32[s0, 8]` is the second relu, with its type and shape. `s0` is a size of an input, and `u0` one that
     depends on the data. Weights appear by name, and arguments at their defaults are left out. The text depends on
     neither the run nor the example's sizes.
+
+    For a program that is compiled for the native engine, the text has the calls after fusion, in the order in which
+    they run and under headings that say where: "constants", "region", "whole tensors" or "torch". It is the same on
+    every CPU and for any number of threads.
     """
+    if isinstance(program, CompiledProgram):
+        with watching(program._settings.left_out):
+            if text := program._executable.outline(program._graph.weights):
+                return text
     if isinstance(program, ExportedProgram):
         held = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs if spec.target is not None}
         names = {node: held[node.name] for node in program.graph.nodes if node.name in held}

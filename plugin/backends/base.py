@@ -163,6 +163,10 @@ class Executable(abc.ABC):
         """The files of an AOTInductor package that torch loads alone, if the program can be one."""
         return {}
 
+    def outline(self, weights: dict[str, Tensor]) -> str | None:
+        """The text of `testing.snapshot`, which must be the same on every machine. None stands for the graph's."""
+        return None
+
     def explain(self) -> list[str]:
         """What was fused, what runs where, and why."""
         return []

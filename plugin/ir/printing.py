@@ -10,10 +10,11 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves
 
 from recexport.batch.schema import dtype_name
 from recexport.internals import expression_of
-from recexport.ir.nodes import ITEMS, is_call, is_tensor, shape_of, value
+from recexport.ir.nodes import ITEMS, is_call, is_tensor, value
 from recexport.ir.source import module_of
 from recexport.ops import fused
 from recexport.ops.lookup import LOOKUPS
@@ -34,6 +35,7 @@ _MOST_LISTED = 4
 # Where torch 2.14 holds a constant, earlier ones compute it with these. See `ops/literals.py`.
 _SPELL_A_CONSTANT = ("full", "zeros", "arange", "mul", "add", "cat", "_to_copy")
 _MOST_NUMBERS = 8
+Sections = Sequence[tuple[str, Sequence[fx.Node]]]  # headings, each with the calls under it
 
 
 def _is_size(node: fx.Node) -> bool:
@@ -52,13 +54,13 @@ def _incidental_nodes(graph: fx.Graph) -> set[fx.Node]:
 
 
 def operator_name(target: Any) -> str:
-    namespace, name = getattr(target, "namespace", "aten"), target.__name__.partition(".")[0]
+    namespace, name = getattr(target, "namespace", "aten"), getattr(target, "__name__", target).partition(".")[0]
     return name if namespace == "aten" else f"{namespace}.{name}"
 
 
 def _parameters(node: fx.Node) -> dict[Any, Any]:
     """Each parameter of the operator that `node` calls, with its default or `...`."""
-    if getattr(node.target, "__module__", None) == fused.__name__:
+    if node.target in fused.RECORDS:
         return dict.fromkeys(inspect.signature(node.target).parameters, ...)  # type: ignore[arg-type]
     if (schema := getattr(node.target, "_schema", None)) is None:
         return dict.fromkeys([*range(len(node.args)), *node.kwargs], ...)
@@ -78,6 +80,10 @@ def _summary(layout: Layout) -> str:
     return f"<{'; '.join(parts + ['skips bad ids'] * layout.skip_bad_ids)}>"
 
 
+def _short_name(dtype: torch.dtype) -> str:
+    return dtype_name(dtype).replace("float", "f").replace("uint", "u").replace("int", "i")
+
+
 def _literal(tensor: Tensor) -> str:
     numbers = [f"{n:g}" if isinstance(n, float) else str(n) for n in tensor.flatten()[:_MOST_NUMBERS].tolist()]
     return f"({', '.join(numbers + ['...'] * (tensor.numel() > _MOST_NUMBERS))})"
@@ -86,29 +92,41 @@ def _literal(tensor: Tensor) -> str:
 class _Printer:
     """Names nodes and symbolic sizes in the order in which they appear."""
 
-    def __init__(self, names: Mapping[fx.Node, str], weights: Mapping[str, Tensor]) -> None:
-        self._names = dict(names)
+    def __init__(
+        self, names: Mapping[fx.Node, str], weights: Mapping[str, Tensor], remarks: Mapping[fx.Node, str]
+    ) -> None:
+        self._names, self._remarks = dict(names), remarks
         self._constants = {node: weights[name] for node, name in names.items() if re.fullmatch(r"constant_\d+", name)}
         self._taken: Counter[str] = Counter()
         self._symbols: dict[sympy.Symbol, sympy.Symbol] = {}
 
-    def lines(self, module: fx.GraphModule) -> Iterator[str]:
-        incidental = _incidental_nodes(module.graph)
-        for node in module.graph.nodes:
+    def lines(self, module: fx.GraphModule, sections: Sections | None = None) -> Iterator[str]:
+        nodes, incidental = list(module.graph.nodes), _incidental_nodes(module.graph)
+        if sections is None:
+            yield from self._lines(module, nodes, incidental)
+            return
+        yield from self._lines(module, [node for node in nodes if node.op == "placeholder"], incidental)
+        for heading, members in sections:
+            if lines := [f"  {line}" for line in self._lines(module, members, incidental)]:
+                yield from (f"{heading}:", *lines)
+        yield from self._lines(module, nodes[-1:], incidental)
+
+    def _lines(self, module: fx.GraphModule, nodes: Sequence[fx.Node], incidental: set[fx.Node]) -> Iterator[str]:
+        for node in nodes:
             if node.op == "placeholder":
                 if node not in self._names:
                     yield f"input {self._named(node, node.name)}: {self._type(value(node))}"
             elif node.op == "output":
-                yield f"return {', '.join(map(self._argument, node.args[0]))}"
+                yield f"return {', '.join(map(self._argument, tree_leaves(node.args[0])))}"
             elif node.op == "get_attr":
                 yield f"def {self._named(node, 'body')}:"
-                yield from (f"  {line}" for line in self.lines(operator.attrgetter(node.target)(module)))
+                yield from (f"  {line}" for line in self.lines(operator.attrgetter(str(node.target))(module)))
             elif self._is_constant(node):
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda at: self._constants[at].cpu())
                 placed = {name: given for name, given in kwargs.items() if name not in _PLACEMENT}
-                self._constants[node] = node.target(*args, **placed)
+                self._constants[node] = node.target(*args, **placed)  # type: ignore[operator]
             elif node not in incidental and not _is_size(node) and node.target is not operator.getitem:
-                yield self._call(node)
+                yield self._call(node) + (f"  # {self._remarks[node]}" if node in self._remarks else "")
 
     def _is_constant(self, node: fx.Node) -> bool:
         return operator_name(node.target) in _SPELL_A_CONSTANT and self._constants.keys() >= set(node.all_input_nodes)
@@ -155,8 +173,7 @@ class _Printer:
 
     def _type(self, result: Any) -> str:
         if isinstance(result, Tensor):
-            dtype = dtype_name(result.dtype).replace("float", "f").replace("uint", "u")
-            return f"{dtype.replace('int', 'i')}[{', '.join(map(self._size, result.shape))}]"
+            return f"{_short_name(result.dtype)}[{', '.join(map(self._size, result.shape))}]"
         if isinstance(result, list | tuple):
             return f"({', '.join(map(self._type, result))})"
         return self._size(result)
@@ -174,15 +191,33 @@ class _Printer:
         return str(expression.xreplace(self._symbols))
 
 
-def graph_text(module: fx.GraphModule, names: Mapping[fx.Node, str], weights: Mapping[str, Tensor]) -> str:
-    """One line for each input and each call. `names` has the weight of each placeholder that is not an input."""
-    return "\n".join(_Printer(names, weights).lines(module))
+def graph_text(
+    module: fx.GraphModule,
+    names: Mapping[fx.Node, str],
+    weights: Mapping[str, Tensor],
+    sections: Sections | None = None,
+    remarks: Mapping[fx.Node, str] | None = None,
+) -> str:
+    """One line for each input and each call, in the graph's order or else in that of the `sections`.
+
+    `names` has the weight of each placeholder that is not an input. A call's remark ends its line, as a comment.
+    """
+    return "\n".join(_Printer(names, weights, remarks or {}).lines(module, sections))
+
+
+def _shape_text(tensor: Tensor) -> str:
+    return f"[{', '.join(str(size) if isinstance(size, int) else 'n' for size in map(expression_of, tensor.shape))}]"
+
+
+def type_of(node: fx.Node) -> str:
+    """The types of a node's tensors for a message, such as `f32[n, 16]`, where n is any size that varies."""
+    tensors = (leaf for leaf in tree_leaves(value(node)) if isinstance(leaf, Tensor))
+    return ", ".join(_short_name(tensor.dtype) + _shape_text(tensor) for tensor in tensors)
 
 
 def label_of(node: fx.Node) -> str:
     """A short name for a call in a report, such as `linear [n, 16] in Linear (head)`."""
-    sizes = [str(size) if isinstance(size, int) else "n" for size in shape_of(node)] if is_tensor(node) else None
-    parts = operator_name(node.target).rpartition(".")[2], None if sizes is None else f"[{', '.join(sizes)}]"
+    parts = operator_name(node.target).rpartition(".")[2], _shape_text(value(node)) if is_tensor(node) else None
     return " ".join(filter(None, (*parts, (module := module_of(node)) and f"in {module}")))
 
 

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from recexport.ir.faults import recover
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import weight_name
 from recexport.ir.printing import graph_text, operator_name
@@ -17,6 +18,7 @@ from recexport.ir.source import locate_node
 
 # It rewrites a graph in place, and returns how many places it changed. `explain()` shows its name and docstring.
 Pass = Callable[[Graph], int]
+Result = TypeVar("Result")
 SKIP, DUMP = "RECEXPORT_SKIP_PASSES", "RECEXPORT_DUMP_PASSES"
 _dumps = itertools.count()
 
@@ -33,6 +35,7 @@ class Passes:
     left_out: frozenset[str]
     tried: set[str] = field(default_factory=set)
     applied: list[str] = field(default_factory=list)  # those that changed a graph, in the order of their first change
+    raised: dict[Exception, str] = field(default_factory=dict)  # the pass that each error came from
 
 
 _watchers: ContextVar[tuple[Passes, ...]] = ContextVar("watchers", default=())
@@ -46,6 +49,20 @@ def watching(left_out: Iterable[str] = ()) -> Iterator[Passes]:
         yield passes
     finally:
         _watchers.reset(token)
+
+
+def without_failing_passes(run: Callable[[], Result]) -> Result:
+    """Call `run` again without each pass that meets an internal error. It must start from a new copy of its graph."""
+    left_out: list[str] = []
+    while True:
+        with watching(left_out) as passes:
+            try:
+                return run()
+            except Exception as error:
+                if error not in passes.raised:
+                    raise
+                recover(error, f"the pass {passes.raised[error]}, which was left out")
+                left_out.append(passes.raised[error])
 
 
 def _defining(rewrite: Pass) -> Pass:
@@ -87,8 +104,14 @@ class Runner:
             return 0
         if stage and not self._has_dumped:
             self._dump("captured")
-        if count := rewrite(self.graph):
-            self.graph.prune()
+        try:
+            if count := rewrite(self.graph):
+                self.graph.prune()
+        except Exception as error:
+            for watcher in watchers:
+                watcher.raised.setdefault(error, name)
+            raise
+        if count:
             self._counts[_defining(rewrite)] += count
             if stage:
                 self._dump(f"{stage.name}-{name}")

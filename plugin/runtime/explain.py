@@ -62,6 +62,7 @@ def explain(
             *map(describe_port, schema.inputs),
             f"A bad id is {'skipped' if schema.on_bad_id == 'skip' else 'refused'}.",
         ],
+        "Sizes": list(schema.size_notes()),
         "Outputs": [describe_port(port) for port in schema.outputs],
         "Lookups": list(_lookups(graph)),
         "Graph": [f"{len(calls)} calls: {operator_counts(calls)}", f"{weight_bytes / 1e6:,.2f} MB of weights"],

@@ -15,6 +15,7 @@ from recexport.backends.native.planner import Planner
 from recexport.backends.native.timing import Timers
 from recexport.batch.schema import Schema
 from recexport.files.mapped import files_of
+from recexport.ir.faults import fault_line, warn_of_fault
 from recexport.ir.graph import Graph
 from recexport.ir.limits import size_limited
 from recexport.ir.partition import Run
@@ -74,7 +75,6 @@ def _following_moves(plan: Plan, weights: dict[str, Tensor], schema: Schema | No
 
 class NativeExecutable(Executable):
     device_types = ("cpu",)
-    reads_tables_in_place = True
     own_passes = (FUSE,)
 
     @classmethod
@@ -103,24 +103,42 @@ class NativeExecutable(Executable):
         self._plain = size_limited(self._graph)  # for the batches that the library refuses
         self._shared_rows, self._precision, self._schema = shared_rows or {}, precision, schema
         self._why_no_library = _why_no_library()
-        self._planner: Planner | None = None  # a saved plan needs none
-        self._plan = Plan.from_records(saved or {}) or self._new_plan(graph.weights)
+        self._plan = Plan.from_records(saved or {}) or self._planner(graph.weights).plan()
+        self._is_untried = not saved  # whether the plan was written here, and the library has yet to open it
 
-    def _new_plan(self, weights: dict[str, Tensor]) -> Plan:
-        if self._planner is None:
-            graph = Graph(self._graph.module, weights, self._graph.ranges)
-            self._planner = Planner(graph, self._shared_rows, self._precision, self._schema)
-        return self._planner.plan(weights)
+    @property
+    def reads_tables_in_place(self) -> bool:  # type: ignore[override]
+        """False if some of a table's values are written into the plan, where new rows would not reach them."""
+        return self._graph.tables().isdisjoint(self._plan.fixed_weights)
+
+    def _planner(self, weights: dict[str, Tensor]) -> Planner:
+        graph = Graph(self._graph.module, weights, self._graph.ranges)
+        return Planner(graph, self._shared_rows, self._precision, self._schema)
 
     def _plan_for(self, weights: dict[str, Tensor]) -> Plan:
-        self._plan = plan = self._plan if self._plan.suits(weights) else self._new_plan(weights)
+        self._plan = plan = self._plan if self._plan.suits(weights) else self._planner(weights).plan()
         return plan
 
+    def _open(self, weights: dict[str, Tensor]) -> tuple[Plan, Run]:
+        """The plan for these weights, and its run. If the library refuses a new plan, every operator runs in torch."""
+        plan, is_untried, self._is_untried = self._plan_for(weights), self._is_untried, False
+        try:
+            return plan, _following_moves(plan, weights, self._schema)
+        except ExportError as error:
+            if not is_untried:
+                raise
+            plan = self._planner(weights).plan_in_torch("the library refused the plan")
+            run = _following_moves(plan, weights, self._schema)  # raises again if the weights were at fault
+            plan.fields["report"].append(line := fault_line(error, "opening the plan"))
+            warn_of_fault(line, error)
+            self._plan = plan
+            return plan, run
+
     def bind(self, weights: dict[str, Tensor]) -> Run:
-        in_torch, plan = torch.no_grad()(self._plain.bound(weights)), self._plan_for(weights)
+        in_torch = torch.no_grad()(self._plain.bound(weights))
         if self._why_no_library:
             return in_torch
-        natively = _following_moves(plan, weights, self._schema)
+        plan, natively = self._open(weights)
 
         def run(*inputs: Any) -> Sequence[Tensor]:
             try:
@@ -139,6 +157,9 @@ class NativeExecutable(Executable):
 
     def records(self, weights: dict[str, Tensor]) -> dict[str, bytes]:
         return self._plan_for(weights).records()
+
+    def outline(self, weights: dict[str, Tensor]) -> str:
+        return f"native, {self._precision}\n{self._planner(weights).outline()}"
 
     def explain(self) -> list[str]:
         if self._why_no_library:

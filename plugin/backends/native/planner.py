@@ -1,15 +1,29 @@
-"""From a graph to its plan."""
+"""From a graph to its plan: the stages in order, and what to do when one of them fails.
 
-from collections.abc import Iterator, Sequence
+| When | The planner |
+| --- | --- |
+| An operator has no kernel | Runs the program beside torch, and says why in one line |
+| An optimization has caused that | Plans without it |
+| A pass raises | Plans without it, and warns |
+| A lowering raises | Moves the node from its region to whole-tensor calls, or from those to torch, and warns |
+| Anything else raises | Runs every operator in torch, and warns |
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
-from recexport.backends.native.fuse.stage import fuse
-from recexport.backends.native.lower import branches  # noqa: F401
-from recexport.backends.native.lower.calls import add_steps
+from recexport.backends.native import branches  # noqa: F401
+from recexport.backends.native.fuse.fallback import schedule_with_fallback
+from recexport.backends.native.fuse.specialize import specialize_on_weights
+from recexport.backends.native.fuse.stage import OPTIMIZATIONS, fuse
 from recexport.backends.native.lower.derive import derivation
-from recexport.backends.native.lower.tensors.writer import NoKernel, Writer
+from recexport.backends.native.lower.residual import residual_of
+from recexport.backends.native.lower.segments import RegionFailed, Segment, why_not_held, write_segment
+from recexport.backends.native.lower.tensors.writer import OPERATORS
 from recexport.backends.native.lower.tiles.registry import LOWERINGS
 from recexport.backends.native.merge.joins import Unproven
 from recexport.backends.native.merge.proof import merge_rule
@@ -19,176 +33,177 @@ from recexport.backends.native.plan.file import PLAN_VERSION, Plan
 from recexport.backends.native.plan.function import Function
 from recexport.backends.native.plan.tables import Tables, why_not_native
 from recexport.backends.native.plan.views import Fields
-from recexport.backends.native.schedule.order import Schedule
-from recexport.backends.native.schedule.residual import residual_of
-from recexport.batch.schema import Schema
+from recexport.backends.native.schedule.order import schedule_beside_torch, schedule_in_torch
+from recexport.backends.native.schedule.placement import Place, Schedule
+from recexport.backends.native.schedule.report import outline, report, why_torch
+from recexport.batch.schema import Port, Schema
+from recexport.ir.faults import collecting_faults, recover
 from recexport.ir.graph import Graph
 from recexport.ir.lookups import Lookup
-from recexport.ir.nodes import weight_name
-from recexport.ir.partition import Region
-from recexport.ir.printing import operator_counts
+from recexport.ir.nodes import is_tensor, weight_name
 from recexport.passes.optimize.share_lookups import SharedRows
-from recexport.passes.pipeline import OPTIMIZE
-from recexport.passes.runner import watching
+from recexport.passes.runner import Runner, watching, without_failing_passes
 
 PROOF_FAILED = "the proof of their independence failed"
-# The passes that only save work. The others also write operators in terms that the library has.
-_OPTIMIZATIONS = {
-    *(each.__name__ for each in OPTIMIZE.passes),
-    "fuse_attention",
-    "unpad_sequences",
-    "skip_padding",
-    "top_k",
-}
 
 
-class _Pipeline:
-    """Runs the passes once, and then writes a plan for any weights.
+@dataclass
+class _Fused:
+    """A graph after the passes, and what they found."""
 
-    With a `schema`, a program that needs nothing of torch is one function, which also checks the request's sizes.
-    """
+    graph: Graph
+    report: list[str] = field(default_factory=list)
+    fixed: set[str] = field(default_factory=set)  # the weights whose values the passes have relied on
+    merging: Fields = field(default_factory=dict)  # the plan's "merge", or its "alone": why requests run one by one
 
-    def __init__(self, graph: Graph, shared_rows: SharedRows, precision: str, schema: Schema | None) -> None:
-        self._plain, self._precision, self._schema = Graph(graph.module, {}), precision, schema
-        self._graph = graph.copy()
-        self._graph.prune()
-        self._merging: Fields = {}  # the plan's "merge", or else its "alone", which says why requests run one by one
-        self._passes = fuse(self._graph, shared_rows, self._prove_independence)
-        self._graph.weights = {}
-        self._use(Schedule(self._graph, may_be_whole=schema is not None, tensorwise=True))
-        # What keeps the rest in torch, which may be much more.
-        lacking = [node.target for node in self._schedule.without_kernels if node.op == "call_function"]
-        self._lacking = set(lacking) - LOWERINGS.keys()
-        self._obstacles = [f"{operator_counts(lacking)}, since the library has no such call"] if lacking else []
+
+@dataclass
+class _Draft:
+    graph: Graph
+    schedule: Schedule
+    plan: Plan
 
     @property
-    def may_blame_passes(self) -> bool:
-        """False if the model itself calls an operator that the library lacks."""
-        return {node.target for node in self._plain.nodes}.isdisjoint(self._lacking)
+    def is_whole(self) -> bool:
+        return self.plan.residual is None
 
-    def _prove_independence(self) -> None:
-        if self._schema is None:
-            return
+
+def _unfit_ports(graph: Graph) -> dict[fx.Node, str]:
+    """The inputs and results that cannot cross the library's interface."""
+    reasons = {x: why_not_held(x) if is_tensor(x) else "it is not a tensor" for x in (*graph.inputs, *graph.results)}
+    return {node: reason for node, reason in reasons.items() if reason}
+
+
+def _counts_keys(port: Port) -> bool:
+    """Whether an input's sizes also count a request's extra keys, so that no result's size follows from them."""
+    is_by_sample = port.role in ("lengths", "inverse") and len(port.shape) == 2
+    return bool(port.keys) and port.role != "tensor" and not is_by_sample
+
+
+@dataclass(frozen=True)
+class Planner:
+    graph: Graph  # is left as it is
+    shared_rows: SharedRows
+    precision: str
+    schema: Schema | None  # None for a stage or a graph of torch.compile, which Python calls and torch may share
+
+    def plan(self) -> Plan:
+        with collecting_faults() as faults:
+            plan = self._best().plan
+        plan.fields["report"] += faults
+        return plan
+
+    def outline(self) -> str:
+        with collecting_faults():
+            draft = self._best()
+        return outline(draft.graph, draft.schedule)
+
+    def plan_in_torch(self, reason: str) -> Plan:
+        return self._in_torch(reason).plan
+
+    def _best(self) -> _Draft:
+        """With all the passes, or without as few optimizations as make the program wholly native."""
+        with watching() as passes:
+            first = self._draft(left_out=())
+        left_out = [name for name in passes.applied if name in OPTIMIZATIONS]
+        if first.is_whole or not self.schema or not left_out or self._model_needs_torch(first.schedule):
+            return first
+        if not (best := self._draft(left_out)).is_whole:
+            return first
+        for name in list(left_out):
+            fewer = [each for each in left_out if each != name]
+            if fewer and (draft := self._draft(fewer)).is_whole:
+                left_out, best = fewer, draft
+        best.plan.fields["report"] += [
+            f"Planned without {name}, with which it would not be wholly native" for name in left_out
+        ]
+        return best
+
+    def _model_needs_torch(self, schedule: Schedule) -> bool:
+        """Whether the model itself calls an operator that has no kernel, so that no pass is to blame."""
+        lacking = {node.target for node in schedule.obstacles} - LOWERINGS.keys() - OPERATORS.keys()
+        return any(node.target in lacking for node in self.graph.nodes)
+
+    def _draft(self, left_out: Sequence[str]) -> _Draft:
         try:
-            self._merging = {"merge": merge_rule(self._graph, self._schema)}
+            with watching(left_out):
+                return self._lowered(without_failing_passes(self._fused))
+        except Exception as error:
+            return self._in_torch(recover(error, "planning"))
+
+    def _in_torch(self, reason: str) -> _Draft:
+        return self._written(_Fused(self.graph), schedule_in_torch(self.graph, reason))
+
+    def _fused(self) -> _Fused:
+        fused = _Fused(graph := self.graph.copy())
+        graph.prune()
+        (runner := Runner(graph)).run(functools.partial(specialize_on_weights, fixed=fused.fixed))
+        passes = fuse(graph, self.shared_rows, lambda: fused.merging.update(self._independence(graph)))
+        fused.report = [*runner.report(), *passes]
+        return fused
+
+    def _independence(self, graph: Graph) -> Fields:
+        try:
+            return {"merge": merge_rule(graph, self.schema)} if self.schema else {}
         except Unproven as why:
-            self._merging = {"alone": " ".join(str(why).split())}
+            return {"alone": " ".join(str(why).split())}
         except Exception as error:  # no program should fail to compile for want of this
-            self._merging = {"alone": f"{PROOF_FAILED}: {error!r}"}
+            return {"alone": f"{PROOF_FAILED}: {error!r}"}
 
-    def _use(self, schedule: Schedule) -> None:
-        self._schedule, self._residual = schedule, None if schedule.is_whole else residual_of(self._graph, schedule)
+    def _scheduled(self, graph: Graph, not_in_regions: dict[fx.Node, str]) -> Schedule:
+        if self.schema is None:
+            return schedule_beside_torch(graph, not_in_regions, {})
+        whole = schedule_with_fallback(graph, not_in_regions)
+        obstacles = whole.obstacles or _unfit_ports(graph)
+        return schedule_beside_torch(graph, not_in_regions, obstacles) if obstacles else whole
 
-    def plan(self, weights: dict[str, Tensor]) -> Plan:
-        try:
-            return self._plan(weights)
-        except NoKernel as why:
-            self._obstacles = [str(why)]
-            self._use(Schedule(self._graph, may_be_whole=True))
-            return self._plan(weights)
+    def _lowered(self, fused: _Fused) -> _Draft:
+        not_in_regions: dict[fx.Node, str] = {}
+        while True:
+            schedule = self._scheduled(fused.graph, not_in_regions)
+            try:
+                return self._written(fused, schedule)
+            except RegionFailed as failure:  # an internal error, which has been recorded
+                not_in_regions[failure.node] = str(failure)
 
-    def _plan(self, weights: dict[str, Tensor]) -> Plan:
-        constants = Constants(weights, lambda known, node: derivation(known, tables, node))
+    def _written(self, fused: _Fused, schedule: Schedule) -> _Draft:
+        constants = Constants(self.graph.weights, lambda known, node: derivation(known, tables, node), fused.fixed)
         tables = Tables(constants)
+        is_whole = self.schema is not None and not schedule.obstacles and len(schedule.segments) == 1
+        write = self._whole_function if is_whole else self._part_function
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            if self._schedule.is_whole:
-                functions = [self._whole(constants, tables)]
-            else:
-                functions = [self._part(region, constants, tables) for region in self._schedule.regions]
+            functions = [
+                write(Function(each.inputs, constants, tables, self.precision), each) for each in schedule.segments
+            ]
         fields = {
             "version": PLAN_VERSION,
             "weights": constants.weight_records(tables.constants_read),
             "constants": constants.records,
             "tables": tables.records,
             "functions": functions,
-            "report": [*self._passes, *self._calls(), *(f"In torch, since {line}" for line in self._in_torch())],
+            "report": [*fused.report, *report(schedule)],
         }
-        if self._schedule.is_whole:
-            fields |= self._merging
+        if is_whole:
+            fields, residual = fields | fused.merging, None
         else:
-            fields["in_torch"] = "; ".join([*self._obstacles, *self._in_torch(names_first=True)])
-            fields["independence"] = self._merging  # for `recexport predict`; the library merges only whole programs
-        return Plan(fields, bytes(constants.literals), self._residual)
+            # The library merges only whole programs, but `recexport predict` asks whether rows are independent.
+            fields |= {"in_torch": why_torch(schedule), "independence": fused.merging}
+            residual = residual_of(fused.graph, schedule.order, set(schedule.nodes_in(Place.CONSTANT)))
+        return _Draft(fused.graph, schedule, Plan(fields, bytes(constants.literals), residual))
 
-    def _part(self, region: Region, constants: Constants, tables: Tables) -> Fields:
-        function = Function(region.inputs, constants, tables, self._precision)
-        (writer := Writer(function, self._schedule.rows.constants)).learn_sizes(region.inputs)
-        add_steps(writer, self._schedule, [region])
-        return function.fields(region.outputs)
+    def _part_function(self, function: Function, segment: Segment) -> Fields:
+        write_segment(function, segment)
+        return function.fields(segment.outputs)
 
-    def _whole(self, constants: Constants, tables: Tables) -> Fields:
-        assert self._schema is not None
-        function = Function(self._graph.inputs, constants, tables, self._precision)
-        function.calls += schema_checks(self._schema)
-        (writer := Writer(function, self._schedule.rows.constants)).learn_sizes(self._graph.inputs)
-        add_steps(writer, self._schedule, self._schedule.order)
+    def _whole_function(self, function: Function, segment: Segment) -> Fields:
+        """The one function of a wholly native program, which also checks a request's sizes."""
+        assert self.schema is not None
+        function.calls += schema_checks(self.schema)
+        write_segment(function, segment)
         # An update may name any table of the model, also one that the passes have found to be unread.
-        for lookup in map(Lookup.of, self._plain.lookups()):
+        for lookup in map(Lookup.of, self.graph.lookups()):
             if all(map(weight_name, lookup.storage)) and why_not_native(lookup.layout) is None:
                 for index in range(len(lookup.layout.tables)):
-                    tables.number(lookup, index)
-        # A request's extra keys count in the first dimension of a container's tensors.
-        ports = zip(self._graph.inputs, self._schema.inputs)
-        by_key = [
-            node
-            for node, port in ports
-            if port.keys and port.role != "tensor" and not _is_by_sample(port.role, port.shape)
-        ]
-        return function.fields(self._graph.results, unreliable=by_key)
-
-    def _calls(self) -> Iterator[str]:
-        for region in self._schedule.regions:
-            yield f"One native call: {operator_counts([node.target for node in region.nodes])}"
-        yield from (f"Not wholly native because of {obstacle}" for obstacle in self._obstacles)
-        if tensorwise := self._schedule.tensorwise:
-            yield f"Natively, on whole tensors: {operator_counts([node.target for node in tensorwise])}"
-
-    def _in_torch(self, names_first: bool = False) -> Iterator[str]:
-        by_reason: dict[str, list[fx.node.Target]] = {}
-        for node in self._schedule.in_torch:
-            reason = self._schedule.reasons.get(node, "it is not known to work sample by sample on fixed shapes")
-            by_reason.setdefault(reason, []).append(node.target)
-        for reason, targets in by_reason.items():
-            names = operator_counts(targets)
-            yield f"{names}, since {reason}" if names_first else f"{reason}: {names}"
-
-
-class Planner:
-    """Writes plans with all the passes, but for an optimization that would keep a program from being wholly native."""
-
-    def __init__(self, graph: Graph, shared_rows: SharedRows, precision: str, schema: Schema | None) -> None:
-        self._graph, self._options = Graph(graph.module, {}, graph.ranges), (shared_rows, precision, schema)
-        with watching() as passes:
-            self._pipeline = _Pipeline(graph, *self._options)
-        self._suspects = [name for name in passes.applied if name in _OPTIMIZATIONS] if schema else []
-        self._notes: list[str] = []
-
-    def _whole_without(self, names: Sequence[str], weights: dict[str, Tensor]) -> _Pipeline | None:
-        with watching(names):
-            pipeline = _Pipeline(Graph(self._graph.module, weights, self._graph.ranges), *self._options)
-        return pipeline if pipeline.plan(weights).residual is None else None
-
-    def _leave_out_obstacles(self, weights: dict[str, Tensor]) -> None:
-        """Go without all the suspects, and if the program is then whole, take back each that keeps it so."""
-        left_out, self._suspects = self._suspects, []
-        if not (whole := self._whole_without(left_out, weights)):
-            return
-        for name in list(left_out):
-            if (others := [each for each in left_out if each != name]) and (
-                pipeline := self._whole_without(others, weights)
-            ):
-                left_out, whole = others, pipeline
-        self._pipeline = whole
-        self._notes = [f"Planned without {name}, with which it would not be wholly native" for name in left_out]
-
-    def plan(self, weights: dict[str, Tensor]) -> Plan:
-        plan = self._pipeline.plan(weights)
-        if plan.residual is not None and self._suspects and self._pipeline.may_blame_passes:
-            self._leave_out_obstacles(weights)
-            plan = self._pipeline.plan(weights) if self._notes else plan
-        plan.fields["report"] += self._notes
-        return plan
-
-
-def _is_by_sample(role: str, shape: Sequence[object]) -> bool:
-    return role in ("lengths", "inverse") and len(shape) == 2
+                    function.tables.number(lookup, index)
+        by_key = [node for node, port in zip(segment.inputs, self.schema.inputs) if _counts_keys(port)]
+        return function.fields(segment.outputs, unreliable=by_key)

@@ -1,9 +1,7 @@
 """torch's operators on the native engine, against eager on its OpInfo samples: as they are, tied, and extreme."""
 
-import contextlib
 import functools
 import json
-from unittest import mock
 
 import torch
 from opinfo import as_function, spread, variants
@@ -11,12 +9,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from recexport.backends.native.fuse.stage import fuse
 from recexport.backends.native.lower import branches  # noqa: F401
-from recexport.backends.native.lower.calls import add_steps
-from recexport.backends.native.lower.tensors.writer import NoKernel, Writer
+from recexport.backends.native.lower.segments import write_segment
 from recexport.backends.native.plan.constants import Constants
 from recexport.backends.native.plan.function import Function
 from recexport.backends.native.plan.tables import Tables
-from recexport.backends.native.schedule.order import Schedule
+from recexport.backends.native.schedule.order import schedule_whole
 from recexport.ir.graph import Graph
 from recexport.ops.native.library import Handle
 from recexport.ops.native.tensors import caller
@@ -124,20 +121,19 @@ def _compiled(function, tensors):
         return None  # an export has neither
     graph.prune()
     fuse(graph, {})
-    for regions in (contextlib.nullcontext(), mock.patch.object(Schedule, "_is_one_row", lambda *_: False)):
-        with regions, contextlib.suppress(NoKernel):
-            if not (schedule := Schedule(graph, may_be_whole=True, tensorwise=True)).is_whole:
-                continue
-            constants = Constants({}, None)
-            written = Function(graph.inputs, constants, Tables(constants))
-            add_steps(Writer(written, schedule.rows.constants), schedule, schedule.order)
-            fields = written.fields(graph.results)
-            plan = json.dumps(
-                {"version": 1, "weights": [], "tables": [], "constants": constants.records, "functions": [fields]}
-            )
-            runs[plan] = caller(
-                Handle.of_plan(plan.encode(), bytes(constants.literals), "", [], None), 0, fields["outputs"]
-            )
+    for not_in_regions in ({}, dict.fromkeys(graph.nodes, "the test wants whole-tensor calls")):
+        if (schedule := schedule_whole(graph, not_in_regions)).obstacles:
+            continue
+        constants = Constants({})
+        written = Function(graph.inputs, constants, Tables(constants))
+        write_segment(written, *schedule.segments)
+        fields = written.fields(graph.results)
+        plan = json.dumps(
+            {"version": 1, "weights": [], "tables": [], "constants": constants.records, "functions": [fields]}
+        )
+        runs[plan] = caller(
+            Handle.of_plan(plan.encode(), bytes(constants.literals), "", [], None), 0, fields["outputs"]
+        )
     return [functools.partial(run, torch.zeros(1)) for run in runs.values()]
 
 

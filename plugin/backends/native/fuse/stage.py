@@ -15,7 +15,7 @@ from recexport.backends.native.fuse.widen import widen
 from recexport.ir.graph import Graph
 from recexport.ir.layouts import layouts_kept
 from recexport.passes.optimize.share_lookups import SharedRows
-from recexport.passes.pipeline import canonicalize, optimize
+from recexport.passes.pipeline import OPTIMIZE, canonicalize, optimize
 from recexport.passes.runner import PassStage, Runner
 from recexport.passes.sequences.attention.fuse import fuse_attention
 from recexport.passes.sequences.padding.prepare import prepare_sequences
@@ -36,6 +36,17 @@ _KERNELS = (
     regroup_rows,
 )
 FUSE = PassStage("fuse", (widen, decompose_for_kernels, *_SEQUENCES, *_KERNELS))
+# These write operators in terms that the library has. The others only save work, and a plan can go without them.
+_NEEDED = (
+    widen,
+    decompose_for_kernels,
+    prepare_sequences,
+    recurrent_layers,
+    flatten_rows,
+    choose_kernels,
+    regroup_rows,
+)
+OPTIMIZATIONS = {each.__name__ for each in (*OPTIMIZE.passes, *FUSE.passes) if each not in _NEEDED}
 
 
 def fuse(graph: Graph, shared_rows: SharedRows, when_optimized: Callable[[], None] = lambda: None) -> list[str]:

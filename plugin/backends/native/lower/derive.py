@@ -18,9 +18,11 @@ from recexport.backends.native.plan.function import Function
 from recexport.backends.native.plan.tables import Tables, why_not_native
 from recexport.backends.native.plan.views import Fields, View
 from recexport.ir.constants import weights_behind
+from recexport.ir.faults import recover
 from recexport.ir.lookups import Lookup
 from recexport.ir.nodes import ancestors, argument, dtype_of, is_call, is_tensor, operand, rank_of, shape_of
 from recexport.ir.partition import Region
+from recexport.ir.printing import label_of
 from recexport.ir.rows import Rowwise
 from recexport.ops import fused
 
@@ -70,8 +72,7 @@ def _lower_once(region: RegionWriter, node: fx.Node) -> View:
     return (linear_of_constants if is_call(node, *_LINEARS) else lower_node)(region, node)
 
 
-def derivation(constants: Constants, tables: Tables, result: fx.Node) -> Fields | None:
-    """The region that computes `result`, or None if the kernels cannot."""
+def _region_for(constants: Constants, tables: Tables, result: fx.Node) -> Fields | None:
     if found := constants.view_of_weight(result):
         name, view = found
         is_exact = view.dtype == constants.weights[name].dtype and view.dtype in (torch.float32, torch.bool)
@@ -94,3 +95,12 @@ def derivation(constants: Constants, tables: Tables, result: fx.Node) -> Fields 
 
     add(result)
     return RegionWriter(Region(list(members), [], [result]), rows, Function([], constants, tables)).write(_lower_once)
+
+
+def derivation(constants: Constants, tables: Tables, result: fx.Node) -> Fields | None:
+    """The region that computes `result`, or None if the kernels cannot."""
+    try:
+        return _region_for(constants, tables, result)
+    except Exception as error:
+        recover(error, f"lowering the constant {label_of(result)}, which was computed at compile time instead")
+        return None

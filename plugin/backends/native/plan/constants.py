@@ -1,7 +1,7 @@
 """A plan's constants: parts of weights, what the library derives from weights, and literals."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, fx
@@ -28,17 +28,24 @@ def type_fields(tensor: Tensor) -> Fields:
 class Constants:
     """Numbers each constant as it is first asked for.
 
-    `derive` gives the region that computes a node from the weights, or None if the kernels cannot.
+    `derive` gives the region that computes a node from the weights, or None if the kernels cannot. The node's value is
+    then computed here and stored in the plan, which suits only these values of the weights behind it. `fixed` names
+    the weights of which that is already so.
     """
 
-    def __init__(self, weights: dict[str, Tensor], derive: Callable[["Constants", fx.Node], Fields | None]) -> None:
+    def __init__(
+        self,
+        weights: dict[str, Tensor],
+        derive: Callable[["Constants", fx.Node], Fields | None] = lambda constants, node: None,
+        fixed: Iterable[str] = (),
+    ) -> None:
         self.records: list[Fields] = []
         self.literals = bytearray()
         self.weights, self._derive = weights, derive
         self._weight_numbers = {name: number for number, name in enumerate(weights)}
         self._numbers: dict[object, int] = {}
         self._values: dict[fx.Node, Any] = {}
-        self._fixed: set[str] = set()
+        self._fixed = set(fixed)
 
     def _add(self, key: object, record: Callable[[], Fields]) -> int:
         if key not in self._numbers:

@@ -29,11 +29,13 @@ class Plan:
     def text(self) -> bytes:
         return _dumps(self.fields)
 
+    @property
+    def fixed_weights(self) -> dict[str, str]:
+        """The digest of each weight whose values, or something computed from them, are written into the plan."""
+        return {each["name"]: each["fixed_at"] for each in self.fields["weights"] if "fixed_at" in each}
+
     def suits(self, weights: dict[str, Tensor]) -> bool:
-        """Whether the weights whose values it was written for still have them."""
-        return all(
-            digest(weights[each["name"]]) == each["fixed_at"] for each in self.fields["weights"] if "fixed_at" in each
-        )
+        return all(digest(weights[name]) == expected for name, expected in self.fixed_weights.items())
 
     def records(self) -> dict[str, bytes]:
         try:

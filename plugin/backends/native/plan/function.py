@@ -6,6 +6,7 @@ import sympy
 import torch
 from torch import fx
 
+from recexport.backends.native.plan import calls
 from recexport.backends.native.plan.constants import Constants
 from recexport.backends.native.plan.tables import Tables
 from recexport.backends.native.plan.views import Fields
@@ -26,15 +27,20 @@ class Function:
         self._deferred: dict[fx.Node, Callable[[], int]] = {}
         self._batches: dict[Batch, Fields] = {}
 
+    def add(self, call: calls.Call) -> None:
+        self.calls.append(calls.fields_of(call))
+
     def define(self, *nodes: fx.Node) -> int:
         """A new value, which these nodes stand for."""
-        self._values |= dict.fromkeys(nodes, self._count)
+        for node in nodes:
+            self.alias(node, self._count)
         self._count += 1
         return self._count - 1
 
     def alias(self, node: fx.Node, number: int) -> None:
         """Let a node stand for a value that is defined already."""
         self._values[node] = number
+        self._deferred.pop(node, None)
 
     def defer(self, node: fx.Node, compute: Callable[[], int]) -> None:
         """Have `compute` give the node's value, if anything asks for it."""
@@ -45,29 +51,27 @@ class Function:
         if node in self._deferred:
             self._values[node] = self._deferred.pop(node)()
         if node not in self._values:
-            self.calls.append(
-                {"call": "constant", "constant": self.constants.of_node(node), "value": self.define(node)}
-            )
+            self.add(calls.Constant(constant=self.constants.of_node(node), value=self.define(node)))
         return self._values[node]
 
     def table(self, node: fx.Node) -> int:
         """The number of a constant of which only some rows are read, where they lie."""
         self.tables.constants_read.add(constant := self.constants.of_node(node))
-        self.calls.append({"call": "constant", "constant": constant, "is_table": True, "value": self.define()})
+        self.add(calls.Constant(self.define(), constant, is_table=True))
         return self._count - 1
 
     def check(self, holds: int | Fields, otherwise: str) -> None:
         """Refuse a request unless this expression of sizes is true."""
-        self.calls.append({"call": "check", "holds": holds, "message": otherwise})
+        self.add(calls.Check(holds, otherwise))
 
     def require(self, mask: int, otherwise: str) -> None:
         """Refuse a request unless this value is true throughout."""
-        self.calls.append({"call": "require", "source": mask, "message": otherwise})
+        self.add(calls.Require(mask, otherwise))
 
     def floats(self, node: fx.Node) -> int:
         if dtype_of(node) == torch.float32:
             return self.value(node)
-        self.calls.append({"call": "convert", "source": self.value(node), "dtype": "float32", "value": self.define()})
+        self.add(calls.Convert(source=self.value(node), dtype=torch.float32, value=self.define()))
         return self._count - 1
 
     def batch(self, batch: Batch, keys: Sequence[str] | None, checked: Iterable[tuple[int, int]]) -> int:
@@ -94,7 +98,11 @@ class Function:
         return None
 
     def fields(self, outputs: Sequence[fx.Node], unreliable: Collection[fx.Node] = ()) -> Fields:
-        """An output's shape lets a caller allocate it, as far as the inputs tell it but for the `unreliable` ones."""
+        """The function's record.
+
+        Each size of an output is stated in terms of an input's where it can be, so that a caller can allocate the
+        output. The sizes of the `unreliable` inputs are not used for that.
+        """
         described = [
             {
                 "value": self.value(node),

@@ -32,20 +32,11 @@ _REPLACEMENTS: dict[Target | str, Target] = {
     aten._unsafe_view.default: torch.reshape,
     aten._assert_scalar.default: _check,
 }
-# Saved plans hold these names.
+# What saved code may call beside operators, by the names that plans hold.
 _OURS: dict[str, Callable[..., Any]] = {
     "call_native": call_native,
-    "linear": fused.linear,
-    "dot_pairs": fused.dot_pairs,
-    "sum_product": fused.sum_product,
-    "take_rows": fused.take_rows,
-    "expand_rows": fused.take_rows,  # only read, from older files
-    **{each.__name__: each for each in (fused.largest, fused.first_sorted, fused.run_mask, fused.mark, fused.compact)},
     **{each.__name__: each for each in SIZE_CHECKS},
-    **{
-        each.__name__: each
-        for each in (fused.regrouped, fused.column_lookup, fused.row_lookup_at, fused.padded_lookup_at)
-    },
+    **{record.reference.__name__: record.reference for record in fused.RECORDS.values() if record.may_be_saved},
 }
 
 
@@ -62,7 +53,10 @@ def _executable(module: fx.GraphModule) -> Callable[..., Any]:
 
 
 class Residual:
-    """`fold` takes the `weights`, and gives constants. `body` takes the plan's functions, those, and the inputs."""
+    """Two FX graphs. `fold` computes constants from the named `weights`, once.
+
+    `body` runs on each call, and takes the plan's functions, those constants and the inputs.
+    """
 
     def __init__(self, weights: list[str], fold: fx.GraphModule, body: fx.GraphModule) -> None:
         self._weights, self._code = weights, {"fold": fold, "body": body}

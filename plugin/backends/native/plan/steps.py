@@ -8,8 +8,8 @@ from typing import NamedTuple
 from recexport.backends.native.plan.views import LoopOperand
 
 
-class Feature(NamedTuple):
-    """One key's way through a table."""
+class TableRead(NamedTuple):
+    """Which table a key's ids are looked up in, how their rows are pooled, and where in the result they go."""
 
     key: int
     table: int  # among the plan's
@@ -27,7 +27,7 @@ class Map(NamedTuple):
 class Pool(NamedTuple):
     batch: int
     weights: int | None  # a value
-    features: list[Feature]
+    features: list[TableRead]
     skips_bad_ids: bool
     out: LoopOperand
 
@@ -38,25 +38,29 @@ class Padded(NamedTuple):
     exact: bool  # whether each sample must have `width` ids
     padding: float
     places: int | None  # a value, if the rows are tokens
-    features: list[Feature]
+    features: list[TableRead]
     skips_bad_ids: bool
     out: LoopOperand
 
 
-class Rows(NamedTuple):
+class RowLookup(NamedTuple):
+    """The rows of a dense tensor of ids."""
+
+    saved_as = "rows"  # type: ignore[misc]
+
     name: str  # of the ids, for errors
     ids: dict[str, int]  # a "value" or a "constant"
     width: int
     places: int | None
     columns: dict[str, int] | None  # if the ids are columns of a matrix: the "first", and how many it has "in_all"
-    features: list[Feature]
+    features: list[TableRead]
     skips_bad_ids: bool
     out: LoopOperand
 
 
 class Sequence(NamedTuple):
     batch: int
-    features: list[Feature]
+    features: list[TableRead]
     skips_bad_ids: bool
     out: LoopOperand
 

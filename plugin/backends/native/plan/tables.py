@@ -11,6 +11,7 @@ from recexport.backends.native.plan.constants import Constants
 from recexport.backends.native.plan.views import Fields, real
 from recexport.ir.lookups import Lookup
 from recexport.ir.nodes import INDEX_TYPES, dtype_of, shape_of
+from recexport.ops.errors import ExportError
 from recexport.ops.tables.layout import Layout, Shard, Table
 
 
@@ -41,7 +42,7 @@ class Tables:
         pitch = shard.pitch * dtype_of(storage).itemsize
         is_inside = shard.offset + shard.rows * shard.pitch <= math.prod(shape_of(storage))
         if pitch < table.row_format.row_bytes(shard.dim) or shard.scales is not None or not is_inside:
-            raise ValueError(f"the storage of table {table.name!r} does not fit its layout")
+            raise ExportError(f"the storage of table {table.name!r} does not fit its layout")
         extent = {name: getattr(shard, name) for name in ("first_row", "rows", "first_column", "dim")}
         return {**self._place(storage, shard.offset), "pitch": pitch, **extent}
 
@@ -66,10 +67,10 @@ class Tables:
             self.records.append(record)
         return self._numbers[key]
 
-    def feature(self, lookup: Lookup, index: int, column: int = 0) -> steps.Feature:
+    def feature(self, lookup: Lookup, index: int, column: int = 0) -> steps.TableRead:
         """A feature of the lookup, whose rows go to the result from `column` on."""
         feature = lookup.layout.features[index]
-        return steps.Feature(feature.key, self.number(lookup, feature.table), column, feature.pooling)
+        return steps.TableRead(feature.key, self.number(lookup, feature.table), column, feature.pooling)
 
     def checked(self, lookup: Lookup) -> list[tuple[int, int]]:
         """Each key that is read, with a table that its ids must be in, unless bad ones are skipped."""

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import fx
@@ -20,14 +21,19 @@ ops = torch.ops.recexport
 _WORK_PER_BAG, _WORK_PER_ID = 200, 400
 
 
-def why_not_lookup(node: fx.Node, rows: Rowwise) -> str | None:
+def why_not_readable_tables(node: fx.Node, is_constant: Callable[[fx.Node], bool]) -> str | None:
+    """The kernels read constant tables of a format that they know, at integer ids that come from the request."""
     lookup = Lookup.of(node)
-    if not rows.constants.issuperset(lookup.storage):
+    if not all(map(is_constant, lookup.storage)):
         return "its table is computed from the inputs"
     batch = () if node.target is fused.column_lookup else filter(None, lookup.batch)
-    if any(dtype_of(each) not in INDEX_TYPES or each in rows.constants for each in batch):
+    if any(dtype_of(each) not in INDEX_TYPES or is_constant(each) for each in batch):
         return "its ids or lengths are constants, or neither int32 nor int64"
     return why_not_native(lookup.layout)
+
+
+def why_not_lookup(node: fx.Node, rows: Rowwise) -> str | None:
+    return why_not_readable_tables(node, rows.constants.__contains__)
 
 
 @lowers(ops.pooled_lookup.default, why_not=why_not_lookup, is_heavy=True)
@@ -79,7 +85,7 @@ def rows(region: RegionWriter, node: fx.Node) -> View:
     positions = region.emit.reshape(out, [-1, out.shape[-1]])
     places, ids = _places(region, node), lookup.batch.ids
     each = math.prod(size for size in shape_of(ids)[1:] if isinstance(size, int))
-    step = steps.Rows(
+    step = steps.RowLookup(
         name=lookup.layout.keys[0],
         ids=region.integers(ids),
         width=positions.shape[0] if places is None else each,

@@ -26,6 +26,7 @@ class RegionWriter:
         self.emit, self.precision = Emitter(function.constants), function.precision
         self._region, self._rows, self._members = region, rows, set(region.nodes)
         self._is_one_row = is_static(value(region.nodes[0]))
+        self.current = region.nodes[0]  # the node that is being lowered
         self._views: dict[fx.Node, View] = {}
         self._destinations = {
             node: self.emit.argument("output", function.define(node), dtype_of(node), self.shape(node), rows.axis(node))
@@ -35,7 +36,7 @@ class RegionWriter:
     def write(self, lower: Callable[["RegionWriter", fx.Node], View]) -> Fields:
         """The region's call. `lower` adds the steps of one node, and returns the view of its result."""
         for node in self._region.nodes:
-            self.emit.label = label_of(node)
+            self.current, self.emit.label = node, label_of(node)
             view = self._views[node] = lower(self, node)
             if node in self._region.outputs:
                 self.copy_into(view, self._destinations[node])

@@ -1,4 +1,4 @@
-"""The Python function of a program that is not wholly native: it calls the plan's functions, and torch for the rest."""
+"""Writing the Python function of a program that is not wholly native."""
 
 import operator
 from collections.abc import Sequence
@@ -6,17 +6,17 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
+from recexport.backends.native.lower.segments import Segment
 from recexport.backends.native.plan.residual import Residual, call_native
-from recexport.backends.native.schedule.order import Schedule
 from recexport.ir.graph import Graph
 from recexport.ir.limits import SizeChecks
 from recexport.ir.nodes import is_tensor, weight_name
-from recexport.ir.partition import Region
 
 aten = torch.ops.aten
 
 
 def _folding(graph: Graph, results: Sequence[fx.Node]) -> tuple[list[str], fx.GraphModule]:
+    """The names of some weights, and the code that computes these constants from them."""
     needed, code, names = set(results), fx.Graph(), list[str]()
     for node in reversed(graph.nodes):
         if node in needed:
@@ -32,12 +32,12 @@ def _folding(graph: Graph, results: Sequence[fx.Node]) -> tuple[list[str], fx.Gr
     return names, fx.GraphModule(graph.module, code)
 
 
-def residual_of(graph: Graph, schedule: Schedule) -> Residual:
-    """The plan's functions are the schedule's regions, in order."""
+def residual_of(graph: Graph, order: Sequence[Segment | fx.Node], folded: set[fx.Node]) -> Residual:
+    """The segments of `order` are the plan's functions, and torch runs its nodes. `folded` has the constants."""
     code, constants = fx.Graph(), list[fx.Node]()
     functions = code.placeholder("functions")
     new = {node: code.placeholder(f"input_{index}") for index, node in enumerate(graph.inputs)}
-    first, numbers = next(iter(new.values())), iter(range(len(schedule.order)))
+    first, numbers = next(iter(new.values())), iter(range(len(order)))
 
     def read(node: fx.Node) -> fx.Node:
         if node not in new:
@@ -56,17 +56,16 @@ def residual_of(graph: Graph, schedule: Schedule) -> Residual:
     checks = SizeChecks(code)
     for node in graph.inputs:
         checks.learn(node, new[node])
-    for step in schedule.order:
-        if isinstance(step, Region):
+    for step in order:
+        if isinstance(step, Segment):
             results = code.call_function(call_native, (functions, next(numbers), *map(as_tensor, step.inputs)))
             new |= {node: code.call_function(operator.getitem, (results, at)) for at, node in enumerate(step.outputs)}
         else:
             checks.check(step, read)
             new[step] = code.node_copy(step, read)
-        for node in step.outputs if isinstance(step, Region) else [step]:
+        for node in step.outputs if isinstance(step, Segment) else [step]:
             checks.learn(node, new[node])
     # The caller may write to a result, so a constant goes out as a copy.
-    folded = schedule.rows.constants
     code.output(
         tuple(code.call_function(aten.clone.default, (read(at),)) if at in folded else read(at) for at in graph.results)
     )

@@ -1,0 +1,158 @@
+"""Where each node runs, the one line on a program that needs torch, and what survives an internal error."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from natively import Function, natively
+from torch import nn
+
+import recexport
+from recexport.backends.native import planner
+from recexport.backends.native.fuse import stage
+from recexport.backends.native.lower.tensors.writer import OPERATORS
+from recexport.backends.native.lower.tiles.registry import LOWERINGS
+from recexport.backends.native.plan import calls
+from recexport.ops import fused
+from recexport.ops.errors import SelfCheckWarning
+
+aten = torch.ops.aten
+X = torch.randn(5, 4)
+
+
+@torch.library.custom_op("schedule_test::own", mutates_args=())
+def own(x: torch.Tensor) -> torch.Tensor:
+    return x.flip(0)
+
+
+@torch.library.custom_op("schedule_test::spectrum", mutates_args=())
+def spectrum(x: torch.Tensor) -> torch.Tensor:
+    return torch.complex(x, x.flip(0))
+
+
+own.register_fake(torch.empty_like)
+spectrum.register_fake(lambda x: torch.empty_like(x, dtype=torch.complex64))
+
+
+def assert_right(fast, model):
+    for x in (X, X[:1], torch.randn(33, 4)):
+        torch.testing.assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4)
+
+
+def compiled(model):
+    fast = natively(recexport.export(model.eval(), (X,)))
+    assert_right(fast, model)
+    return fast
+
+
+def lines_on_torch(fast):
+    return [line.strip() for line in fast.explain().splitlines() if "torch" in line.lower()]
+
+
+class Mixer(nn.Module):
+    def forward(self, x):
+        return own(x)
+
+
+def test_one_line_names_the_cause_and_none_of_its_consequences(tmp_path):
+    def forward(self, x):
+        return self.mixer(self.layer(x).cumsum(0)).sort(0).values.argmax(1)
+
+    fast = compiled(Function(forward, layer=nn.Linear(4, 3), mixer=Mixer()))
+    (line,) = lines_on_torch(fast)
+    cause = line.partition("Not wholly native because of ")[2]
+    assert line.startswith("In torch") and re.fullmatch(
+        r"schedule_test.own, since it has no kernel \(f32\[n, 3\] -> f32\[n, 3\]\), "
+        r"at Mixer \(mixer\), \S+test_schedule.py:\d+: return own\(x\)",
+        cause,
+    )
+    fast.save(tmp_path / "model.pt2")
+    with pytest.raises(recexport.ExportError, match=re.escape(cause) + "$"):
+        recexport.Predictor(tmp_path / "model.pt2")
+    assert lines_on_torch(recexport.load(tmp_path / "model.pt2")) == [line]
+
+
+@pytest.mark.parametrize(
+    ("forward", "cause"),
+    [
+        (lambda _, x: torch.view_as_real(spectrum(x)[:, 1:].flip(0)).sum(0), r"schedule_test.spectrum, [^;]*$"),
+        (lambda _, x: (own(x), spectrum(x)), r"schedule_test.own, .*; and also of schedule_test.spectrum$"),
+        (lambda _, x: torch.cond(x.sum() > 0, lambda x: own(x), torch.sin, [x]), "a branch has schedule_test.own"),
+        (lambda _, x: x[(None,) * 7].cumsum(-2), r"since the engine has no tensors of more than 8 dimensions[^;]*$"),
+    ],
+    ids=["type", "two", "branch", "rank"],
+)
+def test_the_line_has_each_root_cause(forward, cause):
+    (line,) = (line for line in compiled(Function(forward)).explain().splitlines() if "In torch" in line)
+    assert re.search(cause, line), line
+
+
+def test_what_no_region_takes_runs_on_whole_tensors():
+    def forward(self, x):
+        columns = F.layer_norm(x.t().flip(1).t().cumsum(0), [4], x[0], x[-1])
+        return F.linear(columns, x) + F.scaled_dot_product_attention(x[None], x[None], x[None])[0].sum(1)
+
+    assert not lines_on_torch(compiled(Function(forward)))
+
+
+def broken(*args):
+    raise KeyError("planted")
+
+
+def survived(said):
+    """A model, compiled with a warning that `explain()` repeats."""
+    head = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 2))
+    model = Function(lambda self, x: self.head(x).tanh().cumsum(0), head=head)
+    with pytest.warns(SelfCheckWarning, match=f"Internal error in {said}"):
+        fast = compiled(model)
+    assert re.search(f"Internal error in {said}", fast.explain())
+    return fast
+
+
+def test_a_pass_that_raises_is_left_out_with_its_half_done_work(monkeypatch):
+    def half_done(graph):
+        next(graph.calls(aten.tanh.default)).target = aten.sin.default
+        broken()
+
+    monkeypatch.setattr(stage, "_KERNELS", (half_done, *stage._KERNELS))
+    fast = survived("the pass half_done, which was left out: KeyError: 'planted'")
+    assert "fuse_epilogues" in fast.explain() and "In torch" not in fast.explain()
+
+
+@pytest.mark.parametrize("part", ["lower", "why_not"])
+@pytest.mark.parametrize("target", [aten.tanh.default, fused.linear], ids=["tanh", "linear"])
+def test_a_region_that_raises_gives_way_to_whole_tensors(target, part, monkeypatch):
+    monkeypatch.setitem(LOWERINGS, target, LOWERINGS[target]._replace(**{part: broken}))
+    assert "In torch" not in survived("lowering .*, which was kept out of regions").explain()
+
+
+def test_a_call_that_raises_gives_way_to_torch(monkeypatch):
+    monkeypatch.setitem(OPERATORS, aten.cumsum.default, broken)
+    monkeypatch.setattr("recexport.backends.native.fuse.fallback.by_definition", lambda *_: None)
+    report = survived("lowering cumsum").explain()
+    assert "because of cumsum, since it met an internal error" in report and "One native call: linear" in report
+
+
+def test_a_derivation_that_raises_gives_way_to_a_stored_constant(monkeypatch):
+    monkeypatch.setattr("recexport.backends.native.lower.derive._lower_once", broken)
+    assert "In torch" not in survived("lowering the constant").explain()
+
+
+def test_any_other_error_leaves_the_program_to_torch(monkeypatch, tmp_path):
+    monkeypatch.setattr(planner, "schedule_with_fallback", broken)
+    (fast := survived("planning")).save(tmp_path / "model.pt2")
+    assert "In torch" in fast.explain()
+    assert_right(recexport.load(tmp_path / "model.pt2"), fast)
+
+
+def test_a_plan_that_the_library_refuses_leaves_the_program_to_torch(monkeypatch):
+    monkeypatch.setattr(calls, "fields_of", lambda call: {"call": "unheard_of"})
+    assert "In torch" in survived("opening the plan").explain()
+
+
+def test_an_internal_error_fails_the_tests(monkeypatch):
+    monkeypatch.setattr(stage, "_KERNELS", (broken,))
+    with pytest.raises(SelfCheckWarning) as raised:
+        compiled(nn.Linear(4, 2))
+    assert isinstance(raised.value.__cause__, KeyError)
