@@ -1,4 +1,4 @@
-"""Where the bags of a jagged batch lie among its ids, by key, without reading a length on the host."""
+"""Offsets and id counts of a jagged batch, for each key. They stay in tensors, so a GPU never waits for them."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ aten = torch.ops.aten
 
 
 def _repeated(numbers: Tensor, firsts: Tensor, total: Any) -> Tensor:
-    """`total` entries, which are `numbers[i]` from `firsts[i]` on. A running sum beats a gather."""
+    """A vector of `total` entries that holds `numbers[i]` from index `firsts[i]` on. A cumsum beats a gather here."""
     changes = numbers - torch.nn.functional.pad(numbers, (1, 0))[:-1]
     return firsts.new_zeros(total + 1).scatter_add(0, firsts, changes).cumsum(0).narrow(0, 0, total)
 
@@ -78,6 +78,7 @@ def runs_of_keys(counts: Tensor, keys: list[int]) -> Tensor:
 
 
 def only_keys(bags: CheckedBags, keys: list[int]) -> CheckedBags:
+    """The batch with only these keys."""
     index = runs_of_keys(bags.counts(), keys)
     ids, weights = (
         bags.ids.index_select(0, index),
@@ -90,7 +91,7 @@ def only_keys(bags: CheckedBags, keys: list[int]) -> CheckedBags:
 
 
 def join_spans(starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """The positions in each span, one span after another, and the offsets of the spans among those.
+    """The concatenation of `arange(start, start + length)` for each span, and each span's offset in that.
 
     `passes.tables.bags` matches these calls.
     """

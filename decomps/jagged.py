@@ -22,14 +22,14 @@ def as_size(count: Tensor) -> Any:
 
 
 def limited_size(count: Tensor, elements_each: Any = 1) -> Any:
-    """`as_size`, for a count that a small request could make huge."""
+    """`as_size`, with an assertion that `count * elements_each` is within the limit on a result's size."""
     fits = count.long().clamp(0, MAX_ELEMENTS + 1) * elements_each <= MAX_ELEMENTS  # clamped, so as not to wrap
     require(fits, f"a result would hold more than {MAX_ELEMENTS} elements")
     return as_size(torch.where(fits, count, 0))
 
 
 def partition(sizes: Tensor, total: Any, what: str = "lengths") -> Tensor:
-    """`sizes` as int64, asserted to cut `total` things into runs. If they do not, the runs are all empty."""
+    """`sizes` as int64, asserted to be non-negative and to sum to `total`. If they are not, they all become 0."""
     sizes = sizes.long()
     valid = ((sizes >= 0) & (sizes <= total)).all() & (sizes.flatten().sum() == total)
     require(valid, f"{what} are negative or do not add up")
@@ -60,7 +60,7 @@ def checked_lengths(
 
 
 def run_at(values: Tensor, start: Tensor, length: Tensor) -> Tensor:
-    """`values[start : start + length]`. As a gather, it has one size to read and no bounds to prove."""
+    """`values[start : start + length]`. A gather needs one data-dependent size, where a slice needs two."""
     return values.index_select(0, torch.arange(as_size(length), device=values.device) + start)
 
 

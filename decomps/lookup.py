@@ -19,7 +19,7 @@ from recexport.ops.tables.rows import first_row_of, good_ids, read_rows
 def checked_ids(
     storage: list[Tensor], layout: Layout, table: Table, ids: Tensor, limit: Tensor | int, name: str
 ) -> tuple[Tensor, Tensor | None]:
-    """Ids that are safe to read, and where bad ids are skipped, which ones were good."""
+    """The ids with each bad one replaced by 0, and a mask of the good ones if the layout skips bad ids."""
     ids = ids.long()
     good = good_ids(storage, table, ids, limit)
     if not layout.skip_bad_ids:
@@ -28,7 +28,7 @@ def checked_ids(
 
 
 def named(features: Sequence[Feature]) -> str:
-    """Keys by number, since back ends paste an assertion's message into generated code."""
+    """Name these features for an assertion. Keys go by number, since back ends paste the message into code."""
     return f"key {features[0].key}" if len(features) == 1 else f"one of {len(features)} keys"
 
 
@@ -66,7 +66,7 @@ def sequence_lookup(
 
 
 def whole_storage(storage: list[Tensor], table: Table) -> Table | None:
-    """The storage matrix that holds `table` as a table of its own, if plain row numbers reach into it."""
+    """Describe the whole matrix that `table` is stacked in as one table. None if an id needs more than an offset."""
     shard, matrix = table.shards[0], storage[table.shards[0].storage]
     if len(table.shards) > 1 or table.pruning or table.padding_id is not None or matrix.dim() != 2:
         return None
@@ -82,7 +82,7 @@ def gathered_storage(storage: list[Tensor], table: Table) -> Table | None:
 def stacked_rows(layout: Layout, features: Sequence[Feature], bags: CheckedBags) -> Tensor:
     """Each id as a row of the matrix that holds its table, once asserted to be inside that table.
 
-    `features` have different keys and tables of one shard. What the ids of other keys become is of no use.
+    `features` have different keys and tables of one shard. The result is meaningless at the ids of other keys.
     """
     own = {feature.key: layout.tables[feature.table] for feature in features}
     keys, ids, firsts = range(len(layout.keys)), bags.ids.long(), bags.firsts()

@@ -31,7 +31,7 @@ def feature_groups(storage: list[Tensor], layout: Layout) -> list[tuple[Table, l
 
 
 def _first_columns(pooled: Tensor, dim: int) -> Tensor:
-    """Without the columns that pad the rows of TORCH_INT8."""
+    """Drop the columns with which TORCH_INT8 pads its rows."""
     return pooled if pooled.shape[-1] == dim else pooled[..., :dim]
 
 
@@ -93,7 +93,7 @@ def _is_direct(storage: list[Tensor], layout: Layout, table: Table, features: li
 def _pool_directly(
     storage: list[Tensor], layout: Layout, table: Table, features: list[Feature], bags: CheckedBags, rows: Tensor
 ) -> Tensor:
-    """`_pool_group`, for a group that `_is_direct`."""
+    """A faster `_pool_group`, for a group that `_is_direct` accepts. `rows` are the ids as rows of its matrix."""
     keys, weights, starts, lengths = [feature.key for feature in features], bags.weights, bags.starts(), bags.lengths
     if len(keys) == len(layout.keys) and bags.strides is None:
         # The last bag takes any ids left over, as after a failed assertion. The kernels need that.
@@ -121,7 +121,7 @@ def _pool_directly(
 
 
 def _in_feature_order(parts: list[Tensor], groups: list[tuple[Table, list[int]]], layout: Layout) -> Tensor:
-    """The columns of each group's result, side by side as the layout has its features."""
+    """Concatenate the groups' results, and put their columns in the order of the layout's features."""
     pooled = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
     order, dims = [index for _, members in groups for index in members], layout.dims
     if order == sorted(order):

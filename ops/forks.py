@@ -21,7 +21,7 @@ def lock_that_fork_waits_for() -> "threading.RLock":
 
 
 def give_locks(owner: HasLocks) -> None:
-    """Have `owner` make its locks, now and again in each child."""
+    """Call `owner._new_locks()` now, and again in the child after each fork."""
     owner._new_locks()
     _owners.add(owner)
 

@@ -1,4 +1,4 @@
-"""Gradients of a lookup, for float tables and per-id weights: those of its plain kernel."""
+"""Gradients of a lookup, for float tables and per-id weights. Autograd derives them from its plain kernel."""
 
 import itertools
 from collections.abc import Callable
@@ -17,7 +17,7 @@ def lookup_backward(
     kernel: str, grads: list[Tensor], storage: list[Tensor], layout: str, batch: list[Tensor | None], wanted: list[bool]
 ) -> list[Tensor]:
     """A gradient for each tensor of `storage` and `batch` that is `wanted`."""
-    # An operator's kernel runs below autograd, and this one needs it back.
+    # An operator's kernel runs below autograd, so this one turns autograd on again.
     autograd = torch._C.DispatchKey.AutogradFunctionality
     with torch._C._SetExcludeDispatchKeyGuard(autograd, False), torch.enable_grad():
         leaves: list[Any] = [

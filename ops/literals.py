@@ -1,4 +1,4 @@
-"""Tensors of given numbers that survive tracing, also inside a decomposition."""
+"""Constant tensors that can be made while tracing, even inside a decomposition."""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,7 +15,7 @@ def _would_be_lost() -> bool:
 
 
 def _progressions(numbers: list[float]) -> Iterator[Tensor]:
-    """`numbers` in pieces of equal steps, so that a long regular list takes few nodes."""
+    """Split `numbers` into arithmetic progressions, so that a long regular list takes few nodes."""
     dtype, start = torch.float64 if isinstance(numbers[0], float) else torch.int64, 0
     while start < len(numbers):
         first, count = numbers[start], 1

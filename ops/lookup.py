@@ -180,7 +180,7 @@ def single_lookup(
     """
     rows, own = _rows_by_sample(storage, layout, ids, lengths, strides, inverse, feature)
     if rows.shape[0] != own.shape[0]:
-        # It stands for an assertion of the trace, and fails as that does.
+        # This replaces an assertion of the traced graph, and so raises the same error.
         raise RuntimeError(f"Runtime assertion failed: there are {rows.shape[0]} ids for {own.shape[0]} samples")
     if inverse is not None and (at := first_true(own != 1)) is not None:
         raise InputError(f"the model takes one id for each sample, but sample {at} has {int(own[at])}")

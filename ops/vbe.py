@@ -72,7 +72,7 @@ def _(ids: Tensor, lengths: Tensor, strides: Tensor | None, inverse: Tensor | No
 
 
 def group_samples(inverse: Tensor, keys: list[int]) -> tuple[Tensor, Tensor]:
-    """`distinct_samples` in ATen. A sample joins the first with its row of `keys[0]`, if the other keys agree too."""
+    """`distinct_samples` in ATen. A sample joins the first one that has its row of `keys[0]`, if all `keys` agree."""
     count, rows = inverse.shape[1], inverse.index_select(0, constant(keys, inverse))
     samples, bucket = torch.arange(count, device=inverse.device), rows[0].long().clamp(0, count - 1)
     first = torch.full_like(samples, count).scatter_reduce(0, bucket, samples, "amin").index_select(0, bucket)
@@ -85,8 +85,11 @@ def group_samples(inverse: Tensor, keys: list[int]) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("recexport::distinct_samples", mutates_args=())
 def distinct_samples(inverse: Tensor, keys: list[int]) -> tuple[Tensor, Tensor]:
-    """Groups samples that have the same rows for `keys`: the inverse indices of one from each group, and each sample's
-    group. Equal samples may still be in two groups, which costs only time.
+    """Group the samples that have the same rows for `keys`.
+
+    Returns the inverse indices of one sample from each group, and each sample's group. Equal samples may still land in
+    two groups, which costs only time.
+
     """
     return group_samples(inverse, keys)
 

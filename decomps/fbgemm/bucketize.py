@@ -17,7 +17,7 @@ _NO_BOUNDARY = 2**63 - 1
 
 
 def _even(ids: Tensor, block: Tensor, blocks: Tensor, buckets: int) -> tuple[Tensor, Tensor]:
-    """Each id's bucket, and its row there. Ids beyond the last block are dealt out in turn."""
+    """Each id's bucket, and its row there. Ids beyond the last block go to the buckets round-robin."""
     own_blocks = (blocks // buckets).clamp(min=1)
     span, inside = (block * own_blocks).clamp(min=1), (ids >= 0) & (ids < block * blocks)
     turn, dealt = unsigned.divide(ids, blocks)
@@ -27,7 +27,7 @@ def _even(ids: Tensor, block: Tensor, blocks: Tensor, buckets: int) -> tuple[Ten
 def _uneven(
     ids: Tensor, block: Tensor, blocks: Tensor, buckets: int, boundaries: list[Tensor], feature: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The same, where each feature lists the first id of each bucket. Blocks of size 0 scale ids to that range."""
+    """As `_even`, where each feature lists the first id of each bucket. A block size of 0 scales ids to fit."""
     widest = max(each.shape[0] for each in boundaries)
     rows = [
         torch.cat([b.long(), b.new_full((widest - b.shape[0],), _NO_BOUNDARY, dtype=ids.dtype)]) for b in boundaries
@@ -84,7 +84,7 @@ def bucketize_with_mapping(
     elif keep_ids:
         row = wide
 
-    # A counting sort. The ids are in order of bags already, so that of buckets is all it needs.
+    # A counting sort. The ids are already sorted by bag, so it only has to sort them by bucket.
     member = (bucket == torch.arange(buckets, device=ids.device)[:, None]).long()
     place = ((member.cumsum(1) + offsets_of(member.sum(1))[:-1, None] - 1) * member).sum(0)
     order = torch.zeros_like(place).scatter(0, place, torch.arange(count, device=ids.device))

@@ -15,7 +15,7 @@ from recexport.ops.segments import offsets_of, take
 
 
 def _children(offsets: Sequence[Tensor], total: Any) -> list[Any]:
-    """How many things each level of offsets points into."""
+    """For each level of offsets, the size of what it indexes: the next level's runs, or the values."""
     return [*(level.shape[0] - 1 for level in offsets[1:]), total]
 
 

@@ -92,7 +92,7 @@ def pruned_array_lookup(ids: Tensor, offsets: Tensor, mapping: Tensor, bounds: T
 
 
 def _longest_chain(keys: Tensor) -> Tensor:
-    """A bound on the full slots that a probe passes: two clusters, since it may wrap around its table's end."""
+    """The most slots that linear probing can pass: twice the longest run of full ones, since a probe may wrap."""
     empty = (keys == _EMPTY).long()
     return 2 * empty.new_zeros(keys.shape[0] + 1).scatter_add(0, empty.cumsum(0), 1 - empty).max()
 

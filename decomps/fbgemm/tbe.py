@@ -36,7 +36,7 @@ def _room(starts: Tensor, managed: Tensor, sizes: tuple[int, int]) -> Tensor:
 
 
 def _decoded(data: Tensor, formats: Tensor, widths: dict[Format, int]) -> Tensor:
-    """[ids, widest dim]. Beyond its own table's width, a row holds anything."""
+    """[ids, widest dim]. The columns beyond a row's own width are undefined."""
     widest = max(widths.values())
     rows = data.new_zeros(data.shape[0], widest, dtype=torch.float32)
     for format, dim in widths.items():
@@ -107,7 +107,7 @@ def lookup(
     rows = torch.where(present[:, None], _decoded(data, read(formats, feature), widths), 0.0)
 
     if POOLINGS[pooling] != "none":
-        # FBGEMM takes weights that are statically empty for none.
+        # FBGEMM treats an empty tensor of weights as no weights.
         if weights is not None and not statically_known_true(weights.shape[0] == 0):
             rows = rows * weights[:, None]
         rows = _pooled(rows, offsets, POOLINGS[pooling] == "mean", dim_offsets, total_dim)
@@ -125,7 +125,7 @@ def bounds_check_indices(
     first_bags: Tensor | None = None,
     *_: object,
 ) -> None:
-    """Bad ids become row 0, as in FBGEMM. Bad offsets, which it would bend into some other batch, are refused."""
+    """Bad ids become row 0, as in FBGEMM. Bad offsets, which it would silently clamp, are refused."""
     if mode not in (_FATAL, _WARNING, _IGNORE):
         raise unsupported("bounds_check_indices", f"bounds_check_mode={mode}")
     count = ids.shape[0]

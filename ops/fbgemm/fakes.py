@@ -193,7 +193,7 @@ def _jagged_product(left: Tensor, right: Tensor, offsets: Tensor, width: int) ->
 
 
 def heads_of(vectors: Tensor, offsets: Tensor) -> int:
-    """How many vectors each run has. That belongs to the model and not to the batch, so it may be fixed."""
+    """The number of heads, or vectors for each run. It does not depend on the batch, so the trace may fix it."""
     return int(vectors.shape[0] // (offsets.shape[0] - 1))
 
 

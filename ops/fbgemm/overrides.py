@@ -47,10 +47,10 @@ def _traced_as(operator: OpOverload, key: DispatchKey, kernel: Callable[..., obj
 
 @contextlib.contextmanager
 def kept_whole(operator: OpOverload) -> Iterator[None]:
-    """Trace past an autograd kernel in C++, which would fix sizes or call other operators, unless it is needed."""
+    """Trace an operator as one node. Its C++ autograd kernel would fix sizes, and so runs only for gradients."""
 
     def kernel_for(key: DispatchKey) -> Callable[..., object]:
-        # Asked for a key that it has no kernel of its own for, the dispatcher runs the fallback and not the alias.
+        # If the key has no kernel of its own, the dispatcher would run the fallback, and not the Autograd kernel.
         own = next((each for each in (key, DispatchKey.Autograd) if operator.has_kernel_for_dispatch_key(each)), key)
 
         def kernel(*args: object) -> object:
@@ -74,7 +74,7 @@ class _WithoutHint:
         self.call, self.name, self.position = call, name, position
 
     def __hash__(self) -> int:
-        return hash(self.call)  # an operator's own hash is this one's, and it is a key of many tables
+        return hash(self.call)  # the operator's hash is this one, and must not change
 
     def __getattr__(self, attribute: str) -> object:
         return getattr(self.call, attribute)

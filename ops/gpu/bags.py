@@ -1,4 +1,4 @@
-"""Where a batch's bags lie among its ids. One launch checks the lengths and scans them into an index.
+"""The index of a jagged batch: each bag's offset and length. One launch checks the lengths, and scans them.
 
 The scan has two levels, so that no program waits for another: each writes the offsets within its chunk of the lengths,
 and the chunk's total. A reader adds the totals before its own chunk. In a batch that is not valid, every bag is empty.
@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
 CHUNKS, BLOCK = tl.constexpr(32), tl.constexpr(1024)
-# An index has the chunks' totals, three numbers, each key's first bag, and then each bag's offset and length.
+# An index holds, in order: each chunk's total, the size of a chunk, the number of ids, where the bags' entries start,
+# each key's first bag, and then an offset and a length for each bag.
 CHUNK, COUNT, BAGS, FIRSTS = (tl.constexpr(CHUNKS.value + at) for at in range(4))
 _AT_ONCE = 128
 
@@ -25,7 +26,7 @@ def any_of(flags: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def program_number() -> tl.tensor:
-    """Along the grid's first dimension. Places are computed from it, and int32 would wrap."""
+    """`tl.program_id(0)` in int64, since the offsets that are computed from it may overflow int32."""
     return tl.program_id(0).to(tl.int64)
 
 
@@ -71,7 +72,7 @@ def _scan_kernel(
             row = tl.load(inverse + own, own < KEYS * samples, other=0)
             is_bad |= (row < 0) | (row >= tl.load(strides + own // samples, own < KEYS * samples, other=1))
     has_fault = any_of(is_bad) | any_of((rows < 0) | (rows > bags)) | (tl.sum(rows, 0) != bags)
-    tl.store(index + program, tl.where(has_fault, count + 1, total))  # too many for the totals to add up
+    tl.store(index + program, tl.where(has_fault, count + 1, total))  # which makes `is_valid` false
 
 
 @triton.jit
@@ -129,13 +130,13 @@ def _count_kernel(out: tl.tensor, index: tl.tensor) -> None:
 
 
 def or_else(tensor: Tensor | None, spare: Tensor) -> Tensor:
-    """An argument that a kernel is told not to read still needs a tensor."""
+    """The tensor, or a stand-in if it is None. A kernel needs one even for an argument that it does not read."""
     return spare if tensor is None else tensor.contiguous()
 
 
 @triton_op("recexport_gpu::scan", mutates_args=())
 def scan(lengths: Tensor, strides: Tensor | None, inverse: Tensor | None, count: int) -> tuple[Tensor, Tensor]:
-    """The index of a batch of `count` ids, and an error word that is not set."""
+    """The index of a batch of `count` ids, and a cleared error word."""
     keys, bags = int((lengths if strides is None else strides).shape[0]), lengths.numel()
     index = lengths.new_empty(FIRSTS.value + keys + 1 + 2 * (bags + 1), dtype=torch.int64)
     word, lengths = lengths.new_empty(1, dtype=torch.int32), lengths.contiguous()

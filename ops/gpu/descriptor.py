@@ -1,4 +1,4 @@
-"""What one launch reads and writes, as a tensor of numbers. It holds the tables' addresses, so none is stacked.
+"""A lookup launch's descriptor: an int64 tensor with the tables' addresses and layouts, so that none is copied.
 
 A piece is a block of one feature's columns, and has a row of the launch's grid. The pieces come first, and then the
 row shards of each.
@@ -23,7 +23,7 @@ _FEWEST_COLUMNS, _MOST_COLUMNS = 16, 128
 
 
 class Read(NamedTuple):
-    """One key of a batch, through one table. `storage` has the names of the weights that the table's shards number."""
+    """A lookup of one key in one table. `storage[shard.storage]` names the weight that holds a shard."""
 
     storage: tuple[str, ...]
     table: Table
@@ -45,7 +45,7 @@ class Piece(NamedTuple):
     key: int
     pooling: int
     checks: bool  # whether it reports the key's bad ids
-    limit: int  # of ids
+    limit: int  # ids must be below this
     rows: int
     padding_id: int
     pruning: int  # the address of the map from ids to rows, or 0
@@ -53,13 +53,13 @@ class Piece(NamedTuple):
     format: int
     exponent_bits: int
     exponent_bias: int
-    values: int  # in a row, in bytes
+    values: int  # the byte in a stored row at which its values start
     scale: int
-    width: int  # in columns, as are the next three
-    earlier: int  # of the results before its own
-    pitch: int
-    column: int
-    shards: int  # how many numbers after its own start
+    width: int  # its number of columns
+    earlier: int  # the total width of the results before its own
+    pitch: int  # the width of its result
+    column: int  # its first column there
+    shards: int  # where its RowShards are, counted from its own start
     shard_count: int
 
 
@@ -82,8 +82,8 @@ class Variant(NamedTuple):
 
 class _Block(NamedTuple):
     read: Read
-    shards: list[Shard]  # of the same columns
-    first: int  # among those columns
+    shards: list[Shard]  # the row shards that hold these columns
+    first: int  # its first column within those shards
     width: int
     earlier: int
     pitch: int
@@ -101,9 +101,9 @@ def _row_shard(read: Read, shard: Shard, weights: Mapping[str, Tensor], start: i
 
 
 class Descriptor:
-    """Each of `results` is its features side by side, and they follow one another in one buffer.
+    """Lays out one launch. Each of `results` concatenates its features, and all lie in turn in one buffer.
 
-    The ids of the features in `checked` are only checked.
+    The ids of the features in `checked` are checked, but not looked up.
     """
 
     def __init__(
@@ -137,7 +137,7 @@ class Descriptor:
             earlier += pitch
 
     def numbers(self, weights: Mapping[str, Tensor] | None = None) -> Tensor:
-        """For weights that are contiguous and aligned, and that outlive it. With none, zeros of the same shape."""
+        """The descriptor's tensor. The weights must be contiguous and aligned, and outlive it. With none, zeros."""
         size = len(self._blocks) * len(Piece._fields)
         if weights is None:
             shards = sum(len(block.shards) for block in self._blocks)

@@ -30,7 +30,7 @@ FUNCTIONS = {
     | {name: f"tl.{name}({{0}}, {{1}}, tl.PropagateNan.ALL)" for name in ("maximum", "minimum")}
     | {
         "cast": "{0}.to(tl.int64)",
-        "sqrt": "tl.sqrt_rn({0})",  # rounded as torch does, since a bucket may hang on the last bit
+        "sqrt": "tl.sqrt_rn({0})",  # rounded as torch does, since a bucket may depend on the last bit
         "div": "tl.div_rn({0}, {1})",
         "muladd": "{0} * {1} + {2}",
         "relu": "tl.where({0} < 0, 0.0, {0})",
@@ -56,7 +56,7 @@ class Form(NamedTuple):
     """All that an attention kernel is compiled for."""
 
     formulas: str
-    # For each of the formulas' tensors, its one number, or which of its first four dimensions are not broadcast.
+    # For each tensor that the formulas read: its value if it is a scalar, or else which of its four dimensions vary.
     tensors: list[float | list[bool]]
     precision: str  # of the products, as `tl.dot` names it
 
@@ -77,7 +77,7 @@ def _number(number: float, dtype: str) -> str:
 
 
 def _lines(program: dict[str, Any], form: Form, heads: int, depths: Sequence[int]) -> Iterator[str]:
-    """Each instruction's value. `depths` has the last size of each tensor that is passed."""
+    """A Triton expression for each instruction. `depths` has the last size of each tensor that is passed."""
     passed = [at for at, each in enumerate(form.tensors) if isinstance(each, list)]
     for each in program["instructions"]:
         operands = [f"v{at}" for at in each["operands"]]
@@ -93,14 +93,14 @@ def _lines(program: dict[str, Any], form: Form, heads: int, depths: Sequence[int
                 place = f"({place} * {size} + {role})" if is_own else place
             if each["kind"] == "load":
                 yield f"tl.load(tensors[{at}] + {place}).to(tl.{each['in']})"
-            else:  # the stage has checked the index, and this keeps the read safe if it has not waited for that
+            else:  # clamped, since the stage's check of the index is read only after the kernel has run
                 index, size = operands[0], depths[at]
                 index = f"tl.where({index} < 0, {index} + {size}, {index})" if each["wraps"] else index
                 yield f"tl.load(tensors[{at}] + {place} * {size} + tl.minimum(tl.maximum({index}, 0), {size - 1}))"
 
 
 def _source(form: Form, given: Sequence[str], sizes: tuple[int, int, int], depths: Sequence[int]) -> str:
-    """`given` names the kernel's tensors but for those of the formulas, and `sizes` are the heads and both depths."""
+    """The kernel's source. `given` names its arguments, less the formulas'. `sizes` are the heads and both depths."""
     formulas = PairFormulas.parse(form.formulas)
     text = ["import triton", "import triton.language as tl", "from recexport.ops.gpu.attention import attend"]
     identity = {"instructions": [{"kind": "score", "operands": []}]}

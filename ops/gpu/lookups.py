@@ -38,7 +38,7 @@ def _for_each_step(values: tl.tensor, STEPS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _has_bad_id(piece: tl.tensor, index: tl.tensor, ids: tl.tensor) -> tl.tensor:
-    """Of this program's share of all the key's ids. Some of those may be in no result."""
+    """Whether this program's share of the key's ids has a bad one. It covers ids that no result reads, too."""
     is_bad = tl.zeros([CHECKED_AT_ONCE], tl.int1)
     if tl.load(piece + CHECKS) != 0:
         first, end = run_of(index, tl.load(piece + KEY))
@@ -203,7 +203,7 @@ def pool(
     samples: int,
     weights: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """Each result is [samples, its width]."""
+    """Pooled lookups. Each result is [samples, its width]."""
     out, word, (count, *form) = ids.new_empty(size, dtype=dtype), word.clone(), Variant(*variant)
     tensors = out, word, pieces, index, ids.contiguous(), or_else(inverse, index), or_else(weights, index)
     at_once, spare = _TILE // form[0] // _IDS_AT_ONCE, 0 if weights is None else weights.numel() - ids.numel()
@@ -226,7 +226,7 @@ def pad(
     length: int | None,
     padding_bits: int,
 ) -> tuple[Tensor, Tensor]:
-    """Each result is [samples, length, its width]. Without a length, each sample must have one id.
+    """Padded lookups. Each result is [samples, length, its width]. Without a length, each sample must have one id.
 
     The padding is a float64's bits, since the code that Inductor writes cannot spell an infinity.
     """
@@ -251,7 +251,7 @@ def gather(
     index: Tensor | None = None,
     counts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Each result has a row for each id of its key, of which there are `counts`. Plain ids have no index."""
+    """Sequence lookups, with a row for each id. `counts` has each key's number of ids. Plain ids have no index."""
     out, word, (count, *form) = ids.new_empty(size, dtype=dtype), word.clone(), Variant(*variant)
     lanes, keys = _TILE // form[0], 1 if counts is None else counts.shape[0]
     tensors = out, word, pieces, or_else(index, pieces), or_else(counts, pieces), ids.contiguous()
@@ -270,7 +270,7 @@ def _sequences(
     keys: list[int],
     dims: list[int],
 ) -> list[Tensor]:
-    """[ids of its key, dim] for each feature, and then the word."""
+    """[ids of its key, dim] for each feature, and then the error word."""
     counts = count_ids(index, max(keys) + 1)
     rows = {key: counts[key].item() for key in dict.fromkeys(keys)}
     for count in rows.values():

@@ -1,6 +1,6 @@
 """Reading a piece's rows, in any table format, and writing them. `descriptor.py` says what a piece is.
 
-An address is rounded to the alignment that its load needs. That changes no address, and tells the compiler.
+Addresses are rounded down to their alignment. They are aligned already, but this lets the compiler use wide loads.
 """
 
 import triton

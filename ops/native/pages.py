@@ -18,7 +18,7 @@ def _advise(start: int, size: int, advice: int) -> None:
 
 
 def empty_on_huge_pages(size: int, device: torch.device) -> Tensor:
-    """Bytes that are about to be written, which then spares `use_huge_pages` a copy of them."""
+    """Allocate bytes on huge pages from the start, so that `use_huge_pages` need not move them later."""
     memory = torch.empty(size, dtype=torch.uint8, device=device)
     if sys.platform == "linux" and memory.is_cpu and size >= _WORTH_IT:
         skipped = -memory.data_ptr() % _HUGE_PAGE

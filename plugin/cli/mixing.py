@@ -1,7 +1,7 @@
 """Catching a model at mixing samples: a row's answer changes with the rows that share its call.
 
 This is for a model that has no proof of independence. Each row is scored alone whatever is found here, so a miss
-cannot put one row into another's answer. A find shows that the rows were not meant to be alone.
+cannot put one row into another's answer. A hit shows that the model expects rows to be scored together.
 """
 
 import contextlib
@@ -101,11 +101,11 @@ class MixingCheck:
         return None if self._changed(found[:1], found[1:]) else found[0]
 
     def one_by_one(self, chunk: Chunk) -> list[Arrays]:
-        """Each row's results, which no other row of the file has had a part in."""
+        """Each row's results, from a call that holds no other row of the file."""
         return self._model.one_by_one(chunk, self._with_padding)
 
     def _first_row_changes(self, row: Chunk, alone: Arrays) -> bool:
-        """Companions of the row's own shape tell even where the file's rows are all alike, or cannot share a call."""
+        """Whether made-up companions of its own shape change the row. This works even if the file's rows are alike."""
         twice = self._trial(row, row)
         others = [self._trial(row, row.filled(self._model.columns, number)) for number in (0, 1)]
         return any(self._changed(twice, other) for other in others + [[alone]] * (not self._draws))

@@ -173,5 +173,5 @@ class JsonRows:
 
 
 def _pace() -> dict[str, float]:
-    """A log keeps each drawing of the bar, so it gets few."""
+    """How often to draw the progress bar: rarely unless on a terminal, since a log keeps each drawing."""
     return {} if os.isatty(2) else {"mininterval": 30, "maxinterval": 60}

@@ -77,7 +77,7 @@ class Runnable:
         return self._bind(weights)
 
     def _copies_to_write(self, run: Run) -> contextlib.AbstractContextManager[Mapping[str, Tensor]]:
-        """As `Executable.writing`."""
+        """The back end's own copies of tables, which need the new rows too. See `Executable.writing`."""
         return contextlib.nullcontext({})
 
     def _reads_tables_in_place(self) -> bool:
@@ -93,7 +93,7 @@ class Runnable:
 
     @contextlib.contextmanager
     def _graph_to_copy(self) -> Iterator[Graph]:
-        """`_shared_graph`, for a caller that copies its tables, which must not launder damage."""
+        """`_shared_graph`, for a caller that copies its tables. It first verifies those that are mapped from a file."""
         graph = self._shared_graph()
         with copying(graph.weights.values()):
             yield graph

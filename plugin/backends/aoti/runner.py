@@ -21,7 +21,7 @@ _LEAST_RUNNERS = 8
 
 
 class _Runners:
-    """torch's loader of a library, and turns at its runners."""
+    """torch's loader of a library, with a queue for the callers that wait for one of its runners."""
 
     def __init__(self, files: dict[str, bytes], device: torch.device, constants: dict[str, Tensor]) -> None:
         self._files, self._device, self._constants = files, device, constants

@@ -55,7 +55,7 @@ def _weight_under(node: object) -> str | None:
 
 
 def _is_bucketed_bias(node: fx.Node) -> bool:
-    """A few weights by a clamped index, such as one for each pair of timestamps. Attention looks it up as it goes."""
+    """Whether this reads a small weight by a clamped index, as a relative bias does. It stays with its attention."""
     if not is_call(node, *GATHERS) or _weight_under(operand(node)) is None:
         return False
     is_small = tensor_of(operand(node)).numel() <= _MOST_BIASES

@@ -46,7 +46,7 @@ def _conditions(graph: Graph, schema: Schema) -> Iterator[sympy.Basic]:
 def _wanted(
     graph: Graph, symbols: Collection[sympy.Symbol], sizes: Sizes, max_batch: int | None, max_length: int | None
 ) -> Hints:
-    """The bound that is given, or else the example's size. Counts of ids grow with the batch."""
+    """The size to aim each hint at: the given bound, or else the example's. Counts of ids grow with the batch."""
     example = {symbol: hint for symbol, hint in hints_in(graph.fake_mode).items() if symbol in symbols}
     # A batch that the model takes in groups of 8 is 8 times its symbol.
     dimensions = [sympy.sympify(size).as_coeff_Mul() for node in graph.inputs for size in shape_of(node)]

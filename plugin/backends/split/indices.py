@@ -19,7 +19,7 @@ from recexport.ops.errors import ExportError
 
 aten = torch.ops.aten
 GATHERS = (aten.index.Tensor, aten.index_select.default, aten.gather.default)
-# By name, for all of their overloads. These take `indices`, as in `x[i, j]`, and those a `dim` and an `index`.
+# By name, for all of their overloads. The first take `indices`, as `x[i, j]` does; the others a `dim` and an `index`.
 _BY_INDICES = {"index", "index_put", "_unsafe_index", "_unsafe_index_put"}
 _ALONG_A_DIM = {"index_select", "gather", "scatter", "scatter_add", "scatter_reduce"}
 _ALONG_A_DIM |= {"index_add", "index_copy", "index_fill", "index_reduce"}

@@ -39,7 +39,7 @@ def unchecked_bounds(mode: FakeTensorMode, ranges: Mapping[sympy.Expr, Any]) -> 
 
 
 def forget_guards(mode: FakeTensorMode, ranges: Mapping[sympy.Expr, Any]) -> None:
-    """Know no more of the inputs' sizes than their equations and these ranges, which are what each call checks.
+    """Drop all that the mode assumes of sizes but their equations and these ranges, which each call checks.
 
     Copy the mode before tracing in it: it has cached answers.
     """
@@ -72,7 +72,7 @@ class HintingCopier(FakeCopier):
 
 
 def without_guards(fakes: Any, is_needless: Callable[[sympy.Basic], bool]) -> contextlib.AbstractContextManager[Any]:
-    """Answer from the hints as ever, but learn nothing from a needless guard.
+    """Evaluate guards from the hints as usual, but do not record the needless ones.
 
     torch would take `size > 1` for a fact from then on, and simplify `min(size, 2)` to 2.
     """

@@ -1,4 +1,4 @@
-"""A CUDA stream for each calling thread, so that one caller's wait for its checks is no wait for the others' work."""
+"""A CUDA stream for each calling thread, so that waiting for its own checks does not wait for other threads' work."""
 
 import threading
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ class Streams(threading.local):
         self._device, self._own = device, torch.cuda.Stream(device)
 
     def run(self, call: Run, *inputs: Tensor) -> Sequence[Tensor]:
-        """To the caller, the work is on its stream. One that has chosen a stream keeps it."""
+        """Run on this thread's stream, in order with the default one. A caller that has set a stream keeps it."""
         callers = torch.cuda.current_stream(self._device)
         if callers != torch.cuda.default_stream(self._device):
             return call(*inputs)

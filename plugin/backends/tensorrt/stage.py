@@ -21,7 +21,7 @@ from recexport.passes.convolutions import convolutions_as_products
 
 
 def _without_cudnn(graph: Graph) -> Graph:
-    """A copy to run in torch, where cuDNN would compute convolutions and recurrent layers in TF32."""
+    """A copy for torch to run without cuDNN, which would compute convolutions and recurrent layers in TF32."""
     convolutions_as_products(graph := graph.copy())
     for node in graph.calls(*RECURRENT):
         node.target = registered_decomposition(node.target)  # type: ignore[assignment, arg-type]

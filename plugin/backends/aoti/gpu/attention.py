@@ -37,7 +37,7 @@ def _places_without_waiting(build: Builder, mask: fx.Node) -> fx.Node:
     size, device = build.times(*map(build.size, shape_of(mask))), tensor_of(mask).device
     flat, every = build.call(aten.reshape.default, mask, [size]), build.call(aten.arange.default, size, device=device)
     found = build.call(aten.cumsum.default, flat, 0)
-    # Each place goes somewhere else, so that the scatter has one result: the true ones from the front, others the back.
+    # True places fill the result from the front and the others from the back, so that no two writes collide.
     beyond = build.call(aten.full.default, [size], size, dtype=torch.int64, device=device)
     from_back = build.call(aten.sub.Tensor, beyond, build.call(aten.sub.Tensor, every, found))
     target = build.call(aten.sub.Tensor, build.call(aten.where.self, flat, found, from_back), 1)

@@ -66,7 +66,7 @@ def _has_kernel(graph: Graph, node: fx.Node) -> bool:
 
 
 def _kind(node: fx.Node) -> Hashable:
-    """Equal for lookups that can share a launch."""
+    """A key that is equal for lookups that can share a launch."""
     if not is_call(node, *_BY_SAMPLE):
         return node
     form = (repr(argument(node, name)) for name in ("width", "padding"))
@@ -74,7 +74,7 @@ def _kind(node: fx.Node) -> Hashable:
 
 
 def _side_by_side(members: Sequence[fx.Node]) -> Iterator[tuple[fx.Node | None, list[fx.Node]]]:
-    """The results of a launch. Lookups that the model only concatenates are one, and come with their concatenation."""
+    """Group lookups into a launch's results. Those that the model only concatenates become one result."""
     alone = dict.fromkeys(members)
     for cat in dict.fromkeys(user for node in members for user in node.users if is_call(user, aten.cat.default)):
         parts = parts_of(cat) if cat_dim(cat) == rank_of(cat) - 1 else []
@@ -157,7 +157,7 @@ class _Launches:
         node.replace_all_uses_with(self._call(aten.view.default, self._launch(kernels.gather.default, *given), shape))
 
     def _sequences(self, node: fx.Node) -> None:
-        """The node stays, since it names the counts of ids."""
+        """Launch a sequence lookup. Its node stays, since it binds the symbols for the counts of ids."""
         batch, reads, used = Batch.of(node), _reads(node), outputs_of(node)
         pieces, described = self._described([[read] * (at in used) for at, read in enumerate(reads)], [node])
         index, keys, dtype = self._index(batch), [read.key for read in reads], Lookup.of(node).layout.dtype

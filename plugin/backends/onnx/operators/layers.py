@@ -101,7 +101,7 @@ def _batch_norm(
     momentum: float,
     eps: float,
 ) -> list[Value]:
-    """A product and a sum, once a runtime has folded the constants."""
+    """Written so that a runtime folds it to one multiplication and one addition."""
     wide = x.wide()
     scale = op.Reciprocal(op.Sqrt(var.to(wide.dtype) + eps))
     scale = scale if weight is None else scale * weight.to(wide.dtype)
@@ -316,9 +316,9 @@ for _count in (1, 2, 3):
 
 
 def _nan_so_far(op: OnnxOps, steps: Value, directions: int) -> tuple[Value, Value]:
-    """NaN for each state that a NaN input has reached, and else 0: after each step, and after the last.
+    """Addends for the outputs and for the final state: NaN from the first NaN input on, and 0 before it.
 
-    ONNX Runtime's kernels clip their gates, which would turn it into a number.
+    ONNX Runtime's kernels clip their gates, which would turn a NaN into a number.
     """
     own = op.Where(op.IsNaN(op.ReduceL1(steps, [2])), math.nan, op.constant(0, torch.float32))
     scans = (op.Unsqueeze(op.CumSum(own, op.constant(0), reverse=each), [1]) for each in range(directions))

@@ -23,7 +23,7 @@ def _keys(op: OnnxOps, x: Value) -> Value:
 
 
 def _top(op: OnnxOps, x: Value, count: Size, dim: int, largest: bool) -> list[Value]:
-    """Equal elements keep their order."""
+    """A stable top-k: equal elements keep their order."""
     keys, axis = _keys(op, x), x.axis(dim)
     _, index = op.node("TopK", [keys, [count]], [keys.dtype, torch.int64], axis=axis, largest=int(largest))
     return [op.GatherElements(x, index, axis=axis), index]
@@ -136,7 +136,7 @@ def _(op: OnnxOps, sought: Operand, among: Operand, *, assume_unique: bool, inve
 
 
 def _runs(op: OnnxOps, flat: Value) -> list[Value]:
-    """Of equal neighbours: each run's value, the run of each element, and each run's length."""
+    """Finds the runs of equal neighbours: each run's value, the run of each element, and each run's length."""
     wide, size = flat.wide(), op.Shape(flat)
     changes = ~op.Equal(op.Slice(wide, [1], size), op.Slice(wide, [0], [-1]))
     begins = op.Slice(op.Concat(op.constant([True], torch.bool), changes, axis=0), [0], size)

@@ -87,7 +87,7 @@ for _name in ("var", "std", "var_mean", "std_mean"):
 def extreme(
     kind: str, op: OnnxOps, x: Value, dims: Dims = None, keepdim: bool = False, *, output_dtype: None = None
 ) -> Value:
-    """ReduceMax skips a NaN. The sum of magnitudes does not, and is otherwise no smaller."""
+    """A max or min that keeps NaN. ReduceMax skips one, so the sum of magnitudes, which does not, brings it back."""
     x, axes = x.wide(), _axes(x, dims)
     found = _reduce(op, f"Reduce{kind}", x, axes, keepdim)
     if not x.dtype.is_floating_point or not axes:
@@ -97,7 +97,7 @@ def extreme(
 
 
 def _position(kind: str, op: OnnxOps, x: Value, dim: int | None, keepdim: bool) -> Value:
-    """The first among equals, or the first NaN."""
+    """argmax or argmin: the first among equals, or the first NaN."""
     if dim is None or not x.rank:
         flat = op.reshape(x, [-1]).shaped([math.prod(x.shape)])
         return op.reshape(_position(kind, op, flat, 0, False), [1] * x.rank * keepdim)
@@ -121,7 +121,7 @@ for _kind in ("Max", "Min"):
 
 
 def _logical(name: str, op: OnnxOps, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
-    """As bytes, whose least value is false: the result for no elements is then right too."""
+    """`any` or `all`, reduced as bytes, which also gives the right result for no elements."""
     flags = x.to(torch.bool)
     axes = [] if dims == [] else _axes(x, dims)
     return _reduce(op, name, flags.to(torch.uint8), axes, keepdim).to(torch.bool) if axes else flags
@@ -139,7 +139,7 @@ def _(op: OnnxOps, x: Value, dim: int) -> Value:
 
 
 def _scan(op: OnnxOps, x: Value, axis: int, combine: Callable[[Value, Value], Value]) -> Value:
-    """Each step doubles how far back an element has looked."""
+    """A Hillis-Steele scan: each step doubles the span that an element has combined."""
     size, shape = op.size(x, axis), x.shape
     for step in range(((size if isinstance(size, int) else LONGEST) - 1).bit_length() if size != 0 else 0):
         head, earlier, later = (
@@ -173,7 +173,7 @@ def _(op: OnnxOps, x: Value, dim: int) -> Value:
 
 
 def _running_extreme(kind: str, op: OnnxOps, x: Value, dim: int) -> list[Value]:
-    """The position is the last among equals."""
+    """cummax or cummin. The position is the last among equals."""
     x, axis = at_least_1d(x).wide(), x.axis(dim)
     best = _scan(op, x, axis, functools.partial(op.call, kind))
     positions = op.reshape(op.arange(op.size(x, axis)), [op.size(x, axis), *[1] * (x.rank - axis - 1)])

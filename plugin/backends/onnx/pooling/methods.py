@@ -15,7 +15,7 @@ from recexport.backends.onnx.builder import OnnxOps, Value
 from recexport.backends.onnx.pooling.prefetch import gather_rows
 
 CLASSES, CHUNKS = 6, 8
-FEW_SLOTS = 2048  # with no more than this, a cleverer method would cost more than it saves
+FEW_SLOTS = 2048  # up to this many padded ids, grouping the bags costs more than it saves
 CACHED_ELEMENTS = 2**20  # of the rows that are gathered at once
 _MOST_WASTE = 3
 
@@ -54,7 +54,7 @@ class Pooling:
         width = op.ReduceMax(lengths, keepdims=0)
 
         def few() -> Value:
-            """With the samples first from the start, as there are too few for each key to be a group."""
+            """For a small batch: pool all bags as one group, in the order of the result, which saves a transpose."""
             bags = Spans(*(op.Reshape(op.Transpose(each), [1, 1, -1]) for each in (starts, lengths)))
             return op.reshape(self._padded(bags, width), [op.size(starts, 1), starts.shape[0], self._dim])
 

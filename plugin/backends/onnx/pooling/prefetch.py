@@ -1,4 +1,4 @@
-"""ONNX Runtime's Gather waits for memory row by row. GatherElements has many reads in flight, so it goes first."""
+"""Prefetches rows with GatherElements, which has many reads in flight, since ONNX Runtime's Gather has only one."""
 
 from recexport.backends.onnx.builder import OnnxOps, Value
 
@@ -12,5 +12,5 @@ def gather_rows(op: OnnxOps, table: Value, ids: Value, shape: Value) -> Value:
     if isinstance(rows, int) and dim >= _LEAST_DIM and rows * dim * table.dtype.itemsize >= LEAST_TABLE_BYTES:
         blocks = op.Shape(ids) / dim
         touched = op.GatherElements(table, op.reshape(op.Slice(ids, [0], blocks * dim), [blocks, dim]))
-        shape = shape + op.Min(op.Size(touched), 0)  # the same, and known only afterwards
+        shape = shape + op.Min(op.Size(touched), 0)  # adds 0, but makes the Gather wait for the prefetch
     return op.Gather(table, op.reshape(ids, shape))

@@ -112,7 +112,7 @@ def _is_looked_up(user: fx.Node) -> bool:
 
 
 def _share_tables(graph: Graph) -> None:
-    """Other lookups read a table's form with the row of zeros too, so that the file holds it once."""
+    """Make other lookups read the copy of a table that has the row of zeros, so that the file holds only that."""
     for node in graph.calls(aten.index_select.default):
         table = operand(node)
         if "with_zero_row" in table.meta and argument(node, "dim") == 0:
