@@ -1,6 +1,7 @@
 """The layout, and which parts may import which. This reads the source, so an import inside a function counts too."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from collections import Counter
@@ -106,6 +107,20 @@ def test_imports_go_one_way():
 )
 def test_a_wrong_import_is_noticed(module, source):
     assert len(list(faults(module, source))) == 1
+
+
+def test_no_modules_import_each_other():
+    """Not even through others, inside a function, or for annotations alone."""
+    sources = {module.removesuffix(".__init__"): path.read_text() for module, path in MODULES.items()}
+
+    def module_of(name):
+        return name if name in sources else name.rpartition(".")[0]
+
+    needs = {
+        module: {module_of(name) for name, _ in imported(module, source)} - {module}
+        for module, source in sources.items()
+    }
+    graphlib.TopologicalSorter(needs).prepare()  # its error lists a cycle
 
 
 def test_the_top_of_the_package_holds_only_the_front_door():
