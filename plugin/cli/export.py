@@ -8,6 +8,7 @@ import recexport
 from recexport.cli import source
 from recexport.cli.arguments import FORMAT_OF_SUFFIX
 from recexport.cli.console import CommandError, Outcome, step
+from recexport.files.records import torch_note
 
 if TYPE_CHECKING:
     from recexport.runtime.program import Program
@@ -80,6 +81,8 @@ def run(options: argparse.Namespace) -> Outcome:
         return Outcome("Rank 0 writes the file.", {"format": format, "files": []})
     sizes = {str(written): written.stat().st_size for written in _write(program, format, path, tuning)}
     text = "\n".join(f"Wrote {name}: {format}, {size / 1e6:,.2f} MB" for name, size in sizes.items())
+    if format == "compiled" and (note := torch_note(path)):
+        text += f"\nNot wholly native: {note}"
     data = {"format": format, "files": [{"path": name, "bytes": size} for name, size in sizes.items()]}
     if not options.verify:
         return Outcome(text, data)

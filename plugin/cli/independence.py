@@ -1,7 +1,6 @@
 """Whether it is proven that rows may share a call. The proof is the one by which a server merges requests."""
 
 import json
-import zipfile
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,33 +8,24 @@ import numpy as np
 
 import recexport
 from recexport.batch.fixed import Fields
+from recexport.files.records import PLAN, json_record
 
-_PLAN = "native/plan.json"
 
-
-def _verdict_in(text: bytes) -> Fields:
+def _verdict_in(plan: Fields) -> Fields:
     """A plan's `merge` or `alone`, if it has either."""
-    plan = json.loads(text)
     return {name: found for name, found in plan.get("independence", plan).items() if name in ("merge", "alone")}
-
-
-def _saved_verdict(path: str) -> Fields:
-    with zipfile.ZipFile(path) as file:
-        return _verdict_in(file.read(name)) if (name := f"model/recexport/{_PLAN}") in file.namelist() else {}
 
 
 def _new_verdict(program: Any) -> Fields:
     """The verdict of a plan for the program's graph. The plan is not run."""
-    from recexport.backends.base import (  # these import torch, which a native file does without
-        Job,
-        Settings,
-        backend_named,
-    )
+    # These import torch, which a native file does without.
+    from recexport.backends.base import Job, Settings, backend_named
     from recexport.backends.devices import CPU, on_device
 
     try:
         job = Job(graph := on_device(program._graph, CPU), program._schema, Settings(), reads_requests=True)
-        return _verdict_in(backend_named("native").compile(job).records(graph.weights)[_PLAN])
+        records = backend_named("native").compile(job).records(graph.weights)
+        return _verdict_in(json.loads(records[PLAN.removeprefix("recexport/")]))
     except Exception:  # a program that cannot be planned still runs
         return {}
 
@@ -44,7 +34,9 @@ class Independence:
     """`doubt` is None if each row gets the answer that it would get alone, in any call that `admits` takes."""
 
     def __init__(self, path: str, model: Any) -> None:
-        verdict = _saved_verdict(path) or ({} if isinstance(model, recexport.Predictor) else _new_verdict(model))
+        verdict = _verdict_in(json_record(path, PLAN))
+        if not verdict and not isinstance(model, recexport.Predictor):
+            verdict = _new_verdict(model)
         self._merge: Fields = verdict.get("merge", {})
         self.doubt: str | None = None if self._merge else verdict.get("alone", "its graph has no proof")
         if self._merge and (port := self._joined_otherwise(model.schema["inputs"])):

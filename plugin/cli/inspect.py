@@ -8,6 +8,7 @@ from recexport.batch.schema import Schema, dtype_name
 from recexport.cli.artifacts import kind_of, open_artifact
 from recexport.cli.console import CommandError, Outcome, step
 from recexport.files import archive
+from recexport.files.records import torch_note
 from recexport.ir.graph import Graph
 from recexport.ir.lookups import Lookup
 from recexport.runtime.explain import describe_port, explain, format_sections
@@ -45,8 +46,9 @@ def _pt2(options: argparse.Namespace) -> tuple[str, str, dict[str, object]]:
         with step(f"Loading {options.file}"):
             text = open_artifact(options.file).explain()  # type: ignore[union-attr]
     else:
-        chosen = ", ".join(f"{name}={value}" for name, value in (settings or {}).items() if value is not None)
+        chosen = ", ".join(f"{name}={value}" for name, value in (settings or {}).items() if value not in (None, []))
         how = [f"Compiled with {chosen}.", "--load says what runs where."] if settings else []
+        how += [f"Not wholly native: {note}"] if (note := torch_note(options.file)) else []
         text = explain(found.graph, found.schema, how)
     data = {**_ports(found.schema), **_contents(found.graph), "compiled": settings, "explanation": text}
     if options.graph:

@@ -2,7 +2,6 @@
 
 import contextlib
 import filecmp
-import json
 import os
 import re
 import secrets
@@ -15,6 +14,7 @@ from typing import NamedTuple
 
 import recexport
 from recexport.files.atomic import replacing
+from recexport.files.records import PLAN, json_record, torch_note
 from recexport.ops.errors import ExportError
 from recexport.ops.native.library import PATH
 from recexport.triton_server.config import Fields, config_text, interface_in, interface_of
@@ -30,11 +30,6 @@ class Version(NamedTuple):
     why_alone: str | None  # why requests run one by one
 
 
-def _record(file: Path, name: str) -> Fields:
-    with zipfile.ZipFile(file) as archive:
-        return json.loads(archive.read(f"model/{name}"))
-
-
 def _is_native(file: Path, verify_tables: bool) -> bool:
     try:
         recexport.Predictor(file, verify_tables=verify_tables)
@@ -46,7 +41,7 @@ def _is_native(file: Path, verify_tables: bool) -> bool:
 def _is_for_a_gpu(file: Path) -> bool:
     """Whether the file is undamaged and compiled for a GPU. It may be deployed from a machine that cannot load it."""
     try:
-        device = _record(file, "extra/recexport_manifest.json")["compiled"]["device"]
+        device = json_record(file, "extra/recexport_manifest.json")["compiled"]["device"]
         with zipfile.ZipFile(file) as archive:
             return str(device).startswith("cuda") and archive.testzip() is None
     except (zipfile.BadZipFile, LookupError, ValueError):  # `load` says what is wrong
@@ -67,10 +62,10 @@ def _write_model(source: Path, folder: Path) -> Version:
             shutil.copyfile(source, draft)
         else:
             _save_compiled(source, draft)
-    schema = _record(file, "extra/recexport.json")
+    schema = json_record(file, "extra/recexport.json")
     if not _is_native(file, verify_tables=False):  # either branch has checked the source's tables
-        return Version(folder, schema, "python", "the program needs torch")
-    plan = _record(file, "recexport/native/plan.json")
+        return Version(folder, schema, "python", torch_note(file) or "the program needs torch")
+    plan = json_record(file, PLAN)
     return Version(folder, schema, "recexport", None if "merge" in plan else plan.get("alone", "its plan is too old"))
 
 

@@ -37,6 +37,14 @@ def attention():
 def branching():
     return Apply(lambda self, dense, kjt: dense if dense.sum() > 0 else -dense), Requests().example()
 
+def with_own_operator():
+    @torch.library.custom_op("command_test::halved", mutates_args=())
+    def halved(x: torch.Tensor) -> torch.Tensor:
+        return x / 2
+
+    halved.register_fake(torch.empty_like)
+    return Apply(lambda self, dense, kjt: halved(dense)), Requests().example()
+
 def broken():
     return {}["weights"]
 
@@ -101,6 +109,12 @@ def test_each_format_is_written_verified_inspected_and_timed(command, flags, for
 def test_tensorrt_plans_are_written(command):
     (file,) = command("export my_models:dlrm -o dense.plan --max-batch 8 --json")["files"]
     assert file["path"] == "dense.plan" and Path("dense.plan").read_bytes()[1:4] == b"trt"
+
+
+def test_export_and_inspect_say_why_a_file_needs_torch(command):
+    for line in ("export my_models:with_own_operator -o own.pt2 -f compiled", "inspect own.pt2"):
+        assert re.search(r"Not wholly native: .*halved", command(line))
+    assert "Not wholly native" not in command("inspect compiled.pt2")
 
 
 def test_a_variable_batch_goes_through_every_command(command, folder):

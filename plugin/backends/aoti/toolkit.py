@@ -50,7 +50,7 @@ def _homes() -> list[Path]:
 
 
 def _missing_header(home: Path) -> str | None:
-    """The compiler's error for a missing header. It is asked, since headers come from several NVIDIA packages."""
+    """The first header that the compiler cannot find. It is asked, since each includes others from elsewhere."""
     command = [_compiler() or "", "-xc++", "-M", f"-I{home / 'include'}", "-"]
     source = "".join(f"#include <{name}>\n" for name in _HEADERS)
     done = subprocess.run(command, input=source, capture_output=True, text=True, env=os.environ | {"LC_ALL": "C"})
