@@ -63,22 +63,24 @@ def dot_pairs(x: Tensor, firsts: Tensor, seconds: Tensor) -> Tensor:
 
 @fused_operator("a[..., dims=k], b[..., dims=k] -> [...]")
 def sum_product(a: Tensor, b: Tensor, dims: list[int], keepdim: bool) -> Tensor:
+    """The sum of a product, which is never stored."""
     return (a * b).sum(dims, keepdim)
 
 
 @fused_operator("x[..., dim=mix] -> [..., dim=mix]")
 def largest(x: Tensor, k: int, dim: int) -> Tensor:
+    """The values of a top-k whose indices nothing reads."""
     return x.topk(k, dim).values
 
 
-@fused_operator("x[..., dim=mix] -> [..., dim=mix]")
+@fused_operator()
 def first_sorted(x: Tensor, k: int, dim: int, descending: bool, stable: bool) -> tuple[Tensor, Tensor]:
     """The first k of a sort, and their indices. `topk` would put ties in another order."""
     values, indices = x.sort(dim=dim, descending=descending, stable=stable)
     return values.narrow(dim, 0, k), indices.narrow(dim, 0, k)
 
 
-@fused_operator("x[b, k], weight[mix, k] -> [b, mix]", is_slow_in_torch=True, may_be_saved=False)
+@fused_operator(is_slow_in_torch=True, may_be_saved=False)
 def retrieval(x: Tensor, weight: Tensor, bias: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
     """The k largest results of a linear layer for each row, and their indices. Ties go to the earlier index."""
     values, indices = torch.nn.functional.linear(x, weight, bias).sort(dim=1, descending=True, stable=True)
@@ -102,7 +104,7 @@ def take_rows(rows: Tensor, index: Tensor, fill: float | None = None) -> Tensor:
 
 @fused_operator()
 def run_mask(offsets: Tensor, width: int) -> Tensor:
-    """[runs, width]: the places that padding the runs between these offsets would fill."""
+    """[sequences, width]: true where the sequences between these offsets, once padded, have an element."""
     return torch.arange(width, device=offsets.device) < offsets.diff()[:, None]
 
 
@@ -114,7 +116,7 @@ def mark(index: Tensor, size: int) -> Tensor:
 
 @fused_operator()
 def compact(mask: Tensor, count: str = "") -> tuple[Tensor, Tensor]:
-    """The places where a mask is true, and for each of its places, its number among those or -1.
+    """The flat positions where a mask is true, and for every position, its index among those or -1.
 
     `count` is the symbol for their number. It only keeps two calls with different symbols from being merged.
     """
@@ -130,6 +132,7 @@ def column_lookup(storage: list[Tensor], layout: str, ids: Tensor, first: int, c
 
 @fused_operator(gathers_rows=True)
 def row_lookup_at(storage: list[Tensor], layout: str, ids: Tensor, places: Tensor) -> Tensor:
+    """[tokens, dim]: a `row_lookup` of the tokens alone."""
     return torch.ops.recexport.row_lookup(storage, layout, ids).flatten(0, -2)[places]
 
 
@@ -146,6 +149,7 @@ def padded_lookup_at(
     padding: float,
     places: Tensor,
 ) -> Tensor:
+    """[tokens, dim]: a `padded_lookup` of the tokens alone."""
     padded = torch.ops.recexport.padded_lookup(storage, layout, ids, lengths, strides, inverse, feature, width, padding)
     return padded.flatten(0, 1)[places]
 
@@ -181,9 +185,9 @@ def recurrent(
     cell: str,
     is_reversed: bool,
 ) -> Tensor:
-    """A "gru" or "lstm" state after each token, given the inputs' share of its gates and each sample's first state.
+    """The state of a "gru" or an "lstm" after each token, from each sample's initial `state`.
 
-    An LSTM's state is its hidden values, and then its cell's.
+    `gates` has the input's linear layer, already applied. An LSTM's state is its hidden and its cell state, joined.
     """
     size, samples = weight.shape[1], state.shape[0]
     steps, is_token = _on_grid(gates, index, places, samples, width), _is_token(places, samples, width)

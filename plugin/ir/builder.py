@@ -69,7 +69,8 @@ def _is_shareable(node: fx.Node) -> bool:
     """Two equal calls of it give equal results, with the same symbols in their shapes."""
     if isinstance(node.target, torch._ops.OpOverload):
         return node.target.namespace in ("aten", "recexport") and not is_random(node) and not binds_a_size(node)
-    return getattr(node.target, "__module__", None) in ("_operator", fused.__name__) and not binds_a_size(node)
+    is_pure = node.target in fused.RECORDS or getattr(node.target, "__module__", None) == "_operator"
+    return is_pure and not binds_a_size(node)
 
 
 def binds_a_size(node: fx.Node) -> bool:

@@ -153,7 +153,7 @@ class Partition:
         return Subgraph(stage, self._copied(own, ordered, measured, outputs), ordered, outputs)
 
     def _was_read_earlier(self, node: fx.Node, stage: int, own: set[fx.Node]) -> bool:
-        """Whether this size comes from an earlier stage, which has checked what the trace says that it equals."""
+        """Whether an earlier stage has read this size, and has checked any equality that the trace assumes of it."""
         if is_call(node, aten.sym_size.int):
             return operand(node) not in own and operand(node) not in self._recomputable
         return isinstance(value(node), torch.SymInt) and node in self._assignments and self.stages[node] < stage

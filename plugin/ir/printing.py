@@ -17,6 +17,7 @@ from recexport.internals import expression_of
 from recexport.ir.nodes import ITEMS, is_call, is_tensor, value
 from recexport.ir.source import module_of
 from recexport.ops import fused
+from recexport.ops.formulas import PairFormulas
 from recexport.ops.lookup import LOOKUPS
 from recexport.ops.tables.layout import Layout, parse
 
@@ -35,6 +36,7 @@ _MOST_LISTED = 4
 # Where torch 2.14 holds a constant, earlier ones compute it with these. See `ops/literals.py`.
 _SPELL_A_CONSTANT = ("full", "zeros", "arange", "mul", "add", "cat", "_to_copy")
 _MOST_NUMBERS = 8
+_MOST_CHARACTERS = 400  # of a formula, which repeats each term that it uses twice
 Sections = Sequence[tuple[str, Sequence[fx.Node]]]  # headings, each with the calls under it
 
 
@@ -61,7 +63,8 @@ def operator_name(target: Any) -> str:
 def _parameters(node: fx.Node) -> dict[Any, Any]:
     """Each parameter of the operator that `node` calls, with its default or `...`."""
     if node.target in fused.RECORDS:
-        return dict.fromkeys(inspect.signature(node.target).parameters, ...)  # type: ignore[arg-type]
+        parameters = inspect.signature(node.target).parameters.values()  # type: ignore[arg-type]
+        return {each.name: False if each.annotation is bool else None for each in parameters}
     if (schema := getattr(node.target, "_schema", None)) is None:
         return dict.fromkeys([*range(len(node.args)), *node.kwargs], ...)
     return {each.name: each.default_value if each.has_default_value() else ... for each in schema.arguments}
@@ -78,6 +81,21 @@ def _summary(layout: Layout) -> str:
         alike.setdefault(how, []).append(layout.keys[feature.key])
     parts = [f"{' '.join(keys)}: {how}" for how, keys in alike.items()]
     return f"<{'; '.join(parts + ['skips bad ids'] * layout.skip_bad_ids)}>"
+
+
+def _formula(instructions: Sequence[Mapping[str, Any]]) -> str:
+    """As an expression, where t0 is the first of the call's tensors."""
+    texts: list[str] = []
+    for each in instructions:
+        operands = ", ".join(texts[at] for at in each["operands"])
+        forms = {"function": "{function}({})", "load": "t{tensor}", "lookup": "t{tensor}[{}]"}
+        texts.append(forms.get(each["kind"], "score").format(operands, **each)[:_MOST_CHARACTERS])
+    return texts[-1] if texts else "score"
+
+
+def _formulas(formulas: PairFormulas) -> str:
+    programs = (f"{name}: {_formula(program['instructions'])}" for name, program in formulas.programs.items())
+    return f"<{'; '.join([f'softmax: {formulas.softmax}', *programs])}>"
 
 
 def _short_name(dtype: torch.dtype) -> str:
@@ -147,12 +165,18 @@ class _Printer:
         """Those that differ from their defaults, by position up to the first that does not."""
         parameters = _parameters(node)
         given, by_position = dict(zip(parameters, node.args)) | node.kwargs, True
-        is_lookup = is_call(node, *LOOKUPS)
+        is_fused = node.target in fused.RECORDS
+        is_lookup = is_call(node, *LOOKUPS) or (is_fused and "layout" in parameters)
         for name, default in parameters.items():
             argument: Any = given.get(name, default)
             is_absent = argument is None and default is ... and is_lookup
-            if argument == default or is_absent or (name in _PLACEMENT and name in node.kwargs):
+            is_symbol = node.target is fused.compact and name == "count"  # its name differs from run to run
+            if argument == default or is_absent or is_symbol or (name in _PLACEMENT and name in node.kwargs):
                 by_position = False
+            elif is_fused and name == "formulas":
+                yield _formulas(PairFormulas.parse(argument))
+            elif is_fused and argument is True:
+                yield f"{name}=True"
             elif is_lookup and name == "layout":
                 yield _summary(parse(argument))
             elif is_lookup and name == "storage" and len(argument) > _MOST_LISTED:

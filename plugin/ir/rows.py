@@ -46,10 +46,7 @@ class Axis(NamedTuple):
 SOURCES = (
     *BY_SAMPLE,
     ops.row_lookup.default,
-    fused.take_rows,
-    fused.column_lookup,
-    fused.row_lookup_at,
-    fused.padded_lookup_at,
+    *(record.reference for record in fused.RECORDS.values() if record.gathers_rows),
 )
 
 

@@ -1,9 +1,10 @@
 """The order of the passes that every route shares. docs/internals.md says what each stage does."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from recexport.decomps import decompositions
+from recexport.ir.faults import collecting_faults
 from recexport.ir.graph import Graph
 from recexport.ir.layouts import layouts_kept
 from recexport.ir.source import failures_explained, refuse_operators
@@ -30,7 +31,7 @@ from recexport.passes.optimize.fuse_padding import fuse_padding
 from recexport.passes.optimize.share_lookups import SharedRows, share_lookups
 from recexport.passes.optimize.skip_concatenations import skip_concatenations
 from recexport.passes.optimize.split_linear import split_linear
-from recexport.passes.runner import Pass, PassStage, Runner
+from recexport.passes.runner import Pass, PassStage, Runner, without_failing_passes
 from recexport.passes.tables.group_features import group_features
 from recexport.passes.tables.join_features import join_features
 from recexport.passes.tables.merge_lookups import merge_lookups
@@ -72,6 +73,7 @@ OPTIMIZE = PassStage(
 # The native engine reads each table and each part of a concatenation where it is, and has no use for these.
 OPTIMIZE_FOR_TORCH = PassStage("optimize", (merge_lookups, group_features, join_features, skip_concatenations))
 STAGES = (CANONICALIZE, OPTIMIZE, OPTIMIZE_FOR_TORCH)
+_Route = Callable[[Graph, SharedRows], tuple[Graph, list[str]]]
 _MOST_ROUNDS = 20
 _SHIP_WITH_TORCH = ("aten", "prims", "quantized", "_quantized", "higher_order")
 
@@ -111,6 +113,19 @@ def _optimize_for_tracing(runner: Runner, shared_rows: SharedRows) -> None:
         unsqueeze_again(runner.graph)
 
 
+def _leaving_out_failures(rewrite: _Route) -> _Route:
+    """Run it again without each pass that meets an internal error, and say so."""
+
+    @functools.wraps(rewrite)
+    def surviving(graph: Graph, shared_rows: SharedRows) -> tuple[Graph, list[str]]:
+        with collecting_faults() as faults:
+            result, report = without_failing_passes(lambda: rewrite(graph, shared_rows))
+        return result, [*report, *faults]
+
+    return surviving
+
+
+@_leaving_out_failures
 def optimized(graph: Graph, shared_rows: SharedRows) -> tuple[Graph, list[str]]:
     """A copy after the first two stages, which can be traced again, and lines for `explain()`."""
     runner = Runner(graph.copy())
@@ -118,6 +133,7 @@ def optimized(graph: Graph, shared_rows: SharedRows) -> tuple[Graph, list[str]]:
     return runner.graph, runner.report()
 
 
+@_leaving_out_failures
 def to_portable(graph: Graph, shared_rows: SharedRows) -> tuple[Graph, list[str]]:
     """An optimized copy that holds only operators that ship with torch, and lines for `explain()`."""
     runner = Runner(graph.copy())

@@ -63,12 +63,12 @@ relu: f32[s0, 3] = relu(add)""",
         change_by("fuse_epilogues", model, (torch.randn(5, 3),)),
         """\
 permute: f32[3, 3] = permute(weight, [1, 0])
-linear: f32[s0, 3] = linear(args_0, permute, None, None, False, None)
+linear: f32[s0, 3] = linear(args_0, permute)
 add: f32[s0, 3] = add(args_0, linear)
 relu: f32[s0, 3] = relu(add)
 =>
 permute: f32[3, 3] = permute(weight, [1, 0])
-linear: f32[s0, 3] = linear(args_0, permute, None, args_0, True, None)""",
+linear: f32[s0, 3] = linear(args_0, permute, addend=args_0, relu=True)""",
     )
 
 
@@ -117,7 +117,7 @@ reshape: f32[s0, 1, 4] = reshape(args_0, [-1, 1, 4])
 matmul: f32[s0, 1, 3] = matmul(reshape, args_1)
 reshape#2: f32[s0, 3] = reshape(matmul, [-1, 3])
 =>
-sum_product: f32[s0, 3] = sum_product(args_0, args_1, [1], False)""",
+sum_product: f32[s0, 3] = sum_product(args_0, args_1, [1])""",
     )
 
 
@@ -176,7 +176,7 @@ def test_skip_padding():
     assert_expected_inline(
         change_by("skip_padding", *masked(lambda scores, kept: kept)),
         """\
-linear: f32[s0, 4, 1] = linear(args_0, layer.weight, layer.bias, None, False, None)
+linear: f32[s0, 4, 1] = linear(args_0, layer.weight, layer.bias)
 reshape: i64[s0, 1] = reshape(args_1, [-1, 1])
 lt: bool[s0, 4] = lt(i64[4](0, 1, 2, 3), reshape)
 reshape#2: bool[s0, 4, 1] = reshape(lt, [-1, 4, 1])
@@ -186,7 +186,7 @@ reshape: i64[s0, 1] = reshape(args_1, [-1, 1])
 lt: bool[s0, 4] = lt(i64[4](0, 1, 2, 3), reshape)
 where: f32[s0, 4] = where(lt, f32[4](1, 2, 3, 4), f32[](0))
 amax: f32[s0] = amax(where, [1])
-linear: f32[s0, 4, 1] = linear(args_0, layer.weight, layer.bias, None, False, amax)
+linear: f32[s0, 4, 1] = linear(args_0, layer.weight, layer.bias, live=amax)
 reshape#2: bool[s0, 4, 1] = reshape(lt, [-1, 4, 1])
 where#2: f32[s0, 4, 1] = where(reshape#2, linear, f32[](0))""",
     )

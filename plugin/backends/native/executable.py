@@ -1,4 +1,4 @@
-"""The tuned CPU path: a plan, from the passes or from a file, which the C library binds to the weights."""
+"""The native back end's executable: a plan, from the planner or from a file, which the C library binds to weights."""
 
 import warnings
 from collections.abc import Sequence
@@ -59,7 +59,7 @@ def _opened(plan: Plan, weights: dict[str, Tensor], schema: Schema | None, timer
 
 
 def _following_moves(plan: Plan, weights: dict[str, Tensor], schema: Schema | None) -> Run:
-    """The library reads tables by address, and `share_memory` frees that memory. The plan is then opened again."""
+    """Open a plan, and open it again whenever a table's memory has moved, as it does on `share_memory()`."""
     opened = _opened(plan, weights, schema)
 
     def run(*inputs: Any) -> Sequence[Tensor]:

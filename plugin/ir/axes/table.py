@@ -147,12 +147,7 @@ _ROWS: list[tuple[Row, tuple[Any, ...]]] = [
     (_attention, (aten.scaled_dot_product_attention.default,)),
     (_recurrent, (aten.gru.input, aten.lstm.input)),
 ]
-_FUSED = {
-    fused.linear: "x[..., l, k], weight[n, k], bias[n], addend[..., l, n], live[...] -> [..., l, n]",
-    fused.dot_pairs: "x[b, mix, k] -> [b, mix]",
-    fused.sum_product: "a[..., dims=k], b[..., dims=k] -> [...]",
-    fused.largest: "x[..., dim=mix] -> [..., dim=mix]",
-}
+_FUSED = {target: record.axes for target, record in fused.RECORDS.items() if record.axes}
 TABLE: dict[Any, Row] = {target: row for row, targets in _ROWS for target in targets} | _FUSED
 
 

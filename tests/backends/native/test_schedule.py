@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from natively import Function, natively
+from paths import ROOT
 from torch import nn
 
 import recexport
@@ -14,8 +15,11 @@ from recexport.backends.native.fuse import stage
 from recexport.backends.native.lower.tensors.writer import OPERATORS
 from recexport.backends.native.lower.tiles.registry import LOWERINGS
 from recexport.backends.native.plan import calls
+from recexport.ir.patterns import Call, Rules
 from recexport.ops import fused
 from recexport.ops.errors import SelfCheckWarning
+from recexport.passes import pipeline
+from recexport.passes.runner import PassStage
 
 aten = torch.ops.aten
 X = torch.randn(5, 4)
@@ -96,6 +100,22 @@ def test_what_no_region_takes_runs_on_whole_tensors():
     assert not lines_on_torch(compiled(Function(forward)))
 
 
+def test_a_fused_operator_needs_only_its_record_and_a_rewrite(monkeypatch):
+    monkeypatch.setattr(fused, "RECORDS", dict(fused.RECORDS))
+
+    @fused.fused_operator()
+    def gated(x: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+        return x * gate.sigmoid()
+
+    rules = Rules("fuse_gates")
+    rules.rule(Call(aten.mul.Tensor, "x", Call(aten.sigmoid.default, "gate")))(
+        lambda build, node, x, gate: build.call(gated, x, gate)
+    )
+    monkeypatch.setattr(stage, "_KERNELS", (rules, *stage._KERNELS))
+    fast = compiled(Function(lambda self, x: x * self.gate(x).sigmoid(), gate=nn.Linear(4, 4)))
+    assert "fuse_gates x1" in fast.explain() and not lines_on_torch(fast)
+
+
 def broken(*args):
     raise KeyError("planted")
 
@@ -124,7 +144,8 @@ def test_a_pass_that_raises_is_left_out_with_its_half_done_work(monkeypatch):
 @pytest.mark.parametrize("target", [aten.tanh.default, fused.linear], ids=["tanh", "linear"])
 def test_a_region_that_raises_gives_way_to_whole_tensors(target, part, monkeypatch):
     monkeypatch.setitem(LOWERINGS, target, LOWERINGS[target]._replace(**{part: broken}))
-    assert "In torch" not in survived("lowering .*, which was kept out of regions").explain()
+    report = survived(".*KeyError: 'planted'").explain()  # a pass may ask `why_not` too
+    assert "which was kept out of regions" in report and "In torch" not in report
 
 
 def test_a_call_that_raises_gives_way_to_torch(monkeypatch):
@@ -149,6 +170,22 @@ def test_any_other_error_leaves_the_program_to_torch(monkeypatch, tmp_path):
 def test_a_plan_that_the_library_refuses_leaves_the_program_to_torch(monkeypatch):
     monkeypatch.setattr(calls, "fields_of", lambda call: {"call": "unheard_of"})
     assert "In torch" in survived("opening the plan").explain()
+
+
+def test_the_other_routes_leave_out_a_pass_that_raises(monkeypatch):
+    monkeypatch.setattr(pipeline, "OPTIMIZE", PassStage("optimize", (broken, *pipeline.OPTIMIZE.passes)))
+    with pytest.warns(SelfCheckWarning, match="the pass broken, which was left out"):
+        portable = recexport.export(model := nn.Linear(4, 2), (X,)).portable()
+    assert "the pass broken" in portable.explain()
+    assert_right(portable, model)
+
+
+def test_a_stage_imports_only_from_later_ones():
+    stages = ["fuse", "schedule", "lower", "plan"]
+    for at, name in enumerate(stages):
+        for path in (ROOT / "plugin/backends/native" / name).rglob("*.py"):
+            imported = set(re.findall(r"recexport\.backends\.native(?:\.| import )(\w+)", path.read_text()))
+            assert imported <= set(stages[at:]), path
 
 
 def test_an_internal_error_fails_the_tests(monkeypatch):

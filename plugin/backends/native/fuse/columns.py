@@ -1,4 +1,4 @@
-"""A lookup reads its ids where they lie in a matrix of all the fields, so that no column is cut out or converted."""
+"""`table(x[:, i:j].long())` -> a lookup that reads those columns of `x` in place, with no copy and no conversion."""
 
 import torch
 from torch import fx

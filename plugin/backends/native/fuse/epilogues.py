@@ -1,4 +1,4 @@
-"""A linear layer, or a product, adds and rectifies while its result is still in registers."""
+"""Fusing an addition or a ReLU into the linear layer or the product before it, while its result is in registers."""
 
 import torch
 from torch import fx

@@ -12,9 +12,11 @@ from recexport.backends.native.fuse.decompose import ON_WHOLE_TENSORS, by_defini
 from recexport.backends.native.schedule.order import schedule_whole
 from recexport.backends.native.schedule.placement import Schedule
 from recexport.ir.builder import Builder, CannotBuild
+from recexport.ir.faults import recover
 from recexport.ir.graph import Graph
 from recexport.ir.inlining import inlined
 from recexport.ir.nodes import dtype_of, is_tensor, outputs_of, shape_of
+from recexport.ir.printing import label_of
 from recexport.ops import fused
 
 _MOST_ROUNDS = 3  # a definition may use an operator that is then refused in its turn
@@ -46,6 +48,9 @@ def _expand(graph: Graph, nodes: Iterable[fx.Node]) -> list[fx.Node]:
         try:
             replacements |= _replacements(build, node)
         except CannotBuild:
+            stuck.append(node)
+        except Exception as error:
+            recover(error, f"the definition of {label_of(node)}, which was left to torch")
             stuck.append(node)
     if stuck:  # the program needs torch anyway, which runs these operators faster than their parts
         for node in reversed(graph.nodes):

@@ -1,4 +1,4 @@
-"""The order of the fuse stage. It writes the functions of `ops.fused`, so its graph is for this back end alone."""
+"""The order of the fuse stage's passes. They write the operators of `ops.fused`, which only this back end runs."""
 
 from collections.abc import Callable
 
@@ -50,7 +50,7 @@ OPTIMIZATIONS = {each.__name__ for each in (*OPTIMIZE.passes, *FUSE.passes) if e
 
 
 def fuse(graph: Graph, shared_rows: SharedRows, when_optimized: Callable[[], None] = lambda: None) -> list[str]:
-    """Run all three stages on `graph`, and `when_optimized` after the second. Returns lines for `explain()`."""
+    """Canonicalize, optimize and fuse `graph`, with `when_optimized` before the last. Returns lines for `explain()`."""
     runner = Runner(graph)
     with layouts_kept(graph):
         canonicalize(runner)

@@ -21,6 +21,7 @@ sum_products = Rules("sum_products", "Fused a product into the sum that follows 
 def _summed(
     build: Builder, node: fx.Node, a: object, b: object, terms: fx.Node, _: object, keepdim: bool
 ) -> Replacement:
+    """(a * b).sum(dims) -> sum_product(a, b, dims)"""
     if not is_tensor(a) or not is_tensor(b) or not rank_of(terms) or not dtype_of(a) == dtype_of(b) == dtype_of(node):
         return None
     return build.call(fused.sum_product, a, b, reduced_dims(node), keepdim)
@@ -28,8 +29,9 @@ def _summed(
 
 @sum_products.rule(MATMUL)
 def _by_a_vector(build: Builder, node: fx.Node, a: fx.Node, b: fx.Node) -> Replacement:
+    """a @ b -> sum_product(a, b.mT), where one factor is a vector for each sample"""
     rank, (rows, columns) = rank_of(node), shape_of(node)[-2:]
-    # Without a sample's own small matrices this runs in torch, where the product would be stored.
+    # Only a region avoids storing the product, and it needs each sample to have matrices of a fixed shape.
     if 1 not in (rows, columns) or rank < 3 or symbolic_dims(shape_of(a)[-2:] + shape_of(b)[-2:]):
         return None
     a, b, dim = (build.transpose(a), b, rank - 2) if rows == 1 else (a, build.transpose(b), rank - 1)

@@ -1,7 +1,7 @@
-"""Top-k, and the start of a sort: fused into the linear layer that scores the items, or into a region.
+"""Fusing a top-k, or the first k of a sort, into the linear layer that scores the items, or into a region.
 
-A sort's ties come out in eager's order. Only those of a `topk` that is fused into its layer, whose order torch leaves
-open, go to the earlier item.
+A sort's ties come out in eager's order. torch leaves the order of a `topk`'s ties open, and once it is fused into its
+layer they go to the earlier item.
 """
 
 import math
@@ -31,7 +31,7 @@ _MOST_KEPT, _MOST_COMPARISONS = 64, 2048
 
 
 def _scales_every_item(node: fx.Node) -> bool:
-    """As a temperature does."""
+    """Whether it multiplies or divides all scores by one number, as a temperature does."""
     if not is_call(node, aten.mul.Tensor, aten.div.Tensor) or not is_tensor(node.args[0]):
         return False
     by = node.args[1]
@@ -74,6 +74,7 @@ def _path_to_a_layer(build: Builder, node: fx.Node, scores: fx.Node, k: object, 
 
 
 def _retrieved(build: Builder, path: list[fx.Node], k: int) -> list[fx.Node]:
+    """The best k scores of `path`, and their indices, by one `retrieval`."""
     x, weight, bias = (argument(path[-1], name) for name in ("input", "weight", "bias"))
     for each in filter(_scales_every_item, path):
         x, bias = (part and build.call_like(each, {operand(each): part}) for part in (x, bias))
@@ -94,8 +95,9 @@ def _of_a_layer(build: Builder, node: fx.Node, scores: fx.Node, k: int, dim: int
     return _retrieved(build, path, k) if (path := _path_to_a_layer(build, node, scores, k, dim)) else None
 
 
-def _with_filled(values: Tensor, items: Tensor, seen: Tensor, filler: float, k: int) -> list[Tensor]:
+def _with_filled(values: Tensor, items: Tensor, seen: Tensor, filler: float, k: int, total: int) -> list[Tensor]:
     """The best k of `items` and `seen` together, where each of `seen` scores `filler`. Ties go to the earlier item."""
+    torch._assert_async(((seen >= 0) & (seen < total)).all(), f"{BAD_BATCH}an item to leave out is out of range")
     scores = torch.cat([torch.full_like(seen, filler, dtype=values.dtype), values], -1)
     items, order = torch.cat([seen.long(), items], -1).sort(stable=True)
     # An item counts once, and its first entry is that of `seen`. The others go last, with the lowest score.
@@ -110,7 +112,7 @@ def _with_filled(values: Tensor, items: Tensor, seen: Tensor, filler: float, k: 
 def _without_some_items(
     build: Builder, node: fx.Node, scores: fx.Node, along: int, seen: fx.Node, filler: object, k: int, dim: int
 ) -> Replacement:
-    """The best k of the others are among the best k + n of all, if n are left out."""
+    """`scores.scatter(dim, seen, filler).topk(k)`: with n items seen, the result is among the best k + n of all."""
     count, rank = shape_of(seen)[-1] if rank_of(seen) else 0, rank_of(scores)
     if not isinstance(filler, int | float) or len(operand(node).users) > 1:
         return None
@@ -120,14 +122,13 @@ def _without_some_items(
         return None
     if (path := _path_to_a_layer(build, node, scores, k + count, dim)) is None:
         return None
-    outside = build.call(aten.ne.Tensor, seen, build.call(aten.clamp.default, seen, 0, shape_of(scores)[-1] - 1))
-    is_inside = build.call(aten.logical_not.default, build.call(aten.any.default, outside))
-    build.call(aten._assert_async.msg, is_inside, f"{BAD_BATCH}an item to leave out is out of range")
-    return inlined(build, _with_filled, node, VOCABULARY, (*_retrieved(build, path, k + count), seen, filler, k))
+    best = _retrieved(build, path, k + count)
+    return inlined(build, _with_filled, node, VOCABULARY, (*best, seen, filler, k, shape_of(scores)[-1]))
 
 
 @_selections.rule(Call(aten.slice.Tensor, "layer", "dim", "start", "end", 1))
 def _some_items(build: Builder, node: fx.Node, layer: fx.Node, dim: int, start: object, end: object) -> Replacement:
+    """linear(x, w, b)[..., i:j] -> linear(x, w[i:j], b[i:j])"""
     if not _scores_items(build, layer) or len(layer.users) > 1 or dim % rank_of(layer) != rank_of(layer) - 1:
         return None
     if not isinstance(start, int) or not isinstance(end, int):
@@ -138,6 +139,7 @@ def _some_items(build: Builder, node: fx.Node, layer: fx.Node, dim: int, start: 
 
 @_sorts.rule(Call(aten.slice.Tensor, "x", "dim", 0, "k", 1))
 def _first_of_a_sort(build: Builder, node: fx.Node, x: fx.Node, dim: int, k: object) -> Replacement:
+    """sort(x)[..., :k] -> first_sorted(x, k), if nothing reads the rest"""
     sort, at = (operand(x), x.args[1]) if is_call(x, operator.getitem) else (x, 1)
     if not is_call(sort, *_SORTS) or not isinstance(k, int):
         return None
@@ -154,6 +156,7 @@ def _first_of_a_sort(build: Builder, node: fx.Node, x: fx.Node, dim: int, k: obj
 @_selections.rule(Call(fused.first_sorted, "x", "k", "dim", True))
 @_selections.rule(Call(aten.topk.default, "x", "k", "dim", True, True))
 def _values_alone(build: Builder, node: fx.Node, x: fx.Node, k: object, dim: int) -> Replacement:
+    """topk(x, k).values -> largest(x, k), which a region takes"""
     if (
         list(outputs_of(node)) != [0]
         or dtype_of(x) != torch.float32

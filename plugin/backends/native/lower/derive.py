@@ -1,6 +1,6 @@
-"""Constants that the library computes from the weights as it binds them, such as a layer with a norm folded in.
+"""Constants that the library computes when it binds the weights, such as a layer with a batch norm folded in.
 
-So a new weight takes effect without torch. Each is a region of one row.
+Each is a region of one row whose operands are all constants. An update of the weights then needs no torch.
 """
 
 import math
@@ -33,13 +33,14 @@ _MOST_ELEMENTS = 1 << 26  # a larger one is stored, so that processes share it a
 
 
 class _AllConstant(Rowwise):
-    """The nodes behind a constant: each is a constant too, so none has samples."""
+    """The analysis of rows for a constant's ancestors, which are all constants and have no samples."""
 
     def __init__(self, result: fx.Node) -> None:
         self.constants, self.axes = ancestors(result), {}
 
 
 def _has_steps(node: fx.Node, rows: Rowwise) -> bool:
+    """Whether a region of one row can compute this constant."""
     if node.op != "call_function" or not is_tensor(node) or dtype_of(node) not in (torch.float32, torch.bool):
         return False
     if not 0 < math.prod(shape_of(node)) <= _MOST_ELEMENTS:

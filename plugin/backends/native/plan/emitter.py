@@ -30,7 +30,7 @@ def _scratch_buffers(item: object) -> Iterator[Buffer]:
 
 
 def _for_transposing(source: View, out: View) -> list[int]:
-    """An order of the dimensions that ends with the source's dense one and then the result's, if they are two."""
+    """For a copy that transposes, a loop order that ends with the source's and the result's contiguous dimensions."""
     dims = range(len(out.shape))
     ends = [
         next((dim for dim in dims if view.shape[dim] > 1 and view.meta.stride(dim) == 1), None)
@@ -41,6 +41,8 @@ def _for_transposing(source: View, out: View) -> list[int]:
 
 
 class Emitter:
+    """Collects the steps and the buffers of one region."""
+
     def __init__(self, constants: Constants) -> None:
         self.rows: Fields | None = None  # where the number of rows comes from; None for a region of one row
         self._constants = constants
@@ -58,7 +60,7 @@ class Emitter:
         self._work += work
 
     def argument(self, space: str, value: int, dtype: torch.dtype, shape: list[int], axis: Axis | None) -> View:
-        """An "input" or an "output", of this shape for one sample. Without an axis, it is the same for each."""
+        """A value as the region's "input" or "output". `shape` is one sample's. With no axis, all samples share it."""
         fields: Fields = {"value": value, "dtype": dtype_name(dtype), "shape": shape}
         if axis is not None:
             fields |= {"dim": axis.dim, "inner": axis.inner}

@@ -12,7 +12,7 @@ Fields = dict[str, Any]  # a part of a plan, as JSON holds it
 
 
 def real(number: float) -> float | str:
-    """JSON has no infinity and no NaN."""
+    """A float for JSON, which has infinity and NaN only as strings."""
     return number if math.isfinite(number) else str(number)
 
 

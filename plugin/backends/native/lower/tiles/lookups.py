@@ -1,4 +1,4 @@
-"""Lookups, lengths, and the expansion of shared rows: the operators that a region's samples come from."""
+"""Lookups, lengths, and the expansion of shared rows: the operators that give a region its rows."""
 
 import itertools
 import math

@@ -43,6 +43,7 @@ class RegionWriter:
         return self.emit.fields()
 
     def _count_rows(self, node: fx.Node, dim: int, per_row: int = 1) -> None:
+        """Let the library count the region's rows along this dimension of a value, unless it already can."""
         if not self._is_one_row:
             self.emit.rows = self.emit.rows or {"value": self.function.value(node), "dim": dim, "per_row": per_row}
 
@@ -50,14 +51,14 @@ class RegionWriter:
         return node in self._rows.constants
 
     def integers(self, node: fx.Node) -> dict[str, int]:
-        """Where to read ids or indices, of which each sample has as many."""
+        """The constant or the value that holds these ids or indices. Each sample has equally many."""
         if node in self._rows.constants:
             return {"constant": self.constants.of_node(node)}
         self._count_rows(node, 0)
         return {"value": self.function.value(node)}
 
     def batch(self, batch: Batch, keys: Sequence[str] | None = None, checked: Iterable[tuple[int, int]] = ()) -> int:
-        """The number of a jagged batch that has a bag of each key for each sample."""
+        """The function's number for a jagged batch, whose samples are the region's rows."""
         by_sample = batch.inverse or batch.lengths
         assert by_sample is not None
         self._count_rows(by_sample, 1)
@@ -98,6 +99,7 @@ class RegionWriter:
         return destination if is_usable else self.emit.scratch(destination.shape)
 
     def _place_in_user(self, node: fx.Node) -> View | None:
+        """The part of a later concatenation or result that this value would be copied to."""
         for user in node.users:
             if user not in self._members:
                 continue

@@ -1,4 +1,4 @@
-"""The operators that the native engine takes. Each one's lowering and its test of support are registered together."""
+"""The operators that regions take. Each one's lowering and its test of support are registered together."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -29,8 +29,8 @@ def lowers(
 ) -> Callable[[Lower], Lower]:
     """Register a function that adds the steps for these operators, and returns the view of the result.
 
-    why_not: the reason to leave a node in torch, for `explain()`, or None if the steps compute it exactly.
-    is_heavy: one such node is worth a native call of its own.
+    why_not: the reason to keep a node out of regions, or None if the steps compute it exactly.
+    is_heavy: one such node is worth a call from Python, in a program that needs torch.
     ignores_sizes: it reads its first argument only. The others are sizes, which the plan knows.
     """
 

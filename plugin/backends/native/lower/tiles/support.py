@@ -1,4 +1,4 @@
-"""Which nodes the kernels take, and for any other, why not. An operator's own rules are with its lowering."""
+"""Which nodes a region takes, and why it refuses the others. An operator's own rules are with its lowering."""
 
 import torch
 from torch import fx
@@ -15,7 +15,7 @@ _MOST_DIMENSIONS = 7
 
 
 def why_not(node: fx.Node, rows: Rowwise) -> str | None:
-    """The reason to leave in torch a node that works sample by sample, or None."""
+    """Why no region takes a node that works sample by sample, or None."""
     if node.target not in LOWERINGS:
         return "it has no kernel"
     if dtype_of(node) not in KERNEL_TYPES:
