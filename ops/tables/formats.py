@@ -36,6 +36,10 @@ class Format(abc.ABC):
         """This format with a table's own exponent width and bias, which most formats ignore."""
         return self
 
+    def with_scales_last(self) -> "Format":
+        """This format with each row's scale and bias after its codes, if it has those."""
+        return self
+
     def codebook(self) -> list[float] | None:
         """The value of each code, for a format that is decoded by looking its codes up."""
         return None
@@ -150,6 +154,33 @@ class RowwiseInteger(Format):
 
     def parts(self, rows: Tensor, dim: int) -> list[Tensor]:
         return [rows[:, self.scale_bias_bytes : self.row_bytes(dim)], _view_as(rows, torch.float16, 2)]
+
+    def with_scales_last(self) -> "TorchRowwise":
+        return TorchRowwise(name=self.name, bits=self.bits, has_native_decoder=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchRowwise(Format):
+    """The rows of torch's `embedding_bag_*_prepack`: codes, then a scale and a bias, in fp32 for 8 bits, else fp16."""
+
+    @property
+    def _scale_dtype(self) -> torch.dtype:
+        return torch.float32 if self.bits == 8 else torch.float16
+
+    def row_bytes(self, dim: int) -> int:
+        return dim * self.bits // 8 + 2 * self._scale_dtype.itemsize
+
+    def dim_of(self, row_bytes: int) -> int:
+        return (row_bytes - self.row_bytes(0)) * (8 // self.bits)
+
+    def encode(self, values: Tensor) -> Tensor:
+        width = "byte" if self.bits == 8 else f"{self.bits}bit"
+        prepack = getattr(torch.ops.quantized, f"embedding_bag_{width}_prepack")
+        return prepack(values.float().cpu().contiguous()).to(values.device)
+
+    def decode(self, rows: Tensor, dim: int, scale_bias: Tensor | None = None) -> Tensor:
+        scale_bias = _reinterpret(rows[:, dim * self.bits // 8 :], self._scale_dtype, 2)
+        return FORMATS[self.name].decode(rows, dim, scale_bias)
 
 
 @dataclass(frozen=True, kw_only=True)

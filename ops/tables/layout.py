@@ -52,10 +52,12 @@ class Table:
     padding_id: int | None = None  # left out of its bag, and gets no gradient
     exponent_bits: int = 4  # of fp8
     exponent_bias: int = 7
+    scales_last: bool = False  # whether integer rows are laid out as torch's are. Only the native engine makes these.
 
     @property
     def row_format(self) -> Format:
-        return FORMATS[self.format].with_exponent(self.exponent_bits, self.exponent_bias)
+        found = FORMATS[self.format].with_exponent(self.exponent_bits, self.exponent_bias)
+        return found.with_scales_last() if self.scales_last else found
 
     @property
     def id_limit(self) -> int:

@@ -9,10 +9,12 @@
 namespace recexport {
 namespace {
 
-// One key's way through a block of a table's columns. Most tables are one block.
+// How one key reads a range of a table's columns. Most tables are one such block.
 struct Block {
   int64_t key, column, dim, row_bytes;  // `column` is of the result
   Format format;
+  int64_t codes_at, scale_at;  // in an integer row
+  bool has_wide_scales;        // of float32, and not float16
   int64_t limit, absent_id;
   bool skips_bad_ids, mean, maximum;
   const float* fp8;
@@ -76,6 +78,8 @@ struct Blocks : std::vector<Block> {
           block = emplace(end());
           block->key = feature["key"].index(key_count), block->column = column, block->dim = shard.dim;
           block->row_bytes = table->row_bytes(shard.dim), block->format = table->format, block->limit = table->limit;
+          block->codes_at = table->codes_at(), block->scale_at = table->scale_at(shard.dim);
+          block->has_wide_scales = table->scale_dtype() == RECEXPORT_FLOAT32;
           block->absent_id = pooling ? table->padding_id : -1, block->mean = pooling == 2,
           block->maximum = pooling == 3;
           block->skips_bad_ids = step["skips_bad_ids"].flag(), block->fp8 = table->codebook.data();
@@ -101,7 +105,7 @@ ALWAYS_INLINE Floats from_halves(Ints bits) {
 #endif
 }
 
-// An integer row's scale and bias.
+// An integer row's scale and bias, where they are of float16.
 ALWAYS_INLINE std::pair<float, float> scale_and_bias(Row row) {
 #if defined(__AVX2__) && defined(__F16C__)
   const __m128 both = _mm_cvtph_ps(_mm_cvtsi32_si128(read<std::int32_t>(row)));
@@ -130,10 +134,10 @@ ALWAYS_INLINE Floats decode(const Block& block, Row row, int64_t column, int cou
     for (int lane = 0; lane < count; ++lane) values[lane] = block.fp8[row[column + lane]];
     return values;
   } else if constexpr (F == Format::int8) {
-    return to_floats(widen<std::uint8_t>(row + 4 + column, count));
+    return to_floats(widen<std::uint8_t>(row + block.codes_at + column, count));
   } else {
     constexpr int bits = F == Format::int4 ? 4 : 2, per_byte = 8 / bits;
-    const Ints bytes = widen<std::uint8_t>(row + 4 + column / per_byte, count / per_byte);
+    const Ints bytes = widen<std::uint8_t>(row + block.codes_at + column / per_byte, count / per_byte);
     const Ints shifts = (lane_numbers() & (per_byte - 1)) * bits;
     return to_floats((shuffle<Repeat<per_byte>>(bytes, bytes) >> shifts) & ((1 << bits) - 1));
   }
@@ -152,7 +156,10 @@ struct RowSum {
 
   ALWAYS_INLINE void add(Row row, float weight) {
     if constexpr (F >= Format::int8) {
-      const auto [row_scale, row_bias] = scale_and_bias(row);
+      const Row scales = row + block.scale_at;
+      const auto [row_scale, row_bias] = F == Format::int8 && block.has_wide_scales
+                                             ? std::pair(read<float>(scales), read<float>(scales + 4))
+                                             : scale_and_bias(scales);
       bias += weight * row_bias, weight *= row_scale;
     }
     UNROLL

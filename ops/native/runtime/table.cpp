@@ -15,17 +15,20 @@ void encode_fp8(const std::vector<float>& codebook, const float* values, int64_t
   }
 }
 
-void encode_integers(int bits, const float* values, int64_t count, std::uint8_t* to) {
+void encode_integers(const Table& table, int bits, const float* values, int64_t count, std::uint8_t* row) {
   const auto [least, most] = std::minmax_element(values, values + count);
-  const float top = float((1 << bits) - 1), bias = from_half(to_half(*least));
-  float scale = from_half(to_half((*most - bias) / top));
+  const auto stored = [&](float x) { return table.scale_dtype() == RECEXPORT_FLOAT32 ? x : from_half(to_half(x)); };
+  const float top = float((1 << bits) - 1), bias = stored(*least);
+  float scale = stored((*most - bias) / top);
   if (scale == 0) scale = 1;
-  const std::uint16_t header[] = {to_half(scale), to_half(bias)};
-  std::memcpy(to, header, 4), std::memset(to + 4, 0, count * bits / 8);
-  const float inverse = 1 / scale;
+  const float scale_and_bias[] = {scale, bias}, inverse = 1 / scale;
+  alignas(float) char bytes[sizeof scale_and_bias];
+  convert(scale_and_bias, RECEXPORT_FLOAT32, bytes, table.scale_dtype(), 2);
+  std::memset(row, 0, table.row_bytes(count));
+  std::memcpy(row + table.scale_at(count), bytes, 2 * element_size(table.scale_dtype()));
   for (int64_t i = 0; i < count; ++i) {
     const int code = int(std::clamp(std::nearbyint((values[i] - bias) * inverse), 0.f, top));
-    to[4 + i * bits / 8] |= code << (i * bits % 8);
+    row[table.codes_at() + i * bits / 8] |= code << (i * bits % 8);
   }
 }
 
@@ -34,6 +37,7 @@ void encode_integers(int bits, const float* values, int64_t count, std::uint8_t*
 Table::Table(const Fields& fields, Constants& constants)
     : name(fields["name"].word()),
       format(Format(fields["format"].choice({"fp32", "fp16", "bf16", "fp8", "int8", "int4", "int2"}))),
+      scales_last(format >= Format::int8 && fields.has("scales_last") && fields["scales_last"].flag()),
       rows(fields["rows"].number(1)), dim(fields["dim"].number(1, kMostElements)), limit(rows),
       padding_id(fields.has("padding_id") ? fields["padding_id"].number(-kLargest) : -1) {
   const auto part_of = [&](const Fields& place, int64_t bytes) {
@@ -71,7 +75,9 @@ int Table::bits() const {
   return of_format[int(format)];
 }
 
-int64_t Table::row_bytes(int64_t columns) const { return (format >= Format::int8 ? 4 : 0) + columns * bits() / 8; }
+int64_t Table::row_bytes(int64_t columns) const {
+  return (format >= Format::int8 ? 2 * element_size(scale_dtype()) : 0) + columns * bits() / 8;
+}
 
 bool Table::can_encode(const float* values, int64_t count) const {
   constexpr float bounds[] = {INFINITY, 65520.f, 0x1.ffp127f, INFINITY, 32000.f, 32000.f, 32000.f};
@@ -80,7 +86,7 @@ bool Table::can_encode(const float* values, int64_t count) const {
 
 void Table::encode(const float* values, int64_t columns, std::uint8_t* to) const {
   if (format == Format::fp8) return encode_fp8(codebook, values, columns, to);
-  if (format >= Format::int8) return encode_integers(bits(), values, columns, to);
+  if (format >= Format::int8) return encode_integers(*this, bits(), values, columns, to);
   constexpr int dtypes[] = {RECEXPORT_FLOAT32, RECEXPORT_FLOAT16, RECEXPORT_BFLOAT16};
   convert(values, RECEXPORT_FLOAT32, to, dtypes[int(format)], columns);
 }

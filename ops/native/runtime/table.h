@@ -21,6 +21,7 @@ struct Shard {
 struct Table {
   std::string name;
   Format format;
+  bool scales_last;  // whether an integer row ends with its scale and bias, as torch's do. FBGEMM's start with them.
   int64_t rows, dim;
   int64_t limit;       // of its ids
   int64_t padding_id;  // or -1
@@ -31,6 +32,10 @@ struct Table {
   Table(const Fields& fields, Constants& constants);
 
   int64_t row_bytes(int64_t columns) const;
+  // The type of an integer row's scale and bias, and where those and its codes lie.
+  int scale_dtype() const { return scales_last && format == Format::int8 ? RECEXPORT_FLOAT32 : RECEXPORT_FLOAT16; }
+  int64_t scale_at(int64_t columns) const { return scales_last ? columns * bits() / 8 : 0; }
+  int64_t codes_at() const { return scales_last ? 0 : 4; }
   // Whether these values stay finite in the table's format.
   bool can_encode(const float* values, int64_t count) const;
   // Writes `row_bytes(columns)` bytes, the same as the format's `encode` in Python.

@@ -52,6 +52,8 @@ class Tables:
         record["shards"] = [self._shard(storage[shard.storage], table, shard) for shard in table.shards if shard.rows]
         if table.padding_id is not None:
             record["padding_id"] = table.padding_id
+        if table.scales_last:
+            record["scales_last"] = True
         if codebook := table.row_format.codebook():
             record["codebook"] = list(map(real, codebook))
         if pruning := table.pruning:
