@@ -4,6 +4,7 @@ import importlib
 import sys
 
 from recexport.decomps import jagged, lookup, pooling, samples  # noqa: F401
+from recexport.decomps.quantization import quantization_decompositions
 from recexport.decomps.registry import TABLE, Decompositions
 
 FBGEMM_MODULES = (
@@ -30,7 +31,12 @@ def decompositions() -> Decompositions:
 
 
 def for_capture() -> Decompositions:
-    """The table that rids a captured graph of FBGEMM's operators. Their padding becomes one of ours."""
+    """The table that rids a captured graph of quantization's operators and of FBGEMM's."""
+    return quantization_decompositions() | _without_fbgemm()
+
+
+def _without_fbgemm() -> Decompositions:
+    """FBGEMM's padding becomes one of our operators."""
     table = {operator: function for operator, function in decompositions().items() if operator.namespace == "fbgemm"}
     if not table:
         return table

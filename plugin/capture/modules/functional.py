@@ -7,8 +7,10 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.nn import functional
 from torch.nn.modules import transformer
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-import recexport.ops.lookup  # noqa: F401
+import recexport.ops.lookup
+import recexport.ops.quantized_bags  # noqa: F401
 from recexport.batch.jagged import lengths_between
 from recexport.capture.modules.containers import split_runs
 from recexport.capture.tracing.substitution import (
@@ -19,6 +21,7 @@ from recexport.capture.tracing.substitution import (
     substitutes,
     substitutes_in_export,
 )
+from recexport.ops.checks import require
 from recexport.ops.errors import ExportError
 from recexport.ops.tables.formats import BY_DTYPE
 from recexport.ops.tables.layout import UNNAMED, Feature, Layout, float_table
@@ -42,6 +45,8 @@ def _layout_of(weight: Tensor, padding_id: int | None, pooling: str, max_norm: f
             hint="renormalise the table once, and set max_norm to None",
         )
     if max_norm is not None or weight.dim() != 2 or weight.dtype not in BY_DTYPE:
+        return None
+    if is_traceable_wrapper_subclass(weight):  # such as torchao's, which looks its own rows up
         return None
     if not all(isinstance(size, Tensor) or has_static_value(size) for size in weight.shape):
         return None
@@ -108,6 +113,15 @@ def tensor_split(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]
     cuts = torch.where(indices < 0, indices + count, indices).clamp(min=0).minimum(count)
     lengths = torch.cat([torch.zeros_like(count), cuts, count]).diff()
     return tuple(piece.movedim(0, dim) for piece in split_runs(values, lengths))
+
+
+@substitutes_in_export(functional, "one_hot")
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """torch cannot trace a number of classes that comes from the data."""
+    if not isinstance(num_classes, int) or num_classes != -1:
+        return torch.ops.aten.one_hot(tensor, num_classes)
+    require(tensor >= 0, "a class is negative")
+    return (tensor[..., None] == torch.arange(tensor.max().item() + 1, device=tensor.device)).long()
 
 
 @substitutes(torch.backends.mha, "get_fastpath_enabled")

@@ -12,9 +12,11 @@ from torchrec.tensor_types import UIntXTensor
 from recexport.capture.distributed import collectives  # noqa: F401
 from recexport.capture.modules import (
     containers,  # noqa: F401
+    flex,  # noqa: F401
     float_collections,  # noqa: F401
     functional,  # noqa: F401
     processors,  # noqa: F401
+    quantized,
     sharded,  # noqa: F401
 )
 from recexport.capture.modules.tbe import forward  # noqa: F401
@@ -62,6 +64,7 @@ def prepared_for_export(model: nn.Module) -> Iterator[None]:
             registries = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
             contents = {name: copy.copy(vars(module)[name]) for name in registries if name in vars(module)}
             undo.callback(_restore, module, dict(vars(module)), contents)
+            quantized.unpack_rows(module)
             if isinstance(module, TBE):
                 undo.enter_context(ready_for_export(module))
         undo.enter_context(plain_buffers(model))
