@@ -46,7 +46,7 @@ class SizeChecks:
 
     def __init__(self, code: fx.Graph) -> None:
         self._code, self._tracer = code, fx.proxy.GraphAppendingTracer(code)
-        self._sources: dict[sympy.Symbol, Callable[[], fx.Node]] = {}
+        self._sources: dict[sympy.Expr, Callable[[], fx.Node]] = {}
         self._known: dict[Any, fx.Proxy] = {}
         self._checked: set[sympy.Expr] = set()
 
@@ -72,11 +72,23 @@ class SizeChecks:
     def _check_count(self, count: int | sympy.Expr) -> None:
         if isinstance(count, int) or count.is_number or count in self._checked:
             return
-        if count.free_symbols <= self._sources.keys():
+        if (found := self._computed(count)) is not None:
             self._checked.add(count)
-            for symbol in sorted(count.free_symbols - self._known.keys(), key=str):
-                self._known[symbol] = fx.Proxy(self._sources[symbol](), self._tracer)
-            self._code.call_function(check_elements, (computed(count, self._known).node,))
+            self._code.call_function(check_elements, (found.node,))
+
+    def _computed(self, size: sympy.Expr) -> Any:
+        """A proxy for a size, or None. Whatever was rounded from a float must be one that a node has already."""
+        if size.is_Integer:
+            return int(size)
+        if size not in self._known and size in self._sources:
+            self._known[size] = fx.Proxy(self._sources[size](), self._tracer)
+        if size in self._known or not getattr(size, "is_integer", False) or not size.args:
+            return self._known.get(size)
+        terms = [self._computed(each) for each in size.args]
+        if any(term is None for term in terms):
+            return None
+        names = [sympy.Dummy(integer=True) if isinstance(term, fx.Proxy) else term for term in terms]
+        return computed(size.func(*names), dict(zip(names, terms)))
 
 
 def _limited(module: fx.GraphModule) -> fx.GraphModule:

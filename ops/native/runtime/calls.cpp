@@ -17,9 +17,12 @@
   CALL(gather)             \
   CALL(mark)               \
   CALL(pad)                \
+  CALL(random)             \
   CALL(region)             \
   CALL(require)            \
+  CALL(row_order)          \
   CALL(runs)               \
+  CALL(scalar)             \
   CALL(scatter)            \
   CALL(search_sorted)      \
   CALL(take_rows)          \

@@ -34,7 +34,7 @@ _JOINED = Call(aten.index_select.default, "values", 0, _POSITIONS)
 _OFFSETS = Call(aten.constant_pad_nd.default, _ENDS, [1, 0], 0)
 
 
-class Bags(NamedTuple):
+class BagSpans(NamedTuple):
     """For each [key, sample], the sum or maximum of `table[ids[start : start + length]]`. All indices are int64."""
 
     table: fx.Node
@@ -82,8 +82,8 @@ def _is_plain(node: fx.Node) -> bool:
     return has_offsets and not has_extras and given["mode"] in modes
 
 
-def find_bags(graph: Graph) -> Iterator[Bags]:
-    """Each plain call of torch's bag kernels, as `Bags` whose index nodes are inserted into the graph.
+def find_bags(graph: Graph) -> Iterator[BagSpans]:
+    """Each plain call of torch's bag kernels, as `BagSpans` whose index nodes are inserted into the graph.
 
     Call `drop_unused_sizes` after replacing any.
     """
@@ -99,7 +99,7 @@ def find_bags(graph: Graph) -> Iterator[Bags]:
             graph.call(node, aten._to_copy.default, each, dtype=torch.int64) for each in (ids, starts, lengths)
         )
         maximum = argument(node, "mode") == _MAX
-        yield Bags(argument(node, "weight"), ids, starts, lengths, weights, quantized, maximum, result)
+        yield BagSpans(argument(node, "weight"), ids, starts, lengths, weights, quantized, maximum, result)
 
 
 def drop_unused_sizes(graph: Graph) -> None:

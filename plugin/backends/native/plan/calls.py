@@ -128,6 +128,21 @@ class Arange(NamedTuple):
     step: Expression
 
 
+class Scalar(NamedTuple):
+    """An expression as a value of no dimensions."""
+
+    value: Value
+    dtype: torch.dtype
+    number: Expression
+
+
+class Random(NamedTuple):
+    """Uniform random numbers, new on each run: float32 or float64 in [0, 1), or int64 in [0, below)."""
+
+    result: Result
+    below: Expression | None = None
+
+
 class Concat(NamedTuple):
     value: Value
     parts: list[Value]
@@ -197,6 +212,13 @@ class TopK(NamedTuple):
     stable: bool = False  # whether ties keep their order
     takes_nan: bool = False  # whether a NaN comes first in either direction, as in argmin
     introsort: int = 0  # a row of up to this many elements gets the order of std::sort
+
+
+class RowOrder(NamedTuple):
+    """The indices that put the rows of an int64 or float64 matrix in lexicographic order."""
+
+    value: Value
+    source: Value
 
 
 class SearchSorted(NamedTuple):

@@ -1,44 +1,28 @@
 """The checks on sizes in a whole program's plan: the schema's rules, and the graph's assertions."""
 
-import operator
-from collections.abc import Iterable, Iterator
-from typing import Any, cast
+from collections.abc import Iterator
 
 import torch
 from torch import fx
 
+from recexport.backends.native.plan import calls
+from recexport.backends.native.plan.calls import Expression
+from recexport.backends.native.plan.expressions import applied, expression, not_computable
 from recexport.backends.native.plan.function import Function
 from recexport.backends.native.plan.views import Fields
 from recexport.batch.schema import Schema, Size
-from recexport.ir.nodes import ITEMS, argument, dtype_of, is_call, operand, rank_of, value
+from recexport.ir.nodes import argument, is_call
 from recexport.ir.size_rules import Term, size_rules
 from recexport.ir.source import where_line
 from recexport.ops.checks import DOES_NOT_FIT
 
 aten = torch.ops.aten
-Expression = int | Fields
-
 _RELATIONS = {"==": "eq", "!=": "ne", ">=": "ge", "<=": "le"}
-_SAME_NAMES = ("add", "sub", "mul", "floordiv", "mod", "eq", "ne", "lt", "le", "gt", "ge")
-_OPERATORS: dict[Any, str] = {
-    **{getattr(operator, name): name for name in _SAME_NAMES},
-    operator.and_: "and",
-    operator.or_: "or",
-    torch.sym_min: "min",
-    torch.sym_max: "max",
-}
 SIZE_ASSERTIONS = (aten._assert_scalar.default, aten.sym_constrain_range_for_size.default)
 
 
-def applied(name: str, *operands: Expression) -> Expression:
-    """The operator, applied from the left. A chain of one operator stays flat, however long it is."""
-    first, *rest = operands
-    if isinstance(first, dict) and first.get("operator") == name:
-        return {"operator": name, "operands": [*first["operands"], *rest]}
-    return {"operator": name, "operands": list(operands)} if rest else first
-
-
 def schema_checks(schema: Schema) -> Iterator[Fields]:
+    """A call for each rule on the sizes of a request's inputs."""
     number_of = {port.name: number for number, port in enumerate(schema.inputs)}
 
     def product(term: Term) -> Expression:
@@ -52,57 +36,30 @@ def schema_checks(schema: Schema) -> Iterator[Fields]:
         size = schema.inputs[number_of[name]].shape[dim]
         origin = schema.origins.get(size.name) if isinstance(size, Size) else None
         message = f"{name} has shape {{shape}}, but its dimension {dim} {rule.detail or rule.requirement}"
-        check: Fields = {"call": "check", "holds": applied(_RELATIONS[rule.relation], total, rule.number)}
+        holds, expected = applied(_RELATIONS[rule.relation], total, rule.number), None
         if "{expected}" in message:
-            check["expected"] = applied("floordiv", applied("sub", rule.number, *map(product, others)), own.factor)
-        yield check | {"subject": number_of[name], "message": message + (f"\n  Where: {origin}" if origin else "")}
+            expected = applied("floordiv", applied("sub", rule.number, *map(product, others)), own.factor)
+        message += f"\n  Where: {origin}" if origin else ""
+        yield calls.fields_of(calls.Check(holds, message, number_of[name], expected))
 
 
-def _operands(number: fx.Node) -> Iterable[fx.Node]:
-    """A number, and those that it is computed from."""
-    seen, waiting = {number: None}, [number]
-    while waiting:
-        if not is_call(node := waiting.pop(), aten.sym_size.int, *ITEMS):
-            waiting += (new := [each for each in node.all_input_nodes if each not in seen])
-            seen |= dict.fromkeys(new)
-    return seen
+def _is_about_memory(assertion: fx.Node) -> bool:
+    """torch asserts where in its storage a view at an index from the data starts. The library checks its own views."""
+    unknown = not_computable(assertion.args[0])
+    return bool(unknown) and all(is_call(each, aten.sym_storage_offset.default) for each in unknown)
 
 
-def left_to_torch(number: fx.Node) -> list[fx.Node]:
-    """The nodes behind a number, or an assertion on sizes, that a plan cannot compute."""
-
-    def is_arithmetic(node: fx.Node) -> bool:
-        is_whole = all(isinstance(each, fx.Node) or (isinstance(each, int) and abs(each) < 2**63) for each in node.args)
-        if is_call(node, *SIZE_ASSERTIONS):
-            return True
-        if node.op == "placeholder":
-            return isinstance(value(node), torch.SymInt)
-        if is_call(node, *ITEMS):
-            return not dtype_of(operand(node)).is_floating_point
-        if is_call(node, operator.pow):
-            return isinstance(node.args[1], int) and 0 < node.args[1] <= 8
-        return is_whole and is_call(node, aten.sym_size.int, operator.neg, torch.sym_not, *_OPERATORS)
-
-    return [node for node in _operands(number) if not is_arithmetic(node)]
-
-
-def expression(function: Function, node: object) -> Expression:
-    if not isinstance(node, fx.Node):
-        assert isinstance(node, int)
-        return int(node)
-    if is_call(node, aten.sym_size.int):
-        return {"value": function.value(operand(node)), "dim": argument(node, "dim") % rank_of(operand(node))}
-    if node.op == "placeholder" or is_call(node, *ITEMS):
-        return {"element_of": function.value(operand(node) if node.args else node)}
-    operands = [expression(function, each) for each in node.args]
-    if is_call(node, operator.pow):
-        return applied("mul", *[operands[0]] * cast(int, operands[1]))
-    if is_call(node, operator.neg, torch.sym_not):
-        return applied("sub" if node.target is operator.neg else "eq", 0, *operands)
-    return applied(_OPERATORS[node.target], *operands)
+def left_to_torch(node: fx.Node) -> list[fx.Node]:
+    """The nodes behind a number, or behind an assertion on sizes, that a plan cannot compute."""
+    if not is_call(node, *SIZE_ASSERTIONS):
+        return not_computable(node)
+    return [] if _is_about_memory(node) else not_computable(node.args[0])
 
 
 def add_assertion(function: Function, node: fx.Node) -> None:
+    """Add a check for one of the `SIZE_ASSERTIONS`."""
+    if _is_about_memory(node):
+        return
     holds, said = expression(function, node.args[0]), "a size is out of range"
     if is_call(node, aten._assert_scalar.default):
         said = str(node.args[1]).partition("\n")[0]

@@ -3,4 +3,12 @@
 A program uses them all if it then needs nothing of torch, and else only those that torch would run slowly.
 """
 
-from recexport.backends.native.lower.tensors import arithmetic, indexing, jagged, reductions, shapes  # noqa: F401
+from recexport.backends.native.lower.tensors import (  # noqa: F401
+    arithmetic,
+    indexing,
+    jagged,
+    numbers,
+    reductions,
+    selection,
+    shapes,
+)

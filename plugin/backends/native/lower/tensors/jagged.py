@@ -80,35 +80,10 @@ def compact(writer: Writer, node: fx.Node) -> list[Strided]:
     return found
 
 
-@computes(aten.nonzero.default)
-def nonzero(writer: Writer, node: fx.Node) -> Strided:
-    mask, (count, rank) = writer.cast(writer.view(operand(node)), torch.bool), shape_of(node)
-    places = writer.define(torch.int64, (count,))
-    writer.emit(calls.Compact(places.number, writer.value(mask)), places)
-    columns = []
-    for size in reversed(mask.shape[1:]):
-        divisor = writer.arange((), size)
-        columns.append(writer.map("remainder", torch.int64, torch.int64, (count,), places, divisor))
-        places = writer.map("floor_div", torch.int64, torch.int64, (count,), places, divisor)
-    if not rank:
-        raise NoKernel("it has no dimensions")
-    return writer.joined([writer.reshape(each, (count, 1)) for each in (places, *reversed(columns))], 1, (count, rank))
-
-
 def _runs(writer: Writer, starts: Strided, counts: Strided, step: int, total: Size) -> Strided:
     out = writer.define(torch.int64, (total,))
     writer.emit(calls.Runs(out.number, _indices(writer, starts), _indices(writer, counts), step), out)
     return out
-
-
-@computes(aten.repeat_interleave.Tensor)
-def repeat_interleave(writer: Writer, node: fx.Node) -> Strided:
-    counts, (total,) = writer.view(operand(node)), shape_of(node)
-    found = _runs(writer, writer.arange(counts.shape, 0), counts, 0, total)
-    if (given := argument(node, "output_size")) is not None:
-        size = writer.size(size_of(given))
-        writer.require_equal({"value": found.number, "dim": 0}, size, "the repeats do not add up to the output's size")
-    return writer.cast(found, dtype_of(node))
 
 
 def _starts(writer: Writer, lengths: Strided, total: Size) -> Strided:

@@ -6,7 +6,7 @@ from torch import fx
 
 from recexport.backends.native.lower.tensors.writer import NoKernel, Strided, Writer, computes, size_of
 from recexport.internals import expression_of
-from recexport.ir.nodes import ITEMS, RESHAPES, argument, cat_dim, dtype_of, operand, parts_of, rank_of, shape_of, value
+from recexport.ir.nodes import RESHAPES, argument, cat_dim, dtype_of, operand, parts_of, rank_of, shape_of, value
 from recexport.ir.rows import permutation
 from recexport.ir.views import Size
 from recexport.ops import fused
@@ -113,15 +113,6 @@ def fill(writer: Writer, node: fx.Node) -> Strided:
 @computes(aten.copy.default, aten.fill.Scalar, aten.fill.Tensor)
 def replace(writer: Writer, node: fx.Node) -> Strided:
     return writer.cast(writer.view(node.args[1], dtype_of(node)), dtype_of(node)).expanded(shape_of(node))
-
-
-@computes(*ITEMS)
-def item(writer: Writer, node: fx.Node) -> list[Strided]:
-    if dtype_of(operand(node)).is_floating_point:
-        raise NoKernel("it is no whole number")
-    if dtype_of(operand(node)) != torch.bool:
-        writer.learn_number(size_of(node), writer.view(operand(node)))
-    return []
 
 
 @computes(aten.diff.default)

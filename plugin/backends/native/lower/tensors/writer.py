@@ -11,7 +11,8 @@ import torch
 from torch import fx
 
 from recexport.backends.native.plan import calls
-from recexport.backends.native.plan.checks import Expression, applied, expression, left_to_torch
+from recexport.backends.native.plan.calls import Expression
+from recexport.backends.native.plan.expressions import UnknownSize, applied, expression, not_computable, of_symbols
 from recexport.backends.native.plan.function import Function
 from recexport.internals import expression_of
 from recexport.ir.loops import exactly_over
@@ -20,10 +21,8 @@ from recexport.ir.views import Size
 from recexport.ops.checks import DOES_NOT_FIT
 from recexport.ops.native.tensors import is_describable
 
-# sympy's and torch's functions on sizes, by the names of their classes.
-_OPERATORS = {"Add": "add", "Mul": "mul", "Max": "max", "Min": "min", "FloorDiv": "floordiv", "CleanDiv": "floordiv"}
-_OPERATORS |= {"Mod": "mod", "PythonMod": "mod"}
 _Fields = ParamSpec("_Fields")
+_NUMBER_TYPES = {torch.SymBool: torch.bool, torch.SymFloat: torch.float64}
 
 
 class NoKernel(Exception):
@@ -103,37 +102,50 @@ class Writer:
     def __init__(self, function: Function, constants: Collection[fx.Node]) -> None:
         self.function, self._constants = function, constants
         self._views: dict[fx.Node, Strided] = {}
-        self._sizes: dict[Size, Expression] = {}
+        self._sizes: dict[Any, Expression] = {}
 
     def learn_sizes(self, nodes: Iterable[fx.Node]) -> None:
         """Let later calls read their sizes from these values, which have been computed."""
         for node in nodes:
             if isinstance(value(node), torch.SymInt):
-                self._learn(size_of(node), {"element_of": self.function.value(node)})
+                self.learn(size_of(node), {"element_of": self.function.value(node)})
             elif is_tensor(node):
                 for dim, size in enumerate(shape_of(node)):
-                    self._learn(size, {"value": self.function.value(node), "dim": dim})
+                    self.learn(size, {"value": self.function.value(node), "dim": dim})
+        self._learn_factors()
+
+    def _learn_factors(self) -> None:
+        """Solve each known product for its one unknown factor, such as the width of `ids.view(len(mask), -1)`."""
+        for product, measured in list(self._sizes.items()):
+            factors = sympy.Mul.make_args(product) if getattr(product, "is_Mul", False) else ()
+            unknown = [each for each in factors if not each.free_symbols <= self._sizes.keys()]
+            if len(unknown) == 1 and unknown[0].is_Symbol and product.is_integer:
+                others = applied("max", self.size(product / unknown[0]), 1)  # it is 0 in an empty batch
+                self._sizes[unknown[0]] = applied("floordiv", measured, others)
 
     def learn_shapes(self, values: Iterable[Strided]) -> None:
         """The same for the sizes that are new in these."""
         for view in values:
             for dim, size in enumerate(view.shape):
                 if not isinstance(size, int) and not size.free_symbols <= self._sizes.keys():
-                    self._learn(size, {"value": view.number, "dim": dim})
+                    self.learn(size, {"value": view.number, "dim": dim})
 
     def learn_number(self, size: Size, view: Strided) -> None:
         """Let later calls read a size from a view of one element."""
-        self._learn(size, {"element_of": self.value(view)})
+        self.learn(size, {"element_of": self.value(view)})
 
     def number_in(self, view: Strided) -> Size:
         """A new name for the one element of a view."""
         self.learn_number(size := sympy.Dummy(integer=True), view)
         return size
 
-    def _learn(self, size: Size, measured: Expression) -> None:
-        if isinstance(size, int) or size in self._sizes:
+    def learn(self, size: Size, measured: Expression) -> None:
+        """Let later calls compute a size by this expression, unless they can already."""
+        if isinstance(size, int | float) or size in self._sizes:
             return
         self._sizes[size] = measured
+        if not getattr(size, "is_integer", False):
+            return
         offset, rest = size.as_coeff_Add()
         scale, rest = rest.as_coeff_Mul()
         if offset.is_Integer and scale.is_Integer:
@@ -148,16 +160,16 @@ class Writer:
         return node in self._constants
 
     def size(self, size: Size) -> Expression:
-        size = sympy.sympify(size)
-        if size.is_Integer and abs(size) < 2**63:
-            return int(size)
-        if size in self._sizes:
-            return self._sizes[size]
-        if size.is_Pow and size.exp.is_Integer and size.exp > 0:
-            return applied("mul", *[self.size(size.base)] * int(size.exp))
-        if type(size).__name__ not in _OPERATORS:
-            raise NoKernel("no value has one of its sizes")
-        return applied(_OPERATORS[type(size).__name__], *map(self.size, size.args))
+        try:
+            return of_symbols(size, self._sizes)
+        except UnknownSize:
+            raise NoKernel("no value has one of its sizes") from None
+
+    def number(self, node: fx.Node) -> Expression:
+        """A node that gives an integer, a float or a truth value."""
+        if not_computable(node):
+            raise NoKernel("the library cannot compute one of its numbers")
+        return expression(self.function, node)
 
     def require_below(self, index: Size, size: Size) -> None:
         """Refuse a request unless `index` is in [0, size)."""
@@ -207,11 +219,10 @@ class Writer:
                     "constant", self.function.constants.of_node(operand), dtype_of(operand), shape_of(operand)
                 )
             return Strided.whole("value", self.function.value(operand), dtype_of(operand), shape_of(operand))
-        if isinstance(operand, fx.Node) and isinstance(value(operand), torch.SymBool) and not left_to_torch(operand):
-            truth = self.call(calls.Arange, torch.int64, (), start=expression(self.function, operand), step=1)
-            return self.cast(truth, dtype or torch.bool)
         if isinstance(operand, fx.Node):
-            return self.cast(self.arange((), size_of(operand)), dtype or torch.int64)
+            out = self.define(dtype or _NUMBER_TYPES.get(type(value(operand)), torch.int64), ())
+            self.emit(calls.Scalar(out.number, out.dtype, self.number(operand)))
+            return out
         try:
             literal = torch.tensor(operand, dtype=dtype, device="cpu")
         except (RuntimeError, TypeError, ValueError, OverflowError):

@@ -1,0 +1,93 @@
+"""torch's own pooling operators. Quantized tables go to our lookup kernel, which reads their rows where they lie."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recexport.backends.native.fuse.definitions.masks import as_long_as
+from recexport.backends.native.fuse.definitions.registry import defines, fixed
+from recexport.ops.checks import require
+from recexport.ops.quantized_bags import BITS_OF, row_format_of
+from recexport.ops.tables.layout import UNNAMED, Feature, Layout, Pruning, Shard, Table
+
+aten = torch.ops.aten
+_MEAN, _MAX = 1, 2
+
+
+def _lengths(ids: Tensor, offsets: Tensor | None, include_last_offset: bool) -> Tensor:
+    """Of each bag. Without offsets, each row of the ids is one."""
+    if offsets is None:
+        return torch.full([ids.shape[0]], ids.shape[1])
+    ends = torch.full([1], ids.shape[0])
+    bounds = offsets.long() if include_last_offset else torch.cat([offsets.long(), ends])
+    require((torch.cat([bounds, ends])[0] == 0), "offsets do not start at 0")
+    return bounds.diff()
+
+
+def _define_quantized_bag(target: torch._ops.OpOverload, bits: int) -> None:
+    @defines(target)
+    def quantized_bag(
+        rows: Tensor,
+        ids: Tensor,
+        offsets: Tensor | None,
+        scale_grad_by_freq: bool,
+        mode: int,
+        is_pruned: bool,
+        weights: Tensor | None,
+        mapping: Tensor | None,
+        include_last_offset: bool,
+    ) -> Tensor:
+        """torch's kernel sums, whatever the mode."""
+        (count, pitch), row_format = map(fixed, rows.shape), row_format_of(bits)
+        dim = row_format.dim_of(pitch)
+        table = Table(UNNAMED, count, dim, row_format.name, (Shard(0, count, dim, pitch),), scales_last=True)
+        storage = [rows]
+        # A map of one id stands for a table that is not pruned after all.
+        if is_pruned and mapping is not None and fixed(mapping.numel()) != 1:
+            table, storage = dataclasses.replace(table, pruning=Pruning(1, 0, mapping.numel())), [rows, mapping]
+        layout = Layout((UNNAMED,), (table,), (Feature(0, 0, "sum"),)).dumps()
+        lengths, weights = _lengths(ids, offsets, include_last_offset), None if weights is None else weights.flatten()
+        return torch.ops.recexport.pooled_lookup(storage, layout, ids.flatten(), lengths[None], weights, None, None)
+
+
+for _target, _bits in BITS_OF.items():
+    _define_quantized_bag(_target, _bits)
+
+
+@defines(aten.embedding_bag.default, aten.embedding_bag.padding_idx)
+def public_embedding_bag(table: Tensor, *rest: Any) -> list[Tensor]:
+    """Its padding id may be absent, or count from the end."""
+    padding_id = rest[7] if len(rest) > 7 else None
+    return embedding_bag(table, *rest[:7], -1 if padding_id is None else padding_id % fixed(table.shape[0]))
+
+
+@defines(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+def embedding_bag(
+    table: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sparse: bool,
+    weights: Tensor | None,
+    include_last_offset: bool,
+    padding_id: int,
+) -> list[Tensor]:
+    """For a table that is no weight, or a direct call. The operator's other results are only for its gradient."""
+    lengths = _lengths(ids, offsets, include_last_offset)
+    bags = torch.repeat_interleave(lengths, output_size=ids.shape[0])
+    rows = table.index_select(0, ids).to(torch.promote_types(table.dtype, torch.float32))
+    if weights is not None:
+        rows = rows * as_long_as(weights, 0, ids.shape[0], "there is not one weight for each id")[:, None]
+    if padding_id >= 0:
+        is_counted = ids != padding_id
+        rows = torch.where(is_counted[:, None], rows, -torch.inf if mode == _MAX else 0)
+        lengths = torch.zeros_like(lengths).index_add(0, bags, is_counted.long())
+    pooled = rows.new_zeros(lengths.shape[0], table.shape[1])
+    if mode == _MAX:
+        pooled = pooled.scatter_reduce(0, bags[:, None].expand_as(rows), rows, "amax", include_self=False)
+        return [torch.where(lengths[:, None] > 0, pooled, 0).to(table.dtype)]
+    pooled = pooled.index_add(0, bags, rows)
+    return [(pooled / lengths.clamp_min(1)[:, None] if mode == _MEAN else pooled).to(table.dtype)]
