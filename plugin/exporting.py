@@ -9,6 +9,7 @@ import recexport.runtime.loading  # noqa: F401, as it makes programs picklable
 from recexport.capture.distributed.modules import process_group_of
 from recexport.capture.distributed.ranks import on_first_rank
 from recexport.capture.reference.agreement import compare_with_model
+from recexport.capture.reference.own_example import confirm_sizes
 from recexport.capture.tracing.own_bags import capture_by_sample
 from recexport.capture.tracing.substitution import Options
 from recexport.capture.weights.aliases import aliases_of
@@ -54,6 +55,7 @@ def export(
         if not (share_weights or is_sharded):  # a sharded model's have been gathered into a copy
             graph.weights = snapshot(graph.weights)
         program = Program(graph, schema)
+        confirm_sizes(program, args, kwargs or {})
         program._example, program._notes = compare_with_model(program, plain, args, kwargs or {}, start)
         return program
 

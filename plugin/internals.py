@@ -9,7 +9,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableSet, Sequence
+from collections.abc import Callable, Collection, Iterator, MutableSet, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -28,11 +28,11 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._sympy.functions import FloorDiv, Max, Mod, PythonMod
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.reference import PythonReferenceAnalysis
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+from torch.utils._sympy.value_ranges import ValueRanges
 
 from recexport.backports import backports
 from recexport.ops import shortcuts
+from recexport.ops.derived_sizes import SizeArithmetic, derived_sizes
 
 _UNBOUNDED = sys.maxsize - 1
 
@@ -44,6 +44,7 @@ def general_sizes() -> Iterator[None]:
         shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         mock.patch.object(symbolic_shapes, "_constrain_range_for_size", _constrain_within_int64),
         _cond_without_stride_guards(),
+        derived_sizes(),
         backports(),
     ):
         yield
@@ -233,15 +234,9 @@ def value_range(least: int, most: int | None) -> ValueRanges:
     return ValueRanges(least, int_oo if most is None else most)
 
 
-def holds_in_ranges(condition: sympy.Basic, ranges: Mapping[sympy.Symbol, tuple[int, int | None]]) -> bool:
-    """Whether interval arithmetic proves `condition`."""
-    spans = {symbol: value_range(*bounds) for symbol, bounds in ranges.items()}
-    return bool(bound_sympy(condition, spans).lower == sympy.true)
-
-
 def computed(expression: sympy.Basic, numbers: dict[sympy.Symbol, Any]) -> Any:
     """An expression's value for these numbers, which may be symbolic themselves."""
-    return sympy_interp(PythonReferenceAnalysis, numbers, expression)
+    return sympy_interp(SizeArithmetic, numbers, expression)
 
 
 def divisions_in(expression: sympy.Basic) -> list[tuple[sympy.Expr, sympy.Expr]]:

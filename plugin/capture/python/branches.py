@@ -16,13 +16,16 @@ from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
 from recexport.batch.tree import Leaf, Tree
-from recexport.capture.sizes.shapes import InputShapes, symbols_in
+from recexport.capture.sizes import policy
+from recexport.capture.sizes.guards import Guard, Kind
+from recexport.capture.sizes.shapes import InputShapes, Symbols, symbols_in
 from recexport.capture.tracing.tracer import Trace
-from recexport.internals import computed, expression_of, is_from_data
+from recexport.internals import computed, expression_of, is_from_data, sizes_in
 from recexport.ir.equivalence import Comparison, is_input_size, is_same_weight, paired_arguments
 from recexport.ir.graph import CHECKS, Graph
 from recexport.ir.layouts import read_by_strides
 from recexport.ir.nodes import dtype_of, is_call, is_tensor, rank_of, shape_of, value, weight_name
+from recexport.ir.source import where_line
 from recexport.ops.checks import require
 from recexport.ops.errors import ExportError
 from recexport.ops.lookup import LOOKUPS
@@ -54,11 +57,14 @@ def _common_shapes(base: InputShapes, sides: tuple[Captured, Captured]) -> Input
     for fact, where in (general.facts | special.facts).items():
         if general.implies(fact) and special.implies(fact):
             shapes = shapes.assuming(fact, where)
-    return shapes
+    return dataclasses.replace(shapes, narrowed=(*general.narrowed, *special.narrowed))
 
 
 def _with_unrelated_ties(special: InputShapes, general: InputShapes, condition: sympy.Basic) -> InputShapes:
-    """A side that ignores an input does not tie it. It keeps the other side's ties, but for the sizes that choose."""
+    """`special`, with the general side's ties between sizes that `condition` does not read.
+
+    A side that ignores an input would otherwise leave its size unrelated.
+    """
     choosing, first = symbols_in(*map(special.simplified, condition.free_symbols)), dict[object, sympy.Symbol]()
     for dim, size in general.sizes.items():
         if size.is_Symbol and special.sizes[dim].is_Symbol and special.sizes[dim] not in choosing:
@@ -69,8 +75,8 @@ def _with_unrelated_ties(special: InputShapes, general: InputShapes, condition: 
 class _Alignment:
     """Which nodes of the two sides are one node of the whole, and which pairs are the results of the `cond`."""
 
-    def __init__(self, shapes: InputShapes, general: Captured, special: Captured) -> None:
-        self._shapes, self._sides = shapes, (general, special)
+    def __init__(self, shapes: InputShapes, general: Captured, special: Captured, shares_data_sizes: bool) -> None:
+        self._shapes, self._sides, self._shares_data_sizes = shapes, (general, special), shares_data_sizes
         self._images = {s: [side.shapes.simplified(shapes.in_dims(s)) for side in self._sides] for s in shapes.hints}
         self._by_strides = read_by_strides(general.graph) | read_by_strides(special.graph)
         self.before = self._placeholders()  # the general node, for each special one
@@ -109,6 +115,13 @@ class _Alignment:
             return None
         return list(map(self.size, *map(shape_of, pair)))
 
+    def has_common_shapes(self) -> bool:
+        """Whether each tensor that the sides share has one shape that does for both."""
+        shapes = [
+            self.shape(pair) for pair in self.arguments if is_tensor(pair[0]) and not _data_sizes(map(value, pair))
+        ]
+        return all(shape is not None and None not in shape for shape in shapes)
+
     def _would_tie(self, arguments: list[Any]) -> bool:
         """Whether a call meets two sizes that are related on one side only."""
         shapes = [self.shape(each) or [] if isinstance(each, tuple) else [each] for each in arguments]
@@ -118,7 +131,7 @@ class _Alignment:
         )
 
     def _arguments(self, pair: Pair, is_known: Callable[[Pair], bool]) -> list[Any] | None:
-        """The arguments of the one call that does for both, if there is one."""
+        """The arguments of a single call that can replace both nodes, if there is one."""
         if (pairs := paired_arguments(*pair)) is None or not self._by_strides.isdisjoint(pair):
             return None
         found: list[Any] = []
@@ -146,6 +159,8 @@ class _Alignment:
         for node in special.nodes:
             sources = [each for each in node.all_input_nodes if not is_input_size(each)]
             if node.op != "call_function" or is_input_size(node) or not all(each in self.before for each in sources):
+                continue
+            if not self._shares_data_sizes and node.meta.get("unbacked_bindings"):
                 continue
             for other in unmatched.get(node.target, []):
                 is_near = not sources or other in self.before[sources[0]].users
@@ -184,8 +199,14 @@ def _call(node: fx.Node, args: Any, kwargs: Any) -> Any:
         return aten.reshape.default(*args) if is_view else node.target(*args, **kwargs)
 
 
+def _data_sizes(values: Iterable[Any]) -> Symbols:
+    """The symbols that come from the data, in these numbers and in the shapes of these tensors."""
+    leaves = pytree.tree_leaves(list(values))
+    return frozenset(filter(is_from_data, symbols_in(*sizes_in(leaves), *map(expression_of, leaves))))
+
+
 def _resized(tensor: Tensor, sizes: Iterable[Any]) -> Tensor:
-    """`tensor`, whose sizes are these when it runs, as one for which the trace knows that."""
+    """`tensor`, with these expressions for its sizes. They equal its own whenever the branch runs."""
     for dim, size in enumerate(sizes):
         if size is not None and expression_of(size) != expression_of(tensor.shape[dim]):
             tensor = tensor.index_select(dim, torch.arange(size, device=tensor.device))
@@ -231,6 +252,7 @@ class _Branch:
             node: _resized(given, map(size, shape_of(node))) if is_tensor(node) else given
             for node, given in zip(self.operands, operands)
         }
+        outer = _data_sizes(values.values())
         for node in self._nodes:
             if node.op == "get_attr":
                 values[node] = getattr(self._side.graph.module, str(node.target))
@@ -238,18 +260,30 @@ class _Branch:
                 given = fx.node.map_arg(
                     (node.args, node.kwargs), lambda x: size(expression_of(value(x))) if is_input_size(x) else values[x]
                 )
-                values[node] = _call(node, *given)
+                is_check = is_call(node, aten._assert_scalar.default)
+                if is_check and (claimed := _data_sizes([given[0][0]])) and claimed <= outer:
+                    # `torch._check` would assume it of the other side too.
+                    require(torch.scalar_tensor(given[0][0], dtype=torch.bool), f"{node.args[1]}{where_line(node)}")
+                else:
+                    values[node] = _call(node, *given)
         return [values[node] for node in self._results]
 
 
 class Merger:
-    """The function of the inputs and of `weights` that takes the special side where `condition` holds."""
+    """The function of the inputs and of `weights` that takes the special side where `condition` holds.
 
-    def __init__(self, base: InputShapes, condition: sympy.Basic, general: Captured, special: Captured) -> None:
+    Without `shares_data_sizes`, an operator whose result's size depends on the data is run by each side for itself.
+    """
+
+    def __init__(
+        self, base: InputShapes, condition: sympy.Basic, general: Captured, special: Captured, shares_data_sizes: bool
+    ) -> None:
         special = dataclasses.replace(special, shapes=_with_unrelated_ties(special.shapes, general.shapes, condition))
         self.shapes = _common_shapes(base, (general, special))
         self._condition, self._sides = condition, (general, special)
-        self._alignment = _Alignment(self.shapes, general, special)
+        self._trace = Trace(self, self.shapes)
+        self._has_leaked = False  # whether an operator in a branch has restricted a data size that both sides share
+        self._alignment = _Alignment(self.shapes, general, special, shares_data_sizes)
         before = self._alignment.before
         self._hoisted = list(self._lookups_to_hoist())
         outside = {*before.values(), *self._hoisted}, set(before)
@@ -279,7 +313,7 @@ class Merger:
                     yield node
 
     def _cond(self, values: dict[Any, Any], dims: Numbers, numbers: Numbers) -> list[Tensor]:
-        """The differing values."""
+        """Call `cond`, for the values in which the sides differ."""
         shapes = [self._alignment.shape(pair) or [] for pair in self._alignment.differing]
         before = self._alignment.before
         wanted = [[before.get(node, node) for node in branch.operands] for branch in self._branches]
@@ -292,7 +326,9 @@ class Merger:
                 held = dict(zip([*nodes, *sizes], given))
                 inner = {dim: held.get(expression_of(size), expression_of(size)) for dim, size in dims.items()}
                 whole = {symbol: computed(self.shapes.in_dims(symbol), inner) for symbol in numbers}
+                earlier, shared = len(self._trace.checks), _data_sizes(given) | symbols_in(*sizes)
                 results = branch([held[node] for node in own], branch.numbers(self.shapes, inner))
+                self._has_leaked |= any(symbols_in(each.condition) <= shared for each in self._trace.checks[earlier:])
                 fitted = [
                     _resized(result, (None if size is None else computed(size, whole) for size in shape))
                     for result, shape in zip(results, shapes)
@@ -344,6 +380,28 @@ class Merger:
         pairs = zip(*(side.graph.results for side in self._sides))
         results += [leaf._replace(tensor=argument(pair)) for leaf, pair in zip(general.trace.results, pairs)]
         return general.trace.result
+
+    def _is_met(self, guard: Guard) -> bool:
+        """Whether a guard of the joined trace leaves both sides all their sizes."""
+        shapes = self.shapes
+        if guard.kind is Kind.BRANCH:  # in an operator's own Python, through which both sides have been traced
+            if isinstance(guard.condition, sympy.Ne) and self._sides[0].shapes.implies(guard.condition):
+                return self._alignment.has_common_shapes()
+            guard = dataclasses.replace(guard, kind=Kind.OPERATOR)
+        if policy.is_equation(guard):
+            return shapes.implies(guard.condition)
+        return not policy.is_open(guard, shapes, shapes, self._trace.sizes)
+
+    def traced(self, like: list[Tensor]) -> Captured | None:
+        """The joined graph, for inputs of the types of `like`. None if one side would restrict the other."""
+        trace = self._trace.run(self, like, list(self.weights.values()))
+        if self._has_leaked or not all(map(self._is_met, trace.guards)):
+            return None
+        if not trace.has_shapes(self.shapes):
+            return None
+        graph = trace.graph(self.shapes)
+        graph.make_weights(dict(zip(graph.inputs[len(like) :], self.weights.items())))
+        return Captured(trace, self.shapes, graph)
 
 
 def computes_the_same(general: Captured, special: Captured) -> bool:

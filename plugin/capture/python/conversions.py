@@ -1,7 +1,7 @@
-"""`int`, `len` and their relatives, for a model that gives them sizes. Python's own want a plain number.
+"""Symbolic versions of `int`, `len` and related builtins. Python's own return a plain number, which fixes a size.
 
-Where a trace has needed them, the model's calls of them go to stand-ins. As values, as in `dtype=int`, and in other
-threads, they stay the builtins.
+Once a trace has seen a function convert a size, the calls in its file go to these stand-ins. Where the builtins are
+used as values, as in `dtype=int`, and in other threads, they stay as they are.
 """
 
 import builtins
@@ -32,10 +32,8 @@ from recexport.capture.tracing.substitution import (
     is_capturing,
     is_tracing_python,
     patched,
-    stock,
-    substitutes_in_export,
 )
-from recexport.internals import FakeTensor, expression_of, is_fake, is_from_data
+from recexport.internals import FakeTensor, expression_of, is_fake
 
 _REPLACED_BY_TORCH: dict[tuple[object, str], Any] = {
     (builtins, "max"): max,
@@ -94,19 +92,6 @@ _STAND_INS = {"int": _int, "float": _float, "len": _len, **{name: _reducing(name
 _BUILTINS = frozenset((*_STAND_INS, "str"))
 
 
-def _rounding(name: str) -> None:
-    usual = stock(getattr(torch.SymFloat, f"__{name}__"))
-
-    @substitutes_in_export(torch.SymFloat, f"__{name}__")
-    def rounded(number: torch.SymFloat) -> Any:
-        """As a tensor, if it comes from one. torch cannot save a graph that rounds a number."""
-        if not is_from_data(expression_of(number)):
-            return usual(number)
-        return getattr(torch.scalar_tensor(number, dtype=torch.float64), name)().long().item()  # type: ignore[arg-type]
-
-
-_rounding("ceil")
-_rounding("floor")
 _list = FakeTensor.tolist
 
 
@@ -126,7 +111,7 @@ def stand_in(value: Any, name: str) -> Any:
 
 @functools.cache
 def _uses_of(names: frozenset[str]) -> Rule:
-    """A name of `torch` is given as `torch.`, since only a few of its functions have stand-ins."""
+    """The rule that hooks each use of these globals. One that ends in a dot is torch, with only a few stand-ins."""
 
     def uses(instructions: Instructions) -> Iterator[Hook]:
         for index, (each, after) in enumerate(itertools.pairwise(instructions)):
@@ -150,7 +135,7 @@ _installed = _Installed()
 
 
 def stand_in_rule(namespace: dict[str, Any], *, has_readings: bool) -> Rule | None:
-    """Where the functions that have these globals need hooks for the stand-ins that are installed."""
+    """The rule that hooks the installed stand-ins into functions with these globals, if they need any."""
     names = _installed.names.get(id(namespace), frozenset()) | (_BUILTINS if has_readings else frozenset())
     return _uses_of(names) if names else None
 
@@ -166,7 +151,7 @@ class StandIns:
         return sum(map(len, self._names.values())) + len(self._methods)
 
     def extended(self, codes: Iterable[Code]) -> "StandIns":
-        """With those too that these functions use."""
+        """A copy that also has the stand-ins that these functions use."""
         more = StandIns()
         more._names, more._methods = dict(self._names), dict(self._methods)
         for namespace, names in codes:

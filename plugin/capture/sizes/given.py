@@ -140,7 +140,7 @@ def first_shapes(call: Call, dynamic_shapes: object) -> InputShapes:
     counts = [(role, size) for role, size in counts if size > 1] or [(role, size) for role, size in counts if size]
     samples = {size for role, size in counts if role != "tensor"} or {size for _, size in counts[:1]}
     dims, hints, specs = [], {}, []
-    batches, must_vary = set(), set()
+    batches, must_vary, declared = set(), set(), set()
     for index, (name, leaf) in enumerate(zip(call.names, call.leaves)):
         shape: list[int | sympy.Expr] = list(leaf.tensor.shape)
         usual = {} if leaf.role == "strides" or not shape else {batch_dim(leaf) or 0: Dim.AUTO}
@@ -157,9 +157,8 @@ def first_shapes(call: Call, dynamic_shapes: object) -> InputShapes:
             is_batch = dim == batch_dim(leaf) and size in samples
             counts_ids = leaf.role != "tensor" and dim != batch_dim(leaf)
             batches |= {symbol} if is_batch else set()
-            must_vary |= (
-                {symbol} if spec.kind == "dynamic" or (index not in given and (is_batch or counts_ids)) else set()
-            )
+            declared |= {symbol} if spec.kind == "dynamic" else set()
+            must_vary |= {symbol} if index not in given and (is_batch or counts_ids) else set()
         dims.append(tuple(shape))
     shapes = InputShapes(
         dims=tuple(dims),
@@ -167,6 +166,7 @@ def first_shapes(call: Call, dynamic_shapes: object) -> InputShapes:
         hints=hints,
         bounds=dict.fromkeys(batches, Bounds(1)),
         batches=frozenset(batches),
-        must_vary=frozenset(must_vary),
+        must_vary=frozenset(must_vary | declared),
+        declared=frozenset(declared),
     )
     return _with_dims(shapes, [(size, spec) for size, spec in specs if spec.root or spec.least or spec.most])

@@ -13,7 +13,7 @@ from recexport.ops.errors import ExportError
 
 
 class SizeNames:
-    """`translate` turns a size of the graph into an expression in the symbols that are added."""
+    """Collects a schema's named sizes. `translate` writes a size of the graph in the symbols that are named here."""
 
     def __init__(self, translate: Callable[[sympy.Expr], sympy.Expr] = lambda size: size) -> None:
         self._translate = translate
@@ -86,7 +86,8 @@ class SizeNames:
             if is_tie or where is None:
                 continue
             for dim in fact.free_symbols:
-                size = shapes.sizes[dim]
+                if (size := shapes.sizes[dim]).is_Integer:
+                    self.origins[str(dim)] = where
                 for named in [size] if size in self._names else size.free_symbols:
                     self.origins[self._names[named]] = where
 

@@ -3,13 +3,14 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import sympy
 
-from recexport.internals import FloorDiv, divisions_in, holds_in_ranges, remainder_of, value_range
+from recexport.internals import FloorDiv, divisions_in, remainder_of, value_range
 from recexport.ir.nodes import Shape
 from recexport.ir.size_rules import Bounds
-from recexport.ops.shortcuts import value_within
+from recexport.ops.shortcuts import choosing, clamps_in, value_within
 
 Symbols = frozenset[sympy.Symbol]
 Substitution = dict[sympy.Symbol, sympy.Expr]
@@ -63,9 +64,29 @@ def _says_a_product_is_not_0(condition: sympy.Basic) -> bool:
     return bool(grows) and holds_at(condition, dict.fromkeys(condition.free_symbols, 1))
 
 
+def _is_met_by_a_choice(condition: sympy.Basic) -> bool:
+    """Whether it holds wherever its innermost minimum or maximum chooses a certain operand."""
+    cases = (condition.xreplace({clamp: each}) for clamp in clamps_in(condition)[:1] for each in clamp.args)
+    return sympy.true in cases
+
+
+class Narrowing(NamedTuple):
+    """A dimension that export has restricted, though the model may take more."""
+
+    dim: sympy.Symbol
+    kept: str  # completes "x.size(0) is ..."
+    why: str
+    where: str | None
+    loses_large_sizes: bool
+
+
 @dataclass(frozen=True)
 class InputShapes:
-    """Conditions go in and out in the symbols of `dims`, so they mean the same however those are related."""
+    """The sizes that the inputs may have.
+
+    Each dimension that may vary has a symbol. As relations are found, `sizes` writes those in fewer *free* symbols.
+    Conditions are given and returned in the dimensions' symbols, so they keep their meaning as that goes on.
+    """
 
     dims: tuple[Shape, ...]  # with a symbol of its own for each dimension that may vary
     sizes: Substitution  # each of those, in the free symbols
@@ -75,13 +96,16 @@ class InputShapes:
     conditions: tuple[sympy.Basic, ...] = ()  # the facts that neither `sizes` nor `bounds` can express
     facts: dict[sympy.Basic, str | None] = field(default_factory=dict)  # all that was assumed, and the model's line
     batches: Symbols = frozenset()  # the dimensions that count samples
-    must_vary: Symbols = frozenset()
+    must_vary: Symbols = frozenset()  # it is an error to fix one of these dimensions
+    declared: Symbols = frozenset()  # those of them that `dynamic_shapes` asks for
+    narrowed: tuple[Narrowing, ...] = ()
 
     def simplified(self, expression: sympy.Basic | int) -> sympy.Basic:
-        """In the free symbols."""
+        """`expression` in the free symbols."""
         return sympy.sympify(expression).xreplace(self.sizes)
 
     def in_dims(self, expression: sympy.Basic) -> sympy.Basic:
+        """`expression`, which is in the free symbols, in those of the dimensions."""
         return expression.xreplace(self.quotients)
 
     def hint(self, size: sympy.Basic | int) -> int:
@@ -99,27 +123,37 @@ class InputShapes:
             return False
         if not own.free_symbols:
             return own == sympy.true
-        ranges = {symbol: self.bounds_of(symbol) for symbol in own.free_symbols}
-        return own in map(self.simplified, self.conditions) or holds_in_ranges(own, ranges)
+        ranges = {symbol: value_range(*self.bounds_of(symbol)) for symbol in own.free_symbols}
+        return own in map(self.simplified, self.conditions) or value_within(own, ranges) is sympy.true
 
     def allows(self, hints: Mapping[sympy.Symbol, int]) -> bool:
         inside = all(self.bounds_of(symbol).clipped(number) == number for symbol, number in hints.items())
         return inside and all(holds_at(self.simplified(condition), hints) for condition in self.conditions)
+
+    def admits(self, other: "InputShapes") -> bool:
+        """Whether a request is valid that has the sizes at which `other` is traced."""
+        try:
+            hints = {symbol: other.hint(self.in_dims(symbol)) for symbol in self.hints}
+        except ZeroDivisionError:
+            return False
+        moved = replace(self, hints=hints)
+        return self.allows(hints) and all(moved.hint(dim) == other.hint(dim) for dim in self.sizes)
 
     def small(self) -> Symbols:
         """The free symbols that would be traced at 0 or 1, where operators take shortcuts."""
         return frozenset(s for s, hint in self.hints.items() if hint < 2 and self.bounds_of(s).clipped(2) >= 2)
 
     def enlarged(self, *, in_proportion: bool) -> "InputShapes":
+        """With hints of at least 2. `in_proportion` doubles all of them, which keeps their ratios."""
         factor = 2 if in_proportion and 1 in self.hints.values() else 1
         hints = {s: self.bounds_of(s).clipped(max(hint * factor, 2) if hint else 7) for s, hint in self.hints.items()}
         return replace(self, hints=hints)
 
-    def fixed(self, symbols: Iterable[sympy.Symbol]) -> "InputShapes":
+    def fixed(self, symbols: Iterable[sympy.Symbol], where: str | None = None) -> "InputShapes":
         """With these free symbols held to their hints."""
         shapes = self
         for symbol in sorted(symbols, key=str):
-            shapes = shapes.assuming(sympy.Eq(self.in_dims(symbol), self.hints[symbol]))
+            shapes = shapes.assuming(sympy.Eq(self.in_dims(symbol), self.hints[symbol]), where)
         return shapes
 
     def assuming(self, condition: sympy.Basic, where: str | None = None, *, may_clip: bool = True) -> "InputShapes":
@@ -135,10 +169,12 @@ class InputShapes:
         # Bounds are exact, while solving `n // 4 == 1` would keep only the remainder that the hint has.
         if divisions_in(own := self.simplified(condition)):
             found = self._bounded(own) or self._solved(condition)
+        elif may_clip and _is_met_by_a_choice(own):  # `Min(a, b) == b` is `b <= a`, also if the hints are equal
+            found = self._bounded(own) or self._unclamped(own)
         else:
             found = self._solved(condition) or self._bounded(own)
         if found is None and may_clip and not is_polynomial(own):
-            found = self._bounded(own, exactly=False)
+            found = self._bounded(own, exactly=False) or self._unclamped(own)
         found = found or replace(self, conditions=(*self.conditions, condition))
         return replace(found, facts=self.facts | {condition: where})
 
@@ -149,6 +185,16 @@ class InputShapes:
             return found
         solved = [sympy.Eq(dim, found.in_dims(size)) for dim, size in found.sizes.items() if size != self.sizes[dim]]
         return replace(found, facts=found.facts | dict.fromkeys(solved, where))
+
+    def _unclamped(self, condition: sympy.Basic) -> "InputShapes | None":
+        """Assume `condition`, and that its innermost minimum or maximum chooses as it does at the hints."""
+        for clamp in clamps_in(condition)[:1]:
+            taken = [operand for operand in clamp.args if holds_at(choosing(clamp, operand), self.hints)]
+            # If the hints are on the boundary, prefer the operand that leaves nothing else to require.
+            operand = max(taken, key=lambda each: condition.xreplace({clamp: each}) == sympy.true)
+            case = self.assuming(self.in_dims(choosing(clamp, operand)))
+            return case.assuming(self.in_dims(condition.xreplace({clamp: operand})))
+        return None
 
     def _solved(self, condition: sympy.Basic) -> "InputShapes | None":
         """With one size written in others, so that `condition` always holds. The least narrow way is tried first."""
@@ -211,7 +257,7 @@ class InputShapes:
         return is_polynomial(divisor) and not divisor.is_Add and all(is_read)
 
     def _as_multiple(self, symbol: sympy.Symbol, divisor: sympy.Expr) -> "InputShapes":
-        """`symbol` as `divisor * quotient + rest`, with the rest that it has at the hints."""
+        """With `symbol` written as `divisor * quotient + rest`, for the rest that it has at the hints."""
         hint, rest = divmod(self.hints[symbol], self.hint(self.in_dims(divisor)))
         quotient = size_symbol(f"{symbol}/{divisor}")
         shapes = replace(
@@ -241,7 +287,7 @@ class InputShapes:
         if _says_a_product_is_not_0(condition):
             ones = {s: Bounds(1, self.bounds_of(s).most) for s in condition.free_symbols if not self.bounds_of(s).least}
             return replace(self, bounds=self.bounds | ones)
-        if len(condition.free_symbols) != 1 or not isinstance(condition, sympy.Rel):
+        if len(condition.free_symbols) != 1 or not isinstance(condition, sympy.Rel | sympy.Or):
             return None
         (symbol,) = condition.free_symbols
         (least, most), hint = self.bounds_of(symbol), self.hints[symbol]
@@ -255,8 +301,8 @@ class InputShapes:
                 inside, outside = (middle, outside) if holds(middle) else (inside, middle)
             return inside
 
-        if isinstance(condition, sympy.Ne):
-            if holds(least) or not is_polynomial(condition) or sympy.degree(condition.lhs - condition.rhs) != 1:
+        if isinstance(condition, sympy.Ne) and is_polynomial(condition):
+            if holds(least) or sympy.degree(condition.lhs - condition.rhs) != 1:
                 return None
             least += 1
         else:

@@ -1,8 +1,7 @@
 """Finding the shapes for which a model's graph is right, with one trace for each way that its sizes lead it.
 
-A guard that is an equality or a check is a fact about valid requests, which `sizes/` solves for the schema. Any other
-has a second side, which is traced too: if the model raises there the guard is a bound, and else `branches.py` joins the
-two graphs. Only an operator's shortcut at size 0 or 1 is ignored, since its general way gives the same result.
+`sizes/policy.py` says which guards become rules of the schema, and which are open. The other side of an open one is
+traced too: if the model raises there the guard is a bound, and else `branches.py` joins the two graphs.
 
 The first trace is the plain one. It is made again with symbolic builtins, with views of the batch, or over several
 calls, only if that one converted a size, wrote to a part, or set an attribute.
@@ -21,17 +20,16 @@ from recexport.capture.errors.diagnosis import ModelRaised, code_that_converted
 from recexport.capture.python.branches import Captured, Merger, computes_the_same, fit_results
 from recexport.capture.python.conversions import StandIns
 from recexport.capture.python.later_calls import refuse_state
+from recexport.capture.sizes import policy
 from recexport.capture.sizes.counts import with_counts_of_ids
 from recexport.capture.sizes.guards import Guard, Kind
-from recexport.capture.sizes.shapes import InputShapes, Symbols, holds_at, symbols_in
+from recexport.capture.sizes.narrowing import BY_A_PLAIN_NUMBER, with_losses, with_narrowings
+from recexport.capture.sizes.shapes import InputShapes, Symbols, symbols_in
 from recexport.capture.tracing.call import Call
 from recexport.capture.tracing.substitution import with_views
 from recexport.capture.tracing.tracer import Trace
 from recexport.capture.tracing.writes import writes_to_a_part
-from recexport.internals import sizes_in
-from recexport.ir.nodes import value
 from recexport.ops.errors import ExportError
-from recexport.ops.shortcuts import is_shortcut
 from recexport.passes.canonicalize.simplify import simplify
 
 MOST_BRANCHES = 8
@@ -51,64 +49,8 @@ class _NotBroadcast(ModelRaised):
     """A size of 1 in the example was tried as a larger one, but the model treats those otherwise."""
 
 
-def _is_equation(guard: Guard) -> bool:
-    return isinstance(guard.condition, sympy.Eq) and guard.kind not in (Kind.BRANCH, Kind.SQUEEZE)
-
-
-def _has_a_new_small_size(shapes: InputShapes, before: InputShapes) -> bool:
-    return not shapes.small() <= before.hints.keys()
-
-
-def _required(shapes: InputShapes, guards: Sequence[Guard]) -> InputShapes:
-    """`shapes`, with the guards that no request may break. It stops at a new size that is 0 or 1 in this trace."""
-    start = shapes
-    for guard in guards:
-        is_at_a_small_size = guard.kind is Kind.OPERATOR and getattr(guard.condition, "rhs", None) in (0, 1)
-        is_at_a_small_size &= symbols_in(shapes.simplified(guard.condition)) <= shapes.small()
-        if (_is_equation(guard) and not is_at_a_small_size) or guard.kind is Kind.CHECK:
-            shapes = shapes.assuming(guard.condition, guard.where)
-        if _has_a_new_small_size(shapes, start):
-            return shapes
-    for guard in guards:
-        condition = shapes.simplified(guard.condition) if guard.kind is Kind.OPERATOR else None
-        if isinstance(condition, sympy.Or) and not is_shortcut(condition):
-            shapes = shapes.assuming(guard.condition, guard.where)
-        # gather and scatter only bound one batch size by the other.
-        elif isinstance(condition, sympy.Le | sympy.Ge) and set(condition.args) <= shapes.batches:
-            is_equal = shapes.hint(condition.lhs) == shapes.hint(condition.rhs)
-            shapes = shapes.assuming(sympy.Eq(*condition.args)) if is_equal else shapes
-    return shapes
-
-
-def _is_open(guard: Guard, trace: Trace, shapes: InputShapes, required: InputShapes) -> bool:
-    """Whether a valid request might take the other side."""
-    if guard.kind in (Kind.BRANCH, Kind.SQUEEZE):
-        return not shapes.implies(guard.condition)
-    if guard.kind is not Kind.OPERATOR or _is_equation(guard) or required.implies(guard.condition):
-        return False
-
-    def sizes() -> Iterator[sympy.Expr]:
-        yield from (trace.size(size, required) for size in sizes_in(list(map(value, trace.program.graph.nodes))))
-
-    return not is_shortcut(required.simplified(guard.condition), sizes=sizes())
-
-
-def _hints_where(condition: sympy.Basic, base: InputShapes, *likely: InputShapes) -> Iterator[dict[sympy.Symbol, int]]:
-    """Sizes for which `condition` holds. Those related as in `likely` come first, and small ones last."""
-    numbers = [int(abs(number)) for number in base.simplified(condition).atoms(sympy.Integer)]
-    near = [number + step for number in numbers for step in (0, 1, -1)]
-    near += [a * b + step for a, b in itertools.combinations(numbers, 2) for step in (0, a, b)]
-    for shapes in (*likely, base):
-        for symbol in sorted(symbols_in(shapes.simplified(condition)), key=str, reverse=True):
-            hint = shapes.hints[symbol]
-            trials = dict.fromkeys([2 * hint, *near, hint + 1, *shapes.hints.values(), 2, 3, 1009, 2**20, 1, 0])
-            for number in sorted(trials, key=lambda number: number < 2):
-                moved = dataclasses.replace(shapes, hints=shapes.hints | {symbol: number})
-                with contextlib.suppress(ZeroDivisionError):
-                    hints = {own: moved.hint(base.in_dims(own)) for own in base.hints}
-                    if base.allows(hints) and holds_at(base.simplified(condition), hints):
-                        yield hints
-                        break
+def _on_branch(shapes: InputShapes, condition: sympy.Basic, where: str | None) -> InputShapes:
+    return with_losses(shapes.on_branch(condition, where), shapes, condition, (), where)
 
 
 def _ties(shapes: InputShapes, guards: Sequence[Guard]) -> Iterator[tuple[Guard, Symbols, Symbols]]:
@@ -124,6 +66,8 @@ def _ties(shapes: InputShapes, guards: Sequence[Guard]) -> Iterator[tuple[Guard,
 
 
 class Search:
+    """The traces of one call of a model, and what they have shown about how it must be traced."""
+
     def __init__(self, call: Call) -> None:
         self._call, self._stand_ins = call, StandIns()
         self._like = [leaf.tensor for leaf in call.leaves]
@@ -172,18 +116,18 @@ class Search:
                 raise Specialised(f"the model specialises {dim} to one number", where=where, hint=_HINT)
 
     def _at(self, shapes: InputShapes, tried: Symbols = frozenset(), trace: Trace | None = None) -> Captured:
-        """The capture that starts from these hints. The dimensions in `tried` are 1 in the example."""
+        """Capture the model at the hints of `shapes`. The dimensions in `tried` are 1 in the example, and not here."""
         trace = trace or self._trace(shapes)
-        required = _required(shapes, trace.guards)
+        required = policy.required(shapes, trace.guards)
         for position, guard in enumerate(trace.guards):
-            if not _is_open(guard, trace, shapes, required):
+            if not policy.is_open(guard, shapes, required, trace.sizes):
                 continue
-            base = _required(shapes, trace.guards[:position])
-            if _has_a_new_small_size(base, shapes) or (
-                guard.kind is Kind.OPERATOR and _has_a_new_small_size(required, shapes)
+            base = policy.required(shapes, trace.guards[:position])
+            if policy.has_a_new_small_size(base, shapes) or (
+                guard.kind is Kind.OPERATOR and policy.has_a_new_small_size(required, shapes)
             ):
                 break  # what was assumed there says little of other sizes
-            if _is_open(guard, trace, base, required):
+            if policy.is_open(guard, base, required, trace.sizes):
                 if symbols_in(base.simplified(guard.condition)) <= symbols_in(*map(base.simplified, tried)):
                     raise _NotBroadcast("the model's way depends on a size that is 1 in the example", where=guard.where)
                 self._refuse_specialised(shapes, base)
@@ -192,7 +136,7 @@ class Search:
         leaves = zip(self._call.leaves, shapes.dims)
         plain = symbols_in(*(size for leaf, dims in leaves if leaf.role == "tensor" for size in dims))
         found = with_counts_of_ids(trace, required, plain)
-        if found is required and trace.has_shapes(found):
+        if found is required and trace.has_shapes(found) and not trace.has_settled_clamps(found):
             if trace.functional is None:
                 trace.make_functional()
                 return self._at(shapes, tried, trace)
@@ -216,25 +160,29 @@ class Search:
                 f"the model branches on sizes more than {MOST_BRANCHES} times", where=guard.where, hint=hint
             )
         opposite, other = sympy.Not(guard.condition), None
-        taken = base.on_branch(guard.condition, guard.where)
+        taken = _on_branch(base, guard.condition, guard.where)
+        # Unless the model is seen to raise on the other side, to keep to this one is a narrowing.
+        why: str | None = f"no sizes were found at which to trace the model where {opposite}"
         own = self._at(taken, tried, trace)
-        choices = {tuple(hints.items()): hints for hints in _hints_where(opposite, base, own.shapes, likely)}
+        choices = {tuple(hints.items()): hints for hints in policy.hints_where(opposite, base, own.shapes, likely)}
         for hints in itertools.islice(choices.values(), _MOST_TRIES):
-            shapes = dataclasses.replace(base, hints=hints).on_branch(opposite)
+            shapes = _on_branch(dataclasses.replace(base, hints=hints), opposite, guard.where)
             small = {dim for dim in shapes.must_vary if symbols_in(shapes.sizes[dim]) <= shapes.small()}
             try:
                 other = self.captured(dataclasses.replace(shapes, must_vary=shapes.must_vary - small))
                 break
             except ModelRaised:
-                continue
+                why = None
             except ExportError:
                 # An equality can be required, unless it fixes a size that must vary.
                 if not isinstance(guard.condition, sympy.Eq) or guard.kind is Kind.SQUEEZE:
                     raise
                 self._refuse_specialised(base, taken)
+                why = f"the model cannot be traced where {opposite}"
         if other is None and guard.kind is not Kind.SQUEEZE:
             self._refuse_specialised(base, taken)
-            return own
+            dims = symbols_in(guard.condition) if why else ()
+            return dataclasses.replace(own, shapes=with_narrowings(own.shapes, base, dims, why or "", guard.where))
         if other is None:
             return self._widened(own, base, guard)
         if len(other.shapes.hints) > len(own.shapes.hints) and len(taken.hints) < len(base.hints):
@@ -242,7 +190,7 @@ class Search:
         return self._merged(base, opposite, own, other, guard)
 
     def _widened(self, general: Captured, base: InputShapes, guard: Guard) -> Captured:
-        """`general`, for the size of 1 too, which its trace did not rule out."""
+        """`general`, without the assumption that a squeezed size is not 1. Its graph is right there too."""
         shapes = dataclasses.replace(base, hints={s: general.shapes.hint(base.in_dims(s)) for s in base.hints})
         for fact, where in general.shapes.facts.items():
             shapes = shapes if fact == guard.condition else shapes.assuming(fact, where)
@@ -262,33 +210,36 @@ class Search:
         for side in (general, special):
             simplify(side.graph)
             side.graph.prune()
-        merger = Merger(base, condition, general, special)
-        trace = Trace(merger, merger.shapes)
-        try:
-            trace.run(merger, self._like, list(merger.weights.values()))
-            shapes = trace.shapes
-            unmet = [each for each in trace.guards if _is_equation(each) or _is_open(each, trace, shapes, shapes)]
-            if any(not shapes.implies(each.condition) for each in unmet) or not trace.has_shapes(shapes):
-                raise ExportError("one side restricts the other")
-            graph = trace.graph(trace.shapes)
-        except ExportError as error:
-            hint = "keep requests to one side with a Dim's bounds, or use torch.where"
-            what = f"the trace holds only while {guard.condition}, and the other side cannot be joined to it"
-            raise ExportError(what, where=guard.where, hint=hint) from error
-        graph.make_weights(dict(zip(graph.inputs[len(self._like) :], merger.weights.items())))
-        return Captured(trace, trace.shapes, graph)
+        hint = "keep requests to one side with a Dim's bounds, or use torch.where"
+        what = f"the trace holds only while {guard.condition}, and the other side cannot be joined to it"
+        for shares_data_sizes in (True, False):
+            try:
+                if joined := Merger(base, condition, general, special, shares_data_sizes).traced(self._like):
+                    return joined
+            except ExportError as error:
+                raise ExportError(what, where=guard.where, hint=hint) from error
+        raise ExportError(what, where=guard.where, hint=hint)
 
-    def _attempts(self, shapes: InputShapes) -> Iterator[tuple[InputShapes, Symbols]]:
-        """Ways to trace at sizes of 2 or more, where the hints have 0 or 1."""
+    def _attempts(self, shapes: InputShapes, errors: list[ExportError]) -> Iterator[tuple[InputShapes, Symbols]]:
+        """Ways to trace at sizes of 2 or more, where the hints have 0 or 1. `errors` are those of the earlier ways."""
+
+        def held_at_1(symbols: Symbols) -> InputShapes:
+            cause = next(iter(errors), None)
+            found = shapes.fixed(symbols, cause and cause._where)
+            if cause is None or type(cause) is ModelRaised:  # the model takes no other size beside these
+                return found
+            why = BY_A_PLAIN_NUMBER if isinstance(cause, Specialised) else "the model treats a size of 1 otherwise"
+            return with_narrowings(found, shapes, symbols_in(*map(shapes.in_dims, symbols)), why, cause._where)
+
         varying = symbols_in(*map(shapes.simplified, shapes.must_vary))
         ones = frozenset(symbol for symbol in shapes.small() - varying if shapes.hints[symbol] == 1)
         yield shapes.enlarged(in_proportion=True), frozenset(map(shapes.in_dims, ones))
         guards = self._first.guards if self._first else []
         if ones:
-            yield shapes.fixed(ones).enlarged(in_proportion=False), frozenset()
+            yield held_at_1(ones).enlarged(in_proportion=False), frozenset()
         # Proportions miss such relations as offsets being one longer, which a trace of the example itself shows.
         with contextlib.suppress(ModelRaised, Specialised):
-            found = _required(shapes, self._trace(shapes).guards)
+            found = policy.required(shapes, self._trace(shapes).guards)
             self._refuse_specialised(shapes, found)
             yield found.enlarged(in_proportion=False), frozenset()
         groups = {symbol: frozenset([symbol]) for symbol in shapes.hints}
@@ -296,21 +247,31 @@ class Search:
             groups |= dict.fromkeys(one | two, one | two)
         for group in itertools.islice(dict.fromkeys(groups.values()), _MOST_TRIES):
             if group < shapes.hints.keys() and all(shapes.hints[symbol] == 1 for symbol in group):
-                yield shapes.fixed(group).enlarged(in_proportion=True), frozenset()
+                yield held_at_1(group).enlarged(in_proportion=True), frozenset()
 
     def captured(self, shapes: InputShapes, tried: Symbols = frozenset()) -> Captured:
+        """Capture the model for `shapes`. Hints of 0 or 1 are enlarged, since operators take shortcuts there."""
         if not shapes.small():
             return self._at(shapes, tried)
         errors: list[ExportError] = []
-        for attempt, ones in self._attempts(shapes):
+        partial: list[Captured] = []
+        for attempt, ones in self._attempts(shapes, errors):
             try:
-                return self._at(attempt, tried | ones)
+                captured = self._at(attempt, tried | ones)
             except (ModelRaised, Specialised) as error:
                 errors.append(error)
+                continue
+            if captured.shapes.admits(shapes):
+                return captured
+            # The enlarged size has been fixed or bounded, which leaves out the small one.
+            partial.append(captured)
+            errors += [Specialised(each.why, where=each.where) for each in captured.shapes.narrowed]
+        if partial:
+            return partial[0]
         raise min(errors, key=lambda error: (not isinstance(error, Specialised), isinstance(error, _NotBroadcast)))
 
     def for_example(self, shapes: InputShapes) -> Captured:
-        """An example of one sample cannot show that an input is broadcast, or has several rows for each sample."""
+        """As `captured`. Sizes that are tied at 1 in the example are also tried as a multiple, and as broadcast."""
         captured = self.captured(shapes)
         ties = [
             (guard, groups)
@@ -321,7 +282,9 @@ class Search:
         for _, groups in [tie for tie in ties if _RESHAPES.search(tie[0].function or "")][-1:]:
             for group in groups:
                 with contextlib.suppress(ExportError):
-                    return self._at(dataclasses.replace(enlarged, hints=enlarged.hints | dict.fromkeys(group, 6)))
+                    several = self._at(dataclasses.replace(enlarged, hints=enlarged.hints | dict.fromkeys(group, 6)))
+                    if several.shapes.admits(shapes):
+                        return several
         broadcasts = [
             tie
             for tie in ties

@@ -13,6 +13,7 @@ from recexport.capture.errors import refusals
 from recexport.capture.python.watch import watching
 from recexport.capture.sizes.given import first_shapes
 from recexport.capture.sizes.names import SizeNames
+from recexport.capture.sizes.narrowing import narrowing_notes
 from recexport.capture.sizes.shapes import InputShapes
 from recexport.capture.tracing.call import Call
 from recexport.capture.tracing.scope import tracing
@@ -63,7 +64,7 @@ def _graph_and_schema(call: Call, search: Search, shapes: InputShapes, options: 
         try:
             captured = search.for_example(shapes)
         except ExportError as error:
-            error.__class__ = ExportError  # its kinds are for the search alone
+            error.__class__ = ExportError  # its subclasses only steer the search
             raise
     graph, trace = captured.graph, captured.trace
     refusals.refuse_unlowered(graph)
@@ -98,4 +99,5 @@ def _graph_and_schema(call: Call, search: Search, shapes: InputShapes, options: 
         derived=symbols.derived,
         conditions=symbols.conditions,
         origins=symbols.origins,
+        narrowed=narrowing_notes(captured.shapes),
     )

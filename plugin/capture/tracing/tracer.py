@@ -7,6 +7,7 @@ import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import sympy
 import torch
@@ -28,18 +29,22 @@ from recexport.decomps import for_capture
 from recexport.internals import (
     at_general_sizes,
     check_on_each_call,
+    composite_of,
     computed,
     expression_of,
     is_fake,
+    is_from_data,
     on_each_guard,
     on_unknown_claim,
     partial_graphs_unprinted,
     redecomposed,
+    sizes_in,
     sizes_may_be_0,
     value_range,
 )
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import operand, shape_of, value
+from recexport.ops.shortcuts import choosing, clamps_in
 
 aten = torch.ops.aten
 # It takes the inputs and the weights that were asked for, and appends its results to the list.
@@ -59,6 +64,7 @@ def _quiet() -> Iterator[None]:
     ]
     with contextlib.ExitStack() as undo, warnings.catch_warnings():
         warnings.filterwarnings("ignore", category=FutureWarning)
+        warnings.filterwarnings("ignore", "Raw SymInt value")  # about a node for a layout, which nothing then uses
         for log in logs:
             undo.enter_context(patched(log, "disabled", True))
         undo.enter_context(partial_graphs_unprinted())
@@ -74,16 +80,25 @@ def _drop_failed_calls(program: ExportedProgram) -> None:
         program.graph_module.recompile()
 
 
+def _foreign_composites(program: ExportedProgram) -> dict[Any, Callable[..., Any]]:
+    """Other libraries' operators that are written in torch's. They are inlined, since they may branch on sizes."""
+    operators = {node.target for node in program.graph.nodes if isinstance(node.target, torch._ops.OpOverload)}
+    foreign = (each for each in operators if each.namespace not in ("aten", "recexport", "fbgemm"))
+    composites = list(filter(composite_of, foreign))
+    table = torch.export.default_decompositions() if composites else {}
+    return {each: table[each] for each in composites if each in table}
+
+
 @dataclass
 class Trace:
-    """`run` fills in the rest, as far as it gets."""
+    """One trace of `model` at the hints of `shapes`. `run` fills in the other fields, also if it then fails."""
 
     model: Callable[..., object]
     shapes: InputShapes
     guards: list[Guard] = field(default_factory=list)  # on the inputs' sizes, in the symbols of `shapes.dims`
     checks: list[Guard] = field(default_factory=list)  # on sizes that come from the data
     stopped_at: Guard | None = None  # the last question about data that had no answer
-    symbols: Substitution = field(default_factory=dict)  # what each of torch's stands for
+    symbols: Substitution = field(default_factory=dict)  # the dimension that each of torch's symbols stands for
     sliced: list[sympy.Expr] = field(default_factory=list)  # the sizes of which the model took a slice of one element
     changed: list[str] = field(default_factory=list)  # the state that the call changed
     results: list[Leaf] = field(default_factory=list)
@@ -98,7 +113,7 @@ class Trace:
 
     @property
     def _quotients(self) -> list[sympy.Symbol]:
-        """No dimension holds these, so each gets an input of its own while the trace is made."""
+        """The free symbols that are no dimension. Each gets an input of its own while the trace is made."""
         return [symbol for symbol in self.shapes.hints if symbol in self.shapes.quotients]
 
     def _assume_shapes(self, tensors: Sequence[Tensor], extra: Sequence[Tensor]) -> None:
@@ -123,7 +138,7 @@ class Trace:
 
     @contextlib.contextmanager
     def _listening(self, fake: Tensor) -> Iterator[None]:
-        made: list[tuple[int, Guard]] = []  # during a call of torch's, with its number
+        made: list[tuple[int, Guard]] = []  # the guards made in calls of torch's functions, by call number
 
         def here(condition: sympy.Basic) -> Guard:
             guard = guard_here(condition, calls.function, self._paths)
@@ -198,6 +213,18 @@ class Trace:
         """A size of the graph in the free symbols of `shapes`. One that comes from the data keeps its own."""
         return shapes.simplified(sympy.sympify(traced).xreplace(self.symbols))
 
+    def sizes(self, shapes: InputShapes) -> Iterator[sympy.Expr]:
+        """The sizes of the graph's tensors, in the free symbols of `shapes`."""
+        yield from (self.size(size, shapes) for size in sizes_in(list(map(value, self.program.graph.nodes))))
+
+    def has_settled_clamps(self, shapes: InputShapes) -> bool:
+        """Whether new bounds decide a slice's length, as `n <= 512` does `Min(512, n)`. A new trace is then simpler."""
+        if shapes.bounds == self.shapes.bounds:
+            return False
+        clamps = {clamp for size in self.sizes(shapes) for clamp in clamps_in(size) if not is_from_data(clamp)}
+        cases = (shapes.in_dims(choosing(clamp, chosen)) for clamp in clamps for chosen in clamp.args)
+        return any(shapes.implies(case) and not self.shapes.implies(case) for case in cases)
+
     def has_shapes(self, shapes: InputShapes) -> bool:
         """Whether torch has related the inputs' sizes exactly as `shapes` does."""
         names = self.program.graph_signature.user_inputs[: len(shapes.dims)]
@@ -217,7 +244,7 @@ class Trace:
             refusals.refuse_dropout(self.program)
             refusals.refuse_seeded_draws(self.program, current_watch().seeds_torch_at)
             refusals.refuse_unusual_tensors(self.program)
-            program = redecomposed(self.program, for_capture())
+            program = redecomposed(self.program, for_capture() | _foreign_composites(self.program))
             refusals.refuse_mutation(program)
             self.functional = Graph.from_exported(program)
 
