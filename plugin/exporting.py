@@ -8,9 +8,10 @@ from torch import nn
 import recexport.runtime.loading  # noqa: F401, as it makes programs picklable
 from recexport.capture.distributed.modules import process_group_of
 from recexport.capture.distributed.ranks import on_first_rank
+from recexport.capture.model import capture_model
 from recexport.capture.reference.agreement import compare_with_model
 from recexport.capture.reference.own_example import confirm_sizes
-from recexport.capture.tracing.own_bags import capture_by_sample
+from recexport.capture.reference.rounded_tables import table_formats
 from recexport.capture.tracing.substitution import Options
 from recexport.capture.weights.aliases import aliases_of
 from recexport.passes.pipeline import AFTER_CAPTURE, run_passes
@@ -48,10 +49,11 @@ def export(
 
     def program_of(plain: nn.Module) -> Program:
         start = time.perf_counter()
-        graph, schema = capture_by_sample(plain, tuple(args), kwargs or {}, options, dynamic_shapes)
+        graph, schema, frozen = capture_model(plain, tuple(args), kwargs or {}, options, dynamic_shapes)
         run_passes(graph, AFTER_CAPTURE)
         record_id_ranges(graph, schema)
-        schema.state_dict = aliases_of(plain, graph.weights)
+        schema.table_formats = table_formats(graph)
+        schema.state_dict = aliases_of(plain, graph.weights, frozen)
         if not (share_weights or is_sharded):  # a sharded model's have been gathered into a copy
             graph.weights = snapshot(graph.weights)
         program = Program(graph, schema)

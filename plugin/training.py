@@ -15,7 +15,7 @@ from recexport.capture.distributed.modules import process_group_of, sharding_of
 from recexport.capture.distributed.ranks import on_first_rank
 from recexport.capture.distributed.sharding import Sharding, as_sharded, by_collection
 from recexport.capture.distributed.unstated import refuse_unstated
-from recexport.capture.tracing.own_bags import capture_by_sample
+from recexport.capture.model import capture_model
 from recexport.capture.tracing.substitution import Options
 from recexport.runtime.program import Program
 
@@ -79,5 +79,5 @@ def export(
     with filled(model, weights, quantize), as_sharded(model, statements):
         if checkpoint is not None or sharding is not None:
             call = model, tuple(args), kwargs or {}, options, dynamic_shapes
-            refuse_unstated(model, statements, lambda: capture_by_sample(*call))
+            refuse_unstated(model, statements, lambda: capture_model(*call)[:2])
         return program_of(model)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from recexport.backends.base import Settings
 from recexport.batch.tree import Leaf
-from recexport.capture.reference.eager import as_reference, modules_of, nests
+from recexport.capture.reference.eager import as_reference, drops_padding, modules_of
 from recexport.capture.tracing.example import Example
 from recexport.verification.comparison import (
     TOLERANCES,
@@ -183,7 +183,7 @@ def verify(
                 trial.run(recipe.name, generator.draw(recipe))
             except Impossible as why:
                 trial.record(Batch(recipe.name, "skipped", reason=str(why)))
-    notes = [*_notes(generator), *[_ENCODER_NOTE] * any(map(nests, modules_of(model)))]
+    notes = [*_notes(generator), *[_ENCODER_NOTE] * any(map(drops_padding, modules_of(model)))]
     precision = settings.precision
     if any(tensor.is_cuda for tensor in example.tensors):
         precision = coarsest(precision, precision_on_a_gpu(any(isinstance(m, _CUDNN) for m in modules_of(model))))

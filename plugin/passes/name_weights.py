@@ -1,10 +1,11 @@
 """Weights and tables get the names by which users know them, and later replace them."""
 
 import dataclasses
+import keyword
 import unicodedata
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from recexport.batch.names import in_ascii
 from recexport.batch.schema import identifiers
@@ -12,11 +13,18 @@ from recexport.ir.graph import Graph
 from recexport.ir.nodes import weight_name
 from recexport.ops.tables.layout import UNNAMED, parse
 
+_TAKEN = frozenset(dir(fx.GraphModule({}, fx.Graph())))  # such as "graph", "code" and "meta"
+
 
 def _attribute_safe(name: str) -> str:
-    """torch.export spells a weight's name out in generated Python, which takes a full-width letter for a plain one."""
+    """A name that torch.export can spell out in generated Python, as a path of attributes from a GraphModule.
+
+    Python takes a full-width letter for a plain one.
+    """
     name = name if unicodedata.is_normalized("NFKC", name) else in_ascii(name)
-    return ".".join("".join(c if c.isalnum() or c in "_- /@" else "_" for c in part) or "_" for part in name.split("."))
+    parts = ["".join(c if c.isalnum() or c in "_- /@" else "_" for c in part) or "_" for part in name.split(".")]
+    parts[0] += "_" * (parts[0] in _TAKEN)
+    return ".".join(part + "_" * keyword.iskeyword(part) for part in parts)
 
 
 def name_weights(graph: Graph) -> int:

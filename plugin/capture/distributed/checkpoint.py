@@ -23,7 +23,7 @@ from torch.distributed.checkpoint.planner import LoadItemType
 from torchrec.models.dlrm import InteractionArch
 from torchrec.modules.mc_modules import ManagedCollisionModule
 
-from recexport.capture.distributed.chunks import Chunk, StoredWeight
+from recexport.capture.distributed.chunks import StoredWeight, WeightChunk
 from recexport.capture.distributed.model import held_tensors, walk
 from recexport.capture.errors.diagnosis import module_place
 from recexport.ops.errors import ExportError
@@ -76,7 +76,9 @@ class _Folder:
     def stored(self, key: str) -> StoredWeight:
         entry = self.tensors[key]
         entries = {tuple(chunk.offsets): chunk for chunk in entry.chunks if math.prod(chunk.sizes)}
-        chunks = [Chunk(at, tuple(one.sizes), functools.partial(self._read, key, one)) for at, one in entries.items()]
+        chunks = [
+            WeightChunk(at, tuple(one.sizes), functools.partial(self._read, key, one)) for at, one in entries.items()
+        ]
         return StoredWeight(tuple(entry.size), chunks)
 
     def _read(self, key: str, chunk: ChunkStorageMetadata) -> Tensor:

@@ -13,7 +13,7 @@ from recexport.ops.tables.formats import Format
 BLOCK = 1 << 20
 
 
-class Chunk(NamedTuple):
+class WeightChunk(NamedTuple):
     """A block of a weight. `read` fetches it, and the caller must neither keep nor change the result."""
 
     offsets: tuple[int, ...]
@@ -25,13 +25,13 @@ class StoredWeight(NamedTuple):
     """A weight's chunks, which do not overlap."""
 
     shape: tuple[int, ...]
-    chunks: Sequence[Chunk]
+    chunks: Sequence[WeightChunk]
     has_values: bool = True
 
     @staticmethod
     def of(tensor: Tensor) -> "StoredWeight":
         shape = tuple(tensor.shape)
-        chunks = [Chunk((0,) * len(shape), shape, tensor.detach)] if tensor.numel() else []
+        chunks = [WeightChunk((0,) * len(shape), shape, tensor.detach)] if tensor.numel() else []
         return StoredWeight(shape, chunks, has_values=not (chunks and tensor.is_meta))
 
     @property
@@ -54,7 +54,7 @@ def whole(stored: StoredWeight, dtype: torch.dtype) -> Tensor:
 
 def _bands(table: StoredWeight) -> Iterator[tuple[int, StoredWeight]]:
     """Runs of whole rows, each with its first row. They are as short as the chunks allow."""
-    first, end, band = 0, 0, list[Chunk]()
+    first, end, band = 0, 0, list[WeightChunk]()
     for chunk in sorted(table.chunks, key=lambda chunk: chunk.offsets):
         if band and chunk.offsets[0] >= end:
             yield first, StoredWeight((end - first, table.shape[1]), band)

@@ -12,6 +12,7 @@ from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 
 from recexport.capture.distributed.chunks import StoredWeight, quantized, whole
 from recexport.capture.distributed.collections import QuantizedTable, trained_kind
+from recexport.capture.distributed.wrappers import refuse_fsdp
 from recexport.capture.errors.diagnosis import module_place
 from recexport.capture.modules.float_collections import Collection, members_of
 from recexport.capture.modules.lookups import runs_as
@@ -53,8 +54,9 @@ def _aliases(model: nn.Module) -> Iterator[tuple[Any, Any]]:
 
 
 def held_tensors(model: nn.Module) -> dict[Tensor, str]:
-    """The parameters and buffers, and a name for each. A model that is quantized already is refused."""
+    """The parameters and buffers, and a name for each. A model that is quantized already, or under FSDP, is refused."""
     for path, module in walk(model):
+        refuse_fsdp(module, path)
         # Their buffers are views of a storage that the lookup reads, and replacing them would change nothing.
         if any(isinstance(part, TBE) for part in (module, *getattr(module, "_emb_modules", ()))):
             raise ExportError(

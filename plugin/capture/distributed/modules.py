@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
@@ -20,6 +20,7 @@ from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCo
 from recexport.capture.distributed.collections import TrainedBags, TrainedSequences
 from recexport.capture.distributed.model import COLLECTIONS, walk
 from recexport.capture.distributed.sharding import Stated, follow, refuse_processed_means
+from recexport.capture.distributed.wrappers import refuse_fsdp
 from recexport.capture.errors.diagnosis import module_place
 from recexport.capture.modules.float_collections import members_of
 from recexport.ops.errors import ExportError
@@ -131,16 +132,11 @@ def unsharded(model: nn.Module) -> Iterator[tuple[nn.Module, dict[Tensor, Tensor
             return convert(module._dmp_wrapped_module, path)
         if isinstance(module, nn.parallel.DistributedDataParallel):
             return convert(module.module, path)
-        if isinstance(module, FullyShardedDataParallel | FSDPModule):
-            raise ExportError(
-                "FSDP has sharded this module's dense weights",
-                where=where,
-                hint="save a checkpoint, and give it to recexport.training.export with the unsharded model",
-            )
         if isinstance(module, ShardedModule):
             if module not in made:
                 made[module] = _plain(module, where, tables)
             return made[module]
+        refuse_fsdp(module, path)
         for name, child in list(module._modules.items()):
             if child is not None and (plain := convert(child, f"{path}.{name}".lstrip("."))) is not child:
                 undo.callback(module._modules.__setitem__, name, child)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
-from recexport.capture.distributed.chunks import Chunk, StoredWeight, rows_per_block
+from recexport.capture.distributed.chunks import StoredWeight, WeightChunk, rows_per_block
 from recexport.capture.distributed.model import Quantize, filled, held_tensors
 from recexport.capture.distributed.modules import local_shards, process_group_of, unsharded
 from recexport.ops.errors import ExportError
@@ -78,7 +78,9 @@ class _Exchange:
                     _Request(rank, table, at, slice(first, first + step)),
                     (min(step, rows - first), columns),
                 )
-                chunks.append(Chunk((at[0] + first, at[1]), block, functools.partial(self._fetch, request, block)))
+                chunks.append(
+                    WeightChunk((at[0] + first, at[1]), block, functools.partial(self._fetch, request, block))
+                )
         return StoredWeight(shape, chunks)
 
 

@@ -8,6 +8,7 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
+from recexport.capture.distributed.wrappers import refuse_fsdp
 from recexport.capture.errors.diagnosis import UNUSUAL_TENSOR_HINT, module_place
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import arguments, value, weight_name
@@ -43,6 +44,7 @@ def _modules_around(model: nn.Module, path: str) -> str:
 def refuse_untraceable_modules(model: object) -> None:
     for path, module in model.named_modules() if isinstance(model, nn.Module) else ():
         assert isinstance(model, nn.Module)
+        refuse_fsdp(module, path)
         if isinstance(module, torch.jit.ScriptModule):
             raise ExportError(
                 "this module is compiled by TorchScript, and has no Python to trace",

@@ -4,6 +4,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torchrec import EmbeddingBagCollection, EmbeddingCollection, JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
@@ -67,7 +68,12 @@ def _table_names(collection: nn.Module) -> tuple[str, ...]:
 
 @static
 def _are_stock(collection: nn.Module) -> bool:
-    return all(runs_as(module, nn.EmbeddingBag) or runs_as(module, nn.Embedding) for _, module in _members(collection))
+    """Whether each table is a plain module with a plain weight, and not one of torchao's, say."""
+    return all(
+        (runs_as(module, nn.EmbeddingBag) or runs_as(module, nn.Embedding))
+        and not is_traceable_wrapper_subclass(module._parameters.get("weight"))
+        for _, module in _members(collection)
+    )
 
 
 def _can_fuse(collection: Collection) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 from recexport.batch.tree import Leaf, Tree
 from recexport.capture.errors.refusals import draws_in
 from recexport.capture.python.branches import Captured
+from recexport.capture.python.constants import refusing_tensor_counters
 from recexport.capture.python.counters import later_counts
 from recexport.capture.tracing.call import Call
 from recexport.capture.tracing.tracer import Trace
@@ -24,7 +25,8 @@ def refuse_state(call: Call, captured: Captured) -> None:
         nonlocal calls
         call(list(map(torch.empty_like, tensors)), [])
         after_one, calls = later.attributes.renewed(), 2
-        call([tensor.clone() for tensor in tensors], results)
+        with refusing_tensor_counters(after_one):
+            call([tensor.clone() for tensor in tensors], results)
         for _ in later_counts(after_one.counts()):
             call([tensor.clone() for tensor in tensors], results)
             calls += 1

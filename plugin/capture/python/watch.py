@@ -31,6 +31,7 @@ from recexport.capture.python.bytecode import (
     nested,
     require_known_python,
 )
+from recexport.capture.python.constants import constants_readable
 from recexport.capture.python.conversions import stand_in_rule
 from recexport.capture.python.frames import Owner, acting_for, file_of, is_importing, owner_of, package_of, stack_at
 from recexport.capture.python.handlers import Caught
@@ -47,7 +48,7 @@ _SEES_THROUGH_METHODS = sys.version_info[:2] not in ((3, 10), (3, 12))  # a prof
 
 
 class Retrace(ExportError):
-    """The trace is void, and the next has the hooks that this one lacked."""
+    """The model ran code without the hooks that it needs. They are now known, so the trace must be made again."""
 
 
 class _Thread(threading.local):
@@ -71,7 +72,7 @@ def _callbacks(trace: Any, profile: Any) -> Iterator[None]:
 
 
 def unwatched() -> contextlib.AbstractContextManager[None]:
-    """For torch's own work, which is most of a trace's time."""
+    """Pause the watch during torch's own work, which is most of a trace's time."""
     return _callbacks(None, None) if _thread.run else contextlib.nullcontext()
 
 
@@ -83,7 +84,7 @@ def returned(value: Any, name: str) -> Any:
 
 
 def _calls(instructions: Instructions) -> Iterator[Hook]:
-    """A loop calls `next`."""
+    """Hooks on the result of each call, and on each item of a loop, which is a call of `next`."""
     for index, each in enumerate(instructions):
         if is_call(each):
             yield Hook(index, returned)
@@ -97,7 +98,7 @@ def _place_of(code: CodeType) -> tuple[str, int, str]:
 
 
 def _functions_of(code: CodeType, namespace: dict[str, Any], likely: list[FunctionType]) -> list[FunctionType]:
-    """Those that run `code`, or make a function that does. A frame does not tell its function."""
+    """The functions whose code is or holds `code`. They must be searched for, since a frame names no function."""
 
     def among(candidates: Iterable[object]) -> list[FunctionType]:
         functions = (each for each in candidates if type(each) is FunctionType and each.__globals__ is namespace)
@@ -130,7 +131,7 @@ class _Run:
         return id(acting_for(frame)[0].f_code) in self.codes
 
     def _is_called_by_the_model(self, frame: FrameType) -> bool:
-        """torch runs other packages too, and code that it has written."""
+        """False for the other packages, and the generated code, that torch itself runs during a trace."""
         code = frame.f_code
         if code.co_filename != "<string>" and package_of(code.co_filename) is None:
             return True
@@ -181,7 +182,7 @@ class _Run:
             self.unfollowed[frame] = self._origin(source, frame)
 
     def drawn_from(self) -> list[Any]:
-        """The generators that have moved since the last look."""
+        """The unseeded random generators and counters whose state has changed since this was last called."""
         known = self._attributes.found.generators
         moved = {each: now for each, before in known.items() if (now := readings.state_of(each)) != before}
         known |= moved
@@ -212,8 +213,8 @@ def _running(attributes: Attributes, paths: dict[nn.Module, str]) -> Iterator[_R
 
 
 @contextlib.contextmanager
-def undone(model: object) -> Iterator[_Run]:
-    """Around eager calls of `model`: put back the state that they change, and not what other threads do."""
+def side_effects_undone(model: object) -> Iterator[_Run]:
+    """Watch eager calls of `model`, and undo what they change, in globals and caches too. Other threads' work stays."""
     attributes = Attributes(model)
     try:
         with _running(attributes, paths_of(model)) as run:
@@ -229,7 +230,7 @@ def _report(origin: Origin) -> None:
 
 @contextlib.contextmanager
 def _partials_shown(partials: list["functools.partial[Any]"]) -> Iterator[None]:
-    """A profile function sees only the builtins that Python code calls."""
+    """Route each partial of a clock or random builtin through Python, since a profile function sees no call from C."""
     with contextlib.ExitStack() as undo:
         for partial in partials:
             if isinstance(function := partial.func, type(len)) and readings.source_of(function):
@@ -261,7 +262,7 @@ class Watch:
         self._model, self._paths = model, paths_of(model)
         self._found: dict[FunctionType, None] = {}  # functions that need hooks, and to which no name leads
         self._reading: set[tuple[str, int, str]] = set()  # the code whose calls have hooks
-        self._doubtful: dict[object, ExportError] = {}  # for each caught error that eager must raise too
+        self._unconfirmed: dict[object, ExportError] = {}  # for each caught error that eager must raise too
         self.seeds_torch_at: str | None = None
 
     @contextlib.contextmanager
@@ -277,7 +278,8 @@ class Watch:
             undo.enter_context(_partials_shown(attributes.found.partials))
             with _running(attributes, self._paths) as run, classes_as_in_eager(run.is_models, run.on_missing):
                 try:
-                    yield
+                    with constants_readable(attributes):
+                        yield
                 except Exception as error:
                     failure = error
         self.seeds_torch_at = self.seeds_torch_at or run.seeds_torch_at
@@ -287,7 +289,7 @@ class Watch:
             raise origin.refusal()
         if refusal := failure or run.missing:
             raise refusal
-        self._judge(run)
+        self._check_caught_errors(run)
 
     def _rules(self, code: CodeType, namespace: dict[str, Any]) -> list[Rule]:
         is_reading = not self._reading.isdisjoint(map(_place_of, nested(code)))
@@ -317,29 +319,34 @@ class Watch:
                     hint="define the function once, or test with isinstance",
                 )
 
-    def _judge(self, run: _Run) -> None:
+    def _check_caught_errors(self, run: _Run) -> None:
         for caught in run.caught.values():
             if not (verdict := caught.is_same_in_eager()):
                 refusal = caught.refusal(locate(caught.stack, self._paths))
                 if verdict is not None:
                     raise refusal
-                self._doubtful.setdefault(caught.event, refusal)
+                self._unconfirmed.setdefault(caught.event, refusal)
 
     def confirm_handlers(self, call_eagerly: Callable[[], object]) -> None:
         """Refuse the model if a trace of it caught an error that its eager call does not raise."""
-        if not self._doubtful:
+        if not self._unconfirmed:
             return
         # If the call fails, the errors up to there still count.
-        with torch.no_grad(), torch.random.fork_rng([]), undone(self._model) as run, contextlib.suppress(Exception):
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng([]),
+            side_effects_undone(self._model) as run,
+            contextlib.suppress(Exception),
+        ):
             call_eagerly()
         raised = {caught.event for caught in run.caught.values()}
-        for event, refusal in self._doubtful.items():
+        for event, refusal in self._unconfirmed.items():
             if event not in raised:
                 raise refusal
 
 
 @contextlib.contextmanager
-def watching(model: object) -> Iterator[Watch]:
+def watch_traces(model: object) -> Iterator[Watch]:
     """Watch this thread's traces of `model`."""
     require_known_python()
     before, _thread.watch = _thread.watch, Watch(model)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from recexport.batch.tree import Leaf, rebuild
-from recexport.capture.python.watch import undone
+from recexport.capture.python.watch import side_effects_undone
 from recexport.capture.reference.divergence import first_differing_module
-from recexport.capture.reference.eager import as_reference, modules_of, nests
+from recexport.capture.reference.eager import as_reference, drops_padding, modules_of
 from recexport.capture.reference.encoders import warn_if_padding_is_read
 from recexport.capture.tracing.example import Example
 from recexport.ir.graph import Graph
@@ -49,7 +49,7 @@ def _refusing_bad_ids(graph: Graph) -> Graph:
 @contextlib.contextmanager
 def _eagerly(model: nn.Module) -> Iterator[None]:
     """Calls of the model in here leave no trace in it, and compile no part of it."""
-    with undone(model), torch.compiler.set_stance("force_eager"):
+    with side_effects_undone(model), torch.compiler.set_stance("force_eager"):
         yield
 
 
@@ -123,7 +123,7 @@ def compare_with_model(
         is_compared = any([*example_batches(program._schema, inputs, comparison.on, allowance)])
     if not is_compared:
         return Compared(inputs, [f"Not compared with the model, since {comparison.obstacle}"])
-    if any(map(nests, modules_of(model))):
+    if any(map(drops_padding, modules_of(model))):
         with _eagerly(model):
             warn_if_padding_is_read(model, example, program._schema)
     return Compared(inputs, [])

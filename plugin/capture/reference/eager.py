@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torchrec.quant.embedding_modules import MODULE_ATTR_CACHE_FEATURES_ORDER
 
 from recexport.batch.schema import Port
+from recexport.capture.distributed.wrappers import ddp_bypassed
+from recexport.capture.python.state import modules_restored
 from recexport.capture.reference.variable_batches import corrected
 
 
@@ -16,24 +17,9 @@ def modules_of(model: object) -> list[nn.Module]:
     return list(model.modules()) if isinstance(model, nn.Module) else []
 
 
-def nests(module: nn.Module) -> bool:
+def drops_padding(module: nn.Module) -> bool:
     """Whether it is an nn.TransformerEncoder whose fast path drops padded positions."""
     return isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False)
-
-
-def _restore(held: Any, contents: Any) -> None:
-    """Only what has changed is written, since another thread may be calling the model."""
-    if isinstance(held, dict):
-        for key in held.keys() - contents.keys():
-            del held[key]
-        for key, entry in contents.items():
-            if key not in held or dict.get(held, key) is not entry:
-                held[key] = entry
-    elif isinstance(held, list):
-        held[:] = contents
-    else:
-        held.intersection_update(contents)
-        held.update(contents)
 
 
 def _write_back(buffer: Tensor, contents: Tensor) -> None:
@@ -46,19 +32,6 @@ def _running_state(module: nn.Module) -> list[Tensor]:
     if not module.training or type(module).__module__.startswith(("fbgemm_gpu", "torchrec.quant")):
         return []
     return [held for held in module.buffers(recurse=False) if type(held) is Tensor and held.dtype != torch.uint8]
-
-
-@contextlib.contextmanager
-def state_restored(model: object) -> Iterator[None]:
-    """Undo what the model's modules set on themselves meanwhile: TorchRec's remember their first call."""
-    with contextlib.ExitStack() as undo:
-        for module in modules_of(model):
-            for held in (vars(module), *vars(module).values()):
-                if isinstance(held, dict) or type(held) in (list, set):
-                    undo.callback(_restore, held, dict(dict.items(held)) if isinstance(held, dict) else held.copy())
-            for buffer in _running_state(module):
-                undo.callback(_write_back, buffer, buffer.clone())
-        yield
 
 
 def _forget_key_order(module: nn.Module) -> None:
@@ -83,7 +56,9 @@ def as_reference(
         with torch.overrides.BaseTorchFunctionMode():
             return call(*args, **kwargs)
 
-    with state_restored(model):
+    with modules_restored(model), ddp_bypassed(model), contextlib.ExitStack() as undo:
         for module in modules_of(model):
+            for buffer in _running_state(module):
+                undo.callback(_write_back, buffer, buffer.clone())
             _forget_key_order(module)
         yield as_trained if any(isinstance(module, nn.MultiheadAttention) for module in modules_of(model)) else call

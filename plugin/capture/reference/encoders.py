@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from recexport.batch.schema import Port, Schema, jagged_inputs
 from recexport.batch.tree import Leaf, describe
-from recexport.capture.reference.eager import as_reference, nests
+from recexport.capture.reference.eager import as_reference, drops_padding
 from recexport.capture.tracing.example import Example
 from recexport.ops.segments import positions_in_runs, run_of_each
 
@@ -133,7 +133,7 @@ class _Probe:
 def warn_if_padding_is_read(model: nn.Module, example: Example, schema: Schema) -> None:
     """`model` must be able to run on the example."""
     for path, encoder in model.named_modules() if isinstance(model, nn.Module) else ():
-        if nests(encoder) and _Probe(model, encoder, example, schema).reads_padding():  # type: ignore[arg-type]
+        if drops_padding(encoder) and _Probe(model, encoder, example, schema).reads_padding():  # type: ignore[arg-type]
             warnings.warn(
                 f"a result reads the padded positions of {path or 'the model'}, an nn.TransformerEncoder. The program "
                 "gives them the values of training, where eager under no_grad gives zeros. To make the two agree, "

@@ -70,6 +70,12 @@ class WatchedDict(dict[Hashable, Any]):
 
     # None stands for all of them. The default is for a dict that the model makes with `type(batch)(...)`.
     notice: Callable[[Hashable | None], None] = staticmethod(lambda name: None)
+    default_factory: Callable[[], object] | None = None  # of a defaultdict
+
+    def __missing__(self, key: Hashable) -> object:
+        if self.default_factory is None:
+            raise KeyError(key)
+        return super().setdefault(key, self.default_factory())
 
     def __iter__(self) -> Iterator[Hashable]:  # with this, C code fetches values by `__getitem__`
         return super().__iter__()
@@ -155,8 +161,8 @@ class Call:
                 spread |= given[name] if names is None else dict(zip(names, given[name]))
         return spread
 
-    def _watching(self, tree: Tree, value: Any, undo: contextlib.ExitStack) -> Any:
-        """`value`, made to tell which of its fields without tensors are fetched."""
+    def _with_reads_noted(self, tree: Tree, value: Any, undo: contextlib.ExitStack) -> Any:
+        """`value`, or a stand-in that records which of its fields without tensors the model reads."""
         path = self._paths[id(tree)]
         if tree.kind == "unread":
             return _unusable_object(path, type(value))
@@ -172,7 +178,7 @@ class Call:
 
         if tree.kind == "dict":
             watched = WatchedDict(value)
-            watched.notice = notice
+            watched.notice, watched.default_factory = notice, getattr(value, "default_factory", None)
             return watched
         fetch: Any = type(value).__getattribute__
 
@@ -198,7 +204,9 @@ class Call:
                 )
                 tensors[index] = checked if leaf.keys else checked[0]
         with contextlib.ExitStack() as undo:
-            given = rebuild(self.tree, iter(tensors), lambda tree, part: self._watching(tree, as_seen(part), undo))
+            given = rebuild(
+                self.tree, iter(tensors), lambda tree, part: self._with_reads_noted(tree, as_seen(part), undo)
+            )
             return describe(self._with(given), results)
 
     def _with(self, arguments: dict[str, Any]) -> object:

@@ -1,9 +1,7 @@
 """Everything that is changed while a model is traced, and changed back afterwards."""
 
 import contextlib
-import copy
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import nn
@@ -12,6 +10,7 @@ from torchrec.tensor_types import UIntXTensor
 from recexport.capture.distributed import collectives  # noqa: F401
 from recexport.capture.modules import (
     containers,  # noqa: F401
+    fake_quantize,  # noqa: F401
     flex,  # noqa: F401
     float_collections,  # noqa: F401
     functional,  # noqa: F401
@@ -21,7 +20,10 @@ from recexport.capture.modules import (
 )
 from recexport.capture.modules.tbe import forward  # noqa: F401
 from recexport.capture.modules.tbe.tables import TBE, ready_for_export
+from recexport.capture.python import hashing  # noqa: F401
+from recexport.capture.python.state import modules_restored
 from recexport.capture.sizes import floats  # noqa: F401
+from recexport.capture.tracing import source_names  # noqa: F401
 from recexport.capture.tracing.substitution import Options, substituted
 from recexport.internals import general_sizes
 from recexport.ops.fbgemm.scope import corrected_fakes
@@ -31,14 +33,6 @@ from recexport.ops.fbgemm.scope import corrected_fakes
 def tracing(options: Options) -> Iterator[None]:
     with substituted(options), corrected_fakes(), general_sizes():
         yield
-
-
-def _restore(module: nn.Module, attributes: dict[str, Any], contents: dict[str, Any]) -> None:
-    vars(module).clear()
-    vars(module).update(attributes)
-    for name, held in contents.items():
-        attributes[name].clear()
-        attributes[name].update(held)
 
 
 @contextlib.contextmanager
@@ -60,10 +54,8 @@ def plain_buffers(model: nn.Module) -> Iterator[None]:
 def prepared_for_export(model: nn.Module) -> Iterator[None]:
     """Ready `model` for torch.export, and undo that and whatever its modules set on themselves meanwhile."""
     with contextlib.ExitStack() as undo:
+        undo.enter_context(modules_restored(model))
         for module in list(model.modules()):
-            registries = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
-            contents = {name: copy.copy(vars(module)[name]) for name in registries if name in vars(module)}
-            undo.callback(_restore, module, dict(vars(module)), contents)
             quantized.unpack_rows(module)
             if isinstance(module, TBE):
                 undo.enter_context(ready_for_export(module))

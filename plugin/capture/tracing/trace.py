@@ -10,7 +10,7 @@ from recexport.batch.schema import Port, Schema, dtype_name, identifiers
 from recexport.batch.sharing import keys_sharing_rows
 from recexport.batch.tree import Leaf
 from recexport.capture.errors import refusals
-from recexport.capture.python.watch import watching
+from recexport.capture.python.watch import watch_traces
 from recexport.capture.sizes.given import first_shapes
 from recexport.capture.sizes.names import SizeNames
 from recexport.capture.sizes.narrowing import narrowing_notes
@@ -42,7 +42,7 @@ def capture(
     if not call.leaves:
         raise ExportError("the example holds no tensor")
     refusals.refuse_meta_weights(model)
-    with watching(model) as watch:
+    with watch_traces(model) as watch:
         captured = _captured(call, first_shapes(call, dynamic_shapes), options)
     watch.confirm_handlers(call.eagerly)
     return captured

@@ -1,7 +1,6 @@
 """Whether a model writes to a part of a batch. TorchRec's parts are views of the batch, and ours usually copies."""
 
 import operator
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor, fx
@@ -11,7 +10,8 @@ from torch.utils._pytree import tree_leaves
 from recexport.ir.nodes import arguments
 
 
-def _memory(nodes: object) -> set[StorageWeakRef]:
+def memory_of(nodes: object) -> set[StorageWeakRef]:
+    """The storages of these nodes' values."""
     held = [
         node.meta.get("val", node.meta.get("example_value")) for node in tree_leaves(nodes) if hasattr(node, "meta")
     ]
@@ -24,16 +24,17 @@ def _name(node: object) -> str:
     return (target if isinstance(target, str) else getattr(target, "__name__", "")).partition(".")[0]
 
 
-def _written(node: fx.Node) -> Iterator[object]:
+def written_by(node: fx.Node) -> list[object]:
+    """The arguments that a call writes to."""
     if isinstance(node.target, torch._ops.OpOverload):
         writable = (each.name for each in node.target._schema.arguments if each.alias_info and each.alias_info.is_write)
-        yield from map(arguments(node).get, writable)
-    elif node.op in ("call_function", "call_method"):  # as Dynamo records it
-        name = _name(node).removeprefix("__").removesuffix("__")
-        is_augmented = name.startswith("i") and hasattr(operator, f"__{name}__") and name not in ("index", "invert")
-        if name.endswith("_") or name == "setitem" or is_augmented or node.kwargs.get("inplace"):
-            yield node.args[:1]
-        yield node.kwargs.get("out")
+        return [arguments(node).get(name) for name in writable]
+    if node.op not in ("call_function", "call_method"):
+        return []
+    name = _name(node).removeprefix("__").removesuffix("__")  # as Dynamo records it
+    is_augmented = name.startswith("i") and hasattr(operator, f"__{name}__") and name not in ("index", "invert")
+    is_in_place = name.endswith("_") or name == "setitem" or is_augmented or node.kwargs.get("inplace")
+    return [each for each in (*node.args[: bool(is_in_place)], node.kwargs.get("out")) if each is not None]
 
 
 def _is_copied_part(node: fx.Node) -> bool:
@@ -48,8 +49,8 @@ def writes_to_a_part(graph: fx.Graph) -> bool:
     """Whether `graph`, as torch.export or Dynamo traced it, writes to a part or to what it was copied from."""
     apart: set[StorageWeakRef] = set()
     for node in graph.nodes:
-        if apart and not apart.isdisjoint(_memory(list(_written(node)))):
+        if apart and not apart.isdisjoint(memory_of(written_by(node))):
             return True
         if _is_copied_part(node):
-            apart |= _memory([node, node.args[0]])
+            apart |= memory_of([node, node.args[0]])
     return False

@@ -1,13 +1,14 @@
 """How a model's parameters and buffers relate to the graph's weights. `runtime/changes.py` has the record's meaning."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from recexport.batch.schema import dtype_name
+from recexport.capture.errors.diagnosis import paths_of
 from recexport.capture.modules.sharded import Sharded
 from recexport.capture.weights.caches import Cache, cached_numbers, caches_of
 from recexport.internals import is_fake
@@ -34,6 +35,13 @@ def _bytes_spanned(tensor: Tensor) -> range:
     return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize * bool(tensor.numel()))
 
 
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    if (storage := _storage(first)) is None or storage != _storage(second):
+        return False
+    one, two = _bytes_spanned(first), _bytes_spanned(second)
+    return max(one.start, two.start) < min(one.stop, two.stop)
+
+
 def _place(tensor: Tensor, name: str, weight: Tensor) -> str | dict[str, Any] | None:
     """Where `tensor` is in a weight that it overlaps, or None if an update could not write it there."""
     own, whole = _bytes_spanned(tensor), _bytes_spanned(weight)
@@ -55,7 +63,18 @@ def _state(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield from shard_by_shard(module.state_dict(prefix=f"{path}." if path else ""))
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None and name not in module._non_persistent_buffers_set:
-                yield f"{path}.{name}" if path else name, tensor
+                yield from shard_by_shard({f"{path}.{name}" if path else name: tensor})
+
+
+def _renamed_constants(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[tuple[str, str]]:
+    """Each tensor attribute outside the `state_dict` that is a weight of another name, with that name."""
+    by_memory = {(_storage(weight), weight.data_ptr()): name for name, weight in weights.items() if _storage(weight)}
+    for module, path in paths_of(model).items():
+        for attribute, held in (vars(module) | module._buffers).items():
+            if type(held) is Tensor and _storage(held) and (name := f"{path}.{attribute}".lstrip(".")) not in weights:
+                weight = by_memory.get((_storage(held), held.data_ptr()))
+                if weight and _place(held, weight, weights[weight]) == weight:
+                    yield name, weight
 
 
 def _is_under(name: str, paths: set[str]) -> bool:
@@ -98,23 +117,32 @@ def _cached_entries(
     return records
 
 
-def aliases_of(model: object, weights: dict[str, Tensor]) -> dict[str, Any]:
-    """The schema's `state_dict`. An entry of the model's state that is left out is one that an update refuses."""
+def aliases_of(model: object, weights: dict[str, Tensor], frozen: Mapping[Tensor, str]) -> dict[str, Any]:
+    """The schema's `state_dict`. An entry of the model's state that is left out is one that an update refuses.
+
+    frozen: the tensors whose values the model's Python read while it was traced, and where.
+    """
     if not isinstance(model, nn.Module):
         return {}
     sharing: dict[object, list[str]] = {}
     for name, weight in weights.items():
         sharing.setdefault(_storage(weight), []).append(name)
-    aliases: dict[str, Any] = {}
+    aliases: dict[str, Any] = dict(_renamed_constants(model, weights))
     state = {name: unwrapped(held) for name, held in _state(model)}
     for name, tensor in state.items():
         if name in weights or (storage := _storage(tensor)) is None:
             continue
-        own = _bytes_spanned(tensor)
-        spans = {other: _bytes_spanned(weights[other]) for other in sharing.get(storage, ())}
-        overlapped = [other for other, span in spans.items() if max(own.start, span.start) < min(own.stop, span.stop)]
-        if not overlapped and not (own and name.endswith(_COPIED)):
+        overlapped = [other for other in sharing.get(storage, ()) if _overlap(tensor, weights[other])]
+        if not overlapped and not (tensor.numel() and name.endswith(_COPIED)):
             aliases[name] = None
         elif len(overlapped) == 1 and (place := _place(tensor, overlapped[0], weights[overlapped[0]])):
             aliases[name] = place
-    return aliases | _cached_entries(model, state, weights, aliases)
+    records = _cached_entries(model, state, weights, aliases)
+    unread = {name: state[name] for name, alias in aliases.items() if alias is None}
+    for source, where in frozen.items():
+        parts = [part for _, part in shard_by_shard({"": source})]
+        for name, tensor in (weights | unread).items():
+            if any(_overlap(tensor, part) for part in parts):
+                record = records.setdefault(name, {"checksum": checksum(tensor)} if name in unread else {})
+                record.setdefault("cached_in", {})[f"the value read in {where}"] = None
+    return aliases | records

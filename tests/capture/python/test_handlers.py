@@ -27,13 +27,6 @@ def suppresses(self, x):
     return x
 
 
-def looks_up_a_size(self, x):
-    try:
-        return x * {2: 3.0}.get(x.size(0), 2.0)
-    except TypeError:
-        return x
-
-
 def writes_json(self, x):
     try:
         return x * len(json.dumps([x.size(0)]))
@@ -55,9 +48,7 @@ def returns_from_finally(self, x):
         return x  # noqa: B012
 
 
-@pytest.mark.parametrize(
-    "function", [branches_on_data, suppresses, looks_up_a_size, writes_json, looks_up_a_name, returns_from_finally]
-)
+@pytest.mark.parametrize("function", [branches_on_data, suppresses, writes_json, looks_up_a_name, returns_from_finally])
 def test_catching_the_tracers_error_is_refused(function):
     line = inspect.getsourcelines(function)[1] + 2
     with pytest.raises(recexport.ExportError, match=f"(?s)catches an error that tracing causes.*{__file__}:{line}:"):

@@ -1,0 +1,23 @@
+"""A size as the key of a dict, a set or an `lru_cache`, for which torch's symbolic sizes have no hash.
+
+Hashing one fixes it, as `range(size)` does. That costs nothing where the size is the same for every valid batch and the
+trace only cannot tell yet, as with the -1 of `x.view(batch, -1, 16)`. A size that must vary is refused.
+"""
+
+import sys
+
+import torch
+
+from recexport.capture.python.frames import Owner, acting_for
+from recexport.capture.tracing.substitution import stock, substitutes_in_export
+
+_stock_hash = stock(torch.SymInt.__hash__)
+_HASH = "_recexport_hash"
+
+
+@substitutes_in_export(torch.SymInt, "__hash__")
+def hash_of_size(size: torch.SymInt) -> int:
+    """torch's own code relies on the TypeError, and still gets it for a size that the model has not hashed."""
+    if acting_for(sys._getframe(2))[1] is Owner.USER:  # frame 1 is the substitution's
+        vars(size)[_HASH] = hash(int(size))  # kept for the code that takes the key out of the cache again
+    return vars(size)[_HASH] if _HASH in vars(size) else _stock_hash(size)
