@@ -1,5 +1,6 @@
 """`verify`: compare a program with its model on the batches that tracing tends to get wrong."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from recexport.backends.base import Settings
 from recexport.batch.tree import Leaf
 from recexport.capture.reference.eager import as_reference, drops_padding, modules_of
+from recexport.capture.reference.rounded_tables import tables_rounded
 from recexport.capture.tracing.example import Example
 from recexport.verification.comparison import (
     TOLERANCES,
@@ -23,6 +25,7 @@ from recexport.verification.comparison import (
     usual_scales,
 )
 from recexport.verification.synthetic import Generator, Impossible
+from recexport.verification.ties import ties_explain
 
 _CUDNN = (torch.nn.modules.conv._ConvNd, torch.nn.RNNBase)
 _ENCODER_NOTE = (
@@ -32,7 +35,7 @@ _ENCODER_NOTE = (
 
 
 @dataclass
-class Batch:
+class BatchResult:
     """What happened on one batch. `program(*batch.args, **batch.kwargs)` runs it again."""
 
     name: str
@@ -47,7 +50,7 @@ class Batch:
 class Report:
     """The result of `verify`. It is false if the program differs, or if only the example could be compared."""
 
-    batches: list[Batch]
+    batches: list[BatchResult]
     tolerance: float
     notes: list[str]  # how the batches were narrowed to suit the model
 
@@ -56,7 +59,7 @@ class Report:
         return max((batch.error for batch in self.batches if batch.error is not None), default=0.0)
 
     @property
-    def first_difference(self) -> Batch | None:
+    def first_difference(self) -> BatchResult | None:
         return next((batch for batch in self.batches if batch.status == "differs"), None)
 
     def _count(self, status: str) -> int:
@@ -101,8 +104,9 @@ class _Trial:
 
     def __init__(self, program: Callable[..., object], model: Callable[..., object], example: Example) -> None:
         self._program, self._model, self._example = program, model, example
-        self.batches: list[Batch] = []
+        self.batches: list[BatchResult] = []
         self.outputs: list[list[Output]] = []
+        self._again: dict[str, Callable[[], list[Output]]] = {}  # by batch: the outputs, with the model called anew
 
     def _result(self, function: Callable[..., object], tensors: list[Tensor]) -> list[Leaf]:
         args, kwargs = self._example.arguments(tensors)
@@ -115,7 +119,7 @@ class _Trial:
             return error
         return None
 
-    def record(self, batch: Batch, outputs: Sequence[Output] = ()) -> None:
+    def record(self, batch: BatchResult, outputs: Sequence[Output] = ()) -> None:
         self.batches.append(batch)
         self.outputs.append(list(outputs))
 
@@ -124,25 +128,34 @@ class _Trial:
         try:
             want = self._result(self._model, tensors)
         except Exception as error:
-            return self.record(Batch(name, "skipped", None, f"the model raises {first_line(error)}", *arguments))
+            return self.record(BatchResult(name, "skipped", None, f"the model raises {first_line(error)}", *arguments))
         try:
-            outputs = paired(self._result(self._program, tensors), want)
+            outputs = paired(got := self._result(self._program, tensors), want)
         except Exception as error:
             reason = str(error) if isinstance(error, Mismatch) else f"the program raises {first_line(error)}"
-            return self.record(Batch(name, "differs", None, reason, *arguments))
+            return self.record(BatchResult(name, "differs", None, reason, *arguments))
+        self._again[name] = lambda: paired(got, self._result(self._model, tensors))
         largest = max((output.largest_error() for output in outputs), default=0.0)
-        self.record(Batch(name, "matches", largest, "", *arguments), outputs)
+        self.record(BatchResult(name, "matches", largest, "", *arguments), outputs)
 
     def judge(self, tolerance: float | None, precision: str) -> float:
         """Mark the batches whose errors are too large. Returns the widest tolerance that an output had."""
-        scales, widest = usual_scales(self.outputs), TOLERANCES[precision] if tolerance is None else tolerance
+        scales, usual = usual_scales(self.outputs), TOLERANCES[precision] if tolerance is None else tolerance
+
+        def allowed(output: Output) -> float:
+            return output.tolerance(precision) if tolerance is None else tolerance
+
+        def too_far(output: Output) -> Tensor:
+            return output.excess(allowed(output), scales[output.name]) > 0
+
         for batch, outputs in zip(self.batches, self.outputs):
-            for output in outputs:
-                allowed = output.tolerance(precision) if tolerance is None else tolerance
-                widest = max(widest, allowed)
-                if not batch.reason and (difference := output.difference(allowed, scales[output.name])):
-                    batch.status, batch.reason = "differs", difference
-        return widest
+            differences = (output.difference(allowed(output), scales[output.name]) for output in outputs)
+            if difference := next(filter(None, differences), None):
+                batch.status, batch.reason = "differs", difference
+                with contextlib.suppress(Exception):  # another choice may lead the model to raise, or to other shapes
+                    if ties_explain(self._again[batch.name], too_far, usual):
+                        batch.status, batch.error, batch.reason = "matches", None, "but for near ties"
+        return max([usual, *(allowed(output) for outputs in self.outputs for output in outputs)])
 
 
 def verify(
@@ -159,6 +172,9 @@ def verify(
     tolerance: an element may be off by this share of its own size plus its output's usual size. By default it
         suits the precision with which the program was compiled. Integers must be equal.
 
+    The model's float tables are rounded as the program's are. Indices from a top-k, a sort or an argmax, and what is
+    gathered by them, may differ where the model's scores are within the tolerance of each other.
+
     The batches are the same in every run, and stay within the program's bounds. Where the model refuses other lengths
     of a feature than the example's, or needs two features' lengths to be equal, they are kept so.
     """
@@ -168,9 +184,18 @@ def verify(
         raise ValueError(f"tolerance must be at least 0, not {tolerance}")
     schema, settings = getattr(program, "_schema", None), getattr(program, "_settings", Settings())
     example = Example(model, tuple(args), kwargs or {}, schema)
-    expands = schema is not None and schema.expand_sequences
+    expands, formats = (schema.expand_sequences, schema.table_formats) if schema else (False, {})
+    precision = settings.precision
+    if any(tensor.is_cuda for tensor in example.tensors):
+        precision = coarsest(precision, precision_on_a_gpu(any(isinstance(m, _CUDNN) for m in modules_of(model))))
+    elif torch.device(settings.device or "cpu").type == "cuda":
+        precision = coarsest(precision, precision_on_a_gpu())
 
-    with torch.no_grad(), as_reference(model, example.ports, expands) as reference:
+    with (
+        torch.no_grad(),
+        as_reference(model, example.ports, expands) as reference,
+        tables_rounded(model, formats) as rounded,
+    ):
         trial = _Trial(program, reference, example)
         if error := trial.refusal(example.tensors):
             raise ValueError(f"the model does not run on the example: {first_line(error)}") from error
@@ -182,11 +207,8 @@ def verify(
             try:
                 trial.run(recipe.name, generator.draw(recipe))
             except Impossible as why:
-                trial.record(Batch(recipe.name, "skipped", reason=str(why)))
+                trial.record(BatchResult(recipe.name, "skipped", reason=str(why)))
+        widest = trial.judge(tolerance, precision)
     notes = [*_notes(generator), *[_ENCODER_NOTE] * any(map(drops_padding, modules_of(model)))]
-    precision = settings.precision
-    if any(tensor.is_cuda for tensor in example.tensors):
-        precision = coarsest(precision, precision_on_a_gpu(any(isinstance(m, _CUDNN) for m in modules_of(model))))
-    elif torch.device(settings.device or "cpu").type == "cuda":
-        precision = coarsest(precision, precision_on_a_gpu())
-    return Report(trial.batches, trial.judge(tolerance, precision), notes)
+    notes += [f"The model's tables {_some(rounded)} were rounded as the program's are."] * bool(rounded)
+    return Report(trial.batches, widest, notes)

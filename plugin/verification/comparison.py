@@ -38,8 +38,17 @@ def first_line(error: Exception) -> str:
     return (lines[-1] if "TorchScript" in lines[0] else f"{type(error).__name__}: {lines[0]}")[:200]
 
 
+def scale_of(tensor: Tensor) -> float:
+    """Its root mean square, without a mask's fill."""
+    sizes = tensor.double().abs()
+    sizes = sizes[sizes < _FILL]
+    return float(sizes.square().mean().sqrt()) if sizes.numel() else 0.0
+
+
 @dataclass
 class Output:
+    """One tensor of a result: what the program gave, and what it should have."""
+
     name: str
     got: Tensor
     want: Tensor
@@ -55,12 +64,6 @@ class Output:
     def largest_error(self) -> float:
         return float(self.errors().max()) if self.want.numel() else 0.0
 
-    def scale(self) -> float:
-        """The root mean square of what the model returned."""
-        sizes = self.want.double().abs()
-        sizes = sizes[sizes < _FILL]
-        return float(sizes.square().mean().sqrt()) if sizes.numel() else 0.0
-
     def tolerance(self, precision: str) -> float:
         return max(TOLERANCES[precision], TOLERANCES[NARROW.get(self.want.dtype, precision)])
 
@@ -73,7 +76,7 @@ class Output:
 
     def excess(self, tolerance: float, usual_scale: float = 0.0) -> Tensor:
         """By how much each element is too far off. Rounding errors follow a sum's terms, and not its result."""
-        sizes = self.want.double().abs().nan_to_num(0, 0) + max(self.scale(), usual_scale)
+        sizes = self.want.double().abs().nan_to_num(0, 0) + max(scale_of(self.want), usual_scale)
         return self.errors() - tolerance * sizes * self.want.is_floating_point()
 
     def difference(self, tolerance: float, usual_scale: float = 0.0) -> str | None:
@@ -92,7 +95,7 @@ def usual_scales(batches: Sequence[Sequence[Output]]) -> dict[str, float]:
     """Each output's scale over all batches, since the one score of a batch of 1 may be near zero by chance."""
     scales: dict[str, list[float]] = {}
     for output in (output for outputs in batches for output in outputs):
-        scales.setdefault(output.name, []).append(output.scale())
+        scales.setdefault(output.name, []).append(scale_of(output.want))
     return {name: statistics.median(found) for name, found in scales.items()}
 
 

@@ -9,7 +9,7 @@ from recexport.batch.schema import Port
 
 
 @dataclass(eq=False)
-class Feature:
+class ExampleFeature:
     """One key of a KeyedJaggedTensor, or a JaggedTensor, as the example has it."""
 
     name: str
@@ -19,7 +19,9 @@ class Feature:
     id_limit: int | None
     shortest: int = 0  # of the bags that may be drawn
     longest: int | None = None
-    follows: "Feature | None" = field(default=None, repr=False)  # has this one's lengths, as an item's category does
+    follows: "ExampleFeature | None" = field(
+        default=None, repr=False
+    )  # has this one's lengths, as an item's category does
 
     @property
     def batch(self) -> int:
@@ -35,25 +37,27 @@ class Feature:
         return f"bags of at least {self.shortest}" if self.shortest else None
 
 
-def features_of(values: Port, tensors: dict[str, Tensor]) -> list[Feature]:
+def features_of(values: Port, tensors: dict[str, Tensor]) -> list[ExampleFeature]:
     names, lengths = values.keys or [values.name], tensors["lengths"].flatten()
     rows = tensors["strides"].tolist() if "strides" in tensors else [len(lengths) // len(names)] * len(names)
     bags = [run.tolist() for run in lengths.split(rows)]
     ids = tensors["values"].split([sum(own) for own in bags])
     inverse = tensors["inverse"].tolist() if "inverse" in tensors else [None] * len(names)
-    return [Feature(*parts, values.id_limits.get(parts[0])) for parts in zip(names, ids, bags, inverse)]
+    return [ExampleFeature(*parts, values.id_limits.get(parts[0])) for parts in zip(names, ids, bags, inverse)]
 
 
-def hold_to_example(features: Sequence[Feature]) -> None:
+def hold_to_example(features: Sequence[ExampleFeature]) -> None:
     """Allow only such lengths as the example has: in its range, and equal where two features' are."""
-    first: dict[tuple[object, ...], Feature] = {}
+    first: dict[tuple[object, ...], ExampleFeature] = {}
     for feature in features:
         feature.shortest, feature.longest = min(feature.lengths, default=0), max(feature.lengths, default=0)
         leader = first.setdefault((*feature.lengths, None, *(feature.inverse or ())), feature)
         feature.follows = leader if leader is not feature and feature.shortest != feature.longest else None
 
 
-def loosen(features: list[Feature], limit: str, to: int | None, works: Callable[[list[Feature]], bool]) -> None:
+def loosen(
+    features: list[ExampleFeature], limit: str, to: int | None, works: Callable[[list[ExampleFeature]], bool]
+) -> None:
     """Lift one limit from as many of `features` as the model allows, which is usually all of them at the first try."""
     before = [getattr(feature, limit) for feature in features]
     for feature in features:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from recexport.batch.schema import Polynomial, Port, Schema, Size, jagged_inputs, value_of
 from recexport.batch.tree import rebuild
-from recexport.verification.features import Feature, features_of, hold_to_example, loosen
+from recexport.verification.features import ExampleFeature, features_of, hold_to_example, loosen
 from recexport.verification.padding import Padding, may_hold_sequences, padded
 
 _RAGGED, _LONG = 4, 50  # the most ids in a bag of these kinds, unless the example has long ones
@@ -28,7 +28,7 @@ class Recipe:
     batch: int | None = None  # None: the example's
     bags: Literal["ragged", "shortest", "one id", "long", "moved", "like the example"] = "ragged"
     rows: Literal["like the example", "random", "one", "all"] = "like the example"  # of a variable batch's keys
-    only: Collection[Feature] | None = None  # the other features' bags are ragged
+    only: Collection[ExampleFeature] | None = None  # the other features' bags are ragged
     padding: Padding | None = None  # of the plain tensors that may hold sequences
 
 
@@ -128,12 +128,21 @@ class Generator:
         self._batch_names = {size.name for size, _ in sizes if is_batch(size)}
         self._first_dims = {size.name for port, _ in plain for size in port.shape[:1] if isinstance(size, Size)}
         batches = [self._numbers[name] for name in self._batch_names] + [
-            max(feature.batch for feature in features) for _, features in self._jagged
+            max(feature.batch for feature in features)
+            for roles, features in self._jagged
+            if not isinstance(self._samples_size(roles), int)
         ]
         self._batch = max(1, min(batches, default=1))
         self._max_batch = max_batch and max(1, max_batch * self._batch // max([self._batch, *batches]))
         self._tied = self._tied_integers([port for port, _ in plain])
         self._fixed = "the batch size is fixed" if not batches else self._tied
+
+    def _samples_size(self, roles: Mapping[str, int]) -> int | Size | None:
+        """The size that counts a jagged container's samples, if a schema says. For one user it may be the number 1."""
+        names = {size.name for at in roles.values() for size in self._ports[at].shape if isinstance(size, Size)}
+        if not self._bounds or not names <= self._bounds.keys() or ("strides" in roles and "inverse" not in roles):
+            return None
+        return self._ports[roles.get("inverse", roles["lengths"])].shape[-1]
 
     def _tied_integers(self, plain: list[Port]) -> str | None:
         """Why the batch size cannot vary: integer tensors may describe each other, as ids and offsets do."""
@@ -255,7 +264,7 @@ class Generator:
         """Choose a named size of the plain tensors. A padded length never grows, since the model may bound it."""
         own = self._numbers[name]
         if name in self._batch_names:
-            return self._scaled(own, batch)
+            return _clipped(self._scaled(own, batch), self._bounds.get(name, (0, None)))
         keeps_length = recipe.batch is None or recipe.padding or recipe.bags == "like the example"
         if name in self._first_dims or self._tied or keeps_length:
             return own
@@ -265,7 +274,18 @@ class Generator:
         """Scale a batch size, so that inputs whose batch is a multiple of another's stay so."""
         return rows if batch == self._batch else batch * max(1, rows // self._batch)
 
-    def _bags(self, recipe: Recipe, batch: int) -> tuple[dict[Feature, list[int]], dict[Feature, list[int]]]:
+    def _samples(self, roles: Mapping[str, int], in_example: int, batch: int) -> int:
+        """How many samples a jagged container gets."""
+        if isinstance(size := self._samples_size(roles), int):
+            return size
+        samples = self._scaled(in_example, batch)
+        if size is None or size.scale != 1 or size.offset:
+            return samples
+        return _clipped(samples, self._bounds.get(size.name, (0, None)))
+
+    def _bags(
+        self, recipe: Recipe, batch: int
+    ) -> tuple[dict[ExampleFeature, list[int]], dict[ExampleFeature, list[int]]]:
         """The inverse indices and the lengths of each feature that follows no other."""
         leaders = [feature for feature in self.features if feature.follows is None]
         if recipe.bags == "moved":
@@ -273,7 +293,7 @@ class Generator:
         inverse, lengths = {}, {}
         repeats: dict[tuple[int, ...], list[int]] = {}
         for roles, features in self._jagged:
-            samples = self._scaled(max(feature.batch for feature in features), batch)
+            samples = self._samples(roles, max(feature.batch for feature in features), batch)
             for feature in (feature for feature in features if feature.follows is None):
                 rows = self._stride(feature, recipe, samples) if "strides" in roles else samples
                 inverse[feature] = self._random.sample([at % rows for at in range(samples)], samples)
@@ -285,18 +305,18 @@ class Generator:
             lengths[next(feature for feature in reversed(leaders) if not feature.shortest)][0] = 1
         return inverse, lengths
 
-    def _stride(self, feature: Feature, recipe: Recipe, samples: int) -> int:
+    def _stride(self, feature: ExampleFeature, recipe: Recipe, samples: int) -> int:
         if recipe.rows != "like the example":
             return {"one": 1, "all": samples, "random": self._random.randint(1, samples)}[recipe.rows]
         if len(feature.lengths) == 1 < feature.batch:
             return 1
         return _clipped(round(samples * len(feature.lengths) / max(feature.batch, 1)), (1, samples))
 
-    def _longest(self, feature: Feature, wanted: int) -> int:
+    def _longest(self, feature: ExampleFeature, wanted: int) -> int:
         most = self._max_length if feature.longest is None else feature.longest
         return _clipped(wanted, (feature.shortest, most))
 
-    def _lengths(self, feature: Feature, bags: str, rows: int) -> list[int]:
+    def _lengths(self, feature: ExampleFeature, bags: str, rows: int) -> list[int]:
         if bags in ("shortest", "one id"):
             return [feature.shortest] * rows
         if bags == "like the example":
@@ -308,7 +328,7 @@ class Generator:
         lengths[self._random.randrange(rows)] = most  # so that no feature is empty by chance
         return lengths
 
-    def _moved(self, leaders: list[Feature]) -> dict[Feature, list[int]]:
+    def _moved(self, leaders: list[ExampleFeature]) -> dict[ExampleFeature, list[int]]:
         """The example's lengths, with ids moved from its fullest feature to the others, or else among its own bags."""
         lengths = {feature: list(feature.lengths) for feature in leaders}
         varying, followed = [f for f in leaders if f.shortest != f.longest], {f.follows for f in self.features}
@@ -341,7 +361,7 @@ class Generator:
             ids.view(-1)[self._random.sample(range(ids.numel()), 2)] = torch.tensor([0, limit - 1])
         return ids.to(dtype)
 
-    def _ids(self, feature: Feature, count: int) -> Tensor:
+    def _ids(self, feature: ExampleFeature, count: int) -> Tensor:
         if feature.id_limit is None:
             return self._varied(self._some(feature.ids, count))
         return self._in_range(feature.id_limit, feature.ids.dtype, (count, *feature.ids.shape[1:]))
