@@ -7,31 +7,26 @@ from torch import Tensor
 
 from recexport.capture.errors.diagnosis import module_place, paths_of
 from recexport.capture.tracing.substitution import substitutes_in_export
+from recexport.decomps.quantization import quantization_decompositions
 from recexport.internals import is_fake
 from recexport.ops.errors import ExportError
 
-_observe_and_quantize, _per_tensor = torch.fused_moving_avg_obs_fake_quant, torch.fake_quantize_per_tensor_affine
+_observe_and_quantize = torch.fused_moving_avg_obs_fake_quant
 _LEAST_SCALE = 6.1e-5  # FBGEMM's
 
 
-def _rounded(x: Tensor, scale: Tensor, zero_point: Tensor, least: int, most: int) -> Tensor:
-    """`x` quantized and dequantized, by the steps of torch's kernels. They have no fakes, and no route takes them."""
-    steps, zero = x.to(torch.promote_types(x.dtype, torch.float32)) * scale.reciprocal(), zero_point.float()
-    codes = (steps + zero).round() if zero_point.is_floating_point() else steps.round() + zero
-    return ((codes.clamp(least, most) - zero) * scale).to(x.dtype)
+def _traced_as_arithmetic(name: str) -> None:
+    """torch has no fakes for these functions where the scale is a tensor, so a trace could not hold them."""
+    formula = quantization_decompositions()[getattr(torch.ops.aten, name).default]
+    parameters = [each.name for each in getattr(torch.ops.aten, name).default._schema.arguments]
+
+    @substitutes_in_export(torch, name)
+    def traced(*args: Any, **kwargs: Any) -> Tensor:
+        return formula(*args, *(kwargs["input" if each == "self" else each] for each in parameters[len(args) :]))
 
 
-@substitutes_in_export(torch, "fake_quantize_per_tensor_affine")
-def per_tensor(input: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int) -> Tensor:
-    if not isinstance(scale, Tensor):
-        return _per_tensor(input, scale, zero_point, quant_min, quant_max)
-    return _rounded(input, scale.reshape(()), zero_point.reshape(()).int(), quant_min, quant_max)
-
-
-@substitutes_in_export(torch, "fake_quantize_per_channel_affine")
-def per_channel(input: Tensor, scale: Tensor, zero_point: Tensor, axis: int, quant_min: int, quant_max: int) -> Tensor:
-    shape = [-1 if dim == axis else 1 for dim in range(input.dim())]
-    return _rounded(input, scale.reshape(shape), zero_point.reshape(shape), quant_min, quant_max)
+_traced_as_arithmetic("fake_quantize_per_tensor_affine")
+_traced_as_arithmetic("fake_quantize_per_channel_affine")
 
 
 def quantization_parameters(low: Tensor, high: Tensor, least: int, most: int, symmetric: bool) -> tuple[Tensor, Tensor]:
@@ -76,8 +71,8 @@ def fused_fake_quantize(
         return input.clone()
     scale, zero_point = quantization_parameters(running_min, running_max, quant_min, quant_max, symmetric_quant)
     if per_row_fake_quant:
-        return per_channel(input, scale, zero_point, ch_axis, quant_min, quant_max)
-    return per_tensor(input, scale, zero_point, quant_min, quant_max)
+        return torch.fake_quantize_per_channel_affine(input, scale, zero_point, ch_axis, quant_min, quant_max)
+    return torch.fake_quantize_per_tensor_affine(input, scale, zero_point, quant_min, quant_max)
 
 
 def refuse_observers(model: object) -> None:
