@@ -22,6 +22,7 @@ from recexport.ir.partition import Run
 from recexport.ops.errors import ExportError
 from recexport.ops.native.library import VECTOR_BITS, Handle, LibraryError, instruction_set, library
 from recexport.ops.native.pages import use_huge_pages
+from recexport.ops.native.seeds import seeded
 from recexport.ops.native.tensors import Moved, Refused, caller, packed_weight, watches_on
 
 PRECISIONS = ("fp32", "bf16", "int8")
@@ -48,7 +49,7 @@ def _opened(plan: Plan, weights: dict[str, Tensor], schema: Schema | None, timer
     files = [file.address for file in files_of(weights.values()) if file.address]
     handle = Handle.of_plan(plan.text, plan.literals, described, list(map(packed_weight, held)), (held, watches), files)
     functions = [
-        caller(handle, at, each["outputs"], watches, timers and timers.arrays[at])
+        seeded(caller(handle, at, each["outputs"], watches, timers and timers.arrays[at]), each["calls"])
         for at, each in enumerate(plan.fields["functions"])
     ]
     if plan.residual is None:

@@ -35,6 +35,12 @@ def spectrum(x: torch.Tensor) -> torch.Tensor:
     return torch.complex(x, x.flip(0))
 
 
+@torch.library.custom_op("schedule_test::count", mutates_args=())
+def count(x: torch.Tensor) -> int:
+    return 2
+
+
+count.register_fake(lambda x: torch.library.get_ctx().new_dynamic_size(min=1, max=3))
 own.register_fake(torch.empty_like)
 spectrum.register_fake(lambda x: torch.empty_like(x, dtype=torch.complex64))
 
@@ -84,8 +90,9 @@ def test_one_line_names_the_cause_and_none_of_its_consequences(tmp_path):
         (lambda _, x: (own(x), spectrum(x)), r"schedule_test.own, .*; and also of schedule_test.spectrum$"),
         (lambda _, x: torch.cond(x.sum() > 0, lambda x: own(x), torch.sin, [x]), "a branch has schedule_test.own"),
         (lambda _, x: x[(None,) * 7].cumsum(-2), r"since the engine has no tensors of more than 8 dimensions[^;]*$"),
+        (lambda _, x: x[:, : count(x)].cumsum(0).sum(1), r"schedule_test.count, [^;]*$"),
     ],
-    ids=["type", "two", "branch", "rank"],
+    ids=["type", "two", "branch", "rank", "number"],
 )
 def test_the_line_has_each_root_cause(forward, cause):
     (line,) = (line for line in compiled(Function(forward)).explain().splitlines() if "In torch" in line)

@@ -3,7 +3,6 @@
 import operator
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
 
@@ -129,7 +128,7 @@ def refusals(segment: Segment, weights: dict[str, Tensor]) -> dict[fx.Node, str]
     constants = _Uncomputed(weights)
     function = Function(segment.inputs, constants, Tables(constants))
     writer, found = Writer(function, segment.rows.constants), {}
-    spoiled: set[fx.Node] = set()  # results that the library cannot even hold, whose users fail for the same cause
+    spoiled: set[fx.Node] = set()  # refused numbers and types, whose users would fail for the same cause
     must_be_dense = {*segment.outputs, *(x for step in segment.steps if isinstance(step, Region) for x in step.inputs)}
 
     def take_as_given(nodes: list[fx.Node]) -> None:
@@ -156,6 +155,6 @@ def refusals(segment: Segment, weights: dict[str, Tensor]) -> dict[fx.Node, str]
             reason = recover(error, f"lowering {label_of(step)}, which was left to torch")
         if spoiled.isdisjoint(_read_by(step)):
             found[step] = reason
-        spoiled.update(each for each in results if why_not_held(each) or isinstance(value(each), torch.SymFloat))
+        spoiled.update(each for each in results if is_number(each) or why_not_held(each))
         take_as_given(results)
     return found
