@@ -4,6 +4,7 @@ import importlib
 import sys
 
 from recexport.decomps import jagged, lookup, pooling, samples  # noqa: F401
+from recexport.decomps.mistraced import MISTRACED
 from recexport.decomps.quantization import quantization_decompositions
 from recexport.decomps.registry import TABLE, Decompositions
 
@@ -31,8 +32,8 @@ def decompositions() -> Decompositions:
 
 
 def for_capture() -> Decompositions:
-    """The table that rids a captured graph of quantization's operators and of FBGEMM's."""
-    return quantization_decompositions() | _without_fbgemm()
+    """The table that rids a captured graph of FBGEMM's operators, of quantization's, and of mistraced calls."""
+    return MISTRACED | quantization_decompositions() | _without_fbgemm()
 
 
 def _without_fbgemm() -> Decompositions:

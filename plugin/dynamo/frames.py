@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch._dynamo import config, convert_frame, exc
 from torch._dynamo.backends.distributed import DDPOptimizer
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound
 
 from recexport.capture.tracing.inlining import replacements_inlined
 from recexport.capture.tracing.inputs import holds_batch_of_one
@@ -64,10 +65,11 @@ def enclosing({", ".join(code.co_freevars)}):
     return scope["enclosing"](*code.co_freevars).__code__
 
 
-def _settings(code: CodeType) -> dict[str, int]:
+def _settings(code: CodeType, traces_data: bool) -> dict[str, int]:
+    """Unless it `traces_data`, Dynamo ends the graph where a number or a size comes from a tensor's values."""
     settings: dict[str, int] = {
-        "capture_scalar_outputs": True,
-        "capture_dynamic_output_shape_ops": True,
+        "capture_scalar_outputs": traces_data,
+        "capture_dynamic_output_shape_ops": traces_data,
         "specialize_float": True,
         "skip_nnmodule_hook_guards": False,  # or a hook that is added after the first call would never run
         # torch 2.11 would miss a change to a dict inside a module, or to a function's defaults.
@@ -85,14 +87,16 @@ def _settings(code: CodeType) -> dict[str, int]:
 
 
 @contextlib.contextmanager
-def _compiling(code: CodeType, arguments: dict[str, object], keywords: dict[str, Any]) -> Iterator[None]:
+def _compiling(
+    code: CodeType, arguments: dict[str, object], keywords: dict[str, Any], traces_data: bool
+) -> Iterator[None]:
     options, _ = parse_options(**keywords)
     with (
         using(options),
         replacements_inlined() as inliner,
         corrected_fakes(),
         batch_sizes_symbolic(holds_batch_of_one(arguments)),
-        config.patch(_settings(code)),
+        config.patch(_settings(code, traces_data)),
     ):
         try:
             yield
@@ -104,6 +108,13 @@ def _compiling(code: CodeType, arguments: dict[str, object], keywords: dict[str,
         finally:
             if inliner.met_torchrec:
                 _frames_with_torchrec.add(code)
+
+
+def _is_about_data(error: BaseException | None) -> bool:
+    """Whether Dynamo gave up on a number or a size that comes from the data, as in `bincount(ids).tolist()`."""
+    while error is not None and not isinstance(error, GuardOnDataDependentSymNode | PendingUnbackedSymbolNotFound):
+        error = error.__cause__ or error.__context__
+    return error is not None
 
 
 def _unwrapped(compiler: Any) -> Any:
@@ -126,13 +137,20 @@ def scope_frames_of(backend: Callable[..., object]) -> None:
         if getattr(inner, "compiler_fn", inner) is not backend:
             return compile_frame(code, *args, **kwargs)
         keywords = getattr(inner, "kwargs", {})
-        with _compiling(code, its_locals, keywords):
-            traced = _forwarding(_STOCK_FRAMES[id(code)]) if id(code) in _STOCK_FRAMES else code
-            # DistributedDataParallel splits a graph to overlap the reduction of gradients, when there are any.
-            given = traced, *frame, compiler if torch.is_grad_enabled() else whole, *rest
-            with contextlib.suppress(NeedsViews):
-                return compile_frame(*given, **kwargs)
-        with _compiling(code, its_locals, keywords), with_views():
-            return compile_frame(*given, **kwargs)
+        traced = _forwarding(_STOCK_FRAMES[id(code)]) if id(code) in _STOCK_FRAMES else code
+        # DistributedDataParallel splits a graph to overlap the reduction of gradients, when there are any.
+        given = traced, *frame, compiler if torch.is_grad_enabled() else whole, *rest
+        views: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+        traces_data = True
+        while True:
+            try:
+                with _compiling(code, its_locals, keywords, traces_data), views():
+                    return compile_frame(*given, **kwargs)
+            except NeedsViews:
+                views = with_views  # the backend raises it only without them
+            except Exception as error:
+                if not traces_data or not _is_about_data(error):
+                    raise
+                traces_data = False
 
     convert_frame._compile = scoped

@@ -23,6 +23,7 @@ from torch import Tensor
 
 import recexport.ops.vbe  # noqa: F401
 from recexport.batch.schema import SCHEMA_FILE, Schema
+from recexport.files import size_functions  # noqa: F401
 from recexport.files.atomic import PathLike, replacing
 from recexport.files.mapped import Extent, copying, opened, record_origin
 from recexport.files.vetting import vet_graph

@@ -14,7 +14,8 @@ from torch.export import graph_signature as signatures
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 from torch.utils import _pytree as pytree
 
-import recexport.ir.recurrent  # noqa: F401
+import recexport.ir.recurrent
+import recexport.ops.missing_fakes  # noqa: F401
 from recexport.batch.schema import identifiers
 from recexport.internals import (
     FakeCopier,

@@ -9,8 +9,7 @@ from torch.nn import functional
 from torch.nn.modules import transformer
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-import recexport.ops.lookup
-import recexport.ops.quantized_bags  # noqa: F401
+import recexport.ops.lookup  # noqa: F401
 from recexport.batch.jagged import lengths_between
 from recexport.capture.modules.containers import split_runs
 from recexport.capture.tracing.substitution import (

@@ -5,9 +5,7 @@ from torch import Tensor, nn
 from torch.ao.nn.quantized import Embedding, EmbeddingBag
 
 from recexport.capture.tracing.substitution import substitutes_in_export
-from recexport.ops.quantized_bags import BITS_OF
-
-_POOL = {bits: target for target, bits in BITS_OF.items()}
+from recexport.ops.quantized_bags import POOL_BY_BITS
 
 
 def _bits(module: Embedding) -> int:
@@ -30,7 +28,7 @@ def unpack_rows(module: nn.Module) -> None:
 def look_up(module: Embedding, indices: Tensor) -> Tensor:
     """Each id is a bag of its own."""
     offsets = torch.arange(indices.numel(), dtype=indices.dtype)
-    found = _POOL[_bits(module)](module.rows, indices.flatten(), offsets)
+    found = POOL_BY_BITS[_bits(module)](module.rows, indices.flatten(), offsets)
     return found.view(*indices.shape, module.embedding_dim)
 
 
@@ -43,4 +41,4 @@ def pool(
     compressed_indices_mapping: Tensor | None = None,
 ) -> Tensor:
     options = module.pruned_weights, per_sample_weights, compressed_indices_mapping, module.include_last_offset
-    return _POOL[_bits(module)](module.rows, indices, offsets, False, 0, *options)
+    return POOL_BY_BITS[_bits(module)](module.rows, indices, offsets, False, 0, *options)

@@ -1,6 +1,7 @@
 """torch's own pooling operators. Quantized tables go to our lookup kernel, which reads their rows where they lie."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 from recexport.backends.native.fuse.definitions.masks import as_long_as
 from recexport.backends.native.fuse.definitions.registry import defines, fixed
 from recexport.ops.checks import require
-from recexport.ops.quantized_bags import BITS_OF, row_format_of
+from recexport.ops.quantized_bags import ROW_FORMATS
+from recexport.ops.tables.formats import TorchRowwise
 from recexport.ops.tables.layout import UNNAMED, Feature, Layout, Pruning, Shard, Table
 
 aten = torch.ops.aten
@@ -26,34 +28,33 @@ def _lengths(ids: Tensor, offsets: Tensor | None, include_last_offset: bool) -> 
     return bounds.diff()
 
 
-def _define_quantized_bag(target: torch._ops.OpOverload, bits: int) -> None:
-    @defines(target)
-    def quantized_bag(
-        rows: Tensor,
-        ids: Tensor,
-        offsets: Tensor | None,
-        scale_grad_by_freq: bool,
-        mode: int,
-        is_pruned: bool,
-        weights: Tensor | None,
-        mapping: Tensor | None,
-        include_last_offset: bool,
-    ) -> Tensor:
-        """torch's kernel sums, whatever the mode."""
-        (count, pitch), row_format = map(fixed, rows.shape), row_format_of(bits)
-        dim = row_format.dim_of(pitch)
-        table = Table(UNNAMED, count, dim, row_format.name, (Shard(0, count, dim, pitch),), scales_last=True)
-        storage = [rows]
-        # A map of one id stands for a table that is not pruned after all.
-        if is_pruned and mapping is not None and fixed(mapping.numel()) != 1:
-            table, storage = dataclasses.replace(table, pruning=Pruning(1, 0, mapping.numel())), [rows, mapping]
-        layout = Layout((UNNAMED,), (table,), (Feature(0, 0, "sum"),)).dumps()
-        lengths, weights = _lengths(ids, offsets, include_last_offset), None if weights is None else weights.flatten()
-        return torch.ops.recexport.pooled_lookup(storage, layout, ids.flatten(), lengths[None], weights, None, None)
+def quantized_bag(
+    row_format: TorchRowwise,
+    rows: Tensor,
+    ids: Tensor,
+    offsets: Tensor | None,
+    scale_grad_by_freq: bool,
+    mode: int,
+    is_pruned: bool,
+    weights: Tensor | None,
+    mapping: Tensor | None,
+    include_last_offset: bool,
+) -> Tensor:
+    """torch's kernel sums, whatever the mode."""
+    count, pitch = map(fixed, rows.shape)
+    dim = row_format.dim_of(pitch)
+    table = Table(UNNAMED, count, dim, row_format.name, (Shard(0, count, dim, pitch),), scales_last=True)
+    storage = [rows]
+    # A map of one id stands for a table that is not pruned after all.
+    if is_pruned and mapping is not None and fixed(mapping.numel()) != 1:
+        table, storage = dataclasses.replace(table, pruning=Pruning(1, 0, mapping.numel())), [rows, mapping]
+    layout = Layout((UNNAMED,), (table,), (Feature(0, 0, "sum"),)).dumps()
+    lengths, weights = _lengths(ids, offsets, include_last_offset), None if weights is None else weights.flatten()
+    return torch.ops.recexport.pooled_lookup(storage, layout, ids.flatten(), lengths[None], weights, None, None)
 
 
-for _target, _bits in BITS_OF.items():
-    _define_quantized_bag(_target, _bits)
+for _target, _format in ROW_FORMATS.items():
+    defines(_target)(functools.partial(quantized_bag, _format))
 
 
 @defines(aten.embedding_bag.default, aten.embedding_bag.padding_idx)

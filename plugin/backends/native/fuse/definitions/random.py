@@ -16,6 +16,8 @@ from recexport.ops.checks import require
 aten = torch.ops.aten
 Shape = Sequence[int]
 _GAMMA_TRIES = 8  # each is accepted at least 95% of the time, so that all fail about once in 10**11 draws
+_POISSON_TRIES = 18  # likewise, at 75%
+_MOST_EVENTS = 44  # at a rate below 10, more come less than once in 10**14 draws
 
 
 def _working_type(dtype: torch.dtype | None) -> torch.dtype:
@@ -145,18 +147,13 @@ def randint_from_0(high: int, size: Shape, dtype: torch.dtype, *options: object)
     return randint(0, high, size, dtype)
 
 
-@defines(aten.randint_like.low_dtype, getattr(aten.random, "from"))
-def randint_like(x: Tensor, low: int, high: int | None, dtype: torch.dtype | None, *options: object) -> Tensor:
-    """`random_` has its generator in place of the type. Without `high`, it draws all that the type holds exactly."""
-    if high is None and x.is_floating_point():
-        high = 2 ** _digits(x.dtype) + 1
-    elif high is None:
-        high = 2 if x.dtype == torch.bool else torch.iinfo(x.dtype).max + 1
+@defines(aten.randint_like.low_dtype)
+def randint_like(x: Tensor, low: int, high: int, dtype: torch.dtype | None, *options: object) -> Tensor:
     return randint(low, high, x.shape, dtype or x.dtype)
 
 
-@defines(aten.randint_like.default, aten.random.to, aten.random.default)
-def randint_like_from_0(x: Tensor, high: int | None, dtype: torch.dtype | None = None, *options: object) -> Tensor:
+@defines(aten.randint_like.default)
+def randint_like_from_0(x: Tensor, high: int, dtype: torch.dtype | None, *options: object) -> Tensor:
     return randint_like(x, 0, high, dtype)
 
 
@@ -177,6 +174,11 @@ def multinomial(weights: Tensor, count: int, replacement: bool, generator: None)
     return torch.searchsorted(totals, points, right=True).clamp_max(weights.shape[-1] - 1)
 
 
+def _first_accepted(candidates: Tensor, is_accepted: Tensor) -> Tensor:
+    """Of the tries of a rejection sampler, which lie along the first dimension."""
+    return torch.where(is_accepted & (is_accepted.cumsum(0) == 1), candidates, 0).sum(0)
+
+
 def _log_gamma(shape: Tensor) -> Tensor:
     """Logarithms of gamma draws, by Marsaglia and Tsang's rejection. A small shape's draws would underflow."""
     shape, tries = shape.to(_working_type(shape.dtype)), (_GAMMA_TRIES, *shape.shape)
@@ -187,9 +189,8 @@ def _log_gamma(shape: Tensor) -> Tensor:
     # d * (1 - v + log(v)) for v = (1 + step)**3. It is NaN, and so rejected, where v is negative.
     log_v = 3 * step.log1p()
     is_accepted = _positive_uniform(tries, shape.dtype).log() < x * x / 2 + d * (log_v - log_v.expm1())
-    is_first = is_accepted & (is_accepted.cumsum(0) == 1)
     boost = torch.where(is_small, _positive_uniform(shape.shape, shape.dtype).log() / shape, 0)
-    return torch.where(is_first, log_v, 0).sum(0) + d.log() + boost
+    return _first_accepted(log_v, is_accepted) + d.log() + boost
 
 
 @defines(aten._standard_gamma.default)
@@ -201,3 +202,21 @@ def standard_gamma(shape: Tensor, generator: None) -> Tensor:
 def dirichlet(concentration: Tensor, generator: None) -> Tensor:
     limits = torch.finfo(concentration.dtype)
     return _log_gamma(concentration).softmax(-1).to(concentration.dtype).clamp(limits.tiny, 1 - limits.eps / 2)
+
+
+@defines(aten.poisson.default)
+def poisson(rate: Tensor, generator: None) -> Tensor:
+    """Below a rate of 10 by inverting the distribution, and from there by Hörmann's transformed rejection (PTRS)."""
+    require(rate >= 0, "the rate of a Poisson draw is negative or NaN")
+    mean, tries = rate.double(), (_POISSON_TRIES, *rate.shape)
+    counts = torch.arange(_MOST_EVENTS, dtype=torch.float64).reshape(-1, *[1] * rate.dim())
+    masses = torch.where(counts == 0, 1, mean / counts).cumprod(0) * (-mean).exp()
+    small = (masses.cumsum(0) <= _uniform(rate.shape, mean.dtype)).sum(0)
+
+    b = 0.931 + 2.53 * mean.sqrt()
+    a, u = -0.059 + 0.02483 * b, _positive_uniform(tries, mean.dtype) - 0.5
+    edge = 0.5 - u.abs()
+    large = ((2 * a / edge + b) * u + mean + 0.43).floor()
+    height = _positive_uniform(tries, mean.dtype) * (1.1239 + 1.1328 / (b - 3.4)) / (a / (edge * edge) + b)
+    is_accepted = (large >= 0) & (height.log() <= large * mean.log() - mean - (large + 1).lgamma())
+    return torch.where(mean < 10, small, _first_accepted(large, is_accepted)).to(rate.dtype)

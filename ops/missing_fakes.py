@@ -1,0 +1,40 @@
+"""Fakes for operators of torch's that have none, or one that refuses some arguments. Importing this registers them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from recexport.ops.quantized_bags import ROW_FORMATS
+
+aten = torch.ops.aten
+
+
+def _same_shape(
+    mode: FakeTensorMode, target: Any, types: Any, args: Any, kwargs: Any
+) -> Tensor | tuple[Tensor, Tensor]:
+    """A second result is the mask that the gradient needs."""
+    with mode:
+        result = torch.empty_like(args[0])
+        return result if len(target._schema.returns) == 1 else (result, torch.empty_like(result, dtype=torch.bool))
+
+
+def _pooled(mode: FakeTensorMode, target: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
+    given = dict(zip((each.name for each in target._schema.arguments), args)) | kwargs
+    rows, ids, offsets = given["weight"], given["indices"], given.get("offsets")
+    bags = ids.shape[0] if offsets is None else offsets.shape[0] - int(given.get("include_last_offset", False))
+    with mode:
+        return rows.new_empty(bags, ROW_FORMATS[target].dim_of(rows.shape[1]), dtype=torch.float32)
+
+
+for _packet in (
+    aten._sample_dirichlet,
+    aten.fake_quantize_per_channel_affine_cachemask,
+    aten.fake_quantize_per_tensor_affine_cachemask,
+    aten._fake_quantize_learnable_per_tensor_affine,
+    aten._fake_quantize_learnable_per_channel_affine,
+):
+    torch.library.register_torch_dispatch(_packet.default, FakeTensorMode, _same_shape)
+for _target in ROW_FORMATS:
+    torch.library.register_torch_dispatch(_target, FakeTensorMode, _pooled)
