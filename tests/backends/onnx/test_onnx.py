@@ -110,3 +110,10 @@ def test_an_operator_that_onnx_lacks_is_named(tmp_path):
     with pytest.raises(recexport.ExportError, match="digamma"):
         case.export(case.build()).save_onnx(tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_product_of_int8_matrices_does_not_saturate(tmp_path):
+    x, weight = torch.full((20, 64), 127, dtype=torch.int8), torch.full((64, 8), -128, dtype=torch.int8)
+    recexport.export(Apply(lambda self, a, b: torch._int_mm(a, b)), (x, weight)).save_onnx(tmp_path / "model.onnx")
+    (got,) = open_onnx(tmp_path / "model.onnx")[0](x, weight)
+    torch.testing.assert_close(got, torch._int_mm(x, weight))

@@ -17,7 +17,7 @@ from recexport.backends.onnx.operators.shapes import product, transpose
 aten = torch.ops.aten
 
 
-@translates(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot, aten.vdot)
+@translates(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot, aten.vdot, aten._int_mm.default)
 def _matmul(op: OnnxOps, x: Value, y: Value) -> Value:
     """Vectors become matrices first, since ONNX Runtime's fusions mistake them."""
     left, right = x.wide(), y.wide()

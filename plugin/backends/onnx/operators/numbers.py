@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from recexport.backends.onnx.builder import OnnxOps, Operand, Size, Value, number, number_type
+from recexport.backends.onnx.builder import END, OnnxOps, Operand, Size, Value, number, number_type
 from recexport.backends.onnx.operators import arithmetic
 from recexport.backends.onnx.operators.elementary import FUNCTIONS
 from recexport.backends.onnx.operators.registry import translates
@@ -36,6 +36,8 @@ def _on_numbers(target: Callable[..., Any], translation: Callable[..., Value]) -
     def _(op: OnnxOps, *operands: Operand) -> Any:
         if not any(isinstance(x, Value) for x in operands):
             return target(*operands)
+        # A model's own bound on a size may pass int64.
+        operands = tuple(float(x) if isinstance(x, int) and abs(x) > END else x for x in operands)
         vectors = (x if isinstance(x, Value) else op.constant([x], number_type(x)) for x in operands)
         return translation(op, *(Value(op, x.raw, x.dtype, (1,)) for x in vectors))
 
