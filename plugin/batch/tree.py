@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import math
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -111,7 +112,8 @@ def describe(value: Any, leaves: list[Leaf], path: Path = (), *, is_argument: bo
     if kind in (tuple, list, torch.Size):
         return container("list" if kind is list else "tuple", range(len(value)), value)
     if isinstance(value, dict):
-        return container("dict", value.keys(), value.values())
+        factory = value.default_factory if is_argument and isinstance(value, defaultdict) else None
+        return container("dict", value.keys(), value.values(), origin=factory)
     children, spec = one_level(value)
     if not spec.is_leaf():
         return container("pytree", range(len(children)), children, origin=spec)
@@ -162,6 +164,8 @@ def rebuild(tree: Tree, tensors: Iterator[Tensor], wrap: Callable[[Tree, Any], A
         return tuple(children)
     if kind == "list" or kind == "pytree":
         return children if tree.origin is None else pytree.tree_unflatten(children, tree.origin)
+    if kind == "dict" and tree.origin is not None:  # the model may read a key that it lacks
+        return defaultdict(tree.origin, zip(tree.names, children))
     if kind == "dict" or (known := _class_of(tree)) is None:
         return tuple(children) if kind == "namedtuple" else dict(zip(tree.names, children))
     if kind == "namedtuple":

@@ -24,7 +24,7 @@ _MADE_FROM_TEXT = {"Symbol": r"[A-Za-z_]\w*", "Float": r"[-+.\de]+"}  # any othe
 _SIZE_CONSTANTS = ("true", "false", "oo", "nan", "int_oo")
 _FUNCTIONS = re.compile(
     r"_operator\.(getitem|eq|ne|le|ge|lt|gt|neg|pos|abs|add|sub|mul|truediv|floordiv|mod|pow|and_|or_|xor|[lr]shift)"
-    r"|math\.(trunc|floor|ceil)|torch\.(_?sym_[a-z]+)"
+    r"|math\.(trunc|floor|ceil)|builtins\.round|torch\.(_?sym_[a-z]+2?)"
     r"|torch\.ops\.higher_order\.(cond|while_loop|map_impl|scan|auto_functionalized(_v2)?|wrap_with_(autocast|set_grad_enabled))"
 )
 _OPERATOR = re.compile(r"torch\.ops\.(\w+)\.(\w+)\.(\w+)", re.ASCII)
