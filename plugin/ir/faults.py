@@ -20,7 +20,8 @@ _faults: ContextVar[Faults | None] = ContextVar("faults", default=None)
 @contextlib.contextmanager
 def collecting_faults() -> Iterator[Faults]:
     """Let `recover` succeed inside the block, and warn of each fault once the block has ended."""
-    token = _faults.set(faults := {})
+    faults: Faults = {}
+    token = _faults.set(faults)
     try:
         yield faults
     finally:

@@ -15,7 +15,7 @@ from recexport.backends.native.planner import Planner
 from recexport.backends.native.timing import Timers
 from recexport.batch.schema import Schema
 from recexport.files.mapped import files_of
-from recexport.ir.faults import fault_line, warn_of_fault
+from recexport.ir.faults import DELIBERATE, fault_line, warn_of_fault
 from recexport.ir.graph import Graph
 from recexport.ir.limits import size_limited
 from recexport.ir.partition import Run
@@ -104,8 +104,9 @@ class NativeExecutable(Executable):
         self._plain = size_limited(self._graph)  # for the batches that the library refuses
         self._shared_rows, self._precision, self._schema = shared_rows or {}, precision, schema
         self._why_no_library = _why_no_library()
-        self._plan = Plan.from_records(saved or {}) or self._planner(graph.weights).plan()
-        self._is_untried = not saved  # whether the plan was written here, and the library has yet to open it
+        saved_plan = Plan.from_records(saved or {})
+        self._plan = saved_plan or self._planner(graph.weights).plan()
+        self._is_untried = saved_plan is None  # the plan was written here, and the library has yet to open it
 
     @property
     def reads_tables_in_place(self) -> bool:  # type: ignore[override]
@@ -125,8 +126,8 @@ class NativeExecutable(Executable):
         plan, is_untried, self._is_untried = self._plan_for(weights), self._is_untried, False
         try:
             return plan, _following_moves(plan, weights, self._schema)
-        except ExportError as error:
-            if not is_untried:
+        except Exception as error:
+            if not is_untried or (isinstance(error, DELIBERATE) and not isinstance(error, ExportError)):
                 raise
             plan = self._planner(weights).plan_in_torch("the library refused the plan")
             run = _following_moves(plan, weights, self._schema)  # raises again if the weights were at fault

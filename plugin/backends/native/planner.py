@@ -9,7 +9,6 @@
 | Anything else raises | Runs every operator in torch, and warns |
 """
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -18,7 +17,6 @@ from torch import fx
 
 from recexport.backends.native import branches  # noqa: F401
 from recexport.backends.native.fuse.fallback import schedule_with_fallback
-from recexport.backends.native.fuse.specialize import specialize_on_weights
 from recexport.backends.native.fuse.stage import OPTIMIZATIONS, fuse
 from recexport.backends.native.lower.derive import derivation
 from recexport.backends.native.lower.residual import residual_of
@@ -42,7 +40,7 @@ from recexport.ir.graph import Graph
 from recexport.ir.lookups import Lookup
 from recexport.ir.nodes import is_tensor, weight_name
 from recexport.passes.optimize.share_lookups import SharedRows
-from recexport.passes.runner import Runner, watching, without_failing_passes
+from recexport.passes.runner import watching, without_failing_passes
 
 PROOF_FAILED = "the proof of their independence failed"
 
@@ -62,10 +60,6 @@ class _Draft:
     graph: Graph
     schedule: Schedule
     plan: Plan
-
-    @property
-    def is_whole(self) -> bool:
-        return self.plan.residual is None
 
 
 def _unfit_ports(graph: Graph) -> dict[fx.Node, str]:
@@ -106,13 +100,13 @@ class Planner:
         with watching() as passes:
             first = self._draft(left_out=())
         left_out = [name for name in passes.applied if name in OPTIMIZATIONS]
-        if first.is_whole or not self.schema or not left_out or self._model_needs_torch(first.schedule):
+        if first.schedule.is_whole or not self.schema or not left_out or self._model_needs_torch(first.schedule):
             return first
-        if not (best := self._draft(left_out)).is_whole:
+        if not (best := self._draft(left_out)).schedule.is_whole:
             return first
         for name in list(left_out):
             fewer = [each for each in left_out if each != name]
-            if fewer and (draft := self._draft(fewer)).is_whole:
+            if fewer and (draft := self._draft(fewer)).schedule.is_whole:
                 left_out, best = fewer, draft
         best.plan.fields["report"] += [
             f"Planned without {name}, with which it would not be wholly native" for name in left_out
@@ -137,9 +131,9 @@ class Planner:
     def _fused(self) -> _Fused:
         fused = _Fused(graph := self.graph.copy())
         graph.prune()
-        (runner := Runner(graph)).run(functools.partial(specialize_on_weights, fixed=fused.fixed))
-        passes = fuse(graph, self.shared_rows, lambda: fused.merging.update(self._independence(graph)))
-        fused.report = [*runner.report(), *passes]
+        fused.report = fuse(
+            graph, self.shared_rows, lambda: fused.merging.update(self._independence(graph)), fused.fixed
+        )
         return fused
 
     def _independence(self, graph: Graph) -> Fields:
@@ -169,8 +163,7 @@ class Planner:
     def _written(self, fused: _Fused, schedule: Schedule) -> _Draft:
         constants = Constants(self.graph.weights, lambda known, node: derivation(known, tables, node), fused.fixed)
         tables = Tables(constants)
-        is_whole = self.schema is not None and not schedule.obstacles and len(schedule.segments) == 1
-        write = self._whole_function if is_whole else self._part_function
+        write = self._whole_function if schedule.is_whole else self._part_function
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             functions = [
                 write(Function(each.inputs, constants, tables, self.precision), each) for each in schedule.segments
@@ -183,7 +176,7 @@ class Planner:
             "functions": functions,
             "report": [*fused.report, *report(schedule)],
         }
-        if is_whole:
+        if schedule.is_whole:
             fields, residual = fields | fused.merging, None
         else:
             # The library merges only whole programs, but `recexport predict` asks whether rows are independent.

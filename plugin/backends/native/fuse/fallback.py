@@ -43,7 +43,8 @@ def _replacements(build: Builder, node: fx.Node) -> dict[fx.Node, fx.Node]:
 
 def _expand(graph: Graph, nodes: Iterable[fx.Node]) -> list[fx.Node]:
     """Replace all of these nodes, or none. Returns those that have no definition in terms of whole-tensor calls."""
-    build, before, replacements, stuck = Builder(graph), set(graph.nodes), {}, []
+    build, before, stuck = Builder(graph), set(graph.nodes), []
+    replacements: dict[fx.Node, fx.Node] = {}
     for node in sorted(nodes):
         try:
             replacements |= _replacements(build, node)

@@ -48,6 +48,11 @@ def _masks_of(node: fx.Node, known: set[fx.Node]) -> list[fx.Node]:
     return masks if known.issuperset(masks) and all(map(rank_of, masks)) else []
 
 
+def _has_its_own_symbols(node: fx.Node, shared: set[sympy.Symbol]) -> bool:
+    bound = set(node.meta["unbacked_bindings"])
+    return shared.isdisjoint(bound) and (_symbols(node) >= bound or isinstance(value(node), torch.SymBool))
+
+
 def _chosen(graph: Graph, known: set[fx.Node]) -> set[fx.Node]:
     """The nodes whose sizes to fix.
 
@@ -62,10 +67,7 @@ def _chosen(graph: Graph, known: set[fx.Node]) -> set[fx.Node]:
     # Where the model asserts that two sizes are equal, the trace gives both one name. Fixing it would drop the check.
     others = (node for node in graph.nodes if node not in found and (binds_a_size(node) or node in graph.inputs))
     shared = set().union(*(_symbols(node).difference(*map(_symbols, node.all_input_nodes)) for node in others))
-    bound = {node: set(node.meta["unbacked_bindings"]) for node in found}
-    return {node for node in found if _symbols(node) >= bound[node] or isinstance(value(node), torch.SymBool)} - {
-        node for node in found if not shared.isdisjoint(bound[node])
-    }
+    return {node for node in found if _has_its_own_symbols(node, shared)}
 
 
 class _Specializer:

@@ -1,5 +1,6 @@
 """The order of the fuse stage's passes. They write the operators of `ops.fused`, which only this back end runs."""
 
+import functools
 from collections.abc import Callable
 
 from recexport.backends.native.fuse.columns import read_columns
@@ -9,6 +10,7 @@ from recexport.backends.native.fuse.epilogues import fuse_epilogues
 from recexport.backends.native.fuse.kernels import choose_kernels
 from recexport.backends.native.fuse.recurrent import recurrent_layers
 from recexport.backends.native.fuse.regroup import flatten_rows, regroup_rows
+from recexport.backends.native.fuse.specialize import specialize_on_weights
 from recexport.backends.native.fuse.sum_products import sum_products
 from recexport.backends.native.fuse.top_k import top_k
 from recexport.backends.native.fuse.widen import widen
@@ -35,9 +37,10 @@ _KERNELS = (
     fuse_epilogues,
     regroup_rows,
 )
-FUSE = PassStage("fuse", (widen, decompose_for_kernels, *_SEQUENCES, *_KERNELS))
+FUSE = PassStage("fuse", (specialize_on_weights, widen, decompose_for_kernels, *_SEQUENCES, *_KERNELS))
 # These write operators in terms that the library has. The others only save work, and a plan can go without them.
 _NEEDED = (
+    specialize_on_weights,
     widen,
     decompose_for_kernels,
     prepare_sequences,
@@ -49,9 +52,19 @@ _NEEDED = (
 OPTIMIZATIONS = {each.__name__ for each in (*OPTIMIZE.passes, *FUSE.passes) if each not in _NEEDED}
 
 
-def fuse(graph: Graph, shared_rows: SharedRows, when_optimized: Callable[[], None] = lambda: None) -> list[str]:
-    """Canonicalize, optimize and fuse `graph`, with `when_optimized` before the last. Returns lines for `explain()`."""
+def fuse(
+    graph: Graph,
+    shared_rows: SharedRows,
+    when_optimized: Callable[[], None] = lambda: None,
+    fixed: set[str] | None = None,
+) -> list[str]:
+    """Canonicalize, optimize and fuse `graph`, with `when_optimized` before the last. Returns lines for `explain()`.
+
+    With `fixed`, the graph may come to rely on the values of some weights, whose names are added to it.
+    """
     runner = Runner(graph)
+    if fixed is not None:
+        runner.run(functools.partial(specialize_on_weights, fixed=fixed), FUSE)
     with layouts_kept(graph):
         canonicalize(runner)
         # Early, so that what they write is optimized like the rest.

@@ -18,7 +18,7 @@ _FLOATS_PER_LINE = 16
 
 
 def _name_of(step: steps.Step) -> str:
-    return getattr(step, "saved_as", None) or re.sub(r"\B([A-Z])", r"_\1", type(step).__name__).lower()
+    return steps.SAVED_NAMES.get(type(step)) or re.sub(r"\B([A-Z])", r"_\1", type(step).__name__).lower()
 
 
 def _scratch_buffers(item: object) -> Iterator[Buffer]:

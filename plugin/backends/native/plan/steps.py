@@ -46,8 +46,6 @@ class Padded(NamedTuple):
 class RowLookup(NamedTuple):
     """The rows of a dense tensor of ids."""
 
-    saved_as = "rows"  # type: ignore[misc]
-
     name: str  # of the ids, for errors
     ids: dict[str, int]  # a "value" or a "constant"
     width: int
@@ -163,3 +161,4 @@ class Largest(NamedTuple):
 
 
 Step = tuple[object, ...]
+SAVED_NAMES: dict[type, str] = {RowLookup: "rows"}  # any other step is saved under its own name, in snake case

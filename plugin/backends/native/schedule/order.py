@@ -73,7 +73,7 @@ def schedule_whole(graph: Graph, not_in_regions: Mapping[fx.Node, str]) -> Sched
         if node.target in LOWERINGS and node.target not in OPERATORS:  # only a region could have taken it
             obstacles[node] = finder.why_outside(node)
         placements |= dict.fromkeys(_with_results(node), Placement(Place.TORCH, obstacles[node]))
-    return Schedule(placements, [segment], obstacles)
+    return Schedule(placements, [segment], obstacles, is_whole=not obstacles)
 
 
 def _is_worth_a_call(region: Region) -> bool:

@@ -30,6 +30,7 @@ class Schedule:
     # The root causes that keep the program from being wholly native, each with its reason. Nodes that run in torch
     # only as a consequence are not among them.
     obstacles: dict[fx.Node, str] = field(default_factory=dict)
+    is_whole: bool = False  # whether `order` is one native function, which takes requests as they come
 
     @property
     def segments(self) -> list[Segment]:

@@ -63,7 +63,7 @@ def report(schedule: Schedule) -> Iterator[str]:
     """The lines for `explain()`. One that starts with "In torch" is the sign of a program that is not wholly native."""
     yield from (f"One native call: {_counted(region.nodes)}" for region in schedule.regions)
     calls = _operators_in(schedule, Place.CALL)
-    if len(schedule.order) > len(schedule.segments):
+    if not schedule.is_whole:
         yield from (f"One native call: {_counted([node])}" for node in calls)
     elif calls:
         yield f"Natively, on whole tensors: {_counted(calls)}"
