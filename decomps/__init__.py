@@ -2,9 +2,11 @@
 
 import importlib
 import sys
+from typing import Any
+
+import torch
 
 from recexport.decomps import jagged, lookup, pooling, samples  # noqa: F401
-from recexport.decomps.mistraced import MISTRACED
 from recexport.decomps.quantization import quantization_decompositions
 from recexport.decomps.registry import TABLE, Decompositions
 
@@ -32,8 +34,13 @@ def decompositions() -> Decompositions:
 
 
 def for_capture() -> Decompositions:
-    """The table that rids a captured graph of FBGEMM's operators, of quantization's, and of mistraced calls."""
-    return MISTRACED | quantization_decompositions() | _without_fbgemm()
+    """The table that rids a captured graph of FBGEMM's operators and of quantization's."""
+    return {torch.ops.aten._to_copy.default: _cast_number} | quantization_decompositions() | _without_fbgemm()
+
+
+def _cast_number(x: Any, **options: Any) -> Any:
+    """Under `vmap`, as in flex_attention's `score * 2`, torch traces a cast of the Python number itself."""
+    return NotImplemented if isinstance(x, torch.Tensor) else torch.scalar_tensor(x, dtype=options.get("dtype"))
 
 
 def _without_fbgemm() -> Decompositions:

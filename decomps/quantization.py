@@ -8,6 +8,11 @@ from torch import Tensor
 from recexport.decomps.registry import Decompositions
 
 aten = torch.ops.aten
+# The libraries whose kernels are torch code already, and the key under which each registers them.
+_WRITTEN_IN_TORCH = {
+    "quantized_decomposed": torch.DispatchKey.CompositeExplicitAutograd,
+    "torchao": torch.DispatchKey.CompositeImplicitAutograd,
+}
 
 
 def _on_the_grid(codes: Tensor, scale: Tensor, zero_point: Tensor | int, least: int, most: int) -> Tensor:
@@ -40,8 +45,15 @@ def _learnable_per_channel(
     return _per_channel(x, scale, zero_point.round().clamp(least, most).int(), axis, least, most)
 
 
+def _operators_of(namespace: str) -> list[torch._ops.OpOverload]:
+    """The dispatcher also lists names that have a kernel and no schema."""
+    names = {name.split(".")[0] for name in torch._C._dispatch_get_all_op_names() if name.startswith(f"{namespace}::")}
+    packets = (getattr(getattr(torch.ops, namespace), name.partition("::")[2], None) for name in sorted(names))
+    return [each for packet in packets if packet is not None for each in packet.op_overloads()]
+
+
 def quantization_decompositions() -> Decompositions:
-    """`quantized_decomposed` exists only once something has imported it. Its kernels are torch code already."""
+    """It is made anew for each trace, since a library's operators exist only once something has imported it."""
     table: Decompositions = {
         aten.fake_quantize_per_tensor_affine.default: _per_tensor,
         aten.fake_quantize_per_tensor_affine.tensor_qparams: _per_tensor,
@@ -49,15 +61,10 @@ def quantization_decompositions() -> Decompositions:
         aten._fake_quantize_learnable_per_tensor_affine.default: _learnable_per_tensor,
         aten._fake_quantize_learnable_per_channel_affine.default: _learnable_per_channel,
     }
-    kernel = torch.DispatchKey.CompositeExplicitAutograd
-    for name in torch._C._dispatch_get_all_op_names():
-        if name.startswith("quantized_decomposed::"):
-            packet, _, overload = name.partition("::")[2].partition(".")
-            target = getattr(getattr(torch.ops.quantized_decomposed, packet), overload or "default")
-            if packet == "fake_quant_per_channel":  # its only kernel is for autograd
+    for namespace, key in _WRITTEN_IN_TORCH.items():
+        for target in _operators_of(namespace):
+            if target.__name__ == "fake_quant_per_channel.default":  # its only kernel is for autograd
                 table[target] = _per_channel
-            elif target.has_kernel_for_dispatch_key(kernel):
-                table[target] = functools.partial(target._op_dk, kernel)
-    # torchao defines its operators by torch's. It has looked each of them up, so its namespace lists them all.
-    packets = (getattr(torch.ops.torchao, name) for name in list(torch.ops.torchao))
-    return table | {op: op.decompose for packet in packets for op in packet.op_overloads() if op._can_decompose()}
+            elif target.has_kernel_for_dispatch_key(key):
+                table[target] = functools.partial(target._op_dk, key)
+    return table

@@ -12,7 +12,7 @@ Result = TypeVar("Result")
 
 
 def _draws(calls: list[dict[str, Any]]) -> bool:
-    nested = (each[name] for each in calls for name in ("then", "otherwise", "body") if name in each)
+    nested = (each[name] for each in calls for name in ("then", "otherwise") if name in each)
     return any(each["call"] == "random" for each in calls) or any(map(_draws, nested))
 
 

@@ -4,6 +4,8 @@ import math
 
 import torch
 from torch import nn
+from torch._higher_order_ops import map as for_each_row
+from torch._higher_order_ops import scan, while_loop
 from torch.nn import functional as F
 
 
@@ -158,3 +160,18 @@ def sorted_by_expert(m, x, ids):
 
 
 EXPERTS = {each.__name__: each for each in (by_domain, mixtral, switch, deepseek, sorted_by_expert)}
+
+
+def refined(m, x, ids):
+    """As many times as the largest id says, which may be never."""
+    return while_loop(lambda at, y: at < ids.max(), lambda at, y: (at + 1, m.experts[0](y)), (ids.new_zeros(()), x))
+
+
+LOOPS = {
+    "while_loop": refined,
+    "map": lambda m, x, ids: for_each_row(lambda row: m.gate(row).cumsum(0), x),
+    "scan_of_samples": lambda m, x, ids: scan(lambda y, row: ((y / 2 + row).tanh(), y + row), torch.zeros(4), x),
+    "scan_of_columns": lambda m, x, ids: scan(
+        lambda y, row: (y * row + 1, y.sin()), x.sum(1), torch.stack(x.unbind(1))
+    ),
+}

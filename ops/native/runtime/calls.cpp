@@ -15,6 +15,7 @@
   CALL(convert)            \
   CALL(distinct_samples)   \
   CALL(gather)             \
+  CALL(loop)               \
   CALL(mark)               \
   CALL(pad)                \
   CALL(random)             \

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from recexport.backends.native import branches  # noqa: F401
+from recexport.backends.native import branches, loops  # noqa: F401
 from recexport.backends.native.fuse.fallback import schedule_with_fallback
 from recexport.backends.native.fuse.stage import OPTIMIZATIONS, fuse
 from recexport.backends.native.lower.derive import derivation

@@ -123,6 +123,19 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     return (tensor[..., None] == torch.arange(tensor.max().item() + 1, device=tensor.device)).long()
 
 
+@substitutes(Tensor, "random_")
+def random_(x: Tensor, *bounds: Any, generator: torch.Generator | None = None, **named: Any) -> Tensor:
+    """torch names an overload of this `from`, which is a syntax error in a graph's code."""
+    given = [*bounds, *(named[name] for name in ("from", "to") if name in named)]
+    low, high = given if len(given) == 2 else (0, given[0] if given else None)
+    if high is None and x.is_floating_point():
+        high = round(2 / torch.finfo(x.dtype).eps) + 1  # as far as the type holds each integer
+    elif high is None:
+        high = 2 if x.dtype == torch.bool else min(torch.iinfo(x.dtype).max + 1, 2**63 - 1)
+    options: Any = {} if generator is None else {"generator": generator}
+    return x.copy_(torch.randint(low, high, x.shape, device=x.device, **options))
+
+
 @substitutes(torch.backends.mha, "get_fastpath_enabled")
 def attention_has_fast_path() -> bool:
     """Turn off the fused attention kernels: they have no decomposition, and their checks read sizes and masks."""

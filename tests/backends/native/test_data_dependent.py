@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from data_dependent import EXPERTS, GROUPS, MASKS, NUMBERS, WRITES, Layers, batch, batches
+from data_dependent import EXPERTS, GROUPS, LOOPS, MASKS, NUMBERS, WRITES, Layers, batch, batches
 from natively import Function, natively
 from torch.utils._pytree import tree_leaves
 
 import recexport
 
-FAMILIES = {"masks": MASKS, "writes": WRITES, "groups": GROUPS, "numbers": NUMBERS, "experts": EXPERTS}
+FAMILIES = {"masks": MASKS, "writes": WRITES, "groups": GROUPS, "numbers": NUMBERS, "experts": EXPERTS, "loops": LOOPS}
 QUICK = [EXPERTS["by_domain"], MASKS["where"], GROUPS["isin"], GROUPS["bincount"], NUMBERS["fraction"]]
 
 

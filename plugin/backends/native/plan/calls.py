@@ -101,6 +101,31 @@ class Branch(NamedTuple):
     otherwise: list[Fields]
 
 
+class Carried(NamedTuple):
+    """A loop's state. It starts as a copy of `first`, and becomes a copy of `next` after each iteration."""
+
+    value: Value
+    first: Value
+    next: Value
+
+
+class Stacked(NamedTuple):
+    """A loop's result with a row for each iteration, which is a copy of `part`."""
+
+    result: Result
+    part: Value
+
+
+class Loop(NamedTuple):
+    """Runs a list of calls for as long as an expression is true."""
+
+    holds: Expression
+    then: list[Fields]
+    carried: list[Carried]
+    stacked: list[Stacked]
+    locals: list[Value]  # those that each iteration defines anew
+
+
 # Making and moving elements.
 
 
