@@ -50,9 +50,9 @@ def export(
     def program_of(plain: nn.Module) -> Program:
         start = time.perf_counter()
         graph, schema, frozen = capture_model(plain, tuple(args), kwargs or {}, options, dynamic_shapes)
+        schema.table_formats = table_formats(graph)
         run_passes(graph, AFTER_CAPTURE)
         record_id_ranges(graph, schema)
-        schema.table_formats = table_formats(graph)
         schema.state_dict = aliases_of(plain, graph.weights, frozen)
         if not (share_weights or is_sharded):  # a sharded model's have been gathered into a copy
             graph.weights = snapshot(graph.weights)

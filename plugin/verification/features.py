@@ -58,7 +58,7 @@ def hold_to_example(features: Sequence[ExampleFeature]) -> None:
 def loosen(
     features: list[ExampleFeature], limit: str, to: int | None, works: Callable[[list[ExampleFeature]], bool]
 ) -> None:
-    """Lift one limit from as many of `features` as the model allows, which is usually all of them at the first try."""
+    """Set the field `limit` to `to` in as many of `features` as the model still `works` with, by bisection."""
     before = [getattr(feature, limit) for feature in features]
     for feature in features:
         setattr(feature, limit, to)

@@ -48,7 +48,7 @@ def _paths(tree: Tree, path: Path = ()) -> Iterator[Path]:
 
 
 def _draws(node: fx.Node) -> bool:
-    """Attention and recurrent layers do not, since export refuses dropout that is on."""
+    """Whether a call draws random numbers. One with a dropout parameter does not, as export refuses dropout."""
     return is_random(node) and _DROPOUT.isdisjoint(arguments(node))
 
 
@@ -89,7 +89,7 @@ class _Disturbed(fx.Interpreter):
         return order[result] if isinstance(result, Tensor) else (result[0], order[result[1]])
 
     def _is_exact(self, node: fx.Node, result: Tensor) -> Tensor:
-        """Whole numbers are masks, counts and ids, which any kernel gets exactly, unless a product rounded them."""
+        """The elements that every kernel computes exactly: whole numbers, unless a product rounded them."""
         if result.dtype in NARROW:
             return result.isinf()
         is_whole = result == result.round()

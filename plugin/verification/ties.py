@@ -32,6 +32,7 @@ _SELECTING = {
 _ROUNDING = ("round", "floor", "ceil", "trunc")
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "sum", "mean", "native_layer_norm")
 _NUDGE = 2e-6  # of a value and its tensor's scale: about what a product in fp32 is off by
+_USUAL = -1  # the turn at which the model makes its own choices
 _MOST_TURNS = 256
 _RANDOM_TURNS = 24  # for results that depend on several choices at once
 
@@ -104,7 +105,7 @@ def _storages(values: object) -> set[StorageWeakRef]:
 
 
 class _Choices(TorchDispatchMode):
-    """One run of the model. `turn` 0 is the usual one, and None makes each choice at random."""
+    """One run of the model. At each `turn`, tied elements move on by one place. None makes each choice at random."""
 
     supports_higher_order_operators = True
 
@@ -121,7 +122,7 @@ class _Choices(TorchDispatchMode):
     def _nudged(self, values: Tensor) -> Tensor:
         self.widest = max(self.widest, 2)
         nudge = _NUDGE * (values.abs().nan_to_num(0, 0) + scale_of(values)) * (values != values.round())
-        return values if self._turn == 0 else values + nudge * (2 * self._draw(values, values.shape, 2) - 1)
+        return values if self._turn == _USUAL else values + nudge * (2 * self._draw(values, values.shape, 2) - 1)
 
     def _selected(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
         own = result if isinstance(result, Tensor) else result[1]
@@ -133,7 +134,7 @@ class _Choices(TorchDispatchMode):
         else:
             turns = self._draw(indices, (*indices.shape[:-1], 1), 1 << 30) if self._turn is None else self._turn
             moved, widest = selection.turned(turns)
-            indices, self.widest = indices if self._turn == 0 else moved, max(self.widest, widest)
+            indices, self.widest = indices if self._turn == _USUAL else moved, max(self.widest, widest)
         if isinstance(result, Tensor):
             return selection.returned(indices)
         return selection.returned(selection.scores.gather(-1, indices)), selection.returned(indices)
@@ -177,14 +178,14 @@ def ties_explain(run: Callable[[], list[Output]], too_far: Callable[[Output], Te
         with torch.inference_mode(False), torch.no_grad(), _Choices(tolerance, pinned, turn, random) as choices:
             return choices, run()
 
-    choices, outputs = rerun(0)
+    choices, outputs = rerun(_USUAL)
     if pinned := dict(_returned_indices(choices.selections, outputs)):
-        choices, outputs = rerun(0)
+        choices, outputs = rerun(_USUAL)
     differing = [too_far(output) for output in outputs]
     # Each place may match in another run, but an id may not come twice if it never does in the model's results.
     with_repeats = {at for at, each in enumerate(outputs) if not each.want.is_floating_point()}
     with_repeats = {at for at in with_repeats if (_repeats(outputs[at].got) & ~_repeats(outputs[at].want)).any()}
-    turns = [*range(1, min(choices.widest, _MOST_TURNS)), *[None] * _RANDOM_TURNS * (choices.widest > 1)]
+    turns = [*range(min(choices.widest, _MOST_TURNS)), *[None] * _RANDOM_TURNS] if choices.widest > 1 else []
     while with_repeats or any(map(torch.any, differing)):
         if not turns:
             return False

@@ -96,6 +96,16 @@ def test_indices_may_differ_only_where_scores_are_within_rounding(name):
     assert not verified(select, lambda queries: select(scores_of(queries, 3.0)))
 
 
+def test_of_thousands_of_equal_scores_a_program_may_take_the_first():
+    def zeros(queries):
+        return queries.new_zeros(len(queries), 5000)
+
+    def first(queries):
+        return 7 * zeros(queries).argsort(dim=1, stable=True)[:, :10]
+
+    assert recexport.verify(first, lambda queries: 7 * zeros(queries).topk(10).indices, (QUERIES,))
+
+
 def test_a_tie_excuses_no_other_fault():
     def gathers_by_others(queries):
         return *indices_and_more(scores_of(queries, 1e-6))[:2], *indices_and_more(scores_of(queries))[2:]

@@ -103,7 +103,7 @@ def _restore(module: nn.Module, kind: type, attributes: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def as_sharded(model: nn.Module, statements: Mapping[Collection, Stated]) -> Iterator[None]:
-    """Meanwhile, each of the model's collections computes what is stated of it."""
+    """Inside this, each of the model's collections behaves as it did under the sharding in `statements`."""
     with contextlib.ExitStack() as undo:
         collisions = collision_maps(model)
         for collection, stated in statements.items():

@@ -48,7 +48,7 @@ def _reordered(first: int, collection: Collection, args: object, result: object)
 
 
 def _by_key(model: nn.Module, args: object, result: object) -> object:
-    """A result that the model returns whole carries its keys, so its order is no score."""
+    """Return a KeyedTensor by its keys, so that the order of its columns does not count as a difference."""
     return pytree.tree_map_only(
         KeyedTensor, lambda keyed: keyed.to_dict(), result, lambda x: isinstance(x, KeyedTensor)
     )

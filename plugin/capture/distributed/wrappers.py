@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -12,18 +12,23 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from recexport.capture.errors.diagnosis import module_place, paths_of
-from recexport.capture.tracing.substitution import patched
 from recexport.ops.errors import ExportError
 
 
-def _bypass(wrapper: DistributedDataParallel) -> contextlib.AbstractContextManager[None]:
-    thread, synchronizing = threading.get_ident(), wrapper.forward
+def _bypassing(kind: type[DistributedDataParallel]) -> type:
+    """A class like `kind`. A subclass's own `forward` stays, and reaches the bypass through `super()`."""
+    thread = threading.get_ident()
 
-    @functools.wraps(wrapper.module.forward, updated=())  # so that the inputs get its parameters' names
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return (wrapper.module if threading.get_ident() == thread else synchronizing)(*args, **kwargs)
+    class Bypassing(DistributedDataParallel):
+        @property
+        def forward(self) -> Callable[..., Any]:  # type: ignore[override]
+            if threading.get_ident() != thread:
+                return super().forward
+            # With the module's own signature, after which the program's inputs are named.
+            return functools.wraps(self.module.forward, updated=())(functools.partial(self.module))
 
-    return patched(wrapper, "forward", forward)
+    bases = (Bypassing,) if kind is DistributedDataParallel else (kind, Bypassing)
+    return type(kind.__name__, bases, {"__module__": kind.__module__})
 
 
 @contextlib.contextmanager
@@ -31,8 +36,9 @@ def ddp_bypassed(model: object) -> Iterator[None]:
     """In this thread, each DistributedDataParallel only calls its module, and waits for no other rank."""
     with contextlib.ExitStack() as undo:
         for module in paths_of(model):
-            if isinstance(module, DistributedDataParallel) and type(module).forward is DistributedDataParallel.forward:
-                undo.enter_context(_bypass(module))
+            if isinstance(module, DistributedDataParallel):
+                undo.callback(setattr, module, "__class__", type(module))
+                module.__class__ = _bypassing(type(module))
         yield
 
 

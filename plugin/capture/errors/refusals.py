@@ -51,7 +51,9 @@ def refuse_untraceable_modules(model: object) -> None:
                 where=_modules_around(model, path),
                 hint="put the module back as it was before torch.jit.script or torch.jit.trace",
             )
-        if type(module).__module__.startswith("torch.ao.nn.quantized") and any(map(_is_packed, module.modules())):
+        home = type(module).__module__
+        is_embedding = home.endswith(".embedding_ops")  # modules/quantized.py unpacks those
+        if home.startswith("torch.ao.nn.quantized") and not is_embedding and any(map(_is_packed, module.modules())):
             raise ExportError(
                 "this module has weights packed by torch.ao, as quantize_dynamic does, which cannot be traced",
                 where=_modules_around(model, path),

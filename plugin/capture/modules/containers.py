@@ -163,7 +163,7 @@ def cat_for_ids(parts: list[Tensor], ids: Tensor) -> Tensor:
 
 
 def _views(tensors: Sequence[Tensor], counts: Tensor) -> list[list[Tensor]]:
-    """Each run of `counts`, of each tensor."""
+    """Split each tensor into views of `counts` rows. The result is by run, and then by tensor."""
     require(counts.sum() == tensors[0].shape[0], "the lengths do not add up to the values")
     runs, bounds = [], offsets_of(counts)
     if torch.jit.is_tracing():  # where a size may be a tensor

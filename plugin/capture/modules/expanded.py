@@ -32,7 +32,7 @@ def with_identity_inverse(kjt: KeyedJaggedTensor) -> KeyedJaggedTensor:
 
 
 def _state(kjt: KeyedJaggedTensor) -> list[object]:
-    """This changes when the model replaces a field, or writes to one."""
+    """A fingerprint of a batch, which changes when the model replaces a field or writes to one."""
     return [(id(field), field._version) if isinstance(field, Tensor) else field for field in fields_of(kjt)]
 
 
@@ -53,7 +53,7 @@ def as_seen(argument: Any) -> Any:
 
 
 def refuse_unexpanded(kjt: KeyedJaggedTensor) -> None:
-    """Before the model reads a key's raw bags. Only `export` can expand a batch, and only one that is an argument."""
+    """Raise if the model is about to read raw bags that should have been expanded, and could not be."""
     if expands_sequences() and can_expand(kjt):
         raise ExportError(
             "the model reads a key's own bags of a variable batch, beside sequences that have a bag for each sample",

@@ -71,7 +71,7 @@ for _index, _field in enumerate(rnn.PackedSequence._fields):
 
 
 def _unpacked(sequence: rnn.PackedSequence) -> Packed:
-    """Also of one that the model has put together from another's fields."""
+    """A packed sequence in padded form, even if the model has built it from another's fields."""
     if isinstance(sequence, Packed):
         return sequence
     data, counts, _, order = sequence

@@ -45,7 +45,7 @@ Rule = Callable[[Instructions], Iterable[Hook]]
 
 
 def require_known_python() -> None:
-    """Each release changes the instructions, and one that is misread would let a wrong trace pass."""
+    """Refuse a Python whose bytecode we do not know, since misreading it would let a wrong trace pass."""
     if (running := sys.version_info[:2]) > NEWEST_PYTHON:
         raise ExportError(
             "export reads the model's bytecode, and does not know that of Python {}.{}".format(*running),
@@ -209,7 +209,7 @@ def _hooked(instruction: Instruction, hook: Hook) -> list[Instruction]:
 
 
 def _fix_extended_args(instructions: list[Instruction]) -> int:
-    """The assembler leaves its EXTENDED_ARGs without offsets."""
+    """Dynamo's assembler leaves its EXTENDED_ARGs without offsets. This gives them some."""
     added = assembler.fix_extended_args(instructions)
     assembler.update_offsets(instructions)
     return added

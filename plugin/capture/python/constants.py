@@ -7,6 +7,7 @@ tensors, by running the part of the graph that leads to it, and `update` then re
 
 import contextlib
 import enum
+import itertools
 import operator
 import sys
 import threading
@@ -17,6 +18,7 @@ import sympy
 import torch
 from torch import Tensor, fx, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -27,6 +29,7 @@ from recexport.capture.python.state import Attributes
 from recexport.capture.sizes.guards import required_answer
 from recexport.capture.tracing.writes import memory_of, written_by
 from recexport.internals import expression_of, is_fake, is_from_data, outside_the_trace
+from recexport.ir.nodes import aten_name, dtype_of, tensor_of
 from recexport.ops.errors import ExportError
 
 Result = TypeVar("Result")
@@ -50,6 +53,19 @@ def _tensors_of(model: object) -> dict[str, Tensor]:
     return dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
 
 
+def _read_for_its_type(node: fx.Node) -> object:
+    """The argument of which a call uses only the type and the device, as `x` in `x.new_ones(3)`, if it has one."""
+    name = aten_name(node)
+    if name == "type_as" and node.args[0] is not node.args[1]:
+        return node.args[1]
+    return node.args[0] if name.startswith("new_") else None
+
+
+def _real(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+    """A node's value. One that is read only for its type has none, and an empty tensor stands for it."""
+    return values[node] if node in values else torch.empty(0, dtype=dtype_of(node), device=tensor_of(node).device)
+
+
 class _Reads(TorchFunctionMode):
     """Intercepts the reads of one trace."""
 
@@ -59,6 +75,8 @@ class _Reads(TorchFunctionMode):
         fakes = {name: fake for name, fake in _tensors_of(freezer.model).items() if name in freezer.real}
         self._weights = {self._node_of(fake): freezer.real[name] for name, fake in fakes.items()}
         self._values: dict[fx.Node, Any] = {}
+        self._written: dict[fx.Node, set[StorageWeakRef]] = {}
+        self._scanned_to: fx.Node | None = None
         self._read_nodes: set[fx.Node] = set()  # those behind the frozen reads
         self.rebound: list[Tensor] = []  # the real tensors to whose `.data` the model has assigned
 
@@ -68,7 +86,7 @@ class _Reads(TorchFunctionMode):
         self._read_nodes.clear()
         yield
         if read := memory_of(list(self._read_nodes & earlier)):
-            written = memory_of([written_by(node) for node in self._tracer.graph.nodes if node not in earlier])
+            written = {each for node, own in self._writes().items() if node not in earlier for each in own}
             if read & written or any(self._steps([tensor]) is not None for tensor in attributes.new_tensors()):
                 raise ExportError("the model's Python code reads a tensor that each call changes")
 
@@ -86,6 +104,13 @@ class _Reads(TorchFunctionMode):
             return (held := self._held_by(node)) is None or is_fake(held)
         return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
+    def _writes(self) -> dict[fx.Node, set[StorageWeakRef]]:
+        """The calls so far that write in place, and to what. Only nodes that are new since last time are scanned."""
+        new = list(itertools.takewhile(lambda node: node is not self._scanned_to, reversed(self._tracer.graph.nodes)))
+        self._written |= {node: memory_of(written) for node in new if (written := written_by(node))}
+        self._scanned_to = new[0] if new else self._scanned_to
+        return self._written
+
     def _steps(self, tensors: list[Tensor]) -> list[fx.Node] | None:
         """The nodes that decide these tensors' values, writes through views too. None if any is not constant."""
         needed: set[fx.Node] = set()
@@ -95,9 +120,9 @@ class _Reads(TorchFunctionMode):
                 if (node := waiting.pop()) is None or self._is_variable(node):
                     return None
                 needed.add(node)
-                waiting += (each for each in node.all_input_nodes if each not in needed)
-            memory, others = memory_of(list(needed)), (node for node in self._tracer.graph.nodes if node not in needed)
-            waiting = [node for node in others if (written := written_by(node)) and memory & memory_of(written)]
+                waiting += (each for each in {*node.all_input_nodes} - {_read_for_its_type(node)} if each not in needed)
+            memory = memory_of(list(needed))
+            waiting = [node for node, written in self._writes().items() if node not in needed and memory & written]
         return sorted(needed)
 
     def _frozen(self, function: Callable[..., Any], given: Any, steps: list[fx.Node]) -> Any:
@@ -111,7 +136,7 @@ class _Reads(TorchFunctionMode):
                     held = self._held_by(node)
                     values[node] = held.clone() if writes and isinstance(held, Tensor) else held
                 elif node not in values:
-                    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+                    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: _real(each, values))
                     values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
             args, kwargs = tree_map_only(Tensor, lambda tensor: values.get(self._node_of(tensor), tensor), given)
             result = function(*args, **kwargs)
@@ -136,6 +161,14 @@ class _Reads(TorchFunctionMode):
                 return result
         return self._frozen(func, (args, kwargs), steps)
 
+    def _as_index(self, index: Any) -> Any:
+        """A constant scalar index as a number. torch would read it out of this mode's sight."""
+        is_scalar = isinstance(index, Tensor) and not index.dim() and index.dtype in (torch.int32, torch.int64)
+        if not is_scalar or (steps := self._steps([index])) is None:
+            return index
+        is_frozen = self._is_frozen_at(Level.FLAGS_AND_INTEGERS)
+        return self._frozen(Tensor.item, ((index,), {}), steps) if is_frozen else index
+
     def _freeze_shape(self, tensor: Tensor) -> None:
         """Fix a size that depends on constants alone, as that of `self.mask.nonzero()` does."""
         if not any(is_from_data(expression_of(size)) for size in tensor.shape):
@@ -150,6 +183,9 @@ class _Reads(TorchFunctionMode):
             return func(*args, **kwargs)
         if getattr(func, "__name__", "") in (*_TESTS, *_CONVERSIONS):
             return self._read(func, args, kwargs)
+        if func is Tensor.__getitem__:
+            items = args[1] if type(args[1]) is tuple else None
+            args = args[0], self._as_index(args[1]) if items is None else tuple(map(self._as_index, items))
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
             self.rebound.append(self._weights.get(self._node_of(args[0]), args[0]))
         result = func(*args, **kwargs)

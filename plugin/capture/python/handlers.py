@@ -30,7 +30,7 @@ class Caught(NamedTuple):
 
     @property
     def event(self) -> tuple[type, str, int]:
-        """What a trace and an eager run have in common if both raise it."""
+        """A key for the error that is the same whether a trace or an eager run raises it."""
         frame, line = self.stack[-1]
         return type(self.error), frame.f_code.co_filename, line
 
@@ -71,7 +71,7 @@ class Caught(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def handled_lines(source: str) -> frozenset[int]:
-    """Those inside a `try` that has a handler which does not end by raising."""
+    """The numbers of the lines inside a `try` that has a handler which does not end by raising."""
     try:
         tries = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Try)]
     except SyntaxError:
@@ -88,7 +88,7 @@ def _may_catch_a_division_by_zero(frame: FrameType) -> bool:
 
 
 def divide(usual: Callable[[Any, Any], Any], is_reflected: bool, number: Any, other: Any) -> Any:
-    """A symbolic number does not ask whether its divisor is 0, which decides whether eager runs a handler."""
+    """Divide, with a guard on whether the divisor is 0, since eager then raises and may run a handler."""
     divisor = number if is_reflected else other
     is_symbolic = isinstance(divisor, torch.SymInt | torch.SymFloat)
     if is_symbolic and _may_catch_a_division_by_zero(sys._getframe(2)) and divisor == 0:

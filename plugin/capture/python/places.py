@@ -1,4 +1,4 @@
-"""The kinds of place in which a call can leave state. Each is read, and written back, as a dict."""
+"""The kinds of place in which a call can leave state, each with the interface of a dict and a snapshot."""
 
 import collections
 import gc
@@ -134,7 +134,7 @@ class Cell(Fields):
 
 
 class LruCache(Place):
-    """Its own interface can only clear it, which would lose what the user has put there."""
+    """A `functools.lru_cache`. Its table is edited directly, since clearing it would lose the user's entries."""
 
     def _table(self) -> Entries:
         tables = [each for each in gc.get_referents(self.holder) if type(each) is dict]

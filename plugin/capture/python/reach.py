@@ -49,7 +49,7 @@ def _file_of(kind: type) -> str:
 
 
 class Reachable:
-    """Each place remembers what it holds when it is found."""
+    """The result of a search from a model. Each place that it finds takes a snapshot of its contents."""
 
     def __init__(self, model: object) -> None:
         self.functions: list[types.FunctionType] = []  # the user's, which the model may call

@@ -165,7 +165,7 @@ class Reading:
 
 
 def marked(value: Any, origin: Origin) -> Any:
-    """`value` as a reading. No value means a change in place, as by `shuffle`, which cannot be followed."""
+    """`value` as a `Reading`. A tensor, or the None of a call such as `shuffle`, is reported at once."""
     if value is None or isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
         origin.report(origin)
         return value

@@ -127,7 +127,7 @@ class _Run:
         return Origin(source, locate(stack_at(frame), self._paths), _report)
 
     def is_models(self, frame: FrameType) -> bool:
-        """Whether it runs the model's code, or the standard library's on its behalf."""
+        """Whether a frame runs the model's code, or the standard library's on its behalf."""
         return id(acting_for(frame)[0].f_code) in self.codes
 
     def _is_called_by_the_model(self, frame: FrameType) -> bool:

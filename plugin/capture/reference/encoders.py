@@ -36,7 +36,7 @@ def _padding(encoder: nn.TransformerEncoder, args: tuple[Any, ...], kwargs: dict
 
 
 def _beside_tokens(padding: Tensor) -> Tensor:
-    """An empty sequence does not count, or even a model that takes the first token would read padding."""
+    """The padded positions of the sequences that are not empty. Any model reads those of an empty one."""
     return padding & ~padding.all(1, keepdim=True)
 
 
@@ -131,7 +131,7 @@ class _Probe:
 
 
 def warn_if_padding_is_read(model: nn.Module, example: Example, schema: Schema) -> None:
-    """`model` must be able to run on the example."""
+    """Warn if a result depends on an nn.TransformerEncoder's padded positions. `model` must run on the example."""
     for path, encoder in model.named_modules() if isinstance(model, nn.Module) else ():
         if drops_padding(encoder) and _Probe(model, encoder, example, schema).reads_padding():  # type: ignore[arg-type]
             warnings.warn(

@@ -89,7 +89,7 @@ def _expanded_argument(_: object, part: Any) -> Any:
 
 
 def _may_describe_a_variable_batch(port: Port) -> bool:
-    """The model may build one itself, from plain integers."""
+    """Whether an input holds strides, or plain integers from which the model may build a variable batch."""
     return port.role == "strides" or (port.role == "tensor" and port.torch_dtype in INTEGERS)
 
 

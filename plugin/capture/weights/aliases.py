@@ -84,7 +84,7 @@ def _is_under(name: str, paths: set[str]) -> bool:
 def _may_feed(name: str, entry: Tensor, cache: Cache, cached: Tensor, is_read: bool) -> bool:
     """Whether an entry of the state may be what a cache was computed from.
 
-    For one that the graph does not read, that is the likeliest reason, so it takes evidence to say no.
+    If the graph does not read the entry, a cache is the likeliest reason, so the default is then yes.
     """
     if _is_under(name, cache.sources):
         return True

@@ -25,15 +25,20 @@ def network():
     return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)).eval()
 
 
-@pytest.mark.parametrize("is_nested", [False, True])
-def test_ddp_exports_and_waits_for_no_other_rank(is_nested, monkeypatch):
-    wrapper, x = DistributedDataParallel(network()), randn(5, 3)
+class Doubling(DistributedDataParallel):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.parametrize(("kind", "is_nested"), [(DistributedDataParallel, False), (Doubling, True)])
+def test_ddp_exports_and_waits_for_no_other_rank(kind, is_nested, monkeypatch):
+    wrapper, x = kind(network()), randn(5, 3)
     model = Forward(lambda self, x: self.tower(x), tower=wrapper) if is_nested else wrapper
     with monkeypatch.context() as patch:
         patch.setattr(DistributedDataParallel, "_pre_forward", lambda *args: pytest.fail("it would synchronize"))
         program = recexport.export(model, (x,))
         assert recexport.verify(program, model, (x,))
-    assert "forward" not in vars(wrapper) and program.schema["positional"] == ["args_0" if is_nested else "input"]
+    assert type(wrapper) is kind and program.schema["positional"] == ["args_0" if is_nested else "input"]
     wrapper.module[0].bias.data += 1
     program.update(weights=model.state_dict())
     assert_same(program(x), model(x))

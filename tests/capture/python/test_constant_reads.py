@@ -44,6 +44,7 @@ def slow(*values):
     [
         *((by_column, kind) for kind in ("attribute", "parameter")),
         (through_a_view, "buffer"),
+        slow(lambda self, x: x if (self.held.type_as(x) * x.new_ones(3)).sum() > 2 else -x, "buffer"),
         slow(cached_on_first_use, "buffer"),
         slow(lambda self, x: [self.layers[at](x) for at in self.held.tolist()], "buffer"),
         slow(lambda self, x: [x[:, at] for at in self.held.nonzero()[:, 0]], "buffer"),

@@ -63,3 +63,11 @@ def test_a_defaultdict_may_be_read():
     model = Forward(lambda self, x: x * self.scales["absent"], scales=defaultdict(lambda: 2.0))
     assert_same(recexport.export(model, (randn(4, 3),))(x := randn(2, 3)), x * 2)
     assert not model.scales
+
+
+def test_an_argument_may_be_a_defaultdict_that_lacks_a_key():
+    model = Forward(lambda self, batch: batch["x"] + batch["bias"])
+    program = recexport.export(model, (defaultdict(lambda: 1.0, x=randn(4, 3)),))
+    assert_same(program({"x": (x := randn(2, 3))}), x + 1)
+    with pytest.raises(recexport.InputError, match="bias"):
+        program({"x": x, "bias": x})

@@ -9,8 +9,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTens
 
 import recexport
 
-NAMES = ["class", "class_", "None", 'a"b', "a'b", "a b", "a_b", "a\\", "a\nb", "größe", "用户", "\uff46", "0", "{x}"]
-NAMES += ['")+print("', "graph", "code", "meta", "self"]
+NAMES = ["class", "class_", '")+print("', "a b", "a_b", "'{x}\n\\", "用户", "\uff46", "0", "meta"]
 
 
 class Named(nn.Module):

@@ -55,7 +55,7 @@ def _maps(tbe: TBE) -> _Maps:
 
 @contextlib.contextmanager
 def ready_for_export(tbe: nn.Module) -> Iterator[None]:
-    """Read what tracing will hide, and hide the script objects, which torch.export cannot make fake."""
+    """Read a TBE's layout while its tensors are real, and remove the script objects that export cannot fake."""
     with contextlib.ExitStack() as undo:
         if tbe not in _read_before_tracing:
             _read_before_tracing[tbe] = _maps(tbe)
