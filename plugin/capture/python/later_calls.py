@@ -10,14 +10,14 @@ from recexport.capture.errors.refusals import draws_in
 from recexport.capture.python.branches import Captured
 from recexport.capture.python.constants import refusing_tensor_counters
 from recexport.capture.python.counters import later_counts
-from recexport.capture.tracing.call import Call
+from recexport.capture.tracing.call import ModelCall
 from recexport.capture.tracing.tracer import Trace
 from recexport.ir.equivalence import Comparison
 from recexport.ir.source import locate_node
 from recexport.ops.errors import ExportError
 
 
-def refuse_state(call: Call, captured: Captured) -> None:
+def refuse_state(call: ModelCall, captured: Captured) -> None:
     """Trace several calls in a row, and refuse the model if any gives another graph than `captured`."""
     later, calls = Trace(call.model, captured.shapes), 0
 

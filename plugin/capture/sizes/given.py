@@ -10,7 +10,7 @@ from torch.export import AdditionalInputs, Dim, ShapesCollection
 
 from recexport.batch.tree import Leaf, Tree
 from recexport.capture.sizes.shapes import InputShapes, size_symbol
-from recexport.capture.tracing.call import Call
+from recexport.capture.tracing.call import ModelCall
 from recexport.internals import DimSpec, FloorDiv, Mod, additional_calls, collected_shape, dim_spec
 from recexport.ir.size_rules import Bounds
 from recexport.ops.errors import ExportError
@@ -84,10 +84,10 @@ def _walk(spec: object, tree: Tree, inputs: Iterator[tuple[int, Leaf]], where: s
             yield from _walk(own.get(name), child, inputs, f"{where}[{name!r}]")
 
 
-def _from_other_examples(call: Call, others: AdditionalInputs) -> Given:
+def _from_other_examples(call: ModelCall, others: AdditionalInputs) -> Given:
     given: Given = {}
     for args, kwargs in additional_calls(others):
-        other = Call(call.model, args, kwargs)
+        other = ModelCall(call.model, args, kwargs)
         if other.names != call.names:
             raise _wrong("", f"holds a call with the tensors {other.names}, but the example has {call.names}")
         for index, (leaf, more) in enumerate(zip(call.leaves, other.leaves)):
@@ -97,7 +97,7 @@ def _from_other_examples(call: Call, others: AdditionalInputs) -> Given:
     return given
 
 
-def _from_collection(call: Call, collection: ShapesCollection) -> Given:
+def _from_collection(call: ModelCall, collection: ShapesCollection) -> Given:
     found = {index: collected_shape(collection, tensor) for index, tensor in enumerate(call.originals)}
     given = {at: _by_dimension(spec, call.originals[at], "") for at, spec in found.items() if spec is not None}
     if len({id(call.originals[index]) for index in given}) < len(collection):
@@ -105,7 +105,7 @@ def _from_collection(call: Call, collection: ShapesCollection) -> Given:
     return given
 
 
-def _given(call: Call, spec: object) -> Given:
+def _given(call: ModelCall, spec: object) -> Given:
     if isinstance(spec, AdditionalInputs):
         return _from_other_examples(call, spec)
     if isinstance(spec, ShapesCollection):
@@ -132,7 +132,7 @@ def _with_dims(shapes: InputShapes, specs: list[tuple[sympy.Expr, DimSpec]]) -> 
     return shapes
 
 
-def first_shapes(call: Call, dynamic_shapes: object) -> InputShapes:
+def first_shapes(call: ModelCall, dynamic_shapes: object) -> InputShapes:
     """By default each tensor's first dimension varies, and a jagged container's batch size and count of ids."""
     given = _given(call, dynamic_shapes)
     counts = [(leaf.role, leaf.tensor.shape[dim]) for leaf in call.leaves if (dim := batch_dim(leaf)) is not None]

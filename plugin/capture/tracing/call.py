@@ -54,7 +54,7 @@ def _keywords_sought(function: object, packed: str) -> Iterator[tuple[str, list[
     """The keys that a function's source looks for in its **kwargs, which cannot be watched, and their defaults."""
     for node in ast.walk(source) if (source := syntax_of(function)) else ():
         match node:
-            case ast.Call(
+            case ast.ModelCall(
                 ast.Attribute(ast.Name(held), "get" | "pop" | "setdefault"), [ast.Constant(str(key)), *default]
             ) if held == packed:
                 try:
@@ -98,7 +98,9 @@ pytree.register_pytree_node(
 )
 
 
-class Call:
+class ModelCall:
+    """The example call of a model, which can be made again with other tensors."""
+
     def __init__(self, model: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         forward = getattr(model, "forward", model)
         parameters = inspect.signature(forward).parameters.values()

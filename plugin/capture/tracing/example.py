@@ -7,7 +7,7 @@ from torch import Tensor
 from recexport.batch.schema import Port, Schema, Size, dtype_name, identifiers
 from recexport.batch.tree import Leaf, rebuild
 from recexport.capture.sizes.given import batch_dim
-from recexport.capture.tracing.call import Call
+from recexport.capture.tracing.call import ModelCall
 
 
 class Example:
@@ -16,7 +16,7 @@ class Example:
     def __init__(
         self, model: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object], schema: Schema | None
     ) -> None:
-        call = Call(model, args, kwargs)
+        call = ModelCall(model, args, kwargs)
         self._tree, self._by_position, self._leaves = call.tree, len(args), call.leaves
         self.tensors = [leaf.tensor for leaf in call.leaves]
         known = {(port.name, port.role, len(port.shape)): port for port in schema.inputs} if schema else {}

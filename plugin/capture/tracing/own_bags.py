@@ -25,7 +25,7 @@ from recexport.batch.schema import Schema, jagged_inputs
 from recexport.batch.tree import Leaf
 from recexport.capture.distributed.collections import has_sharded_sequences
 from recexport.capture.sizes.shapes import symbols_in
-from recexport.capture.tracing.call import Call
+from recexport.capture.tracing.call import ModelCall
 from recexport.capture.tracing.substitution import Options
 from recexport.capture.tracing.trace import capture
 from recexport.internals import expression_of
@@ -218,7 +218,7 @@ def capture_by_sample(
         return graph, schema
 
     def example() -> list[Leaf]:
-        return Call(model, args, kwargs).leaves
+        return ModelCall(model, args, kwargs).leaves
 
     def is_variable() -> bool:
         with contextlib.suppress(ExportError, InputError, RuntimeError):  # `capture` says what is wrong with it

@@ -25,7 +25,7 @@ from recexport.capture.sizes.counts import with_counts_of_ids
 from recexport.capture.sizes.guards import Guard, Kind
 from recexport.capture.sizes.narrowing import BY_A_PLAIN_NUMBER, with_losses, with_narrowings
 from recexport.capture.sizes.shapes import InputShapes, Symbols, symbols_in
-from recexport.capture.tracing.call import Call
+from recexport.capture.tracing.call import ModelCall
 from recexport.capture.tracing.substitution import with_views
 from recexport.capture.tracing.tracer import Trace
 from recexport.capture.tracing.writes import writes_to_a_part
@@ -68,7 +68,7 @@ def _ties(shapes: InputShapes, guards: Sequence[Guard]) -> Iterator[tuple[Guard,
 class Search:
     """The traces of one call of a model, and what they have shown about how it must be traced."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: ModelCall) -> None:
         self._call, self._stand_ins = call, StandIns()
         self._like = [leaf.tensor for leaf in call.leaves]
         self._needs_views, self._branches = False, 0

@@ -15,7 +15,7 @@ from recexport.capture.sizes.given import first_shapes
 from recexport.capture.sizes.names import SizeNames
 from recexport.capture.sizes.narrowing import narrowing_notes
 from recexport.capture.sizes.shapes import InputShapes
-from recexport.capture.tracing.call import Call
+from recexport.capture.tracing.call import ModelCall
 from recexport.capture.tracing.scope import tracing
 from recexport.capture.tracing.search import Search
 from recexport.capture.tracing.substitution import Options, substituted_in_export
@@ -34,7 +34,7 @@ def capture(
 ) -> tuple[Graph, Schema]:
     refusals.refuse_untraceable_modules(model)
     try:
-        call = Call(model, args, kwargs)
+        call = ModelCall(model, args, kwargs)
     except (InputError, RuntimeError) as error:
         raise (
             error if isinstance(error, ExportError) else ExportError(f"the example is not a valid batch: {error}")
@@ -48,7 +48,7 @@ def capture(
     return captured
 
 
-def _captured(call: Call, shapes: InputShapes, options: Options) -> tuple[Graph, Schema]:
+def _captured(call: ModelCall, shapes: InputShapes, options: Options) -> tuple[Graph, Schema]:
     search = Search(call)
     try:
         return _graph_and_schema(call, search, shapes, options)
@@ -59,7 +59,7 @@ def _captured(call: Call, shapes: InputShapes, options: Options) -> tuple[Graph,
     return _graph_and_schema(call, Search(call), nonempty, options)
 
 
-def _graph_and_schema(call: Call, search: Search, shapes: InputShapes, options: Options) -> tuple[Graph, Schema]:
+def _graph_and_schema(call: ModelCall, search: Search, shapes: InputShapes, options: Options) -> tuple[Graph, Schema]:
     with tracing(options), substituted_in_export(), torch.inference_mode(False), torch.no_grad():
         try:
             captured = search.for_example(shapes)
