@@ -27,7 +27,10 @@ _GATHERS = (aten.embedding.default, aten.embedding_bag.padding_idx, aten.index.T
 
 
 def _is_weight(node: fx.Node, is_state: bool) -> bool:
-    """Whether to bind a placeholder as a weight. Each call compares those, so a large unpacked one stays an input."""
+    """Whether to bind a placeholder as a weight.
+
+    Each call compares the weights with a snapshot, so a large tensor that gains nothing from packing stays an input.
+    """
     if any(is_call(user, *LOOKUPS) and node in argument(user, "storage") for user in node.users):
         return True
     found = value(node)

@@ -33,7 +33,7 @@ def _joined(tensors: list[Tensor]) -> Tensor:
 
 
 class _Comparison:
-    """Of weights that `memcmp` cannot read with their snapshots: in a few launches, and with one wait for all."""
+    """Compares strided or GPU weights with their snapshots, in a few kernel launches and one synchronization."""
 
     def __init__(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
         groups: list[list[tuple[Tensor, Tensor]]] = []
@@ -89,7 +89,7 @@ class _Cached(NamedTuple):
 
 
 class WeightTracker:
-    """Models of one class may share a graph, so there is a binding for each set of weights that is still alive."""
+    """Keeps a `Binding` for each live set of weights, since Dynamo lets models of one class share a graph."""
 
     def __init__(self, graph: Graph, executable: Executable | None, places: dict[str, int]) -> None:
         """`places` says where among a call's arguments each weight is. The others are constants."""

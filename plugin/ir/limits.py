@@ -42,7 +42,7 @@ _BY_VALUES: dict[object, tuple[Callable[..., None], tuple[str, ...]]] = {
 
 
 class SizeChecks:
-    """Writes the checks into `code`, for a caller that copies a graph's nodes there in order."""
+    """Adds checks on the sizes of results to `code`, while the caller copies a graph's nodes there in order."""
 
     def __init__(self, code: fx.Graph) -> None:
         self._code, self._tracer = code, fx.proxy.GraphAppendingTracer(code)
@@ -51,7 +51,7 @@ class SizeChecks:
         self._checked: set[sympy.Expr] = set()
 
     def learn(self, node: fx.Node, copy: fx.Node) -> None:
-        """Note the sizes that `copy` has on each call."""
+        """Note that later checks can read the symbolic sizes of `node` from `copy`."""
         if isinstance(held := value(node), torch.SymInt):
             self._sources.setdefault(expression_of(held), lambda: copy)
         for dim, size in enumerate(held.shape if isinstance(held, Tensor) else ()):
@@ -77,7 +77,7 @@ class SizeChecks:
             self._code.call_function(check_elements, (found.node,))
 
     def _computed(self, size: sympy.Expr) -> Any:
-        """A proxy for a size, or None. Whatever was rounded from a float must be one that a node has already."""
+        """A proxy that computes a size, or None. A term that is rounded from a float must be some node's value."""
         if size.is_Integer:
             return int(size)
         if size not in self._known and size in self._sources:

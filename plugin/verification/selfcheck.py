@@ -55,7 +55,7 @@ def has_values(graph: Graph, example: Sequence[Tensor]) -> bool:
 
 
 def _bytes_to_fetch(graph: Graph) -> int:
-    """Of the weights that `on_host` copies."""
+    """The size of the weights that `on_host` would copy from a GPU."""
     tables = read_in_place(graph)
     return sum(weight.nbytes for name, weight in graph.weights.items() if name not in tables)
 
@@ -102,7 +102,7 @@ class SelfCheck(Generic[Built]):
 
         self._trials = []
         yield from example_batches(self._reference.schema, self._example or (), tried, allowance)
-        # A made-up batch that failed one of torch's assertions on a GPU would end the process's use of that.
+        # A made-up batch that failed one of torch's assertions on a GPU would leave that GPU unusable for this process.
         on_a_gpu = any(device != CPU for device in devices_of(graph))
         if not on_a_gpu or _bytes_to_fetch(graph) <= _MOST_BYTES_FETCHED:
             safely = functools.partial(tried, first=on_host(graph).bound() if on_a_gpu else None)

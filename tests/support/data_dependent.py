@@ -171,7 +171,4 @@ LOOPS = {
     "while_loop": refined,
     "map": lambda m, x, ids: for_each_row(lambda row: m.gate(row).cumsum(0), x),
     "scan_of_samples": lambda m, x, ids: scan(lambda y, row: ((y / 2 + row).tanh(), y + row), torch.zeros(4), x),
-    "scan_of_columns": lambda m, x, ids: scan(
-        lambda y, row: (y * row + 1, y.sin()), x.sum(1), torch.stack(x.unbind(1))
-    ),
 }

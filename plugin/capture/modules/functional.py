@@ -1,4 +1,4 @@
-"""torch's own functions that look rows up, split by a tensor, or choose a kernel that cannot be lowered."""
+"""Traceable forms of torch's own functions: embeddings, and those that torch would trace wrongly or not at all."""
 
 from typing import Any
 

@@ -103,7 +103,7 @@ def find_bags(graph: Graph) -> Iterator[BagSpans]:
 
 
 def drop_unused_sizes(graph: Graph) -> None:
-    """Stop reading the sizes of tensors that are gone, where all that is left is to assert that they are sizes."""
+    """Erase each `item()` that gave the size of a replaced tensor, and is now only asserted not to be negative."""
     graph.prune()
     for size in graph.calls(*ITEMS):
         is_size = match(Call(aten.clamp.default, "_", 0, None), size.args[0])

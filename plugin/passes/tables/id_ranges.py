@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 
 def record_id_ranges(graph: Graph, schema: Schema) -> None:
-    """Only ids that reach a table as they came have a range. One that is hashed or remapped first has none."""
+    """Fill in each input port's `id_limits` and `unread_keys`. Ids that are hashed or remapped first get no limit."""
     for index, (port, node) in enumerate(zip(schema.inputs, graph.inputs)):
         lookups = [user for user in node.users if is_call(user, *LOOKUPS) and Batch.of(user).ids is node]
         own = [other for other in graph.inputs[index + 1 : index + 5] if any(other in Batch.of(at) for at in lookups)]
@@ -38,7 +38,7 @@ def record_id_ranges(graph: Graph, schema: Schema) -> None:
 
 
 def _record_fields(port: Port, values: fx.Node) -> None:
-    """A model that cuts the ids into a row for each key, and looks each row up, has a table for each key too."""
+    """Record the limits of a model that reshapes the ids to [keys, batch], and looks each row up in its own table."""
     for rows in values.users:
         if not is_call(rows, *RESHAPES) or rank_of(rows) != 2 or shape_of(rows)[0] != len(port.keys):
             continue

@@ -1,4 +1,4 @@
-"""Padded or single lookups whose results are only joined side by side are one gather, which writes that result."""
+"""Replaces padded or single lookups whose results are only concatenated with one gather that writes them all."""
 
 import itertools
 from collections.abc import Hashable
@@ -15,7 +15,7 @@ aten, ops = torch.ops.aten, torch.ops.recexport
 
 
 def _kind(part: fx.Node) -> Hashable:
-    """Equal for parts that one gather can read."""
+    """A key that is equal for the parts that one gather can read."""
     if not is_call(part, ops.padded_lookup.default, ops.single_lookup.default) or len(part.users) > 1:
         return part
     storage, layout, batch, _ = Lookup.of(part)

@@ -1,4 +1,4 @@
-"""A model that calls an `nn.Embedding` or an `nn.EmbeddingBag` for each field gets one lookup for all of them."""
+"""Merges the lookups of a model that has an `nn.Embedding` or an `nn.EmbeddingBag` for each field into one."""
 
 import dataclasses
 import math
@@ -22,7 +22,7 @@ from recexport.ops.tables.rows import first_row_of
 
 aten = torch.ops.aten
 _ROWS, _BAGS = torch.ops.recexport.row_lookup.default, torch.ops.recexport.pooled_lookup.default
-_FEWEST = 3  # two lookups cost no more than joining their ids and parting their rows
+_FEWEST = 3  # two lookups cost no more than concatenating their ids and splitting their results
 
 
 def _early(graph: Graph) -> set[fx.Node]:
@@ -44,7 +44,7 @@ def _matrix(lookup: Lookup) -> fx.Node | None:
 
 
 def _kind(node: fx.Node, stacked: bool) -> Hashable:
-    """Equal for lookups that can be merged, and None for one that stays alone."""
+    """A key that is equal for lookups that can be merged, or None for a lookup that cannot be."""
     storage, layout, batch, weights = lookup = Lookup.of(node)
     if len(layout.keys) > 1 or len(layout.features) > 1 or len(layout.tables) > 1 or batch.strides is not None:
         return None
@@ -75,7 +75,7 @@ def _require(build: Builder, holds: fx.Node, otherwise: str) -> None:
 
 
 def _side_by_side(build: Builder, ids: Sequence[fx.Node]) -> fx.Node:
-    """[*shape, len(ids)], as int64. Columns of one matrix need not be taken apart."""
+    """The ids stacked along a new last dimension, as int64. Adjacent columns of one matrix are just a slice of it."""
     columns = [operand(each) if is_call(each, aten.reshape.default) else each for each in ids]
     shape = (*shape_of(ids[0]), len(ids))
     if all(is_call(each, aten.slice.Tensor, aten.select.int) for each in columns):
@@ -92,7 +92,7 @@ def _side_by_side(build: Builder, ids: Sequence[fx.Node]) -> fx.Node:
 
 
 def _gathered(build: Builder, lookups: Sequence[Lookup]) -> fx.Node:
-    """One gather from the matrix that holds all the tables. Each id is first held against its own table."""
+    """One gather from the matrix that holds all the tables. Each id is first checked against its own table."""
     tables, matrix = [lookup.layout.tables[0] for lookup in lookups], _matrix(lookups[0])
     assert matrix is not None
     ids, layout = _side_by_side(build, [lookup.batch.ids for lookup in lookups]), lookups[0].layout

@@ -1,4 +1,4 @@
-"""Tables of one kind go into one matrix, so that plain operators can look all of them up at once."""
+"""Stacks the tables of one format and width into one matrix, so that one of torch's operators can read them all."""
 
 import dataclasses
 from collections.abc import Hashable
@@ -44,7 +44,7 @@ class _Stacks:
 
 
 def _joined(shards: list[Shard]) -> tuple[Shard, ...]:
-    """Row shards that now follow one another in a matrix are one shard."""
+    """Merge the row shards that are now adjacent in a matrix."""
     joined = shards[:1]
     for shard in shards[1:]:
         last = joined[-1]
@@ -57,7 +57,7 @@ def _joined(shards: list[Shard]) -> tuple[Shard, ...]:
 
 
 def _identity(table: Table, names: list[str]) -> Hashable:
-    """What two tables share if they read the same stored rows, whichever lookups hold them."""
+    """A key that is equal for tables that read the same stored rows, whichever lookups hold them."""
     shards = tuple((names[shard.storage], shard.offset, shard.rows, shard.dim) for shard in table.shards)
     return table.format, shards, table.pruning and (names[table.pruning.storage], table.pruning.offset)
 
