@@ -18,6 +18,7 @@ _NOT_AS_IN_TORCH: dict[str, Callable[..., Tensor]] = {
     "floor_div": torch.floor_divide,
     "trunc_div": functools.partial(torch.div, rounding_mode="trunc"),
     "cast": lambda x: x.long() if x.is_floating_point() else x.float(),
+    "polygamma": lambda order, x: torch.polygamma(int(order.max()), x),
     "copy": lambda x: x,
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -30,7 +31,8 @@ _NOT_AS_IN_TORCH: dict[str, Callable[..., Tensor]] = {
 
 def applied(function: str, *operands: Tensor) -> Tensor:
     """One of the kernels' functions, on float32 or int64. A boolean is a float, 0 or 1."""
-    result = (_NOT_AS_IN_TORCH.get(function) or getattr(torch, function))(*operands)
+    in_torch = _NOT_AS_IN_TORCH.get(function) or getattr(torch, function, None) or getattr(torch.special, function)
+    result = in_torch(*operands)
     return result.float() if result.dtype == torch.bool else result
 
 

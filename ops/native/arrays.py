@@ -1,4 +1,4 @@
-"""NumPy's arrays as the C library's tensors, and back. bfloat16, which NumPy lacks, is float32 on its side."""
+"""NumPy's arrays as the C library's tensors, and back. bfloat16 and float8 are float32 on NumPy's side."""
 
 import ctypes
 from typing import Any
@@ -21,18 +21,9 @@ from recexport.ops.native.library import (
     library,
 )
 
-_BFLOAT16 = DTYPES.index("bfloat16")
-_CODES = {dtype: code for code, dtype in enumerate(NUMPY_TYPES) if code != _BFLOAT16}
-
-
-def _widened(bits: np.ndarray) -> np.ndarray:
-    return np.array(bits.astype(np.uint32) << 16).view(np.float32)
-
-
-def _narrowed(floats: np.ndarray) -> np.ndarray:
-    """To the nearest bfloat16, and to the even one from a tie."""
-    bits = np.where(np.isnan(floats), np.float32(np.nan), floats).view(np.uint32)
-    return np.array((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, np.uint16)
+_CODES = {dtype: code for code, dtype in enumerate(NUMPY_TYPES) if dtype.name == DTYPES[code]}
+_NOT_IN_NUMPY = {name: code for code, name in enumerate(DTYPES) if name != NUMPY_TYPES[code].name}
+_FLOAT32 = DTYPES.index("float32")
 
 
 def _compact(array: np.ndarray) -> np.ndarray:
@@ -40,16 +31,28 @@ def _compact(array: np.ndarray) -> np.ndarray:
     return array if flags.c_contiguous and flags.aligned else np.array(array, order="C")
 
 
+def _converted(array: np.ndarray, old: int, new: int) -> np.ndarray:
+    """From one recexport_dtype to another."""
+    array, result = _compact(array), np.empty(array.shape, NUMPY_TYPES[new])
+    library().recexport_hosted_convert(array.ctypes.data, old, result.ctypes.data, new, array.size)
+    return result
+
+
+def _for_numpy(array: np.ndarray, code: int) -> np.ndarray:
+    return _converted(array, code, _FLOAT32) if DTYPES[code] in _NOT_IN_NUMPY else array
+
+
 def packed_input(array: np.ndarray, dtype: str) -> tuple[bytes, np.ndarray]:
     """A recexport_input of this type, and the array that it points into."""
-    array = _compact(_narrowed(array) if dtype == "bfloat16" else array)
-    code = _CODES.get(array.dtype, _BFLOAT16)
+    array, code = _compact(array), _CODES[array.dtype]
+    if dtype in _NOT_IN_NUMPY:
+        array, code = _converted(array, code, _NOT_IN_NUMPY[dtype]), _NOT_IN_NUMPY[dtype]
     return PACK_INPUT[array.ndim](array.ctypes.data, code, array.ndim, *array.shape), array
 
 
 def result_of(outputs: Any, offset: int) -> np.ndarray:
     array = allocated_array(outputs, offset)
-    return array if array.dtype in _CODES else _widened(array)
+    return _for_numpy(array, TENSOR.unpack_from(outputs, offset)[1]) if array.dtype.kind == "u" else array
 
 
 def change_of(
@@ -79,4 +82,4 @@ def copy_of_weight(handle: Handle, name: str) -> np.ndarray:
     _, code, rank, *shape = ask(NO_TENSOR)
     array = np.empty(shape[:rank], NUMPY_TYPES[code])
     ask(TENSOR.pack(array.ctypes.data, code, rank, *shape))
-    return _widened(array) if code == _BFLOAT16 else array
+    return _for_numpy(array, code)

@@ -16,7 +16,11 @@ from recexport.ops.errors import ExportError, InputError
 
 PATH = Path(__file__).with_name("librecexport.so")
 # In the order of recexport_dtype.
-DTYPES = ("float32", "int64", "int32", "bool", "float64", "float16", "bfloat16", "int16", "int8", "uint8")
+DTYPES = (
+    *("float32", "int64", "int32", "bool", "float64", "float16", "bfloat16", "int16", "int8", "uint8"),
+    *("uint16", "uint32", "uint64", "complex64", "complex128"),
+    *("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"),
+)
 MAX_RANK = 8
 VECTOR_BITS = {"plain": 128, "avx2": 256, "avx512": 512}
 _BAD_INPUT, _IO_ERROR, _NO_MEMORY = 1, 4, 5
@@ -31,8 +35,8 @@ def _packers(after: str) -> list[Any]:
 PACK_TENSOR, PACK_INPUT, PACK_KEYED_INPUT = _packers(""), _packers("16x"), _packers("Qii")
 TENSOR = struct.Struct(f"=Qii{MAX_RANK}q")
 NO_TENSOR = bytes(TENSOR.size)
-# NumPy has no bfloat16, whose bits it holds as uint16.
-NUMPY_TYPES = [np.dtype("uint16" if name == "bfloat16" else name) for name in DTYPES]
+# NumPy has no bfloat16 or float8, whose bits it holds as unsigned integers.
+NUMPY_TYPES = [np.dtype("uint16" if name == "bfloat16" else "uint8" if "float8" in name else name) for name in DTYPES]
 
 
 class Change(ctypes.Structure):
@@ -68,6 +72,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "hosted_unmap": (None, c_void_p),
     "hosted_unchanged": (c_int, c_void_p),
     "hosted_first_damaged": (c_int, c_void_p, POINTER(c_uint64), c_size_t, POINTER(c_size_t)),
+    "hosted_convert": (None, c_void_p, c_int32, c_void_p, c_int32, c_size_t),
     "hosted_run": (c_int, c_char_p),
 }
 

@@ -112,7 +112,7 @@ def packed_weight(weight: Tensor) -> bytes:
 
 
 def _packed_input(given: Tensor | Spelled, held: list[Tensor]) -> bytes:
-    held.append(tensor := (given.tensor if isinstance(given, Spelled) else given).contiguous())
+    held.append(tensor := (given.tensor if isinstance(given, Spelled) else given).resolve_conj().contiguous())
     if not tensor.is_cpu or tensor.is_neg():
         raise Refused("a tensor's values are not in the CPU's memory")
     fields = tensor.data_ptr(), CODES[tensor.dtype], tensor.dim(), *tensor.shape
@@ -185,7 +185,7 @@ def caller(
 
         def allocated(at: int) -> Tensor:
             tensor = torch.from_numpy(allocated_array(arguments, len(packed) - (len(outputs) - at) * TENSOR.size))
-            return tensor.view(torch.bfloat16) if outputs[at]["dtype"] == "bfloat16" else tensor
+            return tensor.view(getattr(torch, outputs[at]["dtype"]))  # NumPy holds some floats as their bits
 
         return 0, [allocated(at) if result is None else result for at, result in enumerate(results)]
 

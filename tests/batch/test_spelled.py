@@ -33,7 +33,8 @@ def respelled(kjt, rng):
 @pytest.mark.parametrize("kind", [{}, {"weighted": True, "dtype": torch.int32}, {"vbe": True}], ids=str)
 def test_spellings(kind, mixes_samples, monkeypatch):
     def forward(self, dense, kjt):
-        return self.sparse(kjt).values().logcumsumexp(0) if mixes_samples else self.sparse(kjt).values()
+        pooled = self.sparse(kjt).values()
+        return torch.special.airy_ai(pooled).cumsum(0) if mixes_samples else pooled
 
     model = randomized(Apply(forward, sparse=bag_collection(weighted="weighted" in kind)))
     fast = natively(recexport.export(model, Requests((*KEYS, "unread"), **kind).example()))

@@ -58,7 +58,7 @@ MIXING = {
     "standardized": (lambda x: (x - x.mean(0)) / x.std(0, correction=0), False),
     "by the count": (lambda x: x / x.shape[0], True),
     "ranks": (lambda x: x.argsort(0), True),
-    "partly native": (lambda x: x.digamma().cumsum(0), True),
+    "partly native": (lambda x: torch.special.airy_ai(x).cumsum(0), True),
     "with noise": (lambda x: (x + torch.rand_like(x)).softmax(0), False),
 }
 
@@ -73,7 +73,7 @@ def test_a_model_that_mixes_samples_is_refused(predict, name):
     assert name != "softmax" or "softmax may mix samples Where:" in error
 
 
-@pytest.mark.parametrize(("function", "compiled"), [(torch.sigmoid, False), (torch.digamma, True)])
+@pytest.mark.parametrize(("function", "compiled"), [(torch.sigmoid, False), (torch.special.airy_ai, True)])
 def test_independence_is_proven_for_a_file_that_needs_torch(predict, function, compiled):
     save(function, compiled=compiled)
     scores, said = predict(rows_of(X))

@@ -21,7 +21,7 @@ def in_a_branch(self, lengths):
 GREEDY = {
     "mask": (mask, [2**40]),
     "broadcast": (lambda self, x: (x[:, None, None] * x[:, None] * x).cumsum(2).sum((1, 2)), [1] * 3000),
-    "partly in torch": (lambda self, x: mask(self, x).double().erfinv().nan_to_num(), [2**40]),
+    "partly in torch": (lambda self, x: torch.special.airy_ai(mask(self, x).double()), [2**40]),
     "repeats": (lambda self, x: x.repeat_interleave(x).sum(), [2**40, 1]),
     "counts": (lambda self, x: torch.bincount(x).max(), [2**40]),
     "branch": (in_a_branch, [1] * 3000),

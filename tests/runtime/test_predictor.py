@@ -76,10 +76,10 @@ def test_threads_share_one_and_results_outlive_it(path):
 
 
 def test_files_that_it_cannot_serve(path, tmp_path):
-    model = Apply(lambda self, dense, kjt: self.layer(dense).logcumsumexp(0), layer=nn.Linear(6, 2))
+    model = Apply(lambda self, dense, kjt: torch.special.airy_ai(self.layer(dense)).cumsum(0), layer=nn.Linear(6, 2))
     program, file = recexport.export(model, Requests().example()), tmp_path / "model.pt2"
     for write, message in [
-        (program.compile().save, "has steps that run in torch.*cumsum"),
+        (program.compile().save, "has steps that run in torch.*airy_ai"),
         (program.save, "is not compiled"),
         (lambda to: to.write_text("hello"), "is not a recexport file"),
         (lambda to: torch.save({}, to), "is not a recexport file"),

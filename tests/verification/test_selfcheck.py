@@ -195,8 +195,8 @@ def test_an_optimization_that_would_leave_the_engine_is_left_out(monkeypatch):
         """Right, but with an operator that the library lacks."""
         nodes = list(graph.calls(aten.cumsum.default))
         for node in nodes:
-            sums = graph.call(node, aten.logcumsumexp.default, graph.call(node, aten.log.default, node.args[0]), 0)
-            node.replace_all_uses_with(graph.call(node, aten.exp.default, sums))
+            ones = graph.call(node, aten.special_hermite_polynomial_h.n_scalar, node.args[0], 0)
+            node.update_arg(0, graph.call(node, aten.mul.Tensor, node.args[0], ones))
         return len(nodes)
 
     monkeypatch.setattr(stage, "_KERNELS", (skip_padding, *stage._KERNELS))

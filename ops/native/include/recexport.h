@@ -39,10 +39,19 @@ typedef enum recexport_dtype {
   RECEXPORT_BFLOAT16 = 6,
   RECEXPORT_INT16 = 7,
   RECEXPORT_INT8 = 8,
-  RECEXPORT_UINT8 = 9
+  RECEXPORT_UINT8 = 9,
+  RECEXPORT_UINT16 = 10,
+  RECEXPORT_UINT32 = 11,
+  RECEXPORT_UINT64 = 12,
+  RECEXPORT_COMPLEX64 = 13, /* a real and then an imaginary float32 */
+  RECEXPORT_COMPLEX128 = 14,
+  RECEXPORT_FLOAT8_E4M3FN = 15,
+  RECEXPORT_FLOAT8_E5M2 = 16,
+  RECEXPORT_FLOAT8_E4M3FNUZ = 17,
+  RECEXPORT_FLOAT8_E5M2FNUZ = 18
 } recexport_dtype;
 
-/* Elements in row-major order, with no gaps, and aligned to their size. */
+/* Elements in row-major order, with no gaps, and aligned to their size, or for complex128 to 8 bytes. */
 typedef struct recexport_tensor {
   void* data;
   int32_t dtype; /* a recexport_dtype */

@@ -44,7 +44,7 @@ struct QueryBlock {
   bool has_blind_query() const { return any_of((seen[0] == 0.f) | (seen[1] == 0.f)); }
 };
 
-// A formula that a call may lack, with its views for one run.
+// An optional formula, with its views for one request.
 struct BoundFormula {
   const Formula* formula;
   std::vector<Strided> views;
@@ -103,7 +103,7 @@ class Attention : public Call {
     int64_t count = 0, longest = 0;
     double work = 0;
     for (int64_t sample = 0; sample < queries.samples; ++sample) {
-      // Under a causal mask the last block is the dearest, so it goes first.
+      // Under a causal mask the last block takes the longest, so it goes first.
       for (int64_t block = ceil_div(queries.length(sample), kTileQueries); block-- > 0; ++count) {
         blocks[2 * count] = sample, blocks[2 * count + 1] = queries.first(sample) + block * kTileQueries;
         work += double(kTileQueries * keys.length(sample)) * double(heads_ * (depth_ + value_depth_ + 16));
@@ -231,7 +231,8 @@ class Attention : public Call {
       return count;
     }
 
-    // Turns a head's logits into their softmax, or else leaves its division to `mix`, as scales. Returns as `weigh`.
+    // Turns a head's logits into their softmax, or else leaves its division to `mix`, as scales. It returns what
+    // `weigh` does.
     bool normalise(int64_t head, int64_t count, int64_t width, bool divides) const {
       Ints is_low{};
       for (int64_t first = 0; first < width; first += kLanes) {

@@ -54,7 +54,7 @@ ALWAYS_INLINE Floats exponential(Floats x) {
   return select(vanishes, Floats{}, select(x != x, x, result));
 }
 
-// Half the work, for a weight or a denominator: it is 0 below 2^-126, and infinite from 2^127.5 on.
+// A cheaper exp, for softmax and sigmoid: it is 0 below 2^-126, and infinite from 2^127.5 on.
 ALWAYS_INLINE Floats bounded_exponential(Floats x) {
   x = smaller(splat(88.7f), larger(splat(-88.f), x));
   const Floats shifted = x * 1.44269504f + (12582912.f + 127), n = shifted - (12582912.f + 127);
@@ -99,7 +99,7 @@ ALWAYS_INLINE Floats error_tail(Floats size) {
          bounded_exponential(-size * size);
 }
 
-// With the Taylor series where the tail cancels.
+// erf, by its Taylor series near 0, where 1 - erfc would cancel.
 ALWAYS_INLINE Floats error_function(Floats x) {
   const Floats size = magnitude(x);
   const Floats series =

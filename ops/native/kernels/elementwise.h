@@ -1,5 +1,7 @@
-// A function of up to three broadcast views, computed in int64 or in float32. Without one, a copy.
+// A function of up to three broadcast views, in one of the compute types. Without one, a copy.
 #pragma once
+
+#include <array>
 
 #include "operation.h"
 #include "strided.h"
@@ -37,13 +39,12 @@ class Elementwise : public Call {
     // Short runs are collected until they fill a chunk.
     static thread_local Reusable<int64_t> memory;
     char* const chunks = reinterpret_cast<char*>(memory.with_room_for(4 * kChunk));
-    const int dtype = operation_.reads_integers ? RECEXPORT_INT64 : RECEXPORT_FLOAT32;
+    const int dtype = operation_.reads;
     const void* const operands[] = {chunks, chunks + kPitch, chunks + 2 * kPitch};
     int64_t held = 0;
     const auto flush = [&] {
       operation_.apply(chunks + 3 * kPitch, operands, held);
-      const int found = operation_.gives_integers ? RECEXPORT_INT64 : RECEXPORT_FLOAT32;
-      convert_quickly(chunks + 3 * kPitch, found, out, like.dtype, held);
+      convert_quickly(chunks + 3 * kPitch, operation_.gives, out, like.dtype, held);
       out += held * size, held = 0;
     };
     for_each_run(loops, views, count, [&](int64_t) {
@@ -74,11 +75,12 @@ class Elementwise : public Call {
     const int64_t size = element_size(from_dtype);
     if (stride == size) return convert_quickly(from, from_dtype, to, to_dtype, count);
     if (from_dtype == to_dtype) {
+      if (size == 16) return collect<std::array<int64_t, 2>>(from, stride, to, count);
       if (size == 8) return collect<int64_t>(from, stride, to, count);
       if (size == 4) return collect<std::int32_t>(from, stride, to, count);
       return size == 2 ? collect<std::int16_t>(from, stride, to, count) : collect<char>(from, stride, to, count);
     }
-    alignas(8) char collected[kPitch];
+    alignas(8) char collected[2 * kPitch];
     if (!stride) {
       convert(from, from_dtype, collected, to_dtype, 1);
       return read_run(collected, 0, to_dtype, to, to_dtype, count);

@@ -123,8 +123,8 @@ class Formula {
     std::size_t arity = found.kind == Instruction::lookup;
     if (found.kind == Instruction::function) {
       const Operation& operation = found.operation = Operation(fields);
-      arity = operation.arity, reads_integers = operation.reads_integers,
-      found.gives_integers = operation.gives_integers;
+      arity = operation.arity, reads_integers = fields["in"].choice({"float32", "int64"});
+      found.gives_integers = operation.gives == RECEXPORT_INT64;
     } else if (found.kind == Instruction::tensor) {
       found.view.emplace(fields["view"], scope, 4), found.gives_integers = fields["in"].choice({"float32", "int64"});
     } else if (found.kind == Instruction::lookup) {

@@ -1,26 +1,15 @@
-// The functions of floats that plans name. A boolean is 0 or 1.
+// The functions of float32 that plans name, on vectors. A boolean is 0 or 1.
 #pragma once
 
 #include <string>
 
+#include "array_functions.h"
 #include "elementary.h"
 
 namespace recexport {
 namespace {
 
 ALWAYS_INLINE Floats truth(Ints mask) { return Floats(mask & Ints(splat(1.f))); }
-
-// As Python rounds them.
-inline float float_remainder(float x, float y) {
-  const float rest = std::fmod(x, y);
-  return rest != 0 && (y < 0) != (rest < 0) ? rest + y : rest;
-}
-
-inline float floor_quotient(float x, float y) {
-  if (y == 0) return x / y;
-  const float rest = std::fmod(x, y), quotient = (x - rest) / y - (rest != 0 && (y < 0) != (rest < 0));
-  return quotient == 0 ? std::copysign(0.f, x / y) : std::floor(quotient) + (quotient - std::floor(quotient) > 0.5f);
-}
 
 // Calls `use(arity, function)`, with the arity as a type. Returns whether there is a function of this name.
 template <class Use>
@@ -62,40 +51,17 @@ bool with_function(const std::string& name, Use use) {
 #undef UNARY
 #undef FUNCTION
 
-  // The rarer ones go lane by lane through the C library.
-  using Unary = float (*)(float);
-  using Binary = float (*)(float, float);
-  static const std::pair<const char*, Unary> unary[] = {
-      {"log1p", log1pf}, {"expm1", expm1f}, {"log2", log2f},   {"log10", log10f},     {"sin", sinf},
-      {"cos", cosf},     {"tan", tanf},     {"asin", asinf},   {"acos", acosf},       {"atan", atanf},
-      {"sinh", sinhf},   {"cosh", coshf},   {"asinh", asinhf}, {"acosh", acoshf},     {"atanh", atanhf},
-      {"floor", floorf}, {"ceil", ceilf},   {"trunc", truncf}, {"round", nearbyintf},
+  // The rarer ones go lane by lane.
+  const ArrayFunction rare = array_function(name, RECEXPORT_FLOAT32);
+  const auto by_lane = [apply = rare.apply](auto... vectors) {
+    const void* const operands[] = {&vectors...};
+    V out;
+    apply(&out, operands, kLanes);
+    return out;
   };
-  static const std::pair<const char*, Binary> binary[] = {
-      {"pow", powf},
-      {"atan2", atan2f},
-      {"fmod", fmodf},
-      {"remainder", float_remainder},
-      {"floor_div", floor_quotient},
-      {"trunc_div", [](float x, float y) { return std::trunc(x / y); }},
-  };
-  for (const auto& entry : unary) {
-    if (name != entry.first) continue;
-    use(std::integral_constant<std::size_t, 1>{}, [function = entry.second](V x) {
-      for (int lane = 0; lane < kLanes; ++lane) x[lane] = function(x[lane]);
-      return x;
-    });
-    return true;
-  }
-  for (const auto& entry : binary) {
-    if (name != entry.first) continue;
-    use(std::integral_constant<std::size_t, 2>{}, [function = entry.second](V x, V y) {
-      for (int lane = 0; lane < kLanes; ++lane) x[lane] = function(x[lane], y[lane]);
-      return x;
-    });
-    return true;
-  }
-  return false;
+  if (rare.arity == 1) use(std::integral_constant<std::size_t, 1>{}, by_lane);
+  if (rare.arity == 2) use(std::integral_constant<std::size_t, 2>{}, by_lane);
+  return rare.apply;
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ namespace {
 constexpr int kPanelVectors = kRegisters == 32 ? 4 : 2;
 constexpr int kPanelWidth = kPanelVectors * kLanes;
 
-// An arithmetic multiplies 32-bit words, each of which holds `kPacked` neighbours along the inner dimension.
+// Each precision's struct multiplies 32-bit words, which hold `kPacked` neighbours along the inner dimension.
 struct Fp32 {
   using Sum = Floats;
   static constexpr int kPacked = 1, kOffset = 0, kRows = 6;
@@ -107,7 +107,7 @@ struct ByRows {
   }
 };
 
-// Or for each of its columns.
+// The left operand, as an address for each of its columns.
 struct ByColumns {
   const float* const* columns;
   int64_t start = 0;

@@ -1,4 +1,4 @@
-// What the kernels share with the code that is built for every CPU.
+// Integer helpers, for both the kernels and the code that is built once for every CPU.
 #pragma once
 
 #include <cstdint>

@@ -1,6 +1,6 @@
 // The product of some rows with packed weights, with a bias, an addend and a ReLU fused in.
 //
-// Every way through it adds a row's terms in the same order, so that no result depends on the rest of its batch.
+// Every code path adds a row's terms in the same order, so that no result depends on the rest of its batch.
 #pragma once
 
 #include "packing.h"
@@ -99,7 +99,7 @@ struct Layer : Packed {
     });
   }
 
-  // Symmetric, with a scale for the row, which it returns.
+  // Quantizes a row symmetrically, and returns its scale.
   float to_int8(const float* from, char* to, int steps, int offset, bool& has_negatives) const {
     Ints most{}, negative{};  // as integers, NaN is the largest magnitude
     for_each_vector(inputs, [&](int64_t at, int lanes) {
@@ -121,7 +121,7 @@ struct Layer : Packed {
   template <class Work>
   void share_outputs(const Team& team, int64_t count, const Work& work) const {
     // Starting threads costs about as much as streaming this many weights.
-    const int shares = inputs * outputs < team.reluctance << 16 ? 1 : int(std::min<int64_t>(team.size, count));
+    const int shares = inputs * outputs < team.min_work_factor << 16 ? 1 : int(std::min<int64_t>(team.size, count));
     if (shares == 1) work(0, count);
     else team.run(shares, [&](int share) { work(count * share / shares, count * (share + 1) / shares); });
   }
@@ -143,7 +143,7 @@ struct Layer : Packed {
     });
   }
 
-  // So few rows keep the multipliers busy only with several panels at once. Returns the first column that is left.
+  // Multiplies several panels at once, which keeps the CPU busy for very few rows. Returns the first column not done.
   template <class Math, int Rows, int Vectors>
   int64_t product_of_few(const LayerRows& rows, int64_t column, int64_t last) const {
     const int64_t depth = ceil_div(inputs, Math::kPacked), slab = slab_of(depth);

@@ -53,7 +53,7 @@ ALWAYS_INLINE void prefetch_ahead(const Row* row, int64_t bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(start + bytes - 1));
 }
 
-// Consecutive rows, each to its own place.
+// Decodes consecutive rows into separate rows of the result.
 inline void copy_rows(const Block& block, const Row* rows, int64_t count, float* to, int64_t stride) {
   const int64_t bytes = block.row_bytes;
   for_each_span(block, [&](const auto empty) {
@@ -315,7 +315,7 @@ struct Rows : Step {
       bad_input(name, " has shape ", shape_text(ids), " for ", rows, " rows");
     if (places < 0) return 0;
     check_places(frame.indices(places, 1), rows, elements(ids));
-    // An id is bad even where no token reads it.
+    // A bad id is refused even at a position that is skipped as padding.
     for (const Block& block : blocks) {
       if (const int64_t bad = skips_bad_ids ? -1 : first_outside(ids, 0, elements(ids), block.limit); bad >= 0) {
         block.table->refuse_id(name, index_at(ids, bad), bad, bad / width);

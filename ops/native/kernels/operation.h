@@ -1,4 +1,4 @@
-// A function that a plan names, applied to arrays of float32 or of int64.
+// A function that a plan names, applied to arrays of a compute type.
 #pragma once
 
 #include <functional>
@@ -12,14 +12,16 @@ namespace {
 class Operation {
  public:
   std::size_t arity = 2;
-  bool reads_integers = false, gives_integers = false;  // a comparison gives floats, 0 or 1
+  int reads = RECEXPORT_FLOAT32, gives = RECEXPORT_FLOAT32;  // a comparison gives 0 or 1, in any type
   // The arrays have room for whole vectors. The result may be an operand of its own type.
   std::function<void(void* out, const void* const* operands, int64_t count)> apply;
 
   Operation() = default;
-  explicit Operation(const Fields& fields) : reads_integers(fields["in"].choice({"float32", "int64"})) {
+  explicit Operation(const Fields& fields) : reads(dtype_from(fields["in"])), gives(reads) {
     const std::string& name = fields["function"].word();
-    reads_integers ? of_integers(name) : of_floats(name);
+    if (const ArrayFunction found = array_function(name, reads); found.apply) arity = found.arity, apply = found.apply;
+    else if (reads == RECEXPORT_FLOAT32) of_floats(name);
+    else if (reads == RECEXPORT_INT64 || (reads == RECEXPORT_UINT64 && name != "cast")) of_integers(name);
     fields.require(bool(apply), "has an unknown function");
   }
 
@@ -27,7 +29,7 @@ class Operation {
   using Wrapping = std::uint64_t;
 
   void of_floats(const std::string& name) {
-    if (name == "cast") arity = 1, gives_integers = true, apply = cast<float, int64_t>;
+    if (name == "cast") arity = 1, gives = RECEXPORT_INT64, apply = cast<float, int64_t>;
     with_function(name, [&](auto count, auto function) {
       arity = count, apply = [=](void* out, const void* const* operands, int64_t size) {
         each_vector(function, static_cast<float*>(out), operands, size, std::make_index_sequence<count>{});
@@ -63,7 +65,7 @@ class Operation {
   // As in torch, the least integer over -1 wraps.
   template <Rounding How, bool Rest>
   static int64_t divided(int64_t a, int64_t b) {
-    if (b == 0) bad_input("the batch makes the model divide an integer by zero");
+    if (b == 0) refuse_division_by_zero();
     if (b == -1) return Rest ? 0 : int64_t(-Wrapping(a));
     const bool rounds_up = How == down && a % b != 0 && (a < 0) != (b < 0);
     return Rest ? a % b + rounds_up * b : a / b - rounds_up;
@@ -74,7 +76,8 @@ class Operation {
       using Found = decltype(function(0, 0));
       using Out = std::conditional_t<std::is_same_v<Found, bool>, float, int64_t>;
       if (name != own) return;
-      gives_integers = std::is_integral_v<Out>, apply = [=](void* out, const void* const* operands, int64_t count) {
+      if (!std::is_integral_v<Out>) gives = RECEXPORT_FLOAT32;
+      apply = [=](void* out, const void* const* operands, int64_t count) {
         const auto *a = static_cast<const int64_t*>(operands[0]), *b = static_cast<const int64_t*>(operands[1]);
         for (int64_t at = 0; at < count; ++at) static_cast<Out*>(out)[at] = Out(function(a[at], b[at]));
       };
@@ -102,15 +105,15 @@ class Operation {
     define("floor_div", [](I x, I y) { return divided<down, false>(x, y); });
     define("fmod", [](I x, I y) { return divided<toward_zero, true>(x, y); });
     define("remainder", [](I x, I y) { return divided<down, true>(x, y); });
-    if (name == "cast") arity = 1, apply = cast<int64_t, float>;
+    if (name == "cast") arity = 1, gives = RECEXPORT_FLOAT32, apply = cast<int64_t, float>;
     if (name == "abs") {
-      arity = 1, gives_integers = true, apply = [](void* out, const void* const* operands, int64_t count) {
+      arity = 1, apply = [](void* out, const void* const* operands, int64_t count) {
         const auto* a = static_cast<const I*>(operands[0]);
         for (int64_t at = 0; at < count; ++at) static_cast<I*>(out)[at] = a[at] < 0 ? I(-Wrapping(a[at])) : a[at];
       };
     }
     if (name == "where") {
-      arity = 3, gives_integers = true, apply = [](void* out, const void* const* operands, int64_t count) {
+      arity = 3, apply = [](void* out, const void* const* operands, int64_t count) {
         const auto *a = static_cast<const I*>(operands[0]), *b = static_cast<const I*>(operands[1]),
                    *c = static_cast<const I*>(operands[2]);
         for (int64_t at = 0; at < count; ++at) static_cast<I*>(out)[at] = c[at] ^ ((b[at] ^ c[at]) & -I(a[at] != 0));

@@ -137,7 +137,7 @@ struct GatherRows : Step {
   }
 };
 
-// Fixed places of each sample's values.
+// Gathers each sample's values at indices that the plan fixes.
 struct Pick : Step {
   std::vector<int64_t> places;
   View in, out;

@@ -48,7 +48,49 @@ inline Panel panel_of(const float* right, int64_t stride, int64_t column_stride,
   return {padded, pitch, depth};
 }
 
-// Of whole tensors, whose sizes may all vary. The left one's rows have no gaps.
+// out[Rows, width] = left[Rows, depth] x panel[depth, 2 vectors], in float64 or in wrapping integers. Each sum is in
+// the order of the depth, whatever the number of rows.
+template <int Rows, class T>
+void multiply_by_panel(const T* left, int64_t stride, const T* panel, int64_t depth, T* out, int64_t out_stride,
+                       int64_t width) {
+  typedef T Vector __attribute__((vector_size(sizeof(Floats))));
+  Vector sums[Rows][2] = {};
+  for (int64_t k = 0; k < depth; ++k, panel += kLanes) {
+    Vector low, high;
+    std::memcpy(&low, panel, sizeof low), std::memcpy(&high, panel + kLanes / 2, sizeof high);
+    UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      sums[row][0] += left[row * stride + k] * low, sums[row][1] += left[row * stride + k] * high;
+    }
+  }
+  UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    const Vector own[] = {sums[row][0], sums[row][1]};
+    std::memcpy(out + row * out_stride, own, width * sizeof(T));
+  }
+}
+
+// out[rows, columns] = left[rows, depth] x right, for elements of 8 bytes. The right one may have any strides.
+template <class T>
+void multiply_wide(const T* left, int64_t stride, int64_t rows, const T* right, int64_t depth_stride,
+                   int64_t column_stride, int64_t depth, int64_t columns, T* out) {
+  static thread_local Reusable<T> memory;
+  T* const panel = memory.with_room_for(depth * kLanes);
+  for (int64_t column = 0; column < columns; column += kLanes) {
+    const int64_t width = std::min<int64_t>(kLanes, columns - column);
+    for (int64_t k = 0; k < depth; ++k) {
+      const T* const from = right + k * depth_stride + column * column_stride;
+      for (int at = 0; at < kLanes; ++at) panel[k * kLanes + at] = at < width ? from[at * column_stride] : 0;
+    }
+    for (int64_t row = 0, some; row < rows; row += some) {
+      some = rows - row < 6 ? 1 : 6;
+      const auto multiply = some == 1 ? multiply_by_panel<1, T> : multiply_by_panel<6, T>;
+      multiply(left + row * stride, stride, panel, depth, out + row * columns + column, columns, width);
+    }
+  }
+}
+
+// A batched product of whole tensors, whose sizes may all vary. The left one's rows have no gaps.
 struct WholeMatmul : Call {
   Result result;
   Expression depth;
@@ -57,7 +99,7 @@ struct WholeMatmul : Call {
   WholeMatmul(const Fields& fields, Scope& scope)
       : result(fields, scope), depth(fields["depth"], scope), left(fields["left"], scope, result.rank()),
         right(fields["right"], scope, result.rank()) {
-    fields.require(result.rank() >= 2 && result.dtype == RECEXPORT_FLOAT32, "gives no matrices of floats");
+    fields.require(result.rank() >= 2 && is_compute_type(result.dtype), "gives no matrices of a compute type");
   }
 
   void run(Frame& frame) const override {
@@ -69,9 +111,11 @@ struct WholeMatmul : Call {
     Tensor of_left = out, of_right = out;
     of_left.shape[stack + 1] = of_right.shape[stack] = inner;
     const Strided a = left.over(of_left, frame), b = right.over(of_right, frame);
-    const int64_t column_stride = columns == 1 ? 1 : b.strides[stack + 1] / 4;
+    const int64_t size = element_size(out.dtype), stride = a.strides[stack] / size;
+    const int64_t depth_stride = b.strides[stack] / size,
+                  column_stride = columns == 1 ? 1 : b.strides[stack + 1] / size;
     if (a.dtype != out.dtype || b.dtype != out.dtype ||
-        (inner > 1 && (a.strides[stack + 1] != 4 || (column_stride != 1 && b.strides[stack] != 4)))) {
+        (inner > 1 && (a.strides[stack + 1] != size || (column_stride != 1 && depth_stride != 1)))) {
       damaged("the plan multiplies matrices with gaps");
     }
     constexpr int64_t kRows = 96;
@@ -83,15 +127,23 @@ struct WholeMatmul : Call {
         for (int64_t dim = stack - 1, rest = matrix; dim >= 0; rest /= out.shape[dim--]) {
           x += rest % out.shape[dim] * a.strides[dim], y += rest % out.shape[dim] * b.strides[dim];
         }
-        multiply_plain(row_addresses(reinterpret_cast<const float*>(x), a.strides[stack] / 4, some), some,
-                       panel_of(reinterpret_cast<const float*>(y), b.strides[stack] / 4, column_stride, inner, columns),
-                       columns, static_cast<float*>(out.data) + (matrix * rows + first) * columns, columns);
+        with_compute_type(out.dtype, [&](auto zero) {
+          using T = Wrapping<decltype(zero)>;
+          const auto *of_x = reinterpret_cast<const T*>(x), *of_y = reinterpret_cast<const T*>(y);
+          T* const to = static_cast<T*>(out.data) + (matrix * rows + first) * columns;
+          if constexpr (std::is_same_v<T, float>) {
+            multiply_plain(row_addresses(of_x, stride, some), some,
+                           panel_of(of_y, depth_stride, column_stride, inner, columns), columns, to, columns);
+          } else {
+            multiply_wide(of_x, stride, some, of_y, depth_stride, column_stride, inner, columns, to);
+          }
+        });
       };
     });
   }
 };
 
-// Of each sample's own matrices.
+// A product of each sample's own matrices, as a step of a region.
 struct Matmul : Step {
   int64_t rows, depth, columns;
   int64_t left_stride, right_stride, right_column_stride, out_stride;

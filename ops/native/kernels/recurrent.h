@@ -1,4 +1,4 @@
-// One direction of a GRU or an LSTM layer, over each sample's own tokens. The inputs' share of the gates has been
+// One direction of an RNN, GRU or LSTM layer, over each sample's tokens. The inputs' share of the gates has been
 // computed for all of them at once.
 #pragma once
 
@@ -15,11 +15,11 @@ namespace {
 class Recurrent : public Call {
  public:
   Recurrent(const Fields& fields, Scope& scope)
-      : is_lstm_(fields["cell"].choice({"gru", "lstm"})), is_reversed_(fields["is_reversed"].flag()),
-        layer_(fields, scope.constants), width_(layer_.inputs), state_size_(width_ << is_lstm_),
-        value_(scope.value(fields["value"])), samples_(fields["samples"], scope), tokens_(fields["tokens"], scope),
-        gates_(fields["gates"], scope), states_(fields["state"], scope) {
-    fields.require(layer_.outputs == (3 + is_lstm_) * width_, "has other gates than its cell");
+      : cell_(Cell(fields["cell"].choice({"gru", "lstm", "tanh", "relu"}))), is_lstm_(cell_ == Cell::lstm),
+        is_reversed_(fields["is_reversed"].flag()), layer_(fields, scope.constants), width_(layer_.inputs),
+        state_size_(width_ << is_lstm_), value_(scope.value(fields["value"])), samples_(fields["samples"], scope),
+        tokens_(fields["tokens"], scope), gates_(fields["gates"], scope), states_(fields["state"], scope) {
+    fields.require(layer_.outputs == (cell_ > Cell::lstm ? 1 : 3 + is_lstm_) * width_, "has other gates than its cell");
   }
 
   void run(Frame& frame) const override {
@@ -63,6 +63,12 @@ class Recurrent : public Call {
   // The gates come first, in a loop of their own, so that many are under way at once.
   void advance(const float* from_input, float* from_state, const float* kept, float* to) const {
     const int64_t width = width_;
+    if (cell_ > Cell::lstm) {
+      return for_each_vector(width, [&](int64_t at, int lanes) {
+        const Floats sum = load(from_input + at, lanes) + load(from_state + at, lanes);
+        store(to + at, cell_ == Cell::tanh ? hyperbolic_tangent(sum) : relu(sum), lanes);
+      });
+    }
     const auto squash = [&](int64_t first, int64_t count) {
       for_each_vector(count, [&](int64_t at, int lanes) {
         store(from_state + first + at,
@@ -84,6 +90,7 @@ class Recurrent : public Call {
     });
   }
 
+  enum class Cell { gru, lstm, tanh, relu } cell_;
   bool is_lstm_, is_reversed_;
   Layer layer_;  // from the hidden values to their share of the gates
   int64_t width_, state_size_, value_;

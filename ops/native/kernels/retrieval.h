@@ -177,7 +177,7 @@ class Retrieval : public Call {
 
   float score(const float* row, int64_t number) const { return dot(row, item(number), depth_) + bias(number); }
 
-  // What all items share says nothing of their order, and would only widen the bounds.
+  // The mean item is subtracted: it does not change the ranking, and would widen the error bounds.
   void find_mean() {
     std::vector<double> sums(depth_);
     for (int64_t number = 0; number < count_; ++number) {

@@ -9,7 +9,7 @@
 namespace recexport {
 namespace {
 
-// How one key reads a range of a table's columns. Most tables are one such block.
+// A range of a table's columns, as one feature looks it up. Most tables have one such block.
 struct Block {
   int64_t key, column, dim, row_bytes;  // `column` is of the result
   Format format;

@@ -44,7 +44,7 @@ class Tokens {
   int64_t* firsts_ = nullptr;
 };
 
-// A row of floats for each token: its own of a value, or the one that an index names. A negative index means zeros.
+// A row of floats for each token: a value's rows in order, or those that an index names. A negative index means zeros.
 class TokenRows {
  public:
   struct Source {

@@ -194,7 +194,7 @@ recexport_status recexport::run_many(const recexport_model* model, const recexpo
   const recexport_status status = guarded("the file", [&] {
     require_given(model && answer && (inputs || !input_count || !request_count));
     Team team = team_of(threads);
-    team.reluctance = 32;  // a server has other work for its cores, which a helper that spins would take
+    team.min_work_factor = 32;  // a server has other work for its cores, which a helper that spins would take
     const Model& own = model_of(model);
     if (input_count != own.input_names.size()) {
       bad_input("the model has ", own.input_names.size(), " inputs, not ", input_count);

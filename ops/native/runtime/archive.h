@@ -30,7 +30,7 @@ class Archive {
 
   // As `Record::verified` for each, and faster for large ones.
   void verify(const std::vector<Record>& records) const;
-  // Refuses a file that has been written into. A caller asks after it has read, and before it uses what it read.
+  // Refuses a file that has been written into. Call it after reading, and before using what was read.
   void require_unchanged() const;
 
  private:

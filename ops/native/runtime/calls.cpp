@@ -20,6 +20,7 @@
   CALL(pad)                \
   CALL(random)             \
   CALL(region)             \
+  CALL(reinterpret)        \
   CALL(require)            \
   CALL(row_order)          \
   CALL(runs)               \

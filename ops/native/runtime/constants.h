@@ -1,4 +1,4 @@
-// What a plan holds apart from a request: weights, literals, what is derived from those, and the tables.
+// A plan's constants: weights, literals, tensors that are derived from those, and the tables.
 #pragma once
 
 #include <optional>

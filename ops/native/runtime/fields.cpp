@@ -52,6 +52,13 @@ std::vector<Fields> Fields::list() const {
   return items;
 }
 
+std::vector<std::string> Fields::names() const {
+  require(json_of(node_).is_object(), "is not an object");
+  std::vector<std::string> found;
+  for (const auto& field : json_of(node_).items()) found.push_back(field.key());
+  return found;
+}
+
 bool Fields::is_number() const { return json_of(node_).is_number(); }
 bool Fields::is_empty() const { return json_of(node_).empty(); }
 

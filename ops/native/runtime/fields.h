@@ -15,7 +15,7 @@ using std::int64_t;
 // No size, stride or offset in a file is larger, so that sums of a few cannot overflow.
 constexpr int64_t kLargest = int64_t(1) << 46;
 
-// The product of two such numbers, which must be one too.
+// The product of two such numbers. One above kLargest is refused as damage.
 int64_t times(int64_t a, int64_t b);
 
 class Fields {
@@ -25,6 +25,7 @@ class Fields {
   bool has(const std::string& name) const;  // and it is not null
   Fields operator[](const std::string& name) const;
   std::vector<Fields> list() const;
+  std::vector<std::string> names() const;  // of an object's fields, null ones too
   bool is_number() const;
   bool is_empty() const;
 

@@ -24,6 +24,10 @@ RECEXPORT_API recexport_status recexport_hosted_open(const char* plan, const voi
                                                      size_t weight_count, const recexport_hosted_file* const* files,
                                                      size_t file_count, recexport_model** model);
 
+// Converts elements from one recexport_dtype to another, for the floats that NumPy lacks.
+RECEXPORT_API void recexport_hosted_convert(const void* from, int32_t from_dtype, void* to, int32_t to_dtype,
+                                            size_t count);
+
 // Where the host keeps the address of a table's memory, and what that was when the model opened.
 struct recexport_hosted_watch {
   const void* const* slot;

@@ -95,29 +95,35 @@ struct Scatter : Call {
         source(scope.value(fields["source"])), result(fields, scope), target(fields["target"], scope, result.rank()),
         updates(fields["updates"], scope, result.rank()), indexes(fields, scope, result.rank()) {
     fields.require(scope.value(fields["target"]["value"]) == result.value, "writes to another value than its own");
-    fields.require(kind == set || result.dtype <= RECEXPORT_INT64, "combines neither float32 nor int64");
+    fields.require(kind == set || is_compute_type(result.dtype), "combines no compute type");
   }
 
   void run(Frame& frame) const override {
     const Tensor &old = frame.at(source), like = result.like(frame);
     convert(old.data, old.dtype, frame.define(result.value, old).data, old.dtype, elements(old));
     if (!elements(like)) return;
-    indexes.walk(frame, like, target, &updates, [&](const char* element, const char* update, int64_t, int64_t count) {
-      char* const to = const_cast<char*>(element);
-      if (kind == set) std::memmove(to, update, count * element_size(like.dtype));
-      else if (like.dtype == RECEXPORT_FLOAT32) combine<float, float>(to, update, count);
-      else combine<int64_t, std::uint64_t>(to, update, count);
+    const auto each_update = [&](auto write) {
+      indexes.walk(frame, like, target, &updates, [&](const char* element, const char* update, int64_t, int64_t count) {
+        write(const_cast<char*>(element), update, count);
+      });
+    };
+    if (kind == set) {
+      const int64_t width = element_size(like.dtype);
+      return each_update([&](char* to, const char* from, int64_t count) { std::memmove(to, from, count * width); });
+    }
+    with_compute_type(like.dtype, [&](auto zero) {
+      each_update([&](char* to, const char* from, int64_t count) { combine<decltype(zero)>(to, from, count); });
     });
   }
 
-  template <class T, class Wrapping>
+  template <class T>
   void combine(char* elements, const char* given, int64_t count) const {
     T* const to = reinterpret_cast<T*>(elements);
     const auto each = [&](auto function) {
       for (int64_t i = 0; i < count; ++i) to[i] = T(function(to[i], reinterpret_cast<const T*>(given)[i]));
     };
-    if (kind == sum) each([](Wrapping x, Wrapping y) { return x + y; });
-    else if (kind == prod) each([](Wrapping x, Wrapping y) { return x * y; });
+    if (kind == sum) each([](Wrapping<T> x, Wrapping<T> y) { return x + y; });
+    else if (kind == prod) each([](Wrapping<T> x, Wrapping<T> y) { return x * y; });
     else if (kind == amin) each([](T x, T y) { return x < y || x != x ? x : y; });
     else each([](T x, T y) { return x > y || x != x ? x : y; });
   }
@@ -134,14 +140,13 @@ struct SearchSorted : Call {
 
   void run(Frame& frame) const override {
     const Tensor &bounds = frame.at(sorted), &wanted = frame.at(keys);
-    if (bounds.rank != 2 || wanted.rank != 2 || bounds.shape[0] != wanted.shape[0] || bounds.dtype != wanted.dtype ||
-        bounds.dtype > RECEXPORT_INT64) {
+    if (bounds.rank != 2 || wanted.rank != 2 || bounds.shape[0] != wanted.shape[0] || bounds.dtype != wanted.dtype) {
       bad_shapes("it seeks ", type_text(wanted), " in ", type_text(bounds));
     }
     Tensor like = wanted;
     like.dtype = RECEXPORT_INT64;
     auto* const to = static_cast<int64_t*>(frame.define(value, like).data);
-    bounds.dtype == RECEXPORT_FLOAT32 ? search<float>(bounds, wanted, to) : search<int64_t>(bounds, wanted, to);
+    with_compute_type(bounds.dtype, [&](auto zero) { search<decltype(zero)>(bounds, wanted, to); });
   }
 
   // These are torch's own steps, which decide what a NaN or an unsorted row gives.

@@ -1,4 +1,6 @@
 // Moving rows between jagged and padded tensors, and numbering the rows that a mask keeps.
+#include <array>
+
 #include "calls.h"
 #include "strided.h"
 
@@ -23,18 +25,20 @@ class Filler {
   Filler(const Fields& constant, Scope& scope, int dtype) {
     const Tensor& given = scope.constants.to_copy(constant).tensor;
     constant.require(elements(given) == 1, "is not one element");
-    for (int64_t at = 0; at < 8; at += element_size(dtype)) convert(given.data, given.dtype, bytes_ + at, dtype, 1);
+    for (int64_t at = 0; at < kBytes; at += element_size(dtype))
+      convert(given.data, given.dtype, bytes_ + at, dtype, 1);
   }
 
   void write(char* to, int64_t bytes) const {
-    const auto word = read<std::uint64_t>(bytes_);
+    const auto pattern = read<std::array<char, kBytes>>(bytes_);
     int64_t at = 0;
-    for (; at + 8 <= bytes; at += 8) std::memcpy(to + at, &word, 8);
-    if (at < bytes) std::memcpy(to + at, &word, bytes - at);
+    for (; at + kBytes <= bytes; at += kBytes) std::memcpy(to + at, &pattern, kBytes);
+    if (at < bytes) std::memcpy(to + at, &pattern, bytes - at);
   }
 
  private:
-  alignas(8) char bytes_[8];
+  static constexpr int64_t kBytes = 16;  // of the widest element
+  alignas(8) char bytes_[kBytes];
 };
 
 // From [values, ...] to [runs, width, ...], or back. Runs lie between offsets.

@@ -3,7 +3,7 @@
 namespace recexport {
 namespace {
 
-// A call of this many rows has nothing more to gain, and its first request would wait for its last.
+// A larger joined call would be no faster for each row, and would delay its first request.
 constexpr int64_t kEnoughRows = 256;
 
 // For each block in turn, every request's part of it. `start(request, block)` counts steps along `dim`.

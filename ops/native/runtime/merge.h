@@ -5,7 +5,7 @@
 
 namespace recexport {
 
-// A request in the schema's form, whose tensors agree with each other. Only then can its neighbours not mend it.
+// A request in the schema's form, checked alone: in a joined batch, two requests' errors could cancel each other.
 struct Admitted {
   std::size_t number;  // among the caller's
   std::vector<Tensor> inputs;
@@ -50,7 +50,7 @@ class Merger {
     std::vector<std::string> keys;  // only their number matters
     int64_t values, lengths, weights, strides, inverse;
     std::vector<bool> is_single;  // of each key: whether the model takes it to have one id in each bag
-    // It takes a key to have as many ids as another key, or as an input has rows.
+    // The model's assumption that a key has as many ids as another key, or as an input has rows.
     std::vector<std::pair<std::size_t, std::size_t>> as_key = {}, as_input = {};
   };
 

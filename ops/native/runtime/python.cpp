@@ -22,8 +22,8 @@ struct DLPackExchangeAPI {
 };
 
 constexpr int kCpu = 1;
-// DLPack's code for each recexport_dtype.
-constexpr uint8_t kCodes[] = {2, 0, 0, 6, 2, 2, 4, 0, 0, 1};
+// DLPack's code for each recexport_dtype up to the complex ones, whose conjugate flag it would not show.
+constexpr uint8_t kCodes[] = {2, 0, 0, 6, 2, 2, 4, 0, 0, 1, 1, 1, 1};
 
 bool describe(const DLTensor& from, recexport_tensor& to) {
   if (from.device_type != kCpu || from.rank > RECEXPORT_MAX_RANK || from.lanes != 1) return false;

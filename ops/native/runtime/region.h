@@ -14,7 +14,7 @@ class Region : public Call {
   int64_t count_rows(const Frame& frame) const;
   void run_tiles(Tile whole, int64_t work, double* seconds) const;
 
-  // The rows are a dimension of a value, in groups of `per_row`; or one key's ids; or, with neither, one.
+  // The row count is a value's dimension over `per_row`, or else the number of one key's ids, or else 1.
   int64_t value_ = -1, dim_ = 0, per_row_ = 1, batch_ = -1, key_ = 0;
   std::vector<Buffer> buffers_;
   std::vector<std::pair<std::size_t, std::shared_ptr<const Batch>>> batches_;

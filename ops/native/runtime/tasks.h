@@ -12,7 +12,7 @@ namespace recexport {
 
 // Work is counted in multiply-adds, of which a core does some tens in a nanosecond.
 inline int threads_for(const Team& team, double work) {
-  return int(std::clamp<double>(work / (400'000 * team.reluctance), 1, team.size));
+  return int(std::clamp<double>(work / (400'000 * team.min_work_factor), 1, team.size));
 }
 
 // Each thread calls `start()` once, and what that returns for each task that it takes. The error of the earliest task

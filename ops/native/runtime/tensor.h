@@ -1,12 +1,11 @@
-// Tensors, their types, and the memory that holds them.
+// Tensors, and the memory that holds them.
 #pragma once
 
 #include <algorithm>
 #include <cstdlib>
 #include <memory>
 
-#include "errors.h"
-#include "fields.h"
+#include "dtypes.h"
 #include "integers.h"
 
 namespace recexport {
@@ -43,18 +42,6 @@ Stored stored_like(Tensor like);
 // A copy, converted to `dtype`.
 Stored copy_of(const Tensor& tensor, int dtype);
 
-inline int64_t element_size(int dtype) {
-  static constexpr int64_t sizes[] = {4, 8, 4, 1, 8, 2, 2, 2, 1, 1};
-  return sizes[dtype];
-}
-inline bool is_floating(int dtype) {
-  return dtype == RECEXPORT_FLOAT32 || (dtype >= RECEXPORT_FLOAT64 && dtype <= RECEXPORT_BFLOAT16);
-}
-inline bool is_integer(int dtype) { return !is_floating(dtype) && dtype != RECEXPORT_BOOL; }
-inline bool is_index(int dtype) { return dtype == RECEXPORT_INT64 || dtype == RECEXPORT_INT32; }
-const char* dtype_name(int dtype);
-int dtype_from(const Fields& name);
-
 // The product of the sizes in [first_dim, end_dim).
 inline int64_t size_of(const Tensor& tensor, int64_t first_dim, int64_t end_dim) {
   int64_t count = 1;
@@ -87,12 +74,6 @@ inline Tensor bounded(Tensor like) {
 Tensor tensor_from(const Fields& fields);
 // Refuses a caller's tensor whose fields make no sense.
 void check_well_formed(const Tensor& tensor, std::string_view name);
-
-std::uint16_t to_half(float value);
-float from_half(std::uint16_t bits);
-
-// Converts as torch does on x86: a float that int32 or int64 cannot hold becomes its least value, and so no id.
-void convert(const void* from, int from_dtype, void* to, int to_dtype, int64_t count);
 
 // Calls `use` with a typed pointer to an int32 or int64 tensor's elements.
 template <class Use>

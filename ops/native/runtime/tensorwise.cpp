@@ -58,6 +58,22 @@ struct Concat : Call {
   }
 };
 
+// The bytes of a value, as elements of another type.
+struct Reinterpret : Call {
+  Result result;
+  int64_t source;
+
+  Reinterpret(const Fields& fields, Scope& scope) : result(fields, scope), source(scope.value(fields["source"])) {}
+
+  void run(Frame& frame) const override {
+    const Tensor &from = frame.at(source), like = result.like(frame);
+    if (bytes_of(from) != bytes_of(like)) bad_shapes("it views ", type_text(from), " as ", type_text(like));
+    const bool is_aligned = reinterpret_cast<std::uintptr_t>(from.data) % element_size(like.dtype) == 0;
+    if (is_aligned && elements(like)) frame.alias(result.value, like, from.data);
+    else convert(from.data, from.dtype, frame.define(result.value, like).data, from.dtype, elements(from));
+  }
+};
+
 // Refuses a request unless a Boolean value is true throughout.
 struct Require : Call {
   int64_t source;
@@ -78,5 +94,6 @@ struct Require : Call {
 DEFINE_CALL(require, Require)
 DEFINE_CALL(arange, Arange)
 DEFINE_CALL(concat, Concat)
+DEFINE_CALL(reinterpret, Reinterpret)
 
 }  // namespace recexport

@@ -23,13 +23,13 @@ struct Job {
 
   // Takes shares until none is left. A thread that comes late finds none, so nobody waits for it.
   void join() {
-    static thread_local int habit = 1;
+    static thread_local int last_share = 1;
     const bool is_caller = std::this_thread::get_id() == caller;
     bool is_first = true;
-    for (int turn = 0, start = is_caller ? 0 : habit; turn < shares; ++turn) {
+    for (int turn = 0, start = is_caller ? 0 : last_share; turn < shares; ++turn) {
       const int share = (start + turn) % shares;
       if (taken[share].load(std::memory_order_relaxed) || taken[share].exchange(true)) continue;
-      if (is_first && !is_caller && share) habit = share;
+      if (is_first && !is_caller && share) last_share = share;
       is_first = false;
       work(context, share);
     }
@@ -60,7 +60,7 @@ bool spin_until(Holds holds) {
 class Pool {
  public:
   void run(Job& job) {
-    // Other callers are using the CPUs, so this one is as well off alone.
+    // Other callers are using the CPUs, so workers would not speed this call up.
     if (is_busy_.exchange(true)) return job.join();
     grow(job.shares - 1);
     job_ = &job, wanted_ = job.shares - 1, ++round_;

@@ -11,7 +11,7 @@ struct Team {
   // The host's GOMP_parallel, so that its threads and ours do not spin against each other, or null for our own.
   void (*parallel)(void (*work)(void*), void* data, unsigned threads, unsigned flags) = nullptr;
   // How many times the usual work it takes to be worth another thread.
-  int reluctance = 1;
+  int min_work_factor = 1;
 
   // Calls `work(share)` once for each share below `shares`, and returns when all have. It must not throw. A thread
   // takes the same share each time if it can, so what that share reads stays in the thread's cache.

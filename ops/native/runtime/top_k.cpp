@@ -22,9 +22,7 @@ class TopK : public Call {
 
   void run(Frame& frame) const override {
     const Tensor& source = frame.at(source_);
-    if (!source.rank || (source.dtype != RECEXPORT_FLOAT32 && source.dtype != RECEXPORT_INT64)) {
-      damaged("the plan takes the top of ", type_text(source));
-    }
+    if (!source.rank) damaged("the plan takes the top of ", type_text(source));
     Tensor like = source;
     const int64_t length = source.shape[source.rank - 1], k = like.shape[like.rank - 1] = k_(frame);
     if (k < 0 || k > length) bad_shapes("it takes the top ", k, " of ", length);
@@ -32,8 +30,8 @@ class TopK : public Call {
     like.dtype = RECEXPORT_INT64;
     auto* const indices = static_cast<int64_t*>(frame.define(indices_, like).data);
     if (!elements(like)) return;
-    if (source.dtype == RECEXPORT_INT64) select<int64_t>(frame, source, length, k, values, indices);
-    else select<float>(frame, source, length, k, values, indices);
+    with_compute_type(source.dtype,
+                      [&](auto zero) { select<decltype(zero)>(frame, source, length, k, values, indices); });
   }
 
  private:
@@ -56,7 +54,7 @@ class TopK : public Call {
     const bool is_introsort = length <= introsort_;
     const int64_t rows = elements(source) / length, room = is_few(k, length) && !is_introsort ? k + 1 : length;
     const int shares = int(std::clamp<int64_t>(
-        std::min(rows, elements(source) / (kElementsPerThread * frame.team.reluctance)), 1, frame.team.size));
+        std::min(rows, elements(source) / (kElementsPerThread * frame.team.min_work_factor)), 1, frame.team.size));
     auto* const entries = static_cast<Entry<T>*>(frame.temporary(vector_of(RECEXPORT_INT64, 2 * room * shares)).data);
     const auto work = [&](int share) {
       Entry<T>* const best = entries + share * room;

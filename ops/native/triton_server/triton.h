@@ -23,8 +23,8 @@ constexpr char kFirstRelease[] = "23.10";
 
 enum ErrorCode { kInternal = 1, kInvalidArgument = 3, kUnsupported = 5, kCancelled = 7 };
 enum MemoryType { kCpu = 0, kGpu = 2 };
-// Triton's number for each recexport_dtype.
-constexpr int kTypes[] = {11, 9, 8, 1, 12, 10, 14, 7, 6, 2};
+// Triton's number for each recexport_dtype, or 0 where it has no such type.
+constexpr int kTypes[] = {11, 9, 8, 1, 12, 10, 14, 7, 6, 2, 3, 4, 5, 0, 0, 0, 0, 0, 0};
 constexpr uint32_t kFinalResponse = 1, kReleaseAll = 1;
 
 extern "C" {

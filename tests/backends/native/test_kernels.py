@@ -235,14 +235,13 @@ def test_whole_models_need_nothing_of_torch(name):
 def test_what_mixes_samples_runs_in_torch_between_regions():
     def mixing(self, x):
         hidden = self.first(x)
-        return self.second(torch.cat([hidden - hidden.mean(0), hidden.logcumsumexp(0), hidden.softmax(0)], 1)) / x.size(
-            0
-        )
+        mixed = torch.cat([hidden - hidden.mean(0), torch.special.airy_ai(hidden), hidden.softmax(0)], 1)
+        return self.second(mixed) / x.size(0)
 
     model, x = Function(mixing, first=nn.Linear(3, 4), second=nn.Linear(12, 2)), torch.randn(300, 3)
     fast = natively(recexport.export(model, (x[:5],)))
     torch.testing.assert_close(fast(x), model(x).detach())
-    assert fast.explain().count("One native call") == 2 and "logcumsumexp" in fast.explain().partition("In torch")[2]
+    assert fast.explain().count("One native call") == 2 and "airy_ai" in fast.explain().partition("In torch")[2]
 
 
 def test_ids_are_never_rounded_to_floats():

@@ -214,11 +214,11 @@ def test_a_weight_that_is_indexed_is_read_in_place_and_replaced():
 
 
 def test_one_operator_without_a_kernel_leaves_them_all_to_torch():
-    model, x = Function(lambda self, x: (x.long() + 1, x.double() * 3)), torch.randn(4, 2) * 9
+    model, x = Function(lambda self, x: (x.long() + 1, torch.special.airy_ai(x))), torch.randn(4, 2) * 9
     fast = natively(recexport.export(model, (x,)))
     torch.testing.assert_close(fast(x), model(x))
     assert "In torch" in fast.explain() and "whole tensors" not in fast.explain()
-    assert re.search(r"Not wholly native because of mul, since \w", fast.explain())
+    assert re.search(r"In torch.*airy_ai.*no kernel", fast.explain())
 
 
 @pytest.mark.parametrize(
@@ -272,7 +272,7 @@ def test_bags_with_offsets():
 def test_explain_times_each_step(in_torch):
     def forward(self, x):
         found = self.wide(x).tanh().cumsum(0)
-        return self.narrow(found.logcumsumexp(0) if in_torch else found)
+        return self.narrow(torch.special.airy_ai(found) if in_torch else found)
 
     model, x = Function(forward, wide=nn.Linear(8, 64), narrow=nn.Linear(64, 2)), torch.randn(9, 8)
     fast = recexport.export(model, (x,)).compile()

@@ -164,7 +164,7 @@ def test_a_bad_id_is_refused_though_no_token_reads_it():
 
 def test_attention_is_native_in_a_program_that_needs_torch():
     model = Sequences("fbgemm_longest", ["filled_causal", "gru"], "last")
-    outer = Function(lambda self, *batch: self.model(*batch).logcumsumexp(0), model=model)
+    outer = Function(lambda self, *batch: torch.special.airy_ai(self.model(*batch)), model=model)
     fast = natively(recexport.export(outer, model.batch([4, 2, 7])))
     assert {"One native call: attention", "One native call: recurrent"} <= set(
         map(str.strip, fast.explain().splitlines())

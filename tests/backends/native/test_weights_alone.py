@@ -28,7 +28,7 @@ MODELS = {
     "complex": of_a_matrix(lambda self, x: x * torch.linalg.eigvals(self.w).abs().sort().values[:2].sum()),
     "item": of_a_matrix(lambda self, x: x @ torch.linalg.pinv(self.w * self.w[0, 0].item())),
     "mask": of_a_matrix(lambda self, x: x[:, self.w[0] > self.w[1]].tanh().sum(1)),
-    "masked_weight": of_a_matrix(lambda self, x: x * self.w[self.w > 0].logcumsumexp(0).digamma().nan_to_num().sum()),
+    "masked_weight": of_a_matrix(lambda self, x: x * torch.special.airy_ai(self.w[self.w > 0]).sum()),
     "unique": of_counts(lambda self, x: self.layer(x)[:, self.k.unique()].sum(1)),
     "repeats": of_counts(lambda self, x: x.repeat_interleave(self.k, dim=1).softmax(1).amax(1)),
     "weight_norm": lambda: parametrizations.weight_norm(nn.Linear(4, 3)),

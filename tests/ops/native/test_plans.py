@@ -8,6 +8,7 @@ import zipfile
 
 import numpy as np
 import pytest
+import torch
 from merging import together
 from models import MODELS, PLANS
 
@@ -96,11 +97,13 @@ def test_a_newer_plan(saved):
     MODELS["dlrm"].check(recexport.load(saved), MODELS["dlrm"].build())
 
 
-@pytest.mark.parametrize("mixes_samples", [False, True])
-def test_load_runs_no_pass_and_the_file_has_no_machine_code(tmp_path, monkeypatch, mixes_samples):
+@pytest.mark.parametrize("needs_torch", [False, True])
+def test_load_runs_no_pass_and_the_file_has_no_machine_code(tmp_path, monkeypatch, needs_torch):
     case = MODELS["target_attention"]
     model = case.build()
-    model.head.register_forward_hook(lambda layer, inputs, scores: scores.logcumsumexp(0) if mixes_samples else None)
+    model.head.register_forward_hook(
+        lambda layer, inputs, scores: torch.special.airy_ai(scores) if needs_torch else None
+    )
     (fast := case.export(model).compile()).save(tmp_path / "model.pt2")
     assert b"\x7fELF" not in (tmp_path / "model.pt2").read_bytes()
     monkeypatch.delattr(planner, "fuse")

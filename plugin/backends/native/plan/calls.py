@@ -145,6 +145,13 @@ class Convert(NamedTuple):
     dtype: torch.dtype
 
 
+class Reinterpret(NamedTuple):
+    """The bytes of a value, as elements of another type."""
+
+    result: Result
+    source: Value
+
+
 class Arange(NamedTuple):
     """start, start + step, and so on, in int64. With no dimensions, it is a size as a value."""
 
@@ -195,7 +202,7 @@ class Scatter(NamedTuple):
     wraps: bool
 
 
-# Arithmetic.
+# Arithmetic, in one of the compute types: float32, float64, int64 and uint64.
 
 
 class Elementwise(NamedTuple):
@@ -211,7 +218,7 @@ class Fold(NamedTuple):
     """Combines the elements along one dimension: into one, into running totals, or into a softmax."""
 
     value: Value
-    function: str  # "sum", "prod", "amin", "amax", "cumsum", "cumprod", "softmax" or "safe_softmax"
+    function: str  # a name from `Folding::Kind` in runtime/fold.h, such as "sum", "cummax" or "softmax"
     source: Value
     dim: int
 
@@ -320,7 +327,7 @@ class Recurrent(NamedTuple):
     """A recurrent layer over each sample's tokens. It gives the state after each."""
 
     value: Value
-    cell: Literal["gru", "lstm"]
+    cell: Literal["gru", "lstm", "tanh", "relu"]
     is_reversed: bool
     weight: ConstantNumber  # this and the bias apply to the hidden state
     bias: ConstantNumber | None

@@ -7,7 +7,7 @@ from torch import fx
 
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.constants import weights_behind
-from recexport.ir.formulas import DEFINITIONS, Call, domain_of, formula_of, function_in
+from recexport.ir.formulas import DEFINITIONS, Formula, domain_of, formula_of, function_in
 from recexport.ir.loops import Piece, is_varying, pieces_of, product, rest_of, through, to_front
 from recexport.ir.nodes import (
     INDEX_TYPES,
@@ -50,7 +50,7 @@ def is_computable(node: fx.Node) -> bool:
     """Whether a formula can compute this pointwise node."""
 
     def has_kernels(formula: object) -> bool:
-        if not isinstance(formula, Call):
+        if not isinstance(formula, Formula):
             return not isinstance(formula, fx.Node) or is_tensor(formula) or isinstance(value(formula), torch.SymInt)
         return function_in(domain_of(node), formula.function) is not None and all(map(has_kernels, formula.operands))
 
@@ -117,8 +117,8 @@ class PairReader:
             return cast(parts[operand(node)], dtype_of(node))
         domain = domain_of(node)
 
-        def typed(formula: Call | fx.Node | float) -> Term:
-            if isinstance(formula, Call):
+        def typed(formula: Formula | fx.Node | float) -> Term:
+            if isinstance(formula, Formula):
                 return _apply(formula.function, [cast(typed(each), domain) for each in formula.operands])
             return parts[formula] if isinstance(formula, fx.Node) else number(formula, domain)
 

@@ -7,10 +7,10 @@ import sympy
 import torch
 from torch import fx
 
-from recexport.backends.native.lower.tensors.reductions import widened
 from recexport.backends.native.lower.tensors.writer import NoKernel, Strided, Writer, computes
 from recexport.backends.native.plan import calls
-from recexport.ir.nodes import INDEX_TYPES, argument, dtype_of, operand, shape_of
+from recexport.ir.formulas import common_type
+from recexport.ir.nodes import INDEX_TYPES, argument, arguments, dtype_of, operand, shape_of
 from recexport.ir.views import Size, broadcast_shape
 
 aten = torch.ops.aten
@@ -44,15 +44,18 @@ def _followed_by(index: Strided, dims: int) -> Strided:
     return index.restrided((*index.shape, *[1] * dims), (*index.strides, *[0] * dims))
 
 
+def _with_a_dimension(view: Strided) -> Strided:
+    """torch indexes a tensor of no dimensions, and by one, as if it were a vector."""
+    return view if view.shape else view.restrided([1], [1])
+
+
 def _along(writer: Writer, whole: Strided, dim: int, index: Strided, is_vector: bool) -> _Indexed:
     """As `index_select` has it if the index `is_vector`, and else as `gather` does."""
-    if not (rank := len(whole.shape)) or len(index.shape) > rank or (len(index.shape) < rank and not is_vector):
-        raise NoKernel("it has no dimensions")
-    dim, shape = dim % rank, index.shape
+    dim, rank, shape = dim % len(whole.shape), len(whole.shape), index.shape
     if is_vector:
         index, shape = (
             _followed_by(index, rank - dim - 1),
-            (*whole.shape[:dim], *(shape or [1]), *whole.shape[dim + 1 :]),
+            (*whole.shape[:dim], *shape, *whole.shape[dim + 1 :]),
         )
     for other in range(rank):
         if other != dim and shape[other] != whole.shape[other]:
@@ -82,10 +85,9 @@ def _gathered(writer: Writer, source: Strided, indexed: _Indexed) -> Strided:
 
 @computes(aten.gather.default, aten.index_select.default)
 def gather(writer: Writer, node: fx.Node) -> Strided:
-    source, index = writer.view(operand(node)), writer.view(operand(node, "index"))
-    return _gathered(
-        writer, source, _along(writer, source, argument(node, "dim"), index, node.target is aten.index_select.default)
-    )
+    source, index = (_with_a_dimension(writer.view(each)) for each in (operand(node), operand(node, "index")))
+    indexed = _along(writer, source, argument(node, "dim"), index, node.target is aten.index_select.default)
+    return writer.reshape(_gathered(writer, source, indexed), shape_of(node))
 
 
 @computes(aten.index.Tensor)
@@ -104,76 +106,85 @@ def flip(writer: Writer, node: fx.Node) -> Strided:
 
 
 _COMBINES: dict[Any, str] = {aten.scatter_add.default: "sum", aten.index_add.default: "sum"}
-_BY_VECTOR = (aten.index_add.default, aten.index_copy.default, aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+_OLD_NAMES = {"add": "sum", "multiply": "prod"}  # in `scatter(reduce=...)`
+_FILLS = (aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+_BY_VECTOR = (aten.index_add.default, aten.index_copy.default, aten.index_reduce.default, *_FILLS)
 
 
-@computes(
-    *(aten.scatter.src, aten.scatter.value, aten.scatter_add.default, aten.scatter_reduce.two, aten.index_put.default),
-    *_BY_VECTOR,
-)
-def scatter(writer: Writer, node: fx.Node) -> Strided:
-    function = "sum" if argument(node, "accumulate") else argument(node, "reduce") or _COMBINES.get(node.target, "set")
-    if function == "mean":
-        raise NoKernel("it averages what it writes")
-    old, dtype = writer.view(operand(node)), dtype_of(node)
-    given = next(
-        each for each in (argument(node, name) for name in ("src", "source", "values", "value")) if each is not None
+def _written(writer: Writer, old: Strided, indexed: _Indexed, function: str, updates: Strided) -> Strided:
+    result = writer.define(old.dtype, old.shape)
+    call = calls.Scatter(
+        calls.Result(result.number, result.dtype, list(map(writer.size, indexed.shape))),
+        function,
+        source=writer.value(old),
+        target=indexed.walked(writer, result),
+        updates=writer.operand(writer.broadcast(updates, indexed.shape)),
+        indexes=indexed.indexes(writer, result),
+        wraps=indexed.wraps,
     )
-    updates = writer.cast(writer.view(given, dtype), dtype)
-    if function != "set":
-        old, updates = widened(writer, old), widened(writer, updates)
-    if (alpha := argument(node, "alpha")) not in (None, 1):
-        updates = writer.map("mul", old.dtype, old.dtype, updates.shape, updates, writer.view(alpha, old.dtype))
+    writer.emit(call)
+    return result
+
+
+def _places_written(writer: Writer, node: fx.Node, old: Strided, updates: Strided) -> tuple[_Indexed, Strided]:
+    """Those of a dense copy of `old`, and the updates for them."""
     whole = Strided.whole("value", -1, old.dtype, old.shape)
     if node.target is aten.index_put.default:
         indexed = _by_several(writer, whole, argument(node, "indices"))
         while len(updates.shape) > len(indexed.shape) and updates.shape[0] == 1:
             updates = writer.reshape(updates, updates.shape[1:])
-    else:
-        indexed = _along(
-            writer, whole, argument(node, "dim"), writer.view(operand(node, "index")), node.target in _BY_VECTOR
-        )
-        indexed = indexed._replace(wraps=node.target in _BY_VECTOR[2:])
-        if len(updates.shape) == len(indexed.shape):  # it may be larger than the index
-            for wanted, size in zip(indexed.shape, updates.shape):
-                writer.require_below(wanted, size + 1)
-            updates = updates.restrided(indexed.shape, updates.strides)
-
-    def written(source: Strided, function: str, updates: Strided) -> Strided:
-        result = writer.define(source.dtype, source.shape)
-        call = calls.Scatter(
-            calls.Result(result.number, result.dtype, list(map(writer.size, indexed.shape))),
-            function,
-            source=writer.value(source),
-            target=indexed.walked(writer, result),
-            updates=writer.operand(writer.broadcast(updates, indexed.shape)),
-            indexes=indexed.indexes(writer, result),
-            wraps=indexed.wraps,
-        )
-        writer.emit(call)
-        return result
-
-    if argument(node, "include_self") is False:
-        neutral = {"sum": 0, "prod": 1}.get(function)
-        old = written(old, "set", updates if neutral is None else writer.view(neutral, old.dtype))
-    return writer.cast(written(old, function, updates), dtype)
+        return indexed, updates
+    index = _with_a_dimension(writer.view(operand(node, "index")))
+    indexed = _along(writer, whole, argument(node, "dim"), index, node.target in _BY_VECTOR)
+    if len(updates.shape) == len(indexed.shape):  # it may be larger than the index
+        for wanted, size in zip(indexed.shape, updates.shape):
+            writer.require_below(wanted, size + 1)
+        updates = updates.restrided(indexed.shape, updates.strides)
+    return indexed._replace(wraps=node.target in _FILLS), updates
 
 
-@computes(aten.searchsorted.Tensor, aten.bucketize.Tensor)
+@computes(
+    *(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce, aten.scatter_add.default),
+    *(aten.scatter_reduce.two, aten.index_put.default, *_BY_VECTOR),
+)
+def scatter(writer: Writer, node: fx.Node) -> Strided:
+    given, dtype, old = arguments(node), dtype_of(node), _with_a_dimension(writer.view(operand(node)))
+    if "index" in given and 0 in shape_of(given["index"]):  # torch then lets it have any rank
+        return writer.view(operand(node))
+    how = "sum" if given.get("accumulate") else given.get("reduce") or _COMBINES.get(node.target, "set")
+    function = "sum" if how == "mean" else _OLD_NAMES.get(how, how)
+    new = next(given[name] for name in ("src", "source", "values", "value") if name in given)
+    updates = writer.cast(writer.view(new, dtype), dtype)
+    if function != "set":
+        old, updates = writer.widened(old), writer.widened(updates)
+    if (alpha := given.get("alpha", 1)) != 1:
+        updates = writer.map("mul", old.dtype, old.dtype, updates.shape, updates, writer.view(alpha, old.dtype))
+    indexed, updates = _places_written(writer, node, old, updates)
+
+    def combined(old: Strided, updates: Strided) -> Strided:
+        if not given.get("include_self", True):
+            neutral = {"sum": 0, "prod": 1}.get(function)
+            old = _written(writer, old, indexed, "set", updates if neutral is None else writer.view(neutral, old.dtype))
+        return _written(writer, old, indexed, function, updates)
+
+    found = writer.cast(combined(old, updates), dtype)
+    if how == "mean":
+        counts = combined(writer.literal(1).expanded(old.shape), writer.literal(1))
+        found = writer.map("div" if dtype.is_floating_point else "floor_div", dtype, dtype, old.shape, found, counts)
+    return writer.reshape(found, shape_of(node))
+
+
+@computes(aten.searchsorted.Tensor, aten.searchsorted.Scalar, aten.bucketize.Tensor, aten.bucketize.Scalar)
 def search_sorted(writer: Writer, node: fx.Node) -> Strided:
-    bounds, keys = (
-        writer.view(argument(node, "sorted_sequence") or argument(node, "boundaries")),
-        writer.view(argument(node, "self")),
-    )
-    if argument(node, "sorter") or not bounds.shape:
-        raise NoKernel("its values are not in order")
-    common, rows = torch.promote_types(bounds.dtype, keys.dtype), sympy.prod(bounds.shape[:-1])
+    given = arguments(node)
+    operands = given.get("sorted_sequence") or given["boundaries"], given["self"]
+    common = common_type(*operands)
+    bounds, keys = (writer.widened(writer.cast(writer.view(each, common), common)) for each in operands)
+    if given.get("sorter") and 0 not in bounds.shape:
+        bounds = _gathered(writer, bounds, _along(writer, bounds, -1, writer.view(given["sorter"]), False))
+    rows = sympy.prod(bounds.shape[:-1])
     shapes = (rows, bounds.shape[-1]), (rows, sympy.prod(keys.shape[len(bounds.shape) - 1 :]))
-    values = [
-        writer.value(writer.reshape(widened(writer, writer.cast(each, common)), shape))
-        for each, shape in zip((bounds, keys), shapes)
-    ]
-    is_right = bool(argument(node, "right")) or argument(node, "side") == "right"
-    found = writer.define(torch.int64, shapes[1])
+    values = [writer.value(writer.reshape(each, shape)) for each, shape in zip((bounds, keys), shapes)]
+    found, is_right = writer.define(torch.int64, shapes[1]), bool(given["right"]) or given.get("side") == "right"
     writer.emit(calls.SearchSorted(found.number, values[0], values[1], is_right), found)
     return writer.reshape(writer.cast(found, dtype_of(node)), shape_of(node))

@@ -1,4 +1,4 @@
-"""Padding, tokens, and the layers that run over each sample's own tokens."""
+"""Jagged and padded tensors, and the fused layers that run over each sample's tokens."""
 
 import json
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from recexport.backends.native.lower.tensors.reductions import fold, widened
+from recexport.backends.native.lower.tensors.reductions import fold
 from recexport.backends.native.lower.tensors.writer import NoKernel, Strided, Writer, computes, size_of
 from recexport.backends.native.plan import calls
 from recexport.backends.native.plan.views import Fields
@@ -28,7 +28,7 @@ def _indices(writer: Writer, given: fx.Node | Strided) -> int:
 
 
 def _filler(writer: Writer, number: float, dtype: torch.dtype) -> int:
-    return writer.view(number if dtype.is_floating_point else int(number), dtype).number
+    return writer.literal(number, dtype).number
 
 
 @computes(ops.pad_by_offsets.default, ops.unpad_by_offsets.default)
@@ -87,8 +87,8 @@ def _runs(writer: Writer, starts: Strided, counts: Strided, step: int, total: Si
 
 
 def _starts(writer: Writer, lengths: Strided, total: Size) -> Strided:
-    """Where each run starts, once the lengths are known to cut `total` things into runs."""
-    lengths = writer.dense(widened(writer, lengths))
+    """Where each run starts. A request is refused unless its lengths are valid and add up to `total`."""
+    lengths = writer.dense(writer.cast(lengths, torch.int64))
     ends, found = fold(writer, "cumsum", lengths, 0, keeps_shape=True), fold(writer, "sum", lengths, 0)
     writer.require_equal({"element_of": found.number}, writer.size(total), "the lengths do not add up to their values")
     clamped = writer.map("minimum", torch.int64, torch.int64, lengths.shape, lengths, writer.view(2**31))
@@ -98,17 +98,11 @@ def _starts(writer: Writer, lengths: Strided, total: Size) -> Strided:
     return writer.map("sub", torch.int64, torch.int64, lengths.shape, ends, lengths)
 
 
-def _at(writer: Writer, vector: Strided, index: Strided) -> Strided:
-    along = calls.Index(writer.operand(index), writer.size(vector.shape[0]), writer.size(vector.strides[0]))
-    source = writer.operand(vector.restrided(index.shape, [0]))
-    return writer.call(calls.Gather, vector.dtype, index.shape, source, [along], wraps=False)
-
-
 @computes(ops.segment_index.default)
 def segment_index(writer: Writer, node: fx.Node) -> Strided:
-    lengths, chosen = (widened(writer, writer.view(operand(node, name))) for name in ("lengths", "indices"))
+    lengths, chosen = (writer.cast(writer.view(operand(node, name)), torch.int64) for name in ("lengths", "indices"))
     starts = _starts(writer, lengths, shape_of(operand(node))[0])
-    return _runs(writer, _at(writer, starts, chosen), _at(writer, lengths, chosen), 1, shape_of(node)[0])
+    return _runs(writer, writer.taken(starts, chosen), writer.taken(lengths, chosen), 1, shape_of(node)[0])
 
 
 @computes(ops.split_by_lengths.default)

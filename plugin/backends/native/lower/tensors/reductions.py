@@ -7,12 +7,13 @@ import sympy
 import torch
 from torch import fx
 
-from recexport.backends.native.lower.tensors.writer import NoKernel, Strided, Writer, computes, size_of
+from recexport.backends.native.lower.tensors.writer import Strided, Writer, compute_type, computes, size_of
 from recexport.backends.native.plan import calls
-from recexport.ir.nodes import INDEX_TYPES, argument, dtype_of, operand, rank_of, shape_of
+from recexport.ir.nodes import argument, aten_name, dtype_of, operand, outputs_of, rank_of, shape_of
 from recexport.ir.rows import MATMULS, SOFTMAXES, reduced_dims
 from recexport.ir.views import Size, broadcast_shape
 from recexport.ops import fused
+from recexport.ops.native.library import MAX_RANK
 
 aten = torch.ops.aten
 _LEAST_FOR_RADIX_SORT = 1 << 15
@@ -27,17 +28,15 @@ _REDUCTIONS: dict[Any, str] = {
 }
 
 
-def widened(writer: Writer, view: Strided) -> Strided:
-    """In float32 or int64, which hold it exactly."""
-    if view.dtype not in (torch.float32, torch.bool, torch.uint8, torch.int8, torch.int16, *INDEX_TYPES):
-        raise NoKernel(f"it computes in {view.dtype}")
-    return view if view.dtype == torch.float32 else writer.cast(view, torch.int64)
-
-
 def fold(writer: Writer, function: str, view: Strided, dim: int, keeps_shape: bool = False) -> Strided:
-    view = widened(writer, view)
-    out = writer.define(view.dtype, view.shape if keeps_shape else view.shape[:dim] + view.shape[dim + 1 :])
-    writer.emit(calls.Fold(out.number, function, writer.value(view), dim), out)
+    """The result is in the view's compute type."""
+    shape = view.shape if keeps_shape else view.shape[:dim] + view.shape[dim + 1 :]
+    if len(view.shape) > MAX_RANK:
+        flat = writer.around(view, dim)
+        flat = writer.reshape(flat, flat.shape[:2]) if dim + 1 == len(view.shape) else flat
+        return writer.reshape(fold(writer, function, flat, 1, keeps_shape), shape)
+    out = writer.define(compute_type(view.dtype), shape)
+    writer.emit(calls.Fold(out.number, function, writer.value(writer.widened(view)), dim), out)
     return out
 
 
@@ -62,7 +61,7 @@ def reduce(writer: Writer, node: fx.Node) -> Strided:
     count = writer.arange((), sympy.prod(source.shape[dim] for dim in dims)) if function in ("mean", "all") else None
     found = _folded(writer, "sum" if function in ("any", "all", "mean") else function, source, dims)
     if function == "mean" and count:
-        found = writer.map("div", torch.float32, torch.float32, found.shape, found, count)
+        found = writer.map("div", found.dtype, found.dtype, found.shape, found, count)
     elif is_logic:
         found = writer.map(
             "eq" if count else "ne", torch.int64, dtype_of(node), found.shape, found, count or writer.view(0)
@@ -72,11 +71,9 @@ def reduce(writer: Writer, node: fx.Node) -> Strided:
 
 @computes(fused.sum_product)
 def sum_product(writer: Writer, node: fx.Node) -> Strided:
-    if (dtype := dtype_of(node)) not in (torch.float32, torch.int64):
-        raise NoKernel(f"it computes in {dtype}")
-    a, b = (writer.view(argument(node, name)) for name in "ab")
-    terms = writer.map("mul", dtype, dtype, broadcast_shape([a.shape, b.shape]), a, b)
-    return writer.reshape(_folded(writer, "sum", terms, reduced_dims(node)), shape_of(node))
+    dtype, (a, b) = dtype_of(node), (writer.view(argument(node, name)) for name in "ab")
+    terms = writer.map("mul", dtype, compute_type(dtype), broadcast_shape([a.shape, b.shape]), a, b)
+    return writer.reshape(writer.cast(_folded(writer, "sum", terms, reduced_dims(node)), dtype), shape_of(node))
 
 
 def _along(writer: Writer, node: fx.Node, dtype: torch.dtype | None = None) -> tuple[Strided, int]:
@@ -86,29 +83,40 @@ def _along(writer: Writer, node: fx.Node, dtype: torch.dtype | None = None) -> t
     return writer.cast(view, dtype or view.dtype), (dim or 0) % len(view.shape)
 
 
-@computes(aten.cumsum.default, aten.cumprod.default)
+@computes(aten.cumsum.default, aten.cumprod.default, aten.logcumsumexp.default)
 def running(writer: Writer, node: fx.Node) -> Strided:
-    if dtype_of(node) == torch.bool:
-        raise NoKernel("it computes in booleans")
-    function = "cumsum" if node.target is aten.cumsum.default else "cumprod"
-    totals = fold(writer, function, *_along(writer, node, dtype_of(node)), keeps_shape=True)
+    totals = fold(writer, aten_name(node), *_along(writer, node, dtype_of(node)), keeps_shape=True)
     return writer.reshape(writer.cast(totals, dtype_of(node)), shape_of(node))
+
+
+@computes(aten.cummax.default, aten.cummin.default)
+def running_extreme(writer: Writer, node: fx.Node) -> list[Strided]:
+    """An index is that of the last element so far that was the extreme, or a NaN."""
+    view, dim = _along(writer, node)
+    shape, dtype = view.shape, view.dtype
+    found = [extremes := fold(writer, aten_name(node), view, dim, keeps_shape=True)]
+    if 1 in outputs_of(node):
+        places = writer.arange([shape[dim]], 0).restrided(shape, [int(at == dim) for at in range(len(shape))])
+        is_extreme = writer.map("eq", dtype, torch.bool, shape, view, extremes)
+        is_nan = writer.map("ne", dtype, torch.bool, shape, view, view)
+        is_taken = writer.map("or", torch.int64, torch.int64, shape, is_extreme, is_nan)
+        taken = writer.map("mul", torch.int64, torch.int64, shape, places, is_taken)
+        found.append(fold(writer, "cummax", taken, dim, keeps_shape=True))
+    return [writer.reshape(each, shape_of(operand(node))) for each in (writer.cast(extremes, dtype), *found[1:])]
 
 
 @computes(*SOFTMAXES)
 def softmax(writer: Writer, node: fx.Node) -> Strided:
-    if dtype_of(node) != torch.float32:
-        raise NoKernel(f"it computes in {dtype_of(node)}")
-    view, dim = _along(writer, node, torch.float32)
+    view, dim = _along(writer, node, dtype_of(node))
     function = "safe_softmax" if node.target is aten._safe_softmax.default else "softmax"
     found = fold(writer, function, view.moved(dim, -1), len(view.shape) - 1, keeps_shape=True)
-    return writer.reshape(found.moved(-1, dim), shape_of(node))
+    return writer.reshape(writer.cast(found, dtype_of(node)).moved(-1, dim), shape_of(node))
 
 
 def _best(writer: Writer, node: fx.Node, k: Size | None, **options: Any) -> list[Strided]:
     """The first `k` along the node's dimension, or all of them, and their indices."""
     view, dim = _along(writer, node)
-    rows = widened(writer, view.moved(dim, -1))
+    rows = writer.widened(view.moved(dim, -1))
     shape = (*rows.shape[:-1], rows.shape[-1] if k is None else k)
     values, indices = writer.define(rows.dtype, shape), writer.define(torch.int64, shape)
     call = calls.TopK(values.number, indices.number, writer.value(rows), writer.size(shape[-1]), **options)
@@ -150,18 +158,34 @@ def extreme(writer: Writer, node: fx.Node) -> Strided | list[Strided]:
     )
 
 
-@computes(*MATMULS)
+def _type_of_product(dtype: torch.dtype, depth: Size) -> torch.dtype:
+    """A float type, which is the quickest, if it holds each sum of `depth` products exactly."""
+    if not dtype.is_floating_point and not dtype.is_complex and isinstance(depth, int):
+        for exact, bits in ((torch.float32, 24), (torch.float64, 53)):
+            if depth << 2 * (8 * dtype.itemsize - dtype.is_signed) <= 1 << bits:
+                return exact
+    return compute_type(dtype)
+
+
+@computes(*MATMULS, aten.mm.default, aten.mm.dtype, aten._int_mm.default)
 def matmul(writer: Writer, node: fx.Node) -> Strided:
-    left, right = (writer.view(each) for each in node.args)
-    if dtype_of(node) != torch.float32 or min(len(left.shape), len(right.shape)) < 2:
-        raise NoKernel("it is no product of matrices of float32")
-    *stack, rows, columns = shape = shape_of(node)
+    left, right = (writer.view(each) for each in node.args[:2])
     depth = left.shape[-1]
+    dtype = _type_of_product(min(left.dtype, right.dtype, key=lambda each: each.is_signed), depth)
+    left = writer.cast(left if left.shape[1:] else writer.reshape(left, (1, depth)), dtype)
+    right = writer.cast(right if right.shape[1:] else writer.reshape(right, (depth, 1)), dtype)
     left = left if left.strides[-1] == 1 else writer.dense(left)
     right = right if 1 in right.strides[-2:] else writer.dense(right)
+    stack, rows, columns = broadcast_shape([left.shape[:-2], right.shape[:-2]]), left.shape[-2], right.shape[-1]
     left, right = left.expanded((*stack, rows, depth)), right.expanded((*stack, depth, columns))
+    if len(left.shape) > MAX_RANK:
+        stack = [sympy.prod(stack)]
+        left, right = (writer.reshape(each, (*stack, *each.shape[-2:])) for each in (left, right))
     operands = writer.operand(left), writer.operand(right)
-    return writer.call(calls.Matmul, torch.float32, shape, *operands, writer.size(depth))
+    found = writer.call(calls.Matmul, dtype, (*stack, rows, columns), *operands, writer.size(depth))
+    # An integer wraps as it is narrowed, where a float would overflow.
+    found = writer.cast(writer.cast(found, compute_type(dtype_of(node))), dtype_of(node))
+    return writer.reshape(found, shape_of(node))
 
 
 @computes(fused.retrieval)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec
@@ -19,7 +20,8 @@ from recexport.ir.loops import exactly_over
 from recexport.ir.nodes import Target, dtype_of, is_tensor, outputs_of, shape_of, tensor_of, value
 from recexport.ir.views import Size
 from recexport.ops.checks import DOES_NOT_FIT
-from recexport.ops.native.tensors import is_describable
+from recexport.ops.native.library import MAX_RANK
+from recexport.ops.native.tensors import CODES
 
 _Fields = ParamSpec("_Fields")
 _NUMBER_TYPES = {torch.SymBool: torch.bool, torch.SymFloat: torch.float64}
@@ -29,8 +31,23 @@ class NoKernel(Exception):
     """The calls cannot compute this use of an operator exactly."""
 
 
+def compute_type(dtype: torch.dtype) -> torch.dtype:
+    """The type in which the calls compute on such elements: float32, float64, int64 or uint64, which holds them all."""
+    if dtype.is_complex:
+        raise NoKernel(f"it computes in {dtype}")
+    if dtype.is_floating_point:
+        return torch.float64 if dtype == torch.float64 else torch.float32
+    return torch.uint64 if dtype == torch.uint64 else torch.int64
+
+
 def dense_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
     return tuple(sympy.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def _check_rank(shape: Sequence[Size]) -> None:
+    """A view may have any number of dimensions, but a value or a constant may not."""
+    if len(shape) > MAX_RANK:
+        raise NoKernel(f"it needs a tensor of more than {MAX_RANK} dimensions")
 
 
 def _is_same(a: Sequence[Size], b: Sequence[Size]) -> bool:
@@ -64,6 +81,11 @@ class Strided:
         order.insert(destination % len(order), order.pop(source))
         return self.permuted(order)
 
+    def narrowed(self, dim: int, start: Size, count: Size, step: Size = 1) -> "Strided":
+        shape, strides = list(self.shape), list(self.strides)
+        shape[dim], strides[dim] = count, strides[dim] * step
+        return self.restrided(shape, strides, start * self.strides[dim])
+
     def expanded(self, shape: Sequence[Size]) -> "Strided":
         if len(shape) < len(self.shape):
             raise NoKernel("it drops dimensions")
@@ -72,6 +94,19 @@ class Strided:
             raise NoKernel("two sizes are not known to be equal")
         strides = [0 if size == 1 else stride for size, stride, _ in own]
         return self.restrided(shape, [0] * (len(shape) - len(own)) + strides)
+
+
+def _with_fewer_dimensions(shape: Sequence[Size], views: Sequence[Strided]) -> tuple[list[Size], list[Strided]]:
+    """Join the neighbouring dimensions of `shape` that each of these views of it walks as one."""
+    sizes: list[Size] = []
+    steps: list[list[Size]] = []
+    for size, *own in zip(shape, *(view.strides for view in views)):
+        if sizes and _is_same(steps[-1], [stride * size for stride in own]):
+            sizes[-1], steps[-1] = sizes[-1] * size, own
+        elif size != 1:
+            sizes.append(size)
+            steps.append(own)
+    return sizes, [view.restrided(sizes, (own[at] for own in steps)) for at, view in enumerate(views)]
 
 
 Lower = Callable[["Writer", fx.Node], Strided | Sequence[Strided]]
@@ -196,10 +231,10 @@ class Writer:
             return
         tensors = [each for each in (node, *node.all_input_nodes) if is_tensor(each)]
         if node.target not in OPERATORS or not all(
-            is_describable(each) and each.is_cpu for each in map(tensor_of, tensors)
+            each.dtype in CODES and each.is_cpu for each in map(tensor_of, tensors)
         ):
             raise NoKernel("it has no kernel")
-        found = OPERATORS[node.target](self, node)
+        found = self._empty(node) or OPERATORS[node.target](self, node)
         results = (
             {node: found} if isinstance(found, Strided) else {user: found[at] for at, user in outputs_of(node).items()}
         )
@@ -209,11 +244,19 @@ class Writer:
             self._views[result] = view = dataclasses.replace(view, shape=shape_of(result))
             self.function.defer(result, functools.partial(self.value, view))
 
+    def _empty(self, node: fx.Node) -> Strided | None:
+        """The result of a node that never has elements, unless only the node itself can tell its other sizes."""
+        if not is_tensor(node) or 0 not in (shape := shape_of(node)):
+            return None
+        is_known = all(sympy.sympify(size).free_symbols <= self._sizes.keys() for size in shape)
+        return self.literal(0, dtype_of(node)).expanded(shape) if is_known else None
+
     def view(self, operand: object, dtype: torch.dtype | None = None) -> Strided:
         """A tensor's view, or a number as a tensor of this type."""
         if is_tensor(operand):
             if operand in self._views:
                 return self._views[operand]
+            _check_rank(shape_of(operand))
             if operand in self._constants:
                 return Strided.whole(
                     "constant", self.function.constants.of_node(operand), dtype_of(operand), shape_of(operand)
@@ -223,10 +266,15 @@ class Writer:
             out = self.define(dtype or _NUMBER_TYPES.get(type(value(operand)), torch.int64), ())
             self.emit(calls.Scalar(out.number, out.dtype, self.number(operand)))
             return out
-        try:
-            literal = torch.tensor(operand, dtype=dtype, device="cpu")
-        except (RuntimeError, TypeError, ValueError, OverflowError):
-            raise NoKernel("a number does not fit its type") from None
+        return self.literal(operand, dtype)
+
+    def literal(self, number: Any, dtype: torch.dtype | None = None) -> Strided:
+        """A Python number as a constant. It is rounded or wrapped to this type, as torch does to an operand."""
+        if isinstance(number, int):
+            exact = torch.bool if isinstance(number, bool) else torch.int64 if number < 2**63 else torch.uint64
+        else:
+            exact = torch.float64 if isinstance(number, float) else torch.complex128
+        literal = torch.tensor(number, dtype=exact, device="cpu").to(dtype or exact)
         return Strided.whole("constant", self.function.constants.of_literal(literal), literal.dtype, ())
 
     def operand(self, view: Strided) -> calls.Operand:
@@ -234,6 +282,7 @@ class Writer:
 
     def define(self, dtype: torch.dtype, shape: Sequence[Size]) -> Strided:
         """A new value, for a call to compute."""
+        _check_rank(shape)
         return Strided.whole("value", self.function.define(), dtype, shape)
 
     def emit(self, call: calls.Call, *defined: Strided) -> None:
@@ -256,6 +305,10 @@ class Writer:
         return out
 
     def joined(self, parts: Sequence[Strided], dim: int, shape: Sequence[Size]) -> Strided:
+        if len(shape) > MAX_RANK:
+            parts = [self.around(part, dim) for part in parts]
+            (before, _, after), size = parts[0].shape, shape[dim]
+            return self.reshape(self.joined(parts, 1, (before, size, after)), shape)
         out = self.define(parts[0].dtype, shape)
         self.emit(calls.Concat(out.number, list(map(self.value, parts)), dim), out)
         return out
@@ -266,16 +319,44 @@ class Writer:
     def map(
         self, function: str, domain: torch.dtype, dtype: torch.dtype, shape: Sequence[Size], *views: Strided
     ) -> Strided:
-        """`function` of the views, computed in int64 if the `domain` is integers, and else in float32."""
-        operands = [self.operand(view.expanded(shape)) for view in views]
-        within = torch.float32 if domain in (torch.float32, torch.bool) else torch.int64
-        return self.call(calls.Elementwise, dtype, shape, function, operands, None if function == "copy" else within)
+        """`function` of the views, computed in the `domain`'s compute type, and converted to `dtype`."""
+        walked = [view.expanded(shape) for view in views]
+        if len(shape) > MAX_RANK:
+            sizes, walked = _with_fewer_dimensions(shape, walked)
+            if len(sizes) > MAX_RANK:
+                sizes, walked = [sympy.prod(sizes)], list(map(self._flattened, walked))
+            return self.map(function, domain, dtype, sizes, *walked).restrided(shape, dense_strides(shape))
+        within = None if function == "copy" else compute_type(domain)
+        return self.call(calls.Elementwise, dtype, shape, function, list(map(self.operand, walked)), within)
+
+    def _flattened(self, view: Strided) -> Strided:
+        """The elements of a view of any rank, gathered by their offsets."""
+        offsets = self.arange([1], 0)
+        for size, stride in zip(view.shape, view.strides):
+            grid, before = (offsets.shape[0], size), offsets.restrided((*offsets.shape, 1), (1, 0))
+            offsets = self.map("add", torch.int64, torch.int64, grid, before, self.arange([size], 0, stride))
+            offsets = self.reshape(offsets, [math.prod(grid)])
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides))
+        return self.taken(view.restrided([extent], [1]), offsets)
+
+    def taken(self, vector: Strided, index: Strided) -> Strided:
+        """`vector[index]`, where no index may be negative."""
+        along = calls.Index(self.operand(index), self.size(vector.shape[0]), self.size(vector.strides[0]))
+        source = self.operand(vector.restrided(index.shape, [0] * len(index.shape)))
+        return self.call(calls.Gather, vector.dtype, index.shape, source, [along], wraps=False)
 
     def cast(self, view: Strided, dtype: torch.dtype) -> Strided:
-        # The library goes through float32 to a narrower float or a Boolean, which would round float64 twice.
-        if view.dtype == torch.float64 and dtype.itemsize < 4:
-            raise NoKernel("it narrows float64")
-        return view if view.dtype == dtype else self.map("copy", dtype, dtype, view.shape, view)
+        if view.dtype == dtype:
+            return view
+        # The library overflows to NaN. From torch 2.13 on, this type saturates.
+        if dtype == torch.float8_e4m3fn and torch.tensor(math.inf, device="cpu").to(dtype).item() < math.inf:
+            for function, limit in (("minimum", torch.finfo(dtype).max), ("maximum", torch.finfo(dtype).min)):
+                view = self.map(function, dtype, torch.float32, view.shape, view, self.literal(limit))
+        return self.map("copy", dtype, dtype, view.shape, view)
+
+    def widened(self, view: Strided) -> Strided:
+        """In its compute type."""
+        return self.cast(view, compute_type(view.dtype))
 
     def dense(self, view: Strided) -> Strided:
         """A value that holds the view's elements, in its shape."""
@@ -286,7 +367,12 @@ class Writer:
         )
 
     def value(self, view: Strided) -> int:
+        _check_rank(view.shape)
         return self.dense(view).number
+
+    def around(self, view: Strided, dim: int) -> Strided:
+        """With three dimensions: all those before `dim`, itself, and all those after."""
+        return self.reshape(view, (sympy.prod(view.shape[:dim]), view.shape[dim], sympy.prod(view.shape[dim + 1 :])))
 
     def reshape(self, view: Strided, shape: Sequence[Size]) -> Strided:
         kept = [(size, stride) for size, stride in zip(view.shape, view.strides) if size != 1]

@@ -12,7 +12,7 @@ from recexport.backends.native.lower.tiles.dtypes import (
 from recexport.backends.native.lower.tiles.region import RegionWriter
 from recexport.backends.native.lower.tiles.registry import lowers
 from recexport.backends.native.plan.views import View
-from recexport.ir.formulas import DEFINITIONS, Call, call, formula_of, function_in
+from recexport.ir.formulas import DEFINITIONS, Formula, call, formula_of, function_in
 from recexport.ir.nodes import argument, dtype_of, operand
 from recexport.ir.rows import FILLS
 
@@ -25,8 +25,8 @@ _RULES = {
 }
 
 
-def _evaluate(region: RegionWriter, formula: Call | fx.Node | float, out: View | None = None) -> View:
-    if not isinstance(formula, Call):
+def _evaluate(region: RegionWriter, formula: Formula | fx.Node | float, out: View | None = None) -> View:
+    if not isinstance(formula, Formula):
         return region.view(formula)
     function = function_in(torch.float32, formula.function) or function_in(torch.bool, formula.function)
     assert function is not None
@@ -42,7 +42,7 @@ for _target, _definition in DEFINITIONS.items():
     lowers(_target, why_not=_RULES[_definition.kind])(pointwise)
 
 
-def _cast(x: fx.Node | float, dtype: torch.dtype) -> Call | fx.Node | float:
+def _cast(x: fx.Node | float, dtype: torch.dtype) -> Formula | fx.Node | float:
     """Convert as torch does. A float tensor never gets here for an integer type: `why_not_selection` refuses it."""
     if not isinstance(x, fx.Node):
         return bool(x) if dtype == torch.bool else x if dtype.is_floating_point else int(x)
@@ -52,7 +52,7 @@ def _cast(x: fx.Node | float, dtype: torch.dtype) -> Call | fx.Node | float:
 @lowers(aten._to_copy.default, aten.clone.default, aten.alias.default, aten.detach.default, why_not=why_not_selection)
 def convert(region: RegionWriter, node: fx.Node) -> View:
     formula = _cast(operand(node), dtype_of(node))
-    return _evaluate(region, formula, region.out(node) if isinstance(formula, Call) else None)
+    return _evaluate(region, formula, region.out(node) if isinstance(formula, Formula) else None)
 
 
 @lowers(*FILLS, why_not=why_not_selection)
