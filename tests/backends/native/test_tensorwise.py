@@ -192,7 +192,7 @@ def test_ids_in_a_float_matrix_and_a_float_that_is_no_id():
     ("function", "message"),
     [
         (lambda self, a: a.gather(1, a), "index 2 is outside a dimension of 2"),
-        (lambda self, a: a[:, a[0] - 5], "index -5 is outside"),
+        (lambda self, a: a[:, a[0] * 3 - 5], "index -5 is outside"),
         (lambda self, a: a // a, "divide an integer by zero"),
         (lambda self, a: torch._assert_async((a < 2).all(), "too large") or a + 1, "too large"),
     ],
