@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from batches import kjt_of
+from models import Apply, bag_collection
 from natively import Function, natively
 from torch import distributions
 from torch.nn import functional as F
@@ -78,6 +80,19 @@ def test_draws_differ_by_place_by_sample_and_by_call(noisy):
     torch.manual_seed(0)
     first, second = noisy(torch.ones(5)), noisy(torch.ones(5))
     assert len(torch.cat([first, second]).unique()) == 2 * (5 + 5 + 1)
+
+
+def test_candidates_of_one_user_draw_apart():
+    """What depends only on a user's rows is computed once for the user. Noise of that shape must not be."""
+
+    def forward(self, kjt):
+        user = self.sparse(kjt)["user"].tanh()
+        return torch.normal(user, 1.0) + torch.rand_like(user).sin()
+
+    inverse = {"user": [0] * 4, "item": [0, 1, 2, 3]}
+    request = kjt_of({"user": [[1, 2]], "item": [[3], [4], [], [5]]}, inverse=inverse)
+    fast = natively(recexport.export(Apply(forward, sparse=bag_collection(keys=tuple(inverse))).eval(), (request,)))
+    assert len(fast(request)[:, 0].unique()) == 4
 
 
 def test_torchs_seed_repeats_them(noisy):
