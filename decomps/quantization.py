@@ -49,7 +49,7 @@ def _operators_of(namespace: str) -> list[torch._ops.OpOverload]:
     """The dispatcher also lists names that have a kernel and no schema."""
     names = {name.split(".")[0] for name in torch._C._dispatch_get_all_op_names() if name.startswith(f"{namespace}::")}
     packets = (getattr(getattr(torch.ops, namespace), name.partition("::")[2], None) for name in sorted(names))
-    return [each for packet in packets if packet is not None for each in packet.op_overloads()]
+    return [getattr(packet, name) for packet in packets if packet is not None for name in packet.overloads()]
 
 
 def quantization_decompositions() -> Decompositions:

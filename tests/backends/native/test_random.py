@@ -85,14 +85,14 @@ def test_draws_differ_by_place_by_sample_and_by_call(noisy):
 def test_candidates_of_one_user_draw_apart():
     """What depends only on a user's rows is computed once for the user. Noise of that shape must not be."""
 
-    def forward(self, kjt):
+    def forward(self, dense, kjt):
         user = self.sparse(kjt)["user"].tanh()
         return torch.normal(user, 1.0) + torch.rand_like(user).sin()
 
     inverse = {"user": [0] * 4, "item": [0, 1, 2, 3]}
-    request = kjt_of({"user": [[1, 2]], "item": [[3], [4], [], [5]]}, inverse=inverse)
-    fast = natively(recexport.export(Apply(forward, sparse=bag_collection(keys=tuple(inverse))).eval(), (request,)))
-    assert len(fast(request)[:, 0].unique()) == 4
+    request = torch.zeros(4, 1), kjt_of({"user": [[1, 2]], "item": [[3], [4], [], [5]]}, inverse=inverse)
+    fast = natively(recexport.export(Apply(forward, sparse=bag_collection(keys=tuple(inverse))).eval(), request))
+    assert len(fast(*request)[:, 0].unique()) == 4
 
 
 def test_torchs_seed_repeats_them(noisy):
