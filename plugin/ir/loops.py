@@ -1,6 +1,7 @@
-"""Following some of a tensor's dimensions, such as its samples and positions, back through the operators that made it.
+"""Following some of a tensor's dimensions, such as its samples and positions, through the calls of a graph.
 
-They are held as loops over the tensor's elements in row-major order, which a reshape leaves as they are.
+They are held as loops over its elements in row-major order, each a size and a stride, so a reshape does not change
+them. The samples and positions of a [B, L, 8] tensor are the one loop `(B * L, 8)`, as are the rows of a [B * L, 8].
 """
 
 import functools
@@ -26,8 +27,8 @@ class Loop(NamedTuple):
 Loops = tuple[Loop, ...]  # the outermost first
 
 
-class Piece(NamedTuple):
-    """The part of a loop that lies in one dimension, which runs over (outer, piece, inner)."""
+class LoopPiece(NamedTuple):
+    """The part of a loop that lies in one dimension. That dimension splits into (the rest, `size`, `inner`)."""
 
     size: Size
     dim: int | None  # None where the tensor is broadcast
@@ -65,12 +66,12 @@ def _part_of(size: Size, divisor: Size) -> Size:
     return found
 
 
-def pieces_of(shape: Shape, loops: Loops) -> list[Piece] | None:
+def pieces_of(shape: Shape, loops: Loops) -> list[LoopPiece] | None:
     """The loops, cut at the dimensions of `shape`. None if one ends inside a dimension that it does not divide."""
-    found: list[Piece] = []
+    found: list[LoopPiece] = []
     for size, stride in reversed(loops):
         if stride == 0:
-            found.append(Piece(size, None))
+            found.append(LoopPiece(size, None))
             continue
         for dim in reversed(range(len(shape))):
             inner = exactly_over(stride, product(shape[dim + 1 :]))
@@ -80,14 +81,14 @@ def pieces_of(shape: Shape, loops: Loops) -> list[Piece] | None:
             own = size if exactly_over(room, size) else room
             if (rest := exactly_over(size, own)) is None:
                 return None
-            found.append(Piece(own, dim, inner))
+            found.append(LoopPiece(own, dim, inner))
             size, stride = rest, product((stride, own))
         if size != 1:
             return None
     return found[::-1]
 
 
-def loops_of(shape: Shape, pieces: Iterable[Piece]) -> Loops:
+def loops_of(shape: Shape, pieces: Iterable[LoopPiece]) -> Loops:
     """The inverse of `pieces_of`. Neighbours are joined, so that equal loops compare as equal."""
     found: list[Loop] = []
     for size, dim, inner in pieces:
@@ -100,10 +101,10 @@ def loops_of(shape: Shape, pieces: Iterable[Piece]) -> Loops:
 
 
 def loops_over(node: fx.Node, dims: Iterable[int]) -> Loops:
-    return loops_of(shape_of(node), [Piece(shape_of(node)[dim], dim) for dim in dims])
+    return loops_of(shape_of(node), [LoopPiece(shape_of(node)[dim], dim) for dim in dims])
 
 
-def rest_of(shape: Shape, pieces: Sequence[Piece]) -> Shape:
+def rest_of(shape: Shape, pieces: Sequence[LoopPiece]) -> Shape:
     """The shape that is left, of the same rank, for one iteration of the loops."""
     return tuple(
         _part_of(size, product(piece.size for piece in pieces if piece.dim == dim)) for dim, size in enumerate(shape)
@@ -119,7 +120,7 @@ def carried(start: Labelled, end: Labelled, loops: Loops) -> Loops | None:
         if piece.dim is not None and not start.is_named(piece.dim):
             return None
         if piece.dim is None or (dim := end.dim_of(start.labels[piece.dim])) is None or shape[dim] == 1:
-            found.append(Piece(piece.size, None))
+            found.append(LoopPiece(piece.size, None))
         elif exactly_over(shape[dim], shape_of(start.node)[piece.dim]) == 1:
             found.append(piece._replace(dim=dim))
         else:
@@ -151,10 +152,10 @@ def iterations(loops: Loops) -> Size:
     return product(loop.size for loop in loops)
 
 
-def _factored(shape: Shape, pieces: Sequence[Piece]) -> tuple[list[Size], list[int]]:
+def _factored(shape: Shape, pieces: Sequence[LoopPiece]) -> tuple[list[Size], list[int]]:
     """A shape in which each piece is a dimension, and the order that puts those first."""
     sizes: list[Size] = []
-    places: dict[Piece, int] = {}
+    places: dict[LoopPiece, int] = {}
     for dim, left in enumerate(shape):
         own = [piece for piece in pieces if piece.dim == dim]
         # A piece lies outside another if its inner size is a multiple of the other's.
@@ -167,13 +168,13 @@ def _factored(shape: Shape, pieces: Sequence[Piece]) -> tuple[list[Size], list[i
     return sizes, first + [dim for dim in range(len(sizes)) if dim not in first]
 
 
-def to_front(build: Builder, x: fx.Node, pieces: Sequence[Piece], shape: Sequence[Size]) -> fx.Node:
-    """`x` with the pieces that it has ahead of the rest, in this shape."""
+def to_front(build: Builder, x: fx.Node, pieces: Sequence[LoopPiece], shape: Sequence[Size]) -> fx.Node:
+    """`x`, permuted so that these pieces come first, and reshaped to `shape`."""
     sizes, order = _factored(shape_of(x), pieces)
     return build.reshape(x if order == sorted(order) else build.permute(build.reshape(x, sizes), order), shape)
 
 
-def from_front(build: Builder, x: fx.Node, pieces: Sequence[Piece], shape: Shape) -> fx.Node:
+def from_front(build: Builder, x: fx.Node, pieces: Sequence[LoopPiece], shape: Shape) -> fx.Node:
     """The inverse of `to_front`."""
     sizes, order = _factored(shape, pieces)
     if order != sorted(order):

@@ -48,15 +48,15 @@ def numbered(build: Builder, shape: Iterable[Size], like: fx.Node) -> fx.Node:
 
 
 @dataclass(eq=False)
-class Tokens:
-    """A set of tokens, whose nodes are built only when asked for. Without `make_mask`, every place is a token."""
+class TokenSet:
+    """Some of the places of a grid. Its nodes are built when first asked for. Without `make_mask`, it has all."""
 
     build: Builder
     size: Size  # of the grid
     make_mask: Callable[[], fx.Node] | None = None
     sources: frozenset[fx.Node] = frozenset()  # the nodes that the mask is computed from
-    parts: frozenset["Tokens"] = frozenset()  # of a union
-    within: frozenset["Tokens"] = frozenset()  # others that are known to hold all of these
+    parts: frozenset["TokenSet"] = frozenset()  # of a union
+    within: frozenset["TokenSet"] = frozenset()  # others that are known to hold all of these
     is_few: bool = False  # about one for each sample
 
     @functools.cached_property
@@ -82,33 +82,33 @@ class Tokens:
     def flat_mask(self) -> fx.Node:
         return self.build.reshape(self.mask, [self.size])
 
-    def is_in(self, other: "Tokens") -> bool:
+    def is_in(self, other: "TokenSet") -> bool:
         if self is other or other.make_mask is None or any(each.is_in(other) for each in self.within):
             return True
         return all(each.is_in(other) for each in self.parts) if self.parts else any(map(self.is_in, other.parts))
 
 
 class TokenSets:
-    """Makes `Tokens`, and gives the same object for the same tokens where it can tell."""
+    """Makes token sets, and gives the same object for the same tokens where it can tell."""
 
     def __init__(self, build: Builder) -> None:
         self._build = build
-        self._known: dict[Hashable, Tokens] = {}
+        self._known: dict[Hashable, TokenSet] = {}
 
-    def _once(self, key: Hashable, size: Size, make_mask: Callable[[], fx.Node] | None, **facts: object) -> Tokens:
+    def _once(self, key: Hashable, size: Size, make_mask: Callable[[], fx.Node] | None, **facts: object) -> TokenSet:
         if key not in self._known:
-            self._known[key] = Tokens(self._build, product([size]), make_mask, **facts)  # type: ignore[arg-type]
+            self._known[key] = TokenSet(self._build, product([size]), make_mask, **facts)  # type: ignore[arg-type]
         return self._known[key]
 
-    def every(self, size: Size) -> Tokens:
+    def every(self, size: Size) -> TokenSet:
         return self._once(product([size]), size, None)
 
-    def runs(self, offsets: fx.Node, width: Size) -> Tokens:
+    def runs(self, offsets: fx.Node, width: Size) -> TokenSet:
         make = functools.partial(run_mask, self._build, offsets, width)
         return self._once((offsets, width), (shape_of(offsets)[0] - 1) * width, make, sources=frozenset([offsets]))
 
-    def where(self, mask: fx.Node, loops: Loops, truth: bool = True) -> Tokens:
-        """Those of these loops over a mask at which it is `truth`."""
+    def where(self, mask: fx.Node, loops: Loops, truth: bool = True) -> TokenSet:
+        """The tokens at which a mask is `truth`. The grid is these loops over the mask."""
         while is_call(mask, aten.logical_not.default, aten.reshape.default, aten.permute.default):
             if dtype_of(operand(mask)) != torch.bool or (inner := through(mask, operand(mask), loops)) is None:
                 break
@@ -129,11 +129,11 @@ class TokenSets:
         key: Hashable,
         size: Size,
         index: Callable[[], fx.Node],
-        of: Tokens,
+        of: TokenSet,
         sources: Iterable[fx.Node],
         is_few: bool,
-    ) -> Tokens:
-        """Those at an index, which is computed from the tokens `of` and from `sources`."""
+    ) -> TokenSet:
+        """The tokens that an index points to. It is computed from the tokens `of` and from `sources`."""
 
         def make() -> fx.Node:
             return self._build.define(fused.mark, (index(), self._build.size(size)), index(), [size], torch.bool)
@@ -141,16 +141,16 @@ class TokenSets:
         return self._once((key, of), size, make, sources=of.sources.union(sources), is_few=is_few or of.is_few)
 
     def derived(
-        self, key: Hashable, size: Size, make: Callable[[], fx.Node], of: Tokens, sources: Iterable[fx.Node] = ()
-    ) -> Tokens:
+        self, key: Hashable, size: Size, make: Callable[[], fx.Node], of: TokenSet, sources: Iterable[fx.Node] = ()
+    ) -> TokenSet:
         return self._once((key, of), size, make, sources=of.sources.union(sources))
 
-    def same(self, key: Hashable, tokens: Tokens) -> None:
-        """Note that deriving these tokens again, in the way that `key` names, adds none."""
+    def same(self, key: Hashable, tokens: TokenSet) -> None:
+        """Record that the derivation `key` leaves these tokens as they are."""
         self._known[key, tokens] = tokens
 
-    def union(self, given: Iterable[Tokens]) -> Tokens:
-        kept: list[Tokens] = []
+    def union(self, given: Iterable[TokenSet]) -> TokenSet:
+        kept: list[TokenSet] = []
         for each in (part for tokens in given for part in sorted(tokens.parts, key=self._order) or [tokens]):
             if not any(each.is_in(other) for other in kept):
                 kept = [other for other in kept if not other.is_in(each)] + [each]
@@ -163,7 +163,7 @@ class TokenSets:
         make = functools.partial(self._combined, aten.logical_or.default, kept)
         return self._once(frozenset(kept), kept[0].size, make, parts=frozenset(kept), **facts)
 
-    def intersection(self, a: Tokens, b: Tokens) -> Tokens:
+    def intersection(self, a: TokenSet, b: TokenSet) -> TokenSet:
         if a.is_in(b) or b.is_in(a):
             return a if a.is_in(b) else b
         make, both = functools.partial(self._combined, aten.logical_and.default, [a, b]), frozenset((a, b))
@@ -171,8 +171,8 @@ class TokenSets:
             ("both", both), a.size, make, sources=a.sources | b.sources, within=both, is_few=a.is_few or b.is_few
         )
 
-    def _order(self, tokens: Tokens) -> int:
+    def _order(self, tokens: TokenSet) -> int:
         return list(self._known.values()).index(tokens)
 
-    def _combined(self, how: torch._ops.OpOverload, parts: list[Tokens]) -> fx.Node:
+    def _combined(self, how: torch._ops.OpOverload, parts: list[TokenSet]) -> fx.Node:
         return functools.reduce(functools.partial(self._build.call, how), (each.flat_mask() for each in parts))

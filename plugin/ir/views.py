@@ -69,7 +69,7 @@ def reshaped_part(part: Shape, whole: Shape, target: Shape) -> Shape | None:
     return tuple(found)
 
 
-class _Run(NamedTuple):
+class _StridedRun(NamedTuple):
     """Evenly spaced elements of a contiguous tensor. `place` sorts runs from the outermost to the innermost."""
 
     size: Size
@@ -77,11 +77,11 @@ class _Run(NamedTuple):
     place: tuple[int, ...]
 
 
-def _joined(runs: Iterable[_Run]) -> list[_Run]:
-    found: list[_Run] = []
+def _joined(runs: Iterable[_StridedRun]) -> list[_StridedRun]:
+    found: list[_StridedRun] = []
     for run in runs:
         if found and found[-1].stride == run.size * run.stride:
-            found[-1] = _Run(found[-1].size * run.size, run.stride, found[-1].place)
+            found[-1] = _StridedRun(found[-1].size * run.size, run.stride, found[-1].place)
         else:
             found.append(run)
     return found
@@ -93,7 +93,7 @@ class Rearrangement:
     def __init__(self, shape: Shape) -> None:
         self._base = shape
         self._own = {
-            dim: _Run(size, math.prod(shape[dim + 1 :]), (dim,)) for dim, size in enumerate(shape) if size != 1
+            dim: _StridedRun(size, math.prod(shape[dim + 1 :]), (dim,)) for dim, size in enumerate(shape) if size != 1
         }
         self._dims = [[self._own[dim]] if dim in self._own else [] for dim in range(len(shape))]
 
@@ -112,8 +112,8 @@ class Rearrangement:
                 if (rest := quotient(left, run.size)) is None:
                     if (inner := quotient(run.size, left)) is None:
                         return False
-                    runs.append(_Run(inner, run.stride, (*run.place, 1)))
-                    run, rest = _Run(left, run.stride * inner, (*run.place, 0)), 1
+                    runs.append(_StridedRun(inner, run.stride, (*run.place, 1)))
+                    run, rest = _StridedRun(left, run.stride * inner, (*run.place, 0)), 1
                 own.append(run)
                 left = rest
         return not runs

@@ -1,9 +1,9 @@
-"""What depends on repeated rows alone is computed before they are repeated."""
+"""`f(rows[index])` -> `f(rows)[index]`, so that work on one user's features is not repeated for each candidate."""
 
 import torch
 from torch import fx
 
-from recexport.ir.axes.table import MATMULS, REDUCTIONS
+from recexport.ir.axes.table import MATMULS, REDUCTIONS, rule_of
 from recexport.ir.constants import is_static
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import RESHAPES, is_call, operand, retarget, tensor_of, value
@@ -23,8 +23,9 @@ _TAKE_A_SHAPE = (*RESHAPES, aten.expand.default)
 
 
 def _varying_operands(node: fx.Node) -> list[fx.Node]:
-    """A reshape's or a broadcast's sizes follow from its first operand."""
-    operands = [operand(node)] if is_call(node, *_TAKE_A_SHAPE) else node.all_input_nodes
+    """The values that the node depends on and that are not the same for each sample. Its own shape is not one."""
+    rule = rule_of(node)
+    operands = node.all_input_nodes if rule is None else [*(each.node for each in rule.operands), *rule.numbers]
     return [each for each in operands if not is_static(value(each))]
 
 

@@ -1,4 +1,4 @@
-"""A narrow layer over a wide concatenation: adding up the products of its parts moves less than joining them."""
+"""`linear(cat([a, b]))` -> `linear(a) + linear(b)`, for a narrow layer, where that copies less than the `cat`."""
 
 import torch
 from torch import fx

@@ -1,4 +1,4 @@
-"""A linear layer over a concatenation is a sum of layers over its parts, and some parts need far fewer rows."""
+"""`linear(cat([a, b]))` -> `linear(a) + linear(b)`, where a part is broadcast or repeated and so has fewer rows."""
 
 import functools
 from collections.abc import Mapping

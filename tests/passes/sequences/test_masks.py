@@ -9,11 +9,11 @@ from torch import nn
 
 import recexport
 from recexport.passes.sequences.masks.bounds import ANY, ONE, ZERO, Range, bounds
-from recexport.passes.sequences.masks.terms import SCORE, Term, apply, number
+from recexport.passes.sequences.masks.terms import SCORE, PairTerm, apply, number
 
 WIDTH, DIM, ROWS = 12, 8, 50
 CAUSAL = torch.ones(WIDTH, WIDTH, dtype=torch.bool).tril()
-MASK = Term("load", torch.bool)
+MASK = PairTerm("load", torch.bool)
 
 
 def left_padded(*lengths):

@@ -1,4 +1,4 @@
-"""What each varying size counts, and which assertions on sizes mean the same for merged requests as for each."""
+"""What each varying size counts, and which assertions on sizes hold for each request if they hold for all."""
 
 import operator
 from collections.abc import Hashable
@@ -28,7 +28,10 @@ def size_of(number: object) -> sympy.Expr:
 
 
 class Domains:
-    """A domain is a size of the inputs, the ids of one key, or the node that defines some rows, as lengths do."""
+    """A domain is a set of rows to which each request adds its own, such as the samples or one key's ids.
+
+    It is named by a size of the inputs, by a `KeyIds`, or by the node that defines it, such as computed lengths.
+    """
 
     def __init__(self, graph: Graph, joins: Joins) -> None:
         of_inputs = {axis.samples for axis in joins.axes.values()} | {each.samples for each in joins.offsets.values()}
@@ -37,19 +40,22 @@ class Domains:
         self._counted: dict[Size, Hashable] = {size: size for size in of_inputs}
         bounds = {size: graph.ranges[size].lower for size in of_inputs if size in graph.ranges}
         self._least = {size: least for size, least in bounds.items() if least.is_Integer}
-        self.equal_counts: list[Fields] = []  # which a request must have, to be merged
-        self.equal_sizes: dict[Size, Size] = {}  # to the one that stands for them all
+        self.equal_counts: list[Fields] = []  # counts that must be equal in a request, for it to be merged
+        self.equal_sizes: dict[Size, Size] = {}  # from each of several equal sizes to one of them
 
     def of(self, size: Size) -> Hashable:
-        """None if the size is not known to be a sum over the requests."""
+        """The domain that a size counts. None if the size is not known to be a sum over the requests."""
         return self._counted.get(size)
 
     def define(self, size: Size, domain: Hashable) -> bool:
-        """Tracing gives one name to sizes that the model takes to be equal, as their sums may be while they are not."""
+        """Record that `size` counts `domain`. False if it already counts one that may differ in some request.
+
+        The trace gives one symbol to two sizes that are asserted equal, but equal sums may have unequal parts.
+        """
         return isinstance(size, sympy.Symbol) and self.are_same(self._counted.setdefault(size, domain), domain)
 
     def are_same(self, first: Hashable, second: Hashable) -> bool:
-        """A key's ids may be as many as another key's, or as an input's rows, which the runtime then checks."""
+        """Whether each request has as many rows in both. For a key's ids, this may add a check to `equal_counts`."""
         if first == second:
             return first is not None
         ids, other = (first, second) if isinstance(first, KeyIds) else (second, first)
@@ -90,7 +96,10 @@ class Domains:
         return left == right
 
     def _is_not_negative(self, size: sympy.Expr, is_asserted: bool = True) -> bool:
-        """An upper bound that a sum is asserted to meet, its parts meet too. A lower one must hold for any request."""
+        """Whether `size >= 0` in each request.
+
+        An asserted upper bound on a sum holds for its parts. A lower bound must hold for the least request.
+        """
         terms = [multiple_of(term) for term in sympy.Add.make_args(size) if not term.is_Integer]
         factors = [term[0] for term in terms if term and term[1] in self._counted]
         if len(factors) < len(terms):

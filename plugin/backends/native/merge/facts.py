@@ -1,4 +1,4 @@
-"""What is known of each value of a merged call."""
+"""What the proof has established so far about each value of a merged call."""
 
 from collections.abc import Hashable
 from typing import Literal, NamedTuple
@@ -7,8 +7,8 @@ import torch
 from torch import fx
 
 from recexport.backends.native.merge.domains import Domains, KeyIds
-from recexport.backends.native.merge.joins import Bags, Joins, Unproven, multiple_of
-from recexport.backends.native.merge.rules import SampleRules
+from recexport.backends.native.merge.joins import JaggedInput, Joins, Unproven, multiple_of
+from recexport.backends.native.merge.rules import MergedAxes
 from recexport.ir.constants import constants
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import INDEX_TYPES, RESHAPES, argument, dtype_of, is_call, is_tensor, operand, shape_of
@@ -16,12 +16,12 @@ from recexport.ir.rows import Axis, reduced_dims
 
 aten = torch.ops.aten
 Kind = Literal[
-    "row numbers",
-    "starts",  # of each run, and likewise
-    "ends",
+    "row numbers",  # arange(samples)
+    "starts",  # where each bag starts among all the ids
+    "ends",  # where each one ends
     "offsets",  # the starts, and the last end
-    "total",
-    "key totals",
+    "total",  # the sum of all lengths
+    "key totals",  # that sum for each key
     "key positions",  # of one key's ids among all
     "groups",  # each sample's number among the distinct ones
     "variable batch",  # its strides or inverse indices
@@ -29,39 +29,41 @@ Kind = Literal[
 ]
 
 
-class Counting(NamedTuple):
-    """A value whose numbers count the rows of a domain across requests. `axis` is along its own entries."""
+class BatchRelative(NamedTuple):
+    """A value whose numbers depend on the other requests, since they count or index the rows of `domain`."""
 
     kind: Kind
     domain: Hashable = None
-    axis: Axis | None = None
+    axis: Axis | None = None  # of its own entries
 
 
-def keeps_integers(node: fx.Node) -> bool:
+def is_integer_cast(node: fx.Node) -> bool:
     return is_call(node, aten._to_copy.default) and {dtype_of(node), dtype_of(operand(node))}.issubset(INDEX_TYPES)
 
 
 class Facts:
+    """Starts with what `joins` says of the inputs. The proof adds to it node by node."""
+
     def __init__(self, graph: Graph, joins: Joins) -> None:
         self.joins, self.domains, self.weights = joins, Domains(graph, joins), graph.weights
         self.constants = constants(graph)
-        self.rules = SampleRules(self.constants, self.domains.equal_sizes)
-        self.axes = self.rules.axes  # of the values that are the requests' own, side by side
+        self.rules = MergedAxes(self.constants, self.domains.equal_sizes)
+        self.axes = self.rules.axes  # of the values that are concatenations of the requests' own
         self.axes |= joins.axes
-        self.counting: dict[fx.Node, Counting] = {}
-        self.lengths: dict[fx.Node, Hashable] = {}  # and the domain whose rows each request's are known to add up to
-        self.fills: dict[fx.Node, int] = {}  # the one number that a value holds
+        self.relative: dict[fx.Node, BatchRelative] = {}
+        self.lengths: dict[fx.Node, Hashable] = {}  # for lengths, the domain whose rows they add up to in each request
+        self.fills: dict[fx.Node, int] = {}  # for a value that is one number throughout, that number
         # A request must have one id in each bag of these.
         self.single_keys = {KeyIds(at, key) for at in joins.of_single_ids for key in range(joins.bags[at].keys)}
         for bags in joins.bags:
             self.lengths[bags.lengths] = joins.axes[bags.values].samples
             for node in filter(None, (bags.strides, bags.inverse)):
-                self.counting[node] = Counting("variable batch", bags, self.axes.pop(node, None))
+                self.relative[node] = BatchRelative("variable batch", bags, self.axes.pop(node, None))
         for node, (ids, samples, has_end) in joins.offsets.items():
             is_sized = multiple_of(samples) == (1, samples) and shape_of(node)[0] == samples + int(has_end)
             if not is_sized or (axis := self.plain(ids)) is None:
                 raise Unproven(f"{node.name} has no offset for each sample")
-            self.counting[node] = Counting("offsets" if has_end else "starts", axis.samples, Axis(samples, 0))
+            self.relative[node] = BatchRelative("offsets" if has_end else "starts", axis.samples, Axis(samples, 0))
 
     def plain(self, node: object) -> Axis | None:
         """The axis of a value whose first dimension has one entry for each row."""
@@ -69,15 +71,15 @@ class Facts:
             return None
         return axis if axis.dim == 0 and shape_of(node)[0] == axis.samples else None
 
-    def counted(self, node: object, *kinds: Kind) -> Counting | None:
-        found = self.counting.get(node) if isinstance(node, fx.Node) else None
+    def of_kind(self, node: object, *kinds: Kind) -> BatchRelative | None:
+        found = self.relative.get(node) if isinstance(node, fx.Node) else None
         return found if found is not None and found.kind in kinds else None
 
     def domain_of(self, axis: Axis) -> Hashable:
         return self.domains.of(axis.samples)
 
-    def bags_of(self, ids: Hashable) -> Bags | None:
-        """The jagged input whose ids are this domain."""
+    def bags_of(self, ids: Hashable) -> JaggedInput | None:
+        """The jagged input whose ids make up this domain."""
         return next((bags for bags in self.joins.bags if self.joins.axes[bags.values].samples == ids), None)
 
     def ids_of(self, ids: Hashable, key: int) -> Hashable:
@@ -85,14 +87,14 @@ class Facts:
         bags = self.bags_of(ids)
         return ids if bags is None or bags.keys == 1 else KeyIds(self.joins.bags.index(bags), key % bags.keys)
 
-    def runs_of(self, lengths: fx.Node) -> Hashable:
-        """Lengths that the model computes cut up no input, but they do define tokens of their own."""
-        while lengths not in self.lengths and keeps_integers(lengths):
+    def total_of(self, lengths: fx.Node) -> Hashable:
+        """The domain that some lengths add up to. Lengths that the model computes define a new one."""
+        while lengths not in self.lengths and is_integer_cast(lengths):
             lengths = operand(lengths)
         return self.lengths.get(lengths, lengths)
 
-    def note(self, node: fx.Node, axis: Axis | None) -> bool:
-        """Record that a value is the requests' own along this axis, if there is one."""
+    def set_axis(self, node: fx.Node, axis: Axis | None) -> bool:
+        """Record that a value is a concatenation of the requests' own along `axis`. False if that is not proven."""
         if axis is None or self.domain_of(axis) is None:
             return False
         self.axes[node] = axis
@@ -104,7 +106,7 @@ class Facts:
             self.fills[node] = self.fills[source]
             for dim in reduced_dims(node):
                 self.fills[node] *= int(shape_of(source)[dim])
-        elif is_call(node, *RESHAPES) or keeps_integers(node):
+        elif is_call(node, *RESHAPES) or is_integer_cast(node):
             if source in self.fills:
                 self.fills[node] = self.fills[source]
             if source in self.lengths:

@@ -1,4 +1,4 @@
-"""How the inputs of several requests become those of one. `proof.py` judges whether that changes any answer."""
+"""How the inputs of several requests are concatenated. `proof.py` decides whether that can change an answer."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -36,7 +36,7 @@ class Unproven(Exception):
     """Why a request's answer might depend on those that run with it."""
 
 
-class Bags(NamedTuple):
+class JaggedInput(NamedTuple):
     """A jagged batch among the inputs. Its ids are joined key by key."""
 
     keys: int
@@ -47,27 +47,29 @@ class Bags(NamedTuple):
     inverse: fx.Node | None = None
 
 
-class Offsets(NamedTuple):
+class OffsetsInput(NamedTuple):
+    """Offsets among the inputs. Each request's are shifted by the ids of those before it."""
+
     ids: fx.Node  # the input whose rows they count
     samples: Size
     has_end: bool  # they are one more than the samples
 
 
 def multiple_of(size: Size) -> tuple[int, sympy.Expr] | None:
-    """A factor, and a named size. That may be less one, as the number of bags between some offsets is."""
+    """`(k, s)` if the size is `k * s`, where `s` is a symbol, or a symbol less 1 as in `len(offsets) - 1`."""
     factor, rest = sympy.sympify(size).as_coeff_Mul()
     return (int(factor), rest) if factor.is_Integer and (rest.is_Symbol or (rest + 1).is_Symbol) else None
 
 
 def uniform_axis(node: fx.Node) -> Axis | None:
-    """Of a tensor whose one varying dimension has as many entries for each sample, side by side."""
+    """The axis of a tensor whose one varying size is a multiple of the samples, with each one's entries adjacent."""
     varying = [(dim, multiple_of(size)) for dim, size in enumerate(shape_of(node)) if not isinstance(size, int)]
     dim, found = varying[0] if len(varying) == 1 else (0, None)
     return found and Axis(found[1], dim, found[0])
 
 
 def _source_of(node: fx.Node) -> tuple[fx.Node, int]:
-    """Where lengths or offsets come from, and how many more differences than running sums lie on the way."""
+    """The node that lengths or offsets are computed from, and the differences less the cumsums on the way."""
     differences = 0
     while True:
         if is_call(node, aten.cat.default):
@@ -86,10 +88,12 @@ def _source_of(node: fx.Node) -> tuple[fx.Node, int]:
 
 @dataclass
 class Joins:
+    """How each input of a graph is joined: along an axis, as part of a jagged batch, or as offsets."""
+
     inputs: list[fx.Node]
     axes: dict[fx.Node, Axis] = field(default_factory=dict)  # of all but offsets and strides
-    bags: list[Bags] = field(default_factory=list)
-    offsets: dict[fx.Node, Offsets] = field(default_factory=dict)
+    bags: list[JaggedInput] = field(default_factory=list)
+    offsets: dict[fx.Node, OffsetsInput] = field(default_factory=dict)
     of_single_ids: list[int] = field(default_factory=list)  # bags whose ids the model views as [keys, samples]
 
     @staticmethod
@@ -136,7 +140,7 @@ class Joins:
                 found.append((len(port.keys) or 1, {}))
             if port.role != "tensor":
                 found[-1][1][port.role] = node
-        self.bags = [Bags(keys, **roles) for keys, roles in found]
+        self.bags = [JaggedInput(keys, **roles) for keys, roles in found]
         for bags in self.bags:
             if (bags.strides is None) != (bags.inverse is None):
                 raise Unproven(f"the bags of {bags.values.name} belong to no sample")
@@ -144,7 +148,7 @@ class Joins:
                 raise Unproven(f"the lengths of {bags.values.name} are neither int32 nor int64")
 
     def _find_plain_bags(self, reader: fx.Node) -> None:
-        """Takes plain inputs for ids and their lengths or offsets, if `reader` does."""
+        """Record plain tensor inputs as ids with lengths or offsets, if `reader` uses them so."""
         given = arguments(reader)
         cuts, ids = given.get("lengths") or given.get("offsets"), given.get("ids") or given["values"]
         if cuts is None:
@@ -157,15 +161,15 @@ class Joins:
         keys = shape_of(cuts)[0] if rank_of(cuts) == 2 else 1
         if differences + ("offsets" in given) == 1 and keys == 1 and rank_of(source) == 1:
             samples = shape_of(cuts)[-1] - int("offsets" in given)
-            self.offsets[source] = Offsets(along[0], samples, samples != shape_of(source)[0])
+            self.offsets[source] = OffsetsInput(along[0], samples, samples != shape_of(source)[0])
         elif differences + ("offsets" in given) == 0 and isinstance(keys, int):
             weights = argument(reader, "weights")
             values = next((node for node in along if node is not weights), along[0])
             if shape_of(source)[:-1] in ((), (keys,)) and (keys == 1 or values not in taken):
-                self.bags.append(Bags(keys, values, source, weights if weights in along and keys > 1 else None))
+                self.bags.append(JaggedInput(keys, values, source, weights if weights in along and keys > 1 else None))
 
     def counted_by(self, samples: Size) -> int | None:
-        """An input that has a request's rows in one piece, and as many as `samples` or a multiple."""
+        """The number of an input from whose size the runtime can tell each request's share of `samples`."""
         for number, node in enumerate(self.inputs):
             if node in self.offsets and self.offsets[node].samples == samples:
                 return number
@@ -179,8 +183,8 @@ class Joins:
                 return {"dim": 0, "offsets_into": self.inputs.index(offsets.ids), "has_end": offsets.has_end}
             return {"dim": self.axes[node].dim if node in self.axes else 0}
 
-        def numbered(bags: Bags) -> Fields:
-            roles = zip(Bags._fields[1:], bags[1:])
+        def numbered(bags: JaggedInput) -> Fields:
+            roles = zip(JaggedInput._fields[1:], bags[1:])
             return {"keys": bags.keys} | {role: self.inputs.index(node) for role, node in roles if node is not None}
 
         return {"inputs": list(map(described, self.inputs)), "bags": list(map(numbered, self.bags))}

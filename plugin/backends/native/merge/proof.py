@@ -1,8 +1,14 @@
 """The proof that a request gets the same answer, and the same refusal, in a batch with others as it does alone.
 
-In a merged call every varying size is the sum of the requests' own. Each value must then be a constant, or the
-requests' own values side by side, or one of a few kinds whose numbers count across requests, such as offsets. Only
-the operators that understand such a kind may read it. An operator with no rule ends the proof.
+In a merged call every varying size is the sum of the requests' own. Each value must then be one of these:
+
+| Value | Proven by |
+| --- | --- |
+| A constant | `ir/constants.py` |
+| The concatenation, along one axis, of the values that the requests have alone | The table of axes, or `lookups.py` |
+| Batch-relative, as offsets are: its numbers depend on the earlier requests | `relative.py` |
+
+Only the operators that are listed for a batch-relative value may read it. An operator with no rule ends the proof.
 """
 
 import operator
@@ -11,10 +17,10 @@ import torch
 from torch import fx
 
 from recexport.backends.native.merge import lookups
-from recexport.backends.native.merge.counting import counting_of, reads_counting_soundly
 from recexport.backends.native.merge.domains import size_of
 from recexport.backends.native.merge.facts import Facts
 from recexport.backends.native.merge.joins import Joins, Unproven
+from recexport.backends.native.merge.relative import reads_relative_soundly, relative_of
 from recexport.backends.native.plan.checks import SIZE_ASSERTIONS
 from recexport.backends.native.plan.views import Fields
 from recexport.batch.schema import Schema
@@ -25,15 +31,15 @@ from recexport.ir.source import where_line
 
 
 def _is_a_size(facts: Facts, item: fx.Node) -> bool:
-    """A size has no negative part, which a sum of any integers may. Unpadding refuses such lengths."""
-    if (total := facts.counted(operand(item), "total")) is None:
+    """Whether `item` reads a total to which no request adds less than 0. Unpadding refuses negative lengths."""
+    if (total := facts.of_kind(operand(item), "total")) is None:
         return False
     is_unpadded = any(is_call(user, torch.ops.recexport.unpad_by_offsets.default) for user in item.users)
     return (is_unpadded or not isinstance(total.domain, fx.Node)) and facts.domains.define(size_of(item), total.domain)
 
 
 def _is_sound(facts: Facts, node: fx.Node, call: fx.Node) -> bool:
-    """`call` is the node itself, or the one whose result it picks."""
+    """Whether the proof extends to this node. `call` is the node itself, or the call whose result it picks."""
     if is_call(node, *SIZE_ASSERTIONS):
         return facts.domains.holds_for_each(node)
     if is_call(node, *ITEMS):
@@ -41,7 +47,7 @@ def _is_sound(facts: Facts, node: fx.Node, call: fx.Node) -> bool:
     if is_number(node):  # judged where it is used
         return True
     if is_call(node, torch.ops.aten._assert_async.msg):
-        return operand(node) in facts.constants or facts.counted(operand(node), "every row") is not None
+        return operand(node) in facts.constants or facts.of_kind(operand(node), "every row") is not None
     if getattr(call.target, "namespace", "") == "recexport":
         return (
             lookups.is_sound(facts, node)
@@ -50,12 +56,12 @@ def _is_sound(facts: Facts, node: fx.Node, call: fx.Node) -> bool:
         )
     if not is_tensor(node):  # judged at each result that is picked
         return isinstance(value(node), list | tuple) and isinstance(node.target, torch._ops.OpOverload)
-    if (counting := counting_of(facts, node)) is not None:
-        facts.counting[node] = counting
+    if (relative := relative_of(facts, node)) is not None:
+        facts.relative[node] = relative
         return True
-    if any(each in facts.counting for each in call.all_input_nodes):
-        return reads_counting_soundly(facts, node)
-    return facts.note(node, facts.rules.derive(node))
+    if any(each in facts.relative for each in call.all_input_nodes):
+        return reads_relative_soundly(facts, node)
+    return facts.set_axis(node, facts.rules.derive(node))
 
 
 def merge_rule(graph: Graph, schema: Schema) -> Fields:

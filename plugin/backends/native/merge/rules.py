@@ -7,8 +7,8 @@ from recexport.ir.rows import Axis, Rowwise
 from recexport.ir.views import Size
 
 
-class SampleRules(Rowwise):
-    """Unlike its base, it takes a value to have samples only once the proof has put it in `axes`."""
+class MergedAxes(Rowwise):
+    """Unlike `Rowwise`, it takes a value to have samples only once the proof has put it in `axes`."""
 
     def __init__(self, constants: set[fx.Node], equal_sizes: dict[Size, Size]) -> None:
         self.constants, self.axes, self._equal_sizes = constants, {}, equal_sizes

@@ -1,4 +1,4 @@
-"""Two products with a function of each score between them, and perhaps a softmax, are one call of attention."""
+"""Fuses `f(softmax(g(query @ key.T))) @ values`, for pointwise f and g, with or without the softmax."""
 
 import functools
 import math
@@ -11,7 +11,17 @@ from torch import fx
 from recexport.ir.axes.equations import Rule, rule_from
 from recexport.ir.axes.table import ATTENTION, SOFTMAXES, is_pointwise, rule_of
 from recexport.ir.builder import Builder, CannotBuild
-from recexport.ir.loops import Piece, carried, from_front, iterations, loops_of, loops_over, pieces_of, product, through
+from recexport.ir.loops import (
+    LoopPiece,
+    carried,
+    from_front,
+    iterations,
+    loops_of,
+    loops_over,
+    pieces_of,
+    product,
+    through,
+)
 from recexport.ir.nodes import argument, dtype_of, is_call, is_tensor, operand, rank_of, shape_of, tensor_of
 from recexport.ir.patterns import Call, Miss, Replacement, Rules
 from recexport.ir.tokens import places_of
@@ -19,11 +29,11 @@ from recexport.ir.views import Size, symbolic_dims, with_rank
 from recexport.ops import fused
 from recexport.ops.formulas import PairFormulas
 from recexport.passes.canonicalize.products import MATMUL
-from recexport.passes.sequences.attention.skipping import Attention, PairTensors, skipping
+from recexport.passes.sequences.attention.skipping import AttentionParts, FormulaInputs, skipping
 from recexport.passes.sequences.attention.triangles import compared_positions
 from recexport.passes.sequences.masks import terms
 from recexport.passes.sequences.masks.pairs import VIEWS, PairReader, is_computable, laid_out
-from recexport.passes.sequences.masks.terms import HEAD, KEY, QUERY, SAMPLE, SCORE, Operand, Roles, apply, number
+from recexport.passes.sequences.masks.terms import HEAD, KEY, QUERY, SAMPLE, SCORE, PairOperand, Roles, apply, number
 
 aten = torch.ops.aten
 fuse_attention = Rules(
@@ -33,38 +43,38 @@ _LEAST_QUERIES = 8  # fewer would leave most of a vector's lanes empty
 _MOST_HEADS, _MOST_DEPTH = 1 << 12, 1 << 14
 
 
-def _samples_in(values: fx.Node, dim: int) -> list[Piece]:
-    """The samples in a dimension of the stack, and then the heads, if those are folded into it as `bmm` needs."""
+def _samples_in(values: fx.Node, dim: int) -> list[LoopPiece]:
+    """Split a batch dimension into samples and heads, if the model has folded both into it for a `bmm`."""
     size = shape_of(values)[dim]
     heads, samples = sympy.sympify(size).as_coeff_Mul()
     if heads == 1 or not heads.is_Integer:
-        return [Piece(size, dim)]
+        return [LoopPiece(size, dim)]
     for own, others in (
-        (Piece(samples, dim, int(heads)), Piece(int(heads), dim)),
-        (Piece(samples, dim), Piece(int(heads), dim, samples)),
+        (LoopPiece(samples, dim, int(heads)), LoopPiece(int(heads), dim)),
+        (LoopPiece(samples, dim), LoopPiece(int(heads), dim, samples)),
     ):
         x, loops = values, loops_of(shape_of(values), [own])
         while samples not in shape_of(x) and is_call(x, *VIEWS) and (inner := through(x, operand(x), loops)):
             x, loops = operand(x), inner
         if samples in shape_of(x) and loops == loops_over(x, [shape_of(x).index(samples)]):
             return [own, others]
-    return [Piece(size, dim)]
+    return [LoopPiece(size, dim)]
 
 
 def _roles_of(node: fx.Node, values: fx.Node) -> Roles:
     """Where the samples, heads and queries lie in attention's result `node`, which has no keys."""
-    samples, heads, shape = list[Piece](), list[Piece](), shape_of(node)
+    samples, heads, shape = list[LoopPiece](), list[LoopPiece](), shape_of(node)
     for dim, size in enumerate(shape[:-2]):
         if isinstance(size, int):
-            heads.append(Piece(size, dim))
+            heads.append(LoopPiece(size, dim))
         else:
-            own, *folded = _samples_in(values, dim) if shape_of(values)[:-2] == shape[:-2] else [Piece(size, dim)]
+            own, *folded = _samples_in(values, dim) if shape_of(values)[:-2] == shape[:-2] else [LoopPiece(size, dim)]
             samples.append(own)
             heads += folded
     return loops_of(shape, samples), loops_of(shape, heads), (), loops_over(node, [len(shape) - 2])
 
 
-def _factor(rule: Rule | None, parameter: str, roles: Roles, keys: str | None = None) -> Operand:
+def _factor(rule: Rule | None, parameter: str, roles: Roles, keys: str | None = None) -> PairOperand:
     """An operand of a product whose result has these roles. `keys` is the label of its keys, if those are reduced."""
     if rule is None:
         raise CannotBuild
@@ -74,7 +84,7 @@ def _factor(rule: Rule | None, parameter: str, roles: Roles, keys: str | None = 
         found[KEY] = loops_over(x.node, [x.labels.index(keys)])
     if None in found:
         raise CannotBuild
-    return Operand(x.node, tuple(loops for loops in found if loops is not None))
+    return PairOperand(x.node, tuple(loops for loops in found if loops is not None))
 
 
 def _chain(weights: fx.Node) -> tuple[fx.Node, set[fx.Node]] | None:
@@ -130,11 +140,11 @@ def _spelled_out(build: Builder, node: fx.Node, a: fx.Node, b: fx.Node) -> Repla
     if (in_scores[QUERY], in_scores[KEY]) not in ((rows, columns), (columns, rows)):
         return None
     query, key = factors if in_scores[QUERY] == rows else factors[::-1]
-    return _fused(build, node, Attention(query, key, values, logits, softmax, after, chain))
+    return _fused(build, node, AttentionParts(query, key, values, logits, softmax, after, chain))
 
 
 @fuse_attention.rule(Call(aten.scaled_dot_product_attention.default, "query", "key", "values", "mask", 0))
-def _torchs_own(
+def _scaled_dot_product_attention(
     build: Builder, node: fx.Node, query: fx.Node, key: fx.Node, values: fx.Node, mask: fx.Node | None
 ) -> Replacement:
     if not _is_worthwhile(build, node, values):
@@ -155,11 +165,11 @@ def _torchs_own(
             term = apply("where", terms.cast(term, torch.float32), number(0), number(-math.inf))
         logits = apply("add", logits, term)
     of_key, of_values = (_factor(rule, name, own, "k") for name in ("key", "value"))
-    return _fused(build, node, Attention(_factor(rule, "query", own), of_key, of_values, logits, "safe"))
+    return _fused(build, node, AttentionParts(_factor(rule, "query", own), of_key, of_values, logits, "safe"))
 
 
 def for_each_head(build: Builder, x: fx.Node, heads: Size) -> fx.Node:
-    """Keys or values that a group of heads shares."""
+    """Repeat the keys or values of grouped-query attention, so that each head has its own."""
     *stack, groups, length, depth = shape_of(x)
     repeated = build.expand(
         build.reshape(x, (*stack, groups, 1, length, depth)), (*stack, groups, heads // groups, length, depth)
@@ -168,7 +178,7 @@ def for_each_head(build: Builder, x: fx.Node, heads: Size) -> fx.Node:
 
 
 def _is_worthwhile(build: Builder, node: fx.Node, values: fx.Node) -> bool:
-    """A region does better with a few queries, unless it cannot take them since the number of keys varies."""
+    """Whether to fuse. With a few queries and a fixed number of keys, a region is faster."""
     queries, depth = shape_of(node)[-2:]
     is_plain = dtype_of(node) == torch.float32 and tensor_of(node).is_cpu and node not in build.constants
     return (
@@ -178,15 +188,15 @@ def _is_worthwhile(build: Builder, node: fx.Node, values: fx.Node) -> bool:
     )
 
 
-def _fused(build: Builder, node: fx.Node, found: Attention) -> Replacement:
+def _fused(build: Builder, node: fx.Node, found: AttentionParts) -> Replacement:
     samples, heads, _, queries = map(iterations, own := _roles_of(node, found.values.node))
     keys = iterations(found.values.loops[KEY])
     needed, formulas, masking = skipping(build, found, (samples, keys))
-    places, tensors = needed and places_of(build, needed), PairTensors(build, tensor_of(node).device)
+    places, tensors = needed and places_of(build, needed), FormulaInputs(build, tensor_of(node).device)
     programs = {name: terms.program(term, tensors.number) for name, term in formulas.items() if term != SCORE}
 
-    def rows(x: Operand, role: int) -> fx.Node:
-        laid = laid_out(build, Operand(x.node, (x.loops[SAMPLE], x.loops[role], x.loops[HEAD])), (True,) * 3)
+    def rows(x: PairOperand, role: int) -> fx.Node:
+        laid = laid_out(build, PairOperand(x.node, (x.loops[SAMPLE], x.loops[role], x.loops[HEAD])), (True,) * 3)
         if (
             not isinstance(depth := shape_of(laid)[-1], int)
             or not 0 < depth <= _MOST_DEPTH

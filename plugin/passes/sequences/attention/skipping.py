@@ -19,23 +19,25 @@ from recexport.passes.sequences.masks.bounds import ANY, BOOLEAN, ZERO, bounds
 from recexport.passes.sequences.masks.leaks import Leaks
 from recexport.passes.sequences.masks.logits import Logits, Masking, key_masks
 from recexport.passes.sequences.masks.pairs import VIEWS, laid_out
-from recexport.passes.sequences.masks.terms import KEY, SAMPLE, SCORE, Operand, Term, apply, negated, number
+from recexport.passes.sequences.masks.terms import KEY, SAMPLE, SCORE, PairOperand, PairTerm, apply, negated, number
 
 aten = torch.ops.aten
 
 
-class Attention(NamedTuple):
-    query: Operand
-    key: Operand
-    values: Operand
-    logits: Term
+class AttentionParts(NamedTuple):
+    """`after(softmax(logits(query @ key.T))) @ values`, as found in a graph."""
+
+    query: PairOperand
+    key: PairOperand
+    values: PairOperand
+    logits: PairTerm
     softmax: str
-    after: Term = SCORE
+    after: PairTerm = SCORE
     chain: Collection[fx.Node] = ()  # the nodes between the products
 
 
-def _padded_keys(build: Builder, values: Operand) -> fx.Node | None:
-    """The mask of the keys whose values are not zeros that padding put there."""
+def _padded_keys(build: Builder, values: PairOperand) -> fx.Node | None:
+    """If the values come straight from padding with zeros, the mask of the keys that are not padding."""
     x, loops = values.node, values.loops[SAMPLE] + values.loops[KEY]
     while is_call(x, *VIEWS, aten.slice.Tensor, aten.select.int) and (inner := through(x, operand(x), loops)):
         x, loops = operand(x), inner
@@ -49,14 +51,14 @@ def _padded_keys(build: Builder, values: Operand) -> fx.Node | None:
     )
 
 
-def _masking(found: Attention, logits: Logits) -> Masking:
+def _masking(found: AttentionParts, logits: Logits) -> Masking:
     if bounds(found.after, {SCORE: ZERO}) != ZERO:
         return Masking([])
     return logits.as_weights() if found.softmax == "none" else logits.under_a_softmax(found.after != SCORE)
 
 
 def _needed_keys(
-    build: Builder, found: Attention, logits: Logits, masking: Masking, grid: tuple[Size, Size]
+    build: Builder, found: AttentionParts, logits: Logits, masking: Masking, grid: tuple[Size, Size]
 ) -> fx.Node | None:
     conditions, floor, is_proven = masking
     by_key = [each for each in conditions if each.is_by_key]
@@ -72,8 +74,8 @@ def _needed_keys(
     return build.call(aten.logical_or.default, kept, has_none)
 
 
-def _sees(build: Builder, found: Attention, logits: Logits) -> Term | None:
-    """A query's result is finite if this holds at one of its keys. None if it always is."""
+def _finite_if(build: Builder, found: AttentionParts, logits: Logits) -> PairTerm | None:
+    """A condition on pairs: a query's result is finite if it holds at one of its keys. None if each is finite."""
     weights = logits.range if found.softmax == "none" else bounds(found.after, {SCORE: BOOLEAN})
     if logits.range == ANY or not weights.is_finite:
         return number(0, torch.bool)
@@ -83,11 +85,11 @@ def _sees(build: Builder, found: Attention, logits: Logits) -> Term | None:
 
 class Skipping(NamedTuple):
     keys: fx.Node | None  # the mask of those that are needed
-    formulas: dict[str, Term]
+    formulas: dict[str, PairTerm]
     masking: Masking
 
 
-def skipping(build: Builder, found: Attention, grid: tuple[Size, Size]) -> Skipping:
+def skipping(build: Builder, found: AttentionParts, grid: tuple[Size, Size]) -> Skipping:
     """What attention can leave out: keys by a mask of `grid`, and pairs by a formula."""
     logits, leaks = Logits(build, found.logits), Leaks(build)
     conditions, floor, _ = masking = _masking(found, logits)
@@ -110,34 +112,34 @@ def skipping(build: Builder, found: Attention, grid: tuple[Size, Size]) -> Skipp
         if by_pair:
             formulas["keeps"] = apply("or", formulas["keeps"], _per_sample(leaking))
 
-    sees = _sees(build, found, logits)
+    sees = _finite_if(build, found, logits)
     if by_zero := leaks.samples(divisions, grid[0]):
         sees = apply("and", sees or number(1, torch.bool), negated(_per_sample(by_zero)))
     return Skipping(keys, formulas | ({"sees": sees} if sees else {}), masking)
 
 
-def _per_sample(mask: fx.Node) -> Term:
-    return Term("load", torch.bool, source=Operand(mask, (loops_over(mask, [0]), (), (), ())))
+def _per_sample(mask: fx.Node) -> PairTerm:
+    return PairTerm("load", torch.bool, source=PairOperand(mask, (loops_over(mask, [0]), (), (), ())))
 
 
-def _holds_for_each_query(build: Builder, sees: Term) -> bool:
+def _holds_for_each_query(build: Builder, sees: PairTerm) -> bool:
     """Whether the masks are constants that leave each query a key, as a causal one does."""
     if any(part.source and part.source.node not in build.constants for part in terms.parts_of_term(sees)):
         return False
-    numbered = PairTensors(build, torch.device("cpu"))
+    numbered = FormulaInputs(build, torch.device("cpu"))
     formulas = PairFormulas("none", {"sees": terms.program(sees, numbered.number)})
     tensors = [value_of(x, build.graph.weights) for x in numbered.nodes]
     return bool(formulas.evaluate("sees", tensors, torch.ones(())).any(2).all())
 
 
-class PairTensors:
-    """The tensors that some programs read, laid out as [samples, heads, keys, queries]."""
+class FormulaInputs:
+    """Numbers the tensors that attention's formulas read, laid out as [samples, heads, keys, queries]."""
 
     def __init__(self, build: Builder, device: torch.device) -> None:
         self._build, self._device = build, device
         self.nodes: dict[fx.Node, int] = {}
 
-    def number(self, term: Term) -> int:
+    def number(self, term: PairTerm) -> int:
         build = self._build
         if term.source is None:
             dtype = torch.float32 if term.dtype == torch.bool else term.dtype

@@ -1,7 +1,7 @@
 """Interval arithmetic on terms.
 
-It assumes one thing: a score is finite and under `LARGEST_SCORE`, and so is what scales and biases make of it. Only a
-larger number, which is a mask's, takes a term out of that range.
+It assumes that a score is finite and at most `LARGEST_SCORE` in size, also after scaling and biases. That is the
+`ORDINARY` range. Only a larger constant, such as a mask's -1e9, takes a term out of it.
 """
 
 import functools
@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from recexport.ops.formulas import applied
-from recexport.passes.sequences.masks.terms import Term, kernel_of, number
+from recexport.passes.sequences.masks.terms import PairTerm, kernel_of, number
 
 LARGEST_SCORE = 1e8
 UNDERFLOW = 128  # exp(-128) is 0 in float32
@@ -39,7 +39,7 @@ class Range(NamedTuple):
 
 ZERO, ONE, BOOLEAN = Range(0, 0), Range(1, 1), Range(0, 1)
 ORDINARY, ANY = Range(-LARGEST_SCORE, LARGEST_SCORE), Range(-math.inf, math.inf)  # only the last may be NaN
-Facts = Mapping[Term, Range]
+KnownRanges = Mapping[PairTerm, Range]
 
 # Each of these has its extremes at the ends of its operands' ranges.
 _BY_ENDS: dict[str, Callable[..., float]] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
@@ -54,7 +54,7 @@ def hull(numbers: Iterable[float]) -> Range:
     return ANY if rounded.isnan().any() else Range(rounded.min().item(), rounded.max().item())
 
 
-def _evaluated(term: Term, operands: Iterable[float]) -> float | None:
+def _evaluated(term: PairTerm, operands: Iterable[float]) -> float | None:
     types = (each.dtype if each.dtype == torch.int64 else torch.float32 for each in term.operands)
     tensors = [torch.tensor(each, dtype=dtype, device="cpu") for each, dtype in zip(operands, types)]
     try:
@@ -63,7 +63,7 @@ def _evaluated(term: Term, operands: Iterable[float]) -> float | None:
         return None
 
 
-def _of_floats(term: Term, operands: list[Range]) -> Range:
+def _of_floats(term: PairTerm, operands: list[Range]) -> Range:
     name, first = term.function, operands[0]
     are_ordinary = all(each.is_ordinary for each in operands)
     if ANY in operands:
@@ -82,7 +82,7 @@ def _of_floats(term: Term, operands: list[Range]) -> Range:
     return Range(max(found.low, ORDINARY.low), min(found.high, ORDINARY.high)) if is_a_score else found
 
 
-def _of_a_function(term: Term, operands: list[Range]) -> Range:
+def _of_a_function(term: PairTerm, operands: list[Range]) -> Range:
     if term.function == "float":
         return operands[0]
     if term.function == "where":
@@ -99,11 +99,11 @@ def _of_a_function(term: Term, operands: list[Range]) -> Range:
     return _of_floats(term, operands) if term.dtype == torch.float32 and term.function != "cast" else ORDINARY
 
 
-def bounds(whole: Term, facts: Facts) -> Range:
+def bounds(whole: PairTerm, facts: KnownRanges) -> Range:
     """The range of a term, given those of some of its parts."""
 
     @functools.cache
-    def of(term: Term) -> Range:
+    def of(term: PairTerm) -> Range:
         if term in facts:
             return facts[term]
         if term.number is not None:
@@ -115,7 +115,7 @@ def bounds(whole: Term, facts: Facts) -> Range:
     return of(whole)
 
 
-def simplified(term: Term, facts: Facts) -> Term:
+def simplified(term: PairTerm, facts: KnownRanges) -> PairTerm:
     """`term` with fewer operations, where the facts hold."""
     if (known := bounds(term, facts)).is_point:
         return number(known.low, term.dtype)
@@ -128,4 +128,4 @@ def simplified(term: Term, facts: Facts) -> Term:
         is_neutral |= term.dtype == torch.bool and (name, numbers[own]) == ("and", 1)
         if is_neutral or (name, numbers[own], own) in (("div", 1, 1), ("sub", 0, 1)):
             return operands[other]
-    return Term(name, term.dtype, operands, term.source, term.detail)
+    return PairTerm(name, term.dtype, operands, term.source, term.detail)

@@ -48,8 +48,8 @@ def _is_float(node: object) -> bool:
     return is_tensor(node) and dtype_of(node).is_floating_point
 
 
-def _since_the_last_layer(x: fx.Node) -> set[fx.Node]:
-    """The floats whose size can show in `x`, back to the layers that made them."""
+def _back_to_the_layers(x: fx.Node) -> set[fx.Node]:
+    """`x`, and the floats that reach it through pointwise calls, copies and reductions, but through no layer."""
     seen, waiting = {x}, [x]
     while waiting:
         node = waiting.pop()
@@ -67,12 +67,12 @@ def _largest_literal(nodes: Iterable[fx.Node]) -> float:
 
 def is_masked_by_infinity(x: fx.Node) -> bool:
     """Whether a product of `x` with zero would be NaN wherever an earlier mask has covered it."""
-    return _largest_literal(_since_the_last_layer(x)) >= _NEAR_OVERFLOW
+    return _largest_literal(_back_to_the_layers(x)) >= _NEAR_OVERFLOW
 
 
 def strongest_mask(build: Builder, scores: fx.Node) -> float:
-    """The largest number that may have been put into some scores."""
-    nodes = _since_the_last_layer(scores)
+    """The largest magnitude that a mask or a bias may have put into some scores."""
+    nodes = _back_to_the_layers(scores)
     if any(node.op == "placeholder" for node in nodes - build.constants):
         return math.inf
     constants = (value_of(node, build.graph.weights) for node in nodes & build.constants)
@@ -80,7 +80,7 @@ def strongest_mask(build: Builder, scores: fx.Node) -> float:
 
 
 def _singular_operand(node: fx.Node) -> fx.Node | None:
-    """The operand at whose zeros a call is not finite."""
+    """The operand whose zeros make this call's result infinite or NaN, such as a divisor."""
     if is_call(node, aten.div.Tensor):
         return node.args[1] if is_tensor(node.args[1]) else None
     return operand(node) if is_call(node, aten.rsqrt.default, aten.reciprocal.default, aten.log.default) else None
@@ -96,7 +96,7 @@ def _has_an_epsilon(build: Builder, x: fx.Node) -> bool:
 
 
 class Leaks:
-    """The sources behind each value of a graph."""
+    """For each value of a graph, the nodes from which it may get NaN, infinity or a huge number."""
 
     def __init__(self, build: Builder) -> None:
         self._build = build
@@ -107,7 +107,7 @@ class Leaks:
                 self._sources[node] = self.sources(self._passed_on(node)).union([node] * self._is_source(node))
 
     def _passed_on(self, node: fx.Node) -> list[fx.Node]:
-        """Not attention's masks, whose numbers are huge by design."""
+        """The operands whose leaks reach the node. Masks and a softmax's logits are huge by design, and do not."""
         if is_call(node, fused.attention):
             return [operand(node, name) for name in ("query", "key", "values")]
         return [] if is_call(node, *SOFTMAXES) else node.all_input_nodes
@@ -142,7 +142,7 @@ class Leaks:
         return found
 
     def samples(self, sources: Collection[fx.Node], count: Size) -> fx.Node | None:
-        """A mask of shape [count, 1], or None if there are no sources."""
+        """[count, 1]: the samples in which one of these sources leaks. None if there are no sources."""
         flags = dict.fromkeys(_by_sample(self._build, self._places(each), count) for each in sorted(sources))
         return functools.reduce(functools.partial(self._build.call, aten.logical_or.default), flags) if flags else None
 
@@ -153,13 +153,13 @@ class Leaks:
         if is_call(source, *SOFTMAXES):
             return build.call(aten.ne.Tensor, source, source)
         if is_call(source, fused.attention):
-            return build.call(aten.logical_not.default, _queries_that_see(build, source))
+            return build.call(aten.logical_not.default, _finite_queries(build, source))
         squares = build.call(aten.sum.dim_IntList, build.call(aten.mul.Tensor, source, source), [-1])
         return build.call(aten.logical_not.default, build.call(aten.le.Scalar, squares, _LARGEST_SQUARE))
 
 
-def _queries_that_see(build: Builder, attention: fx.Node) -> fx.Node:
-    """[samples, queries]: those with a logit above -inf. They are what the keys reach, with the two roles swapped."""
+def _finite_queries(build: Builder, attention: fx.Node) -> fx.Node:
+    """[samples, queries]: those with a logit above -inf, by `fused.reach` with keys and queries swapped."""
     (samples, queries, keys), given = argument(attention, "grid"), argument(attention, "tensors")
     sees, tensors = PairFormulas.parse(argument(attention, "formulas")).programs["sees"], list[fx.Node]()
     for each in sees["instructions"]:

@@ -1,4 +1,4 @@
-"""Reading the nodes between a score and its weight as terms, and laying out the tensors that those read."""
+"""Translates the nodes between a score and its weight into a `PairTerm`, and lays out the tensors that it reads."""
 
 import math
 
@@ -8,7 +8,7 @@ from torch import fx
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.constants import weights_behind
 from recexport.ir.formulas import DEFINITIONS, Formula, domain_of, formula_of, function_in
-from recexport.ir.loops import Piece, is_varying, pieces_of, product, rest_of, through, to_front
+from recexport.ir.loops import LoopPiece, is_varying, pieces_of, product, rest_of, through, to_front
 from recexport.ir.nodes import (
     INDEX_TYPES,
     argument,
@@ -27,9 +27,9 @@ from recexport.passes.sequences.masks.terms import (
     KEY,
     QUERY,
     SCORE,
-    Operand,
+    PairOperand,
+    PairTerm,
     Roles,
-    Term,
     apply,
     cast,
     number,
@@ -60,13 +60,13 @@ def is_computable(node: fx.Node) -> bool:
 
 
 class PairReader:
-    """`start` is the node that stands for the score, and `chain` has the nodes that depend on it."""
+    """Translates nodes into terms. `start` is the node of the scores, and `chain` has those that depend on it."""
 
     def __init__(self, build: Builder, chain: set[fx.Node] | None = None, start: fx.Node | None = None) -> None:
         self._build, self._chain, self._start = build, chain or set(), start
         self.start_roles: Roles | None = None
 
-    def term(self, node: fx.Node, roles: Roles) -> Term:
+    def term(self, node: fx.Node, roles: Roles) -> PairTerm:
         if node is self._start:
             if self.start_roles not in (None, roles):
                 raise CannotBuild
@@ -78,7 +78,7 @@ class PairReader:
             raise CannotBuild
         dtype = dtype_of(node)
         wide = dtype if dtype in _TYPES else torch.float32 if dtype.is_floating_point else torch.int64
-        return Term("load", wide, source=Operand(node, roles))
+        return PairTerm("load", wide, source=PairOperand(node, roles))
 
     def _is_worth_computing(self, node: fx.Node, roles: Roles) -> bool:
         if node in self._chain or (dtype_of(node) != torch.bool and two_valued(node)):
@@ -92,7 +92,7 @@ class PairReader:
             dtype_of(node) == torch.float32 and not weights_behind(node) and is_call(node, aten.where.self)
         )
 
-    def _computed(self, node: fx.Node, roles: Roles) -> Term | None:
+    def _computed(self, node: fx.Node, roles: Roles) -> PairTerm | None:
         if dtype_of(node) in _TYPES and (filler := fill_of(node)) is not None:
             return number(filler, dtype_of(node))
         if is_call(node, *VIEWS):
@@ -104,11 +104,11 @@ class PairReader:
             return self._lookup(node, roles)
         if not is_computable(node):
             return None
-        parts: dict[fx.Node, Term] = {}
+        parts: dict[fx.Node, PairTerm] = {}
         for each in node.all_input_nodes:
             if not is_tensor(each):
                 size = self._build.call(aten.full.default, [], each, dtype=torch.int64, device=tensor_of(node).device)
-                parts[each] = Term("load", torch.int64, source=Operand(size, ((),) * 4))
+                parts[each] = PairTerm("load", torch.int64, source=PairOperand(size, ((),) * 4))
             elif inner := roles_through(node, each, roles):
                 parts[each] = self.term(each, inner)
             else:
@@ -117,14 +117,14 @@ class PairReader:
             return cast(parts[operand(node)], dtype_of(node))
         domain = domain_of(node)
 
-        def typed(formula: Formula | fx.Node | float) -> Term:
+        def typed(formula: Formula | fx.Node | float) -> PairTerm:
             if isinstance(formula, Formula):
                 return _apply(formula.function, [cast(typed(each), domain) for each in formula.operands])
             return parts[formula] if isinstance(formula, fx.Node) else number(formula, domain)
 
         return cast(typed(formula_of(node)), dtype_of(node))
 
-    def _lookup(self, node: fx.Node, roles: Roles) -> Term | None:
+    def _lookup(self, node: fx.Node, roles: Roles) -> PairTerm | None:
         """A bias from a table, by an index for each pair."""
         table, wraps = operand(node), node.target is aten.index.Tensor
         indices = argument(node, "indices") if wraps else [argument(node, "index")] * (argument(node, "dim") == 0)
@@ -136,21 +136,21 @@ class PairReader:
         in_index, in_table = (roles_through(node, x, roles) for x in (index, table))
         if in_index is None or in_table is None or is_varying(in_table[KEY]) or is_varying(in_table[QUERY]):
             return None
-        return Term("lookup", torch.float32, (self.term(index, in_index),), Operand(table, in_table), wraps)
+        return PairTerm("lookup", torch.float32, (self.term(index, in_index),), PairOperand(table, in_table), wraps)
 
 
-def _apply(function: str, operands: list[Term]) -> Term:
+def _apply(function: str, operands: list[PairTerm]) -> PairTerm:
     if function == "div" and "score" in operands[0].varies and not operands[1].varies:
         return apply("mul", operands[0], apply("div", number(1), operands[1]))
     return apply(function, *operands)
 
 
-def laid_out(build: Builder, source: Operand, whole: tuple[bool, ...] = (False,) * 4) -> fx.Node:
+def laid_out(build: Builder, source: PairOperand, whole: tuple[bool, ...] = (False,) * 4) -> fx.Node:
     """The tensor with a dimension for each of its roles, and then one for whatever else it holds.
 
     A role that it lacks has size 1, unless `whole` asks for it.
     """
-    x, by_role = source.node, list[list[Piece]]()
+    x, by_role = source.node, list[list[LoopPiece]]()
     for loops in source.loops:
         if (found := pieces_of(shape_of(x), loops)) is None:
             raise CannotBuild

@@ -1,4 +1,4 @@
-"""The operands that a node reads only where a mask over samples and positions lets it."""
+"""Masked reads: operands that matter only where a mask over samples and positions is set, as in `x * mask`."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -25,15 +25,15 @@ aten = torch.ops.aten
 
 class Mask(NamedTuple):
     node: fx.Node
-    loops: Loops  # over all of it
-    truth: bool  # where it keeps a place
+    loops: Loops  # these cover the whole mask
+    truth: bool  # its value at the places that it keeps
 
 
 class MaskedRead(NamedTuple):
     operand: fx.Node
     loops: Loops  # in the operand
     mask: Mask
-    multiplies: bool = True  # so that the operand may leak
+    multiplies: bool = True  # by zero, which lets NaN through. Otherwise it is a `where`.
 
 
 def _whole(mask: fx.Node, loops: Loops, truth: bool) -> Mask | None:
@@ -44,13 +44,13 @@ def _whole(mask: fx.Node, loops: Loops, truth: bool) -> Mask | None:
     return Mask(mask, loops, truth) if is_whole else None
 
 
-def _zero_unless(x: object, loops: Loops | None) -> Mask | None:
+def _nonzero_mask(x: object, loops: Loops | None) -> Mask | None:
     """A mask outside which `x` is zero."""
     if not is_tensor(x) or loops is None or x.op != "call_function":
         return None
 
     def of(part: object) -> Mask | None:
-        return _zero_unless(part, through(x, part, loops)) if is_tensor(part) else None
+        return _nonzero_mask(part, through(x, part, loops)) if is_tensor(part) else None
 
     if is_call(x, aten.reshape.default, aten.permute.default, aten.expand.default):
         return of(operand(x))
@@ -82,12 +82,12 @@ def masked_read(node: fx.Node, x: object, loops: Loops | None) -> MaskedRead | N
     if not is_tensor(other) or other is x or (rule := rule_of(node)) is None:
         return None
     inner = carried(rule.uses_of(x)[0], rule.uses_of(other)[0], loops)
-    mask = inner and (_whole(other, inner, x is node.args[1]) if chooses else _zero_unless(other, inner))
+    mask = inner and (_whole(other, inner, x is node.args[1]) if chooses else _nonzero_mask(other, inner))
     return MaskedRead(x, loops, mask, not chooses) if mask and (chooses or not is_masked_by_infinity(x)) else None
 
 
 def masked_reads(node: fx.Node, loops: Loops | None = None) -> Iterator[MaskedRead]:
-    """With `loops`, only those whose masks run over these of the node's loops."""
+    """The node's masked reads. With `loops`, only those whose masks lie along these loops of the node."""
     if not is_tensor(node) or not dtype_of(node).is_floating_point:
         return
     if is_call(node, aten.matmul.default) and loops is None:
@@ -101,7 +101,7 @@ def masked_reads(node: fx.Node, loops: Loops | None = None) -> Iterator[MaskedRe
 
 
 def _of_a_weighted_sum(node: fx.Node) -> Iterator[MaskedRead]:
-    """A product's zero weights drop rows of the other factor."""
+    """In `weights @ x`, a row of `x` is not needed where its weights are masked to zero."""
     a, b = (argument(node, name) for name in ("self", "other"))
     if a is b or {rank_of(a), rank_of(b)} != {3} or not symbolic_dims(shape_of(node)[:1]):
         return
@@ -110,9 +110,9 @@ def _of_a_weighted_sum(node: fx.Node) -> Iterator[MaskedRead]:
     if is_masked_by_infinity(a) or is_masked_by_infinity(b):
         return
     of_a, of_b = loops_over(a, [0, 2]), loops_over(b, [0, 1])
-    if mask := _zero_unless(a, of_a):
+    if mask := _nonzero_mask(a, of_a):
         yield MaskedRead(b, of_b, mask)
-    elif mask := _zero_unless(b, of_b):
+    elif mask := _nonzero_mask(b, of_b):
         yield MaskedRead(a, of_a, mask)
 
 
@@ -126,7 +126,7 @@ class MaskedScores(NamedTuple):
 
 
 def masked_scores(build: Builder, softmax: fx.Node, is_scored: Callable[[fx.Node], bool]) -> MaskedScores | None:
-    """For a softmax whose first dimension counts samples. `is_scored` tells scores from masks and biases."""
+    """The scores behind a softmax whose first dimension is the samples. `is_scored` tells them from masks."""
     scores, chain = operand(softmax), [softmax]
     while len(scores.users) == 1 and (is_call(scores, *VIEWS) or (is_pointwise(scores) and is_computable(scores))):
         earlier = list(filter(is_scored, scores.all_input_nodes))

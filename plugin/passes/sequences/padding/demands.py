@@ -1,4 +1,7 @@
-"""At which tokens each value is needed. Demands start where a model unpads, picks or masks, and flow to the inputs."""
+"""Finds the tokens at which each value is needed.
+
+A demand starts where a model unpads, indexes or masks a sequence, and is passed back from each call to its operands.
+"""
 
 import functools
 import operator
@@ -6,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import sympy
 import torch
 from torch import fx
 
@@ -36,26 +40,29 @@ from recexport.ir.nodes import (
     tensor_of,
 )
 from recexport.ir.patterns import match
-from recexport.ir.tokens import Tokens, TokenSets, take_rows
-from recexport.ir.views import squeezed, symbolic_dims
+from recexport.ir.tokens import TokenSet, TokenSets, take_rows
+from recexport.ir.views import Size, squeezed, symbolic_dims
 from recexport.ops import fused
 from recexport.ops.formulas import PairFormulas
 from recexport.passes.optimize.share_lookups import EXPANSION
 from recexport.passes.sequences.masks.leaks import Leaks
 from recexport.passes.sequences.masks.reads import MaskedRead, masked_reads
-from recexport.passes.sequences.padding.moves import PAD, UNPAD, Move, Source, move_of
+from recexport.passes.sequences.padding.moves import PAD, UNPAD, Move, MoveSource, move_of
 
 aten, ops = torch.ops.aten, torch.ops.recexport
 VIEWS = (aten.reshape.default, aten.permute.default, aten.expand.default, aten.slice.Tensor, aten.select.int)
 TOKEN_LOOKUPS = (ops.row_lookup.default, ops.padded_lookup.default)  # these can read some tokens only
 SEQUENCE_LAYERS = (fused.attention, fused.recurrent)
 _LAYERS = (aten.linear.default, aten.layer_norm.default)
-_MOST_PARTS = 12  # of a union. More come of a loop over the positions, which needs them all.
+_MOST_PARTS = 12  # in a union of token sets. More mean a loop over the positions, which needs them all.
+_LONG, _MOST_KEPT = 1000, 0.75  # a size that varies is taken to be long, to estimate the share that a slice keeps
 
 
 class Demand(NamedTuple):
+    """A value is needed only at these tokens."""
+
     loops: Loops  # the grid, within the value
-    tokens: Tokens
+    tokens: TokenSet
 
 
 def table_index(build: Builder, node: fx.Node) -> fx.Node | None:
@@ -97,7 +104,7 @@ class Demands:
             return None
         return None if squeezed(rest_of(shape_of(node), pieces)[: move.dims]) else move
 
-    def moved_rows(self, node: fx.Node, source: Source, loops: Loops) -> fx.Node:
+    def moved_rows(self, node: fx.Node, source: MoveSource, loops: Loops) -> fx.Node:
         """For each place of these loops over a move, the row of `source` that it copies, or -1."""
         size = iterations(loops)
         return to_front(self.build, source.rows(), pieces_of(shape_of(node), loops) or [], [size])
@@ -108,7 +115,7 @@ class Demands:
                 yield source.node, None
                 continue
 
-            def index(source: Source = source) -> fx.Node:
+            def index(source: MoveSource = source) -> fx.Node:
                 rows, places = self.moved_rows(node, source, demand.loops), demand.tokens.places
                 return rows if places is None else take_rows(self.build, rows, places, -1)
 
@@ -126,7 +133,7 @@ class Demands:
             )
 
     def _root(self, node: fx.Node) -> list[tuple[fx.Node, Demand]]:
-        """The operands of which a node that is needed whole reads only a part."""
+        """The demands that start at a node: it is needed whole, but reads only some tokens of these operands."""
         if (
             (move := self.move_of(node))
             and len(move.sources) == 1
@@ -144,17 +151,17 @@ class Demands:
             size, mask = product(shape_of(node)[: move.dims]), mask_behind(next(iter(move.reads), None))
             if mask and source.loops[0].size == product(shape_of(mask)) and len(source.loops) == 1:
                 return [(source.node, Demand(source.loops, self._where_true(mask)))]
-            if source.node not in self._sequential or size == iterations(source.loops):
+            if source.node not in self._sequential or not _may_drop_many(move, size):
                 return []
             found = self._through_move(node, move, Demand(own, self.sets.every(size)))
             return [(x, demand) for x, demand in found if demand]
         reads = {read.operand: read for read in reversed(list(masked_reads(node))) if read.operand in self._sequential}
         return [(x, Demand(read.loops, self._kept_by(read))) for x, read in reads.items()]
 
-    def _where_true(self, mask: fx.Node) -> Tokens:
+    def _where_true(self, mask: fx.Node) -> TokenSet:
         return self.sets.where(mask, loops_over(mask, range(rank_of(mask))))
 
-    def _kept_by(self, read: MaskedRead) -> Tokens:
+    def _kept_by(self, read: MaskedRead) -> TokenSet:
         tokens, pieces = self.sets.where(*read.mask), pieces_of(shape_of(read.mask.node), read.mask.loops)
         sources = self._leaks.sources([read.operand]) if read.multiplies else None
         if not sources or not pieces:
@@ -206,9 +213,9 @@ class Demands:
             is_before_them = not any(node in self._ancestors(source) for source in tokens.sources)
             if is_before_them and len(tokens.parts) <= _MOST_PARTS:
                 return Demand(demands[0].loops, tokens)
-        # A region takes one size that varies, so several become one.
+        # A region takes only one size that varies, so compute the node with such dimensions flattened.
         dims = [dim for dim, size in enumerate(shape_of(node)) if not isinstance(size, int)]
-        if is_call(node, *SEQUENCE_LAYERS) or (len(dims) > 1 and is_call(node, *_LAYERS, ops.row_lookup.default)):
+        if is_call(node, *SEQUENCE_LAYERS) or (len(dims) > 1 and is_call(node, *_LAYERS)):
             self.whole.add(node)
             dims = list(range(max(dims, default=0) + 1))
             return Demand(loops_over(node, dims), self.sets.every(product(shape_of(node)[dim] for dim in dims)))
@@ -223,9 +230,7 @@ class Demands:
             return self._reads_of_a_layer(node, own) if own.loops == loops_over(node, [0]) else None
         if is_call(node, *TOKEN_LOOKUPS):
             is_by_id = own.loops == loops_over(node, range(rank_of(node) - 1))
-            is_flattened = is_call(node, ops.row_lookup.default) and symbolic_dims(shape_of(node)) > 1
-            gains = own.tokens.make_mask or node in self.whole or is_flattened
-            return {} if is_by_id and dtype_of(node) == torch.float32 and gains else None
+            return {} if is_by_id and dtype_of(node) == torch.float32 and own.tokens.make_mask else None
         if index := table_index(self.build, node):
             inner = through(node, index, own.loops)
             return {index: own._replace(loops=inner)} if inner and not is_broadcast(inner) and rest[0] == 1 else None
@@ -253,7 +258,7 @@ class Demands:
     def _reads_of_a_layer(self, node: fx.Node, own: Demand) -> dict[str | fx.Node, Demand]:
         build, tokens = self.build, own.tokens
 
-        def rows(name: str, at: Tokens) -> Demand:
+        def rows(name: str, at: TokenSet) -> Demand:
             return Demand(loops_over(operand(node, name), [0]), at)
 
         if is_call(node, fused.recurrent):
@@ -273,8 +278,8 @@ class Demands:
             keys = self.sets.every(size)
         return {"query": rows("query", tokens), "key": rows("key", keys), "values": rows("values", keys)}
 
-    def steps_before(self, node: fx.Node, tokens: Tokens) -> Tokens:
-        """These tokens of a recurrent layer, and all that its state passes on its way to them."""
+    def steps_before(self, node: fx.Node, tokens: TokenSet) -> TokenSet:
+        """These tokens of a recurrent layer, and all the earlier steps that their states depend on."""
         build, is_reversed = self.build, argument(node, "is_reversed")
         if tokens.make_mask is None:
             return tokens
@@ -293,8 +298,17 @@ class Demands:
         return found
 
 
+def _may_drop_many(move: Move, count: Size) -> bool:
+    """Whether a move that gives `count` rows may leave enough unread to pay for finding them. `x[:, :-1]` does not."""
+    given = iterations(move.sources[0].loops)
+    if any(map(is_tensor, move.reads)):
+        return count != given
+    share = sympy.sympify(count) / given
+    return not (share.subs(dict.fromkeys(share.free_symbols, _LONG)) - _MOST_KEPT).is_positive
+
+
 def mask_behind(places: fx.Node | None) -> fx.Node | None:
-    """The mask, if these are its places."""
+    """The mask that `places_of` made these places from, if it did."""
     is_places = isinstance(places, fx.Node) and places.args[1:] == (0,) and is_call(places.args[0], fused.compact)
     return operand(operand(places)) if places and is_places else None
 

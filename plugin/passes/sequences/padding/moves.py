@@ -1,4 +1,4 @@
-"""Operators that only move whole rows, as padding, picking a position and joining sequences do.
+"""Moves: calls that only copy whole rows, as padding, picking a position and joining sequences do.
 
 Which row goes where is found by running the same operator on the rows' numbers.
 """
@@ -32,7 +32,7 @@ aten, ops = torch.ops.aten, torch.ops.recexport
 PAD, UNPAD = ops.pad_by_offsets.default, ops.unpad_by_offsets.default
 
 
-class Source(NamedTuple):
+class MoveSource(NamedTuple):
     node: fx.Node
     loops: Loops  # over its rows, with the samples outermost
     rows: Callable[[], fx.Node]  # for each row of the result, the number of the row that it copies, or -1
@@ -40,7 +40,7 @@ class Source(NamedTuple):
 
 class Move(NamedTuple):
     dims: int  # how many of the result's first dimensions count its rows
-    sources: list[Source]  # a row that none of them gives is zeros
+    sources: list[MoveSource]  # a row that none of them gives is zeros
     reads: list[fx.Node]  # the nodes that decide which row goes where
 
 
@@ -122,7 +122,7 @@ def move_of(build: Builder, node: fx.Node) -> Move | None:
     if dims is None or others or (is_call(node, PAD) and argument(node, "padding") != 0):
         return None
     sources = [
-        Source(x, grid_of(x, dims), functools.cache(functools.partial(_moved_numbers, build, rule, x, dims)))
+        MoveSource(x, grid_of(x, dims), functools.cache(functools.partial(_moved_numbers, build, rule, x, dims)))
         for x in moved
     ]
     reads = [each for each in node.all_input_nodes if each not in moved]

@@ -1,11 +1,11 @@
-"""What the passes on sequences expect: triangles as comparisons, one kind of padding, and no mask as an index."""
+"""Rewrites a graph into the forms that the passes on sequences and the native kernels expect."""
 
 import torch
 from torch import fx
 
 from recexport.internals import expression_of
 from recexport.ir.builder import RENAMES, Builder, CannotBuild
-from recexport.ir.graph import ASSERTIONS, Graph
+from recexport.ir.graph import Graph
 from recexport.ir.loops import product
 from recexport.ir.nodes import (
     argument,
@@ -13,6 +13,7 @@ from recexport.ir.nodes import (
     dtype_of,
     is_call,
     is_tensor,
+    operand,
     rank_of,
     shape_of,
     tensor_of,
@@ -21,18 +22,19 @@ from recexport.ir.nodes import (
 from recexport.ir.patterns import Replacement, Rules
 from recexport.ir.rows import is_pointwise
 from recexport.ir.tokens import places_of
-from recexport.ir.views import with_rank
+from recexport.ir.views import symbolic_dims, with_rank
 from recexport.ops.checks import BAD_BATCH
 from recexport.passes.sequences.attention.triangles import compare_positions
 from recexport.passes.sequences.padding.moves import PAD
+from recexport.passes.sequences.padding.sizes import feeds_an_assertion
 
 aten, ops = torch.ops.aten, torch.ops.recexport
 _rules = Rules("prepare_sequences")
 
 
 @_rules.rule(lambda node: is_tensor(node) and is_pointwise(node))
-def _one_name_for_a_size(build: Builder, node: fx.Node) -> Replacement:
-    """The trace has asserted that two sizes are equal, and yet spells them differently."""
+def _rename_equal_sizes(build: Builder, node: fx.Node) -> Replacement:
+    """Give an operand the result's symbols, where the trace has asserted that two different ones are equal."""
     renamed = {}
     for x in filter(is_tensor, node.all_input_nodes):
         own = with_rank(shape_of(x), rank_of(node))
@@ -43,7 +45,7 @@ def _one_name_for_a_size(build: Builder, node: fx.Node) -> Replacement:
     return build.call_like(node, renamed) if renamed else None
 
 
-def _by_offsets(build: Builder, node: fx.Node) -> fx.Node:
+def _padded_by_offsets(build: Builder, node: fx.Node) -> fx.Node:
     values, lengths, width, padding = arguments(node).values()
     lengths = build.cast(lengths, torch.int64)
     offsets = build.call(aten.constant_pad_nd.default, build.call(aten.cumsum.default, lengths, 0), [1, 0], 0)
@@ -55,8 +57,8 @@ def _by_offsets(build: Builder, node: fx.Node) -> fx.Node:
     return build.define(PAD, (values, offsets, width, padding), node, shape_of(node))
 
 
-def _by_places(build: Builder, node: fx.Node) -> fx.Node:
-    """Indexing by a mask, which is indexing by its places."""
+def _indexed_by_places(build: Builder, node: fx.Node) -> fx.Node:
+    """`x[mask]` as an `index_select` by the places where the mask is true."""
     x, (*skipped, mask) = arguments(node).values()
     if any(skipped) or dtype_of(mask) != torch.bool or mask in build.constants or not rank_of(mask):
         raise CannotBuild
@@ -70,12 +72,17 @@ def _by_places(build: Builder, node: fx.Node) -> fx.Node:
     return build.define(aten.index_select.default, (flat, dim, places), node, shape_of(node))
 
 
-def _feeds_an_assertion(size: fx.Node) -> bool:
-    return any(is_call(user, *ASSERTIONS) or (not is_tensor(user) and _feeds_an_assertion(user)) for user in size.users)
+def _on_flat_ids(build: Builder, node: fx.Node) -> fx.Node:
+    """A lookup's kernel takes ids whose first size alone varies."""
+    ids = operand(node, "ids")
+    if not symbolic_dims(shape_of(ids)[1:]):
+        raise CannotBuild
+    flat = build.call_like(node, {ids: build.reshape(ids, [product(shape_of(ids))])})
+    return build.reshape(flat, shape_of(node))
 
 
 def prepare_sequences(graph: Graph) -> int:
-    """Wrote triangles, padding and indexing by masks in the forms that the native kernels take."""
+    """Wrote triangles, padding, lookups and indexing by masks in the forms that the native kernels take."""
     count, build = compare_positions(graph) + _rules(graph), Builder(graph, is_final=True)
     for node in graph.nodes:
         build.visit(node)
@@ -83,10 +90,12 @@ def prepare_sequences(graph: Graph) -> int:
             continue
         try:
             if is_call(node, ops.to_padded.default):
-                new = _by_offsets(build, node)
+                new = _padded_by_offsets(build, node)
             elif is_call(node, aten.index.Tensor):
-                new = _by_places(build, node)
-            elif is_call(node, aten.sym_size.int) and not _feeds_an_assertion(node):
+                new = _indexed_by_places(build, node)
+            elif is_call(node, ops.row_lookup.default):
+                new = _on_flat_ids(build, node)
+            elif is_call(node, aten.sym_size.int) and not feeds_an_assertion(node):
                 # A tensor whose size is read would have to be computed whole.
                 if isinstance(first := build.size(expression_of(value(node))), fx.Node) and first is not node:
                     node.replace_all_uses_with(first)

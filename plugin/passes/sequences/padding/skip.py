@@ -1,7 +1,7 @@
-"""What a padding mask throws away need not be computed.
+"""Has linear layers over [samples, positions, features] skip the positions that a mask later drops.
 
 A linear layer is told how many of each sample's positions are live: up to the last that its mask keeps. The others
-hold whatever was in memory, so each reader that does not choose by the mask itself gets a `where` that does.
+hold whatever was in memory, so a reader that multiplies or adds the mask first gets a `where` that zeroes them.
 """
 
 import contextlib
@@ -84,7 +84,7 @@ def _grid_of(x: fx.Node) -> Shape | None:
 
 
 def _mask_of(read: MaskedRead, grid: Shape) -> _Mask | None:
-    """In the one form that lets a layer's readers be compared."""
+    """A read's mask in a canonical form, so that two reads through the same mask compare as equal."""
     node = _unreshaped(read.mask.node)
     if squeezed(shape_of(node)) != grid or read.mask.loops != loops_over(node, range(rank_of(node))):
         return None
@@ -94,7 +94,7 @@ def _mask_of(read: MaskedRead, grid: Shape) -> _Mask | None:
 
 
 class _Masks:
-    """`of` has the mask through which each use reads its value, and `chosen` the uses that drop the rest for good."""
+    """Finds the masked uses of linear layers' results. `of` has each one's mask, and `chosen` those by `where`."""
 
     def __init__(self, build: Builder) -> None:
         self._build, self._leaks = build, Leaks(build)

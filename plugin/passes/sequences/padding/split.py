@@ -1,4 +1,4 @@
-"""A layer that gives queries, keys and values at once is split where only a few of the queries are needed."""
+"""Splits a layer that gives queries, keys and values at once, if only a few of the queries are needed."""
 
 import itertools
 
@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from recexport.ir.builder import Builder, CannotBuild
-from recexport.ir.loops import Loops, Piece, loops_over, pieces_of, through
+from recexport.ir.loops import LoopPiece, Loops, loops_over, pieces_of, through
 from recexport.ir.nodes import argument, arguments, is_call, operand, rank_of, shape_of
 from recexport.ir.rows import is_pointwise
 from recexport.passes.sequences.padding.demands import Demands
@@ -15,11 +15,11 @@ aten = torch.ops.aten
 _VIEWS = (aten.reshape.default, aten.permute.default)
 
 
-def _is_between(node: fx.Node) -> bool:
+def _keeps_columns_apart(node: fx.Node) -> bool:
     return is_call(node, *_VIEWS) or (is_pointwise(node) and len(node.all_input_nodes) == 1)
 
 
-def _cut_dims(part: fx.Node, nodes: list[fx.Node]) -> dict[fx.Node, Piece] | None:
+def _cut_dims(part: fx.Node, nodes: list[fx.Node]) -> dict[fx.Node, LoopPiece] | None:
     """Where the dimension that a slice or a selection cuts lies in each of the nodes that lead to it."""
     loops: Loops | None = loops_over(nodes[-1], [argument(part, "dim") % rank_of(nodes[-1])])
     found = {}
@@ -30,8 +30,8 @@ def _cut_dims(part: fx.Node, nodes: list[fx.Node]) -> dict[fx.Node, Piece] | Non
     return found
 
 
-def _alone(build: Builder, part: fx.Node, nodes: list[fx.Node]) -> fx.Node:
-    """A part of a layer's result, from a layer of its own. `nodes` lead from the one to the other."""
+def _own_layer(build: Builder, part: fx.Node, nodes: list[fx.Node]) -> fx.Node:
+    """Compute a slice of a layer's result by a smaller layer. `nodes` lead from the layer to the slice."""
     layer, start = nodes[0], argument(part, "start") or argument(part, "index") or 0
     if not is_call(part, aten.slice.Tensor, aten.select.int) or argument(part, "step") not in (None, 1):
         raise CannotBuild
@@ -54,11 +54,11 @@ def _alone(build: Builder, part: fx.Node, nodes: list[fx.Node]) -> fx.Node:
 
 
 def split_layers(demands: Demands) -> int:
-    """Returns how many it has split. The demands are then out of date."""
+    """Split such layers, and return how many. The demands must then be found again."""
     build, count = demands.build, 0
     for layer in build.graph.calls(aten.linear.default):
         nodes, (_, weight, bias) = [layer], arguments(layer).values()
-        while len(nodes[-1].users) == 1 and _is_between(user := next(iter(nodes[-1].users))):
+        while len(nodes[-1].users) == 1 and _keeps_columns_apart(user := next(iter(nodes[-1].users))):
             nodes.append(user)
         parts = list(nodes[-1].users)
         if len({all(each and each.tokens.is_few for each in demands.wanted[part]) for part in parts}) < 2:
@@ -69,7 +69,7 @@ def split_layers(demands: Demands) -> int:
             continue
         build.like = layer
         try:
-            new = [_alone(build, part, nodes) for part in parts]
+            new = [_own_layer(build, part, nodes) for part in parts]
         except CannotBuild:
             continue
         for part, alone in zip(parts, new):

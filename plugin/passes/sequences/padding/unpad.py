@@ -1,4 +1,4 @@
-"""Computing a sequence model on the tokens that can reach its result, and on no padding."""
+"""Rewrites a sequence model to compute [tokens, ...] tensors in place of padded ones, by its `Demands`."""
 
 import functools
 import itertools
@@ -12,8 +12,8 @@ from recexport.ir.axes.table import permutation, rule_of
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.graph import Graph
 from recexport.ir.loops import (
+    LoopPiece,
     Loops,
-    Piece,
     from_front,
     is_varying,
     iterations,
@@ -34,7 +34,7 @@ from recexport.ir.nodes import (
     shape_of,
 )
 from recexport.ir.patterns import note_miss
-from recexport.ir.tokens import Tokens, numbered, take_rows
+from recexport.ir.tokens import TokenSet, numbered, take_rows
 from recexport.ir.views import squeezed, with_rank
 from recexport.ops import fused
 from recexport.passes.sequences.masks.reads import masked_reads
@@ -48,22 +48,23 @@ from recexport.passes.sequences.padding.demands import (
     table_index,
 )
 from recexport.passes.sequences.padding.moves import PAD, UNPAD, Move, call_on
+from recexport.passes.sequences.padding.sizes import compute_sizes
 from recexport.passes.sequences.padding.split import split_layers
 
 aten, ops = torch.ops.aten, torch.ops.recexport
 
 
-class Rows(NamedTuple):
+class TokenRows(NamedTuple):
     """A value at some tokens: `table[picks]`, with zeros for a negative pick, or else the table itself.
 
-    After its first dimension the table has the value's own, with the grid's divided out.
+    A row of the table has the value's rank, with size 1 for the grid's dimensions.
     """
 
     table: fx.Node
     picks: fx.Node | None = None
 
 
-def _pieces(node: fx.Node, loops: Loops) -> list[Piece]:
+def _pieces(node: fx.Node, loops: Loops) -> list[LoopPiece]:
     if (pieces := pieces_of(shape_of(node), loops)) is None:
         raise CannotBuild
     return pieces
@@ -73,23 +74,25 @@ def _rest(node: fx.Node, loops: Loops) -> Shape:
     return rest_of(shape_of(node), _pieces(node, loops))
 
 
-class _Writer:
+class _TokenRewriter:
+    """Builds the calls that compute each sparse node at its tokens, and that read them from there."""
+
     def __init__(self, demands: Demands) -> None:
         self._demands, self._build = demands, demands.build
         self._computed: dict[fx.Node, fx.Node] = {}  # each sparse node, at its own tokens
 
     def gains(self, node: fx.Node, loops: Loops) -> bool:
-        """Whether these loops lead to a node that is not computed whole, or to padding that need not be made."""
+        """Whether reading this node by tokens saves work: it comes from a sparse node, or from padding."""
         if is_call(node, *VIEWS) and (inner := through(node, operand(node), loops)):
             return self.gains(operand(node), inner)
         if move := self._demands.fits_move(node, loops):
             return is_call(node, PAD, UNPAD) or any(self.gains(source.node, source.loops) for source in move.sources)
         return node in self._demands.sparse and self._demands.sparse[node].loops == loops
 
-    def rows(self, node: fx.Node, loops: Loops, at: Tokens | fx.Node) -> Rows:
+    def rows(self, node: fx.Node, loops: Loops, at: TokenSet | fx.Node) -> TokenRows:
         """A value at some tokens, or at an index of places in which -1 stands for zeros."""
         build, rest = self._build, _rest(node, loops)
-        index = lambda: at.places if isinstance(at, Tokens) else at  # noqa: E731
+        index = lambda: at.places if isinstance(at, TokenSet) else at  # noqa: E731
         is_broadcast = is_call(node, aten.expand.default)
         if (
             is_call(node, *VIEWS)
@@ -104,36 +107,36 @@ class _Writer:
             return self._moved(node, move, loops, index())
         own = self._demands.sparse[node].tokens
         if at is own:
-            return Rows(self._computed[node])
-        return Rows(self._computed[node], index() if own.numbers is None else self._through(own.numbers, index()))
+            return TokenRows(self._computed[node])
+        return TokenRows(self._computed[node], index() if own.numbers is None else self._through(own.numbers, index()))
 
-    def _moved(self, node: fx.Node, move: Move, loops: Loops, index: fx.Node | None) -> Rows:
+    def _moved(self, node: fx.Node, move: Move, loops: Loops, index: fx.Node | None) -> TokenRows:
         build, parts = self._build, []
         for source in move.sources:
             table, own = self.rows(
                 source.node, source.loops, self._through(self._demands.moved_rows(node, source, loops), index)
             )
-            parts.append(Rows(build.reshape(table, (shape_of(table)[0], *_rest(node, loops))), own))
+            parts.append(TokenRows(build.reshape(table, (shape_of(table)[0], *_rest(node, loops))), own))
         if len(parts) == 1:
             return parts[0]
-        return Rows(functools.reduce(functools.partial(build.call, aten.add.Tensor), map(self.gathered, parts)))
+        return TokenRows(functools.reduce(functools.partial(build.call, aten.add.Tensor), map(self.gathered, parts)))
 
     def _through(self, numbers: fx.Node, index: fx.Node | None) -> fx.Node:
         return numbers if index is None else take_rows(self._build, numbers, index, -1)
 
-    def _of_whole(self, node: fx.Node, loops: Loops, index: fx.Node | None) -> Rows:
+    def _of_whole(self, node: fx.Node, loops: Loops, index: fx.Node | None) -> TokenRows:
         build, pieces = self._build, _pieces(node, loops)
         held = [1 if piece.dim is None else piece.size for piece in pieces]
         table = to_front(build, node, pieces, (product(held), *_rest(node, loops)))
         if held == (sizes := [piece.size for piece in pieces]):
-            return Rows(table, index)
+            return TokenRows(table, index)
         spread = build.reshape(build.expand(numbered(build, held, node), sizes), [product(sizes)])
-        return Rows(table, self._through(spread, index))
+        return TokenRows(table, self._through(spread, index))
 
-    def gathered(self, rows: Rows) -> fx.Node:
+    def gathered(self, rows: TokenRows) -> fx.Node:
         return rows.table if rows.picks is None else take_rows(self._build, rows.table, rows.picks)
 
-    def _operand(self, node: fx.Node, x: fx.Node, demand: Demand, own: Tokens) -> fx.Node:
+    def _operand(self, node: fx.Node, x: fx.Node, demand: Demand, own: TokenSet) -> fx.Node:
         build = self._build
         if not is_varying(demand.loops):
             found = build.expand(build.reshape(x, (1, *shape_of(x))), (own.count, *shape_of(x)))
@@ -162,16 +165,13 @@ class _Writer:
             found = call_on(build, node, operands, new_dims=1)
         self._computed[node] = build.reshape(found, shape)
 
-    def _lookup(self, node: fx.Node, tokens: Tokens) -> fx.Node:
-        if tokens.places is None:
-            ids = operand(node, "ids")
-            return self._build.call_like(node, {ids: self._build.reshape(ids, [tokens.size])})
+    def _lookup(self, node: fx.Node, tokens: TokenSet) -> fx.Node:
         target = fused.row_lookup_at if node.target is ops.row_lookup.default else fused.padded_lookup_at
         return self._build.define(
             target, (*arguments(node).values(), tokens.places), node, (tokens.count, shape_of(node)[-1])
         )
 
-    def _layer(self, node: fx.Node, tokens: Tokens, reads: dict[str | fx.Node, Demand]) -> fx.Node:
+    def _layer(self, node: fx.Node, tokens: TokenSet, reads: dict[str | fx.Node, Demand]) -> fx.Node:
         build, given = self._build, arguments(node)
         for name, demand in reads.items():
             assert isinstance(name, str)
@@ -218,7 +218,7 @@ class _Replacement(NamedTuple):
 
 
 def _replacements(demands: Demands) -> Iterator[_Replacement]:
-    writer, build = _Writer(demands), demands.build
+    writer, build = _TokenRewriter(demands), demands.build
     for node in build.graph.nodes:
         build.like = node
         if node in demands.sparse:
@@ -240,8 +240,8 @@ def _is_from_the_request(x: fx.Node) -> bool:
     return x.op == "placeholder"
 
 
-def _name_zero_weights(build: Builder, sequential: Collection[fx.Node]) -> None:
-    """A request may hold its mask as numbers. A product with those gets a `where` that says so."""
+def _mark_zero_weights(build: Builder, sequential: Collection[fx.Node]) -> None:
+    """Rewrite `x * w` as `x * where(w != 0, w, 0)` for an input `w`, which may be a mask held as numbers."""
     for node in build.graph.nodes:
         build.visit(node)
         if not is_call(node, aten.mul.Tensor, aten.matmul.default) or any(masked_reads(node)):
@@ -264,7 +264,7 @@ def _demands_of(graph: Graph) -> Demands:
 def unpad_sequences(graph: Graph) -> int:
     """Computed sequences only at the tokens that can reach a result."""
     try:
-        _name_zero_weights(Builder(graph), sequential(graph.nodes))
+        _mark_zero_weights(Builder(graph), sequential(graph.nodes))
         demands = _demands_of(graph)
         if demands.roots and split_layers(demands):
             graph.prune()
@@ -281,4 +281,6 @@ def unpad_sequences(graph: Graph) -> int:
                 each.replace_input_with(old, new)
     graph.prune()
     graph.sort()
+    if changes:
+        compute_sizes(graph)
     return len(changes)
