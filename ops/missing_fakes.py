@@ -1,4 +1,4 @@
-"""Fakes for operators of torch's that have none, or one that refuses some arguments. Importing this registers them."""
+"""Fakes for operators of torch's that lack one, or whose own is wrong at times. Importing this registers them."""
 
 from typing import Any
 
@@ -28,6 +28,14 @@ def _pooled(mode: FakeTensorMode, target: Any, types: Any, args: Any, kwargs: An
         return rows.new_empty(bags, ROW_FORMATS[target].dim_of(rows.shape[1]), dtype=torch.float32)
 
 
+def _selected(mode: FakeTensorMode, target: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
+    """torch's fake of `masked_select` does not broadcast, and so may bound the result's length too tightly."""
+    with mode:
+        x, mask = torch.broadcast_tensors(*args, *kwargs.values())
+        return x.new_empty(mask.new_empty(mask.shape).nonzero().shape[0])
+
+
+torch.library.register_torch_dispatch(aten.masked_select.default, FakeTensorMode, _selected)
 for _packet in (
     aten._sample_dirichlet,
     aten.fake_quantize_per_channel_affine_cachemask,

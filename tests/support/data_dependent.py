@@ -56,6 +56,7 @@ MASKS = {
     "twice": lambda m, x, ids: (y := x[ids > 0])[y[:, 0] > 0],
     "one_in_each_row": reshaped_to_the_batch,
     "masked_select": lambda m, x, ids: x.masked_select((ids > 0)[:, None]),
+    "broadcast": lambda m, x, ids: x[0].masked_select(x > 0),
     "where": lambda m, x, ids: torch.where(x > 0),
     "as_tuple": lambda m, x, ids: x[ids.nonzero(as_tuple=True)],
     "static": lambda m, x, ids: torch.nonzero_static(x > 0, size=6, fill_value=-7),

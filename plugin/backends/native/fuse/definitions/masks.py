@@ -85,9 +85,6 @@ def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> 
 
 @defines(aten.masked_select.default)
 def masked_select(x: Tensor, mask: Tensor) -> Tensor:
-    for dim in range(-min(x.dim(), mask.dim()), 0):  # torch's fake does not tie their sizes
-        if 1 not in (expression_of(x.shape[dim]), expression_of(mask.shape[dim])):
-            mask = as_long_as(mask, dim, x.shape[dim], _MISFIT)
     x, mask = torch.broadcast_tensors(x, mask)
     return x.flatten().index_select(0, true_places(mask))
 
