@@ -54,7 +54,7 @@ def _keywords_sought(function: object, packed: str) -> Iterator[tuple[str, list[
     """The keys that a function's source looks for in its **kwargs, which cannot be watched, and their defaults."""
     for node in ast.walk(source) if (source := syntax_of(function)) else ():
         match node:
-            case ast.ModelCall(
+            case ast.Call(
                 ast.Attribute(ast.Name(held), "get" | "pop" | "setdefault"), [ast.Constant(str(key)), *default]
             ) if held == packed:
                 try:
