@@ -60,8 +60,9 @@ for _target, _format in ROW_FORMATS.items():
 @defines(aten.embedding_bag.default, aten.embedding_bag.padding_idx)
 def public_embedding_bag(table: Tensor, *rest: Any) -> list[Tensor]:
     """Its padding id may be absent, or count from the end."""
-    padding_id = rest[7] if len(rest) > 7 else None
-    return embedding_bag(table, *rest[:7], -1 if padding_id is None else padding_id % fixed(table.shape[0]))
+    *given, padding_id = rest if len(rest) > 7 else (*rest, None)
+    arguments: list[Any] = [*given, -1 if padding_id is None else padding_id % fixed(table.shape[0])]
+    return embedding_bag(table, *arguments)
 
 
 @defines(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
