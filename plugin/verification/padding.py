@@ -53,7 +53,8 @@ def padded(port: Port, drawn: Tensor, example: Tensor, padding: Padding) -> Tens
     is_padding = _is_padding(drawn.shape[0], drawn.shape[1], padding).view(*drawn.shape[:2], *[1] * (drawn.dim() - 2))
     if port.id_limits:
         last = min(*port.id_limits.values(), torch.iinfo(drawn.dtype).max + 1) - 1
-        return drawn.masked_fill(is_padding, last if padding.by_last_id else 0)
+        return drawn.long().masked_fill(is_padding, last if padding.by_last_id else 0)
     if _is_mask(example):  # what most of the example holds is taken to stand for a token
         return (is_padding != (example.double().mean() > 0.5)).expand_as(drawn).contiguous()
-    return drawn.masked_fill(is_padding, example.max() if padding.by_last_id else example.min().clamp(max=0))
+    ids = example.long()  # torch has few kernels for the unsigned types
+    return drawn.long().masked_fill(is_padding, ids.max() if padding.by_last_id else ids.min().clamp(max=0))

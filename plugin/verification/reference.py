@@ -105,6 +105,8 @@ class _Disturbed(fx.Interpreter):
         result = self._shuffled(n) if leaves_ties_open else super().run_node(n)
         if not isinstance(result, Tensor) or not result.is_floating_point() or is_view(n) or weight_name(n):
             return result
+        if result.itemsize == 1:  # torch has no arithmetic in float8
+            return result
         noise = torch.rand(result.shape, generator=self._random).to(result.device) * 2 - 1
         share = max(self.share, 2 * torch.finfo(result.dtype).eps)
         return torch.where(self._is_exact(n, result), result, result + (result * noise * share).to(result.dtype))

@@ -370,6 +370,7 @@ class Generator:
         """Other floats of the same sign and scale. Whole numbers may be a mask or counts, and stay."""
         if not tensor.is_floating_point() or not tensor.numel():
             return tensor
+        tensor = tensor.float() if tensor.itemsize == 1 else tensor  # torch has no arithmetic in float8
         noise = torch.rand(tensor.shape, generator=self._torch_random).to(tensor.dtype)
         if (tensor == tensor.flatten()[0]).all() and tensor.flatten()[0] in (0, 1):
             return noise  # a placeholder, which would hide mixed-up rows

@@ -71,7 +71,8 @@ class _Reads(TorchFunctionMode):
 
     def __init__(self, freezer: "_Freezer") -> None:
         super().__init__()
-        self._freezer, self._tracer = freezer, get_proxy_mode().tracer  # type: ignore[union-attr]
+        self._freezer = freezer
+        self._tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
         fakes = {name: fake for name, fake in _tensors_of(freezer.model).items() if name in freezer.real}
         self._weights = {self._node_of(fake): freezer.real[name] for name, fake in fakes.items()}
         self._values: dict[fx.Node, Any] = {}
@@ -129,7 +130,7 @@ class _Reads(TorchFunctionMode):
         """`function` of the real values of the arguments `given`, which `steps` compute."""
         self._read_nodes.update(steps)
         writes = any(map(written_by, steps))
-        values = {} if writes else self._values
+        values: dict[Any, Any] = {} if writes else self._values
         with torch._C.DisableTorchFunction(), outside_the_trace():
             for node in steps:
                 if node.op != "call_function":
