@@ -1,7 +1,8 @@
 """Which nodes depend on the weights alone, so that they can be computed once."""
 
+import contextlib
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -44,6 +45,30 @@ def weights_behind(node: fx.Node) -> set[str]:
     return {name for name in map(weight_name, ancestors(node)) if name is not None}
 
 
+class UnfitWeights(InputError, RuntimeError):
+    """Weights on which the model itself would raise, such as a matrix that an update has made singular."""
+
+
+def _unfit(how: str, node: fx.Node) -> UnfitWeights:
+    return UnfitWeights(f"the model fails on its weights: {how}{where_line(node)}")
+
+
+@contextlib.contextmanager
+def blaming_weights(node: fx.Node) -> Iterator[None]:
+    """For code that applies the values of constants on behalf of `node`."""
+    try:
+        yield
+    except (RuntimeError, IndexError) as error:
+        raise _unfit(str(error).partition("\n")[0], node) from error
+
+
+def _require_traced_shapes(node: fx.Node, result: Any) -> None:
+    """The trace may have fixed a size that depends on values, as a layer after `w[mask]` fixes the mask's count."""
+    for fake, real in zip(tree_leaves(value(node)), tree_leaves(result)):
+        if isinstance(fake, Tensor) and isinstance(real, Tensor) and is_static(fake) and fake.numel() != real.numel():
+            raise _unfit(f"they give a tensor of shape {list(real.shape)}, not {list(fake.shape)}", node)
+
+
 def value_of(node: fx.Node, weights: Mapping[str, Tensor], known: dict[fx.Node, Any] | None = None) -> Any:
     """A constant's value. `known` keeps those that have been computed."""
     if (name := weight_name(node)) is not None:
@@ -52,11 +77,9 @@ def value_of(node: fx.Node, weights: Mapping[str, Tensor], known: dict[fx.Node, 
     if node not in known:
         assert callable(node.target)
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: value_of(each, weights, known))
-        try:
+        with blaming_weights(node):
             known[node] = node.target(*args, **kwargs)
-        except (RuntimeError, IndexError) as error:  # such as the inverse of a matrix that an update has made singular
-            said = str(error).partition("\n")[0]
-            raise InputError(f"the model fails on its weights: {said}{where_line(node)}") from error
+        _require_traced_shapes(node, known[node])
     return known[node]
 
 

@@ -25,7 +25,8 @@ def _condition(writer: Writer, node: fx.Node) -> calls.Expression:
     return expression(writer.function, predicate)
 
 
-def _scheduled(module: fx.GraphModule, operands: list[int | str], weights: dict[str, torch.Tensor]) -> Schedule:
+def scheduled_body(module: fx.GraphModule, operands: list[int | str], weights: dict[str, torch.Tensor]) -> Schedule:
+    """Fuse and schedule a copy of a branch or a loop's body. A string among the operands names a weight."""
     graph = Graph(copied(module), dict(weights))
     for node, given in zip(graph.placeholders, operands, strict=True):
         node.meta.pop("weight", None)
@@ -37,7 +38,8 @@ def _scheduled(module: fx.GraphModule, operands: list[int | str], weights: dict[
     return schedule_with_fallback(graph, {})
 
 
-def _calls(outer: Writer, schedule: Schedule, inputs: list[int], results: list[Strided]) -> list[Fields]:
+def body_calls(outer: Writer, schedule: Schedule, inputs: list[int], results: list[Strided]) -> list[Fields]:
+    """The calls of a scheduled body, which read these values and define these results."""
     function, (segment,) = outer.function, schedule.segments
     for node, number in zip(segment.inputs, inputs, strict=True):
         function.alias(node, number)
@@ -65,9 +67,9 @@ def branch(writer: Writer, node: fx.Node) -> list[Strided]:
     holds, operands = _condition(writer, node), [weight_name(each) or writer.value(writer.view(each)) for each in given]
     if "schedules" not in node.meta:  # this runs twice: to see whether the node can be lowered, and to lower it
         modules = (getattr(owner, str(body.target)) for body in bodies)  # type: ignore[union-attr]
-        node.meta["schedules"] = [_scheduled(each, operands, writer.function.constants.weights) for each in modules]
+        node.meta["schedules"] = [scheduled_body(each, operands, writer.function.constants.weights) for each in modules]
     results = [writer.define(each.dtype, tuple(map(expression_of, each.shape))) for each in value(node)]
     inputs = [each for each in operands if isinstance(each, int)]
-    then, otherwise = (_calls(writer, schedule, inputs, results) for schedule in node.meta["schedules"])
+    then, otherwise = (body_calls(writer, schedule, inputs, results) for schedule in node.meta["schedules"])
     writer.emit(calls.Branch(holds, then, otherwise), *results)
     return results

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from recexport.backends.native.branches import _calls, _scheduled
+from recexport.backends.native.branches import body_calls, scheduled_body
 from recexport.backends.native.lower.tensors.writer import NoKernel, Strided, Writer, computes
 from recexport.backends.native.plan import calls
 from recexport.backends.native.plan.expressions import applied, element_of
@@ -51,8 +51,8 @@ def _subgraph(writer: Writer, node: fx.Node, at: int, captured: Sequence[Any]) -
         given = [*map(writer.value, operands), *others]
         schedules = node.meta.setdefault("schedules", {})  # a node is lowered once to see if it can be, and then again
         if at not in schedules:
-            schedules[at] = _scheduled(_returning_a_tuple(module), given, function.constants.weights)
-        added = _calls(writer, schedules[at], [each for each in given if isinstance(each, int)], results)
+            schedules[at] = scheduled_body(_returning_a_tuple(module), given, function.constants.weights)
+        added = body_calls(writer, schedules[at], [each for each in given if isinstance(each, int)], results)
         function.calls += added
 
     return add

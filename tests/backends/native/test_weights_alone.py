@@ -57,10 +57,20 @@ def test_it_is_wholly_native_and_an_update_is_right_or_refused(name, tmp_path):
     torch.testing.assert_close(torch.from_numpy(got), new(X), atol=1e-4, rtol=1e-4)
 
 
-def test_weights_on_which_the_model_fails_are_refused():
-    fast = recexport.export(model := MODELS["inv"](), (X,)).compile()
-    with pytest.raises(recexport.InputError, match=r"the model fails on its weights: .*singular"):
-        fast.update(weights={"w": torch.zeros(4, 4)})
+@pytest.mark.parametrize(
+    ("forward", "good", "bad", "why"),
+    [
+        (lambda self, x: x @ self.w.inverse(), torch.eye(4), torch.zeros(4, 4), "singular"),
+        (lambda self, x: x[:, self.w].tanh(), torch.tensor([0, 3]), torch.tensor([0, 4]), "out of"),
+        (lambda self, x: x @ self.w[self.w > 0], torch.arange(5.0), torch.ones(5), "size 5"),
+        (lambda self, x: x @ self.w.unique(), torch.arange(5.0).clamp(min=1), torch.ones(5), r"\[1\], not \[4\]"),
+    ],
+    ids=["inverse", "index", "mask", "count"],
+)
+def test_weights_on_which_the_model_fails_are_refused(forward, good, bad, why):
+    fast = recexport.export(model := Function(forward, w=good), (X,)).compile()
+    with pytest.raises(recexport.InputError, match=f"the model fails on its weights: .*{why}"):
+        fast.update(weights={"w": bad})
     torch.testing.assert_close(fast(X), model(X))
 
 

@@ -13,7 +13,7 @@ from recexport.backends.native.lower.tiles.shapes import why_not_indexing
 from recexport.backends.native.plan import steps
 from recexport.backends.native.plan.emitter import Emitter
 from recexport.backends.native.plan.views import View, merged, unmerged
-from recexport.ir.constants import is_static
+from recexport.ir.constants import blaming_weights, is_static
 from recexport.ir.nodes import argument, arguments, dtype_of, is_call, operand, shape_of, value
 from recexport.ir.rows import MATMULS, Rowwise
 from recexport.ops import fused
@@ -116,7 +116,9 @@ def dot_pairs(region: RegionWriter, node: fx.Node) -> View:
     source = emit.dense_along_last(region.view(operand(node)))
     _, count, depth = source.shape  # a sample has several matrices if candidates are folded into the batch
     every = torch.arange(count, device="cpu")
-    chosen = [every[region.constants.fixed_value(operand(node, side))] for side in ("firsts", "seconds")]
+    indices = [region.constants.fixed_value(operand(node, side)) for side in ("firsts", "seconds")]
+    with blaming_weights(node):
+        chosen = [every[side] for side in indices]
     firsts, seconds = (side.tolist() for side in torch.broadcast_tensors(*chosen))
     for vectors, row in zip(source.meta, out.meta):
         step = steps.DotPairs(

@@ -10,6 +10,7 @@ from recexport.backends.native.lower.tiles.region import RegionWriter
 from recexport.backends.native.lower.tiles.registry import lowers
 from recexport.backends.native.plan import steps
 from recexport.backends.native.plan.views import View, unmerged
+from recexport.ir.constants import blaming_weights
 from recexport.ir.nodes import RESHAPES, operand, parts_of, rank_of
 from recexport.ir.rows import Rowwise
 
@@ -69,7 +70,8 @@ def pick(region: RegionWriter, node: fx.Node) -> View:
     places = torch.arange(1 + sum((size - 1) * step for size, step in zip(sizes, strides)), device="cpu").as_strided(
         sizes, strides
     )
-    picked = _applied_to(places, region, node)
+    with blaming_weights(node):  # an index may be out of range, or a mask may keep another number of elements
+        picked = _applied_to(places, region, node).reshape(out.shape)
     step = steps.Pick(places=picked.flatten().tolist(), source=unmerged(source, 0), out=unmerged(out, 0))
     region.emit.add(step, work=16 * math.prod(out.shape))
     return out
