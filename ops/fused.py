@@ -185,7 +185,7 @@ def recurrent(
     cell: str,
     is_reversed: bool,
 ) -> Tensor:
-    """The state of a "gru" or an "lstm" after each token, from each sample's initial `state`.
+    """The state of a "gru", "lstm", "tanh" or "relu" cell after each token, from each sample's initial `state`.
 
     `gates` has the input's linear layer, already applied. An LSTM's state is its hidden and its cell state, joined.
     """
@@ -198,10 +198,12 @@ def recurrent(
             reset, update = (given + own)[:, : 2 * size].sigmoid().chunk(2, 1)
             new = (given[:, 2 * size :] + reset * own[:, 2 * size :]).tanh()
             new = new + update * (state - new)
-        else:
+        elif cell == "lstm":
             admit, forget, new, emit = (given + own).chunk(4, 1)
             kept = forget.sigmoid() * state[:, size:] + admit.sigmoid() * new.tanh()
             new = torch.cat([emit.sigmoid() * kept.tanh(), kept], 1)
+        else:
+            new = (given + own).tanh() if cell == "tanh" else (given + own).relu()
         states[:, position] = state = torch.where(is_token[:, position, None], new, state)
     return _tokens_of(states, places)
 

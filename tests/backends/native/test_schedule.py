@@ -89,7 +89,7 @@ def test_one_line_names_the_cause_and_none_of_its_consequences(tmp_path):
         (lambda _, x: torch.view_as_real(spectrum(x)[:, 1:].flip(0)).sum(0), r"schedule_test.spectrum, [^;]*$"),
         (lambda _, x: (own(x), spectrum(x)), r"schedule_test.own, .*; and also of schedule_test.spectrum$"),
         (lambda _, x: torch.cond(x.sum() > 0, lambda x: own(x), torch.sin, [x]), "a branch has schedule_test.own"),
-        (lambda _, x: x[(None,) * 7].cumsum(-2), r"since the engine has no tensors of more than 8 dimensions[^;]*$"),
+        (lambda _, x: x[(None,) * 7].cumsum(-2), r"cumsum, since .* of more than 8 dimensions[^;]*$"),
         (lambda _, x: x[:, : count(x)].cumsum(0).sum(1), r"schedule_test.count, [^;]*$"),
     ],
     ids=["type", "two", "branch", "rank", "number"],
@@ -105,6 +105,16 @@ def test_what_no_region_takes_runs_on_whole_tensors():
         return F.linear(columns, x) + F.scaled_dot_product_attention(x[None], x[None], x[None])[0].sum(1)
 
     assert not lines_on_torch(compiled(Function(forward)))
+
+
+@pytest.mark.parametrize("cell", ["tanh", "relu"])
+def test_a_plain_rnn_has_the_recurrent_kernel_and_its_reference(cell):
+    layer = nn.RNN(2, 19, 2, nonlinearity=cell, batch_first=True, bidirectional=True)
+    assert not lines_on_torch(compiled(Function(lambda self, x: self.layer(x.view(-1, 2, 2)), layer=layer)))
+    layer, steps = nn.RNN(2, 3, nonlinearity=cell, batch_first=True), X.view(-1, 2, 2)
+    gates = F.linear(steps, layer.weight_ih_l0, layer.bias_ih_l0).flatten(0, 1)
+    states = fused.recurrent(gates, None, None, 2, torch.zeros(5, 3), layer.weight_hh_l0, layer.bias_hh_l0, cell, False)
+    torch.testing.assert_close(states, layer(steps)[0].flatten(0, 1))
 
 
 def test_a_fused_operator_needs_only_its_record_and_a_rewrite(monkeypatch):

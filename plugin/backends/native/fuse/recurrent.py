@@ -1,4 +1,4 @@
-"""A GRU or an LSTM: for each layer and direction, one product over all positions, and one scan."""
+"""A GRU, an LSTM or a plain RNN: for each layer and direction, one product over all positions, and one scan."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +10,11 @@ from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.graph import Graph
 from recexport.ir.loops import product
 from recexport.ir.nodes import arguments, dtype_of, is_tensor, outputs_of, shape_of, tensor_of
+from recexport.ir.recurrent import RECURRENT
 from recexport.ops import fused
 
 aten = torch.ops.aten
-_CELLS: dict[Any, str] = {aten.gru.input: "gru", aten.lstm.input: "lstm"}
+_CELLS: dict[Any, str] = dict(zip(RECURRENT, ("gru", "lstm", "tanh", "relu"), strict=True))
 
 
 def _scan(
@@ -54,7 +55,7 @@ def _results(build: Builder, node: fx.Node) -> list[fx.Node]:
 
 
 def recurrent_layers(graph: Graph) -> int:
-    """Gave GRU and LSTM layers their own kernel."""
+    """Gave recurrent layers their own kernel."""
     count = 0
     for node in graph.calls(*_CELLS):
         (build := Builder(graph)).visit(node)

@@ -1,5 +1,6 @@
 """Writing a sequence of regions and other nodes as the calls of one function, and finding those that have no call."""
 
+import math
 import operator
 from dataclasses import dataclass
 
@@ -21,7 +22,7 @@ from recexport.ir.partition import Region
 from recexport.ir.printing import label_of, operator_name
 from recexport.ir.rows import Rowwise
 from recexport.ops.native.library import MAX_RANK
-from recexport.ops.native.tensors import is_describable
+from recexport.ops.native.tensors import CODES
 
 
 @dataclass(eq=False)
@@ -48,13 +49,13 @@ def is_size_arithmetic(node: fx.Node) -> bool:
     return is_derived or is_call(node, *SIZE_ASSERTIONS)
 
 
-def why_not_held(node: fx.Node) -> str | None:
+def why_not_held(node: fx.Node, most_dimensions: float = MAX_RANK) -> str | None:
     """Why the library cannot hold a node's tensors, or None."""
     for tensor in tree_leaves(value(node)):
         if isinstance(tensor, Tensor) and not tensor.is_cpu:
             return "a tensor is not on the CPU"
-        if isinstance(tensor, Tensor) and not is_describable(tensor):
-            lacks = f"more than {MAX_RANK} dimensions" if tensor.dim() > MAX_RANK else dtype_name(tensor.dtype)
+        if isinstance(tensor, Tensor) and (tensor.dtype not in CODES or tensor.dim() > most_dimensions):
+            lacks = f"more than {MAX_RANK} dimensions" if tensor.dtype in CODES else dtype_name(tensor.dtype)
             return f"the engine has no tensors of {lacks}"
     return None
 
@@ -81,8 +82,9 @@ def _write_node(writer: Writer, node: fx.Node) -> None:
     elif node.op == "call_function" and not is_size_arithmetic(node) and not is_call(node, operator.getitem):
         if node.target not in OPERATORS:
             raise NoKernel("it has no kernel")
-        if reason := next(filter(None, map(why_not_held, (*node.all_input_nodes, node))), None):
-            raise NoKernel(reason)
+        for each in (*node.all_input_nodes, node):
+            if reason := why_not_held(each, math.inf):  # a view may have any rank
+                raise NoKernel(reason)
         writer.add(node)
     for call in writer.function.calls[count:]:
         if "steps" not in call:
