@@ -1,6 +1,7 @@
 """Patches to torch's private shape machinery, for sizes that are clamped or rounded, as those of slices are."""
 
 import contextlib
+import contextvars
 import math
 import operator
 import sys
@@ -16,6 +17,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 from recexport.ops.shortcuts import ROUNDINGS
 
 _stock_has_hint = SymNode.has_hint
+_ignores_layouts = contextvars.ContextVar("ignores_layouts", default=False)
 
 
 def _has_hint(size: SymNode) -> bool:
@@ -24,11 +26,23 @@ def _has_hint(size: SymNode) -> bool:
     Whether `x[:, -20:]` is contiguous depends on the length. If all sizes have values, C++ guards on that. Otherwise it
     takes the general way, which is right for any layout. Python callers, which name the method, get the true answer.
     """
-    if size.expr.is_Atom or "has_hint" in sys._getframe(1).f_code.co_names:
+    if size.expr.is_number or "has_hint" in sys._getframe(1).f_code.co_names:
         return _stock_has_hint(size)
+    if _ignores_layouts.get():
+        return False
     # Every stride holds `Max(1, size)`, so that one does not count.
     is_derived = size.expr.has(Min, *ROUNDINGS) or any(1 not in most.args for most in size.expr.atoms(Max))
     return not is_derived and _stock_has_hint(size)
+
+
+@contextlib.contextmanager
+def layouts_ignored(is_on: bool) -> Iterator[None]:
+    """Inside `derived_sizes`, guard on no tensor's contiguity. That may cost copies, so it is not the default."""
+    token = _ignores_layouts.set(is_on)
+    try:
+        yield
+    finally:
+        _ignores_layouts.reset(token)
 
 
 def _rounding(function: Callable[[Any], int]) -> Callable[[Any, object], Any]:

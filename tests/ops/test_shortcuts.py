@@ -6,17 +6,20 @@ import random
 import pytest
 import sympy
 from sympy import And, Eq, Ne, Or
-from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod
+from torch.utils._sympy.functions import CeilToInt, FloorDiv, Max, Min, Mod, RoundToInt, ToFloat, TruncToInt
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from recexport.ops.shortcuts import at_general_sizes, is_shortcut
 
 a, b = sympy.symbols("a b", integer=True, nonnegative=True)
+share = 0.7 * ToFloat(a)
 SHORTCUTS = [
+    *(Ne(a - Max(0, a - 20), 1), Min(a, b) + Max(0, a - 5) > 1, TruncToInt(share) < a, CeilToInt(share) <= a),
     *(Ne(a, 0), Ne(a, 1), Ne(a * b, 1), Ne(a * b, a), Ne(8 * a, 8), a * b > a, Ne(FloorDiv(a, 2), 0)),
     *(Eq(Max(1, a * b), a * b), Or(Ne(a, 1), Eq(a, b)), And(Ne(a, 1), Ne(b, 0)), 2 * FloorDiv(a - 1, 2) < a),
 ]
 OTHERS = [
+    *(Eq(Min(a, 512), a), Ne(TruncToInt(share), 1), CeilToInt(share) < a, 10 * TruncToInt(share) > 7 * a - 10),
     *(Ne(a, 7), Ne(a * b, 100), Ne(Mod(a, 97), 0), Ne(Mod(a, 97), 1), Ne(FloorDiv(a, 100), 1), Ne(a, b), Ne(a, 2 * b)),
     *(Ne(FloorDiv(a, 3), 0), a < 2**31, a * b < 2**62, Or(Eq(a, 1), Eq(a, b)), And(Ne(a, 1), Ne(b, 4)), Ne(a - b, 1)),
 ]
@@ -46,7 +49,9 @@ def test_no_answer_is_wrong_at_any_size():
         if not depth:
             return chance.choice([a, b, a, b, sympy.Integer(chance.randint(1, 6))])
         x, y, n = size(depth - 1), size(chance.randrange(depth)), chance.randint(2, 5)
-        return chance.choice([x + y, x * y, FloorDiv(x, n), FloorDiv(x, y + 1), Mod(x, n), Max(x, y), Min(x, y)])
+        rounded = chance.choice([TruncToInt, CeilToInt, RoundToInt])(0.3 * n * ToFloat(x))
+        quotients = [FloorDiv(x, n), FloorDiv(x, y + 1), Mod(x, n), rounded]
+        return chance.choice([x + y, x * y, *quotients, Max(x, y), Min(x, y), Max(0, x - y)])
 
     for _ in range(80):
         claim = chance.choice([Ne, Eq, sympy.Lt, sympy.Ge])(size(2), size(chance.randrange(2)))

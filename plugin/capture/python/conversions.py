@@ -77,6 +77,17 @@ def _len(given: Any, /) -> Any:
     return tensor.shape[0] if isinstance(tensor, Tensor) and tensor.dim() else len(given)
 
 
+class _Math:
+    """The `math` module, with a symbolic square root."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(math, name)
+
+    @staticmethod
+    def sqrt(given: Any, /) -> Any:
+        return torch.sym_sqrt(torch.sym_float(given)) if isinstance(given, _SYMBOLIC) else math.sqrt(given)
+
+
 def _reducing(name: str) -> Any:
     def reduce(*args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and isinstance(args[0], Listed):
@@ -101,12 +112,12 @@ def _lazy_list(tensor: FakeTensor) -> Any:
 
 
 def stand_in(value: Any, name: str) -> Any:
-    """The hook for a builtin that is called, and for NumPy or torch where a function is taken from it."""
+    """The hook for a builtin that is called, and for `math`, NumPy or torch where a function is taken from it."""
     if not is_tracing_python():
         return value
     if name in _BUILTINS:
         return following(_STAND_INS.get(name, value)) if value is getattr(builtins, name) else value
-    return arrays.stand_in(value)
+    return _Math() if value is math else arrays.stand_in(value)
 
 
 @functools.cache
@@ -156,6 +167,7 @@ class StandIns:
         more._names, more._methods = dict(self._names), dict(self._methods)
         for namespace, names in codes:
             found = {name for name in names if name in _STAND_INS and name not in namespace}
+            found |= {name for name in names if namespace.get(name) is math and "sqrt" in names}
             if "numpy" in names or any(namespace.get(name) is numpy for name in names):
                 found |= {name for name, held in namespace.items() if held is numpy}
                 found |= {f"{name}." for name, held in namespace.items() if held is torch}

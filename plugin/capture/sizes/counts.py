@@ -12,13 +12,15 @@ from recexport.ir.nodes import argument, is_tensor, shape_of
 from recexport.ir.size_rules import Bounds
 
 aten, ops = torch.ops.aten, torch.ops.recexport
-# By operator: its parameter with a row for each id, and those of which one has a size for the runs.
+# By operator: the parameter that has a row for each id, and then those whose size is the number of runs of ids.
 _JAGGED = {
     **dict.fromkeys(["pooled_lookup", "sequence_lookup"], ("ids", "lengths")),
     **dict.fromkeys(["to_padded", "split_by_lengths", "segment_index"], ("values", "lengths")),
     **dict.fromkeys(["jagged_to_padded_dense", "jagged_1d_to_dense", "jagged_2d_to_dense"], ("values", "offsets")),
     **dict.fromkeys(["index_add", "index_add_", "index_reduce", "index_reduce_"], ("index", "self")),
     **dict.fromkeys(["scatter_add", "scatter_add_", "scatter_reduce", "scatter_reduce_"], ("index", "self")),
+    **{f"embedding_bag_{bits}_rowwise_offsets": ("indices", "offsets") for bits in ("byte", "4bit", "2bit")},
+    "embedding_bag": ("indices", "offsets"),
     "pack_segments": ("t_in", "lengths"),
     "segment_reduce": ("data", "lengths", "offsets"),
 }

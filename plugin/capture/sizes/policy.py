@@ -62,6 +62,20 @@ def required(shapes: InputShapes, guards: Sequence[Guard]) -> InputShapes:
     return shapes
 
 
+def below_the_bound(shapes: InputShapes, guards: Sequence[Guard]) -> InputShapes | None:
+    """`shapes` with a smaller hint, if an operator has fixed a size at its upper bound.
+
+    It may only have found that a slice such as `mask[:n, :n]` is the whole tensor, and so is contiguous.
+    """
+    for guard in guards:
+        if guard.kind is Kind.OPERATOR and is_equation(guard) and len(own := symbols_in(guard.condition)) == 1:
+            for symbol in symbols_in(*map(shapes.simplified, own)):
+                (least, most), hint = shapes.bounds_of(symbol), shapes.hints[symbol]
+                if hint == most and hint > max(least, 2) and symbol not in shapes.assuming(guard.condition).hints:
+                    return dataclasses.replace(shapes, hints=shapes.hints | {symbol: hint - 1})
+    return None
+
+
 def is_open(
     guard: Guard, shapes: InputShapes, valid: InputShapes, sizes: Callable[[InputShapes], Iterable[sympy.Expr]]
 ) -> bool:

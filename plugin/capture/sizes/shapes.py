@@ -64,12 +64,6 @@ def _says_a_product_is_not_0(condition: sympy.Basic) -> bool:
     return bool(grows) and holds_at(condition, dict.fromkeys(condition.free_symbols, 1))
 
 
-def _is_met_by_a_choice(condition: sympy.Basic) -> bool:
-    """Whether it holds wherever its innermost minimum or maximum chooses a certain operand."""
-    cases = (condition.xreplace({clamp: each}) for clamp in clamps_in(condition)[:1] for each in clamp.args)
-    return sympy.true in cases
-
-
 class Narrowing(NamedTuple):
     """A dimension that export has restricted, though the model may take more."""
 
@@ -166,15 +160,21 @@ class InputShapes:
             return self.assuming(first, where, may_clip=may_clip).assuming(sympy.And(*others), where, may_clip=may_clip)
         if self.implies(condition):
             return self
+        if (reduced := self._without_factors(self.simplified(condition))) is not None:
+            found = self.assuming(self.in_dims(reduced), may_clip=may_clip)
+            return replace(found, facts=self.facts | {condition: where})
         # Bounds are exact, while solving `n // 4 == 1` would keep only the remainder that the hint has.
         if divisions_in(own := self.simplified(condition)):
             found = self._bounded(own) or self._solved(condition)
-        elif may_clip and _is_met_by_a_choice(own):  # `Min(a, b) == b` is `b <= a`, also if the hints are equal
-            found = self._bounded(own) or self._unclamped(own)
         else:
             found = self._solved(condition) or self._bounded(own)
+        if found and may_clip and len(found.hints) < len(self.hints) and len(own.free_symbols) > 1:
+            # `Min(a, b) == b` needs only `b <= a`, even if the hints are equal.
+            found = wider if (wider := self._unclamped(own)) and wider._is_wider_than(found) else found
         if found is None and may_clip and not is_polynomial(own):
             found = self._bounded(own, exactly=False) or self._unclamped(own)
+            if found is None and isinstance(own, sympy.Eq) and len(own.free_symbols) == 1:
+                found = self.fixed(own.free_symbols)
         found = found or replace(self, conditions=(*self.conditions, condition))
         return replace(found, facts=self.facts | {condition: where})
 
@@ -186,15 +186,34 @@ class InputShapes:
         solved = [sympy.Eq(dim, found.in_dims(size)) for dim, size in found.sizes.items() if size != self.sizes[dim]]
         return replace(found, facts=found.facts | dict.fromkeys(solved, where))
 
+    def _without_factors(self, condition: sympy.Basic) -> sympy.Basic | None:
+        """`b * f(n) == b * g(n)` as `f(n) == g(n)`, where `b` cannot be 0. None if there is no such factor."""
+        if not isinstance(condition, sympy.Eq) or is_polynomial(condition) or divisions_in(condition):
+            return None
+        factors = sympy.Mul.make_args(sympy.factor_terms(condition.lhs - condition.rhs))
+        kept = [factor for factor in factors if not (factor.is_Symbol and self.bounds_of(factor).least > 0)]
+        return sympy.Eq(sympy.Mul(*kept), 0) if len(kept) < len(factors) else None
+
     def _unclamped(self, condition: sympy.Basic) -> "InputShapes | None":
-        """Assume `condition`, and that its innermost minimum or maximum chooses as it does at the hints."""
-        for clamp in clamps_in(condition)[:1]:
-            taken = [operand for operand in clamp.args if holds_at(choosing(clamp, operand), self.hints)]
-            # If the hints are on the boundary, prefer the operand that leaves nothing else to require.
-            operand = max(taken, key=lambda each: condition.xreplace({clamp: each}) == sympy.true)
-            case = self.assuming(self.in_dims(choosing(clamp, operand)))
-            return case.assuming(self.in_dims(condition.xreplace({clamp: operand})))
-        return None
+        """Assume `condition`, and that its innermost minimum or maximum chooses as it does at the hints.
+
+        If the hints are on the boundary between two choices, the one that leaves more sizes free is taken.
+        """
+        cases = (
+            self.assuming(self.in_dims(choice)).assuming(self.in_dims(condition.xreplace({clamp: operand})))
+            for clamp in clamps_in(condition)[:1]
+            for operand in clamp.args
+            if holds_at(choice := choosing(clamp, operand), self.hints)
+        )
+        return max(cases, key=lambda case: len(case.hints), default=None)
+
+    def _is_wider_than(self, other: "InputShapes") -> bool:
+        """Whether these shapes have more free sizes than `other`, and take all of its requests that have no size 0."""
+        limits = [*self.conditions]
+        for symbol in self.hints:
+            (least, most), size = self.bounds_of(symbol), self.in_dims(symbol)
+            limits += [size >= least] * (least > 1) + ([] if most is None else [size <= most])
+        return len(self.hints) > len(other.hints) and all(map(other.implies, limits))
 
     def _solved(self, condition: sympy.Basic) -> "InputShapes | None":
         """With one size written in others, so that `condition` always holds. The least narrow way is tried first."""

@@ -1,4 +1,4 @@
-"""The model's calls of torch's functions while it is exported: a few are changed, and the current one is known."""
+"""Intercepts the model's calls of torch's functions during export, to rewrite a few and to know which is running."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -22,15 +22,13 @@ _RECURRENT = {operator.overloadpacket.__name__: operator for operator in RECURRE
 
 
 def _position(bound: Any, size: Any) -> Any:
-    """A slice's bound from the data, as a position in [0, size]."""
+    """A slice's bound of unknown sign, such as one from the data or the `-k` of `x[-k:]`, as a position from 0."""
     bound = bound.item() if is_fake(bound) else bound
-    if (
-        hint_of(bound) is not None
-        or bound is None
-        or statically_known_true(bound >= 0)
-        or statically_known_true(bound < 0)
-    ):
+    if not isinstance(bound, torch.SymInt) or statically_known_true(bound >= 0) or statically_known_true(bound < 0):
         return bound
+    if hint_of(bound) is not None:  # it is computed from the inputs' sizes, and so is the position
+        is_negative = torch.sym_min(1, -bound if statically_known_true(bound <= 0) else torch.sym_max(-bound, 0))
+        return torch.sym_max(bound + size * is_negative, 0)
     held = torch.scalar_tensor(bound, dtype=torch.int64)
     position = torch.where(held < 0, held + size, held).clamp(0, size).item()
     torch._check(position >= 0)
@@ -39,7 +37,10 @@ def _position(bound: Any, size: Any) -> Any:
 
 
 def _with_known_slices(tensor: Tensor, index: Any) -> Any:
-    """torch gives a slice by a number of unknown sign a size of its own, and loses track of that in a second trace."""
+    """`index`, with slices that start and stop at positions.
+
+    For a bound of unknown sign torch invents a size, which a second trace of the graph cannot find again.
+    """
     items = list(index) if isinstance(index, tuple) else [index]
     if not any(
         isinstance(x, slice) and any(isinstance(n, torch.SymInt | Tensor) for n in (x.start, x.stop)) for x in items
@@ -59,9 +60,9 @@ def _with_known_slices(tensor: Tensor, index: Any) -> Any:
 
 class Interception(TorchFunctionMode):
     def __init__(self, on_squeeze: Callable[[sympy.Basic], None], on_slice: Callable[[sympy.Basic], None]) -> None:
-        """`on_squeeze` hears of each varying size that a `squeeze` takes not to be 1.
+        """`on_squeeze` is called with `size != 1`, for each varying size that a `squeeze` keeps.
 
-        `on_slice` hears of each length of a slice that is 1 here, and that torch cannot tell to be so.
+        `on_slice` is called with each slice's length that is 1 in this trace but is not a constant, as in `x[-1:]`.
         """
         super().__init__()
         self.function: str | None = None
@@ -107,7 +108,7 @@ class Interception(TorchFunctionMode):
             self.function = None
 
     def _squeeze(self, func: Any, input: Tensor, *dims: Any, **keywords: Any) -> Tensor:
-        """Name the dimensions that go, so that no route's rank depends on a size."""
+        """Squeeze only the dimensions that are always 1, so that no route's rank depends on a size."""
         asked = tree_leaves((dims, keywords)) or range(input.dim())
         sizes = [input.shape[dim] for dim in asked] if input.dim() else []
         if all(isinstance(expression_of(size), int) for size in sizes) or any(hint_of(size) is None for size in sizes):

@@ -3,8 +3,9 @@
 `sizes/policy.py` says which guards become rules of the schema, and which are open. The other side of an open one is
 traced too: if the model raises there the guard is a bound, and else `branches.py` joins the two graphs.
 
-The first trace is the plain one. It is made again with symbolic builtins, with views of the batch, or over several
-calls, only if that one converted a size, wrote to a part, or set an attribute.
+The first trace is the plain one. It is made again with symbolic builtins if it converted a size, with views of the
+batch if it wrote to a part, without guards on contiguity if one may be open, and over several calls if it set an
+attribute.
 """
 
 import contextlib
@@ -29,6 +30,7 @@ from recexport.capture.tracing.call import ModelCall
 from recexport.capture.tracing.substitution import with_views
 from recexport.capture.tracing.tracer import Trace
 from recexport.capture.tracing.writes import writes_to_a_part
+from recexport.ops.derived_sizes import layouts_ignored
 from recexport.ops.errors import ExportError
 from recexport.passes.canonicalize.simplify import simplify
 
@@ -71,13 +73,14 @@ class Search:
     def __init__(self, call: ModelCall) -> None:
         self._call, self._stand_ins = call, StandIns()
         self._like = [leaf.tensor for leaf in call.leaves]
-        self._needs_views, self._branches = False, 0
+        self._needs_views, self._ignores_layouts, self._branches = False, False, 0
         self._first: Trace | None = None
         self._sliced: dict[sympy.Expr, None] = {}  # those of every trace, in order
 
     @contextlib.contextmanager
     def _scope(self) -> Iterator[None]:
-        with self._stand_ins.installed(), with_views() if self._needs_views else contextlib.nullcontext():
+        views = with_views() if self._needs_views else contextlib.nullcontext()
+        with self._stand_ins.installed(), views, layouts_ignored(self._ignores_layouts):
             yield
 
     def _trace(self, shapes: InputShapes) -> Trace:
@@ -118,6 +121,10 @@ class Search:
     def _at(self, shapes: InputShapes, tried: Symbols = frozenset(), trace: Trace | None = None) -> Captured:
         """Capture the model at the hints of `shapes`. The dimensions in `tried` are 1 in the example, and not here."""
         trace = trace or self._trace(shapes)
+        if smaller := policy.below_the_bound(shapes, trace.guards):
+            with contextlib.suppress(ExportError):
+                if (captured := self._at(smaller, tried)).shapes.admits(shapes):
+                    return captured
         required = policy.required(shapes, trace.guards)
         for position, guard in enumerate(trace.guards):
             if not policy.is_open(guard, shapes, required, trace.sizes):
@@ -130,6 +137,9 @@ class Search:
             if policy.is_open(guard, base, required, trace.sizes):
                 if symbols_in(base.simplified(guard.condition)) <= symbols_in(*map(base.simplified, tried)):
                     raise _NotBroadcast("the model's way depends on a size that is 1 in the example", where=guard.where)
+                if guard.kind is Kind.OPERATOR and isinstance(guard.condition, sympy.Ne) and not self._ignores_layouts:
+                    self._ignores_layouts = True  # the guard may compare a stride with a size
+                    return self._at(shapes, tried)
                 self._refuse_specialised(shapes, base)
                 return self._both_sides(base, guard, required, tried, trace)
         self._refuse_specialised(shapes, required)
@@ -214,8 +224,9 @@ class Search:
         what = f"the trace holds only while {guard.condition}, and the other side cannot be joined to it"
         for shares_data_sizes in (True, False):
             try:
-                if joined := Merger(base, condition, general, special, shares_data_sizes).traced(self._like):
-                    return joined
+                with layouts_ignored(self._ignores_layouts):
+                    if joined := Merger(base, condition, general, special, shares_data_sizes).traced(self._like):
+                        return joined
             except ExportError as error:
                 raise ExportError(what, where=guard.where, hint=hint) from error
         raise ExportError(what, where=guard.where, hint=hint)

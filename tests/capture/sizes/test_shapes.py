@@ -60,7 +60,8 @@ def test_a_program_checks_a_bound_by_a_multiple_of_another_size():
 
 
 def test_a_count_of_chunks_keeps_the_sizes_around_the_example():
-    program = recexport.export(Forward(lambda self, x: x.chunk(3)[1] * 2), (torch.ones(50),))
+    with pytest.warns(UserWarning, match="kept at least 5"):
+        program = recexport.export(Forward(lambda self, x: x.chunk(3)[1] * 2), (torch.ones(50),))
     assert [len(program(torch.ones(n))) for n in (5, 7, 99)] == [2, 3, 33]
     with pytest.raises(recexport.InputError):
         program(torch.ones(4))
@@ -74,7 +75,8 @@ def test_a_branch_on_a_quotient_takes_every_remainder():
 
 def test_a_branch_that_is_traced_for_one_remainder_refuses_the_others():
     model = Forward(lambda self, x, y: x.sum() * 2 if x.size(0) // 2 == y.size(0) else x.sum() + y.sum())
-    program = recexport.export(model, (torch.ones(4), torch.ones(2)))
+    with pytest.warns(UserWarning, match="in steps of 2"):
+        program = recexport.export(model, (torch.ones(4), torch.ones(2)))
     assert (program(torch.ones(6), torch.ones(3)), program(torch.ones(6), torch.ones(2))) == (12, 8)
     with pytest.raises(recexport.InputError, match="the model needs"):
         program(torch.ones(7), torch.ones(3))
