@@ -10,9 +10,9 @@ from torch import fx
 from torch.utils._pytree import tree_flatten
 
 from recexport.internals import expression_of, is_from_data
+from recexport.ir.axes.table import is_pointwise
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import RESHAPES, dtype_of, is_call, is_tensor, operand, shape_of, value, weight_name
-from recexport.ir.rows import is_pointwise
 
 aten = torch.ops.aten
 _KEEP_ELEMENTS = (*RESHAPES, aten.squeeze.default, aten.clone.default, aten.alias.default, aten.detach.default)

@@ -9,10 +9,11 @@ from torch import fx
 from recexport.backends.native.merge.domains import Domains, KeyIds
 from recexport.backends.native.merge.joins import JaggedInput, Joins, Unproven, multiple_of
 from recexport.backends.native.merge.rules import MergedAxes
+from recexport.ir.axes.table import reduced_dims
 from recexport.ir.constants import constants
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import INDEX_TYPES, RESHAPES, argument, dtype_of, is_call, is_tensor, operand, shape_of
-from recexport.ir.rows import Axis, reduced_dims
+from recexport.ir.rows import Axis
 
 aten = torch.ops.aten
 Kind = Literal[

@@ -4,6 +4,7 @@ import torch
 from torch import fx
 
 from recexport.internals import expression_of
+from recexport.ir.axes.table import is_pointwise, is_reshape
 from recexport.ir.builder import RENAMES, Builder, CannotBuild
 from recexport.ir.graph import Graph
 from recexport.ir.loops import product
@@ -20,7 +21,6 @@ from recexport.ir.nodes import (
     value,
 )
 from recexport.ir.patterns import Replacement, Rules
-from recexport.ir.rows import is_pointwise
 from recexport.ir.tokens import places_of
 from recexport.ir.views import symbolic_dims, with_rank
 from recexport.ops.checks import BAD_BATCH
@@ -57,19 +57,17 @@ def _padded_by_offsets(build: Builder, node: fx.Node) -> fx.Node:
     return build.define(PAD, (values, offsets, width, padding), node, shape_of(node))
 
 
-def _indexed_by_places(build: Builder, node: fx.Node) -> fx.Node:
-    """`x[mask]` as an `index_select` by the places where the mask is true."""
-    x, (*skipped, mask) = arguments(node).values()
-    if any(skipped) or dtype_of(mask) != torch.bool or mask in build.constants or not rank_of(mask):
+def _as_places(build: Builder, node: fx.Node, nonzero: fx.Node) -> fx.Node:
+    """`mask.nonzero()[:, 0]`, which `x[mask]` is defined by, in the form that tells `Demands` of the mask."""
+    mask, (count, _) = operand(nonzero), shape_of(nonzero)
+    is_column = is_reshape(node) or (is_call(node, aten.select.int) and argument(node, "dim") in (1, -1))
+    if not is_column or shape_of(node) != (count,) or (dtype_of(mask), rank_of(mask)) != (torch.bool, 1):
         raise CannotBuild
-    dim, end = len(skipped), len(skipped) + rank_of(mask)
-    if shape_of(x)[dim:end] != shape_of(mask):
-        raise CannotBuild
-    flat = build.reshape(x, (*shape_of(x)[:dim], product(shape_of(mask)), *shape_of(x)[end:]))
-    places = places_of(build, mask, shape_of(node)[dim])
-    for user in [user for user in node.users if is_call(user, aten.sym_size.int) and argument(user, "dim") == dim]:
+    build.visit(nonzero)
+    places = places_of(build, operand(mask) if is_reshape(mask) else mask, count)
+    for user in [user for user in nonzero.users if is_call(user, aten.sym_size.int) and argument(user, "dim") == 0]:
         user.args = (places, 0)
-    return build.define(aten.index_select.default, (flat, dim, places), node, shape_of(node))
+    return places
 
 
 def _on_flat_ids(build: Builder, node: fx.Node) -> fx.Node:
@@ -91,8 +89,8 @@ def prepare_sequences(graph: Graph) -> int:
         try:
             if is_call(node, ops.to_padded.default):
                 new = _padded_by_offsets(build, node)
-            elif is_call(node, aten.index.Tensor):
-                new = _indexed_by_places(build, node)
+            elif is_tensor(node) and node.args and is_call(node.args[0], aten.nonzero.default):
+                new = _as_places(build, node, operand(node))
             elif is_call(node, ops.row_lookup.default):
                 new = _on_flat_ids(build, node)
             elif is_call(node, aten.sym_size.int) and not feeds_an_assertion(node):

@@ -5,10 +5,10 @@ import itertools
 import torch
 from torch import fx
 
+from recexport.ir.axes.table import is_pointwise
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.loops import LoopPiece, Loops, loops_over, pieces_of, through
 from recexport.ir.nodes import argument, arguments, is_call, operand, rank_of, shape_of
-from recexport.ir.rows import is_pointwise
 from recexport.passes.sequences.padding.demands import Demands
 
 aten = torch.ops.aten
