@@ -3,12 +3,12 @@
 import torch
 from torch import fx
 
+from recexport.ir.axes.table import REDUCTIONS, reduced_dims
 from recexport.ir.builder import Builder
 from recexport.ir.graph import Graph
 from recexport.ir.layouts import results_apart
 from recexport.ir.nodes import rank_of, shape_of
 from recexport.ir.patterns import Call, Replacement, Rules
-from recexport.ir.rows import REDUCTIONS, reduced_dims
 from recexport.ir.source import is_or_was
 from recexport.ir.views import squeezed, symbolic_dims
 from recexport.passes.canonicalize.fold_views import reduction_like

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, fx
 
 from recexport.backends.tensorrt.operators import TYPES_OF
+from recexport.ir.axes.table import is_pointwise_operator
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import INDEX_TYPES, aten_name, dtype_of, is_call, is_number, is_tensor, value
-from recexport.ir.rows import is_pointwise_operator
 
 aten = torch.ops.aten
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")

@@ -4,11 +4,11 @@ import torch
 from torch import fx
 from torch.fx.node import Argument
 
+from recexport.ir.axes.table import FILLS, is_pointwise
 from recexport.ir.builder import Builder
 from recexport.ir.layouts import is_alias
 from recexport.ir.nodes import Target, argument, aten_name, dtype_of, is_call, is_tensor, rank_of, shape_of
 from recexport.ir.patterns import Call, Replacement, Rules
-from recexport.ir.rows import FILLS, is_pointwise
 from recexport.ir.views import symbolic_dims
 
 aten = torch.ops.aten

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from torch._ops import OpOverload
 
 from recexport.internals import composite_of, expression_of, registered_decomposition
+from recexport.ir.axes.table import FILLS, REDUCTIONS, SOFTMAXES, is_pointwise_operator, permutation
 from recexport.ir.builder import Builder
 from recexport.ir.inlining import Vocabulary, inlined
 from recexport.ir.nodes import (
@@ -27,7 +28,6 @@ from recexport.ir.nodes import (
     value,
 )
 from recexport.ir.patterns import Call, Replacement, Rules
-from recexport.ir.rows import FILLS, REDUCTIONS, SOFTMAXES, is_pointwise_operator, permutation
 from recexport.ir.views import Size, spans_of, with_rank
 
 aten = torch.ops.aten

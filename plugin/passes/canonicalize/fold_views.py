@@ -3,10 +3,10 @@
 import torch
 from torch import fx
 
+from recexport.ir.axes.table import REDUCTIONS, permutation, reduced_dims
 from recexport.ir.builder import Builder
 from recexport.ir.nodes import argument, dtype_of, is_call, is_whole_slice, operand, rank_of, shape_of
 from recexport.ir.patterns import Call, Replacement, Rules
-from recexport.ir.rows import REDUCTIONS, permutation, reduced_dims
 from recexport.ir.views import Rearrangement, squeezed
 
 aten = torch.ops.aten

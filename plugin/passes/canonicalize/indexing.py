@@ -5,10 +5,10 @@ import math
 import torch
 from torch import fx
 
+from recexport.ir.axes.table import permutation
 from recexport.ir.builder import Builder
 from recexport.ir.nodes import INDEX_TYPES, dtype_of, rank_of, shape_of
 from recexport.ir.patterns import Call, Replacement, Rules
-from recexport.ir.rows import permutation
 from recexport.ir.tokens import numbered
 from recexport.ir.views import symbolic_dims
 

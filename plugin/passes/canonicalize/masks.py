@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, fx
 
+from recexport.ir.axes.table import FILLS, is_pointwise
 from recexport.ir.builder import Builder
 from recexport.ir.nodes import dtype_of, is_call, is_tensor, operand, rank_of, shape_of, tensor_of
 from recexport.ir.patterns import Call, Replacement, Rules
-from recexport.ir.rows import FILLS, is_pointwise
 from recexport.passes.canonicalize.arithmetic import fill_of
 
 aten = torch.ops.aten

@@ -6,10 +6,10 @@ What is computed from a broadcast value is then computed once.
 import torch
 from torch import fx
 
+from recexport.ir.axes.table import FILLS, is_pointwise, permutation
 from recexport.ir.builder import Builder
 from recexport.ir.nodes import Shape, argument, cat_dim, dtype_of, is_call, is_tensor, operand, rank_of, shape_of
 from recexport.ir.patterns import Call, Replacement, Rules
-from recexport.ir.rows import FILLS, is_pointwise, permutation
 from recexport.ir.views import inverse_of, quotient, reshaped_part, squeezed, symbolic_dims, with_rank
 from recexport.passes.canonicalize.arithmetic import fill_of
 

@@ -3,10 +3,10 @@
 import torch
 from torch import fx
 
+from recexport.ir.axes.table import reduced_dims
 from recexport.ir.builder import Builder
 from recexport.ir.nodes import dtype_of, is_tensor, rank_of, shape_of
 from recexport.ir.patterns import Call, Replacement, Rules
-from recexport.ir.rows import reduced_dims
 from recexport.ir.views import symbolic_dims
 from recexport.ops import fused
 from recexport.passes.canonicalize.products import MATMUL

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
+from recexport.ir.axes.table import MATMULS
 from recexport.ir.formulas import COMPARISONS
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import (
@@ -21,7 +22,6 @@ from recexport.ir.nodes import (
     value,
 )
 from recexport.ir.patterns import note_miss
-from recexport.ir.rows import MATMULS
 from recexport.ops.lookup import LOOKUPS
 
 aten = torch.ops.aten

@@ -9,8 +9,8 @@ from torch import fx
 
 from recexport.backends.native.lower.tensors.writer import Strided, Writer, compute_type, computes, size_of
 from recexport.backends.native.plan import calls
+from recexport.ir.axes.table import MATMULS, SOFTMAXES, reduced_dims
 from recexport.ir.nodes import argument, aten_name, dtype_of, operand, outputs_of, rank_of, shape_of
-from recexport.ir.rows import MATMULS, SOFTMAXES, reduced_dims
 from recexport.ir.views import Size, broadcast_shape
 from recexport.ops import fused
 from recexport.ops.native.library import MAX_RANK

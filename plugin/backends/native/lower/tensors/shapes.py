@@ -9,6 +9,7 @@ from torch import fx
 from recexport.backends.native.lower.tensors.writer import NoKernel, Strided, Writer, computes, size_of
 from recexport.backends.native.plan import calls
 from recexport.internals import expression_of
+from recexport.ir.axes.table import permutation
 from recexport.ir.layouts import is_alias
 from recexport.ir.nodes import (
     RESHAPES,
@@ -25,7 +26,6 @@ from recexport.ir.nodes import (
     tensor_of,
     value,
 )
-from recexport.ir.rows import permutation
 from recexport.ir.views import Size
 from recexport.ops import fused
 

@@ -12,9 +12,9 @@ from recexport.backends.native.lower.tiles.dtypes import (
 from recexport.backends.native.lower.tiles.region import RegionWriter
 from recexport.backends.native.lower.tiles.registry import lowers
 from recexport.backends.native.plan.views import View
+from recexport.ir.axes.table import FILLS
 from recexport.ir.formulas import DEFINITIONS, Formula, call, formula_of, function_in
 from recexport.ir.nodes import argument, dtype_of, operand
-from recexport.ir.rows import FILLS
 
 aten = torch.ops.aten
 _RULES = {

@@ -13,9 +13,10 @@ from recexport.backends.native.lower.tiles.shapes import why_not_indexing
 from recexport.backends.native.plan import steps
 from recexport.backends.native.plan.emitter import Emitter
 from recexport.backends.native.plan.views import View, merged, unmerged
+from recexport.ir.axes.table import MATMULS
 from recexport.ir.constants import blaming_weights, is_static
 from recexport.ir.nodes import argument, arguments, dtype_of, is_call, operand, shape_of, value
-from recexport.ir.rows import MATMULS, Rowwise
+from recexport.ir.rows import Rowwise
 from recexport.ops import fused
 
 aten = torch.ops.aten

@@ -12,8 +12,9 @@ from recexport.backends.native.lower.tiles.registry import lowers
 from recexport.backends.native.plan import steps
 from recexport.backends.native.plan.emitter import Emitter
 from recexport.backends.native.plan.views import View, merged
+from recexport.ir.axes.table import SOFTMAXES, reduced_dims
 from recexport.ir.nodes import INDEX_TYPES, Target, argument, dtype_of, operand
-from recexport.ir.rows import SOFTMAXES, Rowwise, reduced_dims
+from recexport.ir.rows import Rowwise
 from recexport.ops import fused
 
 aten = torch.ops.aten

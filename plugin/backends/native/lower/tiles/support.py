@@ -5,9 +5,10 @@ from torch import fx
 
 from recexport.backends.native.lower.tiles.dtypes import KERNEL_TYPES
 from recexport.backends.native.lower.tiles.registry import LOWERINGS
+from recexport.ir.axes.table import MATMULS, SOFTMAXES, is_pointwise
 from recexport.ir.constants import is_static
 from recexport.ir.nodes import RESHAPES, dtype_of, is_call, is_tensor, operand, rank_of, shape_of, tensor_of, value
-from recexport.ir.rows import MATMULS, SOFTMAXES, SOURCES, Rowwise, is_pointwise
+from recexport.ir.rows import SOURCES, Rowwise
 from recexport.ops import fused
 
 aten = torch.ops.aten
