@@ -57,7 +57,7 @@ def export(
         if not (share_weights or is_sharded):  # a sharded model's have been gathered into a copy
             graph.weights = snapshot(graph.weights)
         program = Program(graph, schema)
-        confirm_sizes(program, args, kwargs or {})
+        confirm_sizes(program, plain, args, kwargs or {})
         program._example, program._notes = compare_with_model(program, plain, args, kwargs or {}, start)
         return program
 

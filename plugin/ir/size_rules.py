@@ -60,7 +60,7 @@ class SizeRule:
 
     @property
     def otherwise(self) -> str:
-        """The message of a file that runs without us."""
+        """The error message in a file that runs without recexport, such as an ONNX model."""
         return f"{BAD_BATCH}dimension {self.subject.dim} of {self.subject.input} {self.requirement}"
 
     def code(self, size_of: Callable[[Dimension], str]) -> str:

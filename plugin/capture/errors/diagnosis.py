@@ -26,7 +26,7 @@ UNUSUAL_TENSOR_HINT = (
 
 
 class ModelRaised(ExportError):
-    """The model, or an operator, raises on tensors of these sizes. Any other ExportError is a limit of ours."""
+    """The model, or an operator, raises on tensors of these sizes. Any other ExportError is a limit of tracing."""
 
 
 class Code(NamedTuple):
@@ -55,7 +55,7 @@ def is_root(frame: FrameType) -> bool:
 
 
 def users_frame(frames: Sequence[FrameType]) -> FrameType | None:
-    """The innermost of the model's frames, which are given from the inside out. A library's is the second choice."""
+    """The innermost frame of the user's own code, or else of a library's. `frames` go from the inside out."""
     inside = itertools.takewhile(lambda frame: not is_root(frame), frames)
     theirs = [frame for frame in inside if not is_machinery(frame.f_code.co_filename)]
     own = [frame for frame in theirs if not is_library(frame.f_code.co_filename)]
@@ -63,14 +63,17 @@ def users_frame(frames: Sequence[FrameType]) -> FrameType | None:
 
 
 def _self_of(frame: FrameType) -> object:
-    """Python 3.12 writes a watched frame's `f_locals` back by name, which would mix up two variables that share one."""
+    """The frame's `self`, if it is safe to read.
+
+    Python 3.12 writes a watched frame's `f_locals` back by name, which would mix up two variables that share a name.
+    """
     code = frame.f_code
     is_shadowed = not set(code.co_freevars).isdisjoint((*code.co_varnames, *code.co_cellvars))  # by a comprehension
     return None if is_shadowed else frame.f_locals.get("self")
 
 
 def locate(frames: Iterable[tuple[FrameType, int]], paths: dict[nn.Module, str]) -> str | None:
-    """The innermost of `frames`, given from the outside in, that is the user's, with its module."""
+    """The module, file and line of the user's innermost frame, for an error. `frames` go from the outside in."""
     inside = list(frames)
     roots = [index for index, (frame, _) in enumerate(inside) if is_root(frame)]
     inside = inside[roots[-1] + 1 :] if roots else []

@@ -54,7 +54,7 @@ def as_in_eager(value: Any, name: str) -> Any:
 
 
 def type_tests(instructions: Instructions) -> Iterator[Hook]:
-    """The tests that ask an object nothing, so that it cannot answer them itself."""
+    """Hooks for `type(x)`, `x.__class__` and `x is True`, which no method of a traced value can answer."""
     for index, each in enumerate(instructions):
         if each.opname == "LOAD_GLOBAL" and each.argval == "type" and is_called(instructions, index):
             yield Hook(index, as_in_eager, "type")
@@ -65,7 +65,7 @@ def type_tests(instructions: Instructions) -> Iterator[Hook]:
 
 
 def may_test_types(code: CodeType) -> bool:
-    """A quick look, which spares most functions a reading of their instructions."""
+    """Whether `type_tests` might find anything. This is much cheaper than disassembling the code."""
     return not names_in(code).isdisjoint(("type", "__class__")) or any(_IS in own.co_code[::2] for own in nested(code))
 
 
@@ -75,7 +75,7 @@ def classes_as_in_eager(
 ) -> Iterator[None]:
     """Give the model's code eager's `__class__`, on which `isinstance`, `match` and `singledispatch` fall back.
 
-    `on_missing` hears of each attribute that the model asks for and that only eager's type has.
+    `on_missing` is called with each attribute that the model asks for and that only eager's type has.
     """
 
     def attribute_of(kind: type, eager: type) -> Any:

@@ -1,4 +1,4 @@
-"""The sizes as a schema has them: with readable names, and with their bounds and relations."""
+"""Turns the symbolic sizes of a capture into a schema's: readable names, with their bounds and relations."""
 
 from collections.abc import Callable
 
@@ -93,6 +93,6 @@ class SizeNames:
 
 
 def batch_symbols(shapes: InputShapes) -> frozenset[sympy.Symbol]:
-    """The free symbols that count samples. Of users times candidates for each, it is the users."""
+    """The free symbols that count samples. In a dimension of `users * candidates`, that is `users`."""
     found = [symbols_in(shapes.sizes[dim]) for dim in shapes.batches]
     return frozenset(s for symbols in found for s in symbols if len(symbols) == 1 or s not in shapes.quotients)

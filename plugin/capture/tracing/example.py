@@ -1,4 +1,4 @@
-"""An example call as the pattern for made-up ones."""
+"""The structure of an example call, from which other calls of the model are built for checks."""
 
 from collections.abc import Callable, Hashable, Sequence
 
