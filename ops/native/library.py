@@ -73,6 +73,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "hosted_unchanged": (c_int, c_void_p),
     "hosted_first_damaged": (c_int, c_void_p, POINTER(c_uint64), c_size_t, POINTER(c_size_t)),
     "hosted_convert": (None, c_void_p, c_int32, c_void_p, c_int32, c_size_t),
+    "hosted_check_update": (c_int, c_char_p, c_char_p, c_char_p, POINTER(Change), c_size_t, c_void_p),
     "hosted_run": (c_int, c_char_p),
 }
 

@@ -23,10 +23,10 @@ def _is_arrow(column: object) -> bool:
 
 
 def as_numpy(value: Any) -> Any:
-    """A torch tensor as an array, with bfloat16 widened. Anything else stays as it is."""
+    """A torch tensor as an array, with bfloat16 and float8 widened. Anything else stays as it is."""
     if not hasattr(value, "detach"):
         return value
-    return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy(force=True)
+    return (value.float() if str(value.dtype).startswith(("torch.bfloat", "torch.float8")) else value).numpy(force=True)
 
 
 def _array_of(value: Any) -> np.ndarray | None:
@@ -146,6 +146,7 @@ class Numbers:
         self._is_float = self.dtype.kind in "fc"
         self._kinds = ("iuf" if are_ids else "biuf") + "c" * (self.dtype.kind == "c")
         self._skips = skips and self.dtype.kind == "i"
+        self._integers = np.iinfo(np.uint64 if self.dtype == np.uint64 else np.int64)  # that hold any cell that fits
 
     def rows(self, cells: Cells, widths: Sequence[int | None], place: Place) -> np.ndarray:
         """An array with a row for each cell. `widths` is the shape of a row, with None for a size that varies."""
@@ -176,7 +177,7 @@ class Numbers:
         if isinstance(cells, np.ndarray) and cells.ndim == 1 and cells.dtype.kind in self._kinds:
             return cells
         found = [self._number(cell, at, place) for at, cell in enumerate(cells)]
-        return np.array(found, np.result_type(self.dtype, np.float64) if self._is_float else np.int64)
+        return np.array(found, np.result_type(self.dtype, np.float64) if self._is_float else self._integers.dtype)
 
     def _number(self, cell: Any, at: int, place: Place) -> Any:
         cell = cell[()] if isinstance(cell := _plain(cell), np.ndarray) else cell
@@ -186,10 +187,11 @@ class Numbers:
             shown = "null" if is_null(cell) else reprlib.repr(cell.tolist() if hasattr(cell, "tolist") else cell)
             raise InputError(f"{place(at)}: {shown} is not {'a number' if 'b' in self._kinds else 'an id'}")
         if not (is_truth or isinstance(cell, numbers.Integral)):
-            one = np.array([cell], None if isinstance(cell, np.floating) else float)
-            return cell if self._is_float else _whole(one, lambda _: place(at))[0]
-        number, bound = int(cell), 2**1023 if self._is_float else 2**63
-        if -bound <= number < bound:
+            if self._is_float:
+                return cell
+            cell = _whole(np.array([cell], None if isinstance(cell, np.floating) else float), lambda _: place(at))[0]
+        number = int(cell)
+        if abs(number) < 2**1023 if self._is_float else self._integers.min <= number <= self._integers.max:
             return number
         if self._skips:
             return -1

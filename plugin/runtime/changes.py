@@ -174,9 +174,4 @@ def by_weight(
             own = {found[weight][0]: (all_of_it, array_of(values[weight], f"weight {weight!r}"))} | own
         _write_parts(whole, own)
         values[weight] = whole
-    for weight, value in values.items():  # the engine knows only of the caches that are weights
-        if numbers := [cache for cache in caches_fed_by(weight, aliases) if cache not in known]:
-            old, new = (array_of(each, f"weight {weight!r}") for each in (current(weight), value))
-            if not np.array_equal(old, new.astype(old.dtype, copy=False), equal_nan=True):
-                raise stale_cache(numbers[0], weight)
     return values

@@ -1,8 +1,10 @@
 """From a call's arguments to a program's input tensors. This is on every call's path, so closures do the work.
 
-It checks structure, types and sizes. What the tensors hold is checked inside the graph.
+It checks the arguments' structure and sizes. `batch/conform.py` converts types and key orders, and the graph checks
+what the tensors hold.
 """
 
+import dataclasses
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,34 +12,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recexport.batch.conform import check_start, conformed_ids, conformed_jagged, conformed_kjt, converted, wrong_type
-from recexport.batch.jagged import fields_of
+from recexport.batch.conform import Conformer
 from recexport.batch.schema import Port, Schema, Size
-from recexport.batch.spelled import Spell, native_conformer, spelled_jagged, spelled_kjt
+from recexport.batch.spelled import Read, jagged_reader, keyed_jagged_reader, wrong_type
 from recexport.batch.tree import Tree, one_level, plain
 from recexport.ir.size_rules import size_rules
 from recexport.ops.errors import InputError
 
-Read = Callable[[Any, list[Tensor]], None]
-
 
 class Reader:
-    """With `as_spelled`, it leaves key order, types and sizes to the C library, and may raise any of `NOT_TAKEN`."""
+    """Called with a call's arguments, it gives the flat inputs in the schema's form."""
 
-    def __init__(self, schema: Schema, as_spelled: bool = False) -> None:
+    def __init__(self, schema: Schema) -> None:
         ports, arguments = iter(schema.inputs), schema.arguments
-        self._schema, self._names, self._as_spelled = schema, arguments.names, as_spelled
+        self._schema, self._names = schema, arguments.names
+        self._ports: list[list[Port]] = []  # of each tensor or jagged container, named by its path in the arguments
         self._reads = [self._read(tree, ports, name) for name, tree in zip(arguments.names, arguments.children)]
         self._all_positional = schema.positional[: len(self._names)] == self._names
-        self.check_sizes = (lambda flat: None) if as_spelled else _size_check(schema)
+        self._conform = Conformer(self._ports, schema.on_bad_id)
+        self.check_sizes = _size_check(schema)
 
     def __call__(self, args: tuple[object, ...], kwargs: dict[str, object]) -> list[Tensor]:
+        return self.conformed(self.as_spelled(args, kwargs))
+
+    def as_spelled(self, args: tuple[object, ...], kwargs: dict[str, object]) -> list[Any]:
+        """What the arguments hold for each input, unconverted. A wholly native program takes this as it is."""
         if kwargs or len(args) != len(self._reads) or not self._all_positional:
             args = self._bind(args, kwargs)
-        flat: list[Tensor] = []
+        flat: list[Any] = []
         for read, value in zip(self._reads, args):
             read(value, flat)
-        self.check_sizes(flat)
+        return flat
+
+    def conformed(self, fields: list[Any]) -> list[Tensor]:
+        self.check_sizes(flat := self._conform(fields))
         return flat
 
     def _bind(self, args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[object, ...]:
@@ -48,26 +56,21 @@ class Reader:
         return tuple(given[name] for name in self._names)
 
     def _read(self, tree: Tree, ports: Iterator[Port], where: str) -> Read:
-        skip = self._schema.on_bad_id == "skip"
-        if tree.kind == "tensor":
-            return _any_tensor(next(ports)) if self._as_spelled else _tensor(next(ports), where, skip)
         if tree.kind == "constant":
             return _constant(tree.detail, where)
         if tree.kind == "unread":
             return lambda value, flat: None
-        if tree.kind == "keyed_tensor":
-            return _keyed_tensor(tree, _tensor(next(ports), where, skip), where)
+        if tree.kind in ("tensor", "keyed_tensor"):
+            self._ports.append([dataclasses.replace(next(ports), name=where)])
+            return _tensor if tree.kind == "tensor" else _keyed_tensor(tree, where)
         if tree.kind in ("keyed_jagged", "jagged"):
-            own = {role: next(ports) for role in tree.detail}
-            if self._as_spelled:
-                return _all_of(spelled_jagged(own) if tree.kind == "jagged" else spelled_kjt(own))
-            if tree.kind == "jagged":
-                return lambda value, flat: flat.extend(conformed_jagged(value, own, where, skip))
-            return _keyed_jagged(tree.names, own, where, self._schema.on_bad_id)
+            own = {role: dataclasses.replace(next(ports), name=f"{where}.{role}") for role in tree.detail}
+            self._ports.append(list(own.values()))
+            return jagged_reader(own, where) if tree.kind == "jagged" else keyed_jagged_reader(own, where)
         reads = [self._read(child, ports, f"{where}.{name}") for name, child in zip(tree.names, tree.children)]
         one_by_one = _container(tree, reads, where)
         is_flat_dict = tree.kind == "dict" and all(child.kind in ("tensor", "unread") for child in tree.children)
-        read = _dict_of_tensors(tree, one_by_one) if self._as_spelled and is_flat_dict else one_by_one
+        read = _dict_of_tensors(tree, one_by_one) if is_flat_dict else one_by_one
         return _without(list(tree.detail), read, where) if tree.kind == "dict" and tree.detail else read
 
 
@@ -83,10 +86,6 @@ def _without(absent: list[str], read_entries: Read, where: str) -> Read:
         read_entries(value, flat)
 
     return read
-
-
-def _all_of(spell: Spell) -> Read:
-    return lambda value, flat: flat.extend(spell(value))
 
 
 def _dict_of_tensors(tree: Tree, one_by_one: Read) -> Read:
@@ -105,26 +104,8 @@ def _dict_of_tensors(tree: Tree, one_by_one: Read) -> Read:
     return read
 
 
-def _any_tensor(port: Port) -> Read:
-    def read(value: object, flat: list[Tensor]) -> None:
-        if not isinstance(value, Tensor):
-            raise wrong_type(port.name, "a tensor", value)
-        flat.append(value)
-
-    return read
-
-
-def _tensor(port: Port, where: str, skip: bool) -> Read:
-    dtype = port.torch_dtype
-
-    def read(value: object, flat: list[Tensor]) -> None:
-        if not isinstance(value, Tensor):
-            raise wrong_type(where, "a tensor", value)
-        if value.dtype is not dtype:
-            value = conformed_ids(value, port, where, skip) if port.id_limits else converted(value, port, where)
-        flat.append(value.contiguous())
-
-    return read
+def _tensor(value: Any, flat: list[Tensor]) -> None:
+    flat.append(value)
 
 
 def _constant(expected: object, where: str) -> Read:
@@ -135,54 +116,19 @@ def _constant(expected: object, where: str) -> Read:
     return read
 
 
-def _keyed_tensor(tree: Tree, read_values: Read, where: str) -> Read:
+def _keyed_tensor(tree: Tree, where: str) -> Read:
     widths, key_dim = tree.detail
 
     def read(value: Any, flat: list[Tensor]) -> None:
         if not hasattr(value, "key_dim"):
             raise wrong_type(where, "a KeyedTensor", value)
         if value.keys() == tree.names and value.length_per_key() == widths and value.key_dim() == key_dim:
-            return read_values(value.values(), flat)
+            return flat.append(value.values())
         found = dict(zip(value.keys(), value.length_per_key()))
         for key, width in zip(tree.names, widths):
             if found.get(key) != width or value.keys().count(key) > 1 or value.key_dim() != key_dim:
                 raise InputError(f"{where} must hold feature {key!r} once, {width} wide along dimension {key_dim}")
-        return read_values(torch.cat([value[key] for key in tree.names], key_dim), flat)
-
-    return read
-
-
-def _keyed_jagged(keys: list[str], ports: dict[str, Port], where: str, on_bad_id: str) -> Read:
-    """The reader of a KeyedJaggedTensor. One with the example's keys and types passes through unconverted."""
-    count, dtypes = len(keys), [port.torch_dtype for port in ports.values()]
-    weighted, variable = "weights" in ports, "strides" in ports
-    natively = native_conformer(ports, on_bad_id)
-
-    def as_is(kjt: object) -> list[Tensor] | None:
-        found, values, weights, lengths, offsets, strides, inverse = fields_of(kjt)
-        if found != keys or lengths is None or (weights is not None) != weighted or lengths.dim() != 1:
-            return None
-        if offsets is not None and offsets.is_cpu:
-            check_start(offsets, where)  # the lengths may be a cache of these
-        tensors = [values, weights] if weighted else [values]
-        if not variable:
-            if strides is not None or inverse is not None or not count or lengths.shape[0] % count:
-                return None
-            return [*tensors, lengths.view(count, -1)]
-        if strides is None or inverse is None or inverse[0] != keys or strides.shape != (count, 1):
-            return None
-        return [*tensors, lengths, strides.view(count), inverse[1]]
-
-    def read(value: object, flat: list[Tensor]) -> None:
-        try:
-            tensors: Sequence[Tensor] | None = as_is(value)
-            types = [tensor.dtype for tensor in tensors or ()]
-        except AttributeError:
-            raise wrong_type(where, "a KeyedJaggedTensor of tensors", value) from None
-        if tensors is None or types != dtypes:
-            tensors = natively(value) or conformed_kjt(value, keys, ports, where, on_bad_id == "skip")
-        for tensor in tensors:
-            flat.append(tensor.contiguous())
+        return flat.append(torch.cat([value[key] for key in tree.names], key_dim))
 
     return read
 

@@ -16,7 +16,6 @@ from recexport.backends.registry import BACKENDS
 from recexport.batch.cells import as_numpy
 from recexport.batch.columns import ColumnReader
 from recexport.batch.schema import Schema
-from recexport.batch.spelled import NOT_TAKEN
 from recexport.batch.tree import rebuild
 from recexport.files.atomic import PathLike
 from recexport.files.mapped import copying, files_of
@@ -28,11 +27,9 @@ from recexport.ops.forks import give_locks, lock_that_fork_waits_for
 from recexport.passes.pipeline import STAGES
 from recexport.passes.runner import PassStage, refuse_unknown_names
 from recexport.runtime.blame import blame
-from recexport.runtime.changes import rows_and_values
 from recexport.runtime.requests import Reader
 from recexport.runtime.snapshot import snapshot
-from recexport.runtime.update import only_looked_up, refuse_stale_caches, replacements, row_writes
-from recexport.runtime.values import Values
+from recexport.runtime.update import Updater, only_looked_up
 
 _COMMITTING = lock_that_fork_waits_for()
 
@@ -47,12 +44,12 @@ class Runnable:
     def __init__(self, graph: Graph, schema: Schema) -> None:
         refuse_unknown_names(_every_stage())
         self._graph, self._schema = graph, schema
-        self._read, self._read_as_spelled = Reader(schema), Reader(schema, as_spelled=True)
+        self._read = Reader(schema)
         self._read_columns: ColumnReader | None = None  # no cached_property, whose lock a fork could leave taken
         self._returns_one_tensor = schema.result.kind == "tensor"
         self._files = list(files_of(graph.weights.values()))
         self._run: Run = self._bind(graph.weights)
-        self._values = Values()
+        self._updater = Updater(schema.state_dict)
         self._owned: set[str] = set()  # weights that no model or other program reads, which may be written in place
         give_locks(self)
 
@@ -133,15 +130,15 @@ class Runnable:
             self._require_files_unchanged()
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        in_flight, results = self._enter(), None
+        fields, in_flight, results = self._read.as_spelled(args, kwargs), self._enter(), None
         try:
             if type(run := self._run) is WholeRun:
                 try:  # noqa: SIM105, as `suppress` costs a microsecond
-                    results = run.as_spelled(*self._read_as_spelled(args, kwargs))
-                except NOT_TAKEN:
+                    results = run.as_spelled(*fields)
+                except (InputError, AttributeError, TypeError):  # as for a field that is no tensor
                     pass
             if results is None:
-                results = self._run_or_blame(self._read(args, kwargs))
+                results = self._run_or_blame(self._read.conformed(fields))
         finally:
             in_flight.pop()
         return results[0] if self._returns_one_tensor else rebuild(self._schema.result, iter(results))
@@ -192,12 +189,8 @@ class Runnable:
         with self._writer, torch.no_grad(), torch.inference_mode(False):
             self._require_files_unchanged()
             old = self._graph
-            fresh = replacements(old, self._schema.state_dict, weights or {}, bool(tables or rows))
-            self._values.check(old, fresh)
-            writes = [write for change in rows_and_values(tables, rows) for write in row_writes(old, *change)]
-            written = {write.name for write in writes}
-            refuse_stale_caches(old, self._schema.state_dict, fresh, written)
-            for name in written - fresh.keys():
+            fresh, writes = self._updater.prepare(old, weights or {}, tables, rows)
+            for name in {write.name for write in writes} - fresh.keys():
                 if not (name in self._owned and self._reads_tables_in_place() and only_looked_up(old, name)):
                     with copying([old.weights[name]]):
                         fresh[name] = old.weights[name].clone(memory_format=torch.contiguous_format)

@@ -1,23 +1,32 @@
-"""What an update of weights or rows has to write. Everything is checked here, before anything changes."""
+"""Prepares a program's update: reads its arguments as tensors, has the C library check them, and encodes new rows.
 
-from collections.abc import Collection, Hashable, Iterator, Mapping
+Nothing changes here. The rules are in ops/native/runtime/update.cpp, and so are the same for a `Predictor`.
+"""
+
+import ctypes
+import dataclasses
+import json
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from recexport.batch.conform import host_tensor
 from recexport.files.mapped import copying
 from recexport.ir.constants import constants
 from recexport.ir.graph import Graph
 from recexport.ir.lookups import Lookup
-from recexport.ir.nodes import is_call, weight_name
-from recexport.ops.checks import first_true
+from recexport.ir.nodes import is_call, operand, weight_name
 from recexport.ops.errors import InputError
 from recexport.ops.lookup import LOOKUPS
+from recexport.ops.native.library import Change, error_of, library
+from recexport.ops.native.tensors import is_describable, packed_weight
+from recexport.ops.quantized_bags import ROW_FORMATS
 from recexport.ops.tables.layout import Shard, Table
 from recexport.ops.tables.rows import shard_matrix
-from recexport.runtime.changes import array_of, by_weight, caches_fed_by, stale_cache, unknown
+from recexport.runtime.changes import array_of, by_weight, rows_and_values, unknown
 
 _ROWS_AT_ONCE = 1 << 16  # bounds the memory that quantizing a whole table takes
 
@@ -35,94 +44,135 @@ class Write(NamedTuple):
         matrix[self.rows.to(weight.device), : self.content.shape[1]] = self.content.to(weight.device)
 
 
-def _tensor_of(value: object, what: str) -> Tensor:
-    if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta:
-        return value.detach()
-    return torch.from_numpy(np.require(array_of(value, what), requirements=("C", "W")))
+class _StoredTable(NamedTuple):
+    table: Table
+    storage: list[str]  # the weight that each number in its shards stands for
 
 
-def replacements(
-    graph: Graph, aliases: Mapping[str, Any], given: Mapping[str, Any], has_rows: bool
-) -> dict[str, Tensor]:
-    """Copies of the weights that are `given`, in the types and on the devices of those that they replace."""
-
-    def current(name: str) -> Tensor:
-        with copying([graph.weights[name]]):
-            return graph.weights[name]
-
-    found = by_weight(given, graph.weights, aliases, current, has_rows)
-    weights = {name: _tensor_of(value, f"weight {name!r}") for name, value in found.items()}
-    for name, new in weights.items():
-        old = graph.weights[name]
-        same_kind = new.dtype == old.dtype or (new.is_floating_point() and old.is_floating_point())
-        if new.shape != old.shape or not same_kind:
-            raise InputError(f"weight {name!r} is {old.dtype}{list(old.shape)}, not {new.dtype}{list(new.shape)}")
-    return {
-        name: new.to(graph.weights[name], copy=True, memory_format=torch.contiguous_format)
-        for name, new in weights.items()
-    }
+class _NewRows(NamedTuple):
+    table: str
+    numbers: np.ndarray | None  # None for the whole table
+    values: Tensor
 
 
-def refuse_stale_caches(
-    graph: Graph, aliases: Mapping[str, Any], fresh: dict[str, Tensor], with_new_rows: Collection[str]
-) -> None:
-    """Refuse to change a weight that a cache was computed from, unless that is replaced too."""
-    given = {*fresh, *with_new_rows}
-    for name in sorted(given):
-        kept = sorted(caches_fed_by(name, aliases).keys() - given)
-        if kept and (name in with_new_rows or not torch.equal(fresh[name], graph.weights[name])):
-            raise stale_cache(kept[0], name)
+def _tensor_of(value: Any, what: str) -> Tensor:
+    if not (isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta):
+        value = torch.from_numpy(np.require(array_of(value, what), requirements=("C", "W")))
+    if not is_describable(value):
+        raise InputError(f"{what} cannot take values of {value.dtype}{list(value.shape)}")
+    return value.detach()
 
 
-def _table(graph: Graph, name: str) -> tuple[Table, list[str]]:
-    """The table of this name, and the names of its lookup's storage."""
-    found: dict[str, dict[Hashable, tuple[Table, list[str]]]] = {}
+def _host_copy(value: object, name: str, old: Tensor) -> Tensor:
+    """A copy of a weight's new value. Floats are rounded to its type, so that the check sees an overflow."""
+    new = _tensor_of(value, f"weight {name!r}")
+    are_floats = new.is_floating_point() and old.is_floating_point() and new.shape == old.shape
+    return torch.empty(new.shape, dtype=old.dtype if are_floats else new.dtype, device="cpu").copy_(new)
+
+
+def _tables(graph: Graph) -> list[_StoredTable]:
+    """The distinct tables that lie in weights, and are not computed from them."""
+    found: dict[Hashable, _StoredTable] = {}
     for lookup in map(Lookup.of, graph.lookups()):
-        storage = [weight_name(node) or "" for node in lookup.storage]  # "" for one that is computed
+        storage = [weight_name(node) or "" for node in lookup.storage]
         for table in lookup.layout.tables:
-            places = tuple((storage[shard.storage], shard.offset) for shard in table.shards)
-            if all(weight for weight, _ in places):
-                found.setdefault(table.name, {})[places] = table, storage
-    if not found:
-        raise InputError("the program has no tables by name, as a portable one has not: replace its weights instead")
-    if name not in found:
-        raise unknown("table", name, found)
-    if len(found[name]) > 1:
-        raise InputError(f"{len(found[name])} tables are named {name!r}: replace their weights instead")
-    return next(iter(found[name].values()))
+            shards = tuple(shard for shard in table.shards if shard.rows and shard.dim)
+            places = tuple((storage[shard.storage], shard.offset) for shard in shards)
+            if places and all(weight for weight, _ in places) and all(shard.scales is None for shard in shards):
+                found[table.name, places] = _StoredTable(
+                    dataclasses.replace(table, shards=shards, pruning=None), storage
+                )
+    return list(found.values())
 
 
-def _check_rows(table: Table, rows: Tensor, values: Tensor) -> None:
-    what = f"table {table.name!r}"
-    if values.shape != (rows.shape[0], table.dim) or not values.is_floating_point():
-        raise InputError(
-            f"{what} takes floats of shape {[rows.shape[0], table.dim]}, not {values.dtype}{list(values.shape)}"
-        )
-    if (at := first_true((rows < 0) | (rows >= table.rows))) is not None:
-        raise InputError(f"{what}: row {int(rows[at])} at position {at} is outside its {table.rows} rows")
-    if rows.unique().shape != rows.shape:
-        raise InputError(f"{what}: a row is given twice")
-    for some, floats in zip(rows.split(_ROWS_AT_ONCE), values.split(_ROWS_AT_ONCE)):
-        exact = floats.to(table.row_format.decoded_dtype)
-        if (at := first_true(~(exact.abs() < table.row_format.bound).all(1))) is not None:
-            why = f"are not finite, or are too large for {table.format} rows"
-            raise InputError(f"{what}: the values of row {int(some[at])} {why}")
+def _packed_by_torch(graph: Graph) -> Iterator[_StoredTable]:
+    """The weights that torch's own quantized bags read, as in a portable program, each as a table."""
+    for node in graph.calls(*ROW_FORMATS):
+        if name := weight_name(operand(node)):
+            (rows, pitch), format = graph.weights[name].shape, ROW_FORMATS[node.target]
+            shard = Shard(0, rows, format.dim_of(pitch), pitch)
+            yield _StoredTable(Table(name, rows, shard.dim, format.name, (shard,), scales_last=True), [name])
 
 
-def row_writes(graph: Graph, name: str, numbers: np.ndarray | None, given: object) -> Iterator[Write]:
-    """Check and encode new values for the rows of a table that have these `numbers`, or for all of it."""
-    table, storage = _table(graph, name)
-    rows = torch.arange(table.rows) if numbers is None else torch.from_numpy(numbers)
-    values = _tensor_of(given, f"table {name!r}")
-    _check_rows(table, rows, values)
+def _plan(weights: dict[str, Tensor], tables: Sequence[_StoredTable]) -> dict[str, Any]:
+    """A plan of these weights and the tables in them, with no function."""
+    numbers, records = {name: number for number, name in enumerate(weights)}, []
+    for table, storage in tables:
+        shards = []
+        for shard in table.shards:
+            size = weights[name := storage[shard.storage]].itemsize
+            in_bytes = {"constant": numbers[name], "offset": shard.offset * size, "pitch": shard.pitch * size}
+            shards.append(vars(shard) | in_bytes)
+        # The library has no fp64 rows. It only checks them, which it can do as if they were fp32.
+        format = table.format.replace("fp64", "fp32")
+        records.append(vars(table) | {"format": format, "shards": shards, "codebook": table.row_format.codebook()})
+    whole = [
+        {"weight": numbers[name], "offset": 0, "dtype": "uint8", "shape": [weights[name].nbytes]} for name in weights
+    ]
+    return {"weights": list(weights), "constants": whole, "tables": records, "functions": []}
+
+
+def _writes(graph: Graph, stored: _StoredTable, new: _NewRows) -> Iterator[Write]:
+    table, storage = stored
+    rows = torch.arange(table.rows) if new.numbers is None else torch.from_numpy(new.numbers)
     for shard in table.shards:
         weight = graph.weights[storage[shard.storage]]
-        for some, floats in zip(rows.split(_ROWS_AT_ONCE), values.split(_ROWS_AT_ONCE)):
-            local = some.to(floats.device).long() - shard.first_row
+        for some, floats in zip(rows.split(_ROWS_AT_ONCE), new.values.split(_ROWS_AT_ONCE)):
+            local = some.to(floats.device) - shard.first_row
             inside = (local >= 0) & (local < shard.rows)
             columns = floats[inside, shard.first_column : shard.first_column + shard.dim]
             content = table.row_format.encode(columns).view(weight.dtype)
             yield Write(storage[shard.storage], shard, local[inside].to(weight.device), content.to(weight.device))
+
+
+class Updater:
+    """Prepares the updates of one program. `aliases` is its schema's `state_dict`."""
+
+    def __init__(self, aliases: Mapping[str, Any]) -> None:
+        self._aliases = aliases
+        # Replaced weights that held a NaN or an infinity, as a mask does, so that a rollback may bring those back.
+        self._first: dict[str, Tensor] = {}
+
+    def prepare(
+        self, graph: Graph, weights: Mapping[str, Any], tables: Mapping[str, Any] | None, rows: Mapping[str, Any] | None
+    ) -> tuple[dict[str, Tensor], list[Write]]:
+        """Copies of the new weights, each on the device of the one that it replaces, and the rows to write."""
+
+        def current(name: str) -> Tensor:
+            with copying([graph.weights[name]]):
+                return graph.weights[name]
+
+        given = by_weight(weights, graph.weights, self._aliases, current, bool(tables or rows))
+        fresh = {name: _host_copy(value, name, graph.weights[name]) for name, value in given.items()}
+        stored, changes = _tables(graph), list[_NewRows]()
+        named = {each.table.name: each for each in stored}
+        for name, numbers, values in rows_and_values(tables, rows):
+            if not named:
+                cure = "replace its weights instead"
+                raise InputError(f"the program has no tables by name, as a portable one has not: {cure}")
+            if name not in named:
+                raise unknown("table", name, named)
+            changes.append(_NewRows(name, numbers, _tensor_of(values, f"table {name!r}")))
+        self._check(graph, [*stored, *_packed_by_torch(graph)], fresh, changes)
+        writes = [write for new in changes for write in _writes(graph, named[new.table], new)]
+        return {name: weight.to(graph.weights[name].device) for name, weight in fresh.items()}, writes
+
+    def _check(self, graph: Graph, tables: list[_StoredTable], fresh: dict[str, Tensor], rows: list[_NewRows]) -> None:
+        # The library reads only the weights that are replaced, so the others may stay on a GPU.
+        old = graph.weights | {name: host_tensor(graph.weights[name].detach()) for name in fresh}
+        first = old | {name: self._first[name] for name in fresh.keys() & self._first.keys()}
+        given = [(Change(weight=name.encode()), weight) for name, weight in fresh.items()]
+        for table, numbers, values in rows:
+            change = Change(table=table.encode(), rows=None if numbers is None else numbers.ctypes.data)
+            given.append((change, host_tensor(values)))
+        for change, values in given:
+            ctypes.memmove(change.values, packed_weight(values), ctypes.sizeof(change.values))
+        changes, keeps = (Change * len(given))(*(change for change, _ in given)), (ctypes.c_bool * len(old))()
+        plan = json.dumps(_plan(old, tables) | {"state_dict": dict(self._aliases)}).encode()
+        packed = [b"".join(map(packed_weight, each.values())) for each in (old, first)]
+        if status := library().recexport_hosted_check_update(plan, *packed, changes, len(changes), keeps):
+            raise error_of(status)
+        self._first |= {name: weight for (name, weight), keep in zip(first.items(), keeps) if keep}
 
 
 def only_looked_up(graph: Graph, name: str) -> bool:

@@ -10,7 +10,7 @@ Fields = dict[str, Any]
 # Triton counts each request as a batch of one, so this is the most requests that it hands over at once.
 _MOST_REQUESTS = 64
 _TYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16", "bool": "BOOL"}
-_TYPES |= {name: name.upper() for name in ("uint8", "int8", "int16", "int32", "int64")}
+_TYPES |= {f"{kind}{bits}": f"{kind.upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 
 
 def _quoted(text: str) -> str:

@@ -148,7 +148,7 @@ def test_an_id_outside_its_table(name, id):
         ({"lengths": None, "offsets": torch.tensor([1, 2, 4, 7, 8, 8, 9])}, "offsets start at 1"),
         ({"keys": ["user", "items", "tags"]}, "feature 'item' is missing"),
         ({"keys": ["user", "user", "item"]}, "feature 'user' is a duplicate key"),
-        ({"values": torch.arange(8) + 0.5}, "must be int64, not torch.float32"),
+        ({"values": torch.arange(8) + 0.5}, r"'item', 'tags'\) must be int64, not float32 \(it starts with 0.5"),
         ({"weights": torch.ones(8)}, "has weights, but the program was exported without"),
     ],
 )
@@ -158,7 +158,7 @@ def test_a_malformed_batch(name, fields, message):
 
 def test_weights_that_are_missing_or_too_few():
     refused("weighted", DENSE, kjt_of(BAGS), "has no weights")
-    refused("weighted", DENSE, altered(kjt_of(BAGS), weights=torch.ones(7)), r"shape \[7\].*must be 8")
+    refused("weighted", DENSE, altered(kjt_of(BAGS), weights=torch.ones(7)), r"weights has shape \[7\] for 8 values")
 
 
 @pytest.mark.parametrize("index", [-1, 2, 2**32])

@@ -130,3 +130,13 @@ def test_it_needs_neither_torch_nor_a_compiler(path):
         [sys.executable, "-c", code, path], input=json.dumps(request), env=variables, text=True
     )
     np.testing.assert_allclose(json.loads(said), served.predict(request)["output"], rtol=1e-5)
+
+
+def test_a_uint64_column_takes_every_number_that_fits(tmp_path):
+    program = recexport.export(Apply(lambda self, a, b: a.clone()), (torch.ones(3, dtype=torch.uint64), None))
+    program.compile().save(tmp_path / "model.pt2")
+    for served in (program, recexport.Predictor(tmp_path / "model.pt2")):
+        assert served.predict({"dense": [2**64 - 1, 2.0]})["output"].tolist() == [2**64 - 1, 2]
+        for unfit in ([2**64], [-1], [2**63, -1.0]):
+            with pytest.raises(recexport.InputError, match="does not fit uint64"):
+                served.predict({"dense": unfit})

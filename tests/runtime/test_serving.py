@@ -173,7 +173,9 @@ def test_without_the_library_there_is_a_slower_path_and_a_warning(without_librar
         slow = case.export(model := case.build()).compile()
     case.check(slow, model)
     dense, kjt = case.requests.example()
-    assert_same(slow(dense, kjt.permute([2, 1, 0])), model(dense, kjt))
+    for only_the_library_can in (lambda: slow(dense, kjt.permute([2, 1, 0])), lambda: slow.update(weights={})):
+        with pytest.raises(recexport.ExportError, match="the native library does not load"):
+            only_the_library_can()
     assert "runs in torch, since the native library" in slow.explain()
 
 

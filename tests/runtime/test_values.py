@@ -92,3 +92,52 @@ def test_an_update_of_only_what_is_never_read(tmp_path):
             served.update(weights={"head.bias": np.ones(1)})
         served.update(weights={"head.bias": np.ones(1), "used.bias": np.ones(1)})
         assert served.predict({"args_0": [[0.0, 0.0]]})["output"].item() == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2fnuz], ids=str)
+def test_a_weight_of_an_unusual_type_must_stay_finite(dtype):
+    model = Function(lambda self, x: x * self.scale.to(torch.complex128).real, scale=torch.ones(2).to(dtype))
+    program = recexport.export(model, (torch.ones(3, 2),))
+    with pytest.raises(recexport.InputError, match="'scale' has a new value that is not finite"):
+        program.update(weights={"scale": torch.tensor([1, torch.nan]).to(dtype)})
+    program.update(weights={"scale": torch.tensor([2.0, 4.0]).to(dtype)})
+    assert program(torch.ones(1, 2)).tolist() == [[2, 4]]
+
+
+def test_rows_of_a_float64_table_keep_their_precision():
+    model = Function(lambda self, ids: self.table(ids), table=nn.Embedding(5, 2, dtype=torch.float64))
+    program = recexport.export(model, (torch.arange(3),))
+    with pytest.raises(recexport.InputError, match="row 5 at position 0 is outside its 5 rows"):
+        program.update(rows={"table": ([5], np.ones((1, 2)))})
+    program.update(rows={"table": ([4], [[0.1, 1 / 3]])})
+    assert program(torch.tensor([4])).tolist() == [[0.1, 1 / 3]]
+
+
+def test_a_quantized_table_gets_its_own_nans_back(tmp_path):
+    model = quantized(pooled(bag_collection()), MIXED)
+    sound = {name: array_of(value, name).copy() for name, value in model.state_dict().items()}
+    array_of(model.state_dict()[name := "sparse.embedding_bags.item_table.weight"], name)[0, :4] = 0xFF
+    first = {name: array_of(value, name).copy() for name, value in model.state_dict().items()}
+    assert not np.array_equal(first[name], sound[name])
+    kjt = KeyedJaggedTensor(Requests().keys, torch.ones(6).long(), lengths=torch.ones(6).long())
+    for served in both(model, (torch.ones(2, 6), kjt), tmp_path):
+        for state in (sound, sound, first):
+            served.update(weights=state)
+
+
+def test_new_rows_do_not_leave_a_cached_number_stale(tmp_path):
+    class Normalized(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.EmbeddingBag(5, 2)
+
+        def prepare(self):
+            self.norm = self.table.weight.norm().item()
+            return self
+
+        def forward(self, ids):
+            return self.table(ids) / self.norm
+
+    for served in both(Normalized().prepare(), (torch.ones(3, 2).long(),), tmp_path):
+        with pytest.raises(recexport.InputError, match=r"'norm' may have been computed from 'table\.weight'"):
+            served.update(rows={"table": ([1], np.ones((1, 2)))})

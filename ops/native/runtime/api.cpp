@@ -11,6 +11,8 @@
 #include "hosted.h"
 #include "model.h"
 #include "step.h"
+#include "update.h"
+#include "values.h"
 #include "withdrawal.h"
 
 using namespace recexport;
@@ -270,6 +272,22 @@ recexport_status recexport_hosted_open(const char* plan, const void* literals, s
       return std::make_unique<Model>(parse_plan(plan), schema, copy_of(bytes, RECEXPORT_UINT8), std::move(held),
                                      std::move(mapped));
     });
+  });
+}
+
+recexport_status recexport_hosted_check_update(const char* plan, const recexport_tensor* weights,
+                                               const recexport_tensor* first, const recexport_change* changes,
+                                               size_t count, bool* keeps) {
+  return guarded("the program", [&] {
+    const Fields fields = Fields::parse(plan, "plan");
+    const std::vector<std::string> names = fields["weights"].words();
+    std::vector<Stored> now, before;
+    for (size_t at = 0; at < names.size(); ++at) now.push_back({weights[at], {}}), before.push_back({first[at], {}});
+    const Binding binding(fields, now, {});
+    const Update checked(binding, names, before, fields["state_dict"], changes, count);
+    for (size_t at = 0; at < names.size(); ++at) {
+      if (checked.weights[at]) keeps[at] = has_non_finite(binding, at, first[at]);
+    }
   });
 }
 

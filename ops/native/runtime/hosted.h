@@ -28,6 +28,14 @@ RECEXPORT_API recexport_status recexport_hosted_open(const char* plan, const voi
 RECEXPORT_API void recexport_hosted_convert(const void* from, int32_t from_dtype, void* to, int32_t to_dtype,
                                             size_t count);
 
+// Checks an update of weights that the host holds and will write itself. `plan` names the weights, and has the tables
+// and the schema's "state_dict". `weights` are their values now, and `first` those before any update. Only those that
+// are replaced are read, and for each of them `keeps` is set to whether a later check still needs its `first`.
+RECEXPORT_API recexport_status recexport_hosted_check_update(const char* plan, const recexport_tensor* weights,
+                                                             const recexport_tensor* first,
+                                                             const recexport_change* changes, size_t count,
+                                                             bool* keeps);
+
 // Where the host keeps the address of a table's memory, and what that was when the model opened.
 struct recexport_hosted_watch {
   const void* const* slot;

@@ -2,6 +2,8 @@
 
 #include <shared_mutex>
 
+#include "update.h"
+
 namespace recexport {
 
 Fields parse_plan(std::string_view json) {
@@ -78,15 +80,9 @@ void Model::run(std::size_t number, const recexport_input* inputs, std::size_t i
   }
 }
 
-std::size_t Model::weight_named(const char* name) const {
-  const auto found = std::find(weight_names.begin(), weight_names.end(), name);
-  if (found == weight_names.end()) bad_input("the program has no weight ", in_quotes(name));
-  return found - weight_names.begin();
-}
-
 void Model::read_weight(const char* name, Tensor& weight) const {
   const std::shared_lock guard(calls_);
-  const Tensor& own = binding_->weights[weight_named(name)].tensor;
+  const Tensor& own = binding_->weights[weight_named(weight_names, name)].tensor;
   void* const to = weight.data;
   if (to && (weight.dtype != own.dtype || !same_shape(own, weight))) {
     bad_input("weight ", in_quotes(name), " is ", type_text(own), ", which the memory for it is not");

@@ -49,9 +49,6 @@ class Model {
   std::vector<std::string> weight_names, input_names, output_names;
 
  private:
-  std::size_t weight_named(const char* name) const;
-  void replace_weight(const recexport_change& change, std::vector<Stored>& weights) const;
-  void refuse_stale_caches(const std::vector<Stored>& weights, const std::vector<bool>& has_new_rows) const;
   void require_files_unchanged() const;
 
   const Fields plan_;

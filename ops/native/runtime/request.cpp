@@ -1,5 +1,6 @@
 #include "request.h"
 
+#include <cstdio>
 #include <numeric>
 #include <utility>
 
@@ -14,23 +15,35 @@ Tensor converted(const Tensor& tensor, int dtype, Frame& frame) {
   return copy;
 }
 
+// `holding` may say what the port is for.
+[[noreturn]] void refuse_type(const Tensor& given, const Port& port, const std::string& holding = "") {
+  double first;
+  convert(given.data, given.dtype, &first, RECEXPORT_FLOAT64, 1);
+  char digits[32];
+  std::snprintf(digits, sizeof digits, "%g", first);
+  bad_input(port.name, holding, " must be ", dtype_name(port.dtype), ", not ", dtype_name(given.dtype),
+            " (it starts with ", digits, ")");
+}
+
+// A uint64 from 2^63 on becomes negative.
 Tensor as_indices(const Tensor& tensor, const Port& port, Frame& frame) {
   if (is_index(tensor.dtype)) return tensor;
-  if (!is_integer(tensor.dtype) && elements(tensor)) {
-    bad_input(port.name, " must be ", dtype_name(port.dtype), ", not ", dtype_name(tensor.dtype));
-  }
+  if (!is_integer(tensor.dtype) && elements(tensor)) refuse_type(tensor, port);
   return converted(tensor, RECEXPORT_INT64, frame);
 }
 
-std::pair<int64_t, int64_t> range_of(int dtype) {
-  const int bits = 8 * int(element_size(dtype));
-  if (dtype == RECEXPORT_UINT8) return {0, 255};
-  return {INT64_MIN >> (64 - bits), INT64_MAX >> (64 - bits)};
+// The least and the most integer that both types hold, as far as int64 reaches.
+std::pair<int64_t, int64_t> common_range(int from, int to) {
+  const int bits = std::min(8 * int(element_size(to)) - !is_unsigned(to), 63);
+  const int64_t most = INT64_MAX >> (63 - bits);
+  return {is_unsigned(from) || is_unsigned(to) ? 0 : -most - 1, most};
 }
 
-Tensor lengths_between(const Tensor& offsets, const Port& port, Frame& frame) {
-  if (offsets.rank != 1 || !offsets.shape[0]) bad_input(port.name, ": the offsets have shape ", shape_text(offsets));
-  if (const int64_t start = index_at(offsets, 0)) bad_input(port.name, ": the offsets start at ", start, ", not at 0");
+Tensor lengths_between(const Tensor& offsets, const std::string& name, Frame& frame) {
+  if (offsets.rank != 1 || !offsets.shape[0]) {
+    bad_input(name, ": the offsets have shape ", shape_text(offsets), ", but must have one dimension, and start at 0");
+  }
+  if (const int64_t start = index_at(offsets, 0)) bad_input(name, ": the offsets start at ", start, ", not at 0");
   const Tensor lengths = frame.temporary(vector_of(RECEXPORT_INT64, offsets.shape[0] - 1));
   auto* to = static_cast<std::uint64_t*>(lengths.data);  // bad offsets wrap, into lengths that are refused
   with_indices(offsets, [&](auto* from) {
@@ -76,6 +89,9 @@ RequestReader::RequestReader(const Fields& schema) {
     if (role == Port::values) {
       Container& container = containers_.emplace_back();
       container.values = number, container.keys = fields["keys"].words();
+      const std::string& name = ports_.back().name;  // such as kjt_values
+      const std::size_t suffix = name.rfind("values");
+      container.name = suffix != name.npos && suffix > 1 ? name.substr(0, suffix - 1) : name;
       const std::vector<std::string> unread = fields["unread_keys"].words();
       for (const std::string& key : container.keys) {
         container.is_unread.push_back(std::find(unread.begin(), unread.end(), key) != unread.end());
@@ -126,17 +142,18 @@ void RequestReader::rearrange(const Container& container, const recexport_input*
                 " values");
     }
   }
-  if (given.holds_offsets) lengths = lengths_between(lengths, port, frame);
+  if (given.holds_offsets) lengths = lengths_between(lengths, container.name, frame);
   const std::vector<int64_t> places = given.keys ? reorder(container, given, frame) : std::vector<int64_t>();
   if (container.inverse >= 0 && (given.keys || inputs[container.inverse].keys)) {
     reorder_inverse(container, inputs[container.inverse], places, frame);
   }
   // As a KeyedJaggedTensor holds them, lengths are flat and strides a column.
-  if (const auto keys = int64_t(container.keys.size()); port.rank == 2 && lengths.rank == 1 && keys) {
-    if (lengths.shape[0] % keys) {
-      bad_input(port.name, " has ", lengths.shape[0], " lengths, which its ", keys, " keys cannot share");
+  if (const auto keys = int64_t(container.keys.size()); port.rank == 2 && lengths.rank == 1) {
+    const int64_t samples = keys ? lengths.shape[0] / keys : 0;
+    if (samples * keys != lengths.shape[0]) {
+      bad_input(container.name, " has ", lengths.shape[0], " lengths, which its ", keys, " keys cannot share");
     }
-    lengths = {lengths.data, lengths.dtype, 2, {keys, lengths.shape[0] / keys}};
+    lengths = {lengths.data, lengths.dtype, 2, {keys, samples}};
   }
   if (container.strides >= 0) {
     if (Tensor& strides = frame.values[container.strides]; strides.rank == 2 && strides.shape[1] == 1) strides.rank = 1;
@@ -146,21 +163,21 @@ void RequestReader::rearrange(const Container& container, const recexport_input*
 // Where each of the schema's keys is among the request's, or -1 for an unread one that it lacks.
 std::vector<int64_t> RequestReader::places_of_keys(const Container& container, const recexport_input& given,
                                                    int64_t port) const {
-  if (container.keys.empty()) bad_input(ports_[port].name, " takes no keys");
+  const std::string& name = port == container.lengths ? container.name : ports_[port].name;
+  if (container.keys.empty() && ports_[container.lengths].rank == 1) bad_input(name, " takes no keys");
   std::vector<int64_t> places(container.keys.size(), -1);
   for (int at = 0; at < given.key_count; ++at) {
-    if (!given.keys[at]) bad_input("key ", at, " of ", ports_[port].name, " is null");
+    if (!given.keys[at]) bad_input("key ", at, " of ", name, " is null");
     const auto found = container.numbers.find(given.keys[at]);
     if (found == container.numbers.end()) continue;
     if (const int64_t other = std::exchange(places[found->second], at); other >= 0) {
-      bad_input("feature ", in_quotes(found->first), " is a duplicate key of ", ports_[port].name, ", at ", other,
-                " and ", at);
+      bad_input("feature ", in_quotes(found->first), " is a duplicate key of ", name, ", at ", other, " and ", at);
     }
   }
   for (std::size_t key = 0; key < places.size(); ++key) {
     if (places[key] < 0) places[key] = places[container.numbers.at(container.keys[key])];  // the schema repeats it
     if (places[key] < 0 && !container.is_unread[key]) {
-      bad_input("feature ", in_quotes(container.keys[key]), " is missing from ", ports_[port].name);
+      bad_input("feature ", in_quotes(container.keys[key]), " is missing from ", name);
     }
   }
   return places;
@@ -217,35 +234,45 @@ Tensor RequestReader::in_type_of(std::size_t at, Frame& frame) const {
   const Tensor& given = frame.values[at];
   const bool are_integers = is_integer(given.dtype) && is_integer(port.dtype);
   if (!are_integers && elements(given) && !(port.role == Port::weights && is_floating(given.dtype))) {
-    bad_input(port.name, " must be ", dtype_name(port.dtype), ", not ", dtype_name(given.dtype));
+    const Container* const container = keyed_container_of(at);
+    refuse_type(given, port, container ? text(" (the ids of ", some_of(container->keys), ")") : "");
   }
   const Tensor result = converted(given, port.dtype, frame);
-  if (!are_integers || port.dtype == RECEXPORT_INT64) return result;
+  if (!are_integers || (port.dtype == RECEXPORT_INT64 && given.dtype != RECEXPORT_UINT64)) return result;
   const Tensor wide = as_indices(given, port, frame);
-  const auto [least, most] = range_of(port.dtype);
+  const auto [least, most] = common_range(given.dtype, port.dtype);
   for (int64_t position = 0, count = elements(wide), size = element_size(port.dtype); position < count; ++position) {
     const int64_t value = index_at(wide, position);
     if (value >= least && value <= most) continue;
-    if (!port.skips_bad_ids || least == 0) refuse_unfit(at, position, value, frame);
+    if (!port.skips_bad_ids || is_unsigned(port.dtype)) refuse_unfit(at, position, value, frame);
     std::memset(static_cast<char*>(result.data) + position * size, 0xff, size);  // -1, which is skipped
   }
   return result;
 }
 
-void RequestReader::refuse_unfit(std::size_t at, int64_t position, int64_t value, const Frame& frame) const {
-  const char* const type = dtype_name(ports_[at].dtype);
+// The container whose values this port holds, if it has keys.
+const Container* RequestReader::keyed_container_of(std::size_t port) const {
   for (const Container& container : containers_) {
-    if (container.values != int64_t(at) || container.keys.empty() || frame.values[at].rank != 1) continue;
-    const Tensor& lengths = frame.indices(container.lengths);
-    std::vector<int64_t> first_bag(container.keys.size() + 1), first_id(first_bag.size());
-    const Tensor* strides = container.strides < 0 ? nullptr : &frame.indices(container.strides);
-    find_first_bags(container.keys, strides, elements(lengths), first_bag.data());
-    find_first_ids(container.keys, first_bag.data(), lengths, frame.values[at].shape[0], first_id.data());
-    const int64_t key = std::upper_bound(first_id.begin(), first_id.end(), position) - first_id.begin() - 1;
-    bad_input("feature ", in_quotes(container.keys[key]), ": id ", value, " at position ", position - first_id[key],
-              " does not fit ", type, ", the type of the ids at export");
+    if (container.values == int64_t(port) && !container.keys.empty()) return &container;
   }
-  bad_input(ports_[at].name, ": ", value, " at position ", position, " does not fit ", type);
+  return nullptr;
+}
+
+void RequestReader::refuse_unfit(std::size_t at, int64_t position, int64_t number, const Frame& frame) const {
+  const char* const type = dtype_name(ports_[at].dtype);
+  const std::string value = is_unsigned(frame.values[at].dtype) ? text(std::uint64_t(number)) : text(number);
+  const Container* const container = keyed_container_of(at);
+  if (!container || frame.values[at].rank != 1) {
+    bad_input(ports_[at].name, ": ", value, " at position ", position, " does not fit ", type);
+  }
+  const Tensor& lengths = frame.indices(container->lengths);
+  std::vector<int64_t> first_bag(container->keys.size() + 1), first_id(first_bag.size());
+  const Tensor* strides = container->strides < 0 ? nullptr : &frame.indices(container->strides);
+  find_first_bags(container->keys, strides, elements(lengths), first_bag.data());
+  find_first_ids(container->keys, first_bag.data(), lengths, frame.values[at].shape[0], first_id.data());
+  const int64_t key = std::upper_bound(first_id.begin(), first_id.end(), position) - first_id.begin() - 1;
+  bad_input("feature ", in_quotes(container->keys[key]), ": id ", value, " at position ", position - first_id[key],
+            " does not fit ", type, ", the type of the ids at export");
 }
 
 }  // namespace recexport

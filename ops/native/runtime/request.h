@@ -1,4 +1,5 @@
 // Bringing a request into the schema's form: its key order, its integer types, and lengths rather than offsets.
+// Python's programs ask for this too, on every route.
 #pragma once
 
 #include <unordered_map>
@@ -21,6 +22,7 @@ struct Port {
 // The ports of one jagged container, by their numbers. One that it lacks is -1.
 struct Container {
   int64_t values, weights = -1, lengths = -1, strides = -1, inverse = -1;
+  std::string name;  // for errors
   std::vector<std::string> keys;
   std::vector<bool> is_unread;
   std::unordered_map<std::string_view, std::size_t> numbers;  // of the keys
@@ -42,7 +44,8 @@ class RequestReader {
                        Frame& frame) const;
   std::vector<int64_t> places_of_keys(const Container& container, const recexport_input& given, int64_t port) const;
   Tensor in_type_of(std::size_t port, Frame& frame) const;
-  [[noreturn]] void refuse_unfit(std::size_t port, int64_t position, int64_t value, const Frame& frame) const;
+  const Container* keyed_container_of(std::size_t port) const;
+  [[noreturn]] void refuse_unfit(std::size_t port, int64_t position, int64_t number, const Frame& frame) const;
 
   std::vector<Port> ports_;
   std::vector<Container> containers_;

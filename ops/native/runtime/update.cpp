@@ -1,4 +1,6 @@
 // Replacing weights and rows. Everything is checked and encoded before anything changes.
+#include "update.h"
+
 #include <numeric>
 
 #include "values.h"
@@ -48,16 +50,11 @@ const Table& table_named(const Binding& binding, const std::string& name) {
   return *found;
 }
 
-std::vector<int64_t> checked_rows(const Table& table, const recexport_change& change, const std::string& what) {
-  const Tensor& values = change.values;
-  const int64_t count = change.rows && values.rank ? values.shape[0] : table.rows;
-  if (!is_floating(values.dtype) || values.rank != 2 || values.shape[0] != count || values.shape[1] != table.dim) {
-    bad_input(what, " takes floats of shape [", count, ", ", table.dim, "], not ", type_text(values));
-  }
-  std::vector<int64_t> rows(count);
+std::vector<int64_t> row_numbers(const Table& table, const recexport_change& change, const std::string& what) {
+  std::vector<int64_t> rows(change.values.shape[0]);
   std::iota(rows.begin(), rows.end(), int64_t(0));
   if (!change.rows) return rows;
-  for (int64_t at = 0; at < count; ++at) {
+  for (std::size_t at = 0; at < rows.size(); ++at) {
     if ((rows[at] = change.rows[at]) < 0 || rows[at] >= table.rows) {
       bad_input(what, ": row ", rows[at], " at position ", at, " is outside its ", table.rows, " rows");
     }
@@ -70,34 +67,91 @@ std::vector<int64_t> checked_rows(const Table& table, const recexport_change& ch
   return rows;
 }
 
-void encode_rows(const Binding& binding, const recexport_change& change, std::vector<Write>& writes) {
-  const Table& table = table_named(binding, change.table);
+// Calls `use` with each row's number and its values in float32.
+template <class Use>
+void for_each_row(const NewRows& rows, Use use) {
+  const int64_t dim = rows.table.dim, pitch = dim * element_size(rows.values.dtype);
+  std::vector<float> floats(rows.numbers.empty() ? 0 : dim);
+  for (std::size_t at = 0; at < rows.numbers.size(); ++at) {
+    const char* const given = static_cast<char*>(rows.values.data) + at * pitch;
+    convert(given, rows.values.dtype, floats.data(), RECEXPORT_FLOAT32, dim);
+    use(rows.numbers[at], floats.data());
+  }
+}
+
+NewRows checked_rows(const Table& table, const recexport_change& change) {
   const std::string what = "table " + in_quotes(table.name);
-  check_well_formed(change.values, what);
-  const std::vector<int64_t> rows = checked_rows(table, change, what);
+  const Tensor& values = change.values;
+  check_well_formed(values, what);
+  const int64_t count = change.rows && values.rank ? values.shape[0] : table.rows;
+  if (!is_floating(values.dtype) || values.rank != 2 || values.shape[0] != count || values.shape[1] != table.dim) {
+    bad_input(what, " takes floats of shape [", count, ", ", table.dim, "], not ", type_text(values));
+  }
+  NewRows rows{table, values, row_numbers(table, change, what)};
+  for_each_row(rows, [&](int64_t number, const float* floats) {
+    if (table.can_encode(floats, table.dim)) return;
+    bad_input(what, ": the values of row ", number, " are not finite, or are too large for its format");
+  });
+  return rows;
+}
+
+Stored in_type_of(const Tensor& old, const recexport_change& change) {
+  const std::string what = "weight " + in_quotes(change.weight);
+  const Tensor& given = change.values;
+  check_well_formed(given, what);
+  if (!same_shape(given, old) || (given.dtype != old.dtype && !(is_floating(given.dtype) && is_floating(old.dtype)))) {
+    bad_input(what, " is ", type_text(old), ", not ", type_text(given));
+  }
+  return given.dtype == old.dtype ? Stored{given, nullptr} : copy_of(given, old.dtype);
+}
+
+bool differ(const Tensor& a, const Tensor& b) { return elements(a) && std::memcmp(a.data, b.data, bytes_of(a)); }
+
+// Refuses to change a weight that something was computed from before export, unless that is replaced too.
+void refuse_stale_caches(const Update& update, const Binding& binding, const std::vector<std::string>& names,
+                         const Fields& state_dict) {
+  std::vector<bool> has_new_rows(names.size());
+  for (const NewRows& rows : update.rows) {
+    for (const auto& place : places_of(rows.table, binding)) {
+      if (!rows.numbers.empty()) has_new_rows[place.first] = true;
+    }
+  }
+  for (std::size_t source = 0; source < names.size(); ++source) {
+    const std::string& name = names[source];
+    if (!state_dict.has(name) || !state_dict[name].has("cached_in")) continue;
+    const auto& given = update.weights[source];
+    if (!has_new_rows[source] && !(given && differ(given->tensor, binding.weights[source].tensor))) continue;
+    for (const std::string& cache : state_dict[name]["cached_in"].names()) {
+      const std::size_t number = std::find(names.begin(), names.end(), cache) - names.begin();
+      const bool is_weight = number < names.size();
+      if (is_weight && (has_new_rows[number] || update.weights[number])) continue;
+      bad_input(in_quotes(cache), " may have been computed from ", in_quotes(name),
+                " before export, and would go stale. ",
+                is_weight ? text("Pass it too, recomputed or unchanged: in Python, weights=model.state_dict() | {",
+                                 in_quotes(cache), ": value}")
+                          : text("Export has fixed it: export again, or leave ", in_quotes(name), " out"));
+    }
+  }
+}
+
+void encode_rows(const Binding& binding, const NewRows& rows, std::vector<Write>& writes) {
+  const Table& table = rows.table;
   const auto places = places_of(table, binding);
   const std::size_t first = writes.size();
   for (std::size_t number = 0; number < places.size(); ++number) {
     writes.push_back({places[number].first, table.row_bytes(table.shards[number].dim), {}, {}});
   }
-  std::vector<float> floats(rows.empty() ? 0 : table.dim);
-  const int64_t pitch = table.dim * element_size(change.values.dtype);
-  for (std::size_t at = 0; at < rows.size(); ++at) {
-    const char* given = static_cast<const char*>(change.values.data) + at * pitch;
-    convert(given, change.values.dtype, floats.data(), RECEXPORT_FLOAT32, table.dim);
-    if (!table.can_encode(floats.data(), table.dim)) {
-      bad_input(what, ": the values of row ", rows[at], " are not finite, or are too large for its format");
-    }
+  for_each_row(rows, [&](int64_t row_in_table, const float* floats) {
     for (std::size_t number = 0; number < places.size(); ++number) {
       const Shard& shard = table.shards[number];
-      const int64_t row = rows[at] - shard.first_row;
+      const int64_t row = row_in_table - shard.first_row;
       if (row < 0 || row >= shard.rows) continue;
       Write& write = writes[first + number];
       write.offsets.push_back(places[number].second + row * shard.pitch);
       write.content.resize(write.content.size() + write.row_bytes);
-      table.encode(&floats[shard.first_column], shard.dim, &write.content[write.content.size() - write.row_bytes]);
+      table.encode(floats + shard.first_column, shard.dim, &write.content[write.content.size() - write.row_bytes]);
     }
-  }
+  });
 }
 
 [[noreturn]] void refuse_fixed(const std::string& name) {
@@ -107,51 +161,41 @@ void encode_rows(const Binding& binding, const recexport_change& change, std::ve
 
 }  // namespace
 
-void Model::replace_weight(const recexport_change& change, std::vector<Stored>& weights) const {
-  const std::size_t number = weight_named(change.weight);
-  const std::string what = "weight " + in_quotes(change.weight);
-  const Tensor &given = change.values, old = binding_->weights[number].tensor;
-  check_well_formed(given, what);
-  if (!same_shape(given, old) || (given.dtype != old.dtype && !(is_floating(given.dtype) && is_floating(old.dtype)))) {
-    bad_input(what, " is ", type_text(old), ", not ", type_text(given));
-  }
-  Stored copy = copy_of(given, old.dtype);
-  check_values(*binding_, number, change.weight, copy.tensor, first_weights_[number].tensor);
-  if (!is_fixed_[number]) weights[number] = std::move(copy);
-  else if (std::memcmp(copy.tensor.data, old.data, bytes_of(old))) refuse_fixed(change.weight);
+std::size_t weight_named(const std::vector<std::string>& names, const char* name) {
+  const auto found = std::find(names.begin(), names.end(), name);
+  if (found == names.end()) bad_input("the program has no weight ", in_quotes(name));
+  return found - names.begin();
 }
 
-// plugin/runtime/changes.py describes the record.
-void Model::refuse_stale_caches(const std::vector<Stored>& weights, const std::vector<bool>& has_new_rows) const {
-  const auto is_given = [&](std::size_t number) {
-    return has_new_rows[number] || weights[number].tensor.data != binding_->weights[number].tensor.data;
-  };
-  for (std::size_t source = 0; state_dict_ && source < weights.size(); ++source) {
-    const std::string& name = weight_names[source];
-    if (!state_dict_->has(name) || !(*state_dict_)[name].has("cached_in") || !is_given(source)) continue;
-    const Tensor& old = binding_->weights[source].tensor;
-    if (!has_new_rows[source] && !std::memcmp(weights[source].tensor.data, old.data, bytes_of(old))) continue;
-    for (std::size_t cache = 0; cache < weights.size(); ++cache) {
-      if (!(*state_dict_)[name]["cached_in"].has(weight_names[cache]) || is_given(cache)) continue;
-      bad_input(in_quotes(weight_names[cache]), " may have been computed from ", in_quotes(name),
-                " before export, and would go stale: replace it too, or clear that cache and export again");
+Update::Update(const Binding& binding, const std::vector<std::string>& names, const std::vector<Stored>& first,
+               const std::optional<Fields>& state_dict, const recexport_change* changes, std::size_t count)
+    : weights(names.size()) {
+  for (const recexport_change* change = changes; change != changes + count; ++change) {
+    if (!change->weight == !change->table) bad_input("a change must name a weight or a table, and not both");
+    if (change->table) {
+      rows.push_back(checked_rows(table_named(binding, change->table), *change));
+      continue;
     }
+    const std::size_t number = weight_named(names, change->weight);
+    weights[number] = in_type_of(binding.weights[number].tensor, *change);
+    check_values(binding, number, change->weight, weights[number]->tensor, first[number].tensor);
   }
+  if (state_dict) refuse_stale_caches(*this, binding, names, *state_dict);
 }
 
 void Model::update(const recexport_change* changes, std::size_t count) {
   const std::lock_guard one_at_a_time(updating_);
   require_files_unchanged();
+  const Update checked(*binding_, weight_names, first_weights_, state_dict_, changes, count);
   std::vector<Stored> weights = binding_->weights;
-  std::vector<Write> writes;
-  for (const recexport_change* change = changes; change != changes + count; ++change) {
-    if (!change->weight == !change->table) bad_input("a change must name a weight or a table, and not both");
-    if (change->weight) replace_weight(*change, weights);
-    else encode_rows(*binding_, *change, writes);
+  for (std::size_t number = 0; number < weights.size(); ++number) {
+    const auto& given = checked.weights[number];
+    if (!given) continue;
+    if (!is_fixed_[number]) weights[number] = given->owner ? *given : copy_of(given->tensor, given->tensor.dtype);
+    else if (differ(given->tensor, weights[number].tensor)) refuse_fixed(weight_names[number]);
   }
-  std::vector<bool> has_new_rows(weights.size());
-  for (const Write& write : writes) has_new_rows[write.weight] = has_new_rows[write.weight] || !write.offsets.empty();
-  refuse_stale_caches(weights, has_new_rows);
+  std::vector<Write> writes;
+  for (const NewRows& rows : checked.rows) encode_rows(*binding_, rows, writes);
 
   // Rows go in place only where nothing has been computed from the old ones.
   const auto is_new = [&](std::size_t weight) { return weights[weight].owner != binding_->weights[weight].owner; };
