@@ -56,12 +56,12 @@ def _drawn(generator: Generator, batch: int) -> list[list[torch.Tensor]]:
 
 class _Bench:
     def __init__(
-        self, artifact: Runnable | Foreign, given: source.ModelCall | None, options: argparse.Namespace
+        self, artifact: Runnable | Foreign, given: source.UserModel | None, options: argparse.Namespace
     ) -> None:
         self._artifact, self._given, self._options, self._schema = artifact, given, options, artifact._schema
         self.notes: dict[str, None] = {}
 
-    def _like_the_example(self, given: source.ModelCall, batch: int) -> list[Request]:
+    def _like_the_example(self, given: source.UserModel, batch: int) -> list[Request]:
         from recexport.capture.tracing.example import Example
 
         example = Example(*given, self._schema)

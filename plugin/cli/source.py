@@ -13,7 +13,7 @@ from recexport.cli.console import CommandError, step
 from recexport.ops.fbgemm.loading import require_fbgemm
 
 
-class ModelCall(NamedTuple):
+class UserModel(NamedTuple):
     model: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -57,7 +57,7 @@ def _function(text: str) -> tuple[Any, str | None]:
         raise CommandError(f"{module.__file__ or name} has no function {attribute!r}") from None
 
 
-def build(text: str) -> ModelCall:
+def build(text: str) -> UserModel:
     with step(f"Building {text}"):
         function, file = _function(text)
         try:
@@ -67,4 +67,4 @@ def build(text: str) -> ModelCall:
     parts: Any = (*made, {}) if isinstance(made, tuple | list) and len(made) in (2, 3) else None
     if not parts or not callable(parts[0]) or not isinstance(parts[1], tuple | list) or not isinstance(parts[2], dict):
         raise CommandError(f"{text} must return (model, args) or (model, args, kwargs), where args is a tuple")
-    return ModelCall(parts[0], tuple(parts[1]), parts[2])
+    return UserModel(parts[0], tuple(parts[1]), parts[2])

@@ -37,7 +37,7 @@ def _outcome(report: "Report", reference: str, preface: str = "") -> Outcome:
     return Outcome(f"{preface}{report}", data, bool(report))
 
 
-def against_model(path: str, given: source.ModelCall, tolerance: float | None = None) -> Outcome:
+def against_model(path: str, given: source.UserModel, tolerance: float | None = None) -> Outcome:
     with step(f"Loading {path}"):
         program = open_artifact(path)
     with step("Comparing with the model"):

@@ -9,7 +9,7 @@ from recexport.backends.aoti import stage
 from recexport.backends.base import Executable
 from recexport.backends.registry import BACKENDS
 from recexport.backends.staged import executable as staged
-from recexport.backends.staged.placement import Placement
+from recexport.backends.staged.placement import Targets
 from recexport.internals import is_fake
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -28,7 +28,7 @@ class Uncompiled(Executable):
         return self.graph.bound({name: weights[name].to(self._device) for name in self.graph.weights})
 
 
-class _Placement(Placement):
+class _Placement(Targets):
     sparse_backend = "inductor"
 
 

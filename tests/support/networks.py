@@ -227,7 +227,7 @@ def run_networks_on_the_cpu(monkeypatch):
     """
     from recexport.backends.devices import CPU
     from recexport.backends.staged import executable
-    from recexport.backends.staged.placement import Placement
+    from recexport.backends.staged.placement import Targets
     from recexport.backends.tensorrt.library import Library
 
     convert, build, latest, networks, loaded = Library.convert, Library.build, [], {}, []
@@ -247,5 +247,5 @@ def run_networks_on_the_cpu(monkeypatch):
 
     for name, function in (("convert", converting), ("build", building), ("load", loading)):
         monkeypatch.setattr(Library, name, function)
-    monkeypatch.setattr(executable, "place", lambda *_: Placement(CPU, CPU, "tensorrt"))
+    monkeypatch.setattr(executable, "place", lambda *_: Targets(CPU, CPU, "tensorrt"))
     return loaded

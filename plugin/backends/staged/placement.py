@@ -16,7 +16,9 @@ PREFERRED, FALLBACK = "tensorrt", "inductor"
 
 
 @dataclass(frozen=True)
-class Placement:
+class Targets:
+    """The device of each side, and the back end of the dense one."""
+
     sparse: torch.device
     dense: torch.device  # and the results
     backend: str  # of the dense stages
@@ -26,8 +28,8 @@ class Placement:
     def sparse_backend(self) -> str:
         return "native" if self.sparse == CPU else FALLBACK
 
-    def falling_back(self, reason: str) -> "Placement":
-        return Placement(
+    def falling_back(self, reason: str) -> "Targets":
+        return Targets(
             self.sparse, self.dense, FALLBACK, (*self.notes, f"The dense side is Inductor's, since {reason}.")
         )
 
@@ -55,13 +57,13 @@ def _require(device: torch.device, settings: Settings, name: str) -> None:
         raise ExportError(f"{asked} runs on the CPU, and not on {device}", hint="use dense='auto'")
 
 
-def _on_gpu(graph: Graph, tables: set[str], device: torch.device, backend: str) -> Placement:
+def _on_gpu(graph: Graph, tables: set[str], device: torch.device, backend: str) -> Targets:
     needed = sum(graph.weights[name].nbytes for name in tables if graph.weights[name].device != device)
     free, _ = torch.cuda.mem_get_info(device)
     if needed <= free * _SHARE_FOR_TABLES:
-        return Placement(device, device, backend)
+        return Targets(device, device, backend)
     room = f"{device} has room for {free * _SHARE_FOR_TABLES / 1e9:.1f}"
-    return Placement(
+    return Targets(
         CPU, device, backend, (f"Lookups run on the CPU: the tables take {needed / 1e9:.1f} GB, and {room}.",)
     )
 
@@ -76,10 +78,10 @@ def device_for(graph: Graph, settings: Settings) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
-def place(graph: Graph, tables: set[str], settings: Settings) -> Placement:
+def place(graph: Graph, tables: set[str], settings: Settings) -> Targets:
     device, name = device_for(graph, settings), settings.dense
     if device == CPU:
-        return Placement(CPU, CPU, FALLBACK if name == "auto" else name)
+        return Targets(CPU, CPU, FALLBACK if name == "auto" else name)
     name = PREFERRED if name == "auto" else name
     placement, backend = _on_gpu(graph, tables, device, name), backend_named(name)
     if not (missing := backend.missing_packages() or backend.unsupported(device)):

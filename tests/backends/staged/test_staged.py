@@ -17,7 +17,7 @@ from recexport.backends.registry import BACKENDS
 from recexport.backends.split.cut import Cut
 from recexport.backends.staged import executable as staged
 from recexport.backends.staged.executable import cut_for
-from recexport.backends.staged.placement import Placement, place
+from recexport.backends.staged.placement import Targets, place
 from recexport.backends.tensorrt import library
 from recexport.internals import fake_mode_of
 from recexport.ir.graph import Graph
@@ -47,9 +47,9 @@ def placed(**settings):
 
 def test_auto_picks_tensorrt_on_a_gpu_where_it_is_installed(machine):
     machine()
-    assert placed(device="cuda") == placed(dense="tensorrt") == Placement(CUDA, CUDA, "tensorrt")
-    assert placed(device="cuda", dense="inductor") == Placement(CUDA, CUDA, "inductor")
-    assert placed(dense="inductor") == Placement(CPU, CPU, "inductor")
+    assert placed(device="cuda") == placed(dense="tensorrt") == Targets(CUDA, CUDA, "tensorrt")
+    assert placed(device="cuda", dense="inductor") == Targets(CUDA, CUDA, "inductor")
+    assert placed(dense="inductor") == Targets(CPU, CPU, "inductor")
     machine(tensorrt=False)
     assert placed(device="cuda").backend == "inductor"
     assert "Torch-TensorRT is not installed" in placed(device="cuda").notes[0]
@@ -79,7 +79,7 @@ def test_nor_by_a_file_or_torch_compile_there(machine, monkeypatch, tmp_path):
     model, example = torch.nn.Linear(4, 2), torch.randn(3, 4)
     with monkeypatch.context() as elsewhere:
         elsewhere.setitem(BACKENDS, "tensorrt", f"{__name__}:InTorch")
-        elsewhere.setattr(staged, "place", lambda *_: Placement(CPU, CPU, "tensorrt"))
+        elsewhere.setattr(staged, "place", lambda *_: Targets(CPU, CPU, "tensorrt"))
         recexport.export(model, (example,)).compile(dense="tensorrt").save(tmp_path / "model.pt2")
     machine(capability=(7, 5))
     with pytest.raises(recexport.ExportError, match="gives zeros"):
@@ -255,7 +255,7 @@ def test_stages_take_an_integer_that_varies_under_torch_compile(monkeypatch):
 
 
 def test_auto_leaves_an_unbounded_length_to_inductor(monkeypatch):
-    monkeypatch.setattr(staged, "place", lambda *_: Placement(CPU, CPU, "tensorrt"))
+    monkeypatch.setattr(staged, "place", lambda *_: Targets(CPU, CPU, "tensorrt"))
     monkeypatch.setitem(BACKENDS, "inductor", f"{__name__}:InTorch")
     report = exported("longest")[2].compile(device="cuda").explain()
     assert "TensorRT needs max_length" in report and "dense, inductor" in report
