@@ -64,7 +64,7 @@ def _permute(call: fx.Node) -> str:
 
 def _index(call: fx.Node) -> str:
     """`x[:, i, j]` is `self[a, move, move, b], indices[...] -> [a, ..., b]`."""
-    labels, indices = [], argument(call, "indices")
+    labels, indices = list[str](), argument(call, "indices")
     for index in indices:
         is_mask = index is not None and dtype_of(index) not in INDEX_TYPES
         labels += [f"d{len(labels)}"] if index is None else [MOVE] * (rank_of(index) if is_mask else 1)

@@ -1,5 +1,7 @@
 """`f(rows[index])` -> `f(rows)[index]`, so that work on one user's features is not repeated for each candidate."""
 
+import operator
+
 import torch
 from torch import fx
 
@@ -24,7 +26,7 @@ _TAKE_A_SHAPE = (*RESHAPES, aten.expand.default)
 
 def _varying_operands(node: fx.Node) -> list[fx.Node]:
     """The values that the node depends on and that are not the same for each sample. Its own shape is not one."""
-    rule = rule_of(node)
+    rule = None if is_call(node, operator.getitem) else rule_of(node)  # a call with several results is not moved
     operands = node.all_input_nodes if rule is None else [*(each.node for each in rule.operands), *rule.numbers]
     return [each for each in operands if not is_static(value(each))]
 

@@ -97,7 +97,7 @@ def _moved_numbers(build: Builder, rule: Rule, own: fx.Node, dims: int) -> fx.No
     """The call on the numbers of the rows of `own`, which gives -1 wherever it copies none of those."""
     node, numbers, row = rule.result.node, _numbers(build, own, dims), rule.uses_of(own)[0].labels[dims:]
     if is_call(node, PAD):
-        return build.call(PAD, *(arguments(node) | {"values": numbers, "padding": -1.0}).values())
+        return build.call(PAD, numbers, argument(node, "offsets"), argument(node, "width"), -1.0)
     if is_call(node, UNPAD):  # it fills with 0
         return build.call(aten.sub.Tensor, build.call_like(node, {own: build.call(aten.add.Tensor, numbers, 1)}), 1)
     operands = {own: numbers}
