@@ -75,7 +75,7 @@ _PARALLEL = _torchs_openmp()
 
 
 class KeyNames(bytes):
-    """An array of C strings."""
+    """The bytes of an array of C string pointers. `held` keeps the strings alive."""
 
     held: "ctypes.Array[ctypes.c_char_p]"
 

@@ -156,8 +156,23 @@ def _of_varying_width(self, dense, kjt):
     return chosen, rows, torch.bucketize(owners, lengths.cumsum(0)), kjt["user"].values()
 
 
+def _in_other_types(self, dense, kjt):
+    wide, ids = dense.double(), kjt["item"].values()
+    mixed = (wide @ wide.T).softmax(1).logcumsumexp(0).lgamma().half() * 3
+    hashed = (ids.view(torch.uint64) * 0xFF51AFD7ED558CCD).sort().values.view(torch.uint8)
+    pairs = torch.view_as_complex(wide[:, :4].view(-1, 2, 2)).T
+    return (
+        mixed.diagonal_scatter(dense[:, 0].half()),
+        hashed,
+        pairs,
+        dense.to(torch.float8_e5m2).float(),
+        ids @ ids ** (ids & 3),
+    )
+
+
 # Between them, these have each call and step that a plan can.
 PLANS = MODELS | {
+    "in_other_types": Case(lambda: Apply(_in_other_types)),
     "beyond_regions": Case(
         lambda: Apply(
             _beyond_regions,

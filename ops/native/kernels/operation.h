@@ -130,10 +130,26 @@ inline void convert_quickly(const void* from, int from_dtype, void* to, int to_d
     for (int64_t at = 0; at < count; ++at) b[at] = is_truth ? decltype(target)(a[at] != 0) : decltype(target)(a[at]);
   };
   const auto is = [&](int a, int b) { return from_dtype == a && to_dtype == b; };
+#if defined(__F16C__) && defined(__AVX2__)
+  for (; is(RECEXPORT_FLOAT16, RECEXPORT_FLOAT32) && count >= 8; count -= 8) {
+    _mm256_storeu_ps(static_cast<float*>(to), _mm256_cvtph_ps(read<__m128i>(from)));
+    from = static_cast<const char*>(from) + 16, to = static_cast<char*>(to) + 32;
+  }
+  for (; is(RECEXPORT_FLOAT32, RECEXPORT_FLOAT16) && count >= 8; count -= 8) {
+    _mm_storeu_si128(static_cast<__m128i*>(to), _mm256_cvtps_ph(read<__m256>(from), _MM_FROUND_TO_NEAREST_INT));
+    from = static_cast<const char*>(from) + 32, to = static_cast<char*>(to) + 16;
+  }
+#endif
   if (is(RECEXPORT_BOOL, RECEXPORT_FLOAT32)) each(std::uint8_t(), float(), true);
   else if (is(RECEXPORT_BOOL, RECEXPORT_INT64)) each(std::uint8_t(), int64_t(), true);
   else if (is(RECEXPORT_FLOAT32, RECEXPORT_BOOL)) each(float(), std::uint8_t(), true);
   else if (is(RECEXPORT_INT64, RECEXPORT_BOOL)) each(int64_t(), std::uint8_t(), true);
+  else if (is(RECEXPORT_FLOAT64, RECEXPORT_BOOL)) each(double(), std::uint8_t(), true);
+  else if (is(RECEXPORT_INT32, RECEXPORT_INT64)) each(std::int32_t(), int64_t(), false);
+  else if (is(RECEXPORT_INT64, RECEXPORT_INT32)) each(int64_t(), std::int32_t(), false);
+  else if (is(RECEXPORT_UINT8, RECEXPORT_INT64)) each(std::uint8_t(), int64_t(), false);
+  else if (is(RECEXPORT_INT64, RECEXPORT_UINT8)) each(int64_t(), std::uint8_t(), false);
+  else if (is(RECEXPORT_INT8, RECEXPORT_FLOAT32)) each(std::int8_t(), float(), false);
   else convert(from, from_dtype, to, to_dtype, count);
 }
 

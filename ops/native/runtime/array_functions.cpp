@@ -51,6 +51,18 @@ T floor_quotient(T x, T y) {
   return quotient == 0 ? std::copysign(T(0), x / y) : std::floor(quotient) + (quotient - std::floor(quotient) > 0.5f);
 }
 
+// To the nearest even integer, in a form that vectorizes on any CPU: the sum has no bits left for a fraction.
+template <class T>
+T rounded(T x) {
+  constexpr T kWhole = 1 / std::numeric_limits<T>::epsilon();
+  return std::abs(x) < kWhole ? std::copysign((std::abs(x) + kWhole) - kWhole, x) : x;
+}
+
+template <class T>
+T rounded_down(T x) {
+  return rounded(x) > x ? rounded(x) - 1 : rounded(x);
+}
+
 // The mantissa and the exponent.
 template <class T>
 std::pair<T, int> split_float(T x) {
@@ -79,10 +91,10 @@ ArrayFunction of_any_float(std::string_view name) {
   STANDARD(asinh)
   STANDARD(acosh)
   STANDARD(atanh)
-  STANDARD(floor)
-  STANDARD(ceil)
-  STANDARD(trunc)
-  UNARY("round", std::nearbyint(x))
+  UNARY("round", rounded(x))
+  UNARY("floor", rounded_down(x))
+  UNARY("ceil", -rounded_down(-x))
+  UNARY("trunc", std::copysign(rounded_down(std::abs(x)), x))
   UNARY("mantissa", split_float(x).first)
   UNARY("exponent", split_float(x).second)
   BINARY("pow", std::pow(x, y))

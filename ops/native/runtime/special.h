@@ -123,6 +123,21 @@ inline double inverse_error_function(double inside, double outside) {
 
 inline double erfinv(double x) { return std::copysign(inverse_error_function(std::abs(x), 1 - std::abs(x)), x); }
 
+// Giles's approximation, which is as exact as float32 and ten times as quick.
+inline float erfinv(float x) {
+  static constexpr float kMiddle[] = {2.81022636e-08f,  3.43273939e-07f, -3.5233877e-06f,
+                                      -4.39150654e-06f, 0.00021858087f,  -0.00125372503f,
+                                      -0.00417768164f,  0.246640727f,    1.50140941f};
+  static constexpr float kTail[] = {-0.000200214257f, 0.000100950558f, 0.00134934322f, -0.00367342844f, 0.00573950773f,
+                                    -0.0076224613f,   0.00943887047f,  1.00167406f,    2.83297682f};
+  const float w = -std::log((1 - x) * (1 + x));
+  if (std::isinf(w)) return w * x;
+  const float t = w < 5 ? w - 2.5f : std::sqrt(w) - 3;
+  float total = 0;
+  for (float coefficient : w < 5 ? kMiddle : kTail) total = total * t + coefficient;
+  return total * x;
+}
+
 inline double ndtri(double p) {
   const double outside = 2 * (p < 0.5 ? p : 1 - p);
   return std::copysign(kSqrt2 * inverse_error_function(1 - outside, outside), p - 0.5);

@@ -1,4 +1,8 @@
-"""A model in bfloat16 or float16 is computed in float32, which the kernels have, and rounded once at its results."""
+"""Computes a model that has 16-bit matrix products in float32, and rounds once, at its results.
+
+Regions and packed products exist only for float32. Any other 16-bit operator is a whole-tensor call, which rounds as
+eager does.
+"""
 
 import operator
 
@@ -10,7 +14,6 @@ from recexport.ir.axes.table import MATMULS
 from recexport.ir.formulas import COMPARISONS
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import (
-    INDEX_TYPES,
     argument,
     arguments,
     aten_name,
@@ -26,6 +29,7 @@ from recexport.ops.lookup import LOOKUPS
 
 aten = torch.ops.aten
 _NARROW = (torch.bfloat16, torch.float16)
+_INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 _PRODUCTS = (aten.linear.default, aten.scaled_dot_product_attention.default, *MATMULS)
 _READ_THE_BITS = (aten.view.dtype, aten.nextafter.default)
 
@@ -35,12 +39,12 @@ def _is_narrow(node: fx.Node) -> bool:
 
 
 def _only_rounds(node: fx.Node) -> bool:
-    """Whether it is a cast that is only cast again, which the model must want for its rounding."""
+    """Whether it is the first cast of `x.half().float()`. The model asks for that rounding, so it stays."""
     return is_call(node, aten._to_copy.default) and all(is_call(user, aten._to_copy.default) for user in node.users)
 
 
 def _keep_exact_steps(graph: Graph, node: fx.Node, dtype: torch.dtype) -> None:
-    """Where the last bits of `dtype` decide much, as in `x == 0.1` or `x.long()`, round as the model does."""
+    """Round to `dtype` before a step function, such as `x == 0.1` or `x.long()`, where the last bit decides."""
     if is_call(node, aten.nan_to_num.default):
         x, nan, most, least = arguments(node).values()
         limits = torch.finfo(dtype)
@@ -48,7 +52,7 @@ def _keep_exact_steps(graph: Graph, node: fx.Node, dtype: torch.dtype) -> None:
             (x, nan, limits.max if most is None else most, limits.min if least is None else least),
             {},
         )
-    is_stepped = is_call(node, aten._to_copy.default) and dtype_of(node) in INDEX_TYPES
+    is_stepped = is_call(node, aten._to_copy.default) and dtype_of(node) in _INTEGERS
     if aten_name(node) in COMPARISONS and isinstance(number := node.args[1], int | float):
         node.update_arg(1, rounded := torch.tensor(float(number), device="cpu").to(dtype).item())
         is_stepped = rounded != number

@@ -17,7 +17,10 @@ aten = torch.ops.aten
 
 
 class _Indexed(NamedTuple):
-    """Elements of a tensor, in this shape: `strides` walk it, and `indices` move along its other dimensions."""
+    """The elements that indices select from a tensor, arranged in `shape`.
+
+    `strides` walk the tensor's other dimensions, and `indices` has an index tensor for each indexed one.
+    """
 
     shape: tuple[Size, ...]
     strides: Sequence[Size]
@@ -50,7 +53,7 @@ def _with_a_dimension(view: Strided) -> Strided:
 
 
 def _along(writer: Writer, whole: Strided, dim: int, index: Strided, is_vector: bool) -> _Indexed:
-    """As `index_select` has it if the index `is_vector`, and else as `gather` does."""
+    """Indexing along one dimension: as in `index_select` if the index `is_vector`, and else as in `gather`."""
     dim, rank, shape = dim % len(whole.shape), len(whole.shape), index.shape
     if is_vector:
         index, shape = (
@@ -127,7 +130,7 @@ def _written(writer: Writer, old: Strided, indexed: _Indexed, function: str, upd
 
 
 def _places_written(writer: Writer, node: fx.Node, old: Strided, updates: Strided) -> tuple[_Indexed, Strided]:
-    """Those of a dense copy of `old`, and the updates for them."""
+    """The elements of a dense copy of `old` that the node writes, and the updates in a shape that fits them."""
     whole = Strided.whole("value", -1, old.dtype, old.shape)
     if node.target is aten.index_put.default:
         indexed = _by_several(writer, whole, argument(node, "indices"))

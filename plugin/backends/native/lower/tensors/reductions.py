@@ -41,7 +41,7 @@ def fold(writer: Writer, function: str, view: Strided, dim: int, keeps_shape: bo
 
 
 def _folded(writer: Writer, function: str, view: Strided, dims: list[int]) -> Strided:
-    """Over these dimensions, which are in rising order."""
+    """Reduce over these dimensions, which are in rising order."""
     first = dims[0] if dims and dims[-1] - dims[0] < len(dims) else len(view.shape) - len(dims)
     order = [dim for dim in range(len(view.shape)) if dim not in dims]
     order[first:first] = dims
@@ -114,7 +114,7 @@ def softmax(writer: Writer, node: fx.Node) -> Strided:
 
 
 def _best(writer: Writer, node: fx.Node, k: Size | None, **options: Any) -> list[Strided]:
-    """The first `k` along the node's dimension, or all of them, and their indices."""
+    """The first `k` in sorted order along the node's dimension, or all of them, and their indices."""
     view, dim = _along(writer, node)
     rows = writer.widened(view.moved(dim, -1))
     shape = (*rows.shape[:-1], rows.shape[-1] if k is None else k)

@@ -159,7 +159,7 @@ class Writer:
                 self._sizes[unknown[0]] = applied("floordiv", measured, others)
 
     def learn_shapes(self, values: Iterable[Strided]) -> None:
-        """The same for the sizes that are new in these."""
+        """Let later calls read from these values each size that has a symbol that no earlier value has."""
         for view in values:
             for dim, size in enumerate(view.shape):
                 if not isinstance(size, int) and not size.free_symbols <= self._sizes.keys():
@@ -170,7 +170,7 @@ class Writer:
         self.learn(size, {"element_of": self.value(view)})
 
     def number_in(self, view: Strided) -> Size:
-        """A new name for the one element of a view."""
+        """A new symbol for the one element of a view."""
         self.learn_number(size := sympy.Dummy(integer=True), view)
         return size
 
@@ -187,7 +187,7 @@ class Writer:
             self._sizes.setdefault(rest, applied("floordiv", applied("sub", measured, int(offset)), int(scale)))
 
     def for_a_branch(self, constants: Collection[fx.Node]) -> "Writer":
-        """One that knows the sizes so far, and whose own this one will not learn."""
+        """A writer for a nested list of calls. It knows the sizes so far, and those that it learns stay in it."""
         (other := Writer(self.function, constants))._sizes.update(self._sizes)
         return other
 
@@ -217,7 +217,7 @@ class Writer:
         self.function.check(applied("eq", a, b), otherwise)
 
     def broadcast(self, view: Strided, shape: Sequence[Size]) -> Strided:
-        """As `expanded`, but two counts that the trace has not compared are compared on each call."""
+        """As `expanded`, but two sizes that are not known to be equal are compared on each request."""
         sizes = list(view.shape)
         for dim in range(-min(len(sizes), len(shape)), 0):
             if not isinstance(sizes[dim], int) and not _is_same([sizes[dim]], [shape[dim]]):
