@@ -87,9 +87,9 @@ def _tables(graph: Graph) -> list[_StoredTable]:
 
 def _packed_by_torch(graph: Graph) -> Iterator[_StoredTable]:
     """The weights that torch's own quantized bags read, as in a portable program, each as a table."""
-    for node in graph.calls(*ROW_FORMATS):
-        if name := weight_name(operand(node)):
-            (rows, pitch), format = graph.weights[name].shape, ROW_FORMATS[node.target]
+    for target, format in ROW_FORMATS.items():
+        for name in filter(None, (weight_name(operand(node)) for node in graph.calls(target))):
+            rows, pitch = graph.weights[name].shape
             shard = Shard(0, rows, format.dim_of(pitch), pitch)
             yield _StoredTable(Table(name, rows, shard.dim, format.name, (shard,), scales_last=True), [name])
 
@@ -130,6 +130,7 @@ class Updater:
 
     def __init__(self, aliases: Mapping[str, Any]) -> None:
         self._aliases = aliases
+        self._tables: list[_StoredTable] = []  # found at the first update
         # Replaced weights that held a NaN or an infinity, as a mask does, so that a rollback may bring those back.
         self._first: dict[str, Tensor] = {}
 
@@ -144,8 +145,8 @@ class Updater:
 
         given = by_weight(weights, graph.weights, self._aliases, current, bool(tables or rows))
         fresh = {name: _host_copy(value, name, graph.weights[name]) for name, value in given.items()}
-        stored, changes = _tables(graph), list[_NewRows]()
-        named = {each.table.name: each for each in stored}
+        self._tables = self._tables or _tables(graph)
+        named, changes = {each.table.name: each for each in self._tables}, list[_NewRows]()
         for name, numbers, values in rows_and_values(tables, rows):
             if not named:
                 cure = "replace its weights instead"
@@ -153,7 +154,9 @@ class Updater:
             if name not in named:
                 raise unknown("table", name, named)
             changes.append(_NewRows(name, numbers, _tensor_of(values, f"table {name!r}")))
-        self._check(graph, [*stored, *_packed_by_torch(graph)], fresh, changes)
+        written = {new.table for new in changes}
+        touched = [each for each in self._tables if each.table.name in written or fresh.keys() & each.storage]
+        self._check(graph, [*touched, *_packed_by_torch(graph)], fresh, changes)
         writes = [write for new in changes for write in _writes(graph, named[new.table], new)]
         return {name: weight.to(graph.weights[name].device) for name, weight in fresh.items()}, writes
 
