@@ -71,7 +71,7 @@ def _repeat(
         function.calls = around
     carried = [calls.Carried(each.number, *ends) for each, *ends in zip(state, firsts, found)]
     parts = [calls.Stacked(*pair) for pair in zip(results, found[len(state) :], strict=True)]
-    writer.emit(calls.Loop(holds, body, carried, parts, list(range(start, function.define()))), *state, *stacked)
+    writer.emit(calls.LoopCall(holds, body, carried, parts, list(range(start, function.define()))), *state, *stacked)
 
 
 @computes(higher_order.while_loop)

@@ -1,8 +1,8 @@
 """The calls of a plan's functions. Each is one record here, and a struct in ops/native that reads its fields by name.
 
 A call reads values, which are numbered dense tensors, and defines new ones. In the plan it is a JSON object whose
-"call" is the record's name in snake case; runtime/calls.cpp lists those names. A region is a call too: emitter.py
-writes it, from the records of steps.py.
+"call" is the record's name in snake case, without a last "Call"; runtime/calls.cpp lists those names. A region is a
+call too: emitter.py writes it, from the records of steps.py.
 
 Saved plans hold these names: add fields with defaults, and rename none. A field that is None is left out.
 """
@@ -57,7 +57,7 @@ class Tokens(NamedTuple):
     places: Value | None  # the flat positions in rising order, or None for all
 
 
-class TokenRows(NamedTuple):
+class RowsByToken(NamedTuple):
     """A row for each token."""
 
     value: Value
@@ -116,7 +116,7 @@ class Stacked(NamedTuple):
     part: Value
 
 
-class Loop(NamedTuple):
+class LoopCall(NamedTuple):
     """Runs a list of calls for as long as an expression is true."""
 
     holds: Expression
@@ -223,7 +223,7 @@ class Fold(NamedTuple):
     dim: int
 
 
-class Matmul(NamedTuple):
+class MatmulCall(NamedTuple):
     """[..., rows, depth] x [..., depth, columns]."""
 
     result: Result
@@ -334,8 +334,8 @@ class Recurrent(NamedTuple):
     precision: str
     samples: Expression
     tokens: Tokens
-    gates: TokenRows  # the inputs' part
-    state: TokenRows  # the first one, by sample
+    gates: RowsByToken  # the inputs' part
+    state: RowsByToken  # the first one, by sample
 
 
 class Attention(NamedTuple):
@@ -348,9 +348,9 @@ class Attention(NamedTuple):
     value_depth: int
     queries: Tokens
     keys: Tokens
-    query: TokenRows
-    key: TokenRows
-    values: TokenRows
+    query: RowsByToken
+    key: RowsByToken
+    values: RowsByToken
     softmax: str
     floor: float | None
     keeps: Fields | None = None
@@ -373,7 +373,7 @@ class Retrieval(NamedTuple):
 
     values: Value
     indices: Value
-    source: TokenRows
+    source: RowsByToken
     weight: ConstantNumber
     bias: ConstantNumber | None
     k: int
@@ -399,5 +399,5 @@ def as_json(item: object) -> object:
 
 
 def fields_of(call: Call) -> Fields:
-    name = re.sub(r"\B([A-Z])", r"_\1", type(call).__name__).lower()
+    name = re.sub(r"\B([A-Z])", r"_\1", type(call).__name__.removesuffix("Call")).lower()
     return {"call": name} | as_json(call)  # type: ignore[operator]

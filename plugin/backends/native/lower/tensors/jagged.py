@@ -133,8 +133,8 @@ def _tokens(writer: Writer, width: object, places: fx.Node | None) -> calls.Toke
     return calls.Tokens(writer.size(size_of(width)), None if places is None else writer.value(writer.view(places)))
 
 
-def _rows(writer: Writer, rows: fx.Node, index: fx.Node | None = None) -> calls.TokenRows:
-    return calls.TokenRows(writer.value(writer.view(rows)), None if index is None else _indices(writer, index))
+def _rows(writer: Writer, rows: fx.Node, index: fx.Node | None = None) -> calls.RowsByToken:
+    return calls.RowsByToken(writer.value(writer.view(rows)), None if index is None else _indices(writer, index))
 
 
 @computes(fused.recurrent)

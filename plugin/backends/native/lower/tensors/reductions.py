@@ -182,7 +182,7 @@ def matmul(writer: Writer, node: fx.Node) -> Strided:
         stack = [sympy.prod(stack)]
         left, right = (writer.reshape(each, (*stack, *each.shape[-2:])) for each in (left, right))
     operands = writer.operand(left), writer.operand(right)
-    found = writer.call(calls.Matmul, dtype, (*stack, rows, columns), *operands, writer.size(depth))
+    found = writer.call(calls.MatmulCall, dtype, (*stack, rows, columns), *operands, writer.size(depth))
     # An integer wraps as it is narrowed, where a float would overflow.
     found = writer.cast(writer.cast(found, compute_type(dtype_of(node))), dtype_of(node))
     return writer.reshape(found, shape_of(node))
@@ -194,7 +194,7 @@ def retrieval(writer: Writer, node: fx.Node) -> list[Strided]:
     weight, bias = constants.of_node(operand(node, "weight")), argument(node, "bias")
     writer.function.tables.constants_read.add(weight)
     values, indices = (writer.define(dtype, (rows.shape[0], k)) for dtype in (torch.float32, torch.int64))
-    source = calls.TokenRows(writer.value(rows))
+    source = calls.RowsByToken(writer.value(rows))
     call = calls.Retrieval(values.number, indices.number, source, weight, bias and constants.of_node(bias), k)
     writer.emit(call, values, indices)
     return [values, indices]
