@@ -39,6 +39,9 @@ _ARITHMETIC: dict[str, Target] = {"Add": operator.add, "Mul": operator.mul, "Max
 _ARITHMETIC |= dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv) | dict.fromkeys(
     ("Mod", "PythonMod"), operator.mod
 )
+_ARITHMETIC |= dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv)
+_ARITHMETIC |= dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), operator.pow)
+_ARITHMETIC |= {"ToFloat": torch.sym_float, "TruncToInt": math.trunc, "FloorToInt": math.floor, "CeilToInt": math.ceil}
 RENAMES = "renames_a_size"  # marks a reshape that only gives a size the name of one that it is asserted to equal
 
 
@@ -151,16 +154,17 @@ class Builder:
             self._sizes[size] = self._computed(size)
         return self._sizes[size]
 
-    def any_size(self, size: Size) -> fx.Node | int:
-        """As `size`, but one that no node has yet is computed from its terms."""
+    def number(self, size: Size) -> fx.Node | float:
+        """As `size`, for any expression in sizes. One that no node has yet is computed from its terms."""
+        if isinstance(size, sympy.Float):
+            return float(size)
         with contextlib.suppress(CannotBuild):
             return self.size(size)
         assert isinstance(size, sympy.Expr)
-        if size.is_Pow and size.exp.is_Integer and size.exp > 0:
-            return self.times(*[self.any_size(size.base)] * int(size.exp))
         if (function := _ARITHMETIC.get(type(size).__name__)) is None:
             raise CannotBuild
-        return functools.reduce(functools.partial(self.call, function), map(self.any_size, size.args))
+        terms, call = list(map(self.number, size.args)), functools.partial(self.call, function)
+        return call(*terms) if len(terms) == 1 else functools.reduce(call, terms)
 
     def times(self, *sizes: fx.Node | int) -> fx.Node | int:
         """The product of sizes that are arguments. `size` cannot build one that sympy has expanded, such as 4*n + 4."""

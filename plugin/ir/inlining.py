@@ -16,6 +16,7 @@ from recexport.internals import (
     computing_fakes,
     expression_of,
     for_general_sizes,
+    is_fake,
     rename_size,
 )
 from recexport.ir.builder import Builder, CannotBuild, binds_a_size
@@ -67,11 +68,9 @@ class _Recorder(TorchDispatchMode):
         return fake
 
     def node_of(self, given: object) -> Argument:
-        if isinstance(given, torch.SymInt):
-            return self._build.any_size(expression_of(given))
-        if isinstance(given, torch.SymFloat | torch.SymBool) or (
-            isinstance(given, Tensor) and id(given) not in self._nodes
-        ):
+        if isinstance(given, torch.SymInt | torch.SymFloat):
+            return self._build.number(expression_of(given))
+        if isinstance(given, torch.SymBool) or (isinstance(given, Tensor) and id(given) not in self._nodes):
             raise CannotBuild
         return self._nodes[id(given)] if isinstance(given, Tensor) else given  # type: ignore[return-value]
 
@@ -81,6 +80,8 @@ class _Recorder(TorchDispatchMode):
             return func(*args, **kwargs)  # a question about a device or a size
         if func in (aten.view.default, aten._unsafe_view.default):
             func = aten.reshape.default  # the fake's strides need not be the real ones
+        if func is aten.lift_fresh.default and not is_fake(args[0]):
+            return self._literal(args[0])
         if func._schema.is_mutable:
             return self._write(func, args, kwargs)
         is_primitive, is_constant = self._vocabulary.is_primitive(func), self._is_constant(args, kwargs)
@@ -95,7 +96,9 @@ class _Recorder(TorchDispatchMode):
         return self._record(func, args, kwargs, must_be_constant=not is_primitive)
 
     def _is_constant(self, args: Any, kwargs: Any) -> bool:
-        given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor | torch.SymInt)]
+        given = [
+            each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor | torch.SymInt | torch.SymFloat)
+        ]
         is_constant = all(self._nodes.get(id(each)) in self._build.constants for each in given)
         return self._vocabulary.is_for_the_engine and is_constant
 
@@ -129,9 +132,18 @@ class _Recorder(TorchDispatchMode):
                 return self._fake(node, view_of)
             return [self._fake(build.call(operator.getitem, node, at), view_of) for at in range(len(value(node)))]
 
+    def _literal(self, tensor: Tensor) -> Tensor:
+        """What `torch.tensor` made of numbers, since a pass cannot add a weight."""
+        with _disable_current_modes():
+            numbers = tensor.flatten().tolist()
+        with self, below_autograd():
+            parts = [torch.full((1,), number, dtype=tensor.dtype, device=tensor.device) for number in numbers]
+            return torch.cat(parts).reshape(tensor.shape)
+
     def _write(self, func: OpOverload, args: Any, kwargs: Any) -> Tensor:
         """`x.add_(y)` is recorded as `x = x.add(y)`. Reading another view of x's memory then declines."""
-        packet = getattr(aten, func._opname[:-1], None) if func._opname.endswith("_") else None
+        name = func._opname.replace("__i", "__") if func._opname.startswith("__i") else func._opname.removesuffix("_")
+        packet = getattr(aten, name, None) if name != func._opname else None
         if (functional := getattr(packet, func._overloadname, None)) is None or torch.Tag.inplace_view in func.tags:
             raise CannotBuild
         written, views = args[0], self._memory[id(args[0])]

@@ -1,70 +1,64 @@
 """Convolutions that keep clear of cuDNN's TF32. torch allows that by default, by a flag of the whole process."""
 
-import operator
+import contextlib
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
+from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import argument, aten_name, dtype_of, operand, rank_of, shape_of, tensor_of
+from recexport.ir.inlining import Vocabulary, inlined
+from recexport.ir.nodes import argument, aten_name, dtype_of, operand, shape_of
 from recexport.passes.narrow_matmuls import compute_in
 
 aten = torch.ops.aten
 _TRANSPOSED = {f"conv_transpose{rank}d" for rank in (1, 2, 3)}
 _CONVOLUTIONS = {"convolution", "conv1d", "conv2d", "conv3d", *_TRANSPOSED}
+_ANY_OPERATOR = Vocabulary(lambda target: True, most_calls=100)
 
 
 def is_convolution(node: fx.Node) -> bool:
     return aten_name(node) in _CONVOLUTIONS
 
 
-def _windows(graph: Graph, node: fx.Node) -> fx.Node:
+def _windows(
+    x: Tensor, taps: Sequence[int], strides: list[int], padding: list[int] | str, dilations: list[int]
+) -> Tensor:
     """[..., channels, *places, *taps]: the values under the filter at each of its places."""
-    x, taps = operand(node), shape_of(operand(node, "weight"))[2:]
-    rank, device = len(taps), tensor_of(x).device
-    given = (argument(node, name) for name in ("stride", "padding", "dilation"))
-    strides, padding, dilations = (each * rank if len(each) == 1 else each for each in given)
+    rank = len(taps)
+    strides, dilations = (each * rank if len(each) == 1 else each for each in (strides, dilations))
     reaches = [(count - 1) * dilation for count, dilation in zip(taps, dilations)]
     margins = [0] * 2 * rank  # before and after, from the last dimension on
     if padding == "same":
         margins = [margin for reach in reaches[::-1] for margin in (reach // 2, reach - reach // 2)]
-    elif padding != "valid":
-        margins = [margin for margin in padding[::-1] for _ in range(2)]
-    x = graph.call(node, aten.constant_pad_nd.default, x, margins) if any(margins) else x
+    elif not isinstance(padding, str):
+        margins = [margin for margin in padding[::-1] for _ in range(2 * rank // len(padding))]
+    x = torch.constant_pad_nd(x, margins) if any(margins) else x
 
-    def along(dim: int, count: fx.Node | int, step: int) -> fx.Node:
-        numbers = graph.call(node, aten.mul.Tensor, graph.call(node, aten.arange.default, count, device=device), step)
-        return graph.call(node, aten.view.default, numbers, [count, *[1] * (2 * rank - dim - 1)])
+    def along(dim: int, count: int, step: int) -> Tensor:
+        return (torch.arange(count, device=x.device) * step).reshape(count, *[1] * (2 * rank - dim - 1))
 
-    indices: list[fx.Node | None] = [None] * (rank_of(x) - rank)
-    for dim, (stride, reach, dilation) in enumerate(zip(strides, reaches, dilations)):
-        if not isinstance(places := shape_of(node)[dim - rank], int):
-            places = graph.call(node, aten.sym_size.int, x, len(indices))
-            for function, number in ((operator.sub, reach + 1), (operator.floordiv, stride), (operator.add, 1)):
-                places = graph.call(node, function, places, number)
-        both = along(dim, places, stride), along(rank + dim, taps[dim], dilation)
-        indices.append(graph.call(node, aten.add.Tensor, *both))
-    return graph.call(node, aten.index.Tensor, x, indices)
+    indices = [
+        along(dim, (length - reach - 1) // stride + 1, stride) + along(rank + dim, taps[dim], dilation)
+        for dim, (length, stride, reach, dilation) in enumerate(zip(x.shape[-rank:], strides, reaches, dilations))
+    ]
+    return aten.index.Tensor(x, [*[None] * (x.dim() - rank), *indices])
 
 
-def _as_product(graph: Graph, node: fx.Node) -> fx.Node:
+def _as_product(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, *steps: Any) -> Tensor:
     """im2col: each window is a row, by which the filters are multiplied."""
-    weight, bias, groups = operand(node, "weight"), argument(node, "bias"), argument(node, "groups")
-    rank, filters = rank_of(weight) - 2, graph.call(node, aten.flatten.using_ints, weight, 1)
-    rows = graph.call(node, aten.movedim.int, _windows(graph, node), -2 * rank - 1, -rank - 1)
-    rows = graph.call(node, aten.clone.default, rows, memory_format=torch.contiguous_format)
-    rows = graph.call(node, aten.flatten.using_ints, rows, -rank - 1)
+    rank, filters = weight.dim() - 2, weight.flatten(1)
+    rows = _windows(x, weight.shape[2:], *steps).movedim(-2 * rank - 1, -rank - 1)
+    rows = rows.clone(memory_format=torch.contiguous_format).flatten(-rank - 1)
     if groups == 1:
-        result = graph.call(node, aten.linear.default, rows, filters, bias)
+        result = torch.nn.functional.linear(rows, filters, bias)
     else:
-        outputs, depth = shape_of(filters)
-        rows = graph.call(node, aten.unflatten.int, rows, -1, [groups, 1, depth])
-        filters = graph.call(node, aten.unflatten.int, filters, 0, [groups, outputs // groups])
-        sums = graph.call(node, aten.sum.dim_IntList, graph.call(node, aten.mul.Tensor, rows, filters), [-1])
-        result = graph.call(node, aten.flatten.using_ints, sums, -2)
-        result = result if bias is None else graph.call(node, aten.add.Tensor, result, bias)
-    result = graph.call(node, aten.movedim.int, result, -1, -rank - 1)
-    return graph.call(node, aten.clone.default, result, memory_format=torch.contiguous_format)
+        outputs, depth = filters.shape
+        terms = rows.unflatten(-1, [groups, 1, depth]) * filters.unflatten(0, [groups, outputs // groups])
+        result = terms.sum(-1).flatten(-2) if bias is None else terms.sum(-1).flatten(-2) + bias
+    return result.movedim(-1, -rank - 1).clone(memory_format=torch.contiguous_format)
 
 
 def convolutions_as_products(graph: Graph) -> int:
@@ -72,11 +66,18 @@ def convolutions_as_products(graph: Graph) -> int:
     found = [node for node in graph.nodes if is_convolution(node) and dtype_of(node) == torch.float32]
     for node in found:
         is_fixed = all(isinstance(size, int) for size in shape_of(operand(node, "weight")))
-        if aten_name(node) in _TRANSPOSED or argument(node, "transposed") or not is_fixed:
-            compute_in(graph, node, torch.float64)
-        else:
-            node.replace_all_uses_with(_as_product(graph, node))
-            graph.module.graph.erase_node(node)
+        if is_fixed and aten_name(node) not in _TRANSPOSED and not argument(node, "transposed"):
+            (build := Builder(graph)).visit(node)
+            given = [
+                argument(node, name) for name in ("input", "weight", "bias", "groups", "stride", "padding", "dilation")
+            ]
+            with contextlib.suppress(CannotBuild):
+                product = inlined(build, _as_product, node, _ANY_OPERATOR, given)
+                assert isinstance(product, fx.Node)
+                node.replace_all_uses_with(product)
+                graph.module.graph.erase_node(node)
+                continue
+        compute_in(graph, node, torch.float64)
     count = len(found)
     for branch in graph.module.children():  # of torch.cond
         if isinstance(branch, fx.GraphModule):

@@ -42,11 +42,11 @@ def variants(tensors, dtype, count):
 
 
 def spread(info, dtype, most):
-    """At most this many of an operator's samples."""
+    """At most this many of an operator's first 60 samples, or with None, all that it has."""
     # torch would look through the whole stack for a unittest case, for each sample.
     with (
         mock.patch.object(common_utils, "extract_test_fn", lambda: None),
         mock.patch.object(core, "extract_test_fn", lambda: None),
     ):
-        samples = list(itertools.islice(info.sample_inputs("cpu", dtype), 60))
-    return samples[:: max(1, math.ceil(len(samples) / most))]
+        samples = list(itertools.islice(info.sample_inputs("cpu", dtype), most and 60))
+    return samples[:: max(1, math.ceil(len(samples) / most))] if most else samples

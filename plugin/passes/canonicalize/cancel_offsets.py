@@ -1,4 +1,4 @@
-"""A model that sums lengths into offsets, for a lookup that wants lengths, needs neither step."""
+"""Cancels a round trip: lengths are summed into offsets, whose differences a lookup then takes as its lengths."""
 
 import sys
 

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from recexport.ir.builder import Builder
-from recexport.ir.nodes import argument, dtype_of, is_tensor, operand, rank_of, shape_of
+from recexport.ir.nodes import argument, dtype_of, has_uniform_parts, is_tensor, operand, rank_of, shape_of
 from recexport.ir.patterns import Call, Replacement, Rules
 
 aten = torch.ops.aten
@@ -37,6 +37,11 @@ def _cartesian(build: Builder, node: fx.Node, real: fx.Node, imaginary: fx.Node)
 def _polar(build: Builder, node: fx.Node, length: fx.Node, angle: fx.Node) -> Replacement:
     turns = (build.call(wave, angle) for wave in (aten.cos.default, aten.sin.default))
     return _paired(build, *(build.call(aten.mul.Tensor, length, turn) for turn in turns))
+
+
+@complex_pairs.rule(Call(_AS_REAL, Call(aten.cat.default, "parts", "dim", when=has_uniform_parts)))
+def _cat(build: Builder, node: fx.Node, parts: list[fx.Node], dim: int) -> Replacement:
+    return build.cat([build.call(_AS_REAL, part) for part in parts], dim % rank_of(parts[0]))
 
 
 @complex_pairs.rule(Call(_AS_REAL, Call(aten.mul.Tensor, "x", "y")))

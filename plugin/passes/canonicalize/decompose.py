@@ -1,6 +1,6 @@
-"""Every operator that is only another way to write the primitives becomes those primitives.
+"""Rewrites composite operators, such as `einsum` and `stack`, into a few primitives that every back end has.
 
-Most are defined that way in torch, so a spelling needs no rule here unless torch gives it a kernel of its own.
+torch's own composite definitions do most of it. An operator needs a rule here only if it has a kernel of its own.
 """
 
 import math
@@ -153,7 +153,7 @@ def _added_product(build: Builder, node: fx.Node) -> Replacement:
     return inlined(build, spelled, node, _VOCABULARY) if argument(node, "alpha") != 0 else None
 
 
-CONVOLUTIONS = (
+_CONVOLUTIONS = (
     aten.convolution.default,
     aten.conv1d.default,
     aten.conv1d.padding,
@@ -162,7 +162,7 @@ CONVOLUTIONS = (
 )
 
 
-@decompose.rule(Call(CONVOLUTIONS, "x", "weight", "bias"))
+@decompose.rule(Call(_CONVOLUTIONS, "x", "weight", "bias"))
 def _convolution_of_width_1(
     build: Builder, node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None
 ) -> Replacement:
@@ -199,12 +199,10 @@ def _batch_norm(build: Builder, node: fx.Node, x: fx.Node) -> Replacement:
 
 
 @decompose.rule(Call(aten.linalg_vector_norm.default, "x", 2, "dims", "keepdim", None))
-def _length(build: Builder, node: fx.Node, x: fx.Node, dims: list[int] | None, keepdim: bool) -> Replacement:
+def _euclidean_norm(build: Builder, node: fx.Node, x: fx.Node, dims: list[int] | None, keepdim: bool) -> Replacement:
     if dtype_of(x) != torch.float32 or not dims:
         return None
-    return build.call(
-        aten.sqrt.default, build.call(aten.sum.dim_IntList, build.call(aten.mul.Tensor, x, x), dims, keepdim)
-    )
+    return inlined(build, lambda x: (x * x).sum(dims, keepdim).sqrt(), node, _VOCABULARY, [x])
 
 
 @decompose.rule(Call(aten.native_layer_norm.default))
@@ -232,7 +230,7 @@ def _softmax(build: Builder, node: fx.Node, x: fx.Node, dim: int) -> Replacement
 
 @decompose.rule(Call((aten.clone.default, aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default), "x"))
 def _copy(build: Builder, node: fx.Node, x: fx.Node) -> Replacement:
-    return x
+    return None if tensor_of(x).is_conj() or tensor_of(x).is_neg() else x  # the copy carries out a lazy conjugation
 
 
 @decompose.rule(Call(aten._to_copy.default, "x"))

@@ -1,4 +1,4 @@
-"""A lookup checks its own batch, so the check at the graph's entry is needed only for other readers."""
+"""Drops the check of a jagged batch at the graph's entry if only lookups read it, since they check it themselves."""
 
 import torch
 

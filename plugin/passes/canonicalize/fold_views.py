@@ -1,4 +1,4 @@
-"""One form for each way of looking at a tensor: at most a reshape, a permutation and a reshape."""
+"""Folds each chain of views into one form: at most a reshape, a permutation and a reshape."""
 
 import torch
 from torch import fx
@@ -60,7 +60,7 @@ def _slice(build: Builder, node: fx.Node, x: fx.Node) -> Replacement:
 def _select(build: Builder, node: fx.Node, x: fx.Node, dim: int, index: int | fx.Node) -> Replacement:
     if not isinstance(size := shape_of(x)[dim], int) or not isinstance(index, int):
         return None
-    # A key's row of lengths stays a `select`, by which the lookups know it.
+    # The lookups recognize one key's lengths as a `select` of a row, so that stays.
     if size == 1 and dim % rank_of(x):
         return build.reshape(x, shape_of(node))
     return build.call(aten.select.int, x, dim % rank_of(x), index % size)

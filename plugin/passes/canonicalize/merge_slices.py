@@ -1,4 +1,4 @@
-"""A model that takes a pooled collection apart by key, and joins it again, needs neither step."""
+"""Merges neighbouring slices that are concatenated again, as when pooled embeddings are split by key and joined."""
 
 import operator
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""A concatenation's parts stay visible: to another concatenation, to a slice of it, and to a linear layer."""
+"""Simplifies concatenations, so that an outer concatenation, a slice or a linear layer reads their parts directly."""
 
 import math
 
@@ -20,7 +20,7 @@ def _flatten(build: Builder, node: fx.Node, parts: list[fx.Node]) -> Replacement
     """Splice in nested concatenations, cast the parts to one type, and drop the empty ones."""
     dim, flat = cat_dim(node), []
     for part in parts:
-        # One that others read as a whole is built anyway.
+        # A concatenation with other users is computed anyway, so it stays one part.
         is_nested = is_call(part, aten.cat.default) and cat_dim(part) == dim and len(part.users) == 1
         if rank_of(part) == rank_of(node) and shape_of(part)[dim] != 0:
             flat += parts_of(part) if is_nested and has_uniform_parts(part) and part not in build.unranked else [part]

@@ -6,9 +6,9 @@ What is computed from a broadcast value is then computed once.
 import torch
 from torch import fx
 
-from recexport.ir.axes.table import FILLS, is_pointwise, permutation
+from recexport.ir.axes.table import FILLS, is_pointwise, permutation, rule_of
 from recexport.ir.builder import Builder
-from recexport.ir.nodes import Shape, argument, cat_dim, dtype_of, is_call, is_tensor, operand, rank_of, shape_of
+from recexport.ir.nodes import Shape, cat_dim, dtype_of, is_call, is_tensor, operand, rank_of, shape_of
 from recexport.ir.patterns import Call, Replacement, Rules
 from recexport.ir.views import inverse_of, quotient, reshaped_part, squeezed, symbolic_dims, with_rank
 from recexport.passes.canonicalize.arithmetic import fill_of
@@ -26,7 +26,7 @@ def _tensors(node: fx.Node) -> list[fx.Node]:
 
 
 def _source(build: Builder, view: fx.Node, target: object) -> fx.Node | None:
-    """What `view` looks at, if it is a call of `target` that may move. Samples that lead must go on leading."""
+    """The operand of `view`, if that is a call of `target` that may move. A leading batch dimension must stay first."""
     if view.target is not target or (source := operand(view)) in build.unranked:
         return None
     ours, theirs = shape_of(view), shape_of(source)
@@ -37,8 +37,8 @@ def _source(build: Builder, view: fx.Node, target: object) -> fx.Node | None:
 
 
 def _unexpanded(build: Builder, x: fx.Node, node: fx.Node) -> fx.Node:
-    """The least that `node` needs of its operand `x`, which it broadcasts itself."""
-    # A tensor of no dimensions has less say in the type of the result.
+    """The operand `x` without its explicit broadcast, which the pointwise `node` does itself."""
+    # Type promotion ranks a tensor of no dimensions lower, so the result's type could change.
     may_be_scalar = all(
         dtype_of(other) in (dtype_of(x), torch.bool) for other in filter(is_tensor, node.all_input_nodes)
     )
@@ -62,7 +62,7 @@ def _past_broadcasts(build: Builder, node: fx.Node) -> Replacement:
 
 
 def _leading_operands(node: fx.Node) -> list[fx.Node]:
-    """Those whose shape the node's should follow: of its size, and of its type if any is. A mask follows the scores."""
+    """The operands that decide the node's layout: those of its size, and of its type if any is, so not a mask."""
     whole = [x for x in _tensors(node) if with_rank(shape_of(x), rank_of(node)) == shape_of(node)]
     return [x for x in whole if dtype_of(x) == dtype_of(node)] or whole
 
@@ -115,11 +115,11 @@ def _viewed_like(build: Builder, x: fx.Node, view: fx.Node, shape: Shape) -> fx.
 
 @sink_views.rule(Call((aten.linear.default, aten.layer_norm.default), "x"))
 def _past_layers(build: Builder, node: fx.Node, x: fx.Node) -> Replacement:
-    if node.target is aten.layer_norm.default:
-        is_by_row = len(argument(node, "normalized_shape")) == 1
-    else:  # a bias of several dimensions differs from row to row
-        bias = argument(node, "bias")
-        is_by_row = rank_of(node) == rank_of(x) and (bias is None or rank_of(bias) <= 1)
+    if (rule := rule_of(node)) is None or any(
+        each.batch_dims for each in rule.operands[1:]
+    ):  # a bias may differ by row
+        return None
+    is_by_row = len(rule.result.batch_dims) == rank_of(x) - 1
     if not is_by_row or node.args.count(x) > 1 or (source := _keeps_the_last(build, x)) is None:
         return None
     return _viewed_like(build, build.call_like(node, {x: source}), x, shape_of(node))

@@ -1,18 +1,21 @@
-"""Each operator that the engine takes, on torch's own samples. docs/operators.md says how many of those it takes."""
+"""A fixed few of torch's own samples of each Core ATen operator. `python -m operators.core` runs them all."""
 
 import pytest
 import torch
 from operators import core
-from operators.table import PAGE
 
 pytestmark = [pytest.mark.exhaustive, pytest.mark.one_stack]
+SAMPLES = {torch.float32: 4, torch.float64: 1, torch.bfloat16: 1, torch.int64: 2, torch.uint8: 1, torch.bool: 1}
+SAMPLES[torch.complex64] = 1
 
 
 @pytest.mark.parametrize("name", core.names())
 def test_operator(name):
-    counts = core.checked(name)
-    if torch.__version__.startswith("2.14."):
-        rows = [row for row in PAGE.read_text().partition(core.HEADING)[2].splitlines() if f"`{name}`" in row]
-        assert [
-            row for row in rows if row.startswith(f"| {core.group_of(*counts)}") and core.entry(name, *counts) in row
-        ]
+    count, failed = core.checked(name, SAMPLES)
+    assert count
+    for case, error in failed:
+        raise AssertionError(case.about) from error
+
+
+def test_the_page_counts_every_operator():
+    assert core.PAGE.read_text().endswith(core.section(core.recorded()))

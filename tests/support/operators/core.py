@@ -1,216 +1,248 @@
-"""torch's operators on the native engine, against eager on its OpInfo samples: as they are, tied, and extreme."""
+"""The Core ATen operators on the native engine, against eager on torch's OpInfo samples.
+
+`python -m operators.core` runs every sample in every type, and writes the counts into docs/operators.md.
+Name operators to run only those. A name that is not Core ATen is taken for an OpInfo's, and is only printed.
+"""
 
 import functools
-import json
+import gc
+import itertools
+import re
+import sys
+import warnings
 
 import torch
 from opinfo import as_function, spread, variants
-from torch.fx.experimental.proxy_tensor import make_fx
+from paths import ROOT
+from torch.testing._internal.opinfo.core import SampleInput
 
-from recexport.backends.native.fuse.stage import fuse
-from recexport.backends.native.lower import branches  # noqa: F401
-from recexport.backends.native.lower.segments import write_segment
-from recexport.backends.native.plan.constants import Constants
-from recexport.backends.native.plan.function import Function
-from recexport.backends.native.plan.tables import Tables
-from recexport.backends.native.schedule.order import schedule_whole
-from recexport.ir.graph import Graph
-from recexport.ops.native.library import Handle
-from recexport.ops.native.tensors import caller
+from operators.engine import Case, NotTraced, failures
 
+PAGE = ROOT / "docs" / "operators.md"
 HEADING = "## torch's operators on the native engine\n"
 INTRODUCTION = f"""{HEADING}
 The measure is torch 2.14's list of Core ATen operators, without those that serve gradients or only ask for a size.
-Some of torch's own OpInfo samples of each are compiled, in float32, int64, int32 and bool. Each that is wholly native
-is compared with eager: as it is, with ties, and with extreme values. The others run in torch, as `explain()` says.
-Most of those have no elements or no dimensions, or take an option that has no kernel.
+Every OpInfo sample of each is compiled, in every type that OpInfo lists for a CPU and in `uint16`, `uint32` and
+`uint64`, if eager takes it and torch can trace it. The result is compared with eager's: as it is, with ties, and with
+extreme values. The number of samples follows each name.
+
+- `cd tests/support && python -m operators.core` runs them all, in about 15 minutes, and writes this section. Name
+  operators to run only those. CI runs a fixed few samples of each operator.
+- Random and undefined results are compared in shape and type only. Sums are not tried with extreme floats, since their
+  order then shows, and complex samples are tried only as they are.
+- OpInfo has no samples of {{own}}, so the test has a few of its own.
 """
-TYPES = (torch.float32, torch.int64, torch.int32, torch.bool)
-SAMPLES_PER_TYPE = {torch.float32: 8, torch.int64: 4, torch.int32: 2, torch.bool: 2}
-# Where OpInfo has another name for an operator.
+BEYOND_THE_CORE = """\
+"""
+# Why an operator is not native on every sample. The page cannot be written without it.
+REASONS = {}
+# OpInfo leaves these out of most operators that take them.
+_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+_TOGETHER = 24  # samples in one graph
+
+
+def _functional(*names):
+    return [f"nn.functional.{name}" for name in names]
+
+
+# Where OpInfo has other names for an operator. A variant follows a colon.
 SAMPLED_AS = {
-    "_adaptive_avg_pool2d": "nn.functional.adaptive_avg_pool2d",
-    "_adaptive_avg_pool3d": "nn.functional.adaptive_avg_pool3d",
-    "_cdist_forward": "cdist",
-    "_fft_c2r": "fft.irfft",
-    "_fft_r2c": "fft.rfft",
-    "_log_softmax": "log_softmax",
-    "_native_batch_norm_legit_no_training": "nn.functional.batch_norm",
-    "_pdist_forward": "nn.functional.pdist",
-    "_softmax": "softmax",
-    "_to_copy": "long",
-    "alias": "positive",
-    "col2im": None,
-    "convolution": "nn.functional.conv1d",
-    "index": "__getitem__",
-    "native_group_norm": "nn.functional.group_norm",
-    "native_layer_norm": "nn.functional.layer_norm",
-    "max_pool2d_with_indices": "nn.functional.max_pool2d",
-    "max_pool3d_with_indices": "nn.functional.max_pool3d",
-    **dict.fromkeys(("reflection_pad1d", "reflection_pad2d", "reflection_pad3d"), None),
-    **dict.fromkeys(("replication_pad2d", "replication_pad3d"), None),
-    "upsample_bilinear2d": "nn.functional.upsample_bilinear",
-    "upsample_nearest2d": "nn.functional.upsample_nearest",
+    "_adaptive_avg_pool2d": _functional("adaptive_avg_pool2d"),
+    "_adaptive_avg_pool3d": _functional("adaptive_avg_pool3d"),
+    "_cdist_forward": ["cdist"],
+    "_embedding_bag": _functional("embedding_bag"),
+    "_fft_c2r": ["fft.irfft", "fft.irfftn"],
+    "_fft_r2c": ["fft.rfft", "fft.rfftn"],
+    "_log_softmax": ["log_softmax"],
+    "_native_batch_norm_legit_no_training": _functional("batch_norm"),
+    "_pdist_forward": _functional("pdist"),
+    "_softmax": ["softmax"],
+    "_to_copy": ["long", "double", "bfloat16", "bool"],
+    "alias": ["alias_copy"],
+    "convolution": _functional(*(f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3))),
+    "index": ["__getitem__"],
+    "max_pool2d_with_indices": _functional("max_pool2d"),
+    "max_pool3d_with_indices": _functional("max_pool3d"),
+    "rand": ["rand_like"],
+    **{f"reflection_pad{rank}d": _functional("pad:reflect") for rank in (1, 2, 3)},
+    **{f"replication_pad{rank}d": _functional("pad:replicate", "pad:replicate_negative") for rank in (2, 3)},
+    "upsample_bilinear2d": _functional("upsample_bilinear", "interpolate:bilinear"),
+    "upsample_nearest2d": _functional("upsample_nearest", "interpolate:nearest"),
 }
-# Their results are random or undefined, or they change a tensor in place.
-NO_ORACLE = (
-    "rand",
-    "randn",
-    "randperm",
-    "native_dropout",
-    "empty",
-    "empty_strided",
-    "resize_",
-    "_native_batch_norm_legit",
-)
-TESTED_ELSEWHERE = """
-    embedding _embedding_bag _local_scalar_dense copy bilinear cosine_similarity gru_cell lstm_cell max_pool1d one_hot
-    pairwise_distance rms_norm rnn_relu_cell rnn_tanh_cell
-""".split()  # noqa: SIM905
-# The engine takes these too.
-BEYOND_THE_CORE = """
-    all argsort bucketize clamp_max clamp_min cumprod diff floor_divide index_add index_copy index_fill masked_fill
-    bitwise_left_shift bitwise_right_shift matmul new_full new_zeros repeat_interleave reshape rsub searchsorted
-    std take_along_dim transpose tril triu nn.functional.conv2d nn.functional.silu
-    nn.functional.softplus nn.functional.normalize nn.functional.scaled_dot_product_attention
-    isin unfold
-""".split()  # noqa: SIM905
+# Their values are random or undefined, so only their shapes and types are compared.
+_NO_ORACLE = ("rand", "randn", "randperm", "native_dropout", "empty", "empty_strided", "resize_")
 # Sums of extreme values cancel, so their order shows.
-_SUMS = """
-    sum mean var std addmm bmm mm matmul prod cumprod scatter_add scatter_reduce index_add index_put convolution cdist
-    native_layer_norm native_group_norm _native_batch_norm_legit_no_training _log_softmax avg_pool1d avg_pool2d
-    adaptive_avg_pool1d _adaptive_avg_pool2d conv2d normalize scaled_dot_product_attention
-""".split()  # noqa: SIM905
+_SUMS = re.compile(
+    r"sum|mean|var|std|mm$|matmul|prod|_add|scatter_reduce|index_put|conv|dist|norm|log_softmax|avg_pool|attention|fft"
+    "|bilinear|grid_sampler|col2im|embedding_bag"
+)
+
+
+class _OwnInfo:
+    """In the place of an OpInfo, for an operator that has none."""
+
+    dtypes, variant_test_name = (
+        (torch.bool, torch.int64, torch.bfloat16, torch.float32, torch.float64, torch.cfloat),
+        "",
+    )
+
+    def __init__(self, function, *samples):
+        self._function, self._samples = function, samples
+
+    def __call__(self, *args, **kwargs):
+        return self._function(*args, **kwargs)
+
+    def sample_inputs(self, device, dtype):
+        make = functools.partial(torch.testing.make_tensor, device=device, dtype=dtype)
+        return [SampleInput(*sample(make)) for sample in self._samples]
+
+
+_OWN = {
+    "_local_scalar_dense": _OwnInfo(lambda x: x.new_full((2,), x.item()), lambda make: (make(()),)),
+    "col2im": _OwnInfo(
+        torch.nn.functional.fold,
+        lambda make: (make(2, 12, 12), (4, 5), 2),
+        lambda make: (make(6, 20), (5, 6), (2, 3), (2, 1), (1, 0)),
+        lambda make: (make(0, 4, 9), (5, 5), 2, 1, 1, 2),
+    ),
+    "copy": _OwnInfo(torch.ops.aten.copy, lambda make: (make(3, 4), make(4)), lambda make: (make(0), torch.ones(()))),
+    "native_dropout": _OwnInfo(
+        torch.native_dropout, lambda make: (make(3, 4), 0.3, True), lambda make: (make(3), 0.3, False)
+    ),
+    "randperm": _OwnInfo(
+        lambda x: torch.randperm(len(x), dtype=x.dtype), lambda make: (make(7),), lambda make: (make(0),)
+    ),
+}
 
 
 @functools.cache
-def core_operators():
-    names = (
+def names():
+    """Those of the Core ATen operators, without the ones that serve gradients or only ask for a size."""
+    overloads = (
         name.removeprefix("aten::").partition(".")
         for name in torch._C._dispatch_get_all_op_names()
         if name.startswith("aten::")
     )
     found = {
         name
-        for name, _, overload in names
+        for name, _, overload in overloads
         if torch.Tag.core in getattr(getattr(torch.ops.aten, name), overload or "default").tags
     }
     return sorted(name for name in found if not name.endswith("_backward") and not name.startswith("sym_"))
 
 
-@functools.cache
-def _operator_infos():
+def _infos_of(name):
     from torch.testing._internal.common_methods_invocations import op_db
 
-    return op_db
+    wanted = set(SAMPLED_AS.get(name, (name, *_functional(name))))
+    found = [each for each in op_db if wanted & {each.name, f"{each.name}:{each.variant_test_name}"}]
+    return [_OWN[name]] if name in _OWN else found
 
 
-def _infos_of(name):
-    wanted = SAMPLED_AS.get(name, name)
-    return [each for each in _operator_infos() if wanted and each.name in (wanted, f"nn.functional.{wanted}")]
+def _tolerance(name, dtype):
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return 0
+    by_size = {1: (0, 0), 2: (2 * torch.finfo(dtype).eps, 0), 4: (2e-6, 1e-4), 8: (1e-12, 1e-10)}
+    plain, of_a_sum = by_size[dtype.to_real().itemsize]
+    return max(plain, of_a_sum) if _SUMS.search(name) or dtype.is_complex else plain
 
 
-def _compiled(function, tensors):
-    """A run for each way that the engine has: with regions, and on whole tensors alone. None if it cannot be tried."""
-    traced = make_fx(lambda spare, *given: tuple(function(*given)), tracing_mode="fake", _allow_non_fake_inputs=True)
-    graph, runs = Graph(traced(torch.zeros(1), *tensors), {}), {}
-    if any(
-        node.op == "get_attr" or getattr(node.target, "__name__", "").partition(".")[0].endswith("_")
-        for node in graph.nodes
-    ):
-        return None  # an export has neither
-    graph.prune()
-    fuse(graph, {})
-    for not_in_regions in ({}, dict.fromkeys(graph.nodes, "the test wants whole-tensor calls")):
-        if (schedule := schedule_whole(graph, not_in_regions)).obstacles:
+def _compare(name, found, wanted):
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        if name in _NO_ORACLE or torch.equal(ours, theirs):
             continue
-        constants = Constants({})
-        written = Function(graph.inputs, constants, Tables(constants))
-        write_segment(written, *schedule.segments)
-        fields = written.fields(graph.results)
-        plan = json.dumps(
-            {"version": 1, "weights": [], "tables": [], "constants": constants.records, "functions": [fields]}
-        )
-        runs[plan] = caller(
-            Handle.of_plan(plan.encode(), bytes(constants.literals), "", [], None), 0, fields["outputs"]
-        )
-    return [functools.partial(run, torch.zeros(1)) for run in runs.values()]
+        atol = rtol = _tolerance(name, theirs.dtype)
+        if rtol and _SUMS.search(name) and theirs.dtype.itemsize == 2:  # eager rounds its partial sums, and we do not
+            atol *= 2 * max(1.0, theirs.abs().nan_to_num(0, 0).max().item())
+        torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol, equal_nan=True)
 
 
-def _compare(name, run, function, tensors, dtype, about):
-    is_a_sum = name.rpartition(".")[2] in _SUMS
-    for kind, given in variants(tensors, dtype, 1):
+def _is_comparable(name, kind, dtype, tensors):
+    if kind == "extreme":
+        is_a_sum = dtype.is_floating_point and _SUMS.search(name)
         # torch ends the process on the least integer over -1.
-        if kind == "extreme" and (
-            (is_a_sum and dtype == torch.float32) or (dtype == torch.int32 and name in ("div", "fmod"))
-        ):
-            continue
-        # Beyond a size, torch's sort leaves ties in no particular order.
-        if (kind != "plain" or dtype != torch.float32) and name.endswith("sort") and tensors[0].numel() > 1000:
-            continue
-        try:
-            # With AVX-512, oneDNN's gelu overflows on the largest floats, and gives NaN for infinity.
-            with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-                want = function(*given)
-        except (RuntimeError, IndexError):
-            continue
-        tolerance = 1e-4 if is_a_sum else 2e-6
-        message = f"{kind} {about}: ".__add__
-        torch.testing.assert_close(run(*given), want, rtol=tolerance, atol=tolerance, equal_nan=True, msg=message)
+        may_trap = dtype.is_signed and not dtype.is_floating_point and name in ("div", "fmod", "remainder")
+        return not (is_a_sum or may_trap or dtype.is_complex)
+    return kind == "plain" or not dtype.is_complex
 
 
-def checked(name):
-    """Compares each sample that is native. Returns how many were, and how many there were."""
-    native = tried = 0
-    for info in _infos_of(name):
-        for dtype in (each for each in TYPES if each in info.dtypes):
-            torch.manual_seed(0)
-            for sample in spread(info, dtype, SAMPLES_PER_TYPE[dtype]):
-                function, tensors = as_function(info, sample)
-                try:
-                    runs = _compiled(function, tensors)
-                except torch._subclasses.fake_tensor.DynamicOutputShapeException:
-                    continue
-                if runs is None:
-                    continue
-                for run in runs:
-                    _compare(name, run, function, tensors, dtype, sample.summary())
-                native, tried = native + bool(runs), tried + 1
-    return native, tried
+def _cases(name, info, dtype, most):
+    """One for each sample that eager takes, with its first tensor as it is, tied, and extreme."""
+    torch.manual_seed(0)
+    try:
+        samples = spread(info, dtype, most)
+    except (RuntimeError, TypeError, AssertionError, ValueError):
+        assert dtype not in info.dtypes
+        return
+    for at, sample in enumerate(samples):
+        (function, tensors), calls = as_function(info, sample), []
+        for kind, given in variants(tensors, dtype, 1):
+            try:
+                if _is_comparable(name, kind, dtype, tensors):
+                    calls.append((given, function(*(x.clone() for x in given))))
+            except (RuntimeError, IndexError, TypeError, ValueError):
+                if kind == "plain":
+                    break
+        if calls:
+            yield Case(f"{dtype} #{at} {sample.summary()}", function, calls, functools.partial(_compare, name))
 
 
-def names():
-    return [name for name in core_operators() if name not in (*NO_ORACLE, *TESTED_ELSEWHERE)] + BEYOND_THE_CORE
+def checked(name, most=None):
+    """How many samples were run, and each that failed, with its error. `most` has the types, and each one's count."""
+    count, failed = 0, []
+    # With AVX-512, oneDNN's gelu overflows on the largest floats, and gives NaN for infinity.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for info in _infos_of(name):
+            dtypes = [dtype for dtype in sorted({*info.dtypes, *_UNSIGNED}, key=str) if not most or dtype in most]
+            by_type = {dtype: list(_cases(name, info, dtype, most and most[dtype])) for dtype in dtypes}
+            count += sum(map(len, by_type.values()))
+            floats = by_type.pop(torch.float32, [])  # the type of regions, so these are run in both ways
+            # One sample's types go together, since they share the constants of a definition.
+            others = [case for types in itertools.zip_longest(*by_type.values()) for case in types if case]
+            for cases in (floats, others):
+                for first in range(0, len(cases), _TOGETHER):
+                    failed += failures(cases[first : first + _TOGETHER], also_on_whole_tensors=cases is floats)
+    untraced = [error for _, error in failed if isinstance(error, NotTraced)]
+    return count - len(untraced), [(case, error) for case, error in failed if error not in untraced]
 
 
-def group_of(native, tried):
-    return "In torch" if not native else "Every sample" if native == tried else "Some samples"
+def recorded():
+    """The page's counts: for each operator, how many samples passed, and how many were run."""
+    entries = re.findall(r"`(\w+)` \((\d+)(?: of (\d+))?\)", PAGE.read_text().partition(HEADING)[2])
+    return {name: (int(passed), int(count or passed)) for name, passed, count in entries}
 
 
-def entry(name, native, tried):
-    return f"`{name}`" + (f" ({native} of {tried})" if 0 < native < tried else "")
+def section(counts):
+    groups = {"Every sample": [], "Some samples": [], "In torch": []}
+    for name in names():
+        passed, count = counts[name]
+        title = "Every sample" if passed == count else "Some samples" if passed else "In torch"
+        groups[title].append(f"`{name}` ({count})" if passed == count else f"`{name}` ({passed} of {count})")
+    rows = [f"| {title} | {len(own)} | {', '.join(own)} |" for title, own in groups.items() if own]
+    reasons = [f"- `{name}`: {REASONS[name]}" for name in names() if len(set(counts[name])) > 1]
+    parts = [
+        INTRODUCTION.format(own=", ".join(f"`{name}`" for name in _OWN)),
+        "\n".join(["| Native | Count | Operators |", "| --- | --- | --- |", *rows, ""]),
+        *(["\n".join([*reasons, ""])] if reasons else []),
+        BEYOND_THE_CORE,
+    ]
+    return "\n".join(parts)
 
 
-def section():
-    found = {name: checked(name) for name in names()}
+def main(chosen):
+    counts = recorded()
+    _infos_of("add")
+    gc.freeze()  # the collector would walk all of OpInfo again and again
+    for name in chosen or names():
+        count, failed = checked(name)
+        counts[name] = count - len(failed), count
+        print(f"{name}: {count - len(failed)} of {count}", flush=True)
+        for case, error in failed:
+            print(f"  {case.about}: {error!r}")
+    PAGE.write_text(PAGE.read_text().partition(HEADING)[0] + section(counts))
 
-    def table(chosen):
-        groups = {title: [] for title in ("Every sample", "Some samples", "In torch")}
-        for name in chosen:
-            groups[group_of(*found[name])].append(entry(name, *found[name]))
-        rows = [f"| {title} | {len(own)} | {', '.join(own)} |" for title, own in groups.items() if own]
-        return "\n".join(["| Native | Count | Operators |", "| --- | --- | --- |", *rows, ""])
 
-    def listed(chosen):
-        return ", ".join(f"`{name}`" for name in chosen)
-
-    return "\n".join(
-        [
-            INTRODUCTION,
-            table(name for name in found if name not in BEYOND_THE_CORE),
-            f"Also native, and tested in models: {listed(TESTED_ELSEWHERE)}. "
-            f"In torch, and with no oracle: {listed(NO_ORACLE)}.\n",
-            "Of the other operators, these are checked in the same way:\n",
-            table(BEYOND_THE_CORE),
-        ]
-    )
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from paths import ROOT
 
 from operators import core, references, samples
 from operators.samples import GROUPING, KEYS, Draw, ints, longs
 
 CPU = torch.device("cpu")
-PAGE = ROOT / "docs" / "operators.md"
+PAGE = core.PAGE
 
 
 @dataclass(frozen=True)
@@ -323,4 +322,4 @@ def page():
 
 
 if __name__ == "__main__":
-    PAGE.write_text(f"{page()}\n{core.section()}")
+    PAGE.write_text(f"{page()}\n{core.section(core.recorded())}")

@@ -19,7 +19,7 @@ from recexport.backends.native.lower.tiles.registry import LOWERINGS
 from recexport.internals import composite_of, registered_decomposition
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.inlining import Definition, Vocabulary, inlined
-from recexport.ir.nodes import rank_of, shape_of, value
+from recexport.ir.nodes import outputs_of, rank_of, shape_of, value
 from recexport.ir.patterns import Call, Replacement, Rules
 from recexport.ir.recurrent import RECURRENT
 from recexport.ir.views import inverse_of, symbolic_dims
@@ -32,14 +32,20 @@ decompose_for_kernels = Rules(
 )
 # Later passes give these their kernels, or remove them.
 _LATER = (aten.linear.default, aten.tril.default, aten.triu.default, aten.eye.default, aten.eye.m, *RECURRENT)
+_MOST_CALLS = 8000  # enough to unroll a recurrent layer over a few hundred steps
+_WITHOUT_INDICES = {
+    aten.max_pool2d_with_indices.default: aten.max_pool2d.default,
+    aten.max_pool3d_with_indices.default: aten.max_pool3d.default,
+}
 
 
 def _vocabulary(has_a_kernel: Callable[[OpOverload], bool]) -> Vocabulary:
     def definitions_of(target: OpOverload, args: Any, kwargs: Any) -> list[Definition]:
-        others = LAST_RESORTS.get(target), composite_of(target), registered_decomposition(target)
+        prim = getattr(target, "impl_aten", None)
+        others = LAST_RESORTS.get(target), composite_of(target), registered_decomposition(target), prim
         return [*own_definitions(target, args, kwargs), *filter(None, () if has_a_kernel(target) else others)]
 
-    return Vocabulary(has_a_kernel, definitions_of, most_calls=2000, is_for_the_engine=True)
+    return Vocabulary(has_a_kernel, definitions_of, most_calls=_MOST_CALLS, is_for_the_engine=True)
 
 
 VOCABULARY = _vocabulary(lambda target: target in LOWERINGS or target in OPERATORS or target in _LATER)
@@ -55,6 +61,11 @@ def by_definition(build: Builder, node: fx.Node, vocabulary: Vocabulary = VOCABU
         with contextlib.suppress(CannotBuild):
             return inlined(build, definition, node, vocabulary)
     return None
+
+
+@decompose_for_kernels.rule(Call(tuple(_WITHOUT_INDICES), when=lambda node: list(outputs_of(node)) == [0]))
+def _pool_without_indices(build: Builder, node: fx.Node) -> Replacement:
+    return [build.call(_WITHOUT_INDICES[node.target], *node.args, **node.kwargs)]
 
 
 @decompose_for_kernels.rule(Call(torch.ops.recexport.row_lookup.default, "storage", "layout", "ids"))

@@ -21,6 +21,12 @@ def _norm(x: Tensor, p: float, dims: int | list[int], keepdim: bool = False) -> 
     return x.abs().pow(p).sum(dims, keepdim).pow(1 / p)
 
 
+@defines(aten.linalg_vector_norm.default)
+def _vector_norm(x: Tensor, p: float, dims: list[int] | None, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
+    x = x.to(dtype or x.dtype)
+    return in_float32(_norm)(x.abs() if x.is_complex() else x, p, list(dims or range(x.dim())), keepdim)
+
+
 @defines(aten.cosine_similarity.default, when=lambda a, b, *_: a.dim() and b.dim() and a.dtype == b.dtype)
 @in_float32
 def _cosine_similarity(a: Tensor, b: Tensor, dim: int, eps: float) -> Tensor:

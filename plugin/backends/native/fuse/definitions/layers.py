@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from recexport.backends.native.fuse.definitions.registry import defines, in_float32, last_resort
+from recexport.ir.builder import CannotBuild
 from recexport.ir.inlining import Definition
 from recexport.ir.recurrent import CELLS, Cell
 
@@ -54,6 +55,34 @@ def _grouped_queries(query: Tensor, key: Tensor, value: Tensor, *options: Any) -
 
     key, value = for_each_head(key), for_each_head(value)
     return aten.scaled_dot_product_attention.default(query, key, value, *options[:3], scale=options[3])
+
+
+@defines(aten.lstm.input, when=lambda x, states, *_: states[0].shape[2] != states[1].shape[2])
+def _projected_lstm(x: Tensor, states: list[Tensor], params: list[Tensor], has_biases: bool, *options: Any) -> Any:
+    """The kernel's state is the value before its projection, which is folded into the recurrent weights.
+
+    The first hidden state is no such projection, so it enters as an extra input of the first step.
+    """
+    layers, _, train, bidirectional, batch_first = options
+    if train:
+        raise CannotBuild
+    x, each, finals = x if batch_first else x.transpose(0, 1), 3 + 2 * has_biases, list[tuple[Tensor, Tensor]]()
+    is_first = (torch.arange(x.shape[1]) == 0).unsqueeze(1)
+    for _ in range(layers):
+        outputs = []
+        for backwards in range(1 + bidirectional):
+            at = len(finals)
+            hidden, cell = states[0][at], states[1][at]
+            from_input, from_state, *biases, projection = params[at * each : (at + 1) * each]
+            steps = torch.cat([x.flip(1) if backwards else x, torch.where(is_first, hidden.unsqueeze(1), 0)], 2)
+            weights = [torch.cat([from_input, from_state], 1), from_state @ projection, *biases]
+            firsts = [torch.zeros_like(cell[None]), cell[None]]
+            found, _, cells = aten.lstm.input(steps, firsts, weights, has_biases, 1, 0.0, False, False, True)
+            found = linear(found, projection)
+            finals.append((found[:, -1], cells[0]))
+            outputs.append(found.flip(1) if backwards else found)
+        x = torch.cat(outputs, 2)
+    return x if batch_first else x.transpose(0, 1), *map(torch.stack, zip(*finals))
 
 
 def _one_step(cell: Cell) -> Definition:

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 def _var_mean(x: Tensor, dims: list[int] | None, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
     dims, correction = list(dims or range(x.dim())), 1 if correction is None else correction
     count, centred = math.prod(x.shape[dim] for dim in dims if x.dim()), x - (mean := x.mean(dims, keepdim=True))
-    squares = (centred * centred).sum(dims, keepdim)
+    squares = (centred * centred.conj_physical()).real.sum(dims, keepdim)
     freedom = max(count - correction, 0) if is_fixed(count) else (x.new_full((), count) - correction).clamp_min(0)
     return squares / freedom, mean.reshape(squares.shape)
 
@@ -38,11 +38,26 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + along(bias, 1, x.dim())
 
 
+@defines(aten._native_batch_norm_legit_no_training.default)
+@in_float32
+def _batch_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, *options: float
+) -> Any:
+    found = (x - along(mean, 1, x.dim())) * along((variance + options[-1]).rsqrt(), 1, x.dim())
+    return _affine(found, weight, bias), mean.new_zeros(0), mean.new_zeros(0)
+
+
 @defines(aten.group_norm.default)
 @in_float32
 def _group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, *_: object) -> Tensor:
     grouped = x.reshape(x.shape[0], groups, x.shape[1] // groups * math.prod(x.shape[2:]))
     return _affine(layer_norm(grouped, grouped.shape[2:], eps=eps).reshape(x.shape), weight, bias)
+
+
+@defines(aten.instance_norm.default, when=lambda x, weight, bias, mean, variance, own_statistics, *_: own_statistics)
+@in_float32
+def _instance_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any) -> Tensor:
+    return _group_norm(x, x.shape[1], weight, bias, options[-2])
 
 
 @last_resort(aten.layer_norm.default)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from recexport.backends.native.fuse.definitions.registry import along, defines, in_float32, is_fixed, take
-from recexport.backends.native.fuse.definitions.windows import Window, can_slice, for_each, slices, sliding
+from recexport.backends.native.fuse.definitions.windows import Window, can_slice, for_each, padded, slices, sliding
 
 aten = torch.ops.aten
 _MOST_FOLDED = 8  # the taps of a larger window are reduced together, and not one by one
@@ -56,17 +56,31 @@ def _pooled(x: Tensor, windows: _Windows, filler: float, reduce: Callable[..., T
     return x
 
 
-def _max_pool(x: Tensor, windows: _Windows) -> tuple[Tensor, Tensor]:
+def _least(x: Tensor) -> float:
+    return -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
+
+
+def _max_pool(x: Tensor, windows: _Windows) -> Tensor:
+    return _pooled(x, windows, _least(x), torch.amax, torch.maximum)
+
+
+def _max_pool_with_indices(x: Tensor, windows: _Windows) -> tuple[Tensor, Tensor]:
     """An index counts through the pooled dimensions. It is that of the last NaN, or else of the first maximum."""
-    least, lengths = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min, x.shape[-len(windows) :]
-    values, indices = x, torch.arange(math.prod(lengths)).reshape(lengths).expand(x.shape)
-    for dim, window in reversed(list(enumerate(windows, x.dim() - len(windows)))):
-        taps, places = window.unfold(values, dim, least), window.unfold(indices, dim, -1)
-        best = taps.amax(dim + 1, keepdim=True)
-        first = torch.where((taps == best) & (places >= 0), places, math.prod(lengths)).amin(dim + 1)
-        values = best.squeeze(dim + 1)
-        indices = torch.where(values.isnan(), torch.where(taps.isnan(), places, -1).amax(dim + 1), first)
-    return _pooled(x, windows, least, torch.amax, torch.maximum), indices
+    rank, lengths = len(windows), x.shape[-len(windows) :]
+    flat, padding, places = x.flatten(-rank), math.prod(lengths), None  # padding reads one more element, at the end
+    for dim, (window, length) in enumerate(zip(windows, lengths)):
+        own = window.places()
+        own = own.masked_fill(own != own.clamp(0, length - 1), padding)
+        own = own.reshape(own.shape[0], *[1] * (rank - 1), own.shape[1], *[1] * (rank - dim - 1))
+        places = own if places is None else own.add(places, alpha=length).clamp_max(padding)
+    assert places is not None
+    taps = take(padded(flat, flat.dim() - 1, 0, 1, _least(x)), -1, places := places.flatten(rank))
+    best = taps.amax(-1, keepdim=True)
+    indices = torch.where(taps == best, places, padding).amin(-1)
+    if x.is_floating_point():
+        last_nan = torch.where(taps != taps, places, -1).amax(-1)
+        indices = torch.where(last_nan < 0, indices, last_nan)
+    return best.squeeze(-1), indices
 
 
 def _average_pool(x: Tensor, windows: _Windows, margins: Sequence[int], divisor: Any = None) -> Tensor:
@@ -81,32 +95,34 @@ def _average_pool(x: Tensor, windows: _Windows, margins: Sequence[int], divisor:
     return totals / divisor if x.is_floating_point() else totals.div(divisor, rounding_mode="trunc")
 
 
-def _define(rank: int, max_pool: Any, average_pool: Any) -> None:
-    @defines(max_pool)
-    def _max(x: Tensor, sizes: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> tuple[Tensor, Tensor]:
-        return _max_pool(x, sliding(x.shape[-rank:], sizes, stride or sizes, padding, dilation, ceil_mode=ceil_mode))
+def _define(rank: int) -> None:
+    def windows_of(x: Tensor, sizes: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> _Windows:
+        return sliding(x.shape[-rank:], sizes, stride or sizes, padding, dilation, ceil_mode=ceil_mode)
 
-    @defines(average_pool)
+    @defines(getattr(aten, f"max_pool{rank}d").default)
+    def _max(x: Tensor, *options: Any) -> Tensor:
+        return _max_pool(x, windows_of(x, *options))
+
+    @defines(getattr(aten, f"max_pool{rank}d_with_indices").default)
+    def _max_with_indices(x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+        return _max_pool_with_indices(x, windows_of(x, *options))
+
+    @defines(getattr(aten, f"avg_pool{rank}d").default)
     @in_float32
     def _average(x: Tensor, sizes: Any, stride: Any, padding: Any, ceil_mode: bool, *counting: Any) -> Tensor:
         counts_padding, *divisor = counting
-        windows = sliding(x.shape[-rank:], sizes, stride or sizes, padding, 1, ceil_mode=ceil_mode)
-        return _average_pool(x, windows, for_each(padding if counts_padding else 0, rank), *divisor)
+        margins = for_each(padding if counts_padding else 0, rank)
+        return _average_pool(x, windows_of(x, sizes, stride, padding, 1, ceil_mode), margins, *divisor)
 
 
-_define(1, aten.max_pool1d_with_indices.default, aten.avg_pool1d.default)
-_define(2, aten.max_pool2d_with_indices.default, aten.avg_pool2d.default)
-_define(3, aten.max_pool3d_with_indices.default, aten.avg_pool3d.default)
-
-
-@defines(aten.max_pool1d.default)
-def _max_pool1d(*arguments: Any) -> Tensor:
-    return aten.max_pool1d_with_indices.default(*arguments)[0]
+for _rank in (1, 2, 3):
+    _define(_rank)
 
 
 @defines(aten.adaptive_max_pool1d.default, aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
 def _adaptive_max_pool(x: Tensor, counts: list[int]) -> tuple[Tensor, Tensor]:
-    return _max_pool(x, _adaptive(x, counts))
+    """Models seldom read the indices, and the values alone need no gather."""
+    return _max_pool(x, windows := _adaptive(x, counts)), _max_pool_with_indices(x, windows)[1]
 
 
 @defines(aten.adaptive_avg_pool1d.default, aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)

@@ -46,9 +46,8 @@ class Window(NamedTuple):
 
     def places(self) -> Tensor:
         """[count, size]: where each tap reads. Those in the padding are out of range."""
-        return (torch.arange(self.count) * self.stride - self.padding)[:, None] + torch.arange(
-            self.size
-        ) * self.dilation
+        taps = torch.arange(self.size) * self.dilation - self.padding
+        return taps.add(torch.arange(self.count).unsqueeze(1), alpha=self.stride)
 
     def pad(self, x: Tensor, dim: int, filler: float) -> Tensor:
         """`x` with all that the taps read beyond its ends."""
