@@ -6,9 +6,11 @@ import functools
 import importlib
 import json
 import logging
+import math
 import os
 import re
 import sys
+import types
 from collections.abc import Callable, Collection, Iterator, MutableSet, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -16,6 +18,7 @@ from unittest import mock
 import sympy
 import torch
 from torch import Tensor, nn
+from torch._refs import fft as fft_references
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram
 from torch.fx import _pytree as fx_pytree
@@ -35,6 +38,7 @@ from recexport.ops import shortcuts
 from recexport.ops.derived_sizes import SizeArithmetic, derived_sizes
 
 _UNBOUNDED = sys.maxsize - 1
+_SYMBOLIC_MATH = types.SimpleNamespace(**vars(math) | {"sqrt": torch.sym_sqrt})
 
 
 @contextlib.contextmanager
@@ -45,9 +49,15 @@ def general_sizes() -> Iterator[None]:
         mock.patch.object(symbolic_shapes, "_constrain_range_for_size", _constrain_within_int64),
         _cond_without_stride_guards(),
         derived_sizes(),
+        symbolic_fft_scales(),
         backports(),
     ):
         yield
+
+
+def symbolic_fft_scales() -> contextlib.AbstractContextManager[Any]:
+    """With `norm="ortho"`, torch's FFTs call `math.sqrt` on the length, which would fix it."""
+    return mock.patch.object(fft_references, "math", _SYMBOLIC_MATH)
 
 
 def _constrain_within_int64(size: torch.SymInt, min: int | None = None, max: int | None = None) -> None:
@@ -413,9 +423,15 @@ def for_general_sizes(mode: FakeTensorMode, sizes: Collection[Any] = ()) -> cont
     ranges = mode.shape_env.var_to_range
 
     def answer(claim: sympy.Basic, hint: Any = None, *args: Any, fallback_value: Any = None, **kwargs: Any) -> Any:
-        for named in ((), sizes):
-            if (found := shortcuts.at_general_sizes(claim, ranges, named)) is not None:
-                return found
+        if (found := shortcuts.at_general_sizes(claim, ranges)) is not None:
+            return found
+        for size in sizes:
+            # sympy multiplies out, so a size of `n // 2 + 1` shows only as its `n // 2`.
+            offset, rest = sympy.sympify(size).as_coeff_Add()
+            if not isinstance(size, int | sympy.Symbol) and claim.has(rest):
+                named = claim.xreplace({rest: (name := sympy.Dummy(integer=True)) - offset})
+                if (found := shortcuts.at_general_sizes(named, {**ranges, name: value_range(0, None)})) is not None:
+                    return found
         if fallback_value is None:
             raise RuntimeError(f"{claim} depends on the batch")
         return fallback_value

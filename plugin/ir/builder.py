@@ -21,6 +21,7 @@ from recexport.ir.nodes import (
     argument,
     dtype_of,
     is_call,
+    is_number,
     is_tensor,
     operand,
     origin_of,
@@ -42,6 +43,7 @@ _ARITHMETIC |= dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv) | dict
 _ARITHMETIC |= dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv)
 _ARITHMETIC |= dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), operator.pow)
 _ARITHMETIC |= {"ToFloat": torch.sym_float, "TruncToInt": math.trunc, "FloorToInt": math.floor, "CeilToInt": math.ceil}
+_ARITHMETIC |= {"OpaqueUnaryFn_sqrt": torch.sym_sqrt}
 RENAMES = "renames_a_size"  # marks a reshape that only gives a size the name of one that it is asserted to equal
 
 
@@ -160,7 +162,7 @@ class Builder:
             return float(size)
         with contextlib.suppress(CannotBuild):
             return self.size(size)
-        assert isinstance(size, sympy.Expr)
+        assert isinstance(size, sympy.Basic)
         if (function := _ARITHMETIC.get(type(size).__name__)) is None:
             raise CannotBuild
         terms, call = list(map(self.number, size.args)), functools.partial(self.call, function)
@@ -182,7 +184,7 @@ class Builder:
         for node in self.graph.module.graph.nodes:
             if node is self.before:
                 break
-            if isinstance(value(node), torch.SymInt) and expression_of(value(node)) == size:
+            if is_number(node) and expression_of(value(node)) == size:
                 return node
             if is_tensor(node) and size in shape_of(node) and node not in self.unranked:
                 return self.call(aten.sym_size.int, node, shape_of(node).index(size))

@@ -18,12 +18,14 @@ from recexport.internals import (
     for_general_sizes,
     is_fake,
     rename_size,
+    symbolic_fft_scales,
 )
 from recexport.ir.builder import Builder, CannotBuild, binds_a_size
 from recexport.ir.nodes import value
 
 aten = torch.ops.aten
 Definition = Callable[..., Any]
+_NUMBERS = torch.SymInt | torch.SymFloat | torch.SymBool
 _MOST_NESTED = 3  # calls of one operator inside each other: torch's decompositions can go round in a circle
 # How torch's code fails where it takes no symbolic size, or has no case for the arguments.
 _DECLINES = (CannotBuild, RuntimeError, TypeError, ValueError, AssertionError, LookupError, ArithmeticError)
@@ -68,9 +70,9 @@ class _Recorder(TorchDispatchMode):
         return fake
 
     def node_of(self, given: object) -> Argument:
-        if isinstance(given, torch.SymInt | torch.SymFloat):
+        if isinstance(given, _NUMBERS):
             return self._build.number(expression_of(given))
-        if isinstance(given, torch.SymBool) or (isinstance(given, Tensor) and id(given) not in self._nodes):
+        if isinstance(given, Tensor) and id(given) not in self._nodes:
             raise CannotBuild
         return self._nodes[id(given)] if isinstance(given, Tensor) else given  # type: ignore[return-value]
 
@@ -90,15 +92,14 @@ class _Recorder(TorchDispatchMode):
             result = self.run(self._vocabulary.definitions_of(func, args, kwargs), args, kwargs)
             self._inside.pop()
             if result is not NotImplemented:
-                return result
+                count = len(func._schema.returns)  # a definition may leave out the last of several results
+                return result if count == 1 else (*result, *[None] * (count - len(result))) if count else None
         if not is_primitive and not is_constant:
             raise CannotBuild
         return self._record(func, args, kwargs, must_be_constant=not is_primitive)
 
     def _is_constant(self, args: Any, kwargs: Any) -> bool:
-        given = [
-            each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor | torch.SymInt | torch.SymFloat)
-        ]
+        given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor | _NUMBERS)]
         is_constant = all(self._nodes.get(id(each)) in self._build.constants for each in given)
         return self._vocabulary.is_for_the_engine and is_constant
 
@@ -181,7 +182,7 @@ def inlined(
     """The nodes that `function` computes from `args`, or else from those of `node`, if it needs only primitives."""
     recorder, mode = _Recorder(build, vocabulary), build.graph.fake_mode
     args, kwargs = fx.node.map_arg((node.args, node.kwargs) if args is None else (args, {}), recorder.argument)
-    with mode, for_general_sizes(mode, recorder.sizes):
+    with mode, for_general_sizes(mode, recorder.sizes), symbolic_fft_scales():
         result = recorder.run([function], args, kwargs)
     if result is NotImplemented:
         raise CannotBuild

@@ -195,7 +195,7 @@ def _batch_norm(build: Builder, node: fx.Node, x: fx.Node) -> Replacement:
         return [x * scale.reshape(by_channel) + shift.reshape(by_channel)]
 
     # torch normalises 16-bit values in fp32 inside one kernel, which separate steps would not.
-    return inlined(build, spelled, node, _VOCABULARY) if dtype_of(x) == torch.float32 else None
+    return inlined(build, spelled, node, _VOCABULARY) if dtype_of(x).itemsize >= 4 else None
 
 
 @decompose.rule(Call(aten.linalg_vector_norm.default, "x", 2, "dims", "keepdim", None))

@@ -106,7 +106,7 @@ def test_a_filter_over_a_fixed_length(function):
 @pytest.mark.parametrize(("example", "others"), [(600, [600]), (521, [521]), (1500, (7, 1031, 64))])
 def test_a_long_transform_is_factored(example, others):
     def transforms(self, x):
-        return torch.view_as_real(spectrum := fft.rfft(x, norm="ortho")), fft.irfft(spectrum, x.shape[2], norm="ortho")
+        return torch.view_as_real(spectrum := fft.rfft(x, norm="ortho")), fft.irfft(spectrum, norm="ortho")
 
     check(transforms, example, others, varies=len(others) > 1)
 

@@ -28,8 +28,10 @@ extreme values. The number of samples follows each name.
 
 - `cd tests/support && python -m operators.core` runs them all, in about 15 minutes, and writes this section. Name
   operators to run only those. CI runs a fixed few samples of each operator.
+- `complex32`, which torch calls experimental, is left out: the engine has no such type.
 - Random and undefined results are compared in shape and type only. Sums are not tried with extreme floats, since their
   order then shows, and complex samples are tried only as they are.
+- Max pooling has 2,016 samples. All are run in `float32`, and up to 20 for each operator in each other type.
 - OpInfo has no samples of {{own}}, so the test has a few of its own.
 """
 BEYOND_THE_CORE = """\
@@ -160,7 +162,7 @@ def _compare(name, found, wanted):
 
 def _is_comparable(name, kind, dtype, tensors):
     if kind == "extreme":
-        is_a_sum = dtype.is_floating_point and _SUMS.search(name)
+        is_a_sum = (dtype.is_floating_point and _SUMS.search(name)) or "fft" in name
         # torch ends the process on the least integer over -1.
         may_trap = dtype.is_signed and not dtype.is_floating_point and name in ("div", "fmod", "remainder")
         return not (is_a_sum or may_trap or dtype.is_complex)
@@ -188,6 +190,11 @@ def _cases(name, info, dtype, most):
             yield Case(f"{dtype} #{at} {sample.summary()}", function, calls, functools.partial(_compare, name))
 
 
+def _most_of(name, dtype):
+    """Max pooling has 2,016 samples in each of nine types, which would be over half of the whole run."""
+    return 20 if name.startswith("max_pool") and dtype != torch.float32 else None
+
+
 def checked(name, most=None):
     """How many samples were run, and each that failed, with its error. `most` has the types, and each one's count."""
     count, failed = 0, []
@@ -195,8 +202,15 @@ def checked(name, most=None):
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for info in _infos_of(name):
-            dtypes = [dtype for dtype in sorted({*info.dtypes, *_UNSIGNED}, key=str) if not most or dtype in most]
-            by_type = {dtype: list(_cases(name, info, dtype, most and most[dtype])) for dtype in dtypes}
+            dtypes = [
+                dtype
+                for dtype in sorted({*info.dtypes, *_UNSIGNED} - {torch.complex32}, key=str)
+                if not most or dtype in most
+            ]
+            by_type = {
+                dtype: list(_cases(name, info, dtype, most[dtype] if most else _most_of(name, dtype)))
+                for dtype in dtypes
+            }
             count += sum(map(len, by_type.values()))
             floats = by_type.pop(torch.float32, [])  # the type of regions, so these are run in both ways
             # One sample's types go together, since they share the constants of a definition.

@@ -70,9 +70,8 @@ def _define_by_parts(target: OpOverload, *names: str) -> None:
         dtype = given.pop("dtype", None) or torch.result_type(first, last)
         if (alpha := given.pop("alpha", 1)) != 1:
             given[names[-1]] = last * alpha
-        parts = zip(*(_parts(given[name], dtype) for name in names))
-        calls = (given | dict(zip(names, part)) for part in parts)
-        return _joined(*(target(*(call.pop(name) for name in list(call)[:1]), **call) for call in calls))
+        calls = (given | dict(zip(names, part)) for part in zip(*(_parts(given[name], dtype) for name in names)))
+        return _joined(*(target(call.pop("self"), **call) for call in calls))
 
 
 for _target in (aten.neg.default, aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim):

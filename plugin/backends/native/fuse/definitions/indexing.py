@@ -41,6 +41,12 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return torch.where(mask, _take(torch.cat([source.new_zeros(1), source.flatten()]), counts), x)
 
 
+@defines(aten.embedding_renorm.default)
+def _embedding_renorm(table: Tensor, ids: Tensor, most: float, p: float) -> Tensor:
+    norms = torch.linalg.vector_norm(rows := table[ids.flatten()], p, 1, keepdim=True)
+    return table.index_put((ids.flatten(),), torch.where(norms > most, rows * (most / (norms + 1e-7)), rows))
+
+
 _EMPTY_SEGMENT = {"sum": 0, "mean": 0, "prod": 1, "max": -math.inf, "min": math.inf}
 
 
