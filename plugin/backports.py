@@ -1,4 +1,4 @@
-"""What torch 2.13 mended in tracing, for an older torch. Its private parts are used here."""
+"""What torch 2.13 mended in tracing and saving, for an older torch. Its private parts are used here."""
 
 import contextlib
 import functools
@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, fx
+from torch._export.serde import serialize
 from torch._subclasses import fake_impls
 from torch.fx.experimental.symbolic_shapes import (
     ShapeEnv,
@@ -25,6 +26,11 @@ aten = torch.ops.aten
 _IS_OLD = torch.__version__ < "2.13"
 _stock_defer_assert, _stock_unique = ShapeEnv.guard_or_defer_runtime_assert, fake_impls._unique
 _INSERTING_ASSERTS = ("_export.utils", "export.exported_program", "_higher_order_ops.utils", "_dynamo.output_graph")
+
+# torch 2.11 has no codes for these types in a saved graph. They are those of later releases.
+for _dtype, _code in ((torch.uint32, 34), (torch.uint64, 35)):
+    serialize._TORCH_TO_SERIALIZE_DTYPE.setdefault(_dtype, _code)  # type: ignore[arg-type]
+    serialize._SERIALIZE_TO_TORCH_DTYPE.setdefault(_code, _dtype)  # type: ignore[call-overload]
 
 
 @contextlib.contextmanager

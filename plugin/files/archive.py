@@ -21,6 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import recexport.backports
 import recexport.ops.vbe  # noqa: F401
 from recexport.batch.schema import SCHEMA_FILE, Schema
 from recexport.files import size_functions  # noqa: F401
