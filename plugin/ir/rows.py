@@ -12,18 +12,7 @@ import torch
 from torch import fx
 
 from recexport.ir.axes.equations import Labelled
-from recexport.ir.axes.table import (  # noqa: F401
-    FILLS,
-    MATMULS,
-    REDUCTIONS,
-    SOFTMAXES,
-    is_pointwise,
-    is_pointwise_operator,
-    is_reshape,
-    permutation,
-    reduced_dims,
-    rule_of,
-)
+from recexport.ir.axes.table import is_reshape, permutation, rule_of
 from recexport.ir.constants import constants, is_static
 from recexport.ir.graph import Graph
 from recexport.ir.lookups import BY_SAMPLE
