@@ -54,7 +54,7 @@ def _rounding(function: Callable[[Any], int]) -> Callable[[Any, object], Any]:
     return call
 
 
-_CALLS = {
+_CALLS: dict[str, Any] = {
     "trunc_to_int": staticmethod(_rounding(math.trunc)),
     "floor_to_int": staticmethod(_rounding(math.floor)),
     "ceil_to_int": staticmethod(_rounding(math.ceil)),

@@ -257,7 +257,7 @@ class _Branch:
             if node.op == "get_attr":
                 values[node] = getattr(self._side.graph.module, str(node.target))
             else:
-                given = fx.node.map_arg(
+                given: Any = fx.node.map_arg(
                     (node.args, node.kwargs), lambda x: size(expression_of(value(x))) if is_input_size(x) else values[x]
                 )
                 is_check = is_call(node, aten._assert_scalar.default)

@@ -97,7 +97,7 @@ def with_losses(
 
 def narrowing_notes(shapes: InputShapes) -> list[str]:
     """A line for each narrowing. Raises for one that takes large sizes from a dimension that was asked to vary."""
-    notes = {}
+    notes = []
     for dim, kept, why, where, loses_large_sizes in shapes.narrowed:
         if loses_large_sizes and dim in shapes.declared:
             raise ExportError(
@@ -105,5 +105,5 @@ def narrowing_notes(shapes: InputShapes) -> list[str]:
                 where=where,
                 hint="compute with the size as it is; or accept fewer sizes, with a Dim's bounds or with Dim.AUTO",
             )
-        notes[f"{dim} is {kept}, since {why}" + (f": {where}" if where else "")] = None
-    return list(notes)
+        notes.append(f"{dim} is {kept}, since {why}" + (f": {where}" if where else ""))
+    return list(dict.fromkeys(notes))

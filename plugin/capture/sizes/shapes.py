@@ -161,8 +161,8 @@ class InputShapes:
         if self.implies(condition):
             return self
         if (reduced := self._without_factors(self.simplified(condition))) is not None:
-            found = self.assuming(self.in_dims(reduced), may_clip=may_clip)
-            return replace(found, facts=self.facts | {condition: where})
+            same = self.assuming(self.in_dims(reduced), may_clip=may_clip)
+            return replace(same, facts=self.facts | {condition: where})
         # Bounds are exact, while solving `n // 4 == 1` would keep only the remainder that the hint has.
         if divisions_in(own := self.simplified(condition)):
             found = self._bounded(own) or self._solved(condition)

@@ -236,7 +236,7 @@ class Search:
 
         def held_at_1(symbols: Symbols) -> InputShapes:
             cause = next(iter(errors), None)
-            found = shapes.fixed(symbols, cause and cause._where)
+            found = shapes.fixed(symbols, cause._where if cause else None)
             if cause is None or type(cause) is ModelRaised:  # the model takes no other size beside these
                 return found
             why = BY_A_PLAIN_NUMBER if isinstance(cause, Specialised) else "the model treats a size of 1 otherwise"
