@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+from typing import cast
 
 import torch
 from torch import fx
@@ -24,7 +25,7 @@ def _size(build: Builder, size: Size) -> fx.Node | int:
     """An input may have a product as its size, though no node has the factors yet."""
     holder = next((x for x in build.graph.inputs if is_tensor(x) and size in shape_of(x)), None)
     if holder is None or isinstance(size, int):
-        return build.any_size(size)
+        return cast(fx.Node | int, build.number(size))  # a size is whole
     return build.call(aten.sym_size.int, holder, shape_of(holder).index(size))
 
 
