@@ -1,9 +1,8 @@
 """Symbolic floats, such as `0.7 * x.size(1)` and `x.max().item()`, made to behave as Python's do.
 
-torch reorders their arithmetic, cannot save a graph that rounds one, and assumes some checks without asserting them.
+torch reorders their arithmetic, keeps `ceil(n / 4)` in floats, and assumes some checks without asserting them.
 """
 
-import math
 import sys
 import traceback
 from typing import Any
@@ -75,10 +74,8 @@ def _round_exactly(name: str) -> None:
         size, divisor = vars(number).get("whole_operands", (-1, -1))
         if statically_known_true(size >= 0) and statically_known_true(divisor > 0):
             return (size + divisor - 1) // divisor if name == "ceil" else size // divisor
-        if name == "trunc":
+        if name == "trunc" or not is_from_data(expression_of(number)):
             return usual(number)
-        if not is_from_data(expression_of(number)):
-            return math.trunc(number) if name == "floor" and statically_known_true(number >= 0) else usual(number)
         return getattr(torch.scalar_tensor(number, dtype=torch.float64), name)().long().item()  # type: ignore[arg-type]
 
 
