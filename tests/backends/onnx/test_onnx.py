@@ -117,3 +117,10 @@ def test_a_product_of_int8_matrices_does_not_saturate(tmp_path):
     recexport.export(Apply(lambda self, a, b: torch._int_mm(a, b)), (x, weight)).save_onnx(tmp_path / "model.onnx")
     (got,) = open_onnx(tmp_path / "model.onnx")[0](x, weight)
     torch.testing.assert_close(got, torch._int_mm(x, weight))
+
+
+def test_a_rounded_size(tmp_path):
+    model = Apply(lambda self, x, _: x.new_ones(round(x.size(0) / 4)))
+    recexport.export(model, (torch.ones(9), None)).save_onnx(tmp_path / "model.onnx")
+    run, _ = open_onnx(tmp_path / "model.onnx")
+    assert [len(run(torch.ones(size))[0]) for size in (9, 10, 11, 14)] == [2, 2, 3, 4]

@@ -83,8 +83,8 @@ for _name in ("sqrt", "log2", "sin", "cos", "tanh"):
 
 
 @translates(round)
-def _(op: OnnxOps, x: Value) -> Value:
-    return _as_float("Round")(op, x)
+def _(op: OnnxOps, x: Value, digits: int | None = None) -> Value:
+    return _as_float("Round")(op, x) if digits is None else NotImplemented
 
 
 @translates(torch.sym_sum)
