@@ -108,6 +108,7 @@ NUMBERS = {
     "ceiling": lambda m, x, ids: x.new_ones(math.ceil(x.shape[0] / 3), 2 ** (x.shape[0] % 3)),
     "rounded": lambda m, x, ids: x + round(x.shape[0] / 2) + (x.shape[0] >> 1),
     "comparison": lambda m, x, ids: x + torch.scalar_tensor(x.shape[0] / 2 > 2),
+    "weight_of_a_mean": lambda m, x, ids: torch.lerp(x, x * 2, x[0, 0].item()),
     "filled": lambda m, x, ids: torch.full_like(x, x.mean().item()).clamp(max=x[0, 0].item()),
     "mean_of_a_selection": lambda m, x, ids: (y := x[ids > 0]).sum(0) / (y.shape[0] + 1e-6),
 }

@@ -71,15 +71,6 @@ def mark(writer: Writer, node: fx.Node) -> Strided:
     return writer.call(calls.Mark, torch.bool, shape_of(node), index=_indices(writer, operand(node)))
 
 
-@computes(fused.compact)
-def compact(writer: Writer, node: fx.Node) -> list[Strided]:
-    wanted = value(node) if any(user.args[1] for user in node.users) else value(node)[:1]
-    places, *numbers = found = [writer.define(torch.int64, tuple(map(expression_of, each.shape))) for each in wanted]
-    mask = writer.value(writer.view(operand(node)))
-    writer.emit(calls.Compact(places.number, mask, *(each.number for each in numbers)), *found)
-    return found
-
-
 def _runs(writer: Writer, starts: Strided, counts: Strided, step: int, total: Size) -> Strided:
     out = writer.define(torch.int64, (total,))
     writer.emit(calls.Runs(out.number, _indices(writer, starts), _indices(writer, counts), step), out)

@@ -9,8 +9,10 @@ from torch import fx
 import recexport.ops.ordering  # noqa: F401
 from recexport.backends.native.lower.tensors.writer import NoKernel, Strided, Writer, computes
 from recexport.backends.native.plan import calls
-from recexport.ir.nodes import dtype_of, operand, shape_of
+from recexport.internals import expression_of
+from recexport.ir.nodes import dtype_of, operand, outputs_of, shape_of, value
 from recexport.ir.views import Size
+from recexport.ops import fused
 from recexport.ops.checks import DOES_NOT_FIT
 
 aten = torch.ops.aten
@@ -30,6 +32,16 @@ def _of_unknown_length(writer: Writer, length: Size, call: Callable[[calls.Value
         message = f"{DOES_NOT_FIT}a mask or a list of repeats gives another number of elements than the model needs"
         writer.require_equal({"value": out.number, "dim": 0}, expected, message)
     return out
+
+
+@computes(fused.compact)
+def compact(writer: Writer, node: fx.Node) -> list[Strided]:
+    (count,), shape = (tuple(map(expression_of, each.shape)) for each in value(node))
+    mask = writer.value(writer.view(operand(node)))
+    numbers = [writer.define(torch.int64, shape)] if 1 in outputs_of(node) else []
+    places = _of_unknown_length(writer, count, lambda out: calls.Compact(out, mask, *(each.number for each in numbers)))
+    writer.learn_shapes(numbers)
+    return [places, *numbers]
 
 
 @computes(aten.nonzero.default)
