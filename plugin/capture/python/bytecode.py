@@ -27,6 +27,7 @@ _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _IDLE = ("NOP", "NOT_TAKEN")
 _STATEMENT_ENDS = ("POP_TOP", "POP_ITER", "STORE", "RETURN", "RAISE", "RERAISE")
 _HOOK_STACK = 4  # more slots than a call of a hook takes
+_CACHED_CODES = 1 << 16  # every trace goes through all the functions that a model can reach, often thousands
 _ENTRY_SIZE = 8  # the most code units that one entry of a line table covers
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _OF_HOOKS = ("LOAD_CONST", "IMPORT_NAME", "LOAD_ATTR", "LOAD_GLOBAL")  # whose arguments the assembler must number
@@ -61,19 +62,19 @@ def nested(code: CodeType) -> Iterator[CodeType]:
             yield from nested(constant)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=_CACHED_CODES)
 def instructions_of(code: CodeType) -> Instructions:
     return [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=_CACHED_CODES)
 def names_in(code: CodeType) -> frozenset[str]:
     """The globals and attributes that `code` may use, also by `getattr` and the like."""
     texts = (each for own in nested(code) for each in (*own.co_names, *own.co_consts) if isinstance(each, str))
     return frozenset(text for text in texts if len(text) < 200)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=_CACHED_CODES)
 def assigned_in(code: CodeType, kind: str) -> frozenset[str]:
     """The names that `code` assigns or deletes. `kind` is GLOBAL, DEREF or ATTR."""
     opcodes = {dis.opmap[f"{verb}_{kind}"] for verb in ("STORE", "DELETE")}
@@ -115,7 +116,7 @@ def is_called(instructions: Instructions, index: int) -> bool:
     return False
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=_CACHED_CODES)
 def _without_inlined_builtins(code: CodeType) -> Instructions:
     """Python 3.14 writes `all`, `any` or `tuple` of a generator twice: as a loop, and then as the call that it is."""
     instructions = instructions_of(code)
@@ -249,7 +250,7 @@ def _assembled(code: CodeType, hooks: list[Hook]) -> CodeType:
     return assemble(instructions, keys, {key: getattr(code, key) for key in keys})[1]
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=_CACHED_CODES)
 def _rewritten(code: CodeType, file: str, rule: Rule) -> CodeType | None:
     """None if the rule finds nothing. `file` is for the cache, since code of two files can be equal."""
     inner = [isinstance(each, CodeType) and _rewritten(each, file, rule) for each in code.co_consts]
@@ -268,7 +269,7 @@ def hooked(function: FunctionType, rule: Rule) -> contextlib.AbstractContextMana
     return patched(function, "__code__", code) if code else contextlib.nullcontext()
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=_CACHED_CODES)
 def lacks_hooks(code: CodeType, rule: Rule) -> bool:
     """Whether `rule` would place a hook in `code` itself, and has not."""
     first = next(iter(rule(instructions_of(code))), None)

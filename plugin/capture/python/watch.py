@@ -12,6 +12,7 @@ import itertools
 import random
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -44,6 +45,7 @@ from recexport.ops.errors import ExportError
 
 _WATCHED = {*readings.NAMES, "seed", "manual_seed"}
 _ITEM = "item"
+_MOST_SEARCHES = 3  # code that `exec` makes anew in each call, as einx does, can never be hooked
 _SEES_THROUGH_METHODS = sys.version_info[:2] not in ((3, 10), (3, 12))  # a profile function does, to their builtins
 
 
@@ -261,6 +263,7 @@ class Watch:
     def __init__(self, model: object) -> None:
         self._model, self._paths = model, paths_of(model)
         self._found: dict[FunctionType, None] = {}  # functions that need hooks, and to which no name leads
+        self._searches: Counter[tuple[str, int, str]] = Counter()  # how many traces met this code without its hooks
         self._reading: set[tuple[str, int, str]] = set()  # the code whose calls have hooks
         self._unconfirmed: dict[object, ExportError] = {}  # for each caught error that eager must raise too
         self.seeds_torch_at: str | None = None
@@ -305,8 +308,10 @@ class Watch:
         codes, count = list(run.codes.values()), len(self._reading) + len(self._found)
         if run.unfollowed or run.drawn_from() or any(readings.may_ask_for_now(code) for code, _ in codes):
             self._reading.update(_place_of(code) for code, _ in codes)
-        for code, namespace in codes:
-            if any(lacks_hooks(code, rule) for rule in self._rules(code, namespace)):
+        lacking = [each for each in codes if any(lacks_hooks(each[0], rule) for rule in self._rules(*each))]
+        self._searches.update({_place_of(code) for code, _ in lacking})
+        for code, namespace in lacking:
+            if self._searches[_place_of(code)] <= _MOST_SEARCHES:
                 found = _functions_of(code, namespace, [*attributes.found.functions, *known])
                 self._found |= dict.fromkeys(function for function in found if function not in known)
         if len(self._reading) + len(self._found) > count:

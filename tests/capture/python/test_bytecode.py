@@ -74,3 +74,13 @@ def test_a_python_whose_bytecode_is_unknown_is_refused(monkeypatch):
     monkeypatch.setattr(bytecode, "NEWEST_PYTHON", (3, sys.version_info.minor - 1))
     with pytest.raises(recexport.ExportError, match=f"does not know that of Python 3.{sys.version_info.minor}"):
         recexport.export(torch.nn.ReLU(), (torch.randn(2, 3),))
+
+
+def test_a_function_that_exec_makes_in_each_call_is_traced_a_bounded_number_of_times():
+    class Generated(torch.nn.Module):
+        def forward(self, x):
+            exec("def scaled(x):\n    return x * int(x.shape[1])", namespace := {})
+            return namespace["scaled"](x)
+
+    program = recexport.export(Generated(), (torch.ones(2, 3),))
+    torch.testing.assert_close(program(torch.ones(5, 3)), torch.full((5, 3), 3.0))
