@@ -5,9 +5,12 @@ import math
 import numpy as np
 import pytest
 import torch
-from natively import Function, assert_all_native
+from batches import Requests
+from models import Apply, Case, bag_collection, sequence_collection
+from natively import Function, assert_all_native, natively
 from torch import nn
 from torch.nn import functional as F
+from torchrec import JaggedTensor
 
 import recexport
 from recexport.ops.native.library import DTYPES
@@ -126,6 +129,19 @@ def test_unsigned_ids_are_hashed_and_looked_up(dtype, tmp_path):
     torch.testing.assert_close(torch.from_numpy(got), model(ids))
 
 
+@pytest.mark.parametrize(("dtype", "of_lengths"), [(torch.float64, torch.int64), (torch.uint64, torch.int16)], ids=str)
+def test_a_jagged_tensor_of_any_type(dtype, of_lengths):
+    def jagged(*lengths, count=None):
+        return JaggedTensor(drawn(dtype, count or sum(lengths)), lengths=torch.tensor(lengths, dtype=of_lengths))
+
+    model = Function(lambda self, given: (given.values() * 3, given.lengths() + 1))
+    fast = natively(recexport.export(model, (jagged(2, 0, 3),)))
+    assert "In torch" not in fast.explain()
+    torch.testing.assert_close(fast(given := jagged(1, 4, 0, 2)), model(given))
+    with pytest.raises(ValueError, match=r"refused|add up"):
+        fast(jagged(1, 4, count=6))
+
+
 def test_uint64_above_the_signed_range():
     check(
         lambda x: (x.double(), x.sort().values, (x.double() * 0.9).to(torch.uint64)),
@@ -146,6 +162,24 @@ def test_complex_numbers_are_moved_and_viewed(dtype):
 def test_a_model_in_float64():
     layers = nn.Sequential(nn.Linear(6, 19), nn.GELU(), nn.LayerNorm(19), nn.Linear(19, 3), nn.ReLU()).double()
     check(lambda x, layers: layers(x), lambda batch: (drawn(torch.float64, batch),), 1e-12, layers=layers)
+
+
+@pytest.mark.parametrize("kind", [{}, {"vbe": True}], ids=str)
+def test_tables_of_float64(kind):
+    def forward(self, dense, kjt):
+        return (
+            self.bags(kjt).values(),
+            self.table(dense.abs().long() % 5),
+            *([] if kind else [self.rows(kjt)["item"].values()]),
+        )
+
+    def make():
+        return Apply(forward, bags=bag_collection(), rows=sequence_collection(), table=nn.Embedding(5, 2)).double()
+
+    case = Case(make, Requests(**kind))
+    fast = natively(case.export(model := case.build()))
+    assert "In torch" not in fast.explain()
+    case.check(fast, model, rtol=1e-12, atol=1e-12)
 
 
 def test_rounding_to_integers():

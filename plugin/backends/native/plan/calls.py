@@ -9,7 +9,7 @@ Saved plans hold these names: add fields with defaults, and rename none. A field
 
 import re
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -61,7 +61,7 @@ class RowsByToken(NamedTuple):
     """A row for each token."""
 
     value: Value
-    index: Value | None = None  # each token's row, if the rows are not in the tokens' order
+    index: Value | None = None  # type: ignore[assignment]  # each token's row, unless they are in order
 
 
 # A part that is held in a field of one of these names is written into the record around it.
@@ -379,7 +379,7 @@ class Retrieval(NamedTuple):
     k: int
 
 
-def as_json(item: object) -> object:
+def as_json(item: object) -> Any:
     """A record, or any of its fields, as the plan holds it."""
     if isinstance(item, torch.dtype):
         return dtype_name(item)
@@ -387,7 +387,7 @@ def as_json(item: object) -> object:
         fields: Fields = {}
         for name, part in item._asdict().items():
             if name in _INLINED and isinstance(part, tuple):
-                fields |= as_json(part)  # type: ignore[arg-type]
+                fields |= as_json(part)
             elif part is not None:
                 fields[name.rstrip("_")] = as_json(part)
         return fields
@@ -400,4 +400,4 @@ def as_json(item: object) -> object:
 
 def fields_of(call: Call) -> Fields:
     name = re.sub(r"\B([A-Z])", r"_\1", type(call).__name__.removesuffix("Call")).lower()
-    return {"call": name} | as_json(call)  # type: ignore[operator]
+    return {"call": name} | as_json(call)

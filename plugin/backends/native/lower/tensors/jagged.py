@@ -12,7 +12,7 @@ from recexport.backends.native.plan import calls
 from recexport.backends.native.plan.views import Fields
 from recexport.internals import expression_of
 from recexport.ir.lookups import Batch
-from recexport.ir.nodes import INDEX_TYPES, argument, dtype_of, operand, shape_of, value
+from recexport.ir.nodes import INDEX_TYPES, argument, dtype_of, operand, rank_of, shape_of, value
 from recexport.ir.views import Size
 from recexport.ops import fused
 from recexport.ops.formulas import PairFormulas
@@ -110,13 +110,18 @@ def split_by_lengths(writer: Writer, node: fx.Node) -> list[Strided]:
 
 @computes(ops.checked_lengths.default)
 def checked_lengths(writer: Writer, node: fx.Node) -> Strided:
-    batch = Batch.of(node)
-    if any(
-        dtype_of(each) not in INDEX_TYPES or (each is batch.ids and len(shape_of(each)) != 1) for each in batch if each
-    ):
-        raise NoKernel("its batch is neither int32 nor int64")
-    keys = json.loads(argument(node, "keys"))
-    writer.emit(calls.CheckBatch(writer.function.batch(batch, keys, ())))
+    """The call takes int32 or int64. It only counts the ids, so zeros stand in for values of another type or rank."""
+    batch, function = Batch.of(node), writer.function
+    others = [each for each in batch[1:] if each and dtype_of(each) not in INDEX_TYPES]
+    stand_ins = {each: _indices(writer, each) for each in others}
+    if dtype_of(batch.ids) not in INDEX_TYPES or rank_of(batch.ids) != 1:
+        stand_ins[batch.ids] = writer.value(writer.literal(0, torch.int32).expanded(shape_of(batch.ids)[:1]))
+    own = {each: function.value(each) for each in stand_ins}
+    for each, number in stand_ins.items():
+        function.alias(each, number)
+    writer.emit(calls.CheckBatch(function.batch(batch, json.loads(argument(node, "keys")), ())))
+    for each, number in own.items():
+        function.alias(each, number)
     return writer.view(operand(node, "lengths"))
 
 

@@ -179,7 +179,7 @@ def matmul(writer: Writer, node: fx.Node) -> Strided:
     stack, rows, columns = broadcast_shape([left.shape[:-2], right.shape[:-2]]), left.shape[-2], right.shape[-1]
     left, right = left.expanded((*stack, rows, depth)), right.expanded((*stack, depth, columns))
     if len(left.shape) > MAX_RANK:
-        stack = [sympy.prod(stack)]
+        stack = (sympy.prod(stack),)
         left, right = (writer.reshape(each, (*stack, *each.shape[-2:])) for each in (left, right))
     operands = writer.operand(left), writer.operand(right)
     found = writer.call(calls.MatmulCall, dtype, (*stack, rows, columns), *operands, writer.size(depth))
