@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 import recexport
 
 FAMILIES = {"masks": MASKS, "writes": WRITES, "groups": GROUPS, "numbers": NUMBERS, "experts": EXPERTS, "loops": LOOPS}
+SWEEP = [pytest.mark.exhaustive, pytest.mark.one_stack]
 QUICK = [EXPERTS["by_domain"], MASKS["where"], GROUPS["isin"], GROUPS["bincount"], NUMBERS["fraction"]]
 
 
@@ -21,7 +22,7 @@ def served(model, example, folder):
     "functions",
     [
         pytest.param(QUICK, id="some"),
-        *(pytest.param(each.values(), id=name, marks=pytest.mark.exhaustive) for name, each in FAMILIES.items()),
+        *(pytest.param(each.values(), id=name, marks=SWEEP) for name, each in FAMILIES.items()),
     ],
 )
 def test_a_predictor_gives_what_eager_gives(functions, tmp_path):
@@ -33,12 +34,10 @@ def test_a_predictor_gives_what_eager_gives(functions, tmp_path):
 
 def test_a_count_that_the_model_needs_is_checked(tmp_path):
     """The trace calls both sizes by one name, so nothing else would notice that one row has two."""
-    model = Function(lambda m, x: x[x > 0] + x[:, 0])
-    predictor = served(model, (torch.eye(3),), tmp_path)
-    (name,) = (port.name for port in recexport.export(model, (torch.eye(3),))._schema.inputs)
+    predictor = served(Layers(lambda m, x, ids: x[x > 0] + x[:, 0]), (torch.eye(3), torch.zeros(3)), tmp_path)
     for wrong in (torch.ones(3, 3).tril(), torch.eye(3) * torch.tensor([1, 1, 0])):
         with pytest.raises(recexport.InputError, match="another number of elements"):
-            predictor.predict({name: wrong.numpy()})
+            predictor.predict({"x": wrong.numpy(), "ids": wrong[0].numpy()})
 
 
 def test_a_mask_of_another_length_is_refused():

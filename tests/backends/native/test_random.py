@@ -59,6 +59,7 @@ def compiled(function, size=4):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.one_stack
 def test_each_distribution_is_torchs():
     fast, ones = compiled(lambda x: {name: draw(x) for name, draw in DRAWS.items()}), torch.ones(20_000)
     torch.manual_seed(0)
@@ -126,6 +127,7 @@ def test_threads_and_forked_workers_draw_their_own(tmp_path):
     assert len(set(drawn)) == len(drawn)
 
 
+@pytest.mark.exhaustive
 def test_torch_compile_leaves_dropout_on():
     torch.manual_seed(0)
     with torch.no_grad():

@@ -65,6 +65,7 @@ def test_float_bags_called_directly():
     assert_all_native(Function(each_option, table=torch.randn(10, 5)), bags)
 
 
+@pytest.mark.exhaustive
 def test_quantizing_and_pretending_to():
     def each(m, x):
         codes = decomposed.quantize_per_tensor(x, 0.05, 3, -128, 127, torch.int8)

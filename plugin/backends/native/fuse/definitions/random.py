@@ -24,6 +24,11 @@ def _working_type(dtype: torch.dtype | None) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def _integer_type(dtype: torch.dtype | int | None) -> torch.dtype:
+    """A schema gives its default type, int64, as a number."""
+    return dtype if isinstance(dtype, torch.dtype) else torch.int64
+
+
 def _uniform(shape: Shape, dtype: torch.dtype | None) -> Tensor:
     """In [0, 1), and in the type in which to compute a result of `dtype`."""
     return torch.rand(list(shape), dtype=_working_type(dtype))
@@ -139,10 +144,10 @@ def randint(low: int, high: int, size: Shape, dtype: torch.dtype | None, *option
         found = torch.randint(span // 2, list(size)) * 2 + torch.randint(2, list(size))
     else:
         found = torch.randint(span, list(size))
-    return (found + low).to(dtype or torch.int64)
+    return (found + low).to(_integer_type(dtype))
 
 
-@defines(aten.randint.default, when=lambda high, size, dtype, *options: dtype not in (None, torch.int64))
+@defines(aten.randint.default, when=lambda high, size, dtype, *options: _integer_type(dtype) != torch.int64)
 def randint_from_0(high: int, size: Shape, dtype: torch.dtype, *options: object) -> Tensor:
     return randint(0, high, size, dtype)
 
@@ -159,7 +164,7 @@ def randint_like_from_0(x: Tensor, high: int, dtype: torch.dtype | None, *option
 
 @defines(aten.randperm.default)
 def randperm(count: int, dtype: torch.dtype | None, *options: object) -> Tensor:
-    return torch.randint(2**62, [count]).sort(stable=True).indices.to(dtype or torch.int64)
+    return torch.randint(2**62, [count]).sort(stable=True).indices.to(_integer_type(dtype))
 
 
 @defines(aten.multinomial.default)
