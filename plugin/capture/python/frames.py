@@ -4,9 +4,11 @@ import enum
 import functools
 import itertools
 import os
+import re
 import sysconfig
 import traceback
 from importlib.util import find_spec
+from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
@@ -34,10 +36,20 @@ class Owner(enum.Enum):
     TRACER = enum.auto()  # torch, TorchRec and recexport
 
 
+@functools.cache
+def _installed_in(folder: Path) -> set[str]:
+    """The top-level files and packages that `pip install --target` has put in a folder."""
+    lines = (line for record in folder.glob("*.dist-info/RECORD") for line in record.read_bytes().splitlines())
+    return {os.fsdecode(re.split(rb"[/,]", line)[0]) for line in lines}
+
+
+@functools.cache
 def package_of(file: str) -> str | None:
     """The installed package that holds a file."""
-    inside = next((file.rpartition(folder)[2] for folder in _INSTALLED if folder in file), None)
-    return inside and inside.partition(os.sep)[0].removesuffix(".py")
+    if inside := next((file.rpartition(folder)[2] for folder in _INSTALLED if folder in file), None):
+        return inside.partition(os.sep)[0].removesuffix(".py")
+    path = Path(file)
+    return next((part.stem for part in (path, *path.parents) if part.name in _installed_in(part.parent)), None)
 
 
 @functools.cache

@@ -80,11 +80,16 @@ def handled_lines(source: str) -> frozenset[int]:
     return frozenset(line for body in bodies for line in range(body[0].lineno, (body[-1].end_lineno or 0) + 1))
 
 
+def is_in_a_try(frame: FrameType) -> bool:
+    """Whether the frame's line has a handler around it that does not end by raising."""
+    return frame.f_lineno in handled_lines("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
+
+
 def _may_catch_a_division_by_zero(frame: FrameType) -> bool:
-    if owner_of(file := frame.f_code.co_filename) is not Owner.USER:
+    if owner_of(frame.f_code.co_filename) is not Owner.USER:
         return False
     is_named = not {"ZeroDivisionError", "ArithmeticError"}.isdisjoint(frame.f_code.co_names)
-    return is_named or frame.f_lineno in handled_lines("".join(linecache.getlines(file, frame.f_globals)))
+    return is_named or is_in_a_try(frame)
 
 
 def divide(usual: Callable[[Any, Any], Any], is_reflected: bool, number: Any, other: Any) -> Any:

@@ -8,7 +8,8 @@ import sys
 
 import torch
 
-from recexport.capture.python.frames import Owner, acting_for
+from recexport.capture.python.frames import Owner, acting_for, package_of
+from recexport.capture.python.handlers import is_in_a_try
 from recexport.capture.tracing.substitution import stock, substitutes_in_export
 
 _stock_hash = stock(torch.SymInt.__hash__)
@@ -17,7 +18,8 @@ _HASH = "_recexport_hash"
 
 @substitutes_in_export(torch.SymInt, "__hash__")
 def hash_of_size(size: torch.SymInt) -> int:
-    """torch's own code relies on the TypeError, and still gets it for a size that the model has not hashed."""
-    if acting_for(sys._getframe(2))[1] is Owner.USER:  # frame 1 is the substitution's
+    """Code that relies on the TypeError still gets it: torch's own, and a library that catches it, as einops does."""
+    frame, owner = acting_for(sys._getframe(2))  # frame 1 is the substitution's
+    if owner is Owner.USER and not (package_of(frame.f_code.co_filename) and is_in_a_try(frame)):
         vars(size)[_HASH] = hash(int(size))  # kept for the code that takes the key out of the cache again
     return vars(size)[_HASH] if _HASH in vars(size) else _stock_hash(size)
