@@ -35,6 +35,14 @@ def _selected(mode: FakeTensorMode, target: Any, types: Any, args: Any, kwargs: 
         return x.new_empty(mask.new_empty(mask.shape).nonzero().shape[0])
 
 
+def _consecutive(mode: FakeTensorMode, target: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """torch's fake of `unique_consecutive` gives a result of the wrong rank for a negative dimension."""
+    if len(args) == 4 and args[3] is not None and args[0].dim():
+        args = (*args[:3], args[3] % args[0].dim())
+    return mode.__torch_dispatch__(target, types, args, kwargs)
+
+
+torch.library.register_torch_dispatch(aten.unique_consecutive.default, FakeTensorMode, _consecutive)
 torch.library.register_torch_dispatch(aten.masked_select.default, FakeTensorMode, _selected)
 for _packet in (
     aten._sample_dirichlet,

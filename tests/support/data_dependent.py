@@ -80,6 +80,7 @@ GROUPS = {
     "unique_columns": lambda m, x, ids: torch.unique((x > 0).long(), dim=1, return_counts=True),
     "consecutive": lambda m, x, ids: torch.unique_consecutive(ids, return_inverse=True, return_counts=True),
     "consecutive_rows": lambda m, x, ids: torch.unique_consecutive(x[:, :2] > 0, dim=0, return_counts=True),
+    "consecutive_columns": lambda m, x, ids: torch.unique_consecutive(x > 0, dim=-1),
     "bincount": lambda m, x, ids: torch.bincount(ids[ids > 0]),
     "weighted": lambda m, x, ids: torch.bincount(ids, x[:, 0], minlength=2),
     "isin": lambda m, x, ids: torch.isin((x * 2).long(), ids[ids > 0]),
