@@ -1,4 +1,4 @@
-"""A program as data, which the C library runs. docs/reference.md has the format."""
+"""A plan, and its records in a saved file."""
 
 import json
 from dataclasses import dataclass
