@@ -1,5 +1,7 @@
 """One spelling for each piece of pointwise arithmetic, and none for arithmetic that changes nothing."""
 
+import math
+
 import torch
 from torch import fx
 from torch.fx.node import Argument
@@ -36,7 +38,9 @@ def fill_of(given: object) -> float | None:
         number = argument(given, _FILLED_WITH_ARGUMENT[given.target])
         if not isinstance(number, int | float) or dtype_of(given) == torch.bool:
             return None
-        return number if dtype_of(given).is_floating_point or dtype_of(given).is_complex else int(number)
+        if dtype_of(given).is_floating_point or dtype_of(given).is_complex:
+            return number
+        return int(number) if math.isfinite(number) else None
     if isinstance(given, fx.Node):
         return _FILLED_WITH.get(given.target) if callable(given.target) else None
     return given if isinstance(given, int | float) else None

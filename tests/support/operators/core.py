@@ -1,12 +1,13 @@
 """The Core ATen operators on the native engine, against eager on torch's OpInfo samples.
 
 `python -m operators.core` runs every sample in every type, and writes the counts into docs/operators.md.
-Name operators to run only those. A name that is not Core ATen is taken for an OpInfo's, and is only printed.
+Name operators to run only those. A name that is not Core ATen is taken for an OpInfo's, and its count is only printed.
 """
 
 import functools
 import gc
 import itertools
+import logging
 import re
 import sys
 import warnings
@@ -26,15 +27,32 @@ Every OpInfo sample of each is compiled, in every type that OpInfo lists for a C
 `uint64`, if eager takes it and torch can trace it. The result is compared with eager's: as it is, with ties, and with
 extreme values. The number of samples follows each name.
 
-- `cd tests/support && python -m operators.core` runs them all, in about 15 minutes, and writes this section. Name
+- `cd tests/support && python -m operators.core` runs them all, in about 8 minutes, and writes this section. Name
   operators to run only those. CI runs a fixed few samples of each operator.
 - `complex32`, which torch calls experimental, is left out: the engine has no such type.
 - Random and undefined results are compared in shape and type only. Sums are not tried with extreme floats, since their
   order then shows, and complex samples are tried only as they are.
-- Max pooling has 2,016 samples. All are run in `float32`, and up to 20 for each operator in each other type.
-- OpInfo has no samples of {{own}}, so the test has a few of its own.
+- Max pooling has 2,016 samples. All are run in `float32`, and 20 of each operator's first 60 in each other type.
+  `--all` runs the rest too.
+- In 16 bits `grid_sampler_2d` is compared with eager's float32 result, since eager rounds each coordinate.
+- The test has a few samples of its own for {{own}}.
 """
 BEYOND_THE_CORE = """\
+An operator outside Core ATen is native if our definition of it, or torch's decomposition, needs only kernels.
+`python -m operators.core median` tries one in the same way. What depends only on weights is always computed at compile
+time. On a request's values, these are known to run in torch:
+
+| Operators | Why |
+| --- | --- |
+| `svd`, `eig`, `eigh`, `qr`, `lu`, `lstsq`, `pinv`, `matrix_exp`, and norms of singular values | No definition |
+| `inv`, `solve`, `det` and `cholesky`, if complex or of over 64 or a varying number of columns | They are unrolled |
+| `inv_ex`, `solve_ex`, `cholesky_ex` | Where they fail, they return what LAPACK had computed by then |
+| 3-D `grid_sample`, antialiased resizing, bicubic resizing of bytes | No definition |
+| `airy_ai` and the orthogonal polynomials | No definition |
+| Recurrent layers in float64 over a length that varies | The scan's kernel is for float32 |
+
+Where values tie, `kthvalue` may give another of their indices than eager does. Complex functions do not reproduce C99's
+special results for infinite parts.
 """
 # Why an operator is not native on every sample. The page cannot be written without it.
 REASONS = {}
@@ -76,7 +94,7 @@ _NO_ORACLE = ("rand", "randn", "randperm", "native_dropout", "empty", "empty_str
 # Sums of extreme values cancel, so their order shows.
 _SUMS = re.compile(
     r"sum|mean|var|std|mm$|matmul|prod|_add|scatter_reduce|index_put|conv|dist|norm|log_softmax|avg_pool|attention|fft"
-    "|bilinear|grid_sampler|col2im|embedding_bag"
+    "|bilinear|interpolate|stft|grid_sampler|col2im|embedding_bag"
 )
 
 
@@ -160,13 +178,22 @@ def _compare(name, found, wanted):
         torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol, equal_nan=True)
 
 
-def _is_comparable(name, kind, dtype, tensors):
+def _is_comparable(name, kind, dtype):
+    if "fft" in name and not dtype.is_floating_point:  # it sums in float32, and a tied -1 may be the largest number
+        return kind == "plain"
     if kind == "extreme":
-        is_a_sum = (dtype.is_floating_point and _SUMS.search(name)) or "fft" in name
+        is_a_sum = dtype.is_floating_point and _SUMS.search(name)
         # torch ends the process on the least integer over -1.
         may_trap = dtype.is_signed and not dtype.is_floating_point and name in ("div", "fmod", "remainder")
         return not (is_a_sum or may_trap or dtype.is_complex)
     return kind == "plain" or not dtype.is_complex
+
+
+def _in_eager(name, function, tensors, dtype):
+    found = function(*(x.clone() for x in tensors))
+    if name == "grid_sampler_2d" and dtype.itemsize == 2:  # eager rounds each coordinate to 16 bits
+        return [x.to(dtype) for x in function(*(x.float() for x in tensors))]
+    return found
 
 
 def _cases(name, info, dtype, most):
@@ -178,11 +205,13 @@ def _cases(name, info, dtype, most):
         assert dtype not in info.dtypes
         return
     for at, sample in enumerate(samples):
+        if name.endswith("_no_training") and sample.kwargs.get("training"):  # a sample of another operator
+            continue
         (function, tensors), calls = as_function(info, sample), []
         for kind, given in variants(tensors, dtype, 1):
             try:
-                if _is_comparable(name, kind, dtype, tensors):
-                    calls.append((given, function(*(x.clone() for x in given))))
+                if _is_comparable(name, kind, dtype):
+                    calls.append((given, _in_eager(name, function, given, dtype)))
             except (RuntimeError, IndexError, TypeError, ValueError):
                 if kind == "plain":
                     break
@@ -192,7 +221,7 @@ def _cases(name, info, dtype, most):
 
 def _most_of(name, dtype):
     """Max pooling has 2,016 samples in each of nine types, which would be over half of the whole run."""
-    return 20 if name.startswith("max_pool") and dtype != torch.float32 else None
+    return 20 if name.startswith("max_pool") and dtype != torch.float32 and "--all" not in sys.argv else None
 
 
 def checked(name, most=None):
@@ -248,6 +277,7 @@ def section(counts):
 def main(chosen):
     counts = recorded()
     _infos_of("add")
+    logging.disable(logging.ERROR)  # torch logs each sample that it cannot trace
     gc.freeze()  # the collector would walk all of OpInfo again and again
     for name in chosen or names():
         count, failed = checked(name)
@@ -259,4 +289,4 @@ def main(chosen):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main([name for name in sys.argv[1:] if name != "--all"])

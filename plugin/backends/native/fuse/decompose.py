@@ -33,7 +33,7 @@ decompose_for_kernels = Rules(
 # Later passes give these their kernels, or remove them.
 _LATER = (aten.linear.default, aten.tril.default, aten.triu.default, aten.eye.default, aten.eye.m, *RECURRENT)
 _MOST_CALLS = 8000  # enough to unroll a recurrent layer over a few hundred steps
-_WITHOUT_INDICES = {
+_WITHOUT_INDICES: dict[Any, OpOverload] = {
     aten.max_pool2d_with_indices.default: aten.max_pool2d.default,
     aten.max_pool3d_with_indices.default: aten.max_pool3d.default,
 }
@@ -41,6 +41,8 @@ _WITHOUT_INDICES = {
 
 def _vocabulary(has_a_kernel: Callable[[OpOverload], bool]) -> Vocabulary:
     def definitions_of(target: OpOverload, args: Any, kwargs: Any) -> list[Definition]:
+        if target.overloadpacket is aten.upsample_bicubic2d and args[0].dtype == torch.uint8:
+            return []  # torch's decomposition is sometimes off by one
         prim = getattr(target, "impl_aten", None)
         others = LAST_RESORTS.get(target), composite_of(target), registered_decomposition(target), prim
         return [*own_definitions(target, args, kwargs), *filter(None, () if has_a_kernel(target) else others)]

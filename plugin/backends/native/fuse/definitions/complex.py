@@ -218,8 +218,10 @@ def _power(z: Any, w: Any) -> Tensor:
     dtype = torch.result_type(z, w)
     if not isinstance(w, Tensor) and w in (1, 2):
         return (z if w == 1 else z * z).to(dtype)
-    z, w = (torch.ones((), dtype=torch.complex128) * x if not isinstance(x, Tensor) else x.cdouble() for x in (z, w))
-    return torch.where(z == 0, (w == 0).cdouble(), (z.log() * w).exp()).to(dtype)
+    z, w = (
+        torch.ones((), dtype=torch.complex128) * x if not isinstance(x, Tensor) else x.to(torch.cdouble) for x in (z, w)
+    )
+    return torch.where(z == 0, (w == 0).to(torch.cdouble), (z.log() * w).exp()).to(dtype)
 
 
 def _define_product(target: OpOverload, total: Callable[..., Tensor]) -> None:
@@ -228,10 +230,20 @@ def _define_product(target: OpOverload, total: Callable[..., Tensor]) -> None:
     @_for_complex(target)
     def product(z: Tensor, *options: Any) -> Tensor:
         *options, dtype = options  # type: ignore[assignment]
-        wide = z.cdouble()
+        wide = z.to(torch.cdouble)
         return _polar(target(wide.abs(), *options), total(wide.angle(), *options)).to(dtype or z.dtype)
 
 
 _define_product(aten.prod.default, torch.sum)
 _define_product(aten.prod.dim_int, torch.sum)
 _define_product(aten.cumprod.default, torch.cumsum)
+
+
+@_for_complex(aten.scatter.reduce, aten.scatter.value_reduce)
+def _scatter(z: Tensor, dim: int, index: Tensor, w: Any, how: str) -> Tensor:
+    w = w if isinstance(w, Tensor) else torch.full(index.shape, w, dtype=z.dtype)
+    if how == "add":
+        return z.scatter_add(dim, index, w)
+    wide, w = z.to(torch.cdouble), w.to(torch.cdouble)
+    lengths = wide.abs().scatter_reduce(dim, index, w.abs(), "prod")
+    return _polar(lengths, wide.angle().scatter_add(dim, index, w.angle())).to(z.dtype)

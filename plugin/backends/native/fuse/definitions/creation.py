@@ -39,4 +39,4 @@ def _resize(x: Tensor, shape: list[int], memory_format: torch.memory_format | No
 
 @defines(aten.resize_as.default)
 def _resize_as(x: Tensor, other: Tensor, memory_format: torch.memory_format | None) -> Tensor:
-    return _resize(x, other.shape, memory_format)
+    return _resize(x, list(other.shape), memory_format)

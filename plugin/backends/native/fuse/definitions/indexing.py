@@ -52,10 +52,10 @@ _EMPTY_SEGMENT = {"sum": 0, "mean": 0, "prod": 1, "max": -math.inf, "min": math.
 
 @defines(aten.segment_reduce.default, when=lambda x, how, lengths, indices, offsets, axis, *_: axis == 0)
 def _segment_reduce(x: Tensor, how: str, lengths: Any, _: object, offsets: Any, *options: Any) -> Tensor:
-    initial, places = options[-1], torch.arange(x.shape[0])
+    (_, unsafe, initial), places = options, torch.arange(x.shape[0])
     if offsets is None:
         offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-        fits = (lengths >= 0).all() & (offsets[-1] == x.shape[0])
+        fits = (lengths >= 0).all() & (offsets[-1] <= x.shape[0] if unsafe else offsets[-1] == x.shape[0])
         aten._assert_async.msg(fits, f"{BAD_BATCH}the lengths of the segments do not add up")
     # Two spare segments take the rows before the first offset, and after the last.
     segments, count = torch.searchsorted(offsets.long(), places, right=True), offsets.shape[0] - 1

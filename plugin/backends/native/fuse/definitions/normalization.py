@@ -33,6 +33,11 @@ def _std(*arguments: Any) -> Tensor:
     return _var(*arguments).sqrt()
 
 
+@defines(aten._log_softmax.default, when=lambda x, *_: is_fixed(x.numel()) and not x.numel())
+def _log_softmax_of_nothing(x: Tensor, *_: object) -> Tensor:
+    return x.clone()
+
+
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     x = x if weight is None else x * along(weight, 1, x.dim())
     return x if bias is None else x + along(bias, 1, x.dim())

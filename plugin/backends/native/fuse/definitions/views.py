@@ -3,6 +3,8 @@
 Whole-tensor calls take any `diagonal` or `unfold`. Those of fixed sizes are defined here so that regions take them too.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -25,7 +27,8 @@ def _roll(x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
     if not dims:
         return _roll(x.flatten(), shifts, [0]).reshape(x.shape)
     for shift, dim in zip(shifts, dims):
-        x = x.index_select(dim, (torch.arange(length := x.shape[dim]) - shift) % torch.sym_max(length, 1))
+        length: Any = torch.sym_max(x.shape[dim], 1)
+        x = x.index_select(dim, (torch.arange(x.shape[dim]) - shift) % length)
     return x
 
 
