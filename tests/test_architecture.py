@@ -4,7 +4,7 @@ import ast
 import graphlib
 import subprocess
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
@@ -121,6 +121,16 @@ def test_no_modules_import_each_other():
         for module, source in sources.items()
     }
     graphlib.TopologicalSorter(needs).prepare()  # its error lists a cycle
+
+
+def test_no_two_public_classes_share_a_name():
+    modules = defaultdict(list)
+    for module, path in MODULES.items():
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
+                modules[node.name].append(module)
+    del modules["Place"]  # the one exception: capture.python.places and backends.native.schedule.placement
+    assert {name: own for name, own in modules.items() if len(own) > 1} == {}
 
 
 def test_the_top_of_the_package_holds_only_the_front_door():
