@@ -163,10 +163,22 @@ class Builder:
         with contextlib.suppress(CannotBuild):
             return self.size(size)
         assert isinstance(size, sympy.Basic)
+        if size.is_Symbol:
+            return self._solved_for(size)
         if (function := _ARITHMETIC.get(type(size).__name__)) is None:
             raise CannotBuild
         terms, call = list(map(self.number, size.args)), functools.partial(self.call, function)
         return call(*terms) if len(terms) == 1 else functools.reduce(call, terms)
+
+    def _solved_for(self, symbol: sympy.Basic) -> fx.Node:
+        """A symbol that the inputs have only in a size such as `2 * n + 1`."""
+        for node in filter(is_tensor, self.graph.inputs):
+            for dim, size in enumerate(shape_of(node)):
+                offset, rest = sympy.sympify(size).as_coeff_Add()
+                if (scale := rest / symbol).is_Integer and scale > 0:
+                    multiple = self.call(operator.sub, self.call(aten.sym_size.int, node, dim), int(offset))
+                    return self.call(operator.floordiv, multiple, int(scale))
+        raise CannotBuild
 
     def times(self, *sizes: fx.Node | int) -> fx.Node | int:
         """The product of sizes that are arguments. `size` cannot build one that sympy has expanded, such as 4*n + 4."""

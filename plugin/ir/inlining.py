@@ -51,7 +51,7 @@ class _Recorder(TorchDispatchMode):
         self._memory: dict[int, list[Tensor]] = {}  # likewise, the fakes that may share their memory with it
         self._given: set[int] = set()  # the fakes that the replacement was called with
         self._inside: list[OpOverload] = []
-        self.sizes: set[Any] = set()  # of all the fakes so far
+        self.sizes: set[Any] = set()  # of the results, and of all the fakes so far
 
     def argument(self, node: fx.Node) -> Any:
         self._given.add(id(fake := self._fake(node)))
@@ -145,7 +145,7 @@ class _Recorder(TorchDispatchMode):
         """`x.add_(y)` is recorded as `x = x.add(y)`. Reading another view of x's memory then declines."""
         name = func._opname.replace("__i", "__") if func._opname.startswith("__i") else func._opname.removesuffix("_")
         packet = getattr(aten, name, None) if name != func._opname else None
-        if (functional := getattr(packet, func._overloadname, None)) is None or torch.Tag.inplace_view in func.tags:
+        if (functional := getattr(packet, func._overloadname, packet)) is None:
             raise CannotBuild
         written, views = args[0], self._memory[id(args[0])]
         if not self._given.isdisjoint(map(id, views)):
@@ -153,6 +153,13 @@ class _Recorder(TorchDispatchMode):
         with self, below_autograd():
             result = functional(*args, **kwargs)
             node = self._nodes[id(result if result.dtype == written.dtype else result.to(written.dtype))]
+        if torch.Tag.inplace_view in func.tags:  # such as `transpose_`, which changes only this fake's shape
+            with _disable_current_modes(), computing_fakes(self._build.graph.fake_mode):
+                if value(old := self._nodes[id(written)]) is written:
+                    old.meta["val"] = written.detach()
+                func(*args, **kwargs)
+            self._nodes[id(written)] = node
+            return written
         for view in views:
             self._nodes.pop(id(view), None)
         self._nodes[id(written)] = node
@@ -182,6 +189,7 @@ def inlined(
     """The nodes that `function` computes from `args`, or else from those of `node`, if it needs only primitives."""
     recorder, mode = _Recorder(build, vocabulary), build.graph.fake_mode
     args, kwargs = fx.node.map_arg((node.args, node.kwargs) if args is None else (args, {}), recorder.argument)
+    recorder.sizes.update(_sizes([each for each in tree_leaves(value(node)) if isinstance(each, Tensor)]))
     with mode, for_general_sizes(mode, recorder.sizes), symbolic_fft_scales():
         result = recorder.run([function], args, kwargs)
     if result is NotImplemented:

@@ -41,6 +41,9 @@ USES = {
     "an empty constant": lambda self, x, ids: x[:, :1] * self.codes[:0],
     "diagonal": lambda self, x, ids: [x.diagonal(at, *dims) for at in (0, 3, -2) for dims in ((1, 2), (-1, 1))],
     "unfold": lambda self, x, ids: (x.unfold(1, 3, 1), x.unfold(-1, 3, 2), ids.unfold(1, 3, 5)),
+    "rrelu": lambda self, x, ids: F.rrelu(x),
+    "stft": lambda self, x, ids: x.flatten(1).stft(8, window=self.codes[0], return_complex=True).abs(),
+    "quantile": lambda self, x, ids: (x.quantile(0.3, 2), x.nanquantile(self.codes[0].sigmoid(), 1, keepdim=True)),
     "rms_norm": lambda self, x, ids: (F.rms_norm(x, [8], self.codes[0]), F.rms_norm(x, [5, 8], eps=0.5)),
     "bilinear": lambda self, x, ids: F.bilinear(x[:, 0], x[:, 1], self.codes.view(5, 8, 8), self.codes[0, :5]),
     "grouped queries": lambda self, x, ids: F.scaled_dot_product_attention(

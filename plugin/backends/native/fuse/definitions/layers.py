@@ -41,6 +41,11 @@ def _attention(
     return torch.dropout(aten._safe_softmax(scores, -1), dropout_p, train=True) @ value
 
 
+@defines(aten.rrelu.default, when=lambda x, lower, upper, training, *_: not training)
+def _rrelu(x: Tensor, lower: float, upper: float, *_: object) -> Tensor:
+    return aten.leaky_relu.default(x, (lower + upper) / 2)
+
+
 @defines(aten.bilinear.default)
 def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     found = (linear(b, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2]) * a.unsqueeze(-2)).sum(-1)
