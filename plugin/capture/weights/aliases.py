@@ -94,11 +94,26 @@ def _may_feed(name: str, entry: Tensor, cache: Cache, cached: Tensor, is_read: b
     return not is_read and (has_its_rows or not cache.is_built_once)
 
 
+def _read_in(where: str) -> str:
+    return f"the value read in {where}"
+
+
 def _cached_entries(
-    model: nn.Module, state: dict[str, Tensor], weights: dict[str, Tensor], aliases: dict[str, Any]
+    model: nn.Module,
+    state: dict[str, Tensor],
+    weights: dict[str, Tensor],
+    aliases: dict[str, Any],
+    frozen: Mapping[Tensor, str],
 ) -> dict[str, Any]:
     """The records of the weights, and of the unread entries, that a cache may have been computed from."""
     in_state = {None, *map(_storage, state.values())}
+    # A cache that Python has read is in the graph as a branch or a number, which no update can replace.
+    read = [
+        (_read_in(where), cache.sources)
+        for tensor, where in frozen.items()
+        if _storage(tensor) not in in_state
+        for cache in caches_of(model, {where: tensor}).values()
+    ]
     caches = caches_of(model, {name: weight for name, weight in weights.items() if _storage(weight) not in in_state})
     checksum_of_cache = functools.cache(lambda name: checksum(weights[name]))
     in_numbers = functools.cache(lambda is_read: cached_numbers(model, likely_only=is_read))
@@ -109,6 +124,7 @@ def _cached_entries(
         fed = [own for own, cache in caches.items() if _may_feed(name, entry, cache, weights[own], alias is not None)]
         cached_in: dict[str, int | None] = {own: checksum_of_cache(own) for own in fed}
         cached_in |= {own: None for own, sources in in_numbers(alias is not None).items() if _is_under(name, sources)}
+        cached_in |= {own: None for own, sources in read if _is_under(name, sources)}
         if cached_in and alias is None:
             records[name] = {"checksum": checksum(entry), "cached_in": cached_in}
         elif cached_in:
@@ -137,12 +153,12 @@ def aliases_of(model: object, weights: dict[str, Tensor], frozen: Mapping[Tensor
             aliases[name] = None
         elif len(overlapped) == 1 and (place := _place(tensor, overlapped[0], weights[overlapped[0]])):
             aliases[name] = place
-    records = _cached_entries(model, state, weights, aliases)
+    records = _cached_entries(model, state, weights, aliases, frozen)
     unread = {name: state[name] for name, alias in aliases.items() if alias is None}
     for source, where in frozen.items():
         parts = [part for _, part in shard_by_shard({"": source})]
         for name, tensor in (weights | unread).items():
             if any(_overlap(tensor, part) for part in parts):
                 record = records.setdefault(name, {"checksum": checksum(tensor)} if name in unread else {})
-                record.setdefault("cached_in", {})[f"the value read in {where}"] = None
+                record.setdefault("cached_in", {})[_read_in(where)] = None
     return aliases | records

@@ -129,3 +129,26 @@ def test_what_is_not_constant_is_still_refused(function, kind, message):
     with pytest.raises(recexport.ExportError, match=message):
         recexport.export(model, (randn(4, 3),))
     assert model.held == 0
+
+
+class CachesAFlag(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.bias, self.is_open = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(3)), None
+        self.is_used = tensor([True, False])
+
+    def forward(self, x):
+        if self.is_open is None:
+            self.is_open = self.gate.detach() > 0
+        return (x * self.gate if self.is_open[0] and self.is_used[0] else x) + self.bias
+
+
+def test_what_a_read_was_cached_from_cannot_change():
+    model, x = CachesAFlag(), randn(4, 3)
+    model(x)
+    program = recexport.export(model, (x,))
+    model.bias.data.add_(1)
+    program.update(weights=model.state_dict())
+    assert_same(program(x), model(x))
+    with pytest.raises(recexport.InputError, match=r"the value read in .* from 'gate'"):
+        program.update(weights={"gate": -model.gate})
