@@ -21,7 +21,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from recexport.verification.comparison import Output, scale_of
+from recexport.verification.comparison import TOLERANCES, Output, scale_of
 
 aten = torch.ops.aten
 # For each operator that selects: whether it takes the largest first, unless an argument says.
@@ -31,6 +31,7 @@ _SELECTING = {
 }
 _ROUNDING = ("round", "floor", "ceil", "trunc")
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "sum", "mean", "native_layer_norm")
+_COPIES = ("clone", "cat", "stack", "index", "index_select", "gather", "where", "masked_fill", "neg")
 _NUDGE = 2e-6  # of a value and its tensor's scale: about what a product in fp32 is off by
 _USUAL = -1  # the turn at which the model makes its own choices
 _MOST_TURNS = 256
@@ -83,6 +84,7 @@ def _repeats(values: Tensor) -> Tensor:
 
 
 def _selection(func: Any, args: Sequence[Any], kwargs: dict[str, Any], indices: Tensor, tolerance: float) -> _Selection:
+    """A tolerance of 0 says that the scores are exact."""
     parameters = func._schema.arguments
     given = {each.name: each.default_value for each in parameters} | dict(zip((p.name for p in parameters), args))
     given |= kwargs
@@ -90,7 +92,7 @@ def _selection(func: Any, args: Sequence[Any], kwargs: dict[str, Any], indices: 
     own = indices.reshape(*scores.shape[:dim], -1, *scores.shape[dim + 1 :]).movedim(dim, -1)
     scores = scores.movedim(dim, -1)
     # Whole numbers are counts and masks, which are exact. Of those that are equal, most operators must take the first.
-    is_exact = (scores.double() == scores.double().round()).all(-1, keepdim=True)
+    is_exact = (scores.double() == scores.double().round()).all(-1, keepdim=True) | (tolerance == 0)
     is_order_open = func is aten.topk.default or (
         func in (aten.sort.default, aten.sort.stable) and not given.get("stable")
     )
@@ -113,6 +115,7 @@ class _Choices(TorchDispatchMode):
         super().__init__()
         self._tolerance, self._pinned, self._turn, self._random = tolerance, pinned, turn, random
         self._inexact: set[StorageWeakRef] = set()  # what comes from a sum, whose order is each kernel's own
+        self._computed: set[StorageWeakRef] = set()  # all but the inputs, the weights and copies of them
         self.selections: list[_Selection] = []
         self.widest = 1  # the most ways in which one choice that is not pinned can fall
 
@@ -126,7 +129,9 @@ class _Choices(TorchDispatchMode):
 
     def _selected(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
         own = result if isinstance(result, Tensor) else result[1]
-        selection = _selection(func, args, kwargs, own, self._tolerance)
+        # Such scores as an input's timestamps are the same in the program, unless it has narrowed their type.
+        is_exact = self._computed.isdisjoint(_storages(args[0])) and self._tolerance <= TOLERANCES["fp32"]
+        selection = _selection(func, args, kwargs, own, 0 if is_exact else self._tolerance)
         pinned, indices = self._pinned.get(len(self.selections)), selection.indices
         self.selections.append(selection)
         if pinned is not None:
@@ -148,6 +153,8 @@ class _Choices(TorchDispatchMode):
         if func in _SELECTING and args[0].dim() and tree_leaves(result)[0].numel():
             result = self._selected(func, args, kwargs, result)
         self._inexact |= _storages(result) if is_inexact else set()
+        is_copy = name in _COPIES or getattr(func, "is_view", False)
+        self._computed |= set() if is_copy and self._computed.isdisjoint(_storages(args)) else _storages(result)
         return result
 
 

@@ -130,3 +130,9 @@ def test_a_value_at_a_quantizers_step_may_round_either_way():
 
     assert recexport.verify(quantized(1e-7), quantized(0), (QUERIES,))
     assert not recexport.verify(quantized(0), quantized(1e-3), (QUERIES,))
+
+
+def test_scores_that_are_inputs_have_no_near_ties():
+    model, times = Forward(lambda self, x: x.argsort(dim=1)), 1.7e9 + 100 * torch.rand(4, 9, dtype=torch.float64)
+    assert recexport.verify(model, model, (times,))
+    assert not recexport.verify(lambda x: model(x.float()), model, (times,))
