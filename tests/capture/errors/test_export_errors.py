@@ -9,6 +9,7 @@ from batches import WIDTH, Requests, assert_same
 from models import Apply, bag_collection, dlrm, pooled, quantized
 from routes import Forward
 from torch import nn
+from torch._export.serde import serialize
 from torch.fx.experimental import _config as shape_config
 from torchrec import KeyedJaggedTensor
 
@@ -207,10 +208,13 @@ def test_an_input_that_is_no_plain_tensor(make):
         recexport.export(Forward(lambda self, x: x * 2), (make(torch.rand(3, 4)),))
 
 
-def test_what_torch_cannot_save_is_an_export_error(tmp_path):
+def test_a_rounded_size_is_saved_and_a_failure_to_save_is_an_export_error(tmp_path, monkeypatch):
     program = recexport.export(Forward(lambda self, x: x.new_ones(round(x.size(0) / 3))), (torch.rand(7),))
+    program.save(tmp_path / "model.pt2")
+    assert recexport.load(tmp_path / "model.pt2")(torch.rand(11)).shape == (4,)
+    monkeypatch.setattr(serialize, "_SYM_OPS", serialize._SYM_OPS - {round})
     with pytest.raises(recexport.ExportError, match=r"(?s)saving the graph failed.*save_torchscript"):
-        program.save(tmp_path / "model.pt2")
+        program.save(tmp_path / "other.pt2")
     program.save_torchscript(tmp_path / "model.pt")
     assert torch.jit.load(tmp_path / "model.pt")(torch.rand(11))[0].shape == (4,)
 
