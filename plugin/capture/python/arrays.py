@@ -1,5 +1,6 @@
 """NumPy inside a forward. What holds a tensor or a size that varies goes to torch's NumPy, as it does in Dynamo."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -39,6 +40,8 @@ def _numpy_function(name: str) -> _StandIn | None:
     real = getattr(numpy, name)
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        if name in ("ceil", "floor", "trunc") and [*map(type, args)] == [torch.SymFloat] and not kwargs:
+            return torch.sym_float(getattr(math, name)(args[0]))  # torch's NumPy would fix the sizes in it
         return (getattr(traced_numpy(), name) if _is_traced(args, kwargs) else real)(*args, **kwargs)
 
     computes = callable(real) and not isinstance(real, type) and real is not numpy.isscalar

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import sympy
 import torch
 from torch import Tensor, fx, nn
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -26,8 +26,8 @@ from recexport.capture.errors.diagnosis import locate, paths_of
 from recexport.capture.python.frames import stack_at
 from recexport.capture.python.reach import TRACED
 from recexport.capture.python.state import Attributes
-from recexport.capture.sizes.guards import required_answer
-from recexport.capture.tracing.writes import memory_of, written_by
+from recexport.capture.sizes.guards import TESTS, required_answer
+from recexport.capture.tracing.writes import memory_of, traced_node, written_by
 from recexport.internals import expression_of, is_fake, is_from_data, outside_the_trace
 from recexport.ir.nodes import aten_name, dtype_of, tensor_of
 from recexport.ops.errors import ExportError
@@ -35,7 +35,6 @@ from recexport.ops.errors import ExportError
 Result = TypeVar("Result")
 Frozen = dict[Tensor, str]  # the real tensors behind the frozen reads, each with the place of its first read
 
-_TESTS = ("__bool__", "is_nonzero", "equal", "allclose", "__contains__")
 _CONVERSIONS = ("item", "__int__", "__index__", "__float__", "tolist", "numpy", "__array__")
 
 
@@ -92,8 +91,7 @@ class _Reads(TorchFunctionMode):
                 raise ExportError("the model's Python code reads a tensor that each call changes")
 
     def _node_of(self, tensor: Tensor) -> fx.Node | None:
-        slot = get_proxy_slot(tensor, self._tracer, None)
-        return None if slot is None else slot.proxy.node
+        return traced_node(tensor, self._tracer)
 
     def _held_by(self, node: fx.Node) -> Any:
         """The real value of a node that is no call, or None if it is an input."""
@@ -182,7 +180,7 @@ class _Reads(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():  # a branch of torch.cond
             return func(*args, **kwargs)
-        if getattr(func, "__name__", "") in (*_TESTS, *_CONVERSIONS):
+        if getattr(func, "__name__", "") in (*TESTS, *_CONVERSIONS):
             return self._read(func, args, kwargs)
         if func is Tensor.__getitem__:
             items = args[1] if type(args[1]) is tuple else None

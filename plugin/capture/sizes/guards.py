@@ -18,7 +18,7 @@ from recexport.capture.sizes.assertions import checked_parts
 from recexport.ir.source import is_machinery
 
 # Methods of a tensor that give Python one of its values, or one for each row.
-_READS = ("__bool__", "is_nonzero", "equal", "allclose", "__contains__")
+TESTS = ("__bool__", "is_nonzero", "equal", "allclose", "__contains__")
 _CONVERSIONS = ("__int__", "__index__", "__float__", "__iter__", "unbind", "tolist")
 _ASKING_FOR_THE_MODEL = (as_in_eager.__code__, divide.__code__)
 _SPECIALISING = (SymNode.guard_int.__code__, SymNode.guard_float.__code__)
@@ -59,7 +59,7 @@ def _asker(frames: list[FrameType]) -> tuple[FrameType | None, str | None]:
 def _question(function: str | None) -> tuple[FrameType | None, str | None]:
     """As `_asker`, for the current stack. What helpers and NumPy ask on the model's behalf counts as the model's."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
-    if function in (*_READS, *_CONVERSIONS):
+    if function in (*TESTS, *_CONVERSIONS):
         return users_frame(frames), function
     asker, method = _asker(frames)
     if asker is not None and asker.f_code in _ASKING_FOR_THE_MODEL:
@@ -92,11 +92,11 @@ def guard_here(condition: sympy.Basic, function: str | None, paths: dict[nn.Modu
 def required_answer(claim: sympy.Basic, function: str | None) -> bool | None:
     """The answer without which the code that asks would raise, if it is a check."""
     asker, method = _question(function)
-    parts = checked_parts(asker) if asker is not None and method in ("__bool__", *_READS) else []
+    parts = checked_parts(asker) if asker is not None and method in ("__bool__", *TESTS) else []
     answers = set()
     for is_unequal, passes in parts:
         # Tuples that are compared by != ask each pair of sizes by ==.
-        answers.add(passes != (is_unequal and isinstance(claim, sympy.Eq) and function not in _READS))
+        answers.add(passes != (is_unequal and isinstance(claim, sympy.Eq) and function not in TESTS))
     return answers.pop() if len(answers) == 1 else None
 
 
@@ -110,5 +110,5 @@ def is_asked_by_an_operator(function: str | None) -> bool:
     """Whether the current question about a size comes from torch's operators or layers, and not from the model."""
     asker, _ = _question(function)
     if function is not None:
-        return function not in (*_READS, *_CONVERSIONS) and (asker is None or is_machinery(asker.f_code.co_filename))
+        return function not in (*TESTS, *_CONVERSIONS) and (asker is None or is_machinery(asker.f_code.co_filename))
     return asker is not None and asker.f_globals.get("__name__", "").startswith("torch.nn.")

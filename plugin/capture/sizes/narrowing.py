@@ -62,6 +62,13 @@ def with_narrowings(
     return replace(shapes, narrowed=(*shapes.narrowed, *found)) if found else shapes
 
 
+def with_broadcast_rows(shapes: InputShapes, dims: Iterable[sympy.Symbol], where: str | None) -> InputShapes:
+    """`shapes`, with a record for each of `dims`, which were asked to vary. It is no error: the example is one case."""
+    why = "the model broadcasts the example's one row; to let it vary, give it as many as the batch"
+    rows = [Narrowing(dim, "fixed at 1", why, where, False) for dim in sorted(dims, key=str) if shapes.sizes[dim] == 1]
+    return replace(shapes, narrowed=(*shapes.narrowed, *rows))
+
+
 def _nearby(shapes: InputShapes, symbols: Sequence[sympy.Symbol]) -> Iterator[InputShapes]:
     """`shapes` with other hints for these free symbols: small ones, neighbours and multiples."""
     count = round(_MOST_TRIALS ** (1 / len(symbols)))

@@ -255,6 +255,9 @@ class InputShapes:
                 divisor.is_Integer or (dividend.is_Symbol and self._is_plain(divisor))
             ):
                 yield self._as_multiple(min(dividend.free_symbols), divisor)
+        for dividend, divisor in divisions_in(condition):  # `items // users` is 1 if the example has as many of each
+            if dividend.is_Symbol and divisor.is_Symbol and self.hints[dividend] == self.hints[divisor] > 1:
+                yield self._as_multiple(dividend, divisor)
         tied, first = self, dict[int, sympy.Symbol]()
         for symbol in symbols:
             if first.setdefault(self.hints[symbol], symbol) != symbol:

@@ -1,7 +1,7 @@
 """Intercepts the model's calls of torch's functions during export, to rewrite a few and to know which is running."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -15,6 +15,7 @@ from recexport.capture.modules.recurrent import Pieces
 from recexport.capture.python.conversions import Listed
 from recexport.capture.python.watch import unwatched
 from recexport.capture.sizes.any_size import for_any_size
+from recexport.capture.sizes.squeezes import Squeezes
 from recexport.internals import below_autograd, expression_of, hint_of, is_fake, outside_the_trace
 from recexport.ir.recurrent import RECURRENT
 
@@ -36,6 +37,37 @@ def _position(bound: Any, size: Any) -> Any:
     return position
 
 
+def _is_mask(item: object) -> bool:
+    return isinstance(item, Tensor) and item.dtype == torch.bool
+
+
+def _first_dims(tensor: Tensor, items: Sequence[Any]) -> Iterator[int]:
+    """The dimension of `tensor` at which each item of an index starts."""
+    widths = [x.dim() if _is_mask(x) else int(x is not None and x is not ...) for x in items]
+    widths = [tensor.dim() - sum(widths) if x is ... else width for x, width in zip(items, widths)]
+    return itertools.accumulate(widths, initial=0)
+
+
+def _with_counted_masks(tensor: Tensor, index: Any) -> Any:
+    """`index`, with positions for its masks if it has another count from the data, as `x[a > 0, ids[a > 0]]` has.
+
+    torch would equate the two counts inside the operator, and then miss the one that it had just made.
+    """
+    items = index if isinstance(index, tuple) else ()
+    counted = [x for x in items if is_fake(x) and (_is_mask(x) or any(hint_of(size) is None for size in x.shape))]
+    if len(counted) < 2:
+        return index
+    found: list[Any] = []
+    for item, dim in zip(items, _first_dims(tensor, items)):
+        if not (is_fake(item) and _is_mask(item) and item.dim()):
+            found.append(item)
+            continue
+        for at, size in enumerate(item.shape):
+            torch._check_index(size == tensor.shape[dim + at], lambda: "the mask's shape is not that of the tensor")
+        found += item.nonzero().unbind(1)
+    return tuple(found)
+
+
 def _with_known_slices(tensor: Tensor, index: Any) -> Any:
     """`index`, with slices that start and stop at positions.
 
@@ -46,12 +78,7 @@ def _with_known_slices(tensor: Tensor, index: Any) -> Any:
         isinstance(x, slice) and any(isinstance(n, torch.SymInt | Tensor) for n in (x.start, x.stop)) for x in items
     ):
         return index
-    widths = [
-        x.dim() if isinstance(x, Tensor) and x.dtype == torch.bool else int(x is not None and x is not ...)
-        for x in items
-    ]
-    widths = [tensor.dim() - sum(widths) if x is ... else width for x, width in zip(items, widths)]
-    for at, (item, dim) in enumerate(zip(items, itertools.accumulate(widths, initial=0))):
+    for at, (item, dim) in enumerate(zip(items, _first_dims(tensor, items))):
         if isinstance(item, slice):
             start, stop = (_position(bound, tensor.shape[dim]) for bound in (item.start, item.stop))
             items[at] = slice(start, stop, item.step)
@@ -59,21 +86,29 @@ def _with_known_slices(tensor: Tensor, index: Any) -> Any:
 
 
 class Interception(TorchFunctionMode):
-    def __init__(self, on_squeeze: Callable[[sympy.Basic], None], on_slice: Callable[[sympy.Basic], None]) -> None:
-        """`on_squeeze` is called with `size != 1`, for each varying size that a `squeeze` keeps.
+    def __init__(
+        self,
+        on_squeeze: Callable[[sympy.Basic], None],
+        on_slice: Callable[[sympy.Basic], None],
+        where: Callable[[], str | None],
+    ) -> None:
+        """`on_squeeze` is called with `size != 1`, for each size of the inputs that a `squeeze` keeps.
 
         `on_slice` is called with each slice's length that is 1 in this trace but is not a constant, as in `x[-1:]`.
+        `where` gives the model's current line.
         """
         super().__init__()
         self.function: str | None = None
         self.count = 0  # of the calls so far
         self.failed: set[int] = set()  # those that raised, by that count
-        self._on_squeeze, self._on_slice = on_squeeze, on_slice
+        self.squeezes = Squeezes()
+        self._on_squeeze, self._on_slice, self._where = on_squeeze, on_slice, where
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # a branch of torch.cond
             return func(*args, **(kwargs or {}))
         self.count += 1
+        self.squeezes.notice(func, args)
         with unwatched():
             return self._call(func, args, kwargs)
 
@@ -90,7 +125,7 @@ class Interception(TorchFunctionMode):
                 with below_autograd():  # so that it stays whole, and is not run step by step
                     return _RECURRENT[name](*args)
             if name in ("__getitem__", "__setitem__"):
-                args = (args[0], _with_known_slices(args[0], args[1]), *args[2:])
+                args = (args[0], _with_counted_masks(args[0], _with_known_slices(args[0], args[1])), *args[2:])
             if name in ("numpy", "__array__") and not is_fake(args[0]):
                 with outside_the_trace():
                     return func(*args, **(kwargs or {}))
@@ -111,9 +146,20 @@ class Interception(TorchFunctionMode):
         """Squeeze only the dimensions that are always 1, so that no route's rank depends on a size."""
         asked = tree_leaves((dims, keywords)) or range(input.dim())
         sizes = [input.shape[dim] for dim in asked] if input.dim() else []
-        if all(isinstance(expression_of(size), int) for size in sizes) or any(hint_of(size) is None for size in sizes):
+        if all(isinstance(expression_of(size), int) for size in sizes):
             return func(input, *dims, **keywords)
-        for size in map(expression_of, sizes):
-            if not isinstance(size, int):
-                self._on_squeeze(sympy.Ne(size, 1))
-        return func(input, [dim for dim, size in zip(asked, sizes) if expression_of(size) == 1])
+        ones = [dim for dim, size in zip(asked, sizes) if expression_of(size) == 1]
+        counts: dict[int, Any] = {}
+        for dim, size in zip(asked, sizes):
+            if hint_of(size) is not None:
+                if not isinstance(expression_of(size), int):
+                    self._on_squeeze(sympy.Ne(expression_of(size), 1))
+            elif statically_known_true(size == 1):
+                ones.append(dim)
+            elif not statically_known_true(size != 1):
+                counts[dim % input.dim()] = size
+        is_leading = len(counts) == 1 and {*range(min(counts))} <= {dim % input.dim() for dim in ones}
+        result = func(input, ones)
+        if counts:
+            self.squeezes.add(result, list(counts.values()), is_leading, self._where())
+        return result

@@ -10,7 +10,6 @@ attribute.
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -24,7 +23,7 @@ from recexport.capture.python.later_calls import refuse_state
 from recexport.capture.sizes import policy
 from recexport.capture.sizes.counts import with_counts_of_ids
 from recexport.capture.sizes.guards import Guard, Kind
-from recexport.capture.sizes.narrowing import BY_A_PLAIN_NUMBER, with_losses, with_narrowings
+from recexport.capture.sizes.narrowing import BY_A_PLAIN_NUMBER, with_broadcast_rows, with_losses, with_narrowings
 from recexport.capture.sizes.shapes import InputShapes, Symbols, symbols_in
 from recexport.capture.tracing.call import ModelCall
 from recexport.capture.tracing.substitution import with_views
@@ -75,7 +74,7 @@ class Search:
         self._like = [leaf.tensor for leaf in call.leaves]
         self._needs_views, self._ignores_layouts, self._branches = False, False, 0
         self._first: Trace | None = None
-        self._sliced: dict[sympy.Expr, None] = {}  # those of every trace, in order
+        self._sliced: dict[sympy.Expr, str | None] = {}  # those of every trace
 
     @contextlib.contextmanager
     def _scope(self) -> Iterator[None]:
@@ -92,7 +91,7 @@ class Search:
                 trace.run(self._call, self._like)
         except ExportError as error:
             failure = error
-        self._sliced |= dict.fromkeys(trace.sliced)
+        self._sliced |= trace.sliced
         if not failure and not self._needs_views and writes_to_a_part(trace.program.graph):
             self._needs_views = True
             return self._trace(shapes)
@@ -237,10 +236,11 @@ class Search:
         def held_at_1(symbols: Symbols) -> InputShapes:
             cause = next(iter(errors), None)
             found = shapes.fixed(symbols, cause._where if cause else None)
+            dims = symbols_in(*map(shapes.in_dims, symbols))
             if cause is None or type(cause) is ModelRaised:  # the model takes no other size beside these
-                return found
+                return with_broadcast_rows(found, dims & shapes.declared, cause._where if cause else None)
             why = BY_A_PLAIN_NUMBER if isinstance(cause, Specialised) else "the model treats a size of 1 otherwise"
-            return with_narrowings(found, shapes, symbols_in(*map(shapes.in_dims, symbols)), why, cause._where)
+            return with_narrowings(found, shapes, dims, why, cause._where)
 
         varying = symbols_in(*map(shapes.simplified, shapes.must_vary))
         ones = frozenset(symbol for symbol in shapes.small() - varying if shapes.hints[symbol] == 1)
@@ -308,7 +308,20 @@ class Search:
                     captured = self._merged(enlarged, sympy.Eq(min(group, key=str), 1), captured, one_row, guard)
         return captured
 
-    def nonempty(self, shapes: InputShapes) -> InputShapes:
-        """`shapes`, with at least 1 of each size from which a trace has sliced one element."""
-        facts = [size >= 1 for size in self._sliced if shapes.hint(size)]
-        return functools.reduce(InputShapes.assuming, facts, shapes)
+    def fallbacks(self, shapes: InputShapes) -> Iterator[InputShapes]:
+        """Narrower shapes to try if the capture fails, since the model may broadcast a slice of one element.
+
+        `x[:, -1:]` has one unless the dimension is empty. `x[:, : n // 2]` has one only where `n` is 2 or 3.
+        """
+        narrower = shapes
+        for size in sorted(symbols_in(*self._sliced), key=str):
+            narrower = narrower.assuming(size >= 1) if shapes.hint(size) else narrower
+        if narrower != shapes:
+            yield narrower
+        for length, where in self._sliced.items():
+            if shapes.hint(length) == 1:
+                found = narrower.assuming(sympy.Eq(length, 1), where)
+                why = "the model takes a slice that has one element in the example, and cannot be traced with more"
+                narrower = with_narrowings(found, narrower, symbols_in(length), why, where)
+        if narrower.narrowed and all(symbols_in(narrower.sizes[dim]) for dim in shapes.must_vary):
+            yield narrower

@@ -15,6 +15,7 @@ from recexport.capture.sizes.given import first_shapes
 from recexport.capture.sizes.names import SizeNames
 from recexport.capture.sizes.narrowing import narrowing_notes
 from recexport.capture.sizes.shapes import InputShapes
+from recexport.capture.sizes.squeezes import squeeze_notes
 from recexport.capture.tracing.call import ModelCall
 from recexport.capture.tracing.scope import tracing
 from recexport.capture.tracing.search import Search
@@ -43,23 +44,29 @@ def capture(
         raise ExportError("the example holds no tensor")
     refusals.refuse_meta_weights(model)
     with watch_traces(model) as watch:
-        captured = _captured(call, first_shapes(call, dynamic_shapes), options)
+        graph, schema, shapes = _captured(call, first_shapes(call, dynamic_shapes), options)
+    schema.narrowed = narrowing_notes(shapes) + squeeze_notes(graph)
     watch.confirm_handlers(call.eagerly)
-    return captured
+    return graph, schema
 
 
-def _captured(call: ModelCall, shapes: InputShapes, options: Options) -> tuple[Graph, Schema]:
+def _captured(call: ModelCall, shapes: InputShapes, options: Options) -> tuple[Graph, Schema, InputShapes]:
     search = Search(call)
     try:
         return _graph_and_schema(call, search, shapes, options)
-    except ExportError:
-        # `x[:, -1:]` has one element only if the dimension has any, and the model may depend on that.
-        if (nonempty := search.nonempty(shapes)) == shapes:
-            raise
-    return _graph_and_schema(call, Search(call), nonempty, options)
+    except ExportError as error:
+        failure = error
+    for narrower in search.fallbacks(shapes):
+        try:
+            return _graph_and_schema(call, Search(call), narrower, options)
+        except ExportError as error:
+            failure = failure if narrower.narrowed else error
+    raise failure
 
 
-def _graph_and_schema(call: ModelCall, search: Search, shapes: InputShapes, options: Options) -> tuple[Graph, Schema]:
+def _graph_and_schema(
+    call: ModelCall, search: Search, shapes: InputShapes, options: Options
+) -> tuple[Graph, Schema, InputShapes]:
     with tracing(options), substituted_in_export(), torch.inference_mode(False), torch.no_grad():
         try:
             captured = search.for_example(shapes)
@@ -82,7 +89,7 @@ def _graph_and_schema(call: ModelCall, search: Search, shapes: InputShapes, opti
 
     results = [value(node) for node in graph.results]
     result_names = identifiers((("output", *leaf.path) for leaf in trace.results), call.names)
-    return graph, Schema(
+    schema = Schema(
         inputs=ports(call.names, call.leaves, traced),
         outputs=ports(result_names, trace.results, results),
         sizes=symbols.bounds,
@@ -99,5 +106,5 @@ def _graph_and_schema(call: ModelCall, search: Search, shapes: InputShapes, opti
         derived=symbols.derived,
         conditions=symbols.conditions,
         origins=symbols.origins,
-        narrowed=narrowing_notes(captured.shapes),
     )
+    return graph, schema, captured.shapes

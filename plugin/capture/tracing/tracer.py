@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import operator
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,8 +17,9 @@ from torch.export import Dim, ExportedProgram
 
 from recexport.batch.tree import Leaf, Tree
 from recexport.capture.errors import refusals
-from recexport.capture.errors.diagnosis import explained, paths_of
+from recexport.capture.errors.diagnosis import explained, locate, paths_of
 from recexport.capture.python.conversions import torchs_builtins_in_this_thread
+from recexport.capture.python.frames import stack_at
 from recexport.capture.python.state import Attributes
 from recexport.capture.python.watch import Retrace, current_watch
 from recexport.capture.sizes.guards import Guard, Kind, guard_here, is_asked_by_an_operator, required_answer
@@ -99,7 +101,7 @@ class Trace:
     checks: list[Guard] = field(default_factory=list)  # on sizes that come from the data
     stopped_at: Guard | None = None  # the last question about data that had no answer
     symbols: Substitution = field(default_factory=dict)  # the dimension that each of torch's symbols stands for
-    sliced: list[sympy.Expr] = field(default_factory=list)  # the sizes of which the model took a slice of one element
+    sliced: dict[sympy.Expr, str | None] = field(default_factory=dict)  # the slices' lengths that were 1, and where
     changed: list[str] = field(default_factory=list)  # the state that the call changed
     results: list[Leaf] = field(default_factory=list)
     result: Tree = field(default_factory=lambda: Tree("constant"))
@@ -159,12 +161,16 @@ class Trace:
             self.stopped_at = here(claim)
             return None
 
-        def on_slice(length: sympy.Basic) -> None:
-            self.sliced += [size for own, size in self.symbols.items() if own in length.free_symbols]
+        def where() -> str | None:
+            return locate(stack_at(sys._getframe()), self._paths)
 
-        calls = Interception(on_squeeze, on_slice)
+        def on_slice(length: sympy.Basic) -> None:
+            self.sliced.setdefault(length.xreplace(self.symbols), where())
+
+        calls = Interception(on_squeeze, on_slice, where)
         with on_each_guard(fake, lambda found: self._record(here(found))), on_unknown_claim(fake, answer), calls:
             yield
+            calls.squeezes.require_harmless()
         for call, guard in made:
             # The model caught the error, so at other sizes it goes another way.
             if call in calls.failed and guard.kind is Kind.OPERATOR:
@@ -176,7 +182,7 @@ class Trace:
             try:
                 return self._run_once(function, like, weights)
             except Retrace:
-                self.guards, self.checks, self.sliced, self.results, self.stopped_at = [], [], [], [], None
+                self.guards, self.checks, self.sliced, self.results, self.stopped_at = [], [], {}, [], None
 
     def _run_once(self, function: Function, like: Sequence[Tensor], weights: Sequence[Tensor]) -> "Trace":
         shapes = self.shapes

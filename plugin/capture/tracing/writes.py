@@ -1,13 +1,21 @@
 """Whether a model writes to a part of a batch. TorchRec's parts are views of the batch, and ours usually copies."""
 
 import operator
+from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from recexport.ir.nodes import arguments
+
+
+def traced_node(tensor: Tensor, tracer: Any = None) -> fx.Node | None:
+    """The node that stands for a tensor in a trace: by default, in the one that is being made."""
+    slot = get_proxy_slot(tensor, tracer or get_proxy_mode().tracer, None)  # type: ignore[union-attr]
+    return None if slot is None else slot.proxy.node
 
 
 def memory_of(nodes: object) -> set[StorageWeakRef]:

@@ -1,5 +1,6 @@
 """A program answers its own example, and export says where it takes fewer sizes than the model."""
 
+import numpy as np
 import pytest
 import torch
 from batches import assert_same
@@ -83,3 +84,30 @@ def test_ids_for_torchs_own_bags_may_be_empty():
     model = Forward(lambda self, ids, offsets: self.bags(ids, offsets), bags=torch.nn.EmbeddingBag(9, 2))
     program = recexport.export(model, (torch.arange(6), torch.tensor([0, 2, 4])))
     assert_same(program(torch.arange(0), torch.tensor([0, 0])), torch.zeros(2, 2))
+
+
+@pytest.mark.exhaustive
+def test_a_row_that_was_asked_to_vary_is_not_held_at_1_in_silence():
+    model, example = Forward(lambda self, user, items: user * items), (randn(1, 4), randn(3, 4))
+    assert not recexport.export(model, example)._schema.narrowed
+    with pytest.warns(UserWarning, match=r"args_0.size\(0\) is fixed at 1, since the model broadcasts"):
+        recexport.export(model, example, dynamic_shapes=({0: Dim.DYNAMIC}, {0: Dim.DYNAMIC}))
+
+
+@pytest.mark.exhaustive
+def test_a_slice_that_is_broadcast_only_at_the_examples_length():
+    model, x = Forward(lambda self, x: x[:, : x.size(1) // 2] * x), randn(4, 3)
+    with pytest.warns(UserWarning, match=r"size\(1\) is kept from 2 to 3"):
+        program = recexport.export(model, (x,), dynamic_shapes=({0: Dim.AUTO, 1: Dim.AUTO},))
+    assert_same(program(request := randn(5, 2)), model(request))
+    with pytest.raises(recexport.ExportError, match="would be kept from 2 to 3"):
+        recexport.export(model, (x,), dynamic_shapes=({0: Dim.AUTO, 1: Dim.DYNAMIC},))
+
+
+@pytest.mark.exhaustive
+def test_a_count_of_chunks_from_numpy_bounds_the_batch():
+    model = Forward(lambda self, x: torch.cat([part.cumsum(0) for part in x.chunk(int(np.ceil(x.size(0) / 8)))]))
+    with pytest.warns(UserWarning, match="kept from 1 to 8"):
+        program = recexport.export(model, (randn(5),))
+    for x in (randn(1), randn(8)):
+        assert_same(program(x), model(x))

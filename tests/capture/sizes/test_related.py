@@ -104,7 +104,13 @@ PER_USER = {
 
 @pytest.mark.parametrize(
     ("name", "users", "each"),
-    [*((name, 3, 4) for name in PER_USER), ("view", 1, 5), ("view", 1, 1), ("unflatten", 1, 1)],
+    [
+        *((name, 3, 4) for name in PER_USER),
+        ("view", 1, 5),
+        ("view", 1, 1),
+        ("unflatten", 1, 1),
+        ("floor division", 3, 1),
+    ],
 )
 def test_as_many_candidates_for_each_user(name, users, each, tmp_path):
     def request(users, each):
