@@ -119,7 +119,7 @@ def flattened(result: object) -> list[Leaf]:
 def _as_real(tensor: Tensor) -> Tensor:
     if tensor.is_floating_point() and tensor.itemsize == 1:  # torch has no arithmetic in float8
         return tensor.bfloat16()
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def paired(got: list[Leaf], want: list[Leaf]) -> list[Output]:

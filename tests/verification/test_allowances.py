@@ -136,3 +136,9 @@ def test_scores_that_are_inputs_have_no_near_ties():
     model, times = Forward(lambda self, x: x.argsort(dim=1)), 1.7e9 + 100 * torch.rand(4, 9, dtype=torch.float64)
     assert recexport.verify(model, model, (times,))
     assert not recexport.verify(lambda x: model(x.float()), model, (times,))
+
+
+def test_a_lazily_conjugated_result_is_compared():
+    model = Forward(lambda self, x: torch.fft.ifft(x))
+    assert recexport.verify(model, model, (x := torch.randn(3, 6, 7),))
+    assert not recexport.verify(lambda x: model(x).conj(), model, (x,))
