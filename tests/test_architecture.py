@@ -129,7 +129,6 @@ def test_no_two_public_classes_share_a_name():
         for node in ast.parse(path.read_text()).body:
             if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
                 modules[node.name].append(module)
-    del modules["Place"]  # the one exception: capture.python.places and backends.native.schedule.placement
     assert {name: own for name, own in modules.items() if len(own) > 1} == {}
 
 

@@ -32,7 +32,7 @@ from recexport.backends.native.plan.function import Function
 from recexport.backends.native.plan.tables import Tables, why_not_native
 from recexport.backends.native.plan.views import Fields
 from recexport.backends.native.schedule.order import schedule_beside_torch, schedule_in_torch
-from recexport.backends.native.schedule.placement import Place, Schedule
+from recexport.backends.native.schedule.placement import Schedule, Site
 from recexport.backends.native.schedule.report import outline, report, why_torch
 from recexport.batch.schema import Port, Schema
 from recexport.ir.faults import collecting_faults, recover
@@ -181,7 +181,7 @@ class Planner:
         else:
             # The library merges only whole programs, but `recexport predict` asks whether rows are independent.
             fields |= {"in_torch": why_torch(schedule), "independence": fused.merging}
-            residual = residual_of(fused.graph, schedule.order, set(schedule.nodes_in(Place.CONSTANT)))
+            residual = residual_of(fused.graph, schedule.order, set(schedule.nodes_in(Site.CONSTANT)))
         return _Draft(fused.graph, schedule, Plan(fields, bytes(constants.literals), residual))
 
     def _part_function(self, function: Function, segment: Segment) -> Fields:

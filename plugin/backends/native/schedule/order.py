@@ -16,7 +16,7 @@ from recexport.backends.native.lower import sequences
 from recexport.backends.native.lower.segments import Segment, is_size_arithmetic, refusals
 from recexport.backends.native.lower.tensors.writer import OPERATORS
 from recexport.backends.native.lower.tiles.registry import LOWERINGS
-from recexport.backends.native.schedule.placement import Place, Placement, Schedule
+from recexport.backends.native.schedule.placement import Placement, Schedule, Site
 from recexport.backends.native.schedule.regions import RegionFinder
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import is_call, is_tensor, is_view, operand, weight_name
@@ -24,16 +24,16 @@ from recexport.ir.partition import Region
 from recexport.ops import fused
 
 _LIGHT_NODES_WORTH_A_CALL = 4
-_CONSTANT = Placement(Place.CONSTANT, "it depends on the weights alone")
-_IN_A_REGION = Placement(Place.REGION, "the tile kernels take it")
-_ON_SIZES = Placement(Place.SIZES, "it is arithmetic on sizes")
+_CONSTANT = Placement(Site.CONSTANT, "it depends on the weights alone")
+_IN_A_REGION = Placement(Site.REGION, "the tile kernels take it")
+_ON_SIZES = Placement(Site.SIZES, "it is arithmetic on sizes")
 
 
 def _computed(graph: Graph) -> list[fx.Node]:
     return [node for node in graph.nodes[:-1] if node.op != "placeholder" or weight_name(node) is not None]
 
 
-def _placements(graph: Graph, finder: RegionFinder, otherwise: Place) -> dict[fx.Node, Placement]:
+def _placements(graph: Graph, finder: RegionFinder, otherwise: Site) -> dict[fx.Node, Placement]:
     """Constants, regions and size arithmetic take what they can. The rest goes to `otherwise`."""
     in_regions, found = {node for region in finder.regions for node in region.nodes}, {}
     for node in _computed(graph):
@@ -64,15 +64,15 @@ def _only_restrides(region: Region) -> bool:
 def schedule_whole(graph: Graph, not_in_regions: Mapping[fx.Node, str]) -> Schedule:
     """The graph as one native function. It can be lowered only if the schedule has no `obstacles`."""
     finder = RegionFinder(graph, not_in_regions)
-    if any(each.place is Place.CALL for each in _placements(graph, finder, Place.CALL).values()):
+    if any(each.place is Site.CALL for each in _placements(graph, finder, Site.CALL).values()):
         finder.drop(_only_restrides, "a region would copy what a call can leave as a view")
-    placements = _placements(graph, finder, Place.CALL)
+    placements = _placements(graph, finder, Site.CALL)
     segment = Segment(graph.inputs, _in_order(finder, placements), graph.results, finder.rows)
     obstacles = refusals(segment, graph.weights)
     for node in obstacles:
         if node.target in LOWERINGS and node.target not in OPERATORS:  # only a region could have taken it
             obstacles[node] = finder.why_outside(node)
-        placements |= dict.fromkeys(_with_results(node), Placement(Place.TORCH, obstacles[node]))
+        placements |= dict.fromkeys(_with_results(node), Placement(Site.TORCH, obstacles[node]))
     return Schedule(placements, [segment], obstacles, is_whole=not obstacles)
 
 
@@ -92,7 +92,7 @@ def schedule_beside_torch(
     """torch runs the graph, and calls the library where that pays. `obstacles` says why the program is not whole."""
     finder = RegionFinder(graph, not_in_regions)
     finder.drop(lambda region: not _is_worth_a_call(region), "too little would share its native call")
-    placements, rows = _placements(graph, finder, Place.TORCH), finder.rows
+    placements, rows = _placements(graph, finder, Site.TORCH), finder.rows
     order: list[Segment | fx.Node] = []
     for step in _in_order(finder, placements):
         if isinstance(step, Region):
@@ -101,15 +101,15 @@ def schedule_beside_torch(
             inputs = [each for each in step.all_input_nodes if each not in rows.constants]
             alone = Segment(inputs, [step], [step] if is_tensor(step) else list(step.users), rows)
             reason = refusals(alone, graph.weights).get(step)
-            placement = Placement(Place.TORCH, reason) if reason else Placement(Place.CALL, "it is slow in torch")
+            placement = Placement(Site.TORCH, reason) if reason else Placement(Site.CALL, "it is slow in torch")
             placements |= dict.fromkeys(_with_results(step), placement)
             order.append(step if reason else alone)
-        elif not (is_call(step, operator.getitem) and placements[operand(step)].place is Place.CALL):
+        elif not (is_call(step, operator.getitem) and placements[operand(step)].place is Site.CALL):
             order.append(step)
-    placements |= {node: Placement(Place.TORCH, reason) for node, reason in obstacles.items() if node in placements}
+    placements |= {node: Placement(Site.TORCH, reason) for node, reason in obstacles.items() if node in placements}
     return Schedule(placements, order, dict(obstacles))
 
 
 def schedule_in_torch(graph: Graph, reason: str) -> Schedule:
-    placements = {node: _CONSTANT if weight_name(node) else Placement(Place.TORCH, reason) for node in _computed(graph)}
+    placements = {node: _CONSTANT if weight_name(node) else Placement(Site.TORCH, reason) for node in _computed(graph)}
     return Schedule(placements, [node for node in placements if weight_name(node) is None])

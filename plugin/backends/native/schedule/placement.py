@@ -10,7 +10,7 @@ from recexport.backends.native.lower.segments import Segment
 from recexport.ir.partition import Region
 
 
-class Place(enum.Enum):
+class Site(enum.Enum):
     CONSTANT = "constant"  # computed from the weights, before any request
     REGION = "region"  # by kernels, one tile of rows at a time
     CALL = "whole tensors"  # by one or more calls of the library on whole tensors
@@ -19,7 +19,7 @@ class Place(enum.Enum):
 
 
 class Placement(NamedTuple):
-    place: Place
+    place: Site
     reason: str
 
 
@@ -40,5 +40,5 @@ class Schedule:
     def regions(self) -> list[Region]:
         return [step for segment in self.segments for step in segment.steps if isinstance(step, Region)]
 
-    def nodes_in(self, place: Place) -> list[fx.Node]:
+    def nodes_in(self, place: Site) -> list[fx.Node]:
         return [node for node, placement in self.placements.items() if placement.place is place]

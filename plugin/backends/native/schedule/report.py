@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from recexport.backends.native.lower.segments import Segment
-from recexport.backends.native.schedule.placement import Place, Schedule
+from recexport.backends.native.schedule.placement import Schedule, Site
 from recexport.ir.graph import ASSERTIONS, Graph
 from recexport.ir.nodes import is_call, is_tensor, weight_name
 from recexport.ir.partition import Region
@@ -36,7 +36,7 @@ def cause_of(obstacles: dict[fx.Node, str]) -> str:
     return line + f"; and also of {', '.join(others)}" * bool(others)
 
 
-def _operators_in(schedule: Schedule, place: Place) -> list[fx.Node]:
+def _operators_in(schedule: Schedule, place: Site) -> list[fx.Node]:
     calls = (node for node in schedule.nodes_in(place) if node.op == "call_function")
     return [node for node in calls if not is_call(node, operator.getitem, *ASSERTIONS)]
 
@@ -47,7 +47,7 @@ def _counted(nodes: list[fx.Node]) -> str:
 
 def _in_torch_by_reason(schedule: Schedule) -> dict[str, str]:
     groups: dict[str, list[fx.Node]] = {}
-    for node in _operators_in(schedule, Place.TORCH):
+    for node in _operators_in(schedule, Site.TORCH):
         groups.setdefault(schedule.placements[node].reason, []).append(node)
     return {reason: _counted(nodes) for reason, nodes in groups.items()}
 
@@ -62,13 +62,13 @@ def why_torch(schedule: Schedule) -> str:
 def report(schedule: Schedule) -> Iterator[str]:
     """The lines for `explain()`. One that starts with "In torch" is the sign of a program that is not wholly native."""
     yield from (f"One native call: {_counted(region.nodes)}" for region in schedule.regions)
-    calls = _operators_in(schedule, Place.CALL)
+    calls = _operators_in(schedule, Site.CALL)
     if not schedule.is_whole:
         yield from (f"One native call: {_counted([node])}" for node in calls)
     elif calls:
         yield f"Natively, on whole tensors: {_counted(calls)}"
     if schedule.obstacles:
-        count = len(_operators_in(schedule, Place.TORCH))
+        count = len(_operators_in(schedule, Site.TORCH))
         yield f"In torch: {count} of the operators. Not wholly native because of {cause_of(schedule.obstacles)}"
     else:
         yield from (f"In torch, since {reason}: {names}" for reason, names in _in_torch_by_reason(schedule).items())
@@ -76,13 +76,13 @@ def report(schedule: Schedule) -> Iterator[str]:
 
 def outline(graph: Graph, schedule: Schedule) -> str:
     """The graph's text in the order in which it runs, under a heading for each place."""
-    sections = [("constants", [node for node in schedule.nodes_in(Place.CONSTANT) if weight_name(node) is None])]
+    sections = [("constants", [node for node in schedule.nodes_in(Site.CONSTANT) if weight_name(node) is None])]
     for part in schedule.order:
         for step in part.steps if isinstance(part, Segment) else [part]:
             if isinstance(step, Region):
-                sections.append((Place.REGION.value, step.nodes))
+                sections.append((Site.REGION.value, step.nodes))
                 continue
-            heading = (Place.CALL if isinstance(part, Segment) else Place.TORCH).value
+            heading = (Site.CALL if isinstance(part, Segment) else Site.TORCH).value
             if sections[-1][0] != heading:
                 sections.append((heading, []))
             sections[-1][1].append(step)
