@@ -1,4 +1,6 @@
 // torch's `while_loop`, `scan` and `map`.
+#include <utility>
+
 #include "calls.h"
 #include "function.h"
 #include "strided.h"
@@ -17,18 +19,24 @@ class Loop : public Call {
     }
     for (const Fields& each : fields["stacked"].list()) stacked_.push_back({{each, scope}, scope.value(each["part"])});
     for (const Fields& each : fields["locals"].list()) locals_.push_back(scope.value(each));
-    const auto is_input = [&](int64_t value) { return std::size_t(value) < scope.input_count; };
-    fields.require(std::none_of(locals_.begin(), locals_.end(), is_input), "takes an input for its own");
+    std::sort(locals_.begin(), locals_.end());
+    fields.require(std::adjacent_find(locals_.begin(), locals_.end()) == locals_.end(), "frees a value twice");
     for (const Carried& each : carried_) fields.require(!is_local(each.value), "does not keep its state");
     for (const Stacked& each : stacked_) {
       fields.require(!is_local(each.result.value) && each.result.rank() > 0, "does not keep its results");
     }
     fields.require(++scope.depth <= 32, "is nested too deeply");
+    // A jagged batch is checked once for each request, and a loop's values change, so the body may name none.
+    auto batches = std::exchange(scope.batches, {});
     body_ = Calls(fields["then"], scope);
-    --scope.depth;
+    scope.batches = std::move(batches), --scope.depth;
   }
 
   void run(Frame& frame) const override {
+    // Otherwise the body could free an input or an outer loop's state, and put a weight in its place to be written.
+    for (int64_t value : locals_) {
+      if (frame.values[value].rank >= 0) damaged("a loop of the plan frees value ", value, ", which is not its own");
+    }
     for (const Carried& each : carried_) {
       const Tensor first = frame.at(each.first);
       copy(first, frame.define(each.value, first));
@@ -57,7 +65,7 @@ class Loop : public Call {
     int64_t part;
   };
 
-  bool is_local(int64_t value) const { return std::find(locals_.begin(), locals_.end(), value) != locals_.end(); }
+  bool is_local(int64_t value) const { return std::binary_search(locals_.begin(), locals_.end(), value); }
 
   static void copy(const Tensor& from, const Tensor& to) {
     if (from.dtype != to.dtype || !same_shape(from, to)) {

@@ -89,6 +89,36 @@ def test_a_refusal_names_the_field(saved, opener):
         opener(saved)
 
 
+def loop(body, locals_, carried=()):
+    """Its body runs once if it can, since the call that is added then fails."""
+    stop = {"call": "check", "holds": 0, "message": "the body has run"}
+    return {"call": "loop", "holds": 1, "then": [*body, stop], "carried": carried, "stacked": [], "locals": locals_}
+
+
+@pytest.mark.parametrize(
+    ("wrap", "why"),
+    [
+        (lambda calls, spare: [loop([], [spare, spare]), *calls], "frees a value twice"),
+        (lambda calls, spare: [loop([], [0]), *calls], "not its own"),
+        (
+            lambda calls, spare: [loop([loop([], [spare])], [], [{"value": spare, "first": 0, "next": 0}]), *calls],
+            "not its own",
+        ),
+        (lambda calls, spare: [loop(calls, [])], r"then\[\d+\].*batch"),
+    ],
+    ids=["twice", "an input", "an outer state", "a jagged batch"],
+)
+def test_a_loop_may_free_only_its_own_values_and_reads_no_jagged_batch(saved, wrap, why):
+    (function,) = (fields := json.loads((records := records_of(saved))[PLAN]))["functions"]
+    function |= {"calls": wrap(function["calls"], function["values"]), "values": function["values"] + 1}
+    program = recexport.load(saved)
+    inputs = map(np.asarray, program.flatten(*MODELS["dlrm"].requests.edges()[0]))
+    request = dict(zip((port["name"] for port in program.schema["inputs"]), inputs))
+    write(damaged := saved.with_name("damaged.pt2"), records | {PLAN: json.dumps(fields)})
+    with pytest.raises(recexport.ExportError, match=why):
+        recexport.Predictor(damaged).predict(request)
+
+
 def test_a_newer_plan(saved):
     records = records_of(saved)
     write(saved, records | {PLAN: json.dumps({"version": plans.PLAN_VERSION + 1})})
