@@ -159,6 +159,13 @@ void encode_rows(const Binding& binding, const NewRows& rows, std::vector<Write>
             ": change it in the program that recexport.load gives, and save that");
 }
 
+// The plan gives a reason for each of the model's tables whose rows the library cannot write.
+void refuse_unwritable(const Fields& plan, const char* table) {
+  if (!table || !plan.has("unwritable_tables") || !plan["unwritable_tables"].has(table)) return;
+  bad_input("the library cannot write the rows of table ", in_quotes(table), ", since ",
+            plan["unwritable_tables"][table].word(), ": replace its weights instead, or use recexport.load");
+}
+
 }  // namespace
 
 std::size_t weight_named(const std::vector<std::string>& names, const char* name) {
@@ -186,6 +193,7 @@ Update::Update(const Binding& binding, const std::vector<std::string>& names, co
 void Model::update(const recexport_change* changes, std::size_t count) {
   const std::lock_guard one_at_a_time(updating_);
   require_files_unchanged();
+  for (std::size_t at = 0; at < count; ++at) refuse_unwritable(plan_, changes[at].table);
   const Update checked(*binding_, weight_names, first_weights_, state_dict_, changes, count);
   std::vector<Stored> weights = binding_->weights;
   for (std::size_t number = 0; number < weights.size(); ++number) {

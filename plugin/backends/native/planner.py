@@ -178,6 +178,8 @@ class Planner:
         }
         if schedule.is_whole:
             fields, residual = fields | fused.merging, None
+            if unwritable := tables.unwritable(map(Lookup.of, self.graph.lookups())):
+                fields["unwritable_tables"] = unwritable
         else:
             # The library merges only whole programs, but `recexport predict` asks whether rows are independent.
             fields |= {"in_torch": why_torch(schedule), "independence": fused.merging}

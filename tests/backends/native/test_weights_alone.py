@@ -86,6 +86,17 @@ def test_new_rows_reach_a_lookup_whose_ids_the_weights_decide():
         torch.testing.assert_close(fast(X), model(X))
 
 
+def test_a_predictor_says_why_it_cannot_write_the_rows_of_a_table(tmp_path):
+    model, ids = Function(lambda self, ids: self.table(ids), table=nn.Embedding(6, 4).double()), torch.arange(3)
+    recexport.export(model, (ids,)).compile().save(tmp_path / "model.pt2")
+    served, new = recexport.Predictor(tmp_path / "model.pt2"), torch.randn(6, 4, dtype=torch.float64)
+    with pytest.raises(recexport.InputError, match=r"rows of table 'table', since .*float64: replace its weights"):
+        served.update(rows={"table": ([1], new[:1])})
+    served.update(weights={"table.weight": new})
+    (got,) = served.predict({served.schema["inputs"][0]["name"]: ids.numpy()}).values()
+    assert torch.equal(torch.from_numpy(got), new[ids])
+
+
 def test_a_count_of_the_weights_is_still_compared_with_one_of_the_request():
     def forward(self, x):
         ours, theirs = self.w[self.w > 0], x[x > 0]

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import fx
@@ -17,7 +18,7 @@ from recexport.ops.tables.layout import Layout, Shard, Table
 
 def why_not_native(layout: Layout) -> str | None:
     if layout.dtype != torch.float32:
-        return "its tables are float64"
+        return "the tables are float64"
     if unknown := [table.format for table in layout.tables if not table.row_format.has_native_decoder]:
         return f"the kernels do not decode {unknown[0]} rows"
     if any(not table.rows or not table.dim for table in layout.tables):
@@ -68,6 +69,17 @@ class Tables:
             self._numbers[key] = len(self.records)
             self.records.append(record)
         return self._numbers[key]
+
+    def unwritable(self, lookups: Iterable[Lookup]) -> dict[str, str]:
+        """Why the library cannot write new rows, for each table of these lookups that the kernels do not read."""
+        numbered = {record["name"] for record in self.records}
+        return {
+            table.name: why
+            for lookup in lookups
+            if (why := why_not_native(lookup.layout))
+            for table in lookup.layout.tables
+            if table.name not in numbered
+        }
 
     def feature(self, lookup: Lookup, index: int, column: int = 0) -> steps.TableRead:
         """A feature of the lookup, whose rows go to the result from `column` on."""
