@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
@@ -21,7 +22,7 @@ from recexport.internals import (
     symbolic_fft_scales,
 )
 from recexport.ir.builder import Builder, CannotBuild, binds_a_size
-from recexport.ir.nodes import value
+from recexport.ir.nodes import outputs_of, value
 
 aten = torch.ops.aten
 Definition = Callable[..., Any]
@@ -173,14 +174,18 @@ def _sizes(values: Any) -> list[Any]:
 def _keep_bound_sizes(build: Builder, node: fx.Node, result: Any) -> None:
     """Give the sizes that the replacement reads from the data the symbols that the rest of the graph has for them."""
     binders = {symbol: new for new in build.added for symbol in new.meta.get("unbacked_bindings") or ()}
-    for at in range(min(len(_sizes(value(node))), len(_sizes(result)))):
-        old, new = _sizes(value(node))[at], _sizes(result)[at]
-        if new in binders and old != new and rename_size(build.graph.fake_mode, new, old):
-            bindings = binders[new].meta["unbacked_bindings"]
-            bindings[old] = bindings.pop(new)
-            build.graph.ranges.pop(new, None)
-        elif old != new and old in node.meta.get("unbacked_bindings", ()):
-            rename_size(build.graph.fake_mode, old, new)
+    # A result that nothing reads may differ: `unique` traces an inverse that is not asked for as an empty vector.
+    pairs = [(node, result)] if isinstance(result, Tensor | _NUMBERS) else []
+    pairs += [(picked, result[at]) for at, picked in outputs_of(node).items()]
+    for traced, built in pairs:
+        for at in range(min(len(_sizes(value(traced))), len(_sizes(built)))):
+            old, new = sympy.sympify(_sizes(value(traced))[at]), sympy.sympify(_sizes(built)[at])
+            if new in binders and old != new and rename_size(build.graph.fake_mode, new, old):
+                bindings = binders[new].meta["unbacked_bindings"]
+                bindings[old] = bindings.pop(new)
+                build.graph.ranges.pop(new, None)
+            elif old != new and old in node.meta.get("unbacked_bindings", ()):
+                rename_size(build.graph.fake_mode, old, new)
 
 
 def inlined(

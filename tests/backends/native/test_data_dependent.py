@@ -10,7 +10,8 @@ import recexport
 
 FAMILIES = {"masks": MASKS, "writes": WRITES, "groups": GROUPS, "numbers": NUMBERS, "experts": EXPERTS, "loops": LOOPS}
 SWEEP = [pytest.mark.exhaustive, pytest.mark.one_stack]
-QUICK = [EXPERTS["by_domain"], MASKS["where"], GROUPS["isin"], GROUPS["bincount"], NUMBERS["fraction"]]
+QUICK = [EXPERTS["by_domain"], MASKS["where"], GROUPS["isin"], GROUPS["counts_alone"], GROUPS["bincount"]]
+QUICK += [NUMBERS["fraction"]]
 
 
 def served(model, example, folder):
@@ -38,6 +39,16 @@ def test_a_count_that_the_model_needs_is_checked(tmp_path):
     for wrong in (torch.ones(3, 3).tril(), torch.eye(3) * torch.tensor([1, 1, 0])):
         with pytest.raises(recexport.InputError, match="another number of elements"):
             predictor.predict({"x": wrong.numpy(), "ids": wrong[0].numpy()})
+
+
+def test_a_fixed_count_that_the_model_needs_is_checked(tmp_path):
+    model = Layers(lambda m, x, ids: m.gate(x[x > 0]), lambda m, x, ids: m.gate(ids.unique()))
+    predictor = served(model, (x := torch.eye(4), ids := torch.arange(4.0)), tmp_path)
+    got = [torch.as_tensor(each) for each in predictor.predict({"x": x.numpy(), "ids": ids.numpy()}).values()]
+    torch.testing.assert_close(got, model(x, ids))
+    for wrong in ((x + 1, ids), (x * 0, ids), (x, ids // 2)):
+        with pytest.raises(recexport.InputError):
+            predictor.predict(dict(zip(("x", "ids"), (each.numpy() for each in wrong))))
 
 
 def test_a_mask_of_another_length_is_refused():
