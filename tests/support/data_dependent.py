@@ -61,6 +61,7 @@ MASKS = {
     "as_tuple": lambda m, x, ids: x[ids.nonzero(as_tuple=True)],
     "static": lambda m, x, ids: torch.nonzero_static(x > 0, size=6, fill_value=-7),
     "argwhere": lambda m, x, ids: torch.argwhere(x.view(-1, 2, 2) > 0),
+    "median": lambda m, x, ids: (x[x > 0].median(), ids[ids > 0].median(), ids[ids > 0].int().nanmedian()),
     "softmax": lambda m, x, ids: x[ids > 0].softmax(0),
 }
 WRITES = {
@@ -75,6 +76,8 @@ WRITES = {
 }
 GROUPS = {
     "unique": lambda m, x, ids: torch.unique(x.round(), return_inverse=True, return_counts=True),
+    "counts_alone": lambda m, x, ids: torch.unique(x.round(), return_counts=True),
+    "consecutive_counts": lambda m, x, ids: torch.unique_consecutive(x.sign(), return_counts=True),
     "of_a_selection": lambda m, x, ids: torch.unique(ids[ids > 0], return_inverse=True, return_counts=True),
     "unique_rows": lambda m, x, ids: torch.unique(x.sign(), dim=0, return_inverse=True, return_counts=True),
     "unique_columns": lambda m, x, ids: torch.unique((x > 0).long(), dim=1, return_counts=True),

@@ -51,6 +51,13 @@ def test_a_fixed_count_that_the_model_needs_is_checked(tmp_path):
             predictor.predict(dict(zip(("x", "ids"), (each.numpy() for each in wrong))))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the trace asserts that the selection is not empty")
+def test_log_softmax_takes_an_empty_selection():
+    fast = natively(recexport.export(model := Function(lambda m, x: x[x > 0].log_softmax(0)), (torch.randn(6, 4),)))
+    for x, _ in batches():
+        torch.testing.assert_close(fast(x), model(x))
+
+
 def test_a_mask_of_another_length_is_refused():
     def write(m, x, mask):
         return x.index_put([mask], torch.tensor(1.0))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from natively import Function, assert_all_native
+from natively import Function, assert_all_native, natively
 from torch import nn
 from torch.nn import functional as F
 
@@ -75,6 +75,30 @@ def test_one_hot_refuses_a_class_out_of_range(number):
     ids[2, 1] = number
     with pytest.raises((recexport.InputError, RuntimeError)):
         fast(x, ids)
+
+
+def test_what_torch_refuses_is_refused():
+    def forward(self, x, offsets):
+        return torch.histc(x, 4), torch.segment_reduce(x, "sum", offsets=offsets)
+
+    x, offsets = torch.arange(5.0), torch.tensor([0, 2, 5])
+    fast = natively(recexport.export(model := Function(forward), (x, offsets)))
+    torch.testing.assert_close(fast(x, offsets), model(x, offsets))
+    for wrong in ((x / x, offsets), (x, torch.tensor([0, 4, 2, 5])), (x, offsets + 1), (x, offsets - 1)):
+        with pytest.raises(ValueError, match=r"refused|segment|histogram"):
+            fast(*wrong)
+
+
+@pytest.mark.parametrize("padding", [None, 0])
+def test_a_nan_is_the_maximum_of_a_bag_only_if_it_comes_first(padding):
+    def forward(self, table, ids):
+        offsets = torch.arange(ids.shape[0]) * ids.shape[1]
+        return torch.embedding_bag(table[0], ids.flatten(), offsets, False, 2, False, None, False, padding)[0]
+
+    table, ids = torch.randn(2, 4, 3), torch.tensor([[0, 1, 2], [1, 2, 3], [2, 1, 0], [0, 0, 0], [3, 0, 1]])
+    fast = natively(recexport.export(model := Function(forward), (table, ids)))
+    table[0, 1, 1] = torch.nan
+    torch.testing.assert_close(fast(table, ids), model(table, ids), equal_nan=True)
 
 
 def test_a_narrow_precision_leaves_small_distances_alone():

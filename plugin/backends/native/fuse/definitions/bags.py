@@ -83,12 +83,15 @@ def embedding_bag(
     rows = table.index_select(0, ids).to(torch.promote_types(table.dtype, torch.float32))
     if weights is not None:
         rows = rows * as_long_as(weights, 0, ids.shape[0], "there is not one weight for each id")[:, None]
+    is_counted = ids != padding_id
     if padding_id >= 0:
-        is_counted = ids != padding_id
         rows = torch.where(is_counted[:, None], rows, -torch.inf if mode == _MAX else 0)
         lengths = torch.zeros_like(lengths).index_add(0, bags, is_counted.long())
     pooled = rows.new_zeros(lengths.shape[0], table.shape[1])
     if mode == _MAX:
+        # torch keeps the first row's value until another is larger, so only a NaN in that row counts.
+        is_first = is_counted & (is_counted.cumsum(0) - 1 == (lengths.cumsum(0) - lengths)[bags])
+        rows = rows.masked_fill(rows.isnan() & ~is_first[:, None], -torch.inf)
         pooled = pooled.scatter_reduce(0, bags[:, None].expand_as(rows), rows, "amax", include_self=False)
         return [torch.where(lengths[:, None] > 0, pooled, 0).to(table.dtype)]
     pooled = pooled.index_add(0, bags, rows)

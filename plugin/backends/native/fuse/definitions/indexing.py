@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from recexport.backends.native.fuse.definitions.registry import along, defines
-from recexport.ops.checks import BAD_BATCH
+from recexport.ops.checks import require
 
 aten = torch.ops.aten
 
@@ -36,7 +36,7 @@ def _put(x: Tensor, places: Tensor, source: Tensor, accumulate: bool) -> Tensor:
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """The nth place that the mask selects gets the nth element of `source`."""
     x, mask = torch.broadcast_tensors(x, mask)
-    aten._assert_async.msg(mask.sum() <= source.numel(), f"{BAD_BATCH}masked_scatter has too few values for its mask")
+    require(mask.sum() <= source.numel(), "masked_scatter has too few values for its mask")
     counts = mask.flatten().cumsum(0).clamp_max(source.numel()).reshape(mask.shape)
     return torch.where(mask, _take(torch.cat([source.new_zeros(1), source.flatten()]), counts), x)
 
@@ -55,8 +55,10 @@ def _segment_reduce(x: Tensor, how: str, lengths: Any, _: object, offsets: Any, 
     (_, unsafe, initial), places = options, torch.arange(x.shape[0])
     if offsets is None:
         offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-        fits = (lengths >= 0).all() & (offsets[-1] <= x.shape[0] if unsafe else offsets[-1] == x.shape[0])
-        aten._assert_async.msg(fits, f"{BAD_BATCH}the lengths of the segments do not add up")
+        if not unsafe:
+            require(offsets[-1] == x.shape[0], "the lengths of the segments do not add up")
+    require(offsets.diff() >= 0, "a segment has a negative length")
+    require((offsets >= 0) & (offsets <= x.shape[0]), "a segment lies outside its data")
     # Two spare segments take the rows before the first offset, and after the last.
     segments, count = torch.searchsorted(offsets.long(), places, right=True), offsets.shape[0] - 1
     totals = x.new_full((count + 2, *x.shape[1:]), _EMPTY_SEGMENT[how] if initial is None else initial)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from recexport.backends.native.fuse.definitions.registry import defines, fixed
-from recexport.ops.checks import BAD_BATCH
+from recexport.ops.checks import require
 
 aten = torch.ops.aten
 _MOST_COLUMNS = 64
@@ -46,7 +46,7 @@ def _eliminated(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _solved(a: Tensor, b: Tensor) -> Tensor:
     stack = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     upper, b, _ = _eliminated(a.expand(*stack, -1, -1), b.expand(*stack, -1, -1))
-    aten._assert_async.msg((upper.diagonal(0, -2, -1) != 0).all(), f"{BAD_BATCH}a matrix is singular")
+    require(upper.diagonal(0, -2, -1) != 0, "a matrix is singular")
     return _substituted(upper, b, upper=True)
 
 
@@ -106,7 +106,7 @@ def _cholesky(a: Tensor, upper: bool) -> Tensor:
         columns.append(column := torch.where(rows >= at, column / column.narrow(-2, at, 1).sqrt(), 0))
         a = a - column * column.mT
     lower = torch.cat(columns, -1)
-    aten._assert_async.msg((lower.diagonal(0, -2, -1) > 0).all(), f"{BAD_BATCH}a matrix is not positive definite")
+    require(lower.diagonal(0, -2, -1) > 0, "a matrix is not positive definite")
     return lower.mT if upper else lower
 
 

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn.functional import layer_norm
 
 from recexport.backends.native.fuse.definitions.registry import along, defines, in_float32, is_fixed, last_resort
+from recexport.backends.native.fuse.definitions.windows import padded
+from recexport.internals import expression_of, is_from_data
 
 aten = torch.ops.aten
 
@@ -33,9 +35,16 @@ def _std(*arguments: Any) -> Tensor:
     return _var(*arguments).sqrt()
 
 
-@defines(aten._log_softmax.default, when=lambda x, *_: is_fixed(x.numel()) and not x.numel())
-def _log_softmax_of_nothing(x: Tensor, *_: object) -> Tensor:
-    return x.clone()
+def _may_be_empty(x: Tensor, dim: int, half_to_float: bool) -> bool:
+    return bool(x.dim()) and not half_to_float and ((size := expression_of(x.shape[dim])) == 0 or is_from_data(size))
+
+
+@defines(aten._log_softmax.default, when=_may_be_empty)
+@in_float32
+def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    """torch's decomposition subtracts the maximum, which a selection of nothing lacks."""
+    shifted = x - padded(x, dim % x.dim(), 0, 1, -math.inf).amax(dim, keepdim=True)
+    return shifted - shifted.exp().sum(dim, keepdim=True).log()
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

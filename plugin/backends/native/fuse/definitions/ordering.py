@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from recexport.backends.native.fuse.definitions.registry import defines
-from recexport.ops.checks import BAD_BATCH
+from recexport.ops.checks import require
 
 aten = torch.ops.aten
 
@@ -45,7 +45,7 @@ def _nanmedian(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
 
 def _or_nan(x: Tensor) -> tuple[Tensor, Tensor]:
     """The elements in order, with the median of none at the end, and how many are numbers."""
-    nothing = x.new_full((1,), torch.nan if x.is_floating_point() else 0)
+    nothing = torch.full((1,), torch.nan).to(x.dtype)  # torch casts it to an integer too
     return torch.cat([x.flatten().sort(stable=True).values, nothing]), (x == x).sum()
 
 
@@ -63,7 +63,7 @@ def _nanmedian_of_all(x: Tensor) -> Tensor:
 
 def _quantile(skips_nan: bool, x: Tensor, q: Tensor | float, dim: int | None, keepdim: bool, how: str) -> Tensor:
     if isinstance(q, Tensor):
-        aten._assert_async.msg(((q >= 0) & (q <= 1)).all(), f"{BAD_BATCH}a quantile is not between 0 and 1")
+        require((q >= 0) & (q <= 1), "a quantile is not between 0 and 1")
     q = q if isinstance(q, Tensor) else x.new_full((), q)
     rows = (x.flatten() if dim is None or not x.dim() else x.movedim(dim, -1)).sort(stable=True).values
     numbers = (rows == rows).sum(-1, keepdim=True)
@@ -96,6 +96,7 @@ def _mode(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
 def _histc(x: Tensor, bins: int, least: Any, most: Any) -> Tensor:
     x = x.flatten()
     least, most = (x.new_full((), least), x.new_full((), most)) if least != most else (x.min(), x.max())
+    require(least.isfinite() & most.isfinite(), "the range of a histogram is not finite")
     least, most = least - (is_a_point := (least == most).to(x.dtype)), most + is_a_point
     is_inside = (x >= least) & (x <= most)
     places = torch.where(is_inside, (x - least) * bins / (most - least), 0).long().clamp_max(bins - 1)
