@@ -3,6 +3,7 @@
 | The guard                                                | Becomes                                        |
 | -------------------------------------------------------- | ---------------------------------------------- |
 | The model's check, or an operator's equation             | A rule of the schema                           |
+| An operator's bound that no tensor in memory reaches     | A rule too                                     |
 | The value of a size that was turned into a plain number  | A rule too, which `narrowing.py` reports       |
 | An operator's shortcut, as `ops/shortcuts.py` proves it  | Nothing                                        |
 | The model's branch, a `squeeze`, or any other            | *Open*: the search traces its other side too   |
@@ -19,6 +20,8 @@ from recexport.capture.sizes.guards import Guard, Kind
 from recexport.capture.sizes.narrowing import BY_A_PLAIN_NUMBER, with_losses, with_narrowings
 from recexport.capture.sizes.shapes import InputShapes, holds_at, symbols_in
 from recexport.ops.shortcuts import is_shortcut
+
+_BEYOND_MEMORY = 2**36  # no size this large can be traced, since a trace starts from real tensors
 
 
 def is_equation(guard: Guard) -> bool:
@@ -55,6 +58,10 @@ def required(shapes: InputShapes, guards: Sequence[Guard]) -> InputShapes:
         condition = shapes.simplified(guard.condition) if guard.kind is Kind.OPERATOR else None
         if isinstance(condition, sympy.Or) and not is_shortcut(condition):  # as in broadcasting: `a == 1 or a == b`
             shapes = assuming(guard)
+        elif (
+            isinstance(condition, sympy.Le | sympy.Lt) and condition.rhs.is_Integer and condition.rhs >= _BEYOND_MEMORY
+        ):
+            shapes = shapes.assuming(condition, guard.where)  # as `quantile` asks whether a length is below 2**53
         # gather and scatter only bound one batch size by the other.
         elif isinstance(condition, sympy.Le | sympy.Ge) and set(condition.args) <= shapes.batches:
             is_equal = shapes.hint(condition.lhs) == shapes.hint(condition.rhs)
@@ -101,7 +108,7 @@ def hints_where(condition: sympy.Basic, base: InputShapes, *likely: InputShapes)
         for symbol in sorted(symbols_in(shapes.simplified(condition)), key=str, reverse=True):
             hint = shapes.hints[symbol]
             trials = dict.fromkeys([2 * hint, *near, hint + 1, *shapes.hints.values(), 2, 3, 1009, 2**20, 1, 0])
-            for number in sorted(trials, key=lambda number: number < 2):
+            for number in sorted((each for each in trials if each < _BEYOND_MEMORY), key=lambda each: each < 2):
                 moved = dataclasses.replace(shapes, hints=shapes.hints | {symbol: number})
                 with contextlib.suppress(ZeroDivisionError):
                     hints = {own: moved.hint(base.in_dims(own)) for own in base.hints}

@@ -44,6 +44,12 @@ USES = {
     "rrelu": lambda self, x, ids: F.rrelu(x),
     "stft": lambda self, x, ids: x.flatten(1).stft(8, window=self.codes[0], return_complex=True).abs(),
     "quantile": lambda self, x, ids: (x.quantile(0.3, 2), x.nanquantile(self.codes[0].sigmoid(), 1, keepdim=True)),
+    "quantile of the batch": lambda self, x, ids: x[:, 0].quantile(1.0, 0),
+    "polynomials": lambda self, x, ids: [
+        polynomial(x.tanh() * 1.2, degree)
+        for polynomial in (torch.special.chebyshev_polynomial_t, torch.special.legendre_polynomial_p)
+        for degree in (-1, 0, 1, 4)
+    ],
     "rms_norm": lambda self, x, ids: (F.rms_norm(x, [8], self.codes[0]), F.rms_norm(x, [5, 8], eps=0.5)),
     "bilinear": lambda self, x, ids: F.bilinear(x[:, 0], x[:, 1], self.codes.view(5, 8, 8), self.codes[0, :5]),
     "grouped queries": lambda self, x, ids: F.scaled_dot_product_attention(

@@ -48,7 +48,7 @@ time. On a request's values, these are known to run in torch:
 | `inv`, `solve`, `det` and `cholesky`, if complex or of over 64 or a varying number of columns | They are unrolled |
 | `inv_ex`, `solve_ex`, `cholesky_ex` | Where they fail, they return what LAPACK had computed by then |
 | 3-D `grid_sample`, antialiased resizing, bicubic resizing of bytes | No definition |
-| `airy_ai` and the orthogonal polynomials | No definition |
+| `airy_ai`, and orthogonal polynomials other than Chebyshev's T and Legendre's of a fixed degree | No definition |
 | Recurrent layers in float64 over a length that varies | The scan's kernel is for float32 |
 
 Where values tie, `kthvalue` may give another of their indices than eager does. Complex functions do not reproduce C99's
