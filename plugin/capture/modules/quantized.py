@@ -1,11 +1,33 @@
 """torch.ao's quantized embeddings. Their packed weights are opaque, so they are traced on the same rows as bytes."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.ao.nn.quantized import Embedding, EmbeddingBag
 
 from recexport.capture.tracing.substitution import substitutes_in_export
+from recexport.ops.checks import require
 from recexport.ops.quantized_bags import POOL_BY_BITS
+
+POOLS = {*POOL_BY_BITS.values(), *(each.overloadpacket for each in POOL_BY_BITS.values())}
+
+
+def pool_safely(
+    pool: Callable[..., Tensor],
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """Call one of `POOLS`, and refuse bad offsets. torch's kernels trust them, and would read past the ids."""
+    if offsets is not None:
+        bounds = torch.cat([offsets.new_zeros(1), offsets, offsets.new_full([1], indices.numel())])
+        require(in_order := (bounds.diff() >= 0).all(), "offsets fall, or lie outside the ids")
+        offsets = torch.where(in_order, offsets, 0)
+    return pool(weight, indices, offsets, *args, **kwargs)
 
 
 def _bits(module: Embedding) -> int:

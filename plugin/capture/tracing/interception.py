@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from recexport.capture.modules.quantized import POOLS, pool_safely
 from recexport.capture.modules.recurrent import Pieces
 from recexport.capture.python.conversions import Listed
 from recexport.capture.python.watch import unwatched
@@ -119,6 +120,8 @@ class Interception(TorchFunctionMode):
                 return self._squeeze(func, *args, **(kwargs or {}))
             if (result := for_any_size(func, args, kwargs or {})) is not None:
                 return result
+            if func in POOLS:
+                return pool_safely(func, *args, **(kwargs or {}))
             if func == Tensor.data.__get__:  # type: ignore[attr-defined]
                 return args[0].detach()  # the trace would lose sight of it
             if name in _RECURRENT and not isinstance(args[3], Sequence):

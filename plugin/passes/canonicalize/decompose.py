@@ -28,7 +28,7 @@ from recexport.ir.nodes import (
     value,
 )
 from recexport.ir.patterns import Call, Replacement, Rules
-from recexport.ir.views import Size, spans_of, with_rank
+from recexport.ir.views import Size, spans_of, symbolic_dims, with_rank
 
 aten = torch.ops.aten
 decompose = Rules("decompose", "Wrote operators in terms of a few primitives.")
@@ -79,9 +79,18 @@ _VOCABULARY = Vocabulary(
 )
 
 
+def _rolls_a_size_that_varies(node: fx.Node) -> bool:
+    shape = shape_of(node)
+    return bool(symbolic_dims([shape[dim] for dim in argument(node, "dims")] or shape))
+
+
 def _is_defined_by_torch(node: fx.Node) -> bool:
     target = node.target
     if not isinstance(target, OpOverload) or target.namespace != "aten" or target in _WHOLE:
+        return False
+    if target is aten.roll.default and _rolls_a_size_that_varies(
+        node
+    ):  # its definition divides by that, which may be 0
         return False
     gives_tensors = is_tensor(node) or isinstance(value(node), list | tuple)
     is_defined = _definition_of(target) is not None

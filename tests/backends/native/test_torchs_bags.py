@@ -7,6 +7,8 @@ from natively import Function, assert_all_native
 from torch import nn
 from torch.ao import quantization
 
+import recexport
+
 quantized, decomposed = torch.ops.quantized, torch.ops.quantized_decomposed
 
 
@@ -36,6 +38,17 @@ def test_quantized_rows(width, dim):
     rows = getattr(quantized, f"embedding_bag_{width}_prepack")(torch.randn(10, dim))
     mapping = torch.tensor([3, -1, 0, 9, -1, 2, 2, 5, -1, 1], dtype=torch.int32)
     assert_all_native(Function(each_option, rows=rows, mapping=mapping), bags)
+
+
+@pytest.mark.parametrize("offsets", [[0, 9], [0, 3, 1], [-2, 1]])
+def test_bad_offsets_never_reach_torchs_kernel(offsets):
+    rows = quantized.embedding_bag_byte_prepack(torch.randn(10, 4))
+    model = Function(
+        lambda m, ids, at: quantized.embedding_bag_byte_rowwise_offsets(m.rows, ids, offsets=at), rows=rows
+    )
+    program = recexport.export(model.eval(), (torch.arange(5), torch.tensor([0, 2])))
+    with pytest.raises(recexport.InputError, match="offsets"):
+        program(torch.arange(5), torch.tensor(offsets))
 
 
 @pytest.mark.exhaustive
