@@ -100,7 +100,8 @@ PACKAGES = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path(
 native = $(BIN)/cmake -S tests/ops/native -B build/$(1) -DCMAKE_BUILD_TYPE=None \
 	"-DCMAKE_PREFIX_PATH=$(PACKAGES)/nlohmann_json" "-DZLIB_INCLUDE_DIR=$(PACKAGES)/cmeel.prefix/include" \
 	"-DZLIB_LIBRARY=$(PACKAGES)/cmeel.prefix/lib64/libz.so" $(2) && $(BIN)/cmake --build build/$(1) -j 2
-KERNEL_TESTS := $(addprefix tests/backends/native/test_,kernels.py tensorwise.py retrieval.py tokens.py) tests/passes/test_properties.py
+KERNEL_TESTS := $(addprefix tests/backends/native/test_,kernels.py tensorwise.py retrieval.py tokens.py dtypes.py \
+	data_dependent.py definitions.py random.py) tests/passes/test_properties.py
 CHECKED := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 
 # Python is not built with AddressSanitizer, so its runtime is preloaded, with libstdc++ for C++ exceptions.
