@@ -81,7 +81,7 @@ _VOCABULARY = Vocabulary(
 
 def _rolls_a_size_that_varies(node: fx.Node) -> bool:
     shape = shape_of(node)
-    return bool(symbolic_dims([shape[dim] for dim in argument(node, "dims")] or shape))
+    return bool(symbolic_dims(tuple(shape[dim] for dim in argument(node, "dims")) or shape))
 
 
 def _is_defined_by_torch(node: fx.Node) -> bool:
