@@ -24,7 +24,8 @@ def _added(addend: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
     """With beta=0, a NaN in the addend is ignored."""
     if not (product.is_floating_point() or product.is_complex()):
         beta, alpha = int(beta), int(alpha)
-    return product * alpha + addend * beta if beta else product * alpha
+    product = product * alpha if alpha else torch.zeros_like(product)  # BLAS skips it, so no infinity gives NaN
+    return product + addend * beta if beta else product
 
 
 @defines(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
