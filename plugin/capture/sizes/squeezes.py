@@ -1,22 +1,29 @@
-"""A `squeeze` of a size that comes from the data, as in `x[mask].squeeze()`.
+"""A `squeeze` of a size that varies. The graph drops only what is always 1, so that no rank depends on a size.
 
-Where that size is 1, eager drops the dimension and the graph keeps it. That changes no value in most uses: broadcasting
-ignores a leading 1, and a negative `dim` counts from the other end. This follows the kept dimension through the graph.
-If it reaches any other use, such as `sum(0)`, the program refuses a request for which the size is 1.
+For a size of the inputs, the search then traces the case of 1 too. It cannot for a count from the data, as in
+`x[mask].squeeze()`. Where that is 1, eager drops the dimension and the graph keeps it. That changes no value in most
+uses: broadcasting ignores a leading 1, and a negative `dim` counts from the other end. This follows the kept dimension
+through the graph. If it reaches any other use, such as `sum(0)`, the program refuses a request whose count is 1.
 """
 
 import sys
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
+import sympy
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
 
 from recexport.capture.tracing.writes import traced_node
+from recexport.internals import expression_of, hint_of, outside_the_trace
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import argument, aten_name, dtype_of, is_tensor, rank_of
+from recexport.ir.nodes import argument, aten_name, dtype_of, is_tensor, operand, rank_of, retarget, tensor_of
 from recexport.ops.checks import BAD_BATCH, require
 
+aten = torch.ops.aten
 _REFUSAL = (
     "a count from the data may not be 1, since squeeze() would then drop its dimension, which later steps may depend "
     "on; name the dimension to drop, as in squeeze(-1)"
@@ -42,7 +49,7 @@ def _passes_it_on(node: fx.Node, kept: dict[fx.Node, _Kept]) -> bool | None:
     own = [each for each in tensors if each in kept]
     dim = argument(node, "dim") if name in _ALONG_DIMS else None
     is_flat = name == "flatten" and node.args[1:] in ((), (0,), (0, -1))
-    if node.target is torch.ops.aten.view.dtype:
+    if node.target is aten.view.dtype:
         return None
     if is_flat or name in _IGNORING_SHAPES or name.startswith("new_"):
         return False
@@ -79,18 +86,66 @@ def _as_index(node: fx.Node, name: str, kept: dict[fx.Node, _Kept]) -> bool | No
     return name == "index" if are_rows or kept.keys().isdisjoint(indices) else None
 
 
-class Squeezes:
-    """The squeezes of one trace that keep a size from the data."""
+def _refusal(where: str | None) -> str:
+    return f"{_REFUSAL}: {where}" if where else _REFUSAL
 
-    def __init__(self) -> None:
+
+class Squeezes:
+    """The squeezes of one trace."""
+
+    def __init__(self, on_squeeze: Callable[[sympy.Basic], None], where: Callable[[], str | None]) -> None:
+        self._on_squeeze, self._where = on_squeeze, where
         self._sizes: list[tuple[list[torch.SymInt], str | None]] = []  # with the model's line
         self._kept: dict[fx.Node, _Kept] = {}
         self._read: set[fx.Node | None] = set()  # the tensors whose shapes the model's Python has read
 
-    def add(self, result: Tensor, sizes: list[torch.SymInt], is_leading: bool, where: str | None) -> None:
-        if (node := traced_node(result)) is not None:
-            self._kept[node] = _Kept(frozenset([len(self._sizes)]), is_leading)
-            self._sizes.append((sizes, where))
+    def _dims(self, input: Tensor, *dims: Any, **keywords: Any) -> tuple[list[int], list[int]]:
+        """Of the dimensions that a squeeze names, those that are always 1, and those that are counts that may be."""
+        ones, counts = list[int](), list[int]()
+        asked = tree_leaves((dims, keywords)) if dims or keywords else range(input.dim())
+        for dim in asked if input.dim() else ():
+            size = input.shape[dim]
+            if expression_of(size) == 1 or (hint_of(size) is None and statically_known_true(size == 1)):
+                ones.append(dim % input.dim())
+            elif hint_of(size) is None:
+                counts += [] if statically_known_true(size != 1) else [dim % input.dim()]
+            elif not isinstance(expression_of(size), int):
+                self._on_squeeze(sympy.Ne(expression_of(size), 1))
+        return ones, counts
+
+    def call(self, func: Any, input: Tensor, *dims: Any, **keywords: Any) -> Tensor:
+        """Stands in for the model's call of `squeeze` or `squeeze_`."""
+        if all(isinstance(expression_of(size), int) for size in input.shape):
+            return func(input, *dims, **keywords)
+        ones, counts = self._dims(input, *dims, **keywords)
+        sizes, result = [input.shape[dim] for dim in counts], func(input, ones)
+        if counts and (node := traced_node(result)) is not None:
+            self._kept[node] = _Kept(frozenset([len(self._sizes)]), len(counts) == 1 and {*range(counts[0])} <= {*ones})
+            self._sizes.append((sizes, self._where()))
+        return result
+
+    def rewrite_bodies(self, operator: Any) -> None:
+        """After a call such as `torch.cond`, whose functions Dynamo traces out of `call`'s sight.
+
+        A count is not followed in there: it may not be 1.
+        """
+        tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
+        calls = tracer.graph.find_nodes(op="call_function", target=operator)[-1:]
+        held = [getattr(tracer.root, x.target) for call in calls for x in call.all_input_nodes if x.op == "get_attr"]
+        with torch._C.DisableTorchFunction(), outside_the_trace():
+            for body in (inner for each in held if isinstance(each, fx.GraphModule) for inner in each.modules()):
+                self._rewrite(Graph(cast(fx.GraphModule, body), {}))
+
+    def _rewrite(self, body: Graph) -> None:
+        for node in body.calls(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims):
+            ones, counts = self._dims(tensor_of(operand(node)), *node.args[1:], **node.kwargs)
+            retarget(node, aten.squeeze.dims, operand(node), ones)
+            for dim in counts:
+                size = body.call(node, aten.sym_size.int, operand(node), dim)
+                count = body.call(node, aten.scalar_tensor.default, size, dtype=torch.int64)
+                holds = body.call(node, aten.ne.Scalar, count, 1)
+                body.call(node, aten._assert_async.msg, holds, BAD_BATCH + _refusal(self._where()))
+            body.module.recompile()
 
     def notice(self, func: Any, args: Sequence[Any]) -> None:
         """Call this from a mode's `__torch_function__`, with each call."""
@@ -121,10 +176,10 @@ class Squeezes:
                 harmful |= kept[node].squeezes
         for sizes, where in map(self._sizes.__getitem__, sorted(harmful)):
             for size in sizes:
-                require(torch.scalar_tensor(size, dtype=torch.int64) != 1, _REFUSAL + (f": {where}" if where else ""))
+                require(torch.scalar_tensor(size, dtype=torch.int64) != 1, _refusal(where))
 
 
 def squeeze_notes(graph: Graph) -> list[str]:
     """A line for each squeeze at which the graph refuses a count of 1."""
-    messages = (str(node.args[1]) for node in graph.calls(torch.ops.aten._assert_async.msg))
+    messages = (str(node.args[1]) for node in graph.calls(aten._assert_async.msg))
     return list(dict.fromkeys(each.removeprefix(BAD_BATCH) for each in messages if _REFUSAL in each))

@@ -7,9 +7,9 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
+from torch._ops import HigherOrderOperator
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from recexport.capture.modules.quantized import POOLS, pool_safely
 from recexport.capture.modules.recurrent import Pieces
@@ -102,8 +102,8 @@ class Interception(TorchFunctionMode):
         self.function: str | None = None
         self.count = 0  # of the calls so far
         self.failed: set[int] = set()  # those that raised, by that count
-        self.squeezes = Squeezes()
-        self._on_squeeze, self._on_slice, self._where = on_squeeze, on_slice, where
+        self.squeezes = Squeezes(on_squeeze, where)
+        self._on_slice = on_slice
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # a branch of torch.cond
@@ -117,7 +117,7 @@ class Interception(TorchFunctionMode):
         name = self.function = getattr(func, "__name__", "")
         try:
             if name in ("squeeze", "squeeze_"):
-                return self._squeeze(func, *args, **(kwargs or {}))
+                return self.squeezes.call(func, *args, **(kwargs or {}))
             if (result := for_any_size(func, args, kwargs or {})) is not None:
                 return result
             if func in POOLS:
@@ -135,6 +135,8 @@ class Interception(TorchFunctionMode):
             if name == "split" and isinstance(args[1], Listed) and not (kwargs or {}).get("dim") and not any(args[2:]):
                 return Pieces(args[0], args[1].tensor)
             result = func(*args, **(kwargs or {}))
+            if isinstance(func, HigherOrderOperator):
+                self.squeezes.rewrite_bodies(func)
             for size in result.shape if name == "__getitem__" and is_fake(result) else ():
                 if hint_of(size) == 1 and not isinstance(length := expression_of(size), int):
                     self._on_slice(length)
@@ -144,25 +146,3 @@ class Interception(TorchFunctionMode):
             raise
         finally:
             self.function = None
-
-    def _squeeze(self, func: Any, input: Tensor, *dims: Any, **keywords: Any) -> Tensor:
-        """Squeeze only the dimensions that are always 1, so that no route's rank depends on a size."""
-        asked = tree_leaves((dims, keywords)) or range(input.dim())
-        sizes = [input.shape[dim] for dim in asked] if input.dim() else []
-        if all(isinstance(expression_of(size), int) for size in sizes):
-            return func(input, *dims, **keywords)
-        ones = [dim for dim, size in zip(asked, sizes) if expression_of(size) == 1]
-        counts: dict[int, Any] = {}
-        for dim, size in zip(asked, sizes):
-            if hint_of(size) is not None:
-                if not isinstance(expression_of(size), int):
-                    self._on_squeeze(sympy.Ne(expression_of(size), 1))
-            elif statically_known_true(size == 1):
-                ones.append(dim)
-            elif not statically_known_true(size != 1):
-                counts[dim % input.dim()] = size
-        is_leading = len(counts) == 1 and {*range(min(counts))} <= {dim % input.dim() for dim in ones}
-        result = func(input, ones)
-        if counts:
-            self.squeezes.add(result, list(counts.values()), is_leading, self._where())
-        return result

@@ -81,3 +81,24 @@ def test_a_count_of_1_is_refused_where_eager_may_give_other_values(function):
         assert_same(run(x := rows(2)), model(x))
         with pytest.raises(recexport.InputError, match="may not be 1"):
             run(rows(1))
+
+
+def in_a_branch(function):
+    return Forward(lambda self, x: torch.cond(x.sum() < 1e9, function, lambda x: x.sum(0), (x,)))
+
+
+@pytest.mark.exhaustive
+def test_a_batch_of_1_is_squeezed_in_a_branch_of_cond():
+    program = recexport.export(model := in_a_branch(lambda x: x.squeeze().sum(0).expand(3).clone()), (rows(3),))
+    for run in (program, program.compile()):
+        assert_same(run(x := rows(2)), model(x))
+        assert_same(run(x[:1]), x[0].sum().expand(3))
+
+
+@pytest.mark.exhaustive
+def test_a_count_of_1_is_refused_in_a_branch_of_cond():
+    program = recexport.export(in_a_branch(lambda x: kept(x).sum(0).expand(3).clone()), (rows(3),))
+    for run in (program, program.compile()):
+        assert_same(run(x := rows(2)), x[:2].sum(0))
+        with pytest.raises(recexport.InputError, match="may not be 1"):
+            run(rows(1))
