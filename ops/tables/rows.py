@@ -80,11 +80,15 @@ def pool_rows(rows: Tensor, offsets: Tensor, weights: Tensor | None, counted: Te
     if counted is not None:
         rows = torch.where(counted[:, None], rows, -torch.inf if maximum else 0.0)
         weights = None if weights is None else torch.where(counted, weights, 0.0)
+    kept = offsets
+    if counted is not None and pooling != "sum":
+        kept = torch.nn.functional.pad(counted.long().cumsum(0), (1, 0)).index_select(0, offsets)
+    if counted is not None and maximum:
+        # A NaN is a bag's maximum only if it comes first, so the absent rows all go to the end of the last bag.
+        every, offsets = (~counted).long().sort(stable=True).indices, torch.cat([kept[:-1], offsets[-1:]])
     # The spare row is for a batch without ids, where the kernel still wants a table.
     pooled = pool(torch.nn.functional.pad(rows, (0, 0, 0, 1)), every, offsets, weights, maximum)
     if pooling == "sum":
         return pooled
-    if counted is not None:
-        offsets = torch.nn.functional.pad(counted.long().cumsum(0), (1, 0)).index_select(0, offsets)
-    counts = offsets.diff()[:, None]
+    counts = kept.diff()[:, None]
     return torch.where(counts > 0, pooled, 0.0) if maximum else pooled / counts.clamp(min=1)

@@ -171,6 +171,15 @@ def test_a_model_without_torchrec():
             made(torch.tensor([[0, 1, 2], [3, ROWS, 4]]))
 
 
+def test_padding_does_not_hide_a_nan_from_the_maximum_of_a_bag():
+    model = nn.EmbeddingBag(5, 2, mode="max", padding_idx=0).eval().requires_grad_(False)
+    model.weight[1, 0] = torch.nan
+    ids = torch.tensor([[0, 1, 2], [1, 2, 0], [2, 1, 0], [0, 0, 1], [3, 0, 4], [0, 0, 0]])
+    program = recexport.export(model, (torch.randint(2, 5, (4, 3)),))
+    for made in (program, program.portable(), program.compile()):
+        torch.testing.assert_close(made(ids), model(ids), equal_nan=True)
+
+
 def test_a_collection_is_one_node_and_copies_no_table():
     keys = tuple(f"f{index}" for index in range(200))
     model = pooled(bag_collection(keys=keys))
