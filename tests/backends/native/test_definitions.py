@@ -107,6 +107,15 @@ def test_a_nan_is_the_maximum_of_a_bag_only_if_it_comes_first(padding):
     torch.testing.assert_close(fast(table, ids), model(table, ids), equal_nan=True)
 
 
+def test_equal_values_have_their_own_mean_and_no_variance():
+    def forward(self, x):
+        return x.std(1), *torch.var_mean(x, 1), *torch.std_mean(x[:, 0].expand(7, -1), 0), x[x[:, 0] > 0.5].T.var(0)
+
+    model, x = Function(forward), torch.rand(17, 1).repeat(1, 60)
+    fast = natively(recexport.export(model, (torch.rand(8, 60),)))
+    torch.testing.assert_close(fast(x), model(x), rtol=0, atol=0)
+
+
 def test_a_narrow_precision_leaves_small_distances_alone():
     model = Function(lambda self, x: torch.cdist(x, self.codes), codes=torch.randn(40, 64) + 3)
     near = model.codes[:4] + 0.01 * torch.randn(4, 64)

@@ -1,10 +1,12 @@
 """Variances and normalization layers."""
 
+import functools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.functional import layer_norm
 
 from recexport.backends.native.fuse.definitions.registry import along, defines, in_float32, is_fixed, last_resort
@@ -14,14 +16,22 @@ from recexport.internals import expression_of, is_from_data
 aten = torch.ops.aten
 
 
+def _first_along(x: Tensor, dim: int) -> Tensor:
+    has_one = statically_known_true(x.shape[dim] > 0)
+    return (x if has_one else padded(x, dim % x.dim(), 0, 1, 0)).narrow(dim, 0, 1)
+
+
 @defines(aten.var_mean.correction)
 @in_float32
 def _var_mean(x: Tensor, dims: list[int] | None, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """From the first element, so that equal values have their own mean and a variance of exactly 0, as in torch."""
     dims, correction = list(dims or range(x.dim())), 1 if correction is None else correction
-    count, centred = math.prod(x.shape[dim] for dim in dims if x.dim()), x - (mean := x.mean(dims, keepdim=True))
+    first = functools.reduce(_first_along, dims if x.dim() else (), x)
+    count, shifted = math.prod(x.shape[dim] for dim in dims if x.dim()), x - first
+    centred = shifted - (mean := shifted.mean(dims, keepdim=True))
     squares = (centred * centred.conj_physical()).real.sum(dims, keepdim)
     freedom = max(count - correction, 0) if is_fixed(count) else (x.new_full((), count) - correction).clamp_min(0)
-    return squares / freedom, mean.reshape(squares.shape)
+    return squares / freedom, (first + mean).reshape(squares.shape)
 
 
 @defines(aten.var.correction)
