@@ -22,7 +22,9 @@ def pool_safely(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    """Call one of `POOLS`, and refuse bad offsets. torch's kernels trust them, and would read past the ids."""
+    """Call one of `POOLS`, and refuse bad offsets or too few weights. torch's kernels would read past the end."""
+    if (weights := args[3] if len(args) > 3 else kwargs.get("per_sample_weights")) is not None:
+        torch._check(weights.numel() == indices.numel(), lambda: "there is not one weight for each id")
     if offsets is not None:
         bounds = torch.cat([offsets.new_zeros(1), offsets, offsets.new_full([1], indices.numel())])
         require(in_order := (bounds.diff() >= 0).all(), "offsets fall, or lie outside the ids")

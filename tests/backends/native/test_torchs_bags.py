@@ -51,6 +51,19 @@ def test_bad_offsets_never_reach_torchs_kernel(offsets):
         program(torch.arange(5), torch.tensor(offsets))
 
 
+@pytest.mark.parametrize("kept", [lambda x: x, lambda x: x[x > 0]], ids=["given", "selected"])
+def test_too_few_weights_never_reach_torchs_kernel(kept):
+    def pool(m, ids, at, weights):
+        return quantized.embedding_bag_4bit_rowwise_offsets(m.rows, ids, at, per_sample_weights=kept(weights))
+
+    model = Function(pool, rows=quantized.embedding_bag_4bit_prepack(torch.randn(10, 4))).eval()
+    program = recexport.export(model, example := (torch.arange(5), torch.tensor([0, 2]), torch.ones(5)))
+    for run in (program, program.compile()):
+        torch.testing.assert_close(run(*example), model(*example))
+        with pytest.raises(recexport.InputError):
+            run(*example[:2], torch.ones(3))
+
+
 @pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:.*deprecated")
 @pytest.mark.parametrize("qconfig", ["float_qparams_weight_only_qconfig", "float_qparams_weight_only_qconfig_4bit"])
