@@ -19,7 +19,7 @@ import sympy
 import torch
 from torch import Tensor, nn
 from torch._refs import fft as fft_references
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, disable_fake_tensor_cache
 from torch.export import ExportedProgram
 from torch.fx import _pytree as fx_pytree
 from torch.fx.experimental import _config as shape_config
@@ -406,7 +406,8 @@ def computing_fakes(mode: FakeTensorMode) -> Iterator[None]:
 
     assert mode.shape_env is not None
     log = logging.getLogger(FakeTensorMode.__module__)
-    with mode, enable_python_dispatcher(), general_sizes(), mode.shape_env.suppress_guards():
+    uncached = disable_fake_tensor_cache(mode)  # with symbolic sizes, the cache costs more to fill than it saves
+    with mode, uncached, enable_python_dispatcher(), general_sizes(), mode.shape_env.suppress_guards():
         was_disabled, log.disabled = log.disabled, True
         try:
             yield
