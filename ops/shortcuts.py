@@ -4,6 +4,7 @@ Operators ask whether a size is 0 or 1 only to skip work, and their general way 
 operator's question may be answered as for general sizes, those of 2 or more, where that answer can be proven.
 """
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -77,7 +78,9 @@ def _fixed_quotients(size: sympy.Expr, ranges: dict[sympy.Symbol, ValueRanges]) 
     least, found = {symbol: span.lower for symbol, span in ranges.items() if span.lower.is_Integer}, {}
     for quotient in size.atoms(FloorDiv):
         a, b = quotient.args
-        if b.free_symbols and quotient.free_symbols <= least.keys() and b.xreplace(least) > 0:
+        if not (b.free_symbols and quotient.free_symbols <= least.keys()):
+            continue
+        with contextlib.suppress(ZeroDivisionError):
             n = quotient.xreplace(least)
             if _decided(sympy.And(n * b <= a, a < (n + 1) * b), ranges) is sympy.true:
                 found[quotient] = n
@@ -129,7 +132,10 @@ def value_within(expression: sympy.Basic, ranges: Ranges) -> sympy.Basic | None:
             # With each size counted from its least value, a polynomial's sign shows in its coefficients.
             spans[excess := _natural()] = ValueRanges(0, span.upper - span.lower)
             shifted[size] = span.lower if span.is_singleton() else span.lower + excess
-    found = _decided(expression.xreplace(shifted), spans)
+    try:
+        found = _decided(expression.xreplace(shifted), spans)
+    except ZeroDivisionError:  # a case of the proof has a divisor of 0
+        return None
     return None if found.free_symbols else found
 
 

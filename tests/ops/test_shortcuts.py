@@ -9,7 +9,7 @@ from sympy import And, Eq, Ne, Or
 from torch.utils._sympy.functions import CeilToInt, FloorDiv, Max, Min, Mod, RoundToInt, ToFloat, TruncToInt
 from torch.utils._sympy.value_ranges import ValueRanges
 
-from recexport.ops.shortcuts import at_general_sizes, is_shortcut
+from recexport.ops.shortcuts import at_general_sizes, is_shortcut, value_within
 
 a, b = sympy.symbols("a b", integer=True, nonnegative=True)
 share = 0.7 * ToFloat(a)
@@ -40,6 +40,14 @@ def test_a_number_that_may_be_negative_is_no_size():
     assert at_general_sizes(n < 0, {n: ValueRanges(-9, 9)}) is None
     assert at_general_sizes(n < 2, {n: ValueRanges(0, 1)}) is sympy.true
     assert at_general_sizes(n < 2, {n: ValueRanges(0, 9)}) is sympy.false
+
+
+@pytest.mark.parametrize(
+    "size", [FloorDiv(a, FloorDiv(b + 3, a)), FloorDiv(FloorDiv(b, a), b + 1), FloorDiv(b, Max(0, a - 3))], ids=str
+)
+def test_a_divisor_that_may_be_0_leaves_a_claim_open(size):
+    assert value_within(Eq(size, 2), {a: ValueRanges(0, 99), b: ValueRanges(0, 99)}) is None
+    assert value_within(Eq(size, 2), {a: ValueRanges(0, 0), b: ValueRanges(0, 99)}) in (None, sympy.false)
 
 
 def test_no_answer_is_wrong_at_any_size():
