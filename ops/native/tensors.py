@@ -137,11 +137,14 @@ def _allocator(output: dict[str, Any]) -> Callable[[Sequence[Any]], Tensor | Non
         new_empty = torch.empty(0, dtype=getattr(torch, output["dtype"]), device="cpu").new_empty
     ratios = {dim: size for dim, size in enumerate(sizes) if type(size) is dict}
     varying = [(dim, size["input"], size["dim"], size["times"], size["over"]) for dim, size in ratios.items()]
+    limits = [(dim, size["most"]) for dim, size in ratios.items() if "most" in size]
 
     def allocate(inputs: Sequence[Any]) -> Tensor:
         shape = sizes.copy()
         for dim, source, source_dim, times, over in varying:
             shape[dim] = inputs[source].shape[source_dim] * times // over
+        for dim, most in limits:
+            shape[dim] = min(shape[dim], most)
         if math.prod(shape) > MAX_ELEMENTS:
             raise Refused("a result is too large")
         return new_empty(shape)

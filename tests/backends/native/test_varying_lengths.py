@@ -98,6 +98,16 @@ def test_a_length_that_varies(name):
     check(USES[name], 12, (5, 8, 31), varies=True)
 
 
+def test_the_caller_allocates_a_result_that_is_cut_to_a_limit():
+    model = Function(lambda self, x: (x[:, :4] * 2, x[:, -1:] * 2, x[:, 2:5] * 2))
+    varying = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
+    fast = natively(recexport.export(model, (torch.randn(3, 9),), dynamic_shapes=((varying,),)))
+    first, last, middle = (each["shape"][1] for each in fast._executable._plan.fields["functions"][0]["outputs"])
+    assert (first["most"], last["most"], middle) == (4, 1, None)
+    for length in (1, 3, 4, 5, 30):
+        torch.testing.assert_close(fast(x := torch.randn(2, length)), model(x))
+
+
 @pytest.mark.parametrize("function", [filtered, low_pass])
 def test_a_filter_over_a_fixed_length(function):
     check(function, 12, (12, 12), varies=False)

@@ -11,9 +11,28 @@ from recexport.backends.native.plan.constants import Constants
 from recexport.backends.native.plan.tables import Tables
 from recexport.backends.native.plan.views import Fields
 from recexport.batch.schema import dtype_name
+from recexport.internals import value_range
 from recexport.ir.lookups import Batch
 from recexport.ir.nodes import dtype_of, is_tensor, shape_of
 from recexport.ir.views import Size
+from recexport.ops.checks import MAX_ELEMENTS
+from recexport.ops.shortcuts import clamps_in, value_within
+
+
+def _relation(size: sympy.Expr, given: sympy.Expr) -> Fields | None:
+    """`size` as a multiple of `given`, or as `given` up to a limit, which is the size of `x[:k]` and of `x[-k:]`."""
+    if isinstance(ratio := size / given, sympy.Rational):
+        return {"times": ratio.p, "over": ratio.q}
+    if size.free_symbols != {given} or not clamps_in(size):
+        return None
+
+    def is_between(least: int, most: int | None, equal: sympy.Expr) -> bool:
+        return value_within(sympy.Eq(size, equal), {given: value_range(least, most)}) is sympy.true
+
+    limit = value_within(size, {given: value_range(MAX_ELEMENTS, MAX_ELEMENTS)})
+    if limit and limit > 0 and is_between(0, int(limit), given) and is_between(int(limit), None, limit):
+        return {"times": 1, "over": 1, "most": int(limit)}
+    return None
 
 
 class Function:
@@ -93,8 +112,8 @@ class Function:
             return size
         for number, node in enumerate(self._inputs):
             for dim, given in enumerate(() if node in unreliable or not is_tensor(node) else shape_of(node)):
-                if not isinstance(given, int) and isinstance(ratio := size / given, sympy.Rational):
-                    return {"input": number, "dim": dim, "times": ratio.p, "over": ratio.q}
+                if not isinstance(given, int) and (relation := _relation(size, given)):
+                    return {"input": number, "dim": dim, **relation}
         return None
 
     def fields(self, outputs: Sequence[fx.Node], unreliable: Collection[fx.Node] = ()) -> Fields:
