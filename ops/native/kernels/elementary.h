@@ -84,6 +84,25 @@ ALWAYS_INLINE Floats square_root(Floats x) {
 #endif
 }
 
+// sin(x + Quarters * pi / 2), where x = n * pi / 2 + r. The subtraction cancels, so it is done in float64.
+template <int Quarters>
+ALWAYS_INLINE Floats sine(Floats x) {
+  typedef double Doubles __attribute__((vector_size(kLanes * 8)));
+  const Floats shifted = x * 0.636619772f + 12582912.f;
+  const Doubles n = __builtin_convertvector(shifted - 12582912.f, Doubles), wide = __builtin_convertvector(x, Doubles);
+  const Floats r = __builtin_convertvector((wide - n * 0x1.921fb5p0) - n * 0x1.110b4611a6263p-26, Floats), z = r * r;
+  const Floats odd = r * polynomial(z, 1.f, -1 / 6.f, 1 / 120.f, -1 / 5040.f, 1 / 362880.f);
+  const Floats even = polynomial(z, 1.f, -1 / 2.f, 1 / 24.f, -1 / 720.f, 1 / 40320.f, -1 / 3628800.f);
+  const Words quarters = Words(shifted) + Quarters;
+  Floats result = Floats(Words(select(Ints(quarters << 31), even, odd)) ^ (quarters >> 1 << 31));
+  // From here on, float32 gives n too roughly.
+  for (unsigned rest = bits_of(magnitude(x) > 0x1p18f); rest; rest &= rest - 1) {
+    const int lane = __builtin_ctz(rest);
+    result[lane] = Quarters ? std::cos(x[lane]) : std::sin(x[lane]);
+  }
+  return result;
+}
+
 ALWAYS_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + bounded_exponential(-x)); }
 
 ALWAYS_INLINE Floats hyperbolic_tangent(Floats x) {

@@ -26,6 +26,8 @@ bool with_function(const std::string& name, Use use) {
   UNARY("exp", exponential(x))
   UNARY("log", logarithm(x))
   UNARY("sqrt", square_root(x))
+  UNARY("sin", sine<0>(x))
+  UNARY("cos", sine<1>(x))
   UNARY("sigmoid", sigmoid(x))
   UNARY("silu", x / (1.f + bounded_exponential(-x)))
   UNARY("tanh", hyperbolic_tangent(x))

@@ -30,7 +30,10 @@ struct Map : Step {
     const auto each_run = [&](auto visit) {
       walk<Arity + 1>(tile, shape, int(shape.size()) - 1, {&views[N]..., &views[Arity]}, visit);
     };
-    if (strides[Arity] == 1 && dense) {
+    if (strides[Arity] == 1 && dense && kLanes == 16 && count == 8) {
+      // A common width of heads. Masked moves would reach into the next run, and wait for its store.
+      each_run([&](auto at) { store(at[Arity], function(load(at[N], 8)...), 8); });
+    } else if (strides[Arity] == 1 && dense) {
       each_run([&](auto at) {
         for_each_vector(
             count, [&](int64_t i, int lanes) { store(at[Arity] + i, function(load(at[N] + i, lanes)...), lanes); });

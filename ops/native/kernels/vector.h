@@ -64,6 +64,7 @@ ALWAYS_INLINE void for_each_vector(int64_t count, Visit visit) {
 // The first `count` lanes alone touch memory. The others load as zero.
 ALWAYS_INLINE Floats load(const void* from, int count) {
 #if RECEXPORT_AVX512
+  if (__builtin_constant_p(count) && count == 8) return Floats(_mm512_maskz_broadcast_f32x8(255, read<__m256>(from)));
   return Floats(_mm512_maskz_loadu_ps(__mmask16((1u << count) - 1), from));
 #else
   if (count == kLanes) return read<Floats>(from);
@@ -79,7 +80,8 @@ ALWAYS_INLINE Floats load(const void* from, int count) {
 
 ALWAYS_INLINE void store(float* to, Floats values, int count) {
 #if RECEXPORT_AVX512
-  _mm512_mask_storeu_ps(to, __mmask16((1u << count) - 1), __m512(values));
+  if (__builtin_constant_p(count) && count == 8) std::memcpy(to, &values, 32);
+  else _mm512_mask_storeu_ps(to, __mmask16((1u << count) - 1), __m512(values));
 #else
   if (count == kLanes) return store(to, values);
 #if defined(__AVX2__)

@@ -18,7 +18,6 @@
   CALL(loop)               \
   CALL(mark)               \
   CALL(pad)                \
-  CALL(random)             \
   CALL(region)             \
   CALL(reinterpret)        \
   CALL(require)            \

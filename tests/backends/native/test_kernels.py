@@ -52,6 +52,24 @@ def test_pointwise_functions_on_special_values():
     )
 
 
+def test_sines_and_cosines_are_right_to_the_last_places():
+    """Near their zeros and far from 0 too, where a short value of pi would show."""
+    angles = torch.cat(
+        [torch.arange(1, 300_000, 997) * (math.pi / 2), torch.logspace(-30, 30, 300), torch.tensor(SPECIAL)]
+    )
+    model = Function(lambda self, x: (x.sin(), x.cos(), x.flip(0).sin().flip(0)))
+    assert_all_native(model, lambda batch: (angles * torch.randn(batch, 1).sign(),), rtol=4e-7, atol=0)
+
+
+def test_a_write_over_all_of_a_dimension_of_size_1():
+    def written(self, x):
+        y = x.unsqueeze(1).clone()
+        y[:, 0] = y[:, 0] * 2
+        return y, x.unsqueeze(0).select_scatter((x > 0).long(), 0, -1)
+
+    assert_all_native(Function(written), lambda batch: (torch.randn(batch, 5, 8),))
+
+
 def test_values_are_cast_to_the_type_of_the_tensor_that_they_fill():
     def filled(self, x):
         hidden, low = self.layer(x), x < -0.5

@@ -138,6 +138,10 @@ def overwrite(writer: Writer, node: fx.Node) -> Strided:
     old, new = writer.view(operand(node)), writer.view(operand(node, "src"))
     if node.target is aten.slice_scatter.default and new.shape == old.shape:
         return writer.cast(new, old.dtype)
+    is_select = node.target is aten.select_scatter.default
+    if is_select and old.shape[argument(node, "dim")] == 1 and argument(node, "index") in (0, -1):
+        new = writer.broadcast(writer.cast(new, old.dtype), _select(writer, node, old, ()).shape)
+        return writer.reshape(new, old.shape)
     return _overwritten(writer, old, lambda whole: _WRITES[node.target](writer, node, whole, new.shape), new)
 
 
