@@ -13,8 +13,7 @@ namespace {
 struct Block {
   int64_t key, column, dim, row_bytes;  // `column` is of the result
   Format format;
-  int64_t codes_at, scale_at;  // in an integer row
-  bool has_wide_scales;        // of float32, and not float16
+  int64_t scale_at;  // in an integer row. If it is 0, the codes follow the scale and the bias.
   int64_t limit, absent_id;
   bool skips_bad_ids, mean, maximum;
   const float* fp8;
@@ -78,8 +77,7 @@ struct Blocks : std::vector<Block> {
           block = emplace(end());
           block->key = feature["key"].index(key_count), block->column = column, block->dim = shard.dim;
           block->row_bytes = table->row_bytes(shard.dim), block->format = table->format, block->limit = table->limit;
-          block->codes_at = table->codes_at(), block->scale_at = table->scale_at(shard.dim);
-          block->has_wide_scales = table->scale_dtype() == RECEXPORT_FLOAT32;
+          block->scale_at = table->scale_at(shard.dim);
           block->absent_id = pooling ? table->padding_id : -1, block->mean = pooling == 2,
           block->maximum = pooling == 3;
           block->skips_bad_ids = step["skips_bad_ids"].flag(), block->fp8 = table->codebook.data();
@@ -120,7 +118,7 @@ struct Repeat {
   static constexpr int from(int lane) { return lane / Times; }
 };
 
-// `count` values from `column` on. Those of an integer row are its codes, yet to be scaled.
+// `count` values from `column` on. For an integer row, `row` is the start of its codes, which are yet to be scaled.
 template <Format F>
 ALWAYS_INLINE Floats decode(const Block& block, Row row, int64_t column, int count) {
   if constexpr (F == Format::fp32) {
@@ -134,17 +132,17 @@ ALWAYS_INLINE Floats decode(const Block& block, Row row, int64_t column, int cou
     for (int lane = 0; lane < count; ++lane) values[lane] = block.fp8[row[column + lane]];
     return values;
   } else if constexpr (F == Format::int8) {
-    return to_floats(widen<std::uint8_t>(row + block.codes_at + column, count));
+    return to_floats(widen<std::uint8_t>(row + column, count));
   } else {
     constexpr int bits = F == Format::int4 ? 4 : 2, per_byte = 8 / bits;
-    const Ints bytes = widen<std::uint8_t>(row + block.codes_at + column / per_byte, count / per_byte);
+    const Ints bytes = widen<std::uint8_t>(row + column / per_byte, count / per_byte);
     const Ints shifts = (lane_numbers() & (per_byte - 1)) * bits;
     return to_floats((shuffle<Repeat<per_byte>>(bytes, bytes) >> shifts) & ((1 << bits) - 1));
   }
 }
 
 // A weighted sum of rows, over a few vectors' worth of their columns.
-template <Format F, int Vectors>
+template <Format F, bool ScalesLast, int Vectors>
 struct RowSum {
   const Block& block;
   int64_t column;
@@ -156,8 +154,8 @@ struct RowSum {
 
   ALWAYS_INLINE void add(Row row, float weight) {
     if constexpr (F >= Format::int8) {
-      const Row scales = row + block.scale_at;
-      const auto [row_scale, row_bias] = F == Format::int8 && block.has_wide_scales
+      const Row scales = ScalesLast ? row + block.scale_at : std::exchange(row, row + 4);
+      const auto [row_scale, row_bias] = F == Format::int8 && ScalesLast  // as Table::scale_dtype has it
                                              ? std::pair(read<float>(scales), read<float>(scales + 4))
                                              : scale_and_bias(scales);
       bias += weight * row_bias, weight *= row_scale;
@@ -183,14 +181,17 @@ struct RowSum {
   }
 };
 
-template <Format F, class Use>
+template <Format F, bool ScalesLast = false, class Use>
 ALWAYS_INLINE void for_each_span_as(const Block& block, Use use) {
+  if constexpr (F >= Format::int8 && !ScalesLast) {
+    if (block.scale_at) return for_each_span_as<F, true>(block, use);
+  }
   for (int64_t column = 0; column < block.dim;) {
     const int64_t left = ceil_div(block.dim - column, kLanes), vectors = left >= 4 ? 4 : left >= 2 ? 2 : 1;
     const int last = lanes_at(column + (vectors - 1) * kLanes, block.dim);
-    if (vectors == 4) use(RowSum<F, 4>{block, column, last});
-    else if (vectors == 2) use(RowSum<F, 2>{block, column, last});
-    else use(RowSum<F, 1>{block, column, last});
+    if (vectors == 4) use(RowSum<F, ScalesLast, 4>{block, column, last});
+    else if (vectors == 2) use(RowSum<F, ScalesLast, 2>{block, column, last});
+    else use(RowSum<F, ScalesLast, 1>{block, column, last});
     column += vectors * kLanes;
   }
 }
