@@ -95,7 +95,7 @@ class Squeezes:
 
     def __init__(self, on_squeeze: Callable[[sympy.Basic], None], where: Callable[[], str | None]) -> None:
         self._on_squeeze, self._where = on_squeeze, where
-        self._sizes: list[tuple[list[torch.SymInt], str | None]] = []  # with the model's line
+        self._sizes: list[tuple[list[Any], str | None]] = []  # with the model's line
         self._kept: dict[fx.Node, _Kept] = {}
         self._read: set[fx.Node | None] = set()  # the tensors whose shapes the model's Python has read
 
