@@ -49,7 +49,7 @@ test-long: setup triton
 
 # For the older stacks.
 test-core: setup
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not (slow or one_stack or kernels)"
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not (slow or one_stack or kernels)" $(ARGS)
 
 # For the oldest stack: what leans most on the private parts of torch and on Python's bytecode.
 SMOKE := test_internals.py test_backports.py test_models.py $(addprefix capture/python/test_,bytecode.py handlers.py reach.py readings.py types.py) \

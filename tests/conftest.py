@@ -1,3 +1,4 @@
+import collections
 import gc
 import math
 import os
@@ -12,6 +13,22 @@ from recexport.verification import trials
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 library.PATH = os.environ.get("RECEXPORT_TEST_LIBRARY", library.PATH)  # for `make sanitize`
 trials.TIME_SHARE = 0  # so that a self-check tries the same batches on any machine
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cases", type=int, help="run only this many cases of each exhaustive test, evenly spaced")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not (most := config.getoption("cases")):
+        return
+    sweeps = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("exhaustive"):
+            sweeps[item.path, item.originalname].append(item)
+    left_out = {item for cases in sweeps.values() for item in {*cases} - {*cases[:: math.ceil(len(cases) / most)]}}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

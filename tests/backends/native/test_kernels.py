@@ -15,6 +15,8 @@ from torch.nn import functional as F
 import recexport
 from recexport.ops import fused
 
+pytestmark = pytest.mark.one_stack
+
 SPECIAL = [0.0, 1e-6, 0.3, 0.5, 1.0, 4.0, 20.0, 88.0, 90.0, 110.0, 1e9, math.inf, math.nan]
 
 

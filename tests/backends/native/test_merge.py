@@ -15,6 +15,8 @@ from torchrec import KeyedJaggedTensor
 
 import recexport
 
+pytestmark = pytest.mark.one_stack
+
 SIZES = (1, 2, 1, 3, 1, 7, 1, 1, 5, 1, 13, 1)
 
 

@@ -13,6 +13,8 @@ from torch.nn import functional as F
 
 import recexport
 
+pytestmark = pytest.mark.one_stack
+
 EXTREMES = torch.tensor([0, 1, -1, 2**24 + 1, 2**31 - 1, -(2**31), 2**53 + 1, 2**63 - 1, -(2**63)])
 
 

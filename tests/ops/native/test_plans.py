@@ -16,6 +16,8 @@ import recexport
 from recexport.backends.native import planner
 from recexport.backends.native.plan import file as plans
 
+pytestmark = pytest.mark.one_stack
+
 PLAN = "model/recexport/native/plan.json"
 
 
