@@ -7,29 +7,51 @@
 
 #include "seeds.h"
 #include "strided.h"
+#include "vector.h"
 
 namespace recexport {
 namespace {
 
 using std::uint32_t, std::uint64_t;
 
-constexpr int kBlocks = 16;  // made at once, so that the compiler vectorizes across them
+constexpr int kBlocks = 16, kPairs = kLanes / 2;
+
+// A word in the low half of each lane. The high half is ignored.
+typedef uint64_t Pairs __attribute__((vector_size(kPairs * 8)));
+
+ALWAYS_INLINE Pairs wide_product(Pairs words, uint32_t factor) {
+#if RECEXPORT_AVX512
+  return Pairs(_mm512_maskz_mul_epu32(255, __m512i(words), _mm512_set1_epi64(factor)));
+#elif defined(__AVX2__)
+  return Pairs(_mm256_mul_epu32(__m256i(words), _mm256_set1_epi64x(factor)));
+#else
+  return (words & 0xffffffff) * uint64_t(factor);
+#endif
+}
 
 // Philox4x32-10 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3") gives 128 bits for each key and counter.
 // These are the blocks of the counters from (low, high) on, where `low` is a multiple of kBlocks.
-std::array<uint32_t, 4 * kBlocks> philox(uint64_t key, uint64_t low, uint64_t high) {
-  std::array<uint32_t, 4 * kBlocks> words;
-  for (int block = 0; block < kBlocks; ++block) {
-    uint32_t a = uint32_t(low) + block, b = uint32_t(low >> 32), c = uint32_t(high), d = uint32_t(high >> 32);
-    uint32_t first_key = uint32_t(key), second_key = uint32_t(key >> 32);
-    for (int round = 0; round < 10; ++round, first_key += 0x9E3779B9, second_key += 0xBB67AE85) {
-      const uint64_t first = uint64_t(0xD2511F53) * a, second = uint64_t(0xCD9E8D57) * c;
-      a = uint32_t(second >> 32) ^ b ^ first_key, b = uint32_t(second);
-      c = uint32_t(first >> 32) ^ d ^ second_key, d = uint32_t(first);
-    }
-    words[block] = a, words[kBlocks + block] = b, words[2 * kBlocks + block] = c, words[3 * kBlocks + block] = d;
+ALWAYS_INLINE std::array<uint64_t, 2 * kBlocks> philox(uint64_t key, uint64_t low, uint64_t high) {
+  constexpr int kVectors = kBlocks / kPairs;  // these take turns, since each round waits for the one before
+  Pairs lanes{}, a[kVectors], b[kVectors], c[kVectors], d[kVectors];
+  for (int lane = 0; lane < kPairs; ++lane) lanes[lane] = lane;
+  for (int at = 0; at < kVectors; ++at) {
+    a[at] = lanes + (low + at * kPairs), b[at] = a[at] >> 32, c[at] = Pairs{} + high, d[at] = c[at] >> 32;
   }
-  return words;
+  Pairs first_key = Pairs{} + key, second_key = first_key >> 32;
+  for (int round = 0; round < 10; ++round, first_key += 0x9E3779B9, second_key += 0xBB67AE85) {
+    UNROLL for (int at = 0; at < kVectors; ++at) {
+      const Pairs first = wide_product(a[at], 0xD2511F53), second = wide_product(c[at], 0xCD9E8D57);
+      a[at] = (second >> 32) ^ b[at] ^ first_key, b[at] = second;
+      c[at] = (first >> 32) ^ d[at] ^ second_key, d[at] = first;
+    }
+  }
+  std::array<uint64_t, 2 * kBlocks> bits;
+  UNROLL for (int at = 0; at < kVectors; ++at) {
+    const Pairs ab = (a[at] & 0xffffffff) | (b[at] << 32), cd = (c[at] & 0xffffffff) | (d[at] << 32);
+    std::memcpy(&bits[at * kPairs], &ab, sizeof ab), std::memcpy(&bits[kBlocks + at * kPairs], &cd, sizeof cd);
+  }
+  return bits;
 }
 
 // Floats in [0, 1), or int64s in [0, below).
