@@ -176,9 +176,13 @@ class Search:
         choices = {tuple(hints.items()): hints for hints in policy.hints_where(opposite, base, own.shapes, likely)}
         for hints in itertools.islice(choices.values(), _MOST_TRIES):
             shapes = _on_branch(dataclasses.replace(base, hints=hints), opposite, guard.where)
-            small = {dim for dim in shapes.must_vary if symbols_in(shapes.sizes[dim]) <= shapes.small()}
+            # A size that is 0 or 1 here may stay so on this side, since it varies on the example's.
+            large = {symbol for symbol, hint in shapes.hints.items() if hint >= 2}
+            varying = frozenset(dim for dim in shapes.must_vary if symbols_in(shapes.sizes[dim]) & large)
             try:
-                other = self.captured(dataclasses.replace(shapes, must_vary=shapes.must_vary - small))
+                other = self.captured(
+                    dataclasses.replace(shapes, must_vary=varying, declared=shapes.declared & varying)
+                )
                 break
             except ModelRaised:
                 why = None

@@ -94,6 +94,18 @@ def test_a_row_that_was_asked_to_vary_is_not_held_at_1_in_silence():
         recexport.export(model, example, dynamic_shapes=({0: Dim.DYNAMIC}, {0: Dim.DYNAMIC}))
 
 
+@pytest.mark.parametrize("join", [torch.mul, lambda *both: torch.stack(both)], ids=["broadcast", "stacked"])
+def test_a_size_that_is_1_only_on_the_branch_for_1_is_not_called_fixed(join):
+    def forward(self, x, y):
+        return join(x.cumsum(1) if x.size(1) > 1 else -x, y)
+
+    model, varying = Forward(forward), ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},) * 2
+    program = recexport.export(model, (randn(4, 3), randn(4, 3)), dynamic_shapes=varying)
+    assert "fixed at 1" not in program.explain()
+    for length in (1, 5):
+        assert_same(program(*(request := (randn(2, length), randn(2, length)))), model(*request))
+
+
 @pytest.mark.exhaustive
 def test_a_slice_that_is_broadcast_only_at_the_examples_length():
     model, x = Forward(lambda self, x: x[:, : x.size(1) // 2] * x), randn(4, 3)
