@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <map>
 
 #include "arena.h"
 #include "batch.h"
@@ -19,6 +20,8 @@ struct Scope {
   std::size_t call = 0;  // the number of the one that is being read
   // For each value, the last call that names it.
   mutable std::vector<std::size_t> last_calls = std::vector<std::size_t>(value_count);
+  // For a value that is always all of another's bytes, the one that a call computes.
+  std::map<int64_t, int64_t> origins = {};
   std::size_t timers = 0;  // one for each step, and for each other call
   int depth = 0;           // of branches
 
@@ -27,6 +30,7 @@ struct Scope {
     last_calls[number] = std::max(last_calls[number], call);
     return int64_t(number);
   }
+  int64_t origin_of(int64_t value) const { return origins.count(value) ? origins.at(value) : value; }
 };
 
 inline double now() {
@@ -81,8 +85,8 @@ struct Frame {
   const Tensor& define(int64_t value, const Tensor& like) {
     if (values[value].rank >= 0) damaged("the plan computes value ", value, " twice");
     const Tensor& given = destinations[value];
-    void* const data =
-        given.data && given.dtype == like.dtype && same_shape(given, like) ? given.data : arena_.take(bytes_of(like));
+    const bool fits = given.data && given.dtype == like.dtype && elements(given) == elements(like);
+    void* const data = fits ? given.data : arena_.take(bytes_of(like));
     values[value] = like, values[value].data = data;
     return values[value];
   }

@@ -101,13 +101,14 @@ Function::Function(const Fields& fields, Constants& constants)
   batch_count_ = scope.batches.size();
   for (const Fields& each : fields["outputs"].list()) outputs_.push_back(scope.value(each["value"]));
   calls_ = Calls(fields["calls"], scope), calls_.find_lifetimes(scope), timer_count_ = scope.timers;
+  for (int64_t output : outputs_) origins_.push_back(scope.origin_of(output));
 }
 
 void Function::run(Frame& frame, Tensor* outputs, const std::function<void()>& confirm) const {
   for (std::size_t at = 0; at < outputs_.size(); ++at) {
     if (!outputs[at].data) continue;
     check_well_formed(outputs[at], "an output");
-    frame.destinations[outputs_[at]] = outputs[at];
+    frame.destinations[origins_[at]] = outputs[at];
     // Smaller memory comes from malloc's heap, and is mapped already.
     if (bytes_of(outputs[at]) >= 32 << 20) expect_writes(outputs[at].data, bytes_of(outputs[at]));
   }

@@ -46,6 +46,7 @@ class Function {
   std::size_t value_count_, input_count_, batch_count_, timer_count_;
   Calls calls_;
   std::vector<int64_t> outputs_;
+  std::vector<int64_t> origins_;  // for each output, the value to compute in the caller's memory
 };
 
 }  // namespace recexport

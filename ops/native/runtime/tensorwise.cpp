@@ -58,12 +58,15 @@ struct Concat : Call {
   }
 };
 
-// The bytes of a value, as elements of another type.
+// The bytes of a value, in another shape or type.
 struct Reinterpret : Call {
   Result result;
   int64_t source;
 
-  Reinterpret(const Fields& fields, Scope& scope) : result(fields, scope), source(scope.value(fields["source"])) {}
+  Reinterpret(const Fields& fields, Scope& scope) : result(fields, scope), source(scope.value(fields["source"])) {
+    // A branch's other side may define the value in another way.
+    if (!scope.depth) scope.origins[result.value] = scope.origin_of(source);
+  }
 
   void run(Frame& frame) const override {
     const Tensor &from = frame.at(source), like = result.like(frame);

@@ -270,6 +270,20 @@ def test_bags_with_offsets():
     assert_all_native(Function(lambda self, ids, starts: self.bag(ids, starts), bag=nn.EmbeddingBag(9, 4)), inputs)
 
 
+def test_a_reshaped_result_is_computed_in_place_and_shares_no_memory():
+    def forward(self, x):
+        sums = x.cumsum(0)
+        return sums.view(2, -1), sums, sums.view(3, -1), x.view(2, -1), sums.T.reshape(2, -1), sums[1:].view(2, -1)
+
+    model = Function(forward)
+    fast = natively(recexport.export(model, (torch.randn(4, 6),)))
+    calls = [call["call"] for call in fast._executable._plan.fields["functions"][0]["calls"]]
+    assert calls.count("reinterpret") >= 3, calls  # the three that move no element
+    for x in (torch.randn(2, 6), torch.randn(70, 6)):
+        torch.testing.assert_close(found := fast(x), model(x))
+        assert len({each.data_ptr() for each in (x, *found)}) == 7
+
+
 @pytest.mark.parametrize("in_torch", [False, True])
 def test_explain_times_each_step(in_torch):
     def forward(self, x):

@@ -146,7 +146,7 @@ class Convert(NamedTuple):
 
 
 class Reinterpret(NamedTuple):
-    """The bytes of a value, as elements of another type."""
+    """The bytes of a value, in another shape or type."""
 
     result: Result
     source: Value

@@ -63,15 +63,16 @@ class Strided:
     strides: tuple[Size, ...]
     offset: Size = 0
     is_whole: bool = False  # whether it is the value itself, in its own shape
+    is_reshape: bool = False  # whether it has all the value's elements, in their order
 
     @staticmethod
     def whole(space: str, number: int, dtype: torch.dtype, shape: Sequence[Size]) -> "Strided":
-        return Strided(space, number, dtype, tuple(shape), dense_strides(shape), is_whole=True)
+        return Strided(space, number, dtype, tuple(shape), dense_strides(shape), is_whole=True, is_reshape=True)
 
     def restrided(self, shape: Iterable[Size], strides: Iterable[Size], skipped: Size = 0) -> "Strided":
         changes: Any = {"shape": tuple(shape), "strides": tuple(strides), "offset": self.offset + skipped}
         is_same = all(getattr(self, name) == new for name, new in changes.items())
-        return self if is_same else dataclasses.replace(self, **changes, is_whole=False)
+        return self if is_same else dataclasses.replace(self, **changes, is_whole=False, is_reshape=False)
 
     def permuted(self, order: Sequence[int]) -> "Strided":
         return self.restrided((self.shape[dim] for dim in order), (self.strides[dim] for dim in order))
@@ -360,11 +361,9 @@ class Writer:
 
     def dense(self, view: Strided) -> Strided:
         """A value that holds the view's elements, in its shape."""
-        return (
-            view
-            if view.is_whole and view.space == "value"
-            else self.map("copy", view.dtype, view.dtype, view.shape, view)
-        )
+        if view.space != "value" or not view.is_reshape or len(view.shape) > MAX_RANK:
+            return self.map("copy", view.dtype, view.dtype, view.shape, view)
+        return view if view.is_whole else self.call(calls.Reinterpret, view.dtype, view.shape, view.number)
 
     def value(self, view: Strided) -> int:
         _check_rank(view.shape)
@@ -378,7 +377,8 @@ class Writer:
         kept = [(size, stride) for size, stride in zip(view.shape, view.strides) if size != 1]
         sizes, strides = [size for size, _ in kept], [stride for _, stride in kept]
         if sizes == [size for size in shape if size != 1]:
-            return view.restrided(shape, [0 if size == 1 else strides.pop(0) for size in shape])
-        if not _is_same(strides, dense_strides(sizes)):
-            view = self.dense(view)
-        return view.restrided(shape, dense_strides(shape))
+            found = view.restrided(shape, [0 if size == 1 else strides.pop(0) for size in shape])
+        else:
+            view = view if _is_same(strides, dense_strides(sizes)) else self.dense(view)
+            found = view.restrided(shape, dense_strides(shape))
+        return dataclasses.replace(found, is_reshape=view.is_reshape)
