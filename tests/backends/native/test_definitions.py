@@ -121,3 +121,10 @@ def test_a_narrow_precision_leaves_small_distances_alone():
     near = model.codes[:4] + 0.01 * torch.randn(4, 64)
     fast = recexport.export(model, (near,)).compile(precision="int8")
     torch.testing.assert_close(fast(near), (near[:, None] - model.codes).norm(dim=-1))
+
+
+def test_log_softmax_of_no_unsigned_integers():
+    model, x = Function(lambda self, x: x.log_softmax(-1)), torch.empty(5, 0, dtype=torch.uint16)
+    fast = natively(recexport.export(model, (x,)))
+    assert "In torch" not in fast.explain(), fast.explain()
+    torch.testing.assert_close(fast(x), model(x))

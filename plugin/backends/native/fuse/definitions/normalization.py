@@ -53,6 +53,8 @@ def _may_be_empty(x: Tensor, dim: int, half_to_float: bool) -> bool:
 @in_float32
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     """torch's decomposition subtracts the maximum, which a selection of nothing lacks."""
+    if any(isinstance(size, int) and size == 0 for size in x.shape):
+        return x.clone()  # eager then takes integers too, which have no infinity
     shifted = x - padded(x, dim % x.dim(), 0, 1, -math.inf).amax(dim, keepdim=True)
     return shifted - shifted.exp().sum(dim, keepdim=True).log()
 
