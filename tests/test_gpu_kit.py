@@ -1,16 +1,15 @@
 """The GPU kit's script, on a kit of made-up checks, and its baselines. `make gpu-rehearsal` runs the real kit."""
 
-import contextlib
 import runpy
 import shutil
 import subprocess
 import sys
 import zipfile
 
-import psutil
 import pytest
 import torch
 from paths import ROOT
+from processes import survivors
 
 SCRIPT = ROOT / "packaging/gpu/run.py"
 RACE = """
@@ -68,8 +67,7 @@ def test_what_is_stopped_leaves_its_log_and_no_process(tmp_path):
     with (tmp_path / "log").open("w") as log:
         assert logged([sys.executable, "-c", code], {"PATH": "/usr/bin:/bin"}, log, 2) is None
     child = int((tmp_path / "log").read_text().split()[0])
-    with contextlib.suppress(psutil.NoSuchProcess):
-        assert psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+    assert survivors([child]) == []
 
 
 def test_the_kits_torchrec_is_not_put_on_another_torch(kit, monkeypatch):

@@ -14,10 +14,12 @@ import time
 import zipfile
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from batches import KEYS, WIDTH, kjt_of
 from models import MODELS
+from processes import survivors
 
 import recexport
 
@@ -201,13 +203,6 @@ def test_serve_http_answers_a_malformed_request_with_a_400(served):
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_serve_http_leaves_nothing_after_sigterm(served, workers):
-    psutil = pytest.importorskip("psutil")
-
-    def is_alive(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
-        return False
-
     with Server(served[0] / "model.pt2", "--workers", str(workers)) as server, socket.socket() as stalled:
         stalled.connect(("127.0.0.1", server.port))
         stalled.sendall(b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{")
@@ -216,10 +211,7 @@ def test_serve_http_leaves_nothing_after_sigterm(served, workers):
         assert len(children) >= workers if workers > 1 else not children
         server.process.terminate()
         server.process.wait(60)
-        deadline = time.monotonic() + 5  # multiprocessing's resource tracker ends just after its parent
-        while any(map(is_alive, children)) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        assert list(filter(is_alive, children)) == []
+        assert survivors([child.pid for child in children]) == []
         with pytest.raises(ConnectionRefusedError):
             server.ask("GET", "/health")
 
