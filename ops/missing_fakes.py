@@ -42,6 +42,12 @@ def _consecutive(mode: FakeTensorMode, target: Any, types: Any, args: Any, kwarg
     return mode.__torch_dispatch__(target, types, args, kwargs)
 
 
+def _as_var_mean(mode: FakeTensorMode, target: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """torch's fake of `std_mean` raises if `unbiased` or `keepdim` comes by position, as the dispatcher passes them."""
+    return mode.__torch_dispatch__(aten.var_mean.dim, types, args, kwargs)
+
+
+torch.library.register_torch_dispatch(aten.std_mean.dim, FakeTensorMode, _as_var_mean)
 torch.library.register_torch_dispatch(aten.unique_consecutive.default, FakeTensorMode, _consecutive)
 torch.library.register_torch_dispatch(aten.masked_select.default, FakeTensorMode, _selected)
 for _packet in (
