@@ -21,6 +21,7 @@ from recexport.backends.aoti.recurrent import with_scans
 from recexport.backends.aoti.runner import open_package
 from recexport.backends.aoti.shims import pack_linears, sum_bags
 from recexport.backends.aoti.source import input_checks
+from recexport.backends.aoti.variances import with_wide_variances
 from recexport.backends.base import Executable, Job, Settings, refuse_int8
 from recexport.backends.devices import aligned
 from recexport.backends.split.hints import tuned
@@ -129,7 +130,7 @@ def _with_attributes(graph: Graph) -> tuple[fx.GraphModule, dict[str, str]]:
 
 def _compile(graph: Graph, device: torch.device, schema: Schema | None) -> dict[str, bytes]:
     """The records of a compiled graph. Its inputs are checked against `schema`, or for a stage against the trace."""
-    graph = with_scans(graph)
+    graph = with_wide_variances(with_scans(graph))
     forget_guards((general := graph.copy()).fake_mode, graph.ranges)
     try:
         return _records(general, device, schema, [])

@@ -52,8 +52,7 @@ time. On a request's values, these are known to run in torch:
 | Recurrent layers in float64 over a length that varies | The scan's kernel is for float32 |
 
 Where values tie, `kthvalue` may give another of their indices than eager does. Complex functions do not reproduce C99's
-special results for infinite parts. In float32, `var` and `std` are infinite once the sum of squares passes 3e38; eager
-sums in float64.
+special results for infinite parts.
 """
 # Why an operator is not native on every sample. The page cannot be written without it.
 REASONS = {}

@@ -21,17 +21,44 @@ def _first_along(x: Tensor, dim: int) -> Tensor:
     return (x if has_one else padded(x, dim % x.dim(), 0, 1, 0)).narrow(dim, 0, 1)
 
 
-@defines(aten.var_mean.correction)
-@in_float32
-def _var_mean(x: Tensor, dims: list[int] | None, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
-    """From the first element, so that equal values have their own mean and a variance of exactly 0, as in torch."""
+def _sum_of_squares(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
+    return (x * x.conj_physical()).real.sum(dims, keepdim)
+
+
+def _moments(x: Tensor, dims: list[int] | None, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """The variance and the mean, measured from the first element, so that equal values give exactly 0, as in torch."""
     dims, correction = list(dims or range(x.dim())), 1 if correction is None else correction
     first = functools.reduce(_first_along, dims if x.dim() else (), x)
     count, shifted = math.prod(x.shape[dim] for dim in dims if x.dim()), x - first
     centred = shifted - (mean := shifted.mean(dims, keepdim=True))
-    squares = (centred * centred.conj_physical()).real.sum(dims, keepdim)
+    squares = _sum_of_squares(centred, dims, keepdim)
     freedom = max(count - correction, 0) if is_fixed(count) else (x.new_full((), count) - correction).clamp_min(0)
     return squares / freedom, (first + mean).reshape(squares.shape)
+
+
+def _scaled_moments(x: Tensor, dims: list[int] | None, *options: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The moments of `x * scale`, and `scale`: a power of two that keeps the squares within float32's range.
+
+    Eager sums them in float64, which here would cost more.
+    """
+    squares = _sum_of_squares(x, list(dims or range(x.dim())), True)
+    scale = torch.ones_like(squares).masked_fill(squares > 2.0**120, 2.0**-80).masked_fill(squares < 2.0**-40, 2.0**80)
+    variance, mean = _moments(x * scale, dims, *options)
+    return variance, mean, scale.reshape(variance.shape)
+
+
+@defines(aten.var_mean.correction)
+@in_float32
+def _var_mean(*arguments: Any) -> tuple[Tensor, Tensor]:
+    variance, mean, scale = _scaled_moments(*arguments)
+    return variance / scale / scale, mean / scale
+
+
+@defines(aten.std_mean.correction)
+@in_float32
+def _std_mean(*arguments: Any) -> tuple[Tensor, Tensor]:
+    variance, mean, scale = _scaled_moments(*arguments)
+    return variance.sqrt() / scale, mean / scale
 
 
 @defines(aten.var.correction)
@@ -40,9 +67,8 @@ def _var(*arguments: Any) -> Tensor:
 
 
 @defines(aten.std.correction)
-@in_float32
 def _std(*arguments: Any) -> Tensor:
-    return _var(*arguments).sqrt()
+    return _std_mean(*arguments)[0]
 
 
 def _may_be_empty(x: Tensor, dim: int, half_to_float: bool) -> bool:
@@ -91,7 +117,7 @@ def _instance_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *optio
 def _layer_norm(
     x: Tensor, shape: list[int], weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, *_: object
 ) -> Tensor:
-    variance, mean = _var_mean(x, list(range(-len(shape), 0)), 0, True)
+    variance, mean = _moments(x, list(range(-len(shape), 0)), 0, True)
     found = (x - mean) * (variance + eps).rsqrt()
     found = found if weight is None else found * weight
     return found if bias is None else found + bias
