@@ -11,6 +11,7 @@ import os
 import re
 import sys
 import types
+from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, MutableSet, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -18,6 +19,7 @@ from unittest import mock
 import sympy
 import torch
 from torch import Tensor, nn
+from torch._guards import TracingContext
 from torch._refs import fft as fft_references
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, disable_fake_tensor_cache
 from torch.export import ExportedProgram
@@ -31,7 +33,7 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._sympy.functions import FloorDiv, Max, Mod, PythonMod
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from recexport.backports import backports
 from recexport.ops import shortcuts
@@ -47,6 +49,7 @@ def general_sizes() -> Iterator[None]:
     with (
         shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         mock.patch.object(symbolic_shapes, "_constrain_range_for_size", _constrain_within_int64),
+        mock.patch.object(symbolic_shapes, "bound_sympy", _cached_bounds),
         _cond_without_stride_guards(),
         derived_sizes(),
         symbolic_fft_scales(),
@@ -63,6 +66,19 @@ def symbolic_fft_scales() -> contextlib.AbstractContextManager[Any]:
 def _constrain_within_int64(size: torch.SymInt, min: int | None = None, max: int | None = None) -> None:
     """A mask of masked rows is bounded by a multiple of torch's number for no bound, which no back end can write."""
     _constrain_range_for_size(size, min, _UNBOUNDED if max is not None and max > _UNBOUNDED else max)
+
+
+def _cached_bounds(expression: sympy.Expr, ranges: dict[sympy.Symbol, ValueRanges] | None = None) -> ValueRanges:
+    """`bound_sympy`. torch asks it the same again and again, to simplify the minima and maxima that slices nest."""
+    context = TracingContext.try_get()
+    shapes = context and context.fake_mode and context.fake_mode.shape_env
+    known = ChainMap(ranges or {}, shapes.var_to_range if shapes else {})
+    return _bounds(expression, frozenset((each, known[each]) for each in expression.free_symbols if each in known))
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _bounds(expression: sympy.Expr, ranges: frozenset[tuple[sympy.Symbol, ValueRanges]]) -> ValueRanges:
+    return bound_sympy(expression, dict(ranges))
 
 
 def _cond_without_stride_guards() -> contextlib.AbstractContextManager[Any]:

@@ -6,6 +6,7 @@ import torch
 from batches import Requests
 from torch import nn
 from torch.export import Dim
+from torch.fx.experimental import symbolic_shapes
 
 from recexport import internals
 from recexport.batch.jagged import fields_of
@@ -42,6 +43,21 @@ def test_a_question_about_an_empty_tensor_is_a_guard_that_is_recorded():
     with internals.general_sizes(), internals.sizes_may_be_0():
         trace(ask)
     assert [(type(guard).__name__, guard.rhs) for guard in guards] == [("Unequality", 0)]
+
+
+def test_cached_bounds_follow_a_range_that_narrows():
+    lowest = []
+
+    def narrow(x):
+        size = internals.expression_of(x.shape[0])
+        for least in (2, 3):
+            torch._check(x.shape[0] >= least)
+            lowest.append(symbolic_shapes.bound_sympy(size + 1).lower)
+        lowest.append(symbolic_shapes.bound_sympy(size + 1, {size: internals.value_range(7, None)}).lower)
+
+    with internals.general_sizes():
+        trace(narrow)
+    assert lowest == [3, 4, 8]
 
 
 def test_each_export_runs_inside_our_scope():
