@@ -1,5 +1,6 @@
 """Packages that AOTInductor builds, in this process and with torch alone."""
 
+import gc
 import re
 import runpy
 import shutil
@@ -108,15 +109,17 @@ def lets_another_thread_run(call):
     """With no switch interval to speak of, a thread that waits for the GIL gets it only when a call gives it up."""
     start, has_run, results, interval = threading.Event(), [], [], sys.getswitchinterval()
     other = threading.Thread(target=lambda: has_run.append(start.wait()))
+    gc.disable()  # torch releases the GIL to free a tensor, such as one that an earlier test left in a cycle
     sys.setswitchinterval(1000)
     try:
         other.start()
         start.set()
         while not has_run and len(results) < 5000:
-            results.append(call())  # kept, since torch releases the GIL to free a tensor
+            results.append(call())  # kept for the same reason
         return bool(has_run)
     finally:
         sys.setswitchinterval(interval)
+        gc.enable()
         other.join()
 
 
