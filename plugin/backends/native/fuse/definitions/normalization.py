@@ -25,9 +25,9 @@ def _sum_of_squares(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
     return (x * x.conj_physical()).real.sum(dims, keepdim)
 
 
-def _moments(x: Tensor, dims: list[int] | None, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
+def _moments(x: Tensor, dims: list[int], correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
     """The variance and the mean, measured from the first element, so that equal values give exactly 0, as in torch."""
-    dims, correction = list(dims or range(x.dim())), 1 if correction is None else correction
+    correction = 1 if correction is None else correction
     first = functools.reduce(_first_along, dims if x.dim() else (), x)
     count, shifted = math.prod(x.shape[dim] for dim in dims if x.dim()), x - first
     centred = shifted - (mean := shifted.mean(dims, keepdim=True))
@@ -41,7 +41,8 @@ def _scaled_moments(x: Tensor, dims: list[int] | None, *options: Any) -> tuple[T
 
     Eager sums them in float64, which here would cost more.
     """
-    squares = _sum_of_squares(x, list(dims or range(x.dim())), True)
+    dims = list(dims or range(x.dim()))
+    squares = _sum_of_squares(x, dims, True)
     scale = torch.ones_like(squares).masked_fill(squares > 2.0**120, 2.0**-80).masked_fill(squares < 2.0**-40, 2.0**80)
     variance, mean = _moments(x * scale, dims, *options)
     return variance, mean, scale.reshape(variance.shape)
