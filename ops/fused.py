@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from recexport.ops.errors import InputError
-from recexport.ops.formulas import PairFormulas
+from recexport.ops.formulas import PairFormulas, applied
 
 Reference = TypeVar("Reference", bound=Callable[..., Any])
 
@@ -45,14 +45,26 @@ def fused_operator(
     return register
 
 
-@fused_operator("x[..., l, k], weight[n, k], bias[n], addend[..., l, n], live[...] -> [..., l, n]")
+@fused_operator("x[..., g, k], weight[g, n, k] -> [..., g, n]")
+def grouped_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """A linear layer for each group, such as a token or an expert."""
+    return torch.einsum("...gk,gnk->...gn", x, weight).contiguous()
+
+
+@fused_operator("x[..., k], weight[..., n, k], bias[..., n], addend[..., n], live[...] -> [..., n]")
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, addend: Tensor | None, relu: bool, live: Tensor | None
+    x: Tensor, weight: Tensor, bias: Tensor | None, addend: Tensor | None, activation: str | None, live: Tensor | None
 ) -> Tensor:
-    """`x @ weight.T + bias + addend`. With `live`, only that many positions of each sample are defined."""
-    result = torch.nn.functional.linear(x, weight, bias)
+    """`activation(x @ weight.T + bias + addend)`. A stack of weights is that of a `grouped_linear`.
+
+    A row of the result is undefined where `live` is zero.
+    """
+    if weight.dim() == 2:
+        result = torch.nn.functional.linear(x, weight, bias)
+    else:
+        result = grouped_linear(x, weight) if bias is None else grouped_linear(x, weight) + bias
     result = result if addend is None else result + addend
-    return result.relu() if relu else result
+    return applied(activation, result) if activation else result
 
 
 @fused_operator("x[b, mix, k] -> [b, mix]")

@@ -28,6 +28,7 @@ from recexport.passes.name_weights import name_weights
 from recexport.passes.optimize.expand_late import expand_late
 from recexport.passes.optimize.fold_scales import fold_scales
 from recexport.passes.optimize.fuse_padding import fuse_padding
+from recexport.passes.optimize.repeat_late import repeat_late
 from recexport.passes.optimize.share_lookups import SharedRows, share_lookups
 from recexport.passes.optimize.skip_concatenations import skip_concatenations
 from recexport.passes.optimize.split_linear import split_linear
@@ -64,6 +65,7 @@ OPTIMIZE = PassStage(
         fuse_padding,
         known_sizes,
         drop_repeated_checks,
+        repeat_late,
         share_lookups,
         fold_scales,
         split_linear,

@@ -27,6 +27,25 @@ struct Bf16 {
   }
 };
 
+// Rows and columns are scaled so that no sum can overflow.
+struct Int16 {
+  using Sum = Ints;
+  static constexpr int kPacked = 2, kOffset = 0, kRows = 6;
+  static ALWAYS_INLINE Sum add(Sum sum, Floats a, Floats b) {
+#if RECEXPORT_AVX512
+    sum += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+    asm("" : "+v"(sum));  // or GCC regroups the sums, and spills them
+    return sum;
+#elif defined(__AVX2__)
+    sum += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+    asm("" : "+x"(sum));
+    return sum;
+#else
+    return sum + (Ints(Words(a) << 16) >> 16) * (Ints(Words(b) << 16) >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
+#endif
+  }
+};
+
 // Bytes from -127 to 127, those on the left with `kOffset` added.
 struct Int8 {
   using Sum = Ints;
@@ -39,7 +58,7 @@ struct Int8 {
 #elif defined(__AVX2__)
     const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(a)), _mm256_sign_epi8(__m256i(b), __m256i(a)));
     sum += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-    asm("" : "+x"(sum));  // or GCC regroups the sums, and spills them
+    asm("" : "+x"(sum));
     return sum;
 #else
     UNROLL
@@ -76,6 +95,13 @@ struct Avx512Bf16 : Bf16 {
   }
 };
 
+struct Avx512Int16 : Int16 {
+  static ALWAYS_INLINE Sum add(Sum sum, Floats a, Floats b) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  }
+};
+
 struct Avx512Vnni : Int8 {
   static constexpr int kOffset = 128, kRows = 6;
   static ALWAYS_INLINE Sum add(Sum sum, Floats a, Floats b) {
@@ -84,6 +110,9 @@ struct Avx512Vnni : Int8 {
   }
 };
 #endif
+
+template <class Math>
+constexpr bool kIsInteger = std::is_same_v<typename Math::Sum, Ints>;
 
 // The right operand: `depth` rows of whole vectors, `stride` words apart.
 struct Panel {

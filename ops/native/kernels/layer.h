@@ -15,8 +15,8 @@ struct LayerRows {
   const float *const *in, *const *addend;
   float* const* out;
   int64_t count;
-  const float* scales = nullptr;  // of rows that are narrowed to int8
-  bool has_negatives = false;     // among those
+  const float* scales = nullptr;  // of rows that are narrowed to integers
+  bool has_negatives = false;     // among those in int8
 };
 
 struct Layer : Packed {
@@ -31,17 +31,20 @@ struct Layer : Packed {
 
   // In int8, a value is at most `steps` steps from `offset`.
   LayerRows narrowed(LayerRows rows, int steps, int offset) const {
-    if (kind != bf16 && kind != int8) return rows;
+    if (inputs_per_word() == 1) return rows;
     static thread_local Reusable<float> memory;
     static thread_local Reusable<const float*> addresses;
-    const int64_t pitch = round_up(inputs, kLanes << kind) >> kind;
+    const int64_t pitch = ceil_div(inputs, kLanes * inputs_per_word()) * kLanes;
     float *const words = memory.with_room_for(rows.count * (pitch + 1)), *const row_scales = words + rows.count * pitch;
     const float** const in = addresses.with_room_for(rows.count);
     for (int64_t row = 0; row < rows.count; ++row) {
       auto* to = reinterpret_cast<char*>(words + row * pitch);
       if (kind == bf16) to_bf16(rows.in[row], to);
-      else row_scales[row] = to_int8(rows.in[row], to, steps, offset, rows.has_negatives);
+      if (kind == int8) row_scales[row] = to_int8(rows.in[row], to, steps, offset, rows.has_negatives);
       in[row] = words + row * pitch;
+    }
+    for (int64_t row = 0; kind == int16 && row < rows.count; row += 4) {
+      to_int16(rows.in + row, int(std::min<int64_t>(4, rows.count - row)), words + row * pitch, pitch, row_scales + row);
     }
     rows.in = in, rows.scales = row_scales;
     return rows;
@@ -52,9 +55,11 @@ struct Layer : Packed {
     if (kind == fp32) return skips_zeros && is_sparse(rows) ? sparse_product(rows, team) : product<Fp32>(rows, team);
 #if RECEXPORT_AVX512
     if (kind == bf16 && __builtin_cpu_supports("avx512bf16")) return product<Avx512Bf16>(rows, team);
+    if (kind == int16 && has_unsigned_inputs()) return product<Avx512Int16>(rows, team);
     if (kind == int8 && has_unsigned_inputs()) return product<Avx512Vnni>(rows, team);
 #endif
     if (kind == bf16) return product<Bf16>(rows, team);
+    if (kind == int16) return product<Int16>(rows, team);
     rows.has_negatives ? product<Int8>(rows, team) : product<PositiveInt8<0>>(rows, team);
   }
 
@@ -89,32 +94,75 @@ struct Layer : Packed {
   }
 
   void to_bf16(const float* from, char* to) const {
-    typedef std::uint16_t Halves __attribute__((vector_size(kLanes * 2)));
     for_each_vector(inputs, [&](int64_t at, int lanes) {
       const Floats values = load(from + at, lanes);
       const Words bits = Words(values), rounded = bits + 0x7fff + (bits >> 16 & 1);
       const Words kept = Words(select(values != values, splat(NAN), Floats(rounded)));
-      const Halves narrow = __builtin_convertvector(kept >> 16, Halves);
-      std::memcpy(to + 2 * at, &narrow, sizeof narrow);
+      store_low_halves(to + 2 * at, Ints(kept >> 16));
     });
   }
 
-  // Quantizes a row symmetrically, and returns its scale.
-  float to_int8(const float* from, char* to, int steps, int offset, bool& has_negatives) const {
+  ALWAYS_INLINE static Floats evened(const float* row, const float* factors, int64_t at, int lanes) {
+    return load(row + at, lanes) * load(factors + at);
+  }
+
+  // The sum's lowest bits are the nearest integer.
+  ALWAYS_INLINE static Ints low_bits_of_nearest(Floats x, float factor) {
+    return Ints(multiply_add(x, splat(factor), splat(12582912.f)));
+  }
+
+  // NaN if the row holds one.
+  float largest_magnitude(const float* from, bool& has_negatives) const {
+    const float* const factors = input_scales.as<float>();
     Ints most{}, negative{};  // as integers, NaN is the largest magnitude
     for_each_vector(inputs, [&](int64_t at, int lanes) {
-      const Floats values = load(from + at, lanes);
+      const Floats values = evened(from, factors, at, lanes);
       const Ints size = Ints(magnitude(values));
       most = most > size ? most : size, negative |= ~(values >= 0.f);
     });
     has_negatives |= bits_of(negative) != 0;
-    const float scale = fold(Floats(most), [](Floats a, Floats b) { return maximum(a, b); }) / float(steps);
-    const float inverse = scale > 1e-30f ? 1.f / scale : 0.f;
+    return fold(Floats(most), [](Floats a, Floats b) {
+      return Floats(Ints(a) > Ints(b) ? Ints(a) : Ints(b));
+    });
+  }
+
+  static float inverse_of(float scale) { return scale > 1e-30f ? 1.f / scale : 0.f; }
+
+  // Quantizes a row symmetrically, and returns its scale. Each row has its own, so no input is ever clipped.
+  float to_int8(const float* from, char* to, int steps, int offset, bool& has_negatives) const {
+    const float* const factors = input_scales.as<float>();
+    const float scale = largest_magnitude(from, has_negatives) / float(steps), inverse = inverse_of(scale);
     for_each_vector(inputs, [&](int64_t at, int lanes) {
-      // The sum's lowest bits are the nearest integer.
-      store_low_bytes(to + at, Ints(load(from + at, lanes) * inverse + 12582912.f) + offset);
+      store_low_bytes(to + at, low_bits_of_nearest(evened(from, factors, at, lanes), inverse) + offset);
     });
     return scale;
+  }
+
+  // The same for up to four rows, which share the adding up of lanes.
+  void to_int16(const float* const* rows, int count, float* words, int64_t pitch, float* row_scales) const {
+    const float *const factors = input_scales.as<float>(), *from[4];
+    for (int r = 0; r < 4; ++r) from[r] = rows[std::min(r, count - 1)];
+    Floats squares[4] = {};
+    for_each_vector(inputs, [&](int64_t at, int lanes) {
+      UNROLL
+      for (int r = 0; r < 4; ++r) {
+        const Floats values = evened(from[r], factors, at, lanes);
+        squares[r] = multiply_add(values, values, squares[r]);
+      }
+    });
+    const float step = 1.f / before_rounding(kRowNorm);
+    const Floats norms = square_root(four_sums(squares));
+    for (int r = 0; r < count; ++r) {
+      float scale = norms[r] * step;
+      if (bool ignored = false; !(norms[r] > 1e-15f && norms[r] < INFINITY)) {  // the squares have left their range
+        scale = largest_magnitude(from[r], ignored) * (std::sqrt(float(inputs)) * step);
+      }
+      const float inverse = inverse_of(row_scales[r] = scale), *const row = from[r];
+      auto* const to = reinterpret_cast<char*>(words + r * pitch);
+      for_each_vector(inputs, [&](int64_t at, int lanes) {
+        store_low_halves(to + 2 * at, low_bits_of_nearest(evened(row, factors, at, lanes), inverse));
+      });
+    }
   }
 
   // Calls `work(first, end)` for each thread's share of `count` parts of the outputs.
@@ -131,7 +179,7 @@ struct Layer : Packed {
     share_outputs(team, ceil_div(outputs, kPanelWidth) - first_panel, [&](int64_t first, int64_t end) {
       int64_t column = (first_panel + first) * kPanelWidth;
       const int64_t last = std::min(outputs, (first_panel + end) * kPanelWidth);
-      if constexpr (Math::kPacked != 4) {
+      if constexpr (!kIsInteger<Math>) {
         if (rows.count == 1)
           column = product_of_few<Math, 1, 4>(rows, product_of_few<Math, 1, 8>(rows, column, last), last);
         if (rows.count == 2) column = product_of_few<Math, 2, 4>(rows, column, last);
@@ -229,7 +277,7 @@ struct Layer : Packed {
       Floats offsets[kPanelVectors] = {}, factors[kPanelVectors] = {}, excess[kPanelVectors] = {};
       for (int v = 0; v < vectors; ++v) {
         if (is_first) offsets[v] = load(bias.as<float>() + column + v * kLanes);
-        if (Math::kPacked == 4) factors[v] = load(scales.as<float>() + column + v * kLanes);
+        if (kIsInteger<Math>) factors[v] = load(scales.as<float>() + column + v * kLanes);
         if (Math::kOffset && is_first) excess[v] = float(Math::kOffset) * load(sums.as<float>() + column + v * kLanes);
       }
       const auto lanes_of = [=](int v) { return IsWhole ? kLanes : lanes_at(v * kLanes, width); };
@@ -239,7 +287,7 @@ struct Layer : Packed {
       const auto keep = [=](int64_t row, int v, Floats sum) {
         store(to[row] + column + v * kLanes, larger(splat(floor), sum), lanes_of(v));
       };
-      if constexpr (Math::kPacked != 4) {
+      if constexpr (!kIsInteger<Math>) {
         const bool is_apart = sums_apart(start);
         multiply<Math>(
             ByRows{rows.in, start}, rows.count, panel, vectors,

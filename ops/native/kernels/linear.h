@@ -1,60 +1,109 @@
 // A linear layer, as a step of a region.
 #pragma once
 
+#include <functional>
+
+#include "functions.h"
 #include "layer.h"
 #include "step.h"
 
 namespace recexport {
 namespace {
 
+// With a stack of weights, each row of the source is a stack of inputs, one for each layer.
 struct Linear : Step {
-  Layer layer;
-  Loops shape;  // of the dimensions before the last
+  std::vector<Layer> layers;
+  Loops shape;  // of the dimensions before the stack
+  // From one layer of the stack to the next.
+  int64_t in_stride = 0, addend_stride = 0, out_stride = 0, needed_stride = 0;
   View in, addend, out;
-  View live;  // how many of each sample's positions along dimension 1 are needed
+  View needed;  // a row is left out where this is 0
+  View live;    // or from this position on, along dimension 1
+  std::function<void(float*)> activate;
 
   Linear(const Fields& fields, StepScope& scope)
-      : layer(fields, scope.function.constants), shape(loops_from(fields["shape"])),
-        in(fields["source"], scope, Access::read, shape, {{layer.inputs}}), addend(shape.size()),
-        out(fields["out"], scope, Access::write, shape, {{layer.outputs}}), live(1) {
-    layer.rectifies = fields["rectifies"].flag();
-    if (fields.has("is_rectified") && fields["is_rectified"].flag() && layer.outputs >= kSparseWidth &&
-        layer.inputs >= 64) {
-      const float* const weights = layer.weights.as<float>();
-      layer.skips_zeros =
-          std::all_of(weights, weights + elements(layer.weights.tensor), [](float x) { return std::isfinite(x); });
+      : shape(loops_from(fields["shape"])), in(0), addend(shape.size()), out(0), needed(shape.size()), live(1) {
+    const Tensor weight = scope.function.constants.to_copy(fields["weight"]).tensor;
+    const int64_t groups = weight.rank == 3 ? std::max<int64_t>(weight.shape[0], 1) : 1;
+    for (int64_t group = 0; group < groups; ++group) add_layer(fields, scope, group);
+    if (groups > 1) {
+      const std::vector<int64_t> strides = fields["group_strides"].numbers();
+      fields.require(strides.size() == 4, "lacks the strides of its groups");
+      in_stride = strides[0], addend_stride = strides[1], out_stride = strides[2], needed_stride = strides[3];
     }
-    if (fields.has("addend")) addend = View(fields["addend"], scope, Access::read, shape, {{layer.outputs}});
+    const int64_t inputs = layers[0].inputs, outputs = layers[0].outputs;
+    const auto view = [&](const char* name, Access access, int64_t stride, int64_t width) {
+      return View(fields[name], scope, access, shape, {{groups, stride}, {width}});
+    };
+    in = view("source", Access::read, in_stride, inputs), out = view("out", Access::write, out_stride, outputs);
+    if (fields.has("addend")) addend = view("addend", Access::read, addend_stride, outputs);
+    else addend_stride = 0;
+    if (fields.has("needed")) needed = view("needed", Access::read, needed_stride, 1);
+    else needed_stride = 0;
     if (fields.has("live")) {
-      fields.require(shape.size() == 2 && shape[0] == 1, "has no positions to leave out");
+      fields.require(shape.size() == 2 && shape[0] == 1 && groups == 1, "has no positions to leave out");
       live = View(fields["live"], scope, Access::read, {1});
     }
-    scope.weight_bytes += bytes_of(layer.weights.tensor);
+    if (fields.has("activation")) {
+      with_function(fields["activation"].word(), [&](auto arity, auto function) {
+        if constexpr (arity == 1) {
+          activate = [=](float* row) {
+            for_each_vector(outputs,
+                            [&](int64_t at, int lanes) { store(row + at, function(load(row + at, lanes)), lanes); });
+          };
+        }
+      });
+      fields.require(bool(activate), "has an unknown activation");
+    }
   }
 
   void run(const Tile& tile) const override {
     static thread_local Reusable<float*> memory;
-    int64_t most = tile.rows, count = 0;
+    int64_t most = tile.rows;
     for (int64_t size : shape) most *= size;
     float** const lists = memory.with_room_for(3 * most);
-    const auto append = [&](float* from, float* plus, float* to) {
-      lists[count] = from, lists[most + count] = plus, lists[2 * most + count++] = to;
-    };
-    if (!live) {
-      walk<3>(tile, shape, int(shape.size()), {&in, &addend, &out}, [&](auto at) { append(at[0], at[1], at[2]); });
-    } else {
-      walk<4>(tile, shape, 1, {&in, &addend, &out, &live}, [&](auto at) {
-        const int64_t end = *at[3] > 0 ? std::min(int64_t(std::min(*at[3], 0x1p30f)), shape[1]) : 0;
-        for (int64_t i = 0; i < end; ++i) {
-          append(at[0] + i * in.strides[1], at[1] + i * addend.strides[1], at[2] + i * out.strides[1]);
-        }
-      });
+    for (std::size_t group = 0; group < layers.size(); ++group) {
+      int64_t count = 0;
+      const auto append = [&](float* from, float* plus, float* to) {
+        lists[count] = from + group * in_stride, lists[most + count] = plus + group * addend_stride;
+        lists[2 * most + count] = to + group * out_stride;
+      };
+      if (!live) {
+        walk<4>(tile, shape, int(shape.size()), {&in, &addend, &out, &needed}, [&](auto at) {
+          append(at[0], at[1], at[2]), count += !at[3] || at[3][group * needed_stride] != 0.f;
+        });
+      } else {
+        walk<4>(tile, shape, 1, {&in, &addend, &out, &live}, [&](auto at) {
+          const int64_t end = *at[3] > 0 ? std::min(int64_t(std::min(*at[3], 0x1p30f)), shape[1]) : 0;
+          for (int64_t i = 0; i < end; ++i, ++count) {
+            append(at[0] + i * in.strides[1], at[1] + i * addend.strides[1], at[2] + i * out.strides[1]);
+          }
+        });
+      }
+      multiply_all(layers[group], {lists, addend ? lists + most : nullptr, lists + 2 * most, count}, tile.team);
     }
+  }
+
+ private:
+  void add_layer(const Fields& fields, StepScope& scope, int64_t group) {
+    Layer& layer = layers.emplace_back(fields, scope.function.constants, group);
+    layer.rectifies = fields["rectifies"].flag();
+    if (layer.kind == Packed::fp32 && fields.has("is_rectified") && fields["is_rectified"].flag() &&
+        layer.outputs >= kSparseWidth && layer.inputs >= 64) {
+      const float* const weights = layer.weights.as<float>();
+      layer.skips_zeros =
+          std::all_of(weights, weights + elements(layer.weights.tensor), [](float x) { return std::isfinite(x); });
+    }
+    scope.weight_bytes += bytes_of(layer.weights.tensor);
+  }
+
+  void multiply_all(const Layer& layer, const LayerRows& rows, const Team& team) const {
     // Each panel reads all of the rows that go together, which should still be in cache by then.
     const int64_t together = std::max<int64_t>(48, (128 << 10) / (4 * layer.inputs)) / 24 * 24;
-    for (int64_t first = 0, some; first < count; first += some) {
-      some = count - first < 2 * together ? count - first : together;
-      layer.run({lists + first, addend ? lists + most + first : nullptr, lists + 2 * most + first, some}, tile.team);
+    for (int64_t first = 0, some; first < rows.count; first += some) {
+      some = rows.count - first < 2 * together ? rows.count - first : together;
+      layer.run({rows.in + first, rows.addend ? rows.addend + first : nullptr, rows.out + first, some}, team);
+      for (int64_t row = first; activate && row < first + some; ++row) activate(rows.out[row]);
     }
   }
 };

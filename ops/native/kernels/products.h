@@ -158,14 +158,48 @@ struct Matmul : Step {
         left(fields["left"], scope, Access::read, shape, {{rows, left_stride}, {depth}}),
         right(fields["right"], scope, Access::read, shape,
               {{depth, right_column_stride == 1 ? right_stride : 1}, {columns, right_column_stride}}),
-        out(fields["out"], scope, Access::write, shape, {{rows, out_stride}, {columns}}) {}
+        out(fields["out"], scope, Access::write, shape, {{rows, out_stride}, {columns}}) {
+    one_sample_[0] = 1;
+  }
 
   void run(const Tile& tile) const override {
+    if (right.strides[0] == 0) return run_on_shared(tile);
     walk<3>(tile, shape, int(shape.size()), {&left, &right, &out}, [&](auto at) {
       const Panel panel = panel_of(at[1], right_stride, right_column_stride, depth, columns);
       multiply_plain(row_addresses(at[0], left_stride, rows), rows, panel, columns, at[2], out_stride);
     });
   }
+
+ private:
+  // All samples have the same right matrices, as candidates have one user's keys, so their rows go together. Each sum
+  // takes its terms in order, so that no result depends on the rest of its batch.
+  void run_on_shared(const Tile& tile) const {
+    static thread_local Reusable<float*> memory;
+    const int64_t samples = shape[0] * tile.rows, count = samples * rows;
+    float **const from = memory.with_room_for(2 * count), **const to = from + count;
+    Tile first = tile;
+    first.rows = 1;
+    walk<3>(first, one_sample_, int(shape.size()), {&left, &right, &out}, [&](auto at) {
+      for (int64_t sample = 0, next = 0; sample < samples; ++sample) {
+        for (int64_t row = 0; row < rows; ++row, ++next) {
+          from[next] = at[0] + sample * left.strides[0] + row * left_stride;
+          to[next] = at[2] + sample * out.strides[0] + row * out_stride;
+        }
+      }
+      const Panel whole = panel_of(at[1], right_stride, right_column_stride, depth, columns);
+      for (int64_t column = 0; column < columns; column += kPanelWidth) {
+        const int64_t width = std::min<int64_t>(kPanelWidth, columns - column);
+        multiply<Fp32>(
+            ByRows{from}, count, {whole.words + column, whole.stride, depth}, int(ceil_div(width, kLanes)),
+            [=](int64_t row, int v, Floats sum) {
+              store(to[row] + column + v * kLanes, sum, lanes_at(v * kLanes, width));
+            },
+            [](int64_t, int) { return Floats{}; });
+      }
+    });
+  }
+
+  Loops one_sample_ = shape;
 };
 
 // Chosen dot products between a sample's vectors. Only the blocks of the Gram matrix that hold one are computed.

@@ -24,49 +24,94 @@ struct Reduce : Step {
         out(fields["out"], scope, Access::write, shape) {}
 
   void run(const Tile& tile) const override {
-    if (kind == sum) run(tile, 0.f, [](Floats x, Floats y) { return x + y; });
-    else if (kind == amax) run(tile, -INFINITY, [](Floats x, Floats y) { return maximum(x, y); });
-    else run(tile, INFINITY, [](Floats x, Floats y) { return minimum(x, y); });
+    if (kind == sum) run(tile, 0.f, [](Floats total, Floats x, Floats y) { return multiply_add(x, y, total); });
+    else if (kind == amax) run(tile, -INFINITY, [](Floats most, Floats x, Floats y) { return maximum(most, x * y); });
+    else run(tile, INFINITY, [](Floats least, Floats x, Floats y) { return minimum(least, x * y); });
   }
 
  private:
+  // How a vector's lanes lie in an operand.
+  enum Lanes { dense, repeated, strided };
+
+  template <Lanes How>
+  ALWAYS_INLINE static Floats lanes_of(const float* from, int64_t stride, int count) {
+    return How == dense ? load(from, count) : How == repeated ? splat(*from) : load_strided(from, stride, count);
+  }
+
+  // Calls `use` with the two operands' `Lanes` as types.
+  template <class Use>
+  static void with_lanes(int64_t of_a, int64_t of_b, Use use) {
+    const std::integral_constant<Lanes, dense> whole;
+    const std::integral_constant<Lanes, repeated> one;
+    const std::integral_constant<Lanes, strided> any;
+    if (of_a == 1 && of_b == 1) use(whole, whole);
+    else if (of_a == 1 && of_b == 0) use(whole, one);
+    else if (of_a == 0 && of_b == 1) use(one, whole);
+    else use(any, any);
+  }
+
   template <class Combine>
   void run(const Tile& tile, float neutral, Combine combine) const {
     const int rank = int(shape.size());
+    const int64_t count = last_loop(tile, shape);
     if (a_stride <= 1 && b_stride <= 1 && length >= kLanes / 2) {
-      return walk<3>(tile, shape, rank, {&a, &b, &out}, [&](auto at) {
-        Floats total = splat(neutral);
-        for (int64_t i = 0; i < length; i += kLanes) {
-          const int lanes = lanes_at(i, length);
-          const Floats term =
-              load_strided(at[0] + i * a_stride, a_stride, lanes) * load_strided(at[1] + i * b_stride, b_stride, lanes);
-          total = combine(total, select(lane_numbers() < lanes, term, splat(neutral)));
-        }
-        *at[2] = fold(total, combine) * factor;
+      return with_lanes(a_stride, b_stride, [&](auto of_a, auto of_b) {
+        walk<3>(tile, shape, rank - 1, {&a, &b, &out}, [&](auto at) {
+          for (int64_t i = 0; i < count; i += 4) along<of_a(), of_b()>(at, i, count, neutral, combine);
+        });
       });
     }
-    const int64_t count = last_loop(tile, shape);
-    walk<3>(tile, shape, rank - 1, {&a, &b, &out}, [&](auto at) {
-      int64_t i = 0;
-      for (; i + 4 * kLanes <= count; i += 4 * kLanes) across<4>(at, i, kLanes, neutral, combine);
-      for (; i < count; i += kLanes) across<1>(at, i, lanes_at(i, count), neutral, combine);
+    with_lanes(a.inner(), b.inner(), [&](auto of_a, auto of_b) {
+      walk<3>(tile, shape, rank - 1, {&a, &b, &out}, [&](auto at) {
+        int64_t i = 0;
+        for (; i + 4 * kLanes <= count; i += 4 * kLanes) across<4, of_a(), of_b()>(at, i, kLanes, neutral, combine);
+        for (; i + 2 * kLanes <= count; i += 2 * kLanes) across<2, of_a(), of_b()>(at, i, kLanes, neutral, combine);
+        for (; i < count; i += kLanes) across<1, of_a(), of_b()>(at, i, lanes_at(i, count), neutral, combine);
+      });
     });
   }
 
+  // Lanes are neighbouring terms. Four results go together, and share the combining of lanes.
+  template <Lanes A, Lanes B, class Combine>
+  ALWAYS_INLINE void along(const std::array<float*, 3>& at, int64_t first, int64_t count, float neutral,
+                           Combine combine) const {
+    const float *x[4], *y[4];
+    Floats totals[4];
+    UNROLL
+    for (int r = 0; r < 4; ++r) {
+      const int64_t i = std::min(first + r, count - 1);
+      x[r] = at[0] + i * a.inner(), y[r] = at[1] + i * b.inner(), totals[r] = splat(neutral);
+    }
+    for_each_vector(length, [&](int64_t k, int lanes) __attribute__((always_inline)) {
+      UNROLL
+      for (int r = 0; r < 4; ++r) {
+        Floats u = lanes_of<A>(x[r] + (A == dense ? k : k * a_stride), a_stride, lanes),
+               v = lanes_of<B>(y[r] + (B == dense ? k : k * b_stride), b_stride, lanes);
+        if (lanes < kLanes) {
+          u = select(lane_numbers() < lanes, u, splat(neutral)), v = select(lane_numbers() < lanes, v, splat(1.f));
+        }
+        totals[r] = combine(totals[r], u, v);
+      }
+    });
+    const auto both = [&](Floats u, Floats v) { return combine(u, v, splat(1.f)); };
+    store_strided(at[2] + first * out.inner(), out.inner(), fold_four(totals, both) * factor,
+                  int(std::min<int64_t>(4, count - first)));
+  }
+
   // Lanes are neighbouring results.
-  template <int Vectors, class Combine>
+  template <int Vectors, Lanes A, Lanes B, class Combine>
   ALWAYS_INLINE void across(const std::array<float*, 3>& at, int64_t first, int lanes, float neutral,
                             Combine combine) const {
-    const int64_t a_step = a.inner(), b_step = b.inner();
+    const int64_t a_step = A == strided ? a.inner() : A == dense, b_step = B == strided ? b.inner() : B == dense;
+    const float *x = at[0] + first * a_step, *y = at[1] + first * b_step;
     Floats totals[Vectors];
     UNROLL
     for (int v = 0; v < Vectors; ++v) totals[v] = splat(neutral);
-    for (int64_t k = 0; k < length; ++k) {
+    for (int64_t k = 0; k < length; ++k, x += a_stride, y += b_stride) {
       UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        const int64_t i = first + v * kLanes;
-        totals[v] = combine(totals[v], load_strided(at[0] + k * a_stride + i * a_step, a_step, lanes) *
-                                           load_strided(at[1] + k * b_stride + i * b_step, b_step, lanes));
+        totals[v] = combine(totals[v], lanes_of<A>(x + v * kLanes * a_step, a_step, lanes),
+                            lanes_of<B>(y + v * kLanes * b_step, b_step, lanes));
       }
     }
     UNROLL

@@ -108,6 +108,18 @@ ALWAYS_INLINE void store_low_bytes(char* to, Ints values) {
 #endif
 }
 
+ALWAYS_INLINE void store_low_halves(char* to, Ints values) {
+#if defined(__AVX2__) && !RECEXPORT_AVX512
+  const __m256i packed = _mm256_shuffle_epi8(__m256i(values), _mm256_set1_epi64x(0x0d0c090805040100));
+  const __m128i both = _mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 8));
+  std::memcpy(to, &both, 2 * kLanes);
+#else
+  typedef std::uint16_t Halves __attribute__((vector_size(kLanes * 2)));
+  const Halves narrow = __builtin_convertvector(values, Halves);
+  std::memcpy(to, &narrow, 2 * kLanes);
+#endif
+}
+
 ALWAYS_INLINE Floats load_strided(const float* from, int64_t stride, int count) {
   if (stride == 1) return load(from, count);
   if (stride == 0) return splat(*from);
@@ -202,13 +214,18 @@ ALWAYS_INLINE void transpose_fours(Floats* rows) {
   rows[2] = shuffle<Unpack<2, 0>>(b, d), rows[3] = shuffle<Unpack<2, 1>>(b, d);
 }
 
-// The first four lanes are the sums of four vectors.
-ALWAYS_INLINE Floats four_sums(Floats* rows) {
+// The first four lanes are the `fold`s of four vectors.
+template <class Combine>
+ALWAYS_INLINE Floats fold_four(Floats* rows, Combine combine) {
   transpose_fours(rows);
-  Floats sums = (rows[0] + rows[1]) + (rows[2] + rows[3]);
-  if constexpr (kLanes > 8) sums += shuffle<Swap<kLanes / 2>>(sums, sums);
-  if constexpr (kLanes > 4) sums += shuffle<Swap<4>>(sums, sums);
-  return sums;
+  Floats found = combine(combine(rows[0], rows[1]), combine(rows[2], rows[3]));
+  if constexpr (kLanes > 8) found = combine(found, shuffle<Swap<kLanes / 2>>(found, found));
+  if constexpr (kLanes > 4) found = combine(found, shuffle<Swap<4>>(found, found));
+  return found;
+}
+
+ALWAYS_INLINE Floats four_sums(Floats* rows) {
+  return fold_four(rows, [](Floats a, Floats b) { return a + b; });
 }
 
 template <int Run = 4>

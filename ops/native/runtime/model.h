@@ -9,7 +9,7 @@
 
 namespace recexport {
 
-constexpr int64_t kFormatVersion = 2, kPlanVersion = 4;
+constexpr int64_t kFormatVersion = 2, kPlanVersion = 5;
 
 // A plan's functions, with one set of weights packed.
 struct Binding {

@@ -1,6 +1,7 @@
 """Simplifies concatenations, so that an outer concatenation, a slice or a linear layer reads their parts directly."""
 
 import math
+import sys
 
 import torch
 from torch import fx
@@ -65,18 +66,38 @@ def _flattened(build: Builder, node: fx.Node, joined: fx.Node) -> Replacement:
 
 
 def _part_that_holds(joined: fx.Node, dim: int, start: int, stop: int) -> tuple[fx.Node, int] | None:
-    """The part that holds this range of a concatenation, and where the range starts in it."""
-    for part in parts_of(joined) if dim == cat_dim(joined) and has_uniform_parts(joined) else ():
-        width = shape_of(part)[dim]
+    """The part that holds this range of a concatenation, and where the range starts in it.
+
+    A negative start counts from the end, and then so does the stop.
+    """
+    parts = parts_of(joined) if dim % rank_of(joined) == cat_dim(joined) and has_uniform_parts(joined) else []
+    is_from_the_end = start < 0
+    for part in reversed(parts) if is_from_the_end else parts:
+        if not isinstance(width := shape_of(part)[dim], int):
+            break
+        start, stop = (start + width, stop + width) if is_from_the_end else (start, stop)
         if start >= 0 and stop <= width:
             return part, start
-        start, stop = start - width, stop - width
+        start, stop = (start, stop) if is_from_the_end else (start - width, stop - width)
     return None
 
 
-@open_cats.rule(Call(aten.slice.Tensor, Call(aten.cat.default, name="joined")))
-def _slice_of_a_part(build: Builder, node: fx.Node, joined: fx.Node) -> Replacement:
-    if (span := fixed_range(node)) is None or (found := _part_that_holds(joined, *span)) is None:
+@open_cats.rule(Call(aten.slice.Tensor, Call(aten.cat.default, name="joined"), "dim", "start", "end", 1))
+def _slice_of_a_part(
+    build: Builder, node: fx.Node, joined: fx.Node, dim: int, start: object, end: object
+) -> Replacement:
+    is_last = isinstance(start, int) and start < 0 and end in (None, sys.maxsize)
+    span = fixed_range(node) or ((dim, start, 0) if is_last and isinstance(start, int) else None)
+    if span is None or (found := _part_that_holds(joined, *span)) is None:
         return None
     (dim, start, stop), (part, at) = span, found
     return build.slice(part, dim, at, at + stop - start)
+
+
+@open_cats.rule(Call(aten.select.int, Call(aten.cat.default, name="joined"), "dim", "index"))
+def _selection_from_a_part(build: Builder, node: fx.Node, joined: fx.Node, dim: int, index: object) -> Replacement:
+    # The lookups recognize one key's lengths as a `select` of a row, so that stays.
+    found = (
+        dtype_of(node).is_floating_point and isinstance(index, int) and _part_that_holds(joined, dim, index, index + 1)
+    )
+    return build.call(aten.select.int, found[0], dim, found[1]) if found else None

@@ -1,57 +1,45 @@
-"""Fusing an addition or a ReLU into the linear layer or the product before it, while its result is in registers."""
+"""Fusing an addition or an activation into the linear layer or the product before it, while its result is in cache."""
 
 import torch
 from torch import fx
+from torch.fx.node import Argument
 
 from recexport.ir.builder import Builder
-from recexport.ir.nodes import dtype_of, is_tensor, shape_of
+from recexport.ir.formulas import formula_of
+from recexport.ir.nodes import arguments, dtype_of, is_tensor, shape_of
 from recexport.ir.patterns import Call, Replacement, Rules
+from recexport.ir.views import with_rank
 from recexport.ops import fused
 
 aten = torch.ops.aten
-fuse_epilogues = Rules("fuse_epilogues", "Fused a ReLU or an addition into the linear layer or the product before it.")
-
-
-@fuse_epilogues.rule(
-    Call(aten.relu.default, Call(fused.linear, "x", "weight", "bias", "addend", False, "live", alone=True))
+fuse_epilogues = Rules(
+    "fuse_epilogues", "Fused an activation or an addition into the linear layer or the product before it."
 )
-def _relu(
-    build: Builder,
-    node: fx.Node,
-    x: fx.Node,
-    weight: fx.Node,
-    bias: fx.Node | None,
-    addend: fx.Node | None,
-    live: fx.Node | None,
-) -> Replacement:
-    return build.call(fused.linear, x, weight, bias, addend, True, live)
+_ACTIVATIONS = (aten.relu.default, aten.gelu.default, aten.silu.default, aten.sigmoid.default, aten.tanh.default)
+_LAYER = Call(fused.linear, name="layer", alone=True, when=lambda layer: arguments(layer)["activation"] is None)
 
 
-@fuse_epilogues.rule(
-    Call(
-        aten.add.Tensor,
-        Call(fused.linear, "x", "weight", "bias", None, False, "live", name="layer", alone=True),
-        "addend",
-        1,
-    )
-)
-def _addend(
-    build: Builder,
-    node: fx.Node,
-    layer: fx.Node,
-    x: fx.Node,
-    weight: fx.Node,
-    bias: fx.Node | None,
-    live: fx.Node | None,
-    addend: object,
-) -> Replacement:
-    if (
-        not is_tensor(addend)
-        or addend is layer
-        or (shape_of(layer), dtype_of(layer)) != (shape_of(node), dtype_of(node))
-    ):
+def _with(build: Builder, layer: fx.Node, **changes: Argument) -> fx.Node:
+    return build.define(fused.linear, list((arguments(layer) | changes).values()), layer, shape_of(layer))
+
+
+@fuse_epilogues.rule(Call(_ACTIVATIONS, _LAYER))
+def _activation(build: Builder, node: fx.Node, layer: fx.Node) -> Replacement:
+    return _with(build, layer, activation=formula_of(node).function)
+
+
+@fuse_epilogues.rule(Call(aten.add.Tensor, _LAYER, "addend", 1))
+def _addend(build: Builder, node: fx.Node, layer: fx.Node, addend: object) -> Replacement:
+    given = arguments(layer)
+    if not is_tensor(addend) or addend is layer or given["addend"]:
         return None
-    return build.call(fused.linear, x, weight, bias, addend, False, live)
+    if (shape_of(layer), dtype_of(layer)) != (shape_of(node), dtype_of(node)):
+        return None
+    outputs, rank = shape_of(given["weight"])[:-1], len(shape_of(layer))
+    is_a_bias = addend in build.constants and with_rank(shape_of(addend), rank) == with_rank(outputs, rank)
+    if is_a_bias and not given["bias"] and dtype_of(addend) == dtype_of(layer):
+        return _with(build, layer, bias=build.reshape(addend, outputs))
+    return _with(build, layer, addend=addend)
 
 
 @fuse_epilogues.rule(Call(aten.add.Tensor, Call(aten.mul.Tensor, "a", "b", alone=True), "addend", 1))

@@ -7,7 +7,10 @@ from recexport.backends.native.fuse.columns import read_columns
 from recexport.backends.native.fuse.decompose import decompose_for_kernels
 from recexport.backends.native.fuse.dot_triangle import dot_triangle
 from recexport.backends.native.fuse.epilogues import fuse_epilogues
+from recexport.backends.native.fuse.gates import skip_gated
+from recexport.backends.native.fuse.grouped import group_layers
 from recexport.backends.native.fuse.kernels import choose_kernels
+from recexport.backends.native.fuse.reassociate import reassociate
 from recexport.backends.native.fuse.recurrent import recurrent_layers
 from recexport.backends.native.fuse.regroup import flatten_rows, regroup_rows
 from recexport.backends.native.fuse.specialize import specialize_on_weights
@@ -16,6 +19,8 @@ from recexport.backends.native.fuse.top_k import top_k
 from recexport.backends.native.fuse.widen import widen
 from recexport.ir.graph import Graph
 from recexport.ir.layouts import layouts_kept
+from recexport.passes.optimize.expand_late import expand_late
+from recexport.passes.optimize.repeat_late import repeat_late
 from recexport.passes.optimize.share_lookups import SharedRows
 from recexport.passes.pipeline import OPTIMIZE, canonicalize, optimize
 from recexport.passes.runner import PassStage, Runner
@@ -23,7 +28,9 @@ from recexport.passes.sequences.attention.fuse import fuse_attention
 from recexport.passes.sequences.padding.prepare import prepare_sequences
 from recexport.passes.sequences.padding.skip import skip_padding
 from recexport.passes.sequences.padding.unpad import unpad_sequences
+from recexport.passes.sequences.prefixes import share_prefixes
 
+_PRODUCTS = (reassociate, group_layers)
 _SEQUENCES = (prepare_sequences, recurrent_layers, fuse_attention, unpad_sequences)
 _KERNELS = (
     dot_triangle,
@@ -33,11 +40,14 @@ _KERNELS = (
     flatten_rows,
     choose_kernels,
     skip_padding,
+    skip_gated,
     sum_products,  # for the checks that it adds
     fuse_epilogues,
     regroup_rows,
 )
-FUSE = PassStage("fuse", (specialize_on_weights, widen, decompose_for_kernels, *_SEQUENCES, *_KERNELS))
+FUSE = PassStage(
+    "fuse", (specialize_on_weights, widen, decompose_for_kernels, share_prefixes, *_PRODUCTS, *_SEQUENCES, *_KERNELS)
+)
 # These write operators in terms that the library has. The others only save work, and a plan can go without them.
 _NEEDED = (
     specialize_on_weights,
@@ -73,6 +83,14 @@ def fuse(
         runner.run(decompose_for_kernels, FUSE)
         optimize(runner, shared_rows)
         when_optimized()
+        if fixed is not None and runner.run(functools.partial(share_prefixes, fixed=fixed), FUSE):
+            for rewrite in (repeat_late, expand_late):
+                canonicalize(runner)
+                runner.run(rewrite, OPTIMIZE)
+            canonicalize(runner)
+        for rewrite in _PRODUCTS:
+            if runner.run(rewrite, FUSE):
+                canonicalize(runner)
         if sum(runner.run(rewrite, FUSE) for rewrite in _SEQUENCES):
             canonicalize(runner)
         for rewrite in _KERNELS:

@@ -55,7 +55,7 @@ def _has_steps(node: fx.Node, rows: Rowwise) -> bool:
     if any(dtype_of(each) not in (torch.float32, torch.bool) for each in operands):
         return False
     if is_call(node, *_LINEARS):
-        is_plain = node.target is aten.linear.default or not (argument(node, "relu") or argument(node, "addend"))
+        is_plain = node.target is aten.linear.default or not (argument(node, "activation") or argument(node, "addend"))
         return is_plain and rank_of(operand(node, "weight")) == 2 and 0 not in shape_of(operand(node))
     return why_not_one_row(node, rows) is None
 

@@ -11,7 +11,7 @@ from recexport.backends.native.plan.views import Fields
 from recexport.files.code import UnsavableCode
 from recexport.ops.errors import ExportError
 
-PLAN_VERSION = 4
+PLAN_VERSION = 5
 _PLAN, _LITERALS = "native/plan.json", "native/literals"
 
 

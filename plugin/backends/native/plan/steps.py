@@ -71,15 +71,17 @@ class Lengths(NamedTuple):
 
 class Linear(NamedTuple):
     precision: str
-    weight: int  # this and the bias are constants
+    weight: int  # this and the bias are constants. A stack of matrices has a layer for each group.
     bias: int | None
     rectifies: bool
+    activation: str | None  # any other than a ReLU
     is_rectified: bool  # whether the source comes from a ReLU, and so has many zeros
     shape: list[int]
     source: LoopOperand
     addend: LoopOperand
     out: LoopOperand
-    live: LoopOperand
+    needed: LoopOperand  # a row is left out where it is 0
+    group_strides: list[int] | None  # of the four operands
 
 
 class Matmul(NamedTuple):

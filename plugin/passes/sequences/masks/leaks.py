@@ -143,7 +143,7 @@ class Leaks:
 
     def samples(self, sources: Collection[fx.Node], count: Size) -> fx.Node | None:
         """[count, 1]: the samples in which one of these sources leaks. None if there are no sources."""
-        flags = dict.fromkeys(_by_sample(self._build, self._places(each), count) for each in sorted(sources))
+        flags = dict.fromkeys(any_by_sample(self._build, self._places(each), count) for each in sorted(sources))
         return functools.reduce(functools.partial(self._build.call, aten.logical_or.default), flags) if flags else None
 
     def _places(self, source: fx.Node) -> fx.Node:
@@ -170,7 +170,7 @@ def _finite_queries(build: Builder, attention: fx.Node) -> fx.Node:
     return build.define(fused.reach, arguments, attention, list(map(build.size_of, (samples, queries))), torch.bool)
 
 
-def _by_sample(build: Builder, mask: fx.Node, count: Size) -> fx.Node:
+def any_by_sample(build: Builder, mask: fx.Node, count: Size) -> fx.Node:
     """[count, 1]: whether a mask is true anywhere in each sample, or at all if none of its dimensions counts those."""
     shape = shape_of(mask)
     dim = next((dim for dim, size in enumerate(shape) if product([size]) == product([count])), None)

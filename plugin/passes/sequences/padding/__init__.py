@@ -5,5 +5,5 @@
 | `prepare` | Writes padding, triangles and indexing by masks in one form each |
 | `demands`, `moves` | Works back from the results to find each value's tokens |
 | `unpad`, `split`, `sizes` | Rewrites those values as [tokens, ...] tensors, after attention or if widths vary |
-| `skip` | In the others, keeps the padded shape, and has linear layers stop after each sample's last token |
+| `skip` | In the others, keeps the padded shape, and has linear layers leave out the other rows |
 """

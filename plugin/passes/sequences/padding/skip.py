@@ -1,7 +1,7 @@
 """Has linear layers over [samples, positions, features] skip the positions that a mask later drops.
 
-A linear layer is told how many of each sample's positions are live: up to the last that its mask keeps. The others
-hold whatever was in memory, so a reader that multiplies or adds the mask first gets a `where` that zeroes them.
+A linear layer is told which positions are live. The others hold whatever was in memory, so a reader that multiplies
+or adds the mask first gets a `where` that zeroes them.
 """
 
 import contextlib
@@ -25,13 +25,12 @@ from recexport.ir.nodes import (
     rank_of,
     retarget,
     shape_of,
-    tensor_of,
 )
 from recexport.ir.patterns import note_miss
 from recexport.ir.views import squeezed
 from recexport.ops import fused
 from recexport.passes.canonicalize.masks import two_valued
-from recexport.passes.sequences.masks.leaks import Leaks
+from recexport.passes.sequences.masks.leaks import Leaks, any_by_sample
 from recexport.passes.sequences.masks.logits import key_masks
 from recexport.passes.sequences.masks.reads import MaskedRead, masked_read, masked_scores
 
@@ -161,40 +160,21 @@ def _hoist(node: fx.Node, before: fx.Node) -> bool:
     return True
 
 
-def _positions(build: Builder, mask: _Mask) -> fx.Node:
-    """1, 2 and so on, as floats."""
-    device = tensor_of(mask.node).device
-    return build.call(aten.arange.start, 1, int(mask.grid[1]) + 1, dtype=torch.float32, device=device)
-
-
-def _last(build: Builder, mask: _Mask) -> fx.Node:
-    """For each sample, how many positions there are up to the last that the mask keeps."""
-    positions = _positions(build, mask)
-    kept, dropped = positions, build.scalar(0, positions)
-    numbered = build.call(
-        aten.where.self, build.reshape(mask.node, mask.grid), *((kept, dropped) if mask.keeps else (dropped, kept))
-    )
-    return build.call(aten.amax.default, numbered, [1], False)
-
-
 def _live(build: Builder, mask: _Mask) -> fx.Node:
-    """For each sample, how many positions there are up to the last that is read."""
-    live, read_all = _last(build, mask), []
+    """[samples, positions]: those that are read."""
+    live = build.reshape(mask.node, mask.grid)
+    live = live if mask.keeps else build.call(aten.logical_not.default, live)
     if mask.clear is not None:
-        read_all.append(build.call(aten.eq.Scalar, _last(build, _Mask(mask.clear, True, mask.grid)), 0))
-    if mask.leaks is not None:
-        read_all.append(build.reshape(mask.leaks, mask.grid[:1]))
-    for samples in read_all:
-        live = build.call(aten.where.self, samples, build.scalar(int(mask.grid[1]), live), live)
-    return live
+        has_a_key = any_by_sample(build, mask.clear, mask.grid[0])
+        live = build.call(aten.logical_or.default, live, build.call(aten.logical_not.default, has_a_key))
+    return live if mask.leaks is None else build.call(aten.logical_or.default, live, mask.leaks)
 
 
 def _guard(build: Builder, use: _Use, mask: _Mask, live: fx.Node) -> None:
     """Give a reader zeros in place of the positions that were not computed."""
     build.visit(use.user)
-    is_live = build.call(aten.le.Tensor, _positions(build, mask), build.reshape(live, (mask.grid[0], 1)))
     place = _position_dim(use.value, mask.grid)
-    is_live = build.reshape(is_live, [size if dim in (0, place) else 1 for dim, size in enumerate(shape_of(use.value))])
+    is_live = build.reshape(live, [size if dim in (0, place) else 1 for dim, size in enumerate(shape_of(use.value))])
     use.user.replace_input_with(use.value, build.call(aten.where.self, is_live, use.value, build.scalar(0, use.value)))
 
 

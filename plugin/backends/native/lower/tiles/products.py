@@ -15,7 +15,7 @@ from recexport.backends.native.plan.emitter import Emitter
 from recexport.backends.native.plan.views import View, merged, unmerged
 from recexport.ir.axes.table import MATMULS
 from recexport.ir.constants import blaming_weights, is_static
-from recexport.ir.nodes import argument, arguments, dtype_of, is_call, operand, shape_of, value
+from recexport.ir.nodes import argument, arguments, dtype_of, is_call, operand, rank_of, shape_of, value
 from recexport.ir.rows import Rowwise
 from recexport.ops import fused
 
@@ -24,44 +24,42 @@ _WEIGHTS_PER_WORD = {"fp32": 1, "bf16": 2, "int8": 4}
 
 
 def _why_not_linear(node: fx.Node, rows: Rowwise) -> str | None:
-    x = operand(node)
-    if not is_static(value(node)) and (rows.axis(x) is None or (argument(node, "live") and not rows.is_plain(x))):
+    if not is_static(value(node)) and rows.axis(operand(node)) is None:
         return "its input has no samples of its own"
     return why_not_float(node, rows)
 
 
-def _is_rectified(x: fx.Node) -> bool:
+def is_rectified(x: fx.Node) -> bool:
+    """Whether a value comes from a ReLU, so that none of it is negative and much of it is zero."""
     while is_call(x, aten.reshape.default, aten.permute.default, aten.slice.Tensor):
         x = operand(x)
-    return is_call(x, aten.relu.default) or (is_call(x, fused.linear) and argument(x, "relu"))
+    return is_call(x, aten.relu.default) or (is_call(x, fused.linear) and argument(x, "activation") == "relu")
 
 
 @lowers(fused.linear, why_not=_why_not_linear, is_heavy=True)
 def linear(region: RegionWriter, node: fx.Node) -> View:
-    bias, addend, live = (argument(node, name) for name in ("bias", "addend", "live"))
-    emit, out = region.emit, region.out(node)
-    source = emit.dense_along_last(region.view(operand(node)))
-    addend = addend and emit.dense_along_last(region.view(addend).expand(out.shape))
-    weight = operand(node, "weight")
-    if live is None:
-        shape, walked = merged(out.shape[:-1], source, addend, out)
-    else:
-        shape = [1, out.shape[1]]
-        walked = [unmerged(view and view.transformed(lambda meta: meta[0]), 1) for view in (source, addend, out)]
-    walked_source, walked_addend, walked_out = walked
-    step = steps.Linear(
-        precision=region.precision,
-        weight=region.constants.of_node(weight),
-        bias=bias and region.constants.of_node(bias),
-        rectifies=argument(node, "relu"),
-        is_rectified=_is_rectified(operand(node)),
-        shape=shape,
-        source=walked_source,
-        addend=walked_addend,
-        out=walked_out,
-        live=unmerged(live and region.view(live), 0),
+    _, weight, bias, addend, activation, live = arguments(node).values()
+    emit, out, is_grouped = region.emit, region.out(node), rank_of(weight) == 3
+    views = (
+        emit.dense_along_last(region.view(operand(node))),
+        addend and emit.dense_along_last(region.view(addend).expand(out.shape)),
+        out,
+        live and region.view(live).expand(out.shape[:-1]),
     )
-    emit.add(step, work=math.prod(out.shape) * shape_of(weight)[1] // _WEIGHTS_PER_WORD[region.precision])
+    rows = out.shape[: -2 if is_grouped else -1]
+    shape, walked = merged(rows, *views)
+    step = steps.Linear(
+        region.precision,
+        region.constants.of_node(weight),
+        bias and region.constants.of_node(bias),
+        activation == "relu",
+        None if activation == "relu" else activation,
+        is_rectified(operand(node)),
+        shape,
+        *walked,
+        [view.meta.stride(len(rows)) if view else 0 for view in views] if is_grouped else None,
+    )
+    emit.add(step, work=math.prod(out.shape) * shape_of(weight)[-1] // _WEIGHTS_PER_WORD[region.precision])
     return out
 
 

@@ -1,0 +1,33 @@
+"""`f(x.expand(n, ...))` -> `f(x).expand(n, ...)`, so that one user's history is not worked on for each candidate.
+
+It holds for each operator that maps the repeated dimension, however views have moved or merged that.
+"""
+
+import torch
+from torch import fx
+
+from recexport.ir.builder import Builder
+from recexport.ir.loops import Loop
+from recexport.ir.nodes import is_call, is_tensor, shape_of
+from recexport.ir.parts import VIEWS, Cut, Parts, loop_in_operand, loop_in_result, repeated, repeats_of, tensor_operands
+from recexport.ir.patterns import Replacement, Rules
+
+aten = torch.ops.aten
+repeat_late = Rules("repeat_late", "Computed once what is the same in each copy of a repeated value.")
+
+
+def _reads_copies(node: fx.Node, x: fx.Node, loop: Loop) -> bool:
+    inner = loop_in_operand(node, x, loop)
+    return inner is not None and (not inner.stride or inner in repeats_of(x))
+
+
+@repeat_late.rule(lambda node: is_tensor(node) and not is_call(node, *VIEWS))
+def _of_copies(build: Builder, node: fx.Node) -> Replacement:
+    operands = [] if node in build.constants else tensor_operands(node)
+    if not build.unranked.isdisjoint(operands):
+        return None
+    for loop in (loop_in_result(node, x, each) for x in operands for each in repeats_of(x)):
+        if loop and all(_reads_copies(node, x, loop) for x in operands):
+            once = Parts(build, lambda each, _: each is node).of(node, (Cut(loop, 0, 1),))
+            return repeated(build, once, shape_of(node), loop)
+    return None

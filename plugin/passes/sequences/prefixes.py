@@ -1,0 +1,221 @@
+"""`f(cat([history, candidate]))` -> `cat([f(history), f(candidate)])` for a history that each candidate repeats.
+
+It holds for each call that maps the positions, and for attention under a mask that hides the candidate from the
+history. `repeat_late` and `expand_late` then compute the history's part once.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from recexport.ir.axes.table import SOFTMAXES, is_reshape
+from recexport.ir.builder import Builder, CannotBuild
+from recexport.ir.graph import Graph
+from recexport.ir.loops import Loop, exactly_over, loops_of, loops_over, pieces_of, product
+from recexport.ir.nodes import ancestors, argument, cat_dim, is_call, is_tensor, operand, parts_of, rank_of, shape_of
+from recexport.ir.parts import (
+    Cut,
+    Cuts,
+    Parts,
+    joined,
+    loop_in_operand,
+    loop_in_result,
+    repeats_of,
+    sliced,
+    tensor_operands,
+    viewed,
+)
+from recexport.ir.patterns import Miss, note_miss
+from recexport.ir.rows import Rowwise
+from recexport.ir.views import Size
+from recexport.passes.optimize import expand_late
+from recexport.passes.sequences.attention.causal import hides_later_keys
+from recexport.passes.sequences.attention.find import ATTENTIONS, attention_at, spelled_out
+from recexport.passes.sequences.attention.triangles import compare_positions
+from recexport.passes.sequences.masks.terms import KEY, QUERY
+
+aten = torch.ops.aten
+_LAYERS = (*ATTENTIONS, aten.linear.default, aten.layer_norm.default, torch.ops.recexport.row_lookup.default)
+_SCANS = (aten.cumsum.default, aten.cumprod.default)
+
+
+class _Prefix(NamedTuple):
+    """The first `length` iterations of a loop over positions, which are the same for `copies` candidates."""
+
+    loop: Loop
+    length: Size
+    copies: Size
+
+    @property
+    def cuts(self) -> Cuts:
+        return Cut(self.loop, 0, self.length), Cut(self.loop, self.length, self.loop.size - self.length)
+
+
+def _dimension(x: fx.Node, dim: int) -> Loop | None:
+    return next(iter(loops_over(x, [dim % rank_of(x)])), None)
+
+
+class _Prefixes:
+    """Finds the values that have a shared prefix. This only chooses where to cut: no result depends on it."""
+
+    def __init__(self, build: Builder, fixed: set[str]) -> None:
+        self._build, self._fixed, graph = build, fixed, build.graph
+        has_users = any(graph.calls(torch.ops.recexport.distinct_samples.default))
+        self._by_user = expand_late.repeated(graph, Rowwise(graph)) if has_users else {}
+        self.of: dict[fx.Node, list[_Prefix]] = defaultdict(list)
+        self.attentions: set[fx.Node] = set()
+        self.gains: set[fx.Node] = set()  # those whose prefixes come from a layer
+        for node in graph.nodes:
+            if node.op != "call_function" or not is_tensor(node) or node in build.constants:
+                continue
+            operands = tensor_operands(node)
+            if build.unranked.isdisjoint([node, *operands]):
+                found = [*self._starts(node), *self._passed_on(node, operands)]
+                self.of[node] = list(dict.fromkeys(found or self._of_attention(node)))
+            if self.of[node] and (is_call(node, *_LAYERS) or not self.gains.isdisjoint(operands)):
+                self.gains.add(node)
+
+    def _copies(self, x: fx.Node) -> list[Size]:
+        return [shape_of(x)[0]] if x in self._by_user else [loop.size for loop in repeats_of(x)]
+
+    def _differs(self, x: fx.Node, copies: Size) -> bool:
+        has_candidates = any(exactly_over(size, copies) for size in shape_of(x))
+        return has_candidates and x not in self._build.constants and copies not in self._copies(x)
+
+    def _starts(self, node: fx.Node) -> Iterator[_Prefix]:
+        if not is_call(node, aten.cat.default) or (loop := _dimension(node, cat_dim(node))) is None:
+            return
+        parts = [part for part in parts_of(node) if rank_of(part) == rank_of(node)]
+        for copies in self._copies(parts[0])[:1]:
+            shared = parts[: next((at for at, part in enumerate(parts) if self._differs(part, copies)), 0)]
+            length = sum(shape_of(part)[cat_dim(node)] for part in shared)
+            # A few tokens, or a learned one, do not pay for the rest being computed apart.
+            is_long = not isinstance(length, int) or (isinstance(loop.size, int) and 2 * length >= loop.size)
+            if is_long and any(viewed(part) not in self._build.constants for part in shared):
+                yield _Prefix(loop, length, copies)
+
+    def _passed_on(self, node: fx.Node, operands: list[fx.Node]) -> Iterator[_Prefix]:
+        def fits(x: fx.Node, prefix: _Prefix) -> bool:
+            inner = loop_in_operand(node, x, prefix.loop)
+            return bool(inner and (prefix._replace(loop=inner) in self.of[x] or not self._differs(x, prefix.copies)))
+
+        for x, prefix in [(each, prefix) for each in operands for prefix in self.of[each]]:
+            if is_reshape(node):
+                yield from _reshaped(node, prefix)
+            elif is_call(node, *_SCANS) and prefix.loop == _dimension(node, argument(node, "dim")):
+                yield prefix
+            elif loop := loop_in_result(node, x, prefix.loop):
+                own = prefix._replace(loop=loop)
+                yield from [own] * all(fits(each, own) for each in operands)
+
+    def _of_attention(self, node: fx.Node) -> list[_Prefix]:
+        if not is_call(node, *ATTENTIONS) or not any(self.of[x] for x in tensor_operands(node)):
+            return []
+        self._build.visit(node)
+        try:
+            if (found := attention_at(self._build, node)) is None:
+                return []
+            shared = [
+                {each[1:] for each in self.of[x.node] if (each.loop,) == x.loops[role]}
+                for x, role in ((found.query, QUERY), (found.key, KEY), (found.values, KEY))
+            ]
+            for length, copies in set.intersection(*shared):
+                if (loop := _dimension(node, -2)) and hides_later_keys(self._build, found, length, self._fixed):
+                    self.attentions.add(node)
+                    return [_Prefix(loop, length, copies)]
+        except Miss as miss:
+            note_miss(node, share_prefixes.__name__, str(miss))
+        except CannotBuild:
+            pass
+        return []
+
+
+def _reshaped(node: fx.Node, prefix: _Prefix) -> Iterator[_Prefix]:
+    """A reshape may divide the loop, as when joined embeddings become tokens. The prefix is then of the outer part."""
+    outer, *inner = pieces_of(shape_of(node), (prefix.loop,)) or [None]
+    if outer and (length := exactly_over(prefix.length, product(piece.size for piece in inner))):
+        yield _Prefix(loops_of(shape_of(node), [outer])[0], length, prefix.copies)
+
+
+class _PrefixParts(Parts):
+    """Builds the prefix of a value and the rest of it, each from the parts of its operands that it can see."""
+
+    def __init__(self, build: Builder, prefixes: _Prefixes) -> None:
+        super().__init__(build, self._is_recomputed)
+        self._prefixes = prefixes
+        self._pairs: dict[fx.Node, _Prefix] = {}  # attention's scores and weights, with the prefix of their keys
+
+    def _is_recomputed(self, node: fx.Node, cuts: Cuts) -> bool:
+        if node in self._pairs or any(each.loop == cut.loop for each in self._prefixes.of[node] for cut in cuts):
+            return True
+        # A mask or a bias for each pair has a prefix only along its keys and its queries together.
+        is_computed = node.op == "call_function" and node not in self.build.constants and not is_call(node, *_LAYERS)
+        return len(cuts) > 1 and is_computed
+
+    def _computed(self, node: fx.Node, cuts: Cuts) -> fx.Node | None:
+        if node in self._prefixes.attentions and len(cuts) == 1 and cuts[0] in self._prefixes.of[node][0].cuts:
+            return self._of_attention(node, cuts[0])
+        if node in self._pairs and is_call(node, *SOFTMAXES):
+            return self._of_softmax(node, cuts)
+        if is_call(node, *_SCANS) and len(cuts) == 1 and cuts[0].start == 0:
+            return self.build.call_like(node, {operand(node): self.of(operand(node), cuts)})
+        return super()._computed(node, cuts)
+
+    def _of_attention(self, node: fx.Node, queries: Cut) -> fx.Node:
+        build, (prefix,) = self.build, self._prefixes.of[node]
+        spelled = spelled_out(build, node)
+        if (found := attention_at(build, spelled)) is None:
+            raise CannotBuild
+        self._pairs |= dict.fromkeys(found.chain, prefix)
+        weights, values = operand(spelled, "self"), operand(spelled, "other")
+
+        def along(x: fx.Node, dim: int, cut: Cut) -> Cut:
+            if (loop := _dimension(x, dim)) is None:
+                raise CannotBuild
+            return cut._replace(loop=loop)
+
+        terms = [
+            build.call(
+                aten.matmul.default,
+                self.of(weights, (along(weights, -2, queries), along(weights, -1, keys))),
+                self.of(values, (along(values, -2, keys),)),
+            )
+            for keys in prefix.cuts[: 1 if queries.start == 0 else 2]
+        ]
+        return functools.reduce(functools.partial(build.call, aten.add.Tensor), terms)
+
+    def _of_softmax(self, node: fx.Node, cuts: Cuts) -> fx.Node:
+        """The prefix's queries see only its keys. The others see all."""
+        build, (queries, keys), dim = self.build, cuts, argument(node, "dim")
+        seen = self._pairs[node]._replace(loop=keys.loop).cuts[: 1 if queries.start == 0 else 2]
+        logits = build.cat([self.of(operand(node), (queries, each)) for each in seen], dim)
+        weights = build.call_like(node, {operand(node): logits})
+        loop = _dimension(weights, dim)
+        return sliced(build, weights, (keys._replace(loop=loop),)) if loop and len(seen) > 1 else weights
+
+
+def share_prefixes(graph: Graph, fixed: set[str]) -> int:
+    """Computed the positions of a repeated history apart from those of the candidate."""
+    if not _Prefixes(Builder(graph), set()).gains:
+        return 0
+    compare_positions(graph)
+    prefixes = _Prefixes(Builder(graph), fixed)
+    parts, wholes = _PrefixParts(build := Builder(graph), prefixes), {}
+    try:
+        for node in [node for node in graph.nodes if node in prefixes.gains]:
+            if not prefixes.gains.issuperset(node.users):
+                build.like, cuts = node, prefixes.of[node][0].cuts
+                wholes[node] = joined(build, [parts.of(node, (cut,)) for cut in cuts], shape_of(node), cuts)
+    except CannotBuild:
+        note_miss(node, share_prefixes.__name__, "its sizes do not divide into the history and the candidate")
+        wholes = {}
+    for old, new in wholes.items():
+        behind = ancestors(new)
+        old.replace_all_uses_with(new, lambda user, behind=behind: user not in behind)
+    graph.prune()
+    graph.sort()
+    return len(wholes)
