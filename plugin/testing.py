@@ -1,6 +1,6 @@
 """For your own tests: snapshots of programs, and an assertion that it matches its model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -49,8 +49,14 @@ def assert_matches(
     kwargs: dict[str, Any] | None = None,
     *,
     tolerance: float | None = None,
+    batches: Iterable[Any] | None = None,
+    top_k: int = 20,
+    max_error: float | None = None,
 ) -> None:
     """`recexport.verify` as an assertion, whose message is the report."""
     __tracebackhide__ = True
-    if not (report := recexport.verify(program, model, args, kwargs, tolerance=tolerance)):
+    report = recexport.verify(
+        program, model, args, kwargs, tolerance=tolerance, batches=batches, top_k=top_k, max_error=max_error
+    )
+    if not report:
         raise AssertionError(str(report))

@@ -8,7 +8,7 @@ import torch
 from recexport.verification.comparison import _FILL, Output
 
 
-def _by_name(batches: Sequence[Sequence[Output]]) -> dict[str, list[Output]]:
+def by_name(batches: Sequence[Sequence[Output]]) -> dict[str, list[Output]]:
     found: dict[str, list[Output]] = {}
     for output in (output for outputs in batches for output in outputs):
         found.setdefault(output.name, []).append(output)
@@ -37,4 +37,4 @@ def spread_errors(batches: Sequence[Sequence[Output]]) -> dict[str, float]:
     finite gives infinity, and so does any difference in an output that never varies.
     """
     floats = [[output for output in outputs if output.want.is_floating_point()] for outputs in batches]
-    return {name: _spread_error(outputs) for name, outputs in _by_name(floats).items()}
+    return {name: _spread_error(outputs) for name, outputs in by_name(floats).items()}

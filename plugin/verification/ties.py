@@ -35,6 +35,8 @@ _COPIES = ("clone", "cat", "stack", "index", "index_select", "gather", "where", 
 _NUDGE = 2e-6  # of a value and its tensor's scale: about what a product in fp32 is off by
 _USUAL = -1  # the turn at which the model makes its own choices
 _MOST_TURNS = 256
+_MOST_RANKED_TURNS = 32  # fewer, since each of a user's batches may take them all
+TIED = 1e-6  # of a score: equal items can get scores this far apart, by their places in a product
 _RANDOM_TURNS = 24  # for results that depend on several choices at once
 
 
@@ -158,6 +160,21 @@ class _Choices(TorchDispatchMode):
         return result
 
 
+def _rerun(run: Callable[[], list[Output]], choices: _Choices) -> tuple[_Choices, list[Output]]:
+    with torch.inference_mode(False), torch.no_grad(), choices:
+        return choices, run()
+
+
+def with_ties_turned(run: Callable[[], list[Output]]) -> Iterator[list[Output]]:
+    """What `run` gives as each place of a selection takes in turn each element that is tied with its own."""
+    random = torch.Generator().manual_seed(0)
+    for turn in range(_MOST_RANKED_TURNS):
+        choices, outputs = _rerun(run, _Choices(TIED, {}, turn, random))
+        yield outputs
+        if turn + 1 >= choices.widest:
+            return
+
+
 def _returned_indices(selections: list[_Selection], outputs: list[Output]) -> Iterator[tuple[int, Tensor]]:
     """The program's indices for each selection, by its number, whose first indices are a result of the model's."""
     for (number, selection), output in itertools.product(enumerate(selections), outputs):
@@ -182,8 +199,7 @@ def ties_explain(run: Callable[[], list[Output]], too_far: Callable[[Output], Te
     random = torch.Generator().manual_seed(0)
 
     def rerun(turn: int | None) -> tuple[_Choices, list[Output]]:
-        with torch.inference_mode(False), torch.no_grad(), _Choices(tolerance, pinned, turn, random) as choices:
-            return choices, run()
+        return _rerun(run, _Choices(tolerance, pinned, turn, random))
 
     choices, outputs = rerun(_USUAL)
     if pinned := dict(_returned_indices(choices.selections, outputs)):
