@@ -19,6 +19,8 @@ FORMAT_OF_SUFFIX = {".pt": "torchscript", ".ts": "torchscript", ".onnx": "onnx",
 
 _SOURCE = "module:function or file.py:function, which returns (model, args) or (model, args, kwargs)"
 _FILE = "a .pt2, TorchScript or ONNX file that recexport wrote"
+_REQUESTS = "a .parquet, .jsonl or .ndjson file, one sample a row"
+_TOGETHER = "score the adjacent rows with one value here as one call; repeat it for several columns"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -73,6 +75,16 @@ def _verify(command: argparse.ArgumentParser) -> None:
     alone = "without it, a .pt2's compiled code is compared with its graph"
     command.add_argument("source", metavar="SOURCE", nargs="?", help=f"{_SOURCE}; {alone}")
     command.add_argument("--tolerance", type=float, metavar="T", help="relative; by default it suits the precision")
+    own = command.add_argument_group("to measure the error and each top-k on your own rows, against SOURCE")
+    own.add_argument("--requests", metavar="FILE", help=f"{_REQUESTS}; all of it is held in memory")
+    batching = own.add_mutually_exclusive_group()
+    batching.add_argument("--batch", type=_above_zero(int), metavar="N", help="the rows in one call (default: 256)")
+    batching.add_argument("--group-by", action="append", default=[], metavar="COLUMN", help=_TOGETHER)
+    own.add_argument(
+        "--top-k", type=_above_zero(int), metavar="K", help="the best of each list to compare (default: 20)"
+    )
+    share = "fail if an output's error is more than this share of its standard deviation"
+    own.add_argument("--max-error", type=float, metavar="E", help=share)
 
 
 def _bench(command: argparse.ArgumentParser) -> None:
@@ -88,15 +100,14 @@ def _bench(command: argparse.ArgumentParser) -> None:
 
 def _predict(command: argparse.ArgumentParser) -> None:
     command.add_argument("file", metavar="FILE", help="a .pt2 that recexport wrote")
-    command.add_argument("requests", metavar="REQUESTS", help="a .parquet, .jsonl or .ndjson file, one sample a row")
+    command.add_argument("requests", metavar="REQUESTS", help=_REQUESTS)
     written = "the file to write, of any of those kinds; keep it out of a data set's folder"
     command.add_argument("-o", "--output", metavar="FILE", required=True, help=written)
     copied = "columns to copy to the output, such as ids"
     command.add_argument("--keep", nargs="+", action="extend", default=[], metavar="COLUMN", help=copied)
     namesakes = "columns that only share a name with an argument that export fixed"
     command.add_argument("--ignore", nargs="+", action="extend", default=[], metavar="COLUMN", help=namesakes)
-    together = "score the adjacent rows with one value here as one call; repeat it for several columns"
-    command.add_argument("--group-by", action="append", default=[], metavar="COLUMN", help=together)
+    command.add_argument("--group-by", action="append", default=[], metavar="COLUMN", help=_TOGETHER)
     rows = "the most rows in one call of a wholly native file; no answer depends on it (default: 1024)"
     command.add_argument("--batch", type=_above_zero(int), default=1024, metavar="N", help=rows)
 
@@ -119,7 +130,7 @@ def parser() -> argparse.ArgumentParser:
     for name, add_arguments, summary in (
         ("export", _export, "export a model to a file"),
         ("inspect", _inspect, "describe a file's inputs, tables and graph"),
-        ("verify", _verify, "compare a file with its model on edge batches"),
+        ("verify", _verify, "compare a file with its model on edge batches, and on your own"),
         ("bench", _bench, "time a file at several batch sizes"),
         ("predict", _predict, "score a Parquet or JSON Lines file"),
         ("triton", _triton, "write a model repository for Triton Inference Server"),

@@ -31,6 +31,17 @@ def describe_error(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
+def needing_predict_extra(what: str) -> Iterator[None]:
+    """For the imports of the modules that read rows."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (package := (error.name or "").partition(".")[0]) not in ("pyarrow", "tqdm"):
+            raise
+        raise CommandError(f'{what} needs {package}: pip install "recexport[predict]"') from error
+
+
+@contextlib.contextmanager
 def step(what: str) -> Iterator[None]:
     """Say on stderr what is going on. On a terminal the seconds count up."""
     start, done, stream = time.monotonic(), threading.Event(), sys.stderr

@@ -1,6 +1,7 @@
 """A file's model, called on rows."""
 
 import json
+import re
 import zipfile
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +17,9 @@ from recexport.batch.samples import Arrays, each_sample
 from recexport.cli.console import CommandError
 from recexport.cli.rows import ABSENT, Chunk
 from recexport.ops.errors import ExportError, InputError
+
+_PLACED = re.compile(r"column '(.*?)', (?:sample|position) (\d+): (.*)", re.DOTALL)
+_MISSING = re.compile(r"column '(.*?)' is missing from the request(.*)", re.DOTALL)
 
 
 def _open(path: str) -> Any:
@@ -42,7 +46,42 @@ def _as_bags(cells: Cells) -> Cells:
     return [[] if cell is None or cell != cell else cell for cell in cells]
 
 
-class Model:
+class RowReader:
+    """Reads rows as a program's flat inputs."""
+
+    def __init__(self, schema: Fields) -> None:
+        self.reader = ColumnReader(schema)
+        self.columns, self._flat = self.reader.column_names(), dict.fromkeys(port["name"] for port in schema["inputs"])
+
+    def _request(self, chunk: Chunk) -> dict[str, Cells]:
+        """The names of the file's other columns are there to be suggested for a missing one."""
+        others = (name for name in chunk.others if name not in self.columns and name not in self.reader.fixed)
+        request = {name: None for name in others if name not in self._flat}
+        for name, cells in chunk.columns.items():
+            if name in self.columns and not (isinstance(cells, list) and ABSENT in cells):
+                request[name] = _as_bags(cells) if self.columns[name] else cells
+        return request
+
+    def read(self, chunk: Chunk) -> list[np.ndarray]:
+        return self.reader(self._request(chunk))
+
+    def refuse_bad_ids(self, chunk: Chunk) -> None:
+        if (error := self.reader.located(self._request(chunk), nothing := InputError())) is not nothing:
+            raise error
+
+    def placed(self, chunk: Chunk, error: InputError) -> CommandError | None:
+        """The error with its place in the file, if it names a column."""
+        if placed := _PLACED.fullmatch(str(error)):
+            return chunk.refusal(int(placed[2]) % len(chunk), placed[1], placed[3])
+        if missing := _MISSING.fullmatch(str(error)):
+            cells = chunk.columns.get(missing[1], [ABSENT])
+            hint = "; a bag with no ids is [] or null" * self.columns.get(missing[1], False)
+            at = cells.index(ABSENT) if isinstance(cells, list) and ABSENT in cells else 0
+            return chunk.refusal(at, missing[1], f"it is missing from the {chunk.unit}{missing[2]}{hint}")
+        return None
+
+
+class Model(RowReader):
     """Its methods raise `InputError` for rows that the program refuses."""
 
     def __init__(self, path: str) -> None:
@@ -50,8 +89,7 @@ class Model:
         schema, self.is_native = self.program.schema, isinstance(self.program, recexport.Predictor)
         self.inputs: list[Fields] = schema["inputs"]
         self.outputs: list[Fields] = schema["outputs"]
-        self.reader = ColumnReader(schema)
-        self.columns, self._flat = self.reader.column_names(), dict.fromkeys(port["name"] for port in self.inputs)
+        super().__init__(schema)
         samples = _sample_sizes(schema)
         for port in self.outputs:
             first, *rest = port["shape"] or [None]
@@ -71,18 +109,6 @@ class Model:
             settings = json.loads(file.read(manifest)).get("compiled", {})
         ports = (*self.inputs, *self.outputs)
         return settings.get("precision", "fp32") != "fp32" or any(port["dtype"].endswith("float16") for port in ports)
-
-    def _request(self, chunk: Chunk) -> dict[str, Cells]:
-        """The names of the file's other columns are there to be suggested for a missing one."""
-        others = (name for name in chunk.others if name not in self.columns and name not in self.reader.fixed)
-        request = {name: None for name in others if name not in self._flat}
-        for name, cells in chunk.columns.items():
-            if name in self.columns and not (isinstance(cells, list) and ABSENT in cells):
-                request[name] = _as_bags(cells) if self.columns[name] else cells
-        return request
-
-    def read(self, chunk: Chunk) -> list[np.ndarray]:
-        return self.reader(self._request(chunk))
 
     def __call__(self, chunk: Chunk, flat: Sequence[np.ndarray] | None = None) -> Arrays:
         """One call, of just these rows. `flat` is what `read` gave for them."""

@@ -12,19 +12,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from recexport.cli.console import CommandError, Outcome, step
+from recexport.cli.console import CommandError, Outcome, needing_predict_extra, step
 from recexport.files.atomic import replacing
 
-try:
+with needing_predict_extra("predict"):
     from recexport.cli.groups import groups_of
     from recexport.cli.model import Model
     from recexport.cli.results import Scored, kept_types, write_json, write_parquet
     from recexport.cli.rows import JsonRows, ParquetRows, is_parquet
     from recexport.cli.scoring import Scorer, finite_rows
-except ModuleNotFoundError as error:
-    if (package := (error.name or "").partition(".")[0]) not in ("pyarrow", "tqdm"):
-        raise
-    raise CommandError(f'predict needs {package}: pip install "recexport[predict]"') from error
 
 
 def _check_paths(options: argparse.Namespace) -> None:

@@ -67,6 +67,9 @@ class Chunk:
         where = f"{self.path}, {self.unit} {self.numbers[at]}" + f", column {column!r}" * (column is not None)
         return CommandError(f"{where}: {why}")
 
+    def span(self) -> str:
+        return f"{self.path}, {self.unit}s {self.numbers[0]} to {self.numbers[-1]}"
+
     def kept(self, name: str) -> Cells:
         """A column that goes to the output, which every row must have."""
         cells = self.columns.get(name, [ABSENT])

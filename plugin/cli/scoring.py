@@ -5,7 +5,6 @@ another's result. Any other row is scored alone.
 """
 
 import itertools
-import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 
@@ -22,8 +21,6 @@ from recexport.ops.errors import InputError
 
 # Stands for --batch wherever the size of a call could show in an answer, as it does in the last bits from torch.
 FIXED_BATCH = 256
-_PLACED = re.compile(r"column '(.*?)', (?:sample|position) (\d+): (.*)", re.DOTALL)
-_MISSING = re.compile(r"column '(.*?)' is missing from the request(.*)", re.DOTALL)
 _CURE = "Give --group-by COLUMN to say which rows belong together"
 
 
@@ -119,7 +116,7 @@ class Scorer:
             calls = score(chunk)
         except InputError as error:
             if len(chunk) == 1:
-                may_need_others = self._mixing and not (_PLACED.match(str(error)) or _MISSING.match(str(error)))
+                may_need_others = self._mixing and not self.model.placed(chunk, error)
                 hint = f"\n  The {chunk.unit} was scored alone. {_CURE}, if any do" * bool(may_need_others)
                 raise CommandError(f"{self._refusal(chunk, error)}{hint}") from error
         else:
@@ -129,17 +126,11 @@ class Scorer:
             yield from self._in_parts(chunk.take(rows), score)
 
     def _refusal(self, chunk: Chunk, error: InputError) -> CommandError:
-        if placed := _PLACED.fullmatch(str(error)):
-            return chunk.refusal(int(placed[2]) % len(chunk), placed[1], placed[3])
-        if missing := _MISSING.fullmatch(str(error)):
-            cells = chunk.columns.get(missing[1], [ABSENT])
-            hint = "; a bag with no ids is [] or null" * self.model.columns.get(missing[1], False)
-            at = cells.index(ABSENT) if isinstance(cells, list) and ABSENT in cells else 0
-            return chunk.refusal(at, missing[1], f"it is missing from the {chunk.unit}{missing[2]}{hint}")
+        if placed := self.model.placed(chunk, error):
+            return placed
         if len(chunk) == 1:
             return chunk.refusal(0, self._column_at_fault(chunk) if self._proof else None, str(error))
-        where = f"{chunk.path}, {chunk.unit}s {chunk.numbers[0]} to {chunk.numbers[-1]}"
-        return CommandError(f"{where}, which are one group: {error}")
+        return CommandError(f"{chunk.span()}, which are one group: {error}")
 
     def _is_good(self, row: Chunk) -> bool:
         try:

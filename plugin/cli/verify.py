@@ -1,6 +1,7 @@
 """`recexport verify`."""
 
 import argparse
+import dataclasses
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,9 @@ def _outcome(report: "Report", reference: str, preface: str = "") -> Outcome:
             {"name": batch.name, "status": batch.status, "error": _number(batch.error), "reason": batch.reason}
             for batch in report.batches
         ],
+        "errors": {name: _number(error) for name, error in report.errors.items()},
+        "max_error": _number(report.max_error),
+        "top_k": {name: dataclasses.asdict(survival) for name, survival in report.top_k.items()},
         "notes": report.notes,
     }
     return Outcome(f"{preface}{report}", data, bool(report))
@@ -60,7 +64,27 @@ def _against_graph(path: str, tolerance: float | None) -> Outcome:
     return _outcome(report, "graph", "No model was given, so compiled code is compared with the file's own graph.\n")
 
 
+def _on_requests(options: argparse.Namespace) -> Outcome:
+    from recexport.cli.batches import read_batches  # needs an extra
+
+    with step(f"Loading {options.file}"):
+        program = open_artifact(options.file)
+    if not (batches := list(read_batches(options, program._schema, device_of(program)))):
+        raise CommandError(f"{options.requests} has no rows")
+    chosen = {name: value for name in ("tolerance", "top_k", "max_error") if (value := vars(options)[name]) is not None}
+    given = source.build(options.source)
+    with step("Comparing with the model"):
+        return _outcome(recexport.verify(program, *given, batches=batches, **chosen), "model")
+
+
 def run(options: argparse.Namespace) -> Outcome:
+    if options.requests is not None:
+        if options.source is None:
+            raise CommandError("--requests needs SOURCE: the file's own graph lacks the tables as they were trained")
+        return _on_requests(options)
+    for name in ("batch", "group_by", "top_k", "max_error"):
+        if vars(options)[name] not in (None, []):
+            raise CommandError(f"--{name.replace('_', '-')} needs --requests")
     if options.source is None:
         return _against_graph(options.file, options.tolerance)
     open(options.file, "rb").close()  # before a model that may take minutes to build

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from batches import WIDTH
 from models import MODELS
 
 import recexport
@@ -150,6 +151,21 @@ def test_verify_fails_on_another_model(command):
     assert command("verify compiled.pt2 my_models:retrained --tolerance 100").startswith("The program matches")
 
 
+def test_verify_measures_on_a_file_of_rows(command):
+    rows = [
+        {"query": at // 10, "dense_features": torch.randn(WIDTH).tolist(), "user": [at], "item": [1, at], "tags": None}
+        for at in range(30)
+    ]
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    report = command("verify compiled.pt2 my_models:dlrm --requests rows.jsonl --group-by query --top-k 3 --json")
+    assert report["errors"]["output"] < 1e-4 and report["batches"][-1]["name"] == "batches[2]"
+    assert report["top_k"]["output"] == {"ranked": "scores along the batch", "k": 3, "lists": 3, "mean": 1, "worst": 1}
+    line = "verify compiled.pt2 my_models:retrained --requests rows.jsonl --tolerance 100 --max-error 0.01"
+    assert "exceeds max_error=0.01" in command(line, status=1)
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, [*rows, rows[0] | {"item": [30]}])))
+    assert "rows.jsonl, line 31, column 'item': id 30 is outside" in command(f"{line} --batch 8", status=1)
+
+
 def test_verify_without_a_model_says_what_it_compared(command):
     assert command("verify compiled.pt2 --json")["reference"] == "graph"
     assert "the file's own graph" in command("verify program.pt2")
@@ -179,6 +195,8 @@ def test_bench_times_the_model_too(command):
         ("export my_models:dlrm -o x.plan", 1, "needs --max-batch"),
         ("inspect missing.pt2", 1, "missing.pt2: No such file"),
         ("inspect my_models.py", 1, "not a recexport file"),
+        ("verify program.pt2 --requests rows.jsonl", 1, "--requests needs SOURCE"),
+        ("verify program.pt2 my_models:dlrm --max-error 0", 1, "--max-error needs --requests"),
         ("verify missing.pt2 my_models:broken --json", 1, "missing.pt2: No such file"),
     ],
 )
