@@ -5,7 +5,7 @@ import contextlib
 import pkgutil
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor, fx
@@ -19,7 +19,22 @@ from recexport.ir.partition import Run
 from recexport.ops.errors import ExportError
 from recexport.passes.runner import PassStage
 
-PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8")
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int16", "int8", "auto")
+NATIVE_ONLY = ("int16", "int8", "auto")
+
+
+class LayerTypes(TypedDict):
+    """What `precision="auto"` has chosen."""
+
+    max_error: float
+    errors: dict[str, float]  # of each float output, on the calibration batches
+    layers: dict[str, dict[str, Any]]  # by name, the fields that a layer's step gets
+
+
+class Calibration(NamedTuple):
+    batches: Sequence[Sequence[Tensor]]  # flat inputs
+    errors_of: Callable[[Run], dict[str, float]]  # each float output's error on those, as a share of its spread
+    max_error: float
 
 
 @dataclass(frozen=True)
@@ -34,6 +49,7 @@ class Settings:
     portable: bool = False  # the graph holds only torch's operators, and so must the result
     validate: bool = True  # on a GPU, whether to wait for the results of the input checks
     left_out: Sequence[str] = ()  # the passes with which the self-check found wrong results
+    layer_types: LayerTypes | None = None
 
     def __post_init__(self) -> None:
         for name, given, known in (
@@ -47,10 +63,11 @@ class Settings:
                 raise ValueError(f"{name} must be at least 1, not {bound}")
 
 
-def refuse_int8(precision: str) -> None:
-    """Raise for the precision that only the native engine has."""
-    if precision == "int8":
-        raise ExportError("precision='int8' is for dense='native', on the CPU", hint="use 'fp16' or 'bf16' here")
+def refuse_native_precisions(precision: str) -> None:
+    if precision in NATIVE_ONLY:
+        raise ExportError(
+            f"precision={precision!r} is for dense='native', on the CPU", hint="use 'fp16' or 'bf16' here"
+        )
 
 
 @dataclass(frozen=True)
@@ -154,6 +171,10 @@ class Executable(abc.ABC):
     def timed(self, weights: dict[str, Tensor]) -> Timed | None:
         """None if it cannot see inside a call."""
         return None
+
+    def choose_types(self, weights: dict[str, Tensor], calibration: Calibration) -> LayerTypes:
+        """The `layer_types` for `precision="auto"`, which only the native engine takes."""
+        raise NotImplementedError
 
     def records(self, weights: dict[str, Tensor]) -> dict[str, bytes]:
         """What a file with these weights should hold, so that loading it need not compile again."""

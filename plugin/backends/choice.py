@@ -12,6 +12,19 @@ from recexport.batch.schema import Schema
 from recexport.ir.graph import Graph
 
 
+def _choice(graph: Graph, settings: Settings) -> tuple[str, list[torch.device]]:
+    """The back end's name, and the devices."""
+    devices = [torch.device(settings.device)] if settings.device else list(devices_of(graph))
+    usual = "inductor" if settings.portable else "native"
+    return usual if settings.dense == "auto" else settings.dense, devices
+
+
+def is_native(graph: Graph, settings: Settings) -> bool:
+    """Whether the native engine gets the whole program."""
+    name, devices = _choice(graph, settings)
+    return name == "native" and backend_named(name).takes_whole_program(settings, devices)
+
+
 def build(
     graph: Graph,
     schema: Schema,
@@ -20,9 +33,8 @@ def build(
     reads_requests: bool = False,
 ) -> Executable:
     """Compile `graph`, which is left as it is. `saved` holds the records of the same compilation, from a file."""
-    devices = [torch.device(settings.device)] if settings.device else list(devices_of(graph))
-    usual = "inductor" if settings.portable else "native"
-    backend = backend_named(usual if settings.dense == "auto" else settings.dense)
+    name, devices = _choice(graph, settings)
+    backend = backend_named(name)
     job = Job(graph, schema, settings, saved, reads_requests=reads_requests)
     if not backend.takes_whole_program(settings, devices):
         return StagedExecutable.compile(job)

@@ -56,7 +56,13 @@ def _export(command: argparse.ArgumentParser) -> None:
     command.add_argument("--expand-sequences", action="store_true", help="return a variable batch's sequences in full")
     command.add_argument("--on-bad-id", choices=("raise", "skip"), default="raise", help="for an id outside its table")
     tuning = command.add_argument_group("for the formats compiled, aoti and tensorrt")
-    tuning.add_argument("--precision", help="fp32 (the default), tf32, fp16, bf16 or int8")
+    tuning.add_argument("--precision", help="fp32 (the default), tf32, fp16, bf16, int16, int8 or auto")
+    tuning.add_argument("--calibration", dest="requests", metavar="FILE", help=f"for auto: {_REQUESTS}")
+    tuning.add_argument(
+        "--max-error", type=_above_zero(float), metavar="E", help="for auto: of each output's spread (default: 0.01)"
+    )
+    tuning.add_argument("--group-by", action="append", default=[], metavar="COLUMN", help=f"for auto: {_TOGETHER}")
+    command.set_defaults(batch=None)
     tuning.add_argument("--dense", help=f"the back end: auto (the default), {', '.join(BACKENDS)}")
     tuning.add_argument("--device", help="by default, where the weights are")
     tuning.add_argument("--max-batch", type=_above_zero(int), metavar="N", help="the largest batch")

@@ -1,4 +1,4 @@
-"""A file's rows as calls of a model, for `verify --requests`."""
+"""A file's rows as calls of a model, for `verify --requests` and `export --calibration`."""
 
 import argparse
 import contextlib
@@ -12,7 +12,7 @@ from recexport.cli.console import CommandError, needing_predict_extra
 from recexport.ops.errors import InputError
 from recexport.verification.synthetic import call_of
 
-with needing_predict_extra("--requests"):
+with needing_predict_extra("a file of rows"):
     from recexport.cli.groups import groups_of
     from recexport.cli.model import RowReader
     from recexport.cli.rows import Chunk, JsonRows, ParquetRows, is_parquet

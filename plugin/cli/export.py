@@ -26,10 +26,16 @@ def _tuning(options: argparse.Namespace, format: str) -> dict[str, Any]:
     given = {name: value for name in _TUNING if (value := getattr(options, name)) is not None}
     if unused := [f"--{name.replace('_', '-')}" for name in given if name not in _TAKES.get(format, ())]:
         raise CommandError(f"the format {format} takes no {' or '.join(unused)}; --format compiled does")
+    if options.precision == "auto" and format != "compiled":
+        raise CommandError("--precision auto is for --format compiled")
     if format == "tensorrt" and "max_batch" not in given:
         raise CommandError("the format tensorrt needs --max-batch")
     if format == "tensorrt" and options.verify:
         raise CommandError("plans hold only the dense part: to --verify, use --format compiled --dense tensorrt")
+    if (options.precision == "auto") != (options.requests is not None) or (
+        options.precision != "auto" and (options.max_error or options.group_by)
+    ):
+        raise CommandError("--precision auto needs --calibration, and only it takes that, --max-error or --group-by")
     if given:
         from recexport.backends.base import Settings
 
@@ -79,6 +85,12 @@ def run(options: argparse.Namespace) -> Outcome:
         )
     if program is None:
         return Outcome("Rank 0 writes the file.", {"format": format, "files": []})
+    if options.requests is not None:
+        from recexport.backends.devices import CPU
+        from recexport.cli.batches import read_batches  # needs an extra
+
+        batches = read_batches(options, program._schema, CPU)
+        tuning |= {"calibration": batches, "max_error": options.max_error}
     sizes = {str(written): written.stat().st_size for written in _write(program, format, path, tuning)}
     text = "\n".join(f"Wrote {name}: {format}, {size / 1e6:,.2f} MB" for name, size in sizes.items())
     if format == "compiled" and (note := torch_note(path)):

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from torch import Tensor
 
-from recexport.backends.base import Settings, Timed
+from recexport.backends.base import Calibration, Settings, Timed
 from recexport.backends.choice import build
 from recexport.batch.schema import Schema
 from recexport.files import archive
@@ -18,6 +18,7 @@ from recexport.passes.runner import watching
 from recexport.runtime.explain import explain
 from recexport.runtime.runnable import Runnable
 from recexport.runtime.timing import timing_report
+from recexport.verification.selfcheck import without_side_effects
 
 
 class CompiledProgram(Runnable):
@@ -40,6 +41,14 @@ class CompiledProgram(Runnable):
 
     def _run_flat(self, *inputs: Tensor) -> Sequence[Tensor]:
         return self._run_or_blame(list(inputs))
+
+    def _narrowed(self, calibration: Calibration) -> "CompiledProgram":
+        """This program, which is in fp32, with `precision="auto"`."""
+        weights = self._graph.weights
+        with watching(self._settings.left_out), without_side_effects():
+            chosen = self._executable.choose_types(weights, calibration)
+        settings = dataclasses.replace(self._settings, precision="auto", layer_types=chosen)
+        return CompiledProgram(self._graph, self._schema, settings, self._executable.records(weights))
 
     def _copies_to_write(self, run: Run) -> contextlib.AbstractContextManager[Mapping[str, Tensor]]:
         return self._executable.writing(run)

@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from recexport.backends.base import Settings
+from recexport.backends.base import Settings, refuse_native_precisions
+from recexport.backends.choice import is_native
 from recexport.backends.devices import CPU, devices_of, on_device
 from recexport.batch.schema import Schema
 from recexport.files import archive
@@ -16,6 +18,7 @@ from recexport.files.atomic import PathLike
 from recexport.ir.graph import Graph
 from recexport.ir.partition import Run
 from recexport.passes.pipeline import to_portable
+from recexport.runtime.calibration import calibration_of, read_calibration
 from recexport.runtime.changes import ALSO_STACKED
 from recexport.runtime.compiled import CompiledProgram
 from recexport.runtime.explain import explain
@@ -74,11 +77,20 @@ class Program(Runnable):
         max_batch: int | None = None,
         max_length: int | None = None,
         validate: bool = True,
+        calibration: Iterable[object] | None = None,
+        max_error: float | None = None,
     ) -> CompiledProgram:
         """The tuned path for this machine. `dense` is "auto", "native", "inductor" or "tensorrt".
 
         On a GPU, `validate=False` drops the input checks, and with them the one host sync. A CPU always checks.
+
+        `precision="auto"` gives each linear layer the cheapest type that keeps every float output's root mean square
+        error, on the `calibration` batches, within `max_error` (by default 0.01) times its standard deviation.
         """
+        if (precision == "auto") != (calibration is not None) or (max_error is not None and precision != "auto"):
+            raise ValueError("precision='auto' needs calibration=[args, ...], and only it takes that or max_error")
+        if max_error is not None and not 0 <= max_error < math.inf:
+            raise ValueError(f"max_error must be a finite number of at least 0, not {max_error}")
         named = None if device is None else str(torch.device(device))
         settings = Settings(named, dense, precision, max_batch, max_length, self._is_portable, validate)
         graph = self._shared_graph()
@@ -86,7 +98,16 @@ class Program(Runnable):
             graph = on_device(graph, CPU)
         build = functools.partial(CompiledProgram, graph, self._schema)
         check = self._check("compile()", graph, build, lambda built: built._run_flat)
-        compiled = check.result(settings)
+        if calibration is None:
+            compiled = check.result(settings)
+        else:
+            if not is_native(graph, settings):
+                refuse_native_precisions(precision)
+            batches = read_calibration(calibration, self._schema, self._example, self.flatten)
+            exact = check.result(dataclasses.replace(settings, precision="fp32"))
+            reference = Reference(graph, self._schema, self._read.check_sizes)
+            budget = 0.01 if max_error is None else float(max_error)
+            compiled = exact._narrowed(calibration_of(reference, exact._run_flat, batches, budget))
         compiled._notes = [*self._notes, *check.notes]
         return compiled
 

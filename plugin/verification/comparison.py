@@ -11,7 +11,7 @@ from torch import Tensor
 
 from recexport.batch.tree import Leaf, Path, Tree, describe
 
-TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2, "int8": 1e-1}
+TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "int16": 1e-2, "bf16": 5e-2, "int8": 1e-1, "auto": 1e-1}
 NARROW = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 # Numbers from here up are taken for a mask's fill, which says nothing about the scale of the scores beside it.
 _FILL = 1e4

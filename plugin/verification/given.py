@@ -30,17 +30,17 @@ def _arguments(name: str, batch: Any, args: Sequence[object], kwargs: Mapping[st
 
 
 def given_batches(
-    batches: Iterable[object], args: Sequence[object], kwargs: Mapping[str, object]
+    batches: Iterable[object], args: Sequence[object], kwargs: Mapping[str, object], title: str = "batches"
 ) -> Iterator[tuple[str, Arguments]]:
     """Each batch's name and arguments, for a model whose example is `args` and `kwargs`.
 
     A batch is a tuple or list of arguments, a pair (args, kwargs), a dict of keywords, or the model's only argument.
     """
     if isinstance(batches, Tensor | str) or hasattr(batches, "keys") or not hasattr(batches, "__iter__"):
-        raise TypeError(f"batches must be a list or another iterable of batches, not a {type(batches).__name__}")
+        raise TypeError(f"{title} must be a list or another iterable of batches, not a {type(batches).__name__}")
     name = None
     for number, batch in enumerate(batches):
-        arguments = _arguments(name := f"batches[{number}]", batch, args, kwargs)
+        arguments = _arguments(name := f"{title}[{number}]", batch, args, kwargs)
         if (count := sum(map(len, arguments))) != len(args) + len(kwargs):
             raise InputError(
                 f"{name} has {count} argument{'s' * (count != 1)}, but the example has {len(args) + len(kwargs)}"
@@ -51,4 +51,4 @@ def given_batches(
             raise InputError(f"{name} holds no samples" if leaves else f"{name} holds no tensors")
         yield name, arguments
     if name is None:
-        raise ValueError("batches is empty" + ": an iterator can be read only once" * isinstance(batches, Iterator))
+        raise ValueError(f"{title} is empty" + ": an iterator can be read only once" * isinstance(batches, Iterator))

@@ -22,7 +22,7 @@ from recexport.backends.aoti.runner import open_package
 from recexport.backends.aoti.shims import pack_linears, sum_bags
 from recexport.backends.aoti.source import input_checks
 from recexport.backends.aoti.variances import with_wide_variances
-from recexport.backends.base import Executable, Job, Settings, refuse_int8
+from recexport.backends.base import Executable, Job, Settings, refuse_native_precisions
 from recexport.backends.devices import aligned
 from recexport.backends.split.hints import tuned
 from recexport.backends.split.internals import forget_guards, unchecked_bounds
@@ -92,7 +92,7 @@ def _on_gpu(record: bytes, index: int | None) -> bytes:
 
 def _standalone(graph: Graph, precision: str) -> Graph:
     """A copy in this precision, with its assertions on the CPU. A portable program has no stage to see to either."""
-    refuse_int8(precision)
+    refuse_native_precisions(precision)
     graph = graph.copy()
     set_precision(graph, precision)
     # An assertion that fails on a GPU ends the process's use of it.

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recexport.backends.base import Executable, Job, Settings, Timed, WholeRun
+from recexport.backends.base import Calibration, Executable, Job, LayerTypes, Settings, Timed, WholeRun
 from recexport.backends.devices import CPU, on_device
 from recexport.backends.native.fuse.stage import FUSE
 from recexport.backends.native.plan.file import Plan
 from recexport.backends.native.planner import Planner
+from recexport.backends.native.precision.choice import choose, described, with_types
 from recexport.backends.native.timing import Timers
 from recexport.batch.schema import Schema
 from recexport.files.mapped import files_of
@@ -25,7 +26,7 @@ from recexport.ops.native.pages import use_huge_pages
 from recexport.ops.native.seeds import seeded
 from recexport.ops.native.tensors import Moved, Refused, caller, packed_weight, watches_on
 
-PRECISIONS = ("fp32", "bf16", "int8")
+PRECISIONS = ("fp32", "bf16", "int16", "int8", "auto")
 
 
 def _why_no_library() -> str | None:
@@ -87,7 +88,9 @@ class NativeExecutable(Executable):
         if job.stage is not None:  # the sparse side of another back end's program
             return cls(on_device(job.graph, CPU), saved=job.saved)
         schema = job.schema if job.reads_requests else None
-        return cls(job.graph, job.schema.shared_rows, job.settings.precision, job.saved, schema)
+        return cls(
+            job.graph, job.schema.shared_rows, job.settings.precision, job.saved, schema, job.settings.layer_types
+        )
 
     def __init__(
         self,
@@ -96,6 +99,7 @@ class NativeExecutable(Executable):
         precision: str = "fp32",
         saved: dict[str, bytes] | None = None,
         schema: Schema | None = None,
+        layer_types: LayerTypes | None = None,
     ) -> None:
         if precision not in PRECISIONS:
             raise ValueError(f"the native CPU kernels compute in {', '.join(PRECISIONS)}, not in {precision}")
@@ -103,9 +107,9 @@ class NativeExecutable(Executable):
         self._graph.weights = {}
         self._plain = size_limited(self._graph)  # for the batches that the library refuses
         self._shared_rows, self._precision, self._schema = shared_rows or {}, precision, schema
-        self._why_no_library = _why_no_library()
+        self._layer_types, self._why_no_library = layer_types, _why_no_library()
         saved_plan = Plan.from_records(saved or {})
-        self._plan = saved_plan or self._planner(graph.weights).plan()
+        self._plan = self._typed(saved_plan or self._planner(graph.weights).plan())
         self._is_untried = saved_plan is None  # the plan was written here, and the library has yet to open it
 
     @property
@@ -115,10 +119,13 @@ class NativeExecutable(Executable):
 
     def _planner(self, weights: dict[str, Tensor]) -> Planner:
         graph = Graph(self._graph.module, weights, self._graph.ranges)
-        return Planner(graph, self._shared_rows, self._precision, self._schema)
+        return Planner(graph, self._shared_rows, "fp32" if self._precision == "auto" else self._precision, self._schema)
+
+    def _typed(self, plan: Plan) -> Plan:
+        return with_types(plan, self._layer_types["layers"]) if self._layer_types else plan
 
     def _plan_for(self, weights: dict[str, Tensor]) -> Plan:
-        self._plan = plan = self._plan if self._plan.suits(weights) else self._planner(weights).plan()
+        self._plan = plan = self._plan if self._plan.suits(weights) else self._typed(self._planner(weights).plan())
         return plan
 
     def _open(self, weights: dict[str, Tensor]) -> tuple[Plan, Run]:
@@ -157,6 +164,12 @@ class NativeExecutable(Executable):
         timers = Timers((plan := self._plan_for(weights)).fields["functions"])
         return Timed(_opened(plan, weights, self._schema, timers), timers.take)
 
+    def choose_types(self, weights: dict[str, Tensor], calibration: Calibration) -> LayerTypes:
+        if self._why_no_library:
+            raise ExportError(f"precision='auto' needs the native kernels: {self._why_no_library}")
+        graph, plan = self._planner(weights).fused_graph(), self._plan_for(weights)
+        return choose(graph, plan, lambda typed: _opened(typed, weights, self._schema), calibration)
+
     def records(self, weights: dict[str, Tensor]) -> dict[str, bytes]:
         return self._plan_for(weights).records()
 
@@ -169,5 +182,6 @@ class NativeExecutable(Executable):
         bits = VECTOR_BITS[instruction_set()]
         return [
             f"Native CPU kernels, {bits}-bit vectors, linear layers in {self._precision}",
+            *(described(self._layer_types) if self._layer_types else ()),
             *self._plan.fields["report"],
         ]

@@ -31,6 +31,7 @@ from recexport.backends.native.plan.file import PLAN_VERSION, Plan
 from recexport.backends.native.plan.function import Function
 from recexport.backends.native.plan.tables import Tables, why_not_native
 from recexport.backends.native.plan.views import Fields
+from recexport.backends.native.precision.layers import name_layers
 from recexport.backends.native.schedule.order import schedule_beside_torch, schedule_in_torch
 from recexport.backends.native.schedule.placement import Schedule, Site
 from recexport.backends.native.schedule.report import outline, report, why_torch
@@ -92,6 +93,10 @@ class Planner:
             draft = self._best()
         return outline(draft.graph, draft.schedule)
 
+    def fused_graph(self) -> Graph:
+        with collecting_faults():
+            return self._best().graph
+
     def plan_in_torch(self, reason: str) -> Plan:
         return self._in_torch(reason).plan
 
@@ -134,6 +139,7 @@ class Planner:
         fused.report = fuse(
             graph, self.shared_rows, lambda: fused.merging.update(self._independence(graph)), fused.fixed
         )
+        name_layers(graph)
         return fused
 
     def _independence(self, graph: Graph) -> Fields:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from recexport.backends.base import Executable, Job, Stage, backend_named, refuse_int8
+from recexport.backends.base import Executable, Job, Stage, backend_named, refuse_native_precisions
 from recexport.backends.devices import CPU, aligned, current, running_on, weights_on
 from recexport.backends.split.cut import Cut
 from recexport.backends.staged.placement import place
@@ -78,7 +78,7 @@ class StagedExecutable(Executable):
     def __init__(self, job: Job) -> None:
         self._cut = cut_for(job)
         self._placement = place(job.graph, self._cut.tables, job.settings)
-        refuse_int8(job.settings.precision)
+        refuse_native_precisions(job.settings.precision)
         self._stages = self._cut.stages()
         if job.settings.dense == "auto":
             backend = backend_named(self._placement.backend)

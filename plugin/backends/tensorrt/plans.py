@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from recexport.backends.base import Settings
+from recexport.backends.base import NATIVE_ONLY, Settings
 from recexport.backends.split.cut import Cut
 from recexport.backends.tensorrt.bounds import Bound, bounds_of, extremes
 from recexport.backends.tensorrt.library import Library, opened
@@ -38,8 +38,8 @@ def fingerprint(library: Library, engine: Graph, bounds: Sequence[Bound]) -> str
 
 
 def build_plans(graph: Graph, schema: Schema, settings: Settings) -> list[bytes]:
-    if settings.precision == "int8":
-        raise ExportError("TensorRT plans are built in fp32, tf32, fp16 or bf16, and not in int8")
+    if settings.precision in NATIVE_ONLY:
+        raise ExportError(f"TensorRT plans are built in fp32, tf32, fp16 or bf16, and not in {settings.precision}")
     cut, plans = Cut(graph, schema, optimize=not settings.portable), []
     with opened(settings.precision) as library:
         for stage in filter(lambda stage: stage.is_delegated, cut.stages()):

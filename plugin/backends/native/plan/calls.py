@@ -331,6 +331,7 @@ class Recurrent(NamedTuple):
     is_reversed: bool
     weight: ConstantNumber  # this and the bias apply to the hidden state
     bias: ConstantNumber | None
+    layer: str | None  # as for a `Linear` step
     precision: str
     samples: Expression
     tokens: Tokens

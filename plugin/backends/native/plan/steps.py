@@ -70,6 +70,7 @@ class Lengths(NamedTuple):
 
 
 class Linear(NamedTuple):
+    layer: str | None  # its name, by which `precision="auto"` finds it, to set its precision and "input_exponents"
     precision: str
     weight: int  # this and the bias are constants. A stack of matrices has a layer for each group.
     bias: int | None

@@ -143,6 +143,7 @@ def recurrent(writer: Writer, node: fx.Node) -> Strided:
         is_reversed=argument(node, "is_reversed"),
         weight=constants.of_node(operand(node, "weight")),
         bias=bias and constants.of_node(bias),
+        layer=node.meta.get("layer"),
         precision=writer.function.precision,
         samples=writer.size(shape_of(state)[0]),
         tokens=_tokens(writer, argument(node, "width"), argument(node, "places")),

@@ -20,7 +20,7 @@ from recexport.ir.rows import Rowwise
 from recexport.ops import fused
 
 aten = torch.ops.aten
-_WEIGHTS_PER_WORD = {"fp32": 1, "bf16": 2, "int8": 4}
+_WEIGHTS_PER_WORD = {"fp32": 1, "bf16": 2, "int16": 2, "int8": 4}
 
 
 def _why_not_linear(node: fx.Node, rows: Rowwise) -> str | None:
@@ -29,8 +29,7 @@ def _why_not_linear(node: fx.Node, rows: Rowwise) -> str | None:
     return why_not_float(node, rows)
 
 
-def is_rectified(x: fx.Node) -> bool:
-    """Whether a value comes from a ReLU, so that none of it is negative and much of it is zero."""
+def _is_rectified(x: fx.Node) -> bool:
     while is_call(x, aten.reshape.default, aten.permute.default, aten.slice.Tensor):
         x = operand(x)
     return is_call(x, aten.relu.default) or (is_call(x, fused.linear) and argument(x, "activation") == "relu")
@@ -49,12 +48,13 @@ def linear(region: RegionWriter, node: fx.Node) -> View:
     rows = out.shape[: -2 if is_grouped else -1]
     shape, walked = merged(rows, *views)
     step = steps.Linear(
+        node.meta.get("layer"),
         region.precision,
         region.constants.of_node(weight),
         bias and region.constants.of_node(bias),
         activation == "relu",
         None if activation == "relu" else activation,
-        is_rectified(operand(node)),
+        _is_rectified(operand(node)),
         shape,
         *walked,
         [view.meta.stride(len(rows)) if view else 0 for view in views] if is_grouped else None,
