@@ -76,7 +76,7 @@ def tensor_operands(node: fx.Node) -> list[fx.Node]:
     return list(filter(is_tensor, (operand(node) if is_call(node, operator.getitem) else node).all_input_nodes))
 
 
-def _opened(shape: Shape, loop: Loop) -> tuple[Shape, Shape]:
+def around(shape: Shape, loop: Loop) -> tuple[Shape, Shape]:
     """The sizes before and after a loop, once it is a dimension of its own."""
     if (piece := piece_of(shape, loop)) is None or piece.dim is None:
         raise CannotBuild
@@ -98,13 +98,13 @@ def _cut_shape(shape: Shape, cuts: Cuts) -> Shape:
 
 def repeated(build: Builder, x: fx.Node, shape: Shape, loop: Loop) -> fx.Node:
     """A value of this shape that is `x` at each iteration of the loop."""
-    before, after = _opened(shape, loop)
+    before, after = around(shape, loop)
     return build.reshape(build.expand(build.reshape(x, (*before, 1, *after)), (*before, loop.size, *after)), shape)
 
 
 def joined(build: Builder, parts: Sequence[fx.Node], shape: Shape, cuts: Cuts) -> fx.Node:
     """A value of this shape from its parts, one for each of these consecutive cuts of a loop."""
-    before, after = _opened(shape, cuts[0].loop)
+    before, after = around(shape, cuts[0].loop)
     opened = [build.reshape(part, (*before, cut.length, *after)) for part, cut in zip(parts, cuts)]
     return build.reshape(build.cat(opened, len(before)), shape)
 
@@ -113,7 +113,7 @@ def sliced(build: Builder, x: fx.Node, cuts: Cuts) -> fx.Node:
     """The part of `x`, as a view of it."""
     # From the outermost in, since the stride of a loop depends only on what lies inside it.
     for cut in sorted(cuts, key=lambda a: sum(exactly_over(b.loop.stride, a.loop.stride) is not None for b in cuts)):
-        before, after = _opened(shape := shape_of(x), cut.loop)
+        before, after = around(shape := shape_of(x), cut.loop)
         bounds = map(build.number, (cut.start, cut.start + cut.length))
         x = build.call(aten.slice.Tensor, build.reshape(x, (*before, cut.loop.size, *after)), len(before), *bounds)
         x = build.reshape(x, _cut_shape(shape, (cut,)))

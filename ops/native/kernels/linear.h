@@ -19,7 +19,7 @@ struct Linear : Step {
   View in, addend, out;
   View needed;  // a row is left out where this is 0
   View live;    // or from this position on, along dimension 1
-  std::function<void(float*)> activate;
+  std::function<void(float*, int64_t)> activate;
 
   Linear(const Fields& fields, StepScope& scope)
       : shape(loops_from(fields["shape"])), in(0), addend(shape.size()), out(0), needed(shape.size()), live(1) {
@@ -47,9 +47,9 @@ struct Linear : Step {
     if (fields.has("activation")) {
       with_function(fields["activation"].word(), [&](auto arity, auto function) {
         if constexpr (arity == 1) {
-          activate = [=](float* row) {
-            for_each_vector(outputs,
-                            [&](int64_t at, int lanes) { store(row + at, function(load(row + at, lanes)), lanes); });
+          activate = [=](float* run, int64_t count) {
+            for_each_vector(count,
+                            [&](int64_t at, int lanes) { store(run + at, function(load(run + at, lanes)), lanes); });
           };
         }
       });
@@ -103,7 +103,10 @@ struct Linear : Step {
     for (int64_t first = 0, some; first < rows.count; first += some) {
       some = rows.count - first < 2 * together ? rows.count - first : together;
       layer.run({rows.in + first, rows.addend ? rows.addend + first : nullptr, rows.out + first, some}, team);
-      for (int64_t row = first; activate && row < first + some; ++row) activate(rows.out[row]);
+      for (int64_t row = first, next; activate && row < first + some; row = next) {
+        for (next = row + 1; next < first + some && rows.out[next] == rows.out[next - 1] + layer.outputs;) ++next;
+        activate(rows.out[row], (next - row) * layer.outputs);
+      }
     }
   }
 };

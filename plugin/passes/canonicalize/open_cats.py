@@ -37,6 +37,24 @@ def _repeated_part(build: Builder, node: fx.Node, parts: list[fx.Node]) -> Repla
     return build.reshape(build.expand(opened, (*before, len(parts), *after)), shape_of(node))
 
 
+@open_cats.rule(Call(aten.cat.default, "parts"))
+def _chunks_of_one_tensor(build: Builder, node: fx.Node, parts: list[fx.Node]) -> Replacement:
+    """`stack(x.chunk(n, i), j)` and `cat(x.chunk(n, i), j)`, as for heads, only rearrange `x`."""
+    dim, is_stacked = cat_dim(node), all(is_call(part, aten.reshape.default) for part in parts)
+    chunks = list(map(operand, parts)) if is_stacked else parts
+    if len(parts) < 2 or not has_uniform_parts(node) or not all(is_call(each, aten.slice.Tensor) for each in chunks):
+        return None
+    x, shape, (along, _, width) = operand(chunks[0]), shape_of(chunks[0]), fixed_range(chunks[0]) or (0, 0, 0)
+    spans = [(x, (along, at * width, (at + 1) * width)) for at in range(len(parts))]
+    if [(operand(each), fixed_range(each)) for each in chunks] != spans or shape_of(x)[along] != len(parts) * width:
+        return None
+    if x in build.unranked or {shape_of(part) for part in parts} != {(*shape[:dim], *[1] * is_stacked, *shape[dim:])}:
+        return None
+    order = [each for each in range(len(shape) + 1) if each != along]
+    opened = build.reshape(x, (*shape[:along], len(parts), *shape[along:]))
+    return build.reshape(build.permute(opened, [*order[:dim], along, *order[dim:]]), shape_of(node))
+
+
 def _along_the_last(build: Builder, cat: fx.Node) -> fx.Node:
     """The same values, with the dimensions from the joined one onwards as one."""
     dim = cat_dim(cat)

@@ -8,9 +8,21 @@ from torch import fx
 
 from recexport.ir.builder import Builder
 from recexport.ir.loops import Loop
-from recexport.ir.nodes import is_call, is_tensor, shape_of
-from recexport.ir.parts import VIEWS, Cut, Parts, loop_in_operand, loop_in_result, repeated, repeats_of, tensor_operands
+from recexport.ir.nodes import is_call, is_tensor, rank_of, shape_of
+from recexport.ir.parts import (
+    VIEWS,
+    Cut,
+    Parts,
+    around,
+    loop_in_operand,
+    loop_in_result,
+    piece_of,
+    repeated,
+    repeats_of,
+    tensor_operands,
+)
 from recexport.ir.patterns import Replacement, Rules
+from recexport.passes.canonicalize.products import MATMUL
 
 aten = torch.ops.aten
 repeat_late = Rules("repeat_late", "Computed once what is the same in each copy of a repeated value.")
@@ -30,4 +42,19 @@ def _of_copies(build: Builder, node: fx.Node) -> Replacement:
         if loop and all(_reads_copies(node, x, loop) for x in operands):
             once = Parts(build, lambda each, _: each is node).of(node, (Cut(loop, 0, 1),))
             return repeated(build, once, shape_of(node), loop)
+    return None
+
+
+@repeat_late.rule(MATMUL)
+def _repeated_matrices(build: Builder, node: fx.Node, a: fx.Node, b: fx.Node) -> Replacement:
+    """Where copies share a dimension of the stack, as with heads, they get their own. One matrix then serves them."""
+    if not shape_of(a)[:-2] == shape_of(b)[:-2] == shape_of(node)[:-2]:
+        return None
+    for x, other in ((b, a), (a, b)):
+        for loop in repeats_of(x):
+            before, after = around(shape_of(x), loop)
+            if (piece := piece_of(shape_of(x), loop)) and piece.dim not in (None, *range(rank_of(x))[-2:]):
+                once = build.reshape(Parts(build, lambda *_: False).of(x, (Cut(loop, 0, 1),)), (*before, 1, *after))
+                opened = build.reshape(other, (*before, loop.size, *after[:-2], *shape_of(other)[-2:]))
+                return build.reshape(build.call_like(node, {x: once, other: opened}), shape_of(node))
     return None

@@ -7,7 +7,7 @@ from recexport.ir.axes.table import reduced_dims
 from recexport.ir.builder import Builder
 from recexport.ir.nodes import dtype_of, is_tensor, rank_of, shape_of
 from recexport.ir.patterns import Call, Replacement, Rules
-from recexport.ir.views import symbolic_dims
+from recexport.ir.views import symbolic_dims, with_rank
 from recexport.ops import fused
 from recexport.passes.canonicalize.products import MATMUL
 
@@ -34,8 +34,8 @@ def _by_a_vector(build: Builder, node: fx.Node, a: fx.Node, b: fx.Node) -> Repla
     # Only a region avoids storing the product, and it needs each sample to have matrices of a fixed shape.
     if 1 not in (rows, columns) or rank < 3 or symbolic_dims(shape_of(a)[-2:] + shape_of(b)[-2:]):
         return None
-    # A matrix that all samples share, such as one user's keys, takes their vectors as the rows of one product.
-    if symbolic_dims(shape_of(node)) and rows != columns and not symbolic_dims(shape_of(b if rows == 1 else a)):
+    # A matrix that many vectors share, such as one user's keys, takes them as the rows of one product.
+    if rows != columns and with_rank(shape_of(b if rows == 1 else a), rank)[:-2] != shape_of(node)[:-2]:
         swapped = rows != 1 and build.call(aten.matmul.default, build.transpose(b), build.transpose(a))
         return build.transpose(swapped) if swapped else None
     a, b, dim = (build.transpose(a), b, rank - 2) if rows == 1 else (a, build.transpose(b), rank - 1)

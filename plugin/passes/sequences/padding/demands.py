@@ -6,7 +6,7 @@ A demand starts where a model unpads, indexes or masks a sequence, and is passed
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import sympy
@@ -55,6 +55,7 @@ TOKEN_LOOKUPS = (ops.row_lookup.default, ops.padded_lookup.default)  # these can
 SEQUENCE_LAYERS = (fused.attention, fused.recurrent)
 _LAYERS = (aten.linear.default, aten.layer_norm.default)
 _MOST_PARTS = 12  # in a union of token sets. More mean a loop over the positions, which needs them all.
+_FEW, _LARGE = 16, 1 << 14  # positions, and weights at each, from which finding the tokens pays
 _LONG, _MOST_KEPT = 1000, 0.75  # a size that varies is taken to be long, to estimate the share that a slice keeps
 
 
@@ -88,7 +89,7 @@ class Demands:
         self.move_of = functools.cache(functools.partial(move_of, build))
         nodes = build.graph.nodes
         # Elsewhere a sample's padded positions are few or cheap, and one region for the whole sample does better.
-        self._sequential = sequential(nodes)
+        self._sequential = downstream(nodes, is_sequential)
         self._leaks = Leaks(build)
         self._ancestors = functools.cache(ancestors)
         for node in reversed(nodes):
@@ -313,14 +314,25 @@ def mask_behind(places: fx.Node | None) -> fx.Node | None:
     return operand(operand(places)) if places and is_places else None
 
 
-def sequential(nodes: list[fx.Node]) -> set[fx.Node]:
-    """The tensors that come from attention, a recurrent layer, padding, or a value with several varying sizes."""
+def layer_weights(node: fx.Node) -> Size:
+    """How many weights a linear layer applies at each position of a sample. It is 0 for any other call."""
+    rows = squeezed(shape_of(node)[:-1]) if is_call(node, aten.linear.default) else ()
+    has_positions = symbolic_dims(rows) == 1 and max(size if isinstance(size, int) else 0 for size in rows) >= _FEW
+    return product(shape_of(operand(node, "weight"))) if has_positions else 0
+
+
+def downstream(nodes: list[fx.Node], is_start: Callable[[fx.Node], object]) -> set[fx.Node]:
+    """The tensors that pass this test, and those that come from them."""
     found: set[fx.Node] = set()
     for node in filter(is_tensor, nodes):
-        is_start = is_call(node, *SEQUENCE_LAYERS, PAD) or symbolic_dims(shape_of(node)) > 1
-        if is_start or not found.isdisjoint(node.all_input_nodes):
+        if is_start(node) or not found.isdisjoint(node.all_input_nodes):
             found.add(node)
     return found
+
+
+def is_sequential(node: fx.Node) -> bool:
+    """Whether it is attention, a recurrent layer, padding, a large layer, or a value with several varying sizes."""
+    return is_call(node, *SEQUENCE_LAYERS, PAD) or symbolic_dims(shape_of(node)) > 1 or layer_weights(node) >= _LARGE
 
 
 def _all_of(node: fx.Node) -> Iterator[tuple[fx.Node, None]]:

@@ -44,7 +44,9 @@ from recexport.passes.sequences.padding.demands import (
     VIEWS,
     Demand,
     Demands,
-    sequential,
+    downstream,
+    is_sequential,
+    layer_weights,
     table_index,
 )
 from recexport.passes.sequences.padding.moves import PAD, UNPAD, Move, call_on
@@ -264,7 +266,7 @@ def _demands_of(graph: Graph) -> Demands:
 def unpad_sequences(graph: Graph) -> int:
     """Computed sequences only at the tokens that can reach a result."""
     try:
-        _mark_zero_weights(Builder(graph), sequential(graph.nodes))
+        _mark_zero_weights(Builder(graph), downstream(graph.nodes, lambda x: is_sequential(x) or layer_weights(x)))
         demands = _demands_of(graph)
         if demands.roots and split_layers(demands):
             graph.prune()

@@ -65,10 +65,15 @@ def linear(region: RegionWriter, node: fx.Node) -> View:
 
 def matmul(emit: Emitter, left: View, right: View, out: View | None = None) -> View:
     (rows, depth), columns = left.shape[-2:], right.shape[-1]
-    stack = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    stack = list(torch.broadcast_shapes(left.shape[:-2], right.shape[:-2]))
     out = out or emit.scratch([*stack, rows, columns])
     left = emit.dense_along_last(left).expand([*stack, rows, depth])
     right = (right if right.is_dense_along(-2) else emit.dense_along_last(right)).expand([*stack, depth, columns])
+    result, shared = out, [dim for dim, size in enumerate(stack) if size > 1 and not right.meta.stride(dim)]
+    if rows == 1 and shared:  # the vectors that meet one matrix are the rows of one product
+        dim = max(shared, key=stack.__getitem__)
+        left, out = (view.transformed(lambda meta: meta.transpose(dim, -2)) for view in (left, out))
+        rows, stack = stack[dim], out.shape[:-2]
     shape, (walked_left, walked_right, walked_out) = merged(stack, left, right, out)
     step = steps.Matmul(
         rows=rows,
@@ -84,7 +89,7 @@ def matmul(emit: Emitter, left: View, right: View, out: View | None = None) -> V
         out=walked_out,
     )
     emit.add(step, work=math.prod(out.shape) * depth)
-    return out
+    return result
 
 
 def linear_of_constants(region: RegionWriter, node: fx.Node) -> View:

@@ -1,0 +1,197 @@
+"""Fusing a top-k into the linear layer that scores the items, so that the scores are never stored.
+
+These may come between the two:
+
+| Call | Becomes |
+| --- | --- |
+| A scale for all items, such as a temperature | A scale of the layer's input and bias |
+| A constant for each item, such as a prior | Part of the bias |
+| A maximum over a user's interests | The best k for each interest, and then the best k of those |
+| A rising function | The same function of the best k |
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+from torch import Tensor, fx
+
+from recexport.backends.native.fuse.decompose import VOCABULARY
+from recexport.ir.axes.table import reduced_dims
+from recexport.ir.builder import Builder, CannotBuild
+from recexport.ir.inlining import inlined
+from recexport.ir.loops import Loops, iterations, loops_over, pieces_of, through, to_front
+from recexport.ir.nodes import argument, dtype_of, is_call, is_tensor, operand, outputs_of, rank_of, shape_of, tensor_of
+from recexport.ir.patterns import Call, Miss, Replacement, Rules
+from recexport.ir.views import squeezed, symbolic_dims
+from recexport.ops import fused
+from recexport.ops.checks import BAD_BATCH
+
+aten = torch.ops.aten
+retrievals = Rules("top_k")
+_SELECTIONS = (aten.topk.default, fused.first_sorted)
+_LEAST_ITEMS, _MOST_DEPTH, _MOST_LEFT_OUT = 4096, 1 << 14, 512
+_RISING = (aten.sigmoid.default, aten.tanh.default, aten.exp.default)
+_PASSED = (aten.reshape.default, aten.permute.default, aten.amax.default)
+
+
+def _scales_every_item(node: fx.Node) -> bool:
+    """Whether it multiplies or divides all scores by one number, as a temperature does."""
+    if not is_call(node, aten.mul.Tensor, aten.div.Tensor) or not is_tensor(node.args[0]):
+        return False
+    by = node.args[1]
+    return isinstance(by, int | float) or (is_tensor(by) and not squeezed(shape_of(by)) and rank_of(by) < 2)
+
+
+def _scores_items(build: Builder, layer: fx.Node) -> bool:
+    if not is_call(layer, aten.linear.default) or dtype_of(layer) != torch.float32 or not tensor_of(layer).is_cpu:
+        return False
+    weight, bias = argument(layer, "weight"), argument(layer, "bias")
+    if layer in build.constants or not build.constants.issuperset(filter(None, (weight, bias))) or rank_of(weight) != 2:
+        return False
+    items, depth = shape_of(weight)
+    return items >= _LEAST_ITEMS and 0 < depth <= _MOST_DEPTH and (not bias or shape_of(bias) == (items,))
+
+
+def _scores_in(build: Builder, node: fx.Node) -> fx.Node | None:
+    """The operand of a call that may come between a layer and its top-k."""
+    if is_call(node, *_PASSED, *_RISING) or _scales_every_item(node):
+        return operand(node)
+    if not is_call(node, aten.add.Tensor, aten.sub.Tensor) or not all(map(is_tensor, node.args)):
+        return None
+    scores, prior = sorted((operand(node), operand(node, "other")), key=build.constants.__contains__)
+    is_by_item = prior in build.constants and squeezed(shape_of(prior)) == shape_of(prior)[-1:] == shape_of(node)[-1:]
+    is_plain = shape_of(scores) == shape_of(node) and dtype_of(prior) == torch.float32
+    return scores if is_by_item and is_plain and (scores is node.args[0] or node.target is aten.add.Tensor) else None
+
+
+def _path_to_a_layer(build: Builder, node: fx.Node, scores: fx.Node, k: object, dim: int) -> list[fx.Node] | None:
+    """The nodes from the scores back to their layer, if `node` can find the best k without them."""
+    path = [scores]
+    while inner := _scores_in(build, path[-1]):
+        path.append(inner)
+    if dtype_of(scores) != torch.float32 or not _scores_items(build, path[-1]):
+        return None
+    items, scalings = shape_of(path[-1])[-1], list(filter(_scales_every_item, path))
+    if dim % rank_of(scores) != rank_of(scores) - 1 or shape_of(scores)[-1] != items:
+        return None
+    if not isinstance(k, int) or not 0 < 16 * k <= items:
+        return None
+    priors = [each for each in path if is_call(each, aten.add.Tensor, aten.sub.Tensor)]
+    for each in path:
+        # A rising function makes ties where it saturates, which the order of its operand would break.
+        if is_call(each, *_RISING) and (node.target is not aten.topk.default or each < max([each, *scalings, *priors])):
+            return None
+        # A negative scale would turn a maximum into a minimum.
+        later = [scaling.args[1] for scaling in scalings if each < scaling]
+        if is_call(each, aten.amax.default) and not all(isinstance(by, int | float) and by > 0 for by in later):
+            return None
+    has_a_bias = priors or argument(path[-1], "bias")
+    if has_a_bias and not all(build.constants.issuperset(x.all_input_nodes[1:]) for x in scalings):
+        return None
+    if any(len(each.users) > 1 for each in path):
+        raise Miss("its scores are used elsewhere too")
+    if argument(node, "stable") is False and 1 in outputs_of(node):
+        raise Miss("without stable=True, the order of its ties depends on every score")
+    return path
+
+
+def _queries(build: Builder, x: fx.Node, path: list[fx.Node]) -> fx.Node:
+    """[rows of the scores, interests, depth]: the layer's input `x`, in the order of the scores."""
+    last = rank_of(path[0]) - 1
+    roles: list[Loops | None] = [loops_over(path[0], range(last)), (), loops_over(path[0], [last])]
+    for node, source in itertools.pairwise(path):
+        rows, interests, items = (None if loops is None else through(node, source, loops) for loops in roles)
+        if is_call(node, aten.amax.default) and interests is not None:
+            interests += loops_over(source, reduced_dims(node))
+        is_a_prior = is_call(node, aten.add.Tensor, aten.sub.Tensor)
+        roles = [rows, interests, None if is_a_prior and items != loops_over(source, [rank_of(source) - 1]) else items]
+    rows, interests, items = roles
+    if rows is None or interests is None or items != loops_over(path[-1], [rank_of(path[-1]) - 1]):
+        raise CannotBuild
+    if (pieces := pieces_of(shape_of(path[-1]), rows + interests)) is None or symbolic_dims((iterations(interests),)):
+        raise CannotBuild
+    return to_front(build, x, pieces, (iterations(rows), iterations(interests), shape_of(x)[-1]))
+
+
+def _best_of(scores: Tensor, items: Tensor, k: int) -> list[Tensor]:
+    """The best k of these items, each of which counts at its first entry alone. Ties go to the earlier item."""
+    items, order = items.sort(stable=True)
+    # The other entries go last, with the lowest score.
+    repeats = items == torch.cat([torch.full_like(items[..., :1], -1), items[..., :-1]], -1)
+    scores = scores.gather(-1, order).masked_fill(repeats, -math.inf)
+    order = repeats.sort(stable=True)[1]
+    scores, best = scores.gather(-1, order).sort(stable=True, descending=True)
+    return [scores[..., :k], items.gather(-1, order.gather(-1, best[..., :k]))]
+
+
+def _best_of_interests(scores: Tensor, items: Tensor, k: int) -> list[Tensor]:
+    scores, order = scores.sort(stable=True, descending=True)
+    return _best_of(scores, items.gather(-1, order), k)
+
+
+def _retrieved(build: Builder, node: fx.Node, path: list[fx.Node], k: int) -> list[fx.Node]:
+    """The best k scores of `path`, and their indices, by one `retrieval`."""
+    x, weight, bias = (argument(path[-1], name) for name in ("input", "weight", "bias"))
+    for source, each in itertools.pairwise(reversed(path)):
+        if _scales_every_item(each):
+            x, bias = (part and build.call_like(each, {source: part}) for part in (x, bias))
+        elif is_call(each, aten.add.Tensor, aten.sub.Tensor):
+            bias = build.reshape(build.call_like(each, {source: bias or build.scalar(0, x)}), shape_of(weight)[:1])
+    rows, interests, depth = shape_of(queries := _queries(build, x, path))
+    queries = build.reshape(queries, (count := rows * interests, depth))
+
+    def results() -> list[torch.Tensor]:
+        return [build.graph.fake(tensor_of(x), (count, k), each) for each in (torch.float32, torch.int64)]
+
+    found, leading = build.define_several(fused.retrieval, (queries, weight, bias, k), results), shape_of(path[0])[:-1]
+    best = [build.reshape(build.call(operator.getitem, found, at), (*leading, interests * k)) for at in range(2)]
+    if interests != 1:
+        best = list(cast(Sequence[fx.Node], inlined(build, _best_of_interests, node, VOCABULARY, (*best, k))))
+    for each in reversed(path):
+        best[0] = build.call_like(each, {operand(each): best[0]}) if is_call(each, *_RISING) else best[0]
+    return best
+
+
+@retrievals.rule(Call(_SELECTIONS, "scores", "k", "dim", True))
+def _of_a_layer(build: Builder, node: fx.Node, scores: fx.Node, k: int, dim: int) -> Replacement:
+    return _retrieved(build, node, path, k) if (path := _path_to_a_layer(build, node, scores, k, dim)) else None
+
+
+def _with_filled(values: Tensor, items: Tensor, seen: Tensor, filler: float, k: int, total: int) -> list[Tensor]:
+    """The best k of `items` and `seen` together, where each of `seen` scores `filler`."""
+    torch._assert_async(((seen >= 0) & (seen < total)).all(), f"{BAD_BATCH}an item to leave out is out of range")
+    scores = torch.cat([torch.full_like(seen, filler, dtype=values.dtype), values], -1)
+    return _best_of(scores, torch.cat([seen.long(), items], -1), k)
+
+
+@retrievals.rule(Call(_SELECTIONS, Call(aten.scatter.value, "scores", "along", "seen", "filler"), "k", "dim", True))
+def _without_some_items(
+    build: Builder, node: fx.Node, scores: fx.Node, along: int, seen: fx.Node, filler: object, k: int, dim: int
+) -> Replacement:
+    """`scores.scatter(dim, seen, filler).topk(k)`: with n items seen, the result is among the best k + n of all."""
+    count, rank = shape_of(seen)[-1] if rank_of(seen) else 0, rank_of(scores)
+    if not isinstance(filler, int | float) or len(operand(node).users) > 1:
+        return None
+    if not isinstance(count, int) or not isinstance(k, int) or not 0 < count <= _MOST_LEFT_OUT:
+        return None
+    if (along - dim) % rank or shape_of(seen)[:-1] != shape_of(scores)[:-1]:
+        return None
+    if (path := _path_to_a_layer(build, node, scores, k + count, dim)) is None:
+        return None
+    best = _retrieved(build, node, path, k + count)
+    return inlined(build, _with_filled, node, VOCABULARY, (*best, seen, filler, k, shape_of(scores)[-1]))
+
+
+@retrievals.rule(Call(aten.slice.Tensor, "layer", "dim", "start", "end", 1))
+def _some_items(build: Builder, node: fx.Node, layer: fx.Node, dim: int, start: object, end: object) -> Replacement:
+    """linear(x, w, b)[..., i:j] -> linear(x, w[i:j], b[i:j])"""
+    if not _scores_items(build, layer) or len(layer.users) > 1 or dim % rank_of(layer) != rank_of(layer) - 1:
+        return None
+    if not isinstance(start, int) or not isinstance(end, int):
+        return None
+    parts = (each and build.slice(each, 0, start, end) for each in (argument(layer, "weight"), argument(layer, "bias")))
+    return build.call(aten.linear.default, operand(layer, "input"), *parts)
