@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from natively import Function, natively
 from random_programs import examples
 from sequences import ATTENTIONS, DIM, LAYERS, PADDINGS, READOUTS, Sequences
-from torch import fx, nn
+from torch import nn
+from work import layer_calls
 
 import recexport
 from recexport.backends.native.fuse.stage import fuse
-from recexport.ops import fused
 from recexport.passes.runner import Runner
 
 pytestmark = [pytest.mark.exhaustive, pytest.mark.one_stack]
@@ -81,18 +81,7 @@ def test_each_pass_leaves_a_random_sequence_models_results_unchanged(padding, la
 
 
 def rows_of_each_layer(program, batch):
-    """How many rows each linear layer of the fused graph is given."""
-    graph, found = program._graph.copy(), []
-    fuse(graph, {})
-
-    class Counting(fx.Interpreter):
-        def call_function(self, target, args, kwargs):
-            found.extend([args[0].numel() // args[0].shape[-1]] if target is fused.linear else [])
-            return super().call_function(target, args, kwargs)
-
-    weights = [graph.weights[node.meta["weight"]] for node in graph.placeholders if "weight" in node.meta]
-    Counting(graph.module).run(*weights, *program.flatten(*batch))
-    return found
+    return [call.rows for call in layer_calls(program, batch)[0]]
 
 
 @pytest.mark.parametrize(
