@@ -194,7 +194,7 @@ class _Trial:
     def measure(self, report: Report, top_k: int, were_rounded: bool) -> None:
         """Add the figures of the user's batches. The model must have its own tables again."""
         given = {batch.name: found for batch, found in zip(self.batches, self.outputs) if batch.is_given and found}
-        unbounded = {}
+        unbounded: dict[str, float] = {}
         for name in list(given) if were_rounded else ():
             try:
                 given[name] = self._again[name]()

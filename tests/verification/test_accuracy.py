@@ -103,7 +103,7 @@ def test_int2_tables_lose_part_of_a_top_20():
 
 
 def test_narrowed_layers_have_figures_too():
-    model, batches = nn.Linear(64, 64).eval(), [randn(30, 64)]
+    model, batches = nn.Linear(64, 64).eval(), [{"input": randn(30, 64)}]
     program = recexport.export(model, (randn(2, 64),)).compile(precision="int8")
     report = recexport.verify(program, model, (randn(2, 64),), batches=batches, top_k=5, max_error=0.05)
     assert report and 1e-3 < report.errors["output"] < 0.05 and report.top_k["output"].lists == 30
