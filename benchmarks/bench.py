@@ -14,7 +14,8 @@ from pathlib import Path
 import torch
 from encoders import MODELS
 from rankers import Ranker, Request
-from routes import OURS, STOCK, Serve, fresh
+from routes import EXPORTING, OURS, STOCK, Serve, fresh
+from torch_only import Unwrapping
 
 ROUNDS, DISTINCT_REQUESTS, SECONDS_PER_TURN = 5, 16, 0.12
 
@@ -67,24 +68,32 @@ def moved(request: Request, device: str) -> Request:
     return request[0].to(device), request[1].to(torch.device(device))
 
 
+def check(got: torch.Tensor, want: torch.Tensor, is_narrowed: bool) -> None:
+    if got.shape != want.shape:
+        raise ValueError(f"its scores have shape {list(got.shape)}, not {list(want.shape)}")
+    # Narrowing can tip a gate for a few samples, so it is judged by all of them and not by the worst.
+    order = 2 if is_narrowed else torch.inf
+    if not (error := (got - want).norm(order) / want.norm(order)) < (0.1 if is_narrowed else 1e-3):
+        raise ValueError(f"its scores are off by {error:.1e}")
+
+
 def contenders(name: str, ranker: Ranker, labels: list[str], device: str) -> dict[str, Serve]:
-    """The routes that build, and that agree with eager."""
-    model, example, probe = (
-        ranker.make().eval(),
-        ranker.request(min(256, ranker.batches[-1])),
-        ranker.request(ranker.batches[-1]),
-    )
-    want, ready = model(*fresh(*probe)), {}
+    """The routes that build, and that agree with eager at each batch size."""
+    model, probes = ranker.make().eval(), [ranker.request(batch) for batch in ranker.batches]
+    examples = [ranker.request(min(256, ranker.batches[-1])) for _ in range(8)]
+    wanted, ready = [model(*fresh(*probe)) for probe in probes], {}
     for label in labels:
         try:
             if label in OURS:
-                serve = OURS[label](model, fresh(*example), device)
+                serve = OURS[label](model, [fresh(*example) for example in examples], device=device)
             else:
-                own = model if device == "cpu" else copy.deepcopy(model).to(device)
-                serve = STOCK[label](own, fresh(*moved(example, device)))
-            error = (serve(*fresh(*moved(probe, device))).cpu() - want).abs().max() / want.abs().max()
-            if not error < (0.1 if label.endswith(("bf16", "int8")) else 1e-3):
-                raise ValueError(f"its scores are off by {error:.1e}")
+                if ranker.plain_export and label in EXPORTING:
+                    own = Unwrapping(model, device)
+                else:
+                    own = model if device == "cpu" else copy.deepcopy(model).to(device)
+                serve = STOCK[label](own, fresh(*moved(examples[0], device)))
+            for probe, want in zip(probes, wanted):
+                check(serve(*fresh(*moved(probe, device))).cpu(), want, label.endswith(("bf16", "int8", "auto")))
             ready[label] = serve
         except Exception as problem:
             if label in OURS:

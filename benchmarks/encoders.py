@@ -1,6 +1,7 @@
 """Serving-size sequence and retrieval models, and all the models that the benchmark knows."""
 
 import torch
+from mixtures import MIXTURES
 from rankers import DENSE, RANKERS, Ranker, bags, layers, names, tables
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -80,6 +81,23 @@ class Gru(HistoryEncoder):
         return at_the_last(self.gru(history.to_padded_dense(self.longest))[0], history.lengths())
 
 
+class OneUser(Transformer):
+    """One history is repeated for each candidate, which is then its last token."""
+
+    def __init__(self, dim: int, longest: int) -> None:
+        super().__init__(dim, longest + 1)
+        self.candidate = nn.Linear(DENSE, dim)
+
+    def forward(self, dense: Tensor, kjt: KeyedJaggedTensor) -> Tensor:
+        history = self.rows(kjt)["history"].values().expand(dense.shape[0], -1, -1)
+        states = torch.cat([history, self.candidate(dense).unsqueeze(1)], dim=1)
+        length = states.shape[1]
+        states = states + self.positions[:length]
+        for layer in self.stack:
+            states = layer(states, self.future[:length, :length])
+        return self.top(torch.cat([states[:, -1], dense], dim=1))
+
+
 def at_the_last(states: Tensor, lengths: Tensor) -> Tensor:
     return states.take_along_dim((lengths - 1).view(-1, 1, 1), dim=1).squeeze(1)
 
@@ -97,10 +115,17 @@ class Retriever(nn.Module):
 
 
 PROFILE = names("profile", 8)
-MODELS = RANKERS | {
-    "hstu": Ranker(lambda: Hstu(64, 256), ROWS, {"history": (1, 256)}, batches=(1, 32)),
-    "transformer": Ranker(lambda: Transformer(64, 100), ROWS, {"history": (1, 100)}, batches=(1, 32)),
-    "gru": Ranker(lambda: Gru(64, 50), ROWS, {"history": (1, 50)}, batches=(1, 256)),
+MODELS = {
+    **RANKERS,
+    **MIXTURES,
+    "hstu": Ranker(lambda: Hstu(64, 256), ROWS, {"history": (1, 256)}, batches=(1, 32), plain_export=True),
+    "transformer": Ranker(
+        lambda: Transformer(64, 100), ROWS, {"history": (1, 100)}, batches=(1, 32), plain_export=True
+    ),
+    "gru": Ranker(lambda: Gru(64, 50), ROWS, {"history": (1, 50)}, batches=(1, 256), plain_export=True),
+    "one_user": Ranker(
+        lambda: OneUser(64, 100), ROWS, {"history": (50, 100)}, batches=(16, 128), one_user=True, plain_export=True
+    ),
     "retrieval": Ranker(
         lambda: Retriever(dict.fromkeys(PROFILE, 32), 250_000, 64),
         ROWS,

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import torch
 from bench import DISTINCT_REQUESTS, machine, measure, quiet_and_seeded, summary
-from routes import Serve, onnx_session
+from routes import plain_onnx_runtime
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 import recexport
 
@@ -100,20 +99,6 @@ def built(case: Case) -> nn.Module:
     return model.eval()
 
 
-def onnx_runtime(model: nn.Module, example: object) -> Serve:
-    sizes = pytree.tree_map(lambda _: {0: torch.export.Dim.DYNAMIC}, example)
-    program = torch.export.export(model, (example,), dynamic_shapes=(sizes,))
-    converted = torch.onnx.export(program, verbose=False).model_proto
-    session = onnx_session(converted.SerializeToString())
-    names = [each.name for each in session.get_inputs()]
-
-    def run(request: Tensor | dict[str, Tensor]) -> Tensor:
-        tensors = request.values() if isinstance(request, dict) else [request]
-        return torch.from_numpy(session.run(None, {name: each.numpy() for name, each in zip(names, tensors)})[0])
-
-    return run
-
-
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -126,7 +111,7 @@ def main() -> None:
     gains = {batch: {} for batch in BATCHES}
     for name in names:
         model, example = built(case := CASES[name]), case.request(8)
-        ready = {"eager": model, "onnxruntime": onnx_runtime(model, example)}
+        ready = {"eager": model, "onnxruntime": plain_onnx_runtime(model, example)}
         ready["recexport"] = recexport.export(model, (example,)).compile()
         for batch in BATCHES:
             requests = [(case.request(batch),) for _ in range(DISTINCT_REQUESTS)]

@@ -68,10 +68,12 @@ class Ranker:
     bag_sizes: dict[str, tuple[int, int]]  # the least and the most ids of each feature
     batches: tuple[int, ...] = (1, 32, 512)
     per_user: tuple[str, ...] = ()  # features that a variable batch holds once for each 128 candidates
+    one_user: bool = False  # the KJT holds one sample, beside the dense features of a batch of candidates
+    plain_export: bool = False  # stock export gets the model without TorchRec, whose operators ONNX lacks
 
     def request(self, batch: int) -> Request:
         users = max(2, batch // 128)
-        counts = {key: users if key in self.per_user else batch for key in self.bag_sizes}
+        counts = {key: users if key in self.per_user else 1 if self.one_user else batch for key in self.bag_sizes}
         lengths = torch.cat(
             [torch.randint(low, high + 1, (counts[key],)) for key, (low, high) in self.bag_sizes.items()]
         )

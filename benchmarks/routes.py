@@ -1,9 +1,10 @@
 """The ways to serve a model: recexport's, and those of the stock stack with its usual workarounds."""
 
 import copy
+import functools
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,6 +12,7 @@ import torchrec.fx
 from rankers import Request
 from torch import Tensor, nn
 from torch.fx.experimental import _config as shape_config
+from torch.utils import _pytree as pytree
 from torchrec import KeyedJaggedTensor
 from torchrec.inference.modules import quantize_inference_model
 from torchrec.pt2.utils import register_fake_classes
@@ -105,6 +107,22 @@ def onnx_runtime(model: nn.Module, example: Request) -> Serve:
     return run
 
 
+def plain_onnx_runtime(model: nn.Module, *example: Tensor | dict[str, Tensor]) -> Serve:
+    """For a model that takes tensors, or one dict of them."""
+    sizes = torch.export.ShapesCollection()
+    for tensor in pytree.tree_leaves(example):
+        sizes[tensor] = {0: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(model, example, dynamic_shapes=sizes)
+    session = onnx_session(torch.onnx.export(program, verbose=False).model_proto.SerializeToString())
+    names = [each.name for each in session.get_inputs()]
+
+    def run(*request: Tensor | dict[str, Tensor]) -> Tensor:
+        tensors = request[0].values() if isinstance(request[0], dict) else request
+        return torch.from_numpy(session.run(None, {name: each.numpy() for name, each in zip(names, tensors)})[0])
+
+    return run
+
+
 STOCK = {
     "eager": lambda model, example: model,
     "fbgemm": on_fbgemm,
@@ -112,20 +130,21 @@ STOCK = {
     "aotinductor": aotinductor,
     "onnxruntime": onnx_runtime,
 }
+EXPORTING = ("aotinductor", "onnxruntime")
 
 
-def ours(portable: bool = False, **options: str) -> Callable[[nn.Module, Request, str], Serve]:
-    def build(model: nn.Module, example: Request, device: str) -> Serve:
-        program = recexport.export(model, example)
-        return (program.portable() if portable else program).compile(device=device, **options)
+def compiled(model: nn.Module, examples: Sequence[tuple], portable: bool = False, **options: object) -> Serve:
+    """Exported on the first example. Automatic precision is calibrated on them all."""
+    program = recexport.export(model, examples[0])
+    if options.get("precision") == "auto":
+        options |= {"calibration": examples, "max_error": 0.01}
+    return (program.portable() if portable else program).compile(**options)
 
-    return build
 
-
-def our_onnx(model: nn.Module, example: Request, device: str) -> Serve:
+def our_onnx(model: nn.Module, examples: Sequence[Request], device: str) -> Serve:
     if device != "cpu":
         raise ValueError("recexport_onnx is timed on the CPU only")
-    program = recexport.export(model, example)
+    program = recexport.export(model, examples[0])
     with tempfile.TemporaryDirectory() as folder:
         program.save_onnx(f"{folder}/model.onnx")
         session = onnx_session(f"{folder}/model.onnx")
@@ -139,10 +158,9 @@ def our_onnx(model: nn.Module, example: Request, device: str) -> Serve:
 
 
 OURS = {
-    "recexport": ours(),
-    "recexport_aoti": ours(portable=True),
+    "recexport": compiled,
+    "recexport_aoti": functools.partial(compiled, portable=True),
     "recexport_onnx": our_onnx,
-    "recexport_inductor": ours(dense="inductor"),
-    "recexport_bf16": ours(precision="bf16"),
-    "recexport_int8": ours(precision="int8"),
+    "recexport_inductor": functools.partial(compiled, dense="inductor"),
+    **{f"recexport_{name}": functools.partial(compiled, precision=name) for name in ("bf16", "int8", "auto")},
 }

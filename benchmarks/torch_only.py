@@ -1,10 +1,11 @@
-"""The benchmark's models on torch's own `embedding_bag`: the baselines for a GPU where FBGEMM has no CUDA build.
+"""The benchmark's models on torch's own lookups, for a GPU that FBGEMM has no build for, and for stock export.
 
 A collection's tables are stacked, so that it is one lookup. No size is read from the GPU, so a CUDA graph can hold
 the whole call. Nothing is checked.
 """
 
 import copy
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -55,21 +56,31 @@ class StackedBags(nn.Module):
         return KeyedTensor(self.keys, [self.dim] * count, by_sample.flatten(1))
 
 
+def padded(rows: Tensor, lengths: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """Each sample's rows, with the first of all in the other places, and which places are its own."""
+    lengths, steps = lengths[:, None], torch.arange(length, device=lengths.device)
+    is_real = steps < lengths
+    return rows[(lengths.cumsum(0) - lengths + steps) * is_real], is_real[..., None]
+
+
 class History:
-    """The methods of a JaggedTensor that a padded model calls."""
+    """The methods of a JaggedTensor that the models call."""
 
     def __init__(self, table: Tensor, sparse: Sparse) -> None:
         self.table, self.sparse = table, sparse
 
+    def values(self) -> Tensor:
+        return F.embedding(self.sparse.ids, self.table)
+
     def lengths(self) -> Tensor:
         return self.sparse.lengths
 
+    def offsets(self) -> Tensor:
+        return F.pad(self.lengths().cumsum(0), (1, 0))
+
     def to_padded_dense(self, length: int) -> Tensor:
-        lengths = self.lengths()[:, None]
-        steps = torch.arange(length, device=lengths.device)
-        is_real = steps < lengths
-        ids = self.sparse.ids[(lengths.cumsum(0) - lengths + steps) * is_real]
-        return F.embedding(ids, self.table) * is_real[..., None]
+        ids, is_real = padded(self.sparse.ids, self.lengths(), length)
+        return F.embedding(ids, self.table) * is_real
 
 
 class OneTable(nn.Module):
@@ -94,6 +105,39 @@ def without_torchrec(model: nn.Module, dtype: torch.dtype, device: str) -> nn.Mo
         if isinstance(part, EmbeddingBagCollection | EmbeddingCollection)
     }
     return copy.deepcopy(model, replaced).to(device)
+
+
+class AsIndexing(torch.overrides.TorchFunctionMode):
+    """Operators that stop a stock export, as plain indexing. HSTU's linear layers still see only real tokens."""
+
+    def __torch_function__(
+        self, function: Callable, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        if function is torch.ops.fbgemm.jagged_to_padded_dense:
+            rows, (offsets,), (length,) = args
+            return torch.mul(*padded(rows, offsets[1:] - offsets[:-1], length))
+        if function is torch.ops.fbgemm.dense_to_jagged:
+            rows, (offsets,), total = args
+            places = torch.arange(total, device=offsets.device)
+            samples = (places[:, None] >= offsets[1:]).sum(1)
+            return rows[samples, places - offsets[samples]], [offsets]
+        if function is Tensor.take_along_dim:  # which would fix the batch size of an export
+            (rows, indices), dim = args, kwargs["dim"]
+            return rows.gather(dim, indices.expand(*rows.shape[:dim], -1, *rows.shape[dim + 1 :]))
+        return function(*args, **kwargs or {})
+
+
+class Unwrapping(nn.Module):
+    """Called like `model`, but it only takes the KJT's tensors out, so that its trace holds only torch's operators."""
+
+    def __init__(self, model: nn.Module, device: str) -> None:
+        super().__init__()
+        self.model = without_torchrec(model, torch.float32, device)
+        self.eval()
+
+    def forward(self, dense: Tensor, kjt: KeyedJaggedTensor) -> Tensor:
+        with AsIndexing():
+            return eager(self.model)(dense, kjt)
 
 
 def eager(model: Serve) -> Serve:
