@@ -21,7 +21,7 @@ aten = torch.ops.aten
 VIEWS = (aten.reshape.default, aten.permute.default, aten.expand.default)
 
 
-class Cut(NamedTuple):
+class Span(NamedTuple):
     """`length` iterations of a loop, from `start` on."""
 
     loop: Loop
@@ -29,7 +29,7 @@ class Cut(NamedTuple):
     length: Size
 
 
-Cuts = tuple[Cut, ...]
+Spans = tuple[Span, ...]
 
 
 def piece_of(shape: Shape, loop: Loop) -> LoopPiece | None:
@@ -87,12 +87,12 @@ def around(shape: Shape, loop: Loop) -> tuple[Shape, Shape]:
     )
 
 
-def _cut_shape(shape: Shape, cuts: Cuts) -> Shape:
+def _part_shape(shape: Shape, spans: Spans) -> Shape:
     sizes = list(shape)
-    for cut in cuts:
-        if (piece := piece_of(shape, cut.loop)) is None or piece.dim is None:
+    for span in spans:
+        if (piece := piece_of(shape, span.loop)) is None or piece.dim is None:
             raise CannotBuild
-        sizes[piece.dim] = product((exactly_over(sizes[piece.dim], piece.size), cut.length))
+        sizes[piece.dim] = product((exactly_over(sizes[piece.dim], piece.size), span.length))
     return tuple(sizes)
 
 
@@ -102,25 +102,25 @@ def repeated(build: Builder, x: fx.Node, shape: Shape, loop: Loop) -> fx.Node:
     return build.reshape(build.expand(build.reshape(x, (*before, 1, *after)), (*before, loop.size, *after)), shape)
 
 
-def joined(build: Builder, parts: Sequence[fx.Node], shape: Shape, cuts: Cuts) -> fx.Node:
-    """A value of this shape from its parts, one for each of these consecutive cuts of a loop."""
-    before, after = around(shape, cuts[0].loop)
-    opened = [build.reshape(part, (*before, cut.length, *after)) for part, cut in zip(parts, cuts)]
+def joined(build: Builder, parts: Sequence[fx.Node], shape: Shape, spans: Spans) -> fx.Node:
+    """A value of this shape from its parts, one for each of these consecutive spans of a loop."""
+    before, after = around(shape, spans[0].loop)
+    opened = [build.reshape(part, (*before, span.length, *after)) for part, span in zip(parts, spans)]
     return build.reshape(build.cat(opened, len(before)), shape)
 
 
-def sliced(build: Builder, x: fx.Node, cuts: Cuts) -> fx.Node:
+def sliced(build: Builder, x: fx.Node, spans: Spans) -> fx.Node:
     """The part of `x`, as a view of it."""
     # From the outermost in, since the stride of a loop depends only on what lies inside it.
-    for cut in sorted(cuts, key=lambda a: sum(exactly_over(b.loop.stride, a.loop.stride) is not None for b in cuts)):
-        before, after = around(shape := shape_of(x), cut.loop)
-        bounds = map(build.number, (cut.start, cut.start + cut.length))
-        x = build.call(aten.slice.Tensor, build.reshape(x, (*before, cut.loop.size, *after)), len(before), *bounds)
-        x = build.reshape(x, _cut_shape(shape, (cut,)))
+    for span in sorted(spans, key=lambda a: sum(exactly_over(b.loop.stride, a.loop.stride) is not None for b in spans)):
+        before, after = around(shape := shape_of(x), span.loop)
+        bounds = map(build.number, (span.start, span.start + span.length))
+        x = build.call(aten.slice.Tensor, build.reshape(x, (*before, span.loop.size, *after)), len(before), *bounds)
+        x = build.reshape(x, _part_shape(shape, (span,)))
     return x
 
 
-def spans_in(cat: fx.Node, piece: LoopPiece) -> Iterator[tuple[fx.Node, Size | None, Size | None]]:
+def ranges_in(cat: fx.Node, piece: LoopPiece) -> Iterator[tuple[fx.Node, Size | None, Size | None]]:
     """Each part of a concatenation, with its start and its length in iterations of a piece of the joined dimension."""
     widths = [shape_of(part)[cat_dim(cat)] for part in parts_of(cat)]
     is_outermost = has_uniform_parts(cat) and exactly_over(sum(widths), product((piece.size, piece.inner))) == 1
@@ -131,25 +131,25 @@ def spans_in(cat: fx.Node, piece: LoopPiece) -> Iterator[tuple[fx.Node, Size | N
 class Parts:
     """Builds parts of values. It looks through views and concatenations, and through the calls that it `recomputes`."""
 
-    def __init__(self, build: Builder, recomputes: Callable[[fx.Node, Cuts], bool]) -> None:
+    def __init__(self, build: Builder, recomputes: Callable[[fx.Node, Spans], bool]) -> None:
         self.build, self._recomputes = build, recomputes
-        self._built: dict[tuple[fx.Node, Cuts], fx.Node] = {}
+        self._built: dict[tuple[fx.Node, Spans], fx.Node] = {}
 
-    def of(self, node: fx.Node, cuts: Cuts) -> fx.Node:
-        if cuts and (node, cuts) not in self._built:
-            found = self._computed(node, cuts) or sliced(self.build, node, cuts)
-            if shape_of(found) != (shape := _cut_shape(shape_of(node), cuts)):
+    def of(self, node: fx.Node, spans: Spans) -> fx.Node:
+        if spans and (node, spans) not in self._built:
+            found = self._computed(node, spans) or sliced(self.build, node, spans)
+            if shape_of(found) != (shape := _part_shape(shape_of(node), spans)):
                 found = self.build.reshape(found, shape)
-            self._built[node, cuts] = found
-        return self._built[node, cuts] if cuts else node
+            self._built[node, spans] = found
+        return self._built[node, spans] if spans else node
 
-    def _computed(self, node: fx.Node, cuts: Cuts) -> fx.Node | None:
-        build, shape = self.build, _cut_shape(shape_of(node), cuts)
-        if is_call(node, aten.cat.default) and (found := self._of_a_cat(node, cuts)):
+    def _computed(self, node: fx.Node, spans: Spans) -> fx.Node | None:
+        build, shape = self.build, _part_shape(shape_of(node), spans)
+        if is_call(node, aten.cat.default) and (found := self._of_a_cat(node, spans)):
             return found
-        if not is_call(node, *VIEWS) and not self._recomputes(node, cuts):
+        if not is_call(node, *VIEWS) and not self._recomputes(node, spans):
             return None
-        if (operands := self._operands(node, tensor_operands(node), cuts)) is None:
+        if (operands := self._operands(node, tensor_operands(node), spans)) is None:
             return None
         if is_call(node, aten.reshape.default, aten.expand.default):
             return (build.reshape if is_reshape(node) else build.expand)(operands[operand(node)], shape)
@@ -157,25 +157,25 @@ class Parts:
             operands = {operand(node): build.call_like(operand(node), operands)}
         return build.call_like(node, operands)
 
-    def _operands(self, node: fx.Node, operands: list[fx.Node], cuts: Cuts) -> dict[fx.Node, fx.Node] | None:
+    def _operands(self, node: fx.Node, operands: list[fx.Node], spans: Spans) -> dict[fx.Node, fx.Node] | None:
         """The parts of these operands that the part of the node reads."""
-        inner = {x: [loop_in_operand(node, x, cut.loop) for cut in cuts] for x in operands}
+        inner = {x: [loop_in_operand(node, x, span.loop) for span in spans] for x in operands}
         if not inner or any(None in loops for loops in inner.values()):
             return None
         return {
-            x: self.of(x, tuple(cut._replace(loop=loop) for cut, loop in zip(cuts, loops) if loop and loop.stride))
+            x: self.of(x, tuple(span._replace(loop=loop) for span, loop in zip(spans, loops) if loop and loop.stride))
             for x, loops in inner.items()
         }
 
-    def _of_a_cat(self, cat: fx.Node, cuts: Cuts) -> fx.Node | None:
+    def _of_a_cat(self, cat: fx.Node, spans: Spans) -> fx.Node | None:
         """The part that some of a concatenation's operands make up."""
-        for cut in cuts:
-            if (piece := piece_of(shape_of(cat), cut.loop)) is None or piece.dim != cat_dim(cat):
+        for span in spans:
+            if (piece := piece_of(shape_of(cat), span.loop)) is None or piece.dim != cat_dim(cat):
                 continue
-            starts = [start for _, start, _ in spans_in(cat, piece)] + [piece.size]
-            if cut.start not in starts or cut.start + cut.length not in starts:
+            starts = [start for _, start, _ in ranges_in(cat, piece)] + [piece.size]
+            if span.start not in starts or span.start + span.length not in starts:
                 return None
-            chosen = parts_of(cat)[starts.index(cut.start) : starts.index(cut.start + cut.length)]
-            operands = self._operands(cat, chosen, tuple(each for each in cuts if each is not cut))
+            chosen = parts_of(cat)[starts.index(span.start) : starts.index(span.start + span.length)]
+            operands = self._operands(cat, chosen, tuple(each for each in spans if each is not span))
             return self.build.cat([operands[part] for part in chosen], cat_dim(cat)) if operands else None
         return None

@@ -121,9 +121,7 @@ struct Layer : Packed {
       most = most > size ? most : size, negative |= ~(values >= 0.f);
     });
     has_negatives |= bits_of(negative) != 0;
-    return fold(Floats(most), [](Floats a, Floats b) {
-      return Floats(Ints(a) > Ints(b) ? Ints(a) : Ints(b));
-    });
+    return fold(Floats(most), [](Floats a, Floats b) { return maximum(a, b); });
   }
 
   static float inverse_of(float scale) { return scale > 1e-30f ? 1.f / scale : 0.f; }
@@ -179,11 +177,9 @@ struct Layer : Packed {
     share_outputs(team, ceil_div(outputs, kPanelWidth) - first_panel, [&](int64_t first, int64_t end) {
       int64_t column = (first_panel + first) * kPanelWidth;
       const int64_t last = std::min(outputs, (first_panel + end) * kPanelWidth);
-      if constexpr (!kIsInteger<Math>) {
-        if (rows.count == 1)
-          column = product_of_few<Math, 1, 4>(rows, product_of_few<Math, 1, 8>(rows, column, last), last);
-        if (rows.count == 2) column = product_of_few<Math, 2, 4>(rows, column, last);
-      }
+      if (rows.count == 1)
+        column = product_of_few<Math, 1, 4>(rows, product_of_few<Math, 1, 8>(rows, column, last), last);
+      if (rows.count == 2) column = product_of_few<Math, 2, 4>(rows, column, last);
       for (; column < last; column += kPanelWidth) {
         const bool is_whole = column + kPanelWidth <= outputs || outputs % kLanes == 0;
         is_whole ? product_with_panel<Math, true>(rows, column) : product_with_panel<Math, false>(rows, column);
@@ -202,17 +198,31 @@ struct Layer : Packed {
                            std::min(slab, depth - start), 0, depth * kPanelWidth};
         const bool is_apart = sums_apart(start);
         const auto out = [&](int64_t row, int v) { return rows.out[row] + column + v * kLanes; };
-        multiply_block<Math, Rows, Vectors>(
-            ByRows{rows.in, start}, 0, panels,
-            [&](int64_t row, int v, Floats sum) {
-              store(out(row, v), larger(floor, is_apart ? sum + load(out(row, v)) : sum));
-            },
-            [&](int64_t row, int v) {
-              return is_apart ? Floats{} : start ? load(out(row, v)) : first_term(rows, row, column + v * kLanes);
-            });
+        const auto so_far = [&](int64_t row, int v) {
+          return start ? load(out(row, v)) : first_term(rows, row, column + v * kLanes);
+        };
+        const auto keep = [&](int64_t row, int v, Floats sum) { store(out(row, v), larger(floor, sum)); };
+        if constexpr (kIsInteger<Math>) {
+          multiply_block<Math, Rows, Vectors>(ByRows{rows.in, start}, 0, panels, [&](int64_t row, int v, Ints sum) {
+            const int64_t at = column + v * kLanes;
+            const Floats factor = rows.scales[row] * load(scales.as<float>() + at);
+            keep(row, v, multiply_add(to_floats(sum) - excess_of<Math>(start, at), factor, so_far(row, v)));
+          });
+        } else {
+          multiply_block<Math, Rows, Vectors>(
+              ByRows{rows.in, start}, 0, panels,
+              [&](int64_t row, int v, Floats sum) { keep(row, v, is_apart ? sum + so_far(row, v) : sum); },
+              [&](int64_t row, int v) { return is_apart ? Floats{} : so_far(row, v); });
+        }
       }
     }
     return column;
+  }
+
+  // What the offset of unsigned inputs adds to some columns' sums. The first slab takes all of it away.
+  template <class Math>
+  ALWAYS_INLINE Floats excess_of(int64_t start, int64_t column) const {
+    return Math::kOffset && !start ? float(Math::kOffset) * load(sums.as<float>() + column) : Floats{};
   }
 
   // A deep panel goes in slabs that stay in cache while all the rows pass.
@@ -278,7 +288,7 @@ struct Layer : Packed {
       for (int v = 0; v < vectors; ++v) {
         if (is_first) offsets[v] = load(bias.as<float>() + column + v * kLanes);
         if (kIsInteger<Math>) factors[v] = load(scales.as<float>() + column + v * kLanes);
-        if (Math::kOffset && is_first) excess[v] = float(Math::kOffset) * load(sums.as<float>() + column + v * kLanes);
+        excess[v] = excess_of<Math>(start, column + v * kLanes);
       }
       const auto lanes_of = [=](int v) { return IsWhole ? kLanes : lanes_at(v * kLanes, width); };
       const auto so_far = [=](int64_t row, int v) {

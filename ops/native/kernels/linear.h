@@ -18,11 +18,12 @@ struct Linear : Step {
   int64_t in_stride = 0, addend_stride = 0, out_stride = 0, needed_stride = 0;
   View in, addend, out;
   View needed;  // a row is left out where this is 0
-  View live;    // or from this position on, along dimension 1
+  View live;    // plans before version 5 leave out the rows from this position on, along dimension 1
   std::function<void(float*, int64_t)> activate;
 
   Linear(const Fields& fields, StepScope& scope)
-      : shape(loops_from(fields["shape"])), in(0), addend(shape.size()), out(0), needed(shape.size()), live(1) {
+      : shape(loops_from(fields["shape"])), in(0), addend(shape.size()), out(0), needed(shape.size()),
+        live(shape.size()) {
     const Tensor weight = scope.function.constants.to_copy(fields["weight"]).tensor;
     const int64_t groups = weight.rank == 3 ? std::max<int64_t>(weight.shape[0], 1) : 1;
     for (int64_t group = 0; group < groups; ++group) add_layer(fields, scope, group);
@@ -37,9 +38,7 @@ struct Linear : Step {
     };
     in = view("source", Access::read, in_stride, inputs), out = view("out", Access::write, out_stride, outputs);
     if (fields.has("addend")) addend = view("addend", Access::read, addend_stride, outputs);
-    else addend_stride = 0;
     if (fields.has("needed")) needed = view("needed", Access::read, needed_stride, 1);
-    else needed_stride = 0;
     if (fields.has("live")) {
       fields.require(shape.size() == 2 && shape[0] == 1 && groups == 1, "has no positions to leave out");
       live = View(fields["live"], scope, Access::read, {1});
@@ -61,30 +60,34 @@ struct Linear : Step {
     static thread_local Reusable<float*> memory;
     int64_t most = tile.rows;
     for (int64_t size : shape) most *= size;
-    float** const lists = memory.with_room_for(3 * most);
+    float **const from = memory.with_room_for(3 * most), **const plus = from + most, **const to = plus + most;
     for (std::size_t group = 0; group < layers.size(); ++group) {
       int64_t count = 0;
-      const auto append = [&](float* from, float* plus, float* to) {
-        lists[count] = from + group * in_stride, lists[most + count] = plus + group * addend_stride;
-        lists[2 * most + count] = to + group * out_stride;
-      };
-      if (!live) {
-        walk<4>(tile, shape, int(shape.size()), {&in, &addend, &out, &needed}, [&](auto at) {
-          append(at[0], at[1], at[2]), count += !at[3] || at[3][group * needed_stride] != 0.f;
-        });
-      } else {
-        walk<4>(tile, shape, 1, {&in, &addend, &out, &live}, [&](auto at) {
-          const int64_t end = *at[3] > 0 ? std::min(int64_t(std::min(*at[3], 0x1p30f)), shape[1]) : 0;
-          for (int64_t i = 0; i < end; ++i, ++count) {
-            append(at[0] + i * in.strides[1], at[1] + i * addend.strides[1], at[2] + i * out.strides[1]);
-          }
-        });
-      }
-      multiply_all(layers[group], {lists, addend ? lists + most : nullptr, lists + 2 * most, count}, tile.team);
+      walk<5>(tile, shape, int(shape.size()) - 1, {&in, &addend, &out, &needed, &live}, [&](auto at) {
+        int64_t length = last_loop(tile, shape), kept = length;
+        if (live) length = kept = *at[4] > 0 ? std::min(int64_t(std::min(*at[4], 0x1p30f)), length) : 0;
+        const float* const flags = needed ? at[3] + group * needed_stride : nullptr;
+        const auto list = [&](float** rows, float* first, int64_t step) {
+          if (flags) kept = list_needed(rows + count, first, step, length, flags, needed.inner());
+          for (int64_t i = 0; !flags && i < length; ++i) rows[count + i] = first + i * step;
+        };
+        list(from, at[0] + group * in_stride, in.inner()), list(to, at[2] + group * out_stride, out.inner());
+        if (addend) list(plus, at[1] + group * addend_stride, addend.inner());
+        count += kept;
+      });
+      multiply_all(layers[group], {from, addend ? plus : nullptr, to, count}, tile.team);
     }
   }
 
  private:
+  // Returns how many it has listed.
+  static int64_t list_needed(float** rows, float* first, int64_t step, int64_t length, const float* flags,
+                             int64_t flag_step) {
+    int64_t count = 0;
+    for (int64_t i = 0; i < length; ++i) rows[count] = first + i * step, count += flags[i * flag_step] != 0.f;
+    return count;
+  }
+
   void add_layer(const Fields& fields, StepScope& scope, int64_t group) {
     Layer& layer = layers.emplace_back(fields, scope.function.constants, group);
     layer.rectifies = fields["rectifies"].flag();

@@ -87,9 +87,12 @@ Region::Region(const Fields& fields, Scope& scope) : work_per_row_(fields["work_
 
   first_timer_ = std::exchange(scope.timers, scope.timers + steps_.size());
 
-  // A tile's values should fit half of a core's L2 cache, but large weights want many rows for each reading.
+  // A tile's values should fit half of a core's L2 cache, but large weights want many rows for each reading, until the
+  // values outweigh them.
   const int64_t row_bytes = 4 * scratch_per_row_ + 1;
-  most_rows_ = std::clamp<int64_t>(l2_cache_bytes() / 2 / row_bytes, for_steps.weight_bytes > 256 << 10 ? 48 : 1, 192);
+  const int64_t for_weights = std::clamp<int64_t>(for_steps.weight_bytes / row_bytes / 6 * 6, 6, 48);
+  most_rows_ =
+      std::clamp<int64_t>(l2_cache_bytes() / 2 / row_bytes, for_steps.weight_bytes > 256 << 10 ? for_weights : 1, 192);
   most_rows_ = std::clamp<int64_t>((16 << 20) / row_bytes, 1, most_rows_);
   least_rows_ = for_steps.weight_bytes * 2 > work_per_row_ ? 4 : 1;
 }

@@ -97,7 +97,11 @@ def _identity(build: Builder, node: fx.Node, x: object, y: object) -> Replacemen
     if fill_of(y) != neutral or not is_tensor(x):
         return None
     # -0.0 + 0.0 is 0.0.
-    return None if neutral == 0 and dtype_of(x).is_floating_point and _shows_the_sign_of_zero(node) else x
+    return (
+        None
+        if neutral == 0 and dtype_of(x).is_floating_point and _shows_the_sign_of_zero(node)
+        else build.expand(x, shape_of(node))
+    )
 
 
 @arithmetic.rule(Call(aten.add.Tensor, "x", Call(aten.neg.default, "y"), 1))

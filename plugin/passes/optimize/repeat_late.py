@@ -8,11 +8,11 @@ from torch import fx
 
 from recexport.ir.builder import Builder
 from recexport.ir.loops import Loop
-from recexport.ir.nodes import is_call, is_tensor, rank_of, shape_of
+from recexport.ir.nodes import INDEX_TYPES, dtype_of, is_call, is_tensor, rank_of, shape_of
 from recexport.ir.parts import (
     VIEWS,
-    Cut,
     Parts,
+    Span,
     around,
     loop_in_operand,
     loop_in_result,
@@ -21,7 +21,8 @@ from recexport.ir.parts import (
     repeats_of,
     tensor_operands,
 )
-from recexport.ir.patterns import Replacement, Rules
+from recexport.ir.patterns import Call, Replacement, Rules
+from recexport.passes.canonicalize.arithmetic import fill_of
 from recexport.passes.canonicalize.products import MATMUL
 
 aten = torch.ops.aten
@@ -40,7 +41,7 @@ def _of_copies(build: Builder, node: fx.Node) -> Replacement:
         return None
     for loop in (loop_in_result(node, x, each) for x in operands for each in repeats_of(x)):
         if loop and all(_reads_copies(node, x, loop) for x in operands):
-            once = Parts(build, lambda each, _: each is node).of(node, (Cut(loop, 0, 1),))
+            once = Parts(build, lambda each, _: each is node).of(node, (Span(loop, 0, 1),))
             return repeated(build, once, shape_of(node), loop)
     return None
 
@@ -54,7 +55,17 @@ def _repeated_matrices(build: Builder, node: fx.Node, a: fx.Node, b: fx.Node) ->
         for loop in repeats_of(x):
             before, after = around(shape_of(x), loop)
             if (piece := piece_of(shape_of(x), loop)) and piece.dim not in (None, *range(rank_of(x))[-2:]):
-                once = build.reshape(Parts(build, lambda *_: False).of(x, (Cut(loop, 0, 1),)), (*before, 1, *after))
+                once = build.reshape(Parts(build, lambda *_: False).of(x, (Span(loop, 0, 1),)), (*before, 1, *after))
                 opened = build.reshape(other, (*before, loop.size, *after[:-2], *shape_of(other)[-2:]))
                 return build.reshape(build.call_like(node, {x: once, other: opened}), shape_of(node))
     return None
+
+
+@repeat_late.rule(Call(aten.index.Tensor, "x", ["index"]))
+@repeat_late.rule(Call(aten.index_select.default, "x", 0, "index"))
+def _one_row_for_all(build: Builder, node: fx.Node, x: fx.Node, index: fx.Node) -> Replacement:
+    """x[zeros(n)] -> x[zeros(1)].expand(n, ...)"""
+    if dtype_of(index) not in INDEX_TYPES or (row := fill_of(index)) is None or shape_of(index) in ((), (1,)):
+        return None
+    one = build.expand(build.scalar(row, index), [1])
+    return build.expand(build.call_like(node, {index: one}), shape_of(node))

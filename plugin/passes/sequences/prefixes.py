@@ -18,9 +18,9 @@ from recexport.ir.graph import Graph
 from recexport.ir.loops import Loop, exactly_over, loops_of, loops_over, pieces_of, product
 from recexport.ir.nodes import ancestors, argument, cat_dim, is_call, is_tensor, operand, parts_of, rank_of, shape_of
 from recexport.ir.parts import (
-    Cut,
-    Cuts,
     Parts,
+    Span,
+    Spans,
     joined,
     loop_in_operand,
     loop_in_result,
@@ -51,8 +51,8 @@ class _Prefix(NamedTuple):
     copies: Size
 
     @property
-    def cuts(self) -> Cuts:
-        return Cut(self.loop, 0, self.length), Cut(self.loop, self.length, self.loop.size - self.length)
+    def spans(self) -> Spans:
+        return Span(self.loop, 0, self.length), Span(self.loop, self.length, self.loop.size - self.length)
 
 
 def _dimension(x: fx.Node, dim: int) -> Loop | None:
@@ -149,23 +149,23 @@ class _PrefixParts(Parts):
         self._prefixes = prefixes
         self._pairs: dict[fx.Node, _Prefix] = {}  # attention's scores and weights, with the prefix of their keys
 
-    def _is_recomputed(self, node: fx.Node, cuts: Cuts) -> bool:
-        if node in self._pairs or any(each.loop == cut.loop for each in self._prefixes.of[node] for cut in cuts):
+    def _is_recomputed(self, node: fx.Node, spans: Spans) -> bool:
+        if node in self._pairs or any(each.loop == span.loop for each in self._prefixes.of[node] for span in spans):
             return True
         # A mask or a bias for each pair has a prefix only along its keys and its queries together.
         is_computed = node.op == "call_function" and node not in self.build.constants and not is_call(node, *_LAYERS)
-        return len(cuts) > 1 and is_computed
+        return len(spans) > 1 and is_computed
 
-    def _computed(self, node: fx.Node, cuts: Cuts) -> fx.Node | None:
-        if node in self._prefixes.attentions and len(cuts) == 1 and cuts[0] in self._prefixes.of[node][0].cuts:
-            return self._of_attention(node, cuts[0])
+    def _computed(self, node: fx.Node, spans: Spans) -> fx.Node | None:
+        if node in self._prefixes.attentions and len(spans) == 1 and spans[0] in self._prefixes.of[node][0].spans:
+            return self._of_attention(node, spans[0])
         if node in self._pairs and is_call(node, *SOFTMAXES):
-            return self._of_softmax(node, cuts)
-        if is_call(node, *_SCANS) and len(cuts) == 1 and cuts[0].start == 0:
-            return self.build.call_like(node, {operand(node): self.of(operand(node), cuts)})
-        return super()._computed(node, cuts)
+            return self._of_softmax(node, spans)
+        if is_call(node, *_SCANS) and len(spans) == 1 and spans[0].start == 0:
+            return self.build.call_like(node, {operand(node): self.of(operand(node), spans)})
+        return super()._computed(node, spans)
 
-    def _of_attention(self, node: fx.Node, queries: Cut) -> fx.Node:
+    def _of_attention(self, node: fx.Node, queries: Span) -> fx.Node:
         build, (prefix,) = self.build, self._prefixes.of[node]
         spelled = spelled_out(build, node)
         if (found := attention_at(build, spelled)) is None:
@@ -173,10 +173,10 @@ class _PrefixParts(Parts):
         self._pairs |= dict.fromkeys(found.chain, prefix)
         weights, values = operand(spelled, "self"), operand(spelled, "other")
 
-        def along(x: fx.Node, dim: int, cut: Cut) -> Cut:
+        def along(x: fx.Node, dim: int, span: Span) -> Span:
             if (loop := _dimension(x, dim)) is None:
                 raise CannotBuild
-            return cut._replace(loop=loop)
+            return span._replace(loop=loop)
 
         terms = [
             build.call(
@@ -184,14 +184,14 @@ class _PrefixParts(Parts):
                 self.of(weights, (along(weights, -2, queries), along(weights, -1, keys))),
                 self.of(values, (along(values, -2, keys),)),
             )
-            for keys in prefix.cuts[: 1 if queries.start == 0 else 2]
+            for keys in prefix.spans[: 1 if queries.start == 0 else 2]
         ]
         return functools.reduce(functools.partial(build.call, aten.add.Tensor), terms)
 
-    def _of_softmax(self, node: fx.Node, cuts: Cuts) -> fx.Node:
+    def _of_softmax(self, node: fx.Node, spans: Spans) -> fx.Node:
         """The prefix's queries see only its keys. The others see all."""
-        build, (queries, keys), dim = self.build, cuts, argument(node, "dim")
-        seen = self._pairs[node]._replace(loop=keys.loop).cuts[: 1 if queries.start == 0 else 2]
+        build, (queries, keys), dim = self.build, spans, argument(node, "dim")
+        seen = self._pairs[node]._replace(loop=keys.loop).spans[: 1 if queries.start == 0 else 2]
         logits = build.cat([self.of(operand(node), (queries, each)) for each in seen], dim)
         weights = build.call_like(node, {operand(node): logits})
         loop = _dimension(weights, dim)
@@ -208,8 +208,8 @@ def share_prefixes(graph: Graph, fixed: set[str]) -> int:
     try:
         for node in [node for node in graph.nodes if node in prefixes.gains]:
             if not prefixes.gains.issuperset(node.users):
-                build.like, cuts = node, prefixes.of[node][0].cuts
-                wholes[node] = joined(build, [parts.of(node, (cut,)) for cut in cuts], shape_of(node), cuts)
+                build.like, spans = node, prefixes.of[node][0].spans
+                wholes[node] = joined(build, [parts.of(node, (span,)) for span in spans], shape_of(node), spans)
     except CannotBuild:
         note_miss(node, share_prefixes.__name__, "its sizes do not divide into the history and the candidate")
         wholes = {}

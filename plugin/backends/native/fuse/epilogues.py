@@ -25,7 +25,9 @@ def _with(build: Builder, layer: fx.Node, **changes: Argument) -> fx.Node:
 
 @fuse_epilogues.rule(Call(_ACTIVATIONS, _LAYER))
 def _activation(build: Builder, node: fx.Node, layer: fx.Node) -> Replacement:
-    return _with(build, layer, activation=formula_of(node).function)
+    """Only a ReLU is free. The others gain from skipping the rows that the layer does."""
+    name = formula_of(node).function
+    return _with(build, layer, activation=name) if name == "relu" or arguments(layer)["live"] else None
 
 
 @fuse_epilogues.rule(Call(aten.add.Tensor, _LAYER, "addend", 1))

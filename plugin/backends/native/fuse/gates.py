@@ -33,14 +33,14 @@ from recexport.ir.nodes import (
     shape_of,
     tensor_of,
 )
-from recexport.ir.parts import loop_in_operand, piece_of, spans_in
+from recexport.ir.parts import loop_in_operand, piece_of, ranges_in
 from recexport.ir.views import squeezed, symbolic_dims, with_rank
 from recexport.ops import fused
 from recexport.passes.sequences.masks.leaks import Leaks
 
 aten = torch.ops.aten
 _PRODUCTS = (aten.mul.Tensor, aten.matmul.default, fused.sum_product)
-_CHOICES = ("topk", "sort", "argsort", "argmax", "max", "kthvalue", "one_hot", "scatter", "relu")
+_CHOICES = ("scatter", "scatter_add", "index_put", "one_hot", "relu")  # these leave zeros, as masks do
 _LEAST_WEIGHTS = 1024  # in a layer, below which finding its rows costs as much as computing them
 
 
@@ -115,7 +115,7 @@ class _Needs:
     def _of_operands(self, node: fx.Node) -> Iterator[tuple[fx.Node, _Need]]:
         if not self._build.unranked.isdisjoint([node, *node.all_input_nodes]):
             return
-        if (need := self._own(node)) is None:
+        if (need := self._own(node)) is None or is_call(node, aten.gather.default):
             yield from self._gated(node)
             return
         if _can_skip(node):
@@ -134,7 +134,7 @@ class _Needs:
 
     def _of_parts(self, cat: fx.Node, need: _Need, pieces: list[LoopPiece], at: int) -> Iterator[tuple[fx.Node, _Need]]:
         """Each of the stacked experts has its own columns of the gate."""
-        spans = list(spans_in(cat, pieces[at]))
+        spans = list(ranges_in(cat, pieces[at]))
         if len(cat.all_input_nodes) < len(spans) or sum(piece.dim == cat_dim(cat) for piece in pieces) > 1:
             return
         for part, start, length in spans:

@@ -12,7 +12,7 @@ from torch import fx
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.loops import LoopPiece, loops_over, pieces_of, product, through, to_front
 from recexport.ir.nodes import argument, arguments, dtype_of, is_call, operand, rank_of, shape_of
-from recexport.ir.parts import Cut, Parts, viewed
+from recexport.ir.parts import Parts, Span, viewed
 from recexport.ir.patterns import Call, Replacement, Rules
 from recexport.ir.views import Size, inverse_of, symbolic_dims
 from recexport.passes.canonicalize.fold_views import fixed_range
@@ -59,14 +59,14 @@ def _without_picks(build: Builder, path: list[fx.Node]) -> fx.Node:
         span = (dim, index, index + 1) if isinstance(index, int) else index is None and fixed_range(node)
         if not span or span[1] < 0 or not (loops := loops_over(found, [dim])):
             raise CannotBuild
-        part = _part_of_a_layer(build, found, Cut(loops[0], span[1], span[2] - span[1]))
+        part = _part_of_a_layer(build, found, Span(loops[0], span[1], span[2] - span[1]))
         found = build.reshape(part, shape_of(node))
     return found
 
 
-def _part_of_a_layer(build: Builder, view: fx.Node, cut: Cut) -> fx.Node:
+def _part_of_a_layer(build: Builder, view: fx.Node, span: Span) -> fx.Node:
     layer = viewed(view)
-    return Parts(build, lambda each, _: each is layer).of(view, (cut,))
+    return Parts(build, lambda each, _: each is layer).of(view, (span,))
 
 
 def _pieces_in_the_layer(y: fx.Node, dims: range) -> tuple[fx.Node, list[LoopPiece]]:

@@ -5,7 +5,7 @@ from torch import fx
 
 from recexport.ir.axes.table import reduced_dims
 from recexport.ir.builder import Builder
-from recexport.ir.nodes import dtype_of, is_tensor, rank_of, shape_of
+from recexport.ir.nodes import cat_dim, dtype_of, is_tensor, rank_of, shape_of
 from recexport.ir.patterns import Call, Replacement, Rules
 from recexport.ir.views import symbolic_dims, with_rank
 from recexport.ops import fused
@@ -40,6 +40,22 @@ def _by_a_vector(build: Builder, node: fx.Node, a: fx.Node, b: fx.Node) -> Repla
         return build.transpose(swapped) if swapped else None
     a, b, dim = (build.transpose(a), b, rank - 2) if rows == 1 else (a, build.transpose(b), rank - 1)
     return build.reshape(build.call(fused.sum_product, a, b, [dim], False), shape_of(node))
+
+
+@sum_products.rule(
+    Call(fused.sum_product, Call(aten.cat.default, "parts", name="stack", alone=True), "b", "dims", False)
+)
+def _of_a_stack(
+    build: Builder, node: fx.Node, stack: fx.Node, parts: list[fx.Node], b: fx.Node, dims: list[int]
+) -> Replacement:
+    """Vectors that are stacked along the last dimension, only to be summed there, are stored one after the other."""
+    last = rank_of(stack) - 1
+    if dims != [cat_dim(stack)] or dims != [last] or last < 2 or rank_of(b) != last + 1:
+        return None
+    if any(shape_of(part) != (*shape_of(stack)[:-1], 1) for part in parts):
+        return None
+    rows = build.cat(list(map(build.transpose, parts)), last - 1)
+    return build.call(fused.sum_product, rows, build.transpose(b), [last - 1], False)
 
 
 @sum_products.rule(Call(aten.reshape.default, Call(aten.reshape.default, Call(fused.sum_product, name="total"))))

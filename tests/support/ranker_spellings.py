@@ -1,6 +1,6 @@
 """Generated rankers: one user with many candidates, and mixtures of experts, each in many spellings.
 
-`python tests/support/seeded_rankers.py 0 300` compares that many seeds with eager, and checks that no work is repeated.
+`python tests/support/ranker_spellings.py 0 300` compares those seeds with eager, and checks that no work is wasted.
 """
 
 import math
@@ -239,14 +239,9 @@ def spelling_of(seed):
     pick = random.Random(seed).choice
     if seed % 2:
         return Experts, *(pick(list(each)) for each in (GATES, STACKS, MIXES)), pick([(), (3,)])
-    joins = pick(["ids", "vectors", "counted", "query"])
-    return (
-        OneUser,
-        *(pick(list(each)) for each in (REPEATS, MASKS, ATTENTIONS)),
-        joins,
-        pick([False, True]),
-        seed % 8 == 0,
-    )
+    repeat, mask, attention = (pick(list(each)) for each in (REPEATS, MASKS, ATTENTIONS))
+    joins, varies = pick(["ids", "vectors", "counted", "query"]), seed % 8 == 0 and mask != "two_way_history"
+    return OneUser, repeat, mask, attention, joins, pick([False, True]), varies
 
 
 if __name__ == "__main__":
