@@ -7,14 +7,31 @@ from torch import fx
 
 from recexport.ir.axes.table import permutation
 from recexport.ir.builder import Builder
-from recexport.ir.nodes import INDEX_TYPES, dtype_of, rank_of, shape_of
+from recexport.ir.nodes import INDEX_TYPES, dtype_of, is_call, operand, rank_of, shape_of
 from recexport.ir.patterns import Call, Replacement, Rules
 from recexport.ir.tokens import numbered
-from recexport.ir.views import symbolic_dims
+from recexport.ir.views import Size, squeezed, symbolic_dims, with_rank
 
 aten = torch.ops.aten
 indexing = Rules("indexing", "Wrote indexing by fixed indices as one selection.")
 _MOST_PLACES = 1 << 20
+
+
+def counts_along(index: fx.Node | None, size: Size, rank: int) -> int | None:
+    """The dimension, of `rank`, along which an index is `arange(size)`, if it is."""
+    numbers = operand(index) if index and is_call(index, aten.reshape.default) else index
+    if not index or not numbers or not is_call(numbers, aten.arange.default) or dtype_of(index) not in INDEX_TYPES:
+        return None
+    is_alone = shape_of(numbers) == squeezed(shape_of(index)) == (size,)
+    return with_rank(shape_of(index), rank).index(size) if is_alone else None
+
+
+@indexing.rule(Call(aten.index.Tensor, "x", "indices"))
+def _every_element(build: Builder, node: fx.Node, x: fx.Node, indices: list[fx.Node | None]) -> Replacement:
+    """x[arange(m)[:, None], arange(n)] -> x"""
+    dims = [counts_along(index, size, rank_of(node)) for index, size in zip(indices, shape_of(x))]
+    found = sorted({dim for dim in dims if dim is not None})
+    return build.reshape(x, shape_of(node)) if dims == found and len(dims) == rank_of(x) else None
 
 
 @indexing.rule(Call(aten.index.Tensor, "x", "indices"))

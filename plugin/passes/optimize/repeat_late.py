@@ -8,7 +8,17 @@ from torch import fx
 
 from recexport.ir.builder import Builder
 from recexport.ir.loops import Loop
-from recexport.ir.nodes import INDEX_TYPES, dtype_of, is_call, is_tensor, rank_of, shape_of
+from recexport.ir.nodes import (
+    INDEX_TYPES,
+    argument,
+    arguments,
+    dtype_of,
+    is_call,
+    is_tensor,
+    operand,
+    rank_of,
+    shape_of,
+)
 from recexport.ir.parts import (
     VIEWS,
     Parts,
@@ -69,3 +79,22 @@ def _one_row_for_all(build: Builder, node: fx.Node, x: fx.Node, index: fx.Node) 
         return None
     one = build.expand(build.scalar(row, index), [1])
     return build.expand(build.call_like(node, {index: one}), shape_of(node))
+
+
+@repeat_late.rule(Call((aten.slice_scatter.default, aten.select_scatter.default), "x", "new", "dim"))
+def _written_into_copies(build: Builder, node: fx.Node, x: fx.Node, new: fx.Node, dim: int) -> Replacement:
+    """`x[:, i:j] = new` joins `new` with the rest of `x`, which is then still a repeated value."""
+    if not repeats_of(x) or dtype_of(new) != dtype_of(x):
+        return None
+    if is_call(new, aten.copy.default) and dtype_of(source := operand(new, "src")) == dtype_of(x):
+        new = build.expand(source, shape_of(new))
+    if shape_of(new) == shape_of(x):
+        return new
+    size, index = shape_of(x)[dim], argument(node, "index")
+    bounds = (index, index + 1 or None) if isinstance(index, int) else map(arguments(node).get, ("start", "end"))
+    if node.all_input_nodes[2:] or not isinstance(size, int) or argument(node, "step") not in (None, 1):
+        return None
+    start, stop, _ = slice(*bounds).indices(size)
+    new = build.reshape(new, [stop - start if at == dim % rank_of(x) else own for at, own in enumerate(shape_of(x))])
+    before, after = (build.slice(x, dim % rank_of(x), *ends) for ends in ((0, start), (stop, size)))
+    return build.cat([before, new, after], dim) if start < stop else None

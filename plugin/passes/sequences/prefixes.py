@@ -1,10 +1,12 @@
 """`f(cat([history, candidate]))` -> `cat([f(history), f(candidate)])` for a history that each candidate repeats.
 
-It holds for each call that maps the positions, and for attention under a mask that hides the candidate from the
-history. `repeat_late` and `expand_late` then compute the history's part once.
+It holds for each call that maps the positions, for scans, and for attention under a mask that hides the candidate
+from the history. `repeat_late` and `expand_late` then compute the history's part once.
 """
 
+import contextlib
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,7 +18,20 @@ from recexport.ir.axes.table import SOFTMAXES, is_reshape
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.graph import Graph
 from recexport.ir.loops import Loop, exactly_over, loops_of, loops_over, pieces_of, product
-from recexport.ir.nodes import ancestors, argument, cat_dim, is_call, is_tensor, operand, parts_of, rank_of, shape_of
+from recexport.ir.nodes import (
+    ancestors,
+    argument,
+    arguments,
+    cat_dim,
+    is_call,
+    is_tensor,
+    operand,
+    outputs_of,
+    parts_of,
+    rank_of,
+    shape_of,
+    value,
+)
 from recexport.ir.parts import (
     Parts,
     Span,
@@ -30,8 +45,9 @@ from recexport.ir.parts import (
     viewed,
 )
 from recexport.ir.patterns import Miss, note_miss
+from recexport.ir.recurrent import RECURRENT
 from recexport.ir.rows import Rowwise
-from recexport.ir.views import Size
+from recexport.ir.views import Size, symbolic_dims
 from recexport.passes.optimize import expand_late
 from recexport.passes.sequences.attention.causal import hides_later_keys
 from recexport.passes.sequences.attention.find import ATTENTIONS, attention_at, spelled_out
@@ -198,9 +214,32 @@ class _PrefixParts(Parts):
         return sliced(build, weights, (keys._replace(loop=loop),)) if loop and len(seen) > 1 else weights
 
 
+def _scan_apart(parts: Parts, layer: fx.Node, prefixes: _Prefixes) -> bool:
+    """Has a recurrent layer run over the prefix, and then over the rest from the state that the prefix leaves."""
+    x, hx, dim = operand(layer, "input"), argument(layer, "hx"), int(argument(layer, "batch_first"))
+    prefix = next((each for each in prefixes.of[x] if each.loop == _dimension(x, dim)), None)
+    # A length that varies may be 0, which the layer would refuse.
+    if (
+        prefix is None
+        or symbolic_dims((prefix.loop.size,))
+        or any(map(arguments(layer).get, ("bidirectional", "train")))
+    ):
+        return False
+    build, steps = parts.build, []
+    build.like = layer
+    for span in prefix.spans:
+        assert callable(layer.target)
+        found = build.call(layer.target, *(arguments(layer) | {"input": parts.of(x, (span,)), "hx": hx}).values())
+        each_step, *states = (build.call(operator.getitem, found, at) for at in range(len(value(layer))))
+        steps, hx = [*steps, each_step], states[0] if is_tensor(hx) else states
+    for at, user in outputs_of(layer).items():
+        user.replace_all_uses_with(states[at - 1] if at else build.cat(steps, dim))
+    return True
+
+
 def share_prefixes(graph: Graph, fixed: set[str]) -> int:
     """Computed the positions of a repeated history apart from those of the candidate."""
-    if not _Prefixes(Builder(graph), set()).gains:
+    if not any(_Prefixes(Builder(graph), set()).of.values()):
         return 0
     compare_positions(graph)
     prefixes = _Prefixes(Builder(graph), fixed)
@@ -213,9 +252,13 @@ def share_prefixes(graph: Graph, fixed: set[str]) -> int:
     except CannotBuild:
         note_miss(node, share_prefixes.__name__, "its sizes do not divide into the history and the candidate")
         wholes = {}
+    scans = 0
+    for layer in graph.calls(*RECURRENT):
+        with contextlib.suppress(CannotBuild):
+            scans += _scan_apart(parts, layer, prefixes)
     for old, new in wholes.items():
         behind = ancestors(new)
         old.replace_all_uses_with(new, lambda user, behind=behind: user not in behind)
     graph.prune()
     graph.sort()
-    return len(wholes)
+    return len(wholes) + scans

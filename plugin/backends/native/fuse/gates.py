@@ -6,6 +6,7 @@ gate gets a `where` that zeroes them.
 
 import functools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -33,14 +34,16 @@ from recexport.ir.nodes import (
     shape_of,
     tensor_of,
 )
-from recexport.ir.parts import loop_in_operand, piece_of, ranges_in
+from recexport.ir.parts import loop_in_operand, piece_of, ranges_in, viewed
 from recexport.ir.views import squeezed, symbolic_dims, with_rank
 from recexport.ops import fused
+from recexport.passes.canonicalize.indexing import counts_along
 from recexport.passes.sequences.masks.leaks import Leaks
 
 aten = torch.ops.aten
 _PRODUCTS = (aten.mul.Tensor, aten.matmul.default, fused.sum_product)
 _CHOICES = ("scatter", "scatter_add", "index_put", "one_hot", "relu")  # these leave zeros, as masks do
+_SELECTIONS = ("topk", "max", "argmax")
 _LEAST_WEIGHTS = 1024  # in a layer, below which finding its rows costs as much as computing them
 
 
@@ -93,7 +96,7 @@ class _Needs:
             if _can_skip(node) or (_is_float(node) and self._layered.intersection(node.all_input_nodes)):
                 self._layered.add(node)
             is_choice = aten_name(node) in _CHOICES or (is_tensor(node) and dtype_of(node) == torch.bool)
-            is_layer = is_matmul(node) or is_call(node, fused.linear, fused.attention, fused.sum_product)
+            is_layer = is_matmul(node) or is_call(node, fused.linear, fused.attention)
             if is_choice or (not is_layer and self._sparse.intersection(node.all_input_nodes)):
                 self._sparse.add(node)
         for node in reversed(nodes):
@@ -115,7 +118,7 @@ class _Needs:
     def _of_operands(self, node: fx.Node) -> Iterator[tuple[fx.Node, _Need]]:
         if not self._build.unranked.isdisjoint([node, *node.all_input_nodes]):
             return
-        if (need := self._own(node)) is None or is_call(node, aten.gather.default):
+        if (need := self._own(node)) is None or is_call(node, aten.gather.default, aten.index.Tensor):
             yield from self._gated(node)
             return
         if _can_skip(node):
@@ -147,9 +150,8 @@ class _Needs:
     def _gated(self, node: fx.Node) -> Iterator[tuple[fx.Node, _Need]]:
         """The needs that start at a node."""
         build, operands = self._build, node.args[:2]
-        if is_call(node, aten.gather.default) and is_call(index := operand(node, "index"), aten.expand.default):
-            x, dim = operand(node), argument(node, "dim") % rank_of(node)
-            index = build.reshape(operand(index), with_rank(shape_of(operand(index)), rank_of(x)))
+        if picked := _picks(build, node):
+            x, (dim, index) = operand(node), picked
             sizes = [*shape_of(index)[:dim], shape_of(x)[dim], *shape_of(index)[dim + 1 :]]
             if all(size in (1, own) for size, own in zip(sizes, shape_of(x))):
                 chosen = build.call(aten.scatter.value, build.expand(build.scalar(0, x), sizes), dim, index, 1.0)
@@ -194,6 +196,24 @@ class _Needs:
             return live
         leaks = self._build.reshape(leaks, [size if at == dim else 1 for at, size in enumerate(shape)])
         return self._build.call(aten.logical_or.default, live, leaks)
+
+
+def _picks(build: Builder, node: fx.Node) -> tuple[int, fx.Node] | None:
+    """The dimension and the index by which `x.gather(...)` or `x[arange(n)[:, None], index]` picks by a top-k."""
+    if is_call(node, aten.gather.default) and is_call(index := operand(node, "index"), aten.expand.default):
+        dim, index = argument(node, "dim") % rank_of(node), operand(index)
+        shape = with_rank(shape_of(index), rank_of(node))
+    elif is_call(node, aten.index.Tensor) and len(indices := argument(node, "indices")) == 2 and indices[1]:
+        dim, index, (samples, _, *rest) = 1, indices[1], shape_of(operand(node))
+        if counts_along(indices[0], samples, rank_of(index)) != 0 or shape_of(index)[0] != samples:
+            return None
+        shape = (samples, product(shape_of(index)[1:]), *[1] * len(rest))
+    else:
+        return None
+    # Other indices may be negative, or out of range.
+    source = viewed(index)
+    is_chosen = aten_name(operand(source) if is_call(source, operator.getitem) else source) in _SELECTIONS
+    return (dim, build.reshape(index, shape)) if is_chosen and dtype_of(index) == torch.int64 else None
 
 
 def _can_skip(node: fx.Node) -> bool:

@@ -24,7 +24,18 @@ from recexport.ir.axes.table import reduced_dims
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.inlining import inlined
 from recexport.ir.loops import Loops, iterations, loops_over, pieces_of, through, to_front
-from recexport.ir.nodes import argument, dtype_of, is_call, is_tensor, operand, outputs_of, rank_of, shape_of, tensor_of
+from recexport.ir.nodes import (
+    argument,
+    cat_dim,
+    dtype_of,
+    is_call,
+    is_tensor,
+    operand,
+    outputs_of,
+    rank_of,
+    shape_of,
+    tensor_of,
+)
 from recexport.ir.patterns import Call, Miss, Replacement, Rules
 from recexport.ir.views import squeezed, symbolic_dims
 from recexport.ops import fused
@@ -195,3 +206,38 @@ def _some_items(build: Builder, node: fx.Node, layer: fx.Node, dim: int, start: 
         return None
     parts = (each and build.slice(each, 0, start, end) for each in (argument(layer, "weight"), argument(layer, "bias")))
     return build.call(aten.linear.default, operand(layer, "input"), *parts)
+
+
+def _stacked_scores(build: Builder, parts: list[fx.Node]) -> fx.Node | None:
+    """`stack(parts)` from one layer, if each is a reshape of the same layer's scores for other queries."""
+    layers = [operand(part) if is_call(part, aten.reshape.default) else part for part in parts]
+    if not all(_scores_items(build, each) and len(each.users) == 1 for each in layers):
+        return None
+    alike = {(argument(a, "weight"), argument(a, "bias"), shape_of(a), shape_of(b)) for a, b in zip(layers, parts)}
+    if len(alike) > 1:
+        return None
+    queries = [build.reshape(x, (*shape_of(x)[:-1], 1, shape_of(x)[-1])) for x in map(operand, layers)]
+    scores = build.call_like(layers[0], {operand(layers[0]): build.cat(queries, -2)})
+    *rows, interests, items = range(rank_of(scores))
+    return build.reshape(build.permute(scores, [interests, *rows, items]), (len(parts), *shape_of(parts[0])))
+
+
+@retrievals.rule(Call(aten.cat.default, "parts"))
+def _one_layer_for_all_interests(build: Builder, node: fx.Node, parts: list[fx.Node]) -> Replacement:
+    if (stack := _stacked_scores(build, parts)) is None:
+        return None
+    order = range(1, rank_of(stack))
+    return build.reshape(build.permute(stack, [*order[: cat_dim(node)], 0, *order[cat_dim(node) :]]), shape_of(node))
+
+
+def _maximised(node: fx.Node) -> list[fx.Node]:
+    """The operands of a tree of `maximum`s."""
+    inner = (
+        _maximised(x) if is_call(x, aten.maximum.default) and len(x.users) == 1 else [x] for x in node.all_input_nodes
+    )
+    return list(itertools.chain(*inner))
+
+
+@retrievals.rule(Call(aten.maximum.default, when=lambda node: not any(x.target is node.target for x in node.users)))
+def _chain_of_maxima(build: Builder, node: fx.Node) -> Replacement:
+    return (stack := _stacked_scores(build, _maximised(node))) and build.call(aten.amax.default, stack, [0], False)

@@ -30,6 +30,7 @@ from recexport.passes.sequences.padding.skip import skip_padding
 from recexport.passes.sequences.padding.unpad import unpad_sequences
 from recexport.passes.sequences.prefixes import share_prefixes
 
+_MOST_PREFIX_ROUNDS = 4  # each recurrent layer leaves a new prefix
 _PRODUCTS = (reassociate, group_layers)
 _SEQUENCES = (prepare_sequences, recurrent_layers, fuse_attention, unpad_sequences)
 _KERNELS = (
@@ -83,7 +84,9 @@ def fuse(
         runner.run(decompose_for_kernels, FUSE)
         optimize(runner, shared_rows)
         when_optimized()
-        if fixed is not None and runner.run(functools.partial(share_prefixes, fixed=fixed), FUSE):
+        for _ in range(_MOST_PREFIX_ROUNDS):
+            if fixed is None or not runner.run(functools.partial(share_prefixes, fixed=fixed), FUSE):
+                break
             for rewrite in (repeat_late, expand_late):
                 canonicalize(runner)
                 runner.run(rewrite, OPTIMIZE)

@@ -103,7 +103,7 @@ def hides_later_keys(build: Builder, found: AttentionParts, prefix: Size, fixed:
         # A finite mask takes a key's weight only while the query has a key that no mask covers, such as its own.
         is_hidden = later.high + UNDERFLOW < masks.logits_at(torch.eq, (0, 0)).low
         if not is_hidden and later.high < -UNDERFLOW:
-            raise Miss("a padded position may have only masked keys, and then sees the candidate: mask with -inf")
+            raise Miss("a padded position may have only masked keys, and then sees the candidate: let each see itself")
     if is_hidden:
         fixed |= masks.read
     return is_hidden
