@@ -160,6 +160,8 @@ def test_verify_measures_on_a_file_of_rows(command):
     report = command("verify compiled.pt2 my_models:dlrm --requests rows.jsonl --group-by query --top-k 3 --json")
     assert report["errors"]["output"] < 1e-4 and report["batches"][-1]["name"] == "batches[2]"
     assert report["top_k"]["output"] == {"ranked": "scores along the batch", "k": 3, "lists": 3, "mean": 1, "worst": 1}
+    command("export my_models:dlrm -o auto.pt2 -f compiled --precision auto --calibration rows.jsonl --max-error 0.002")
+    assert "(max_error=0.002)" in recexport.load("auto.pt2").explain()
     line = "verify compiled.pt2 my_models:retrained --requests rows.jsonl --tolerance 100 --max-error 0.01"
     assert "exceeds max_error=0.01" in command(line, status=1)
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, [*rows, rows[0] | {"item": [30]}])))
@@ -191,6 +193,7 @@ def test_bench_times_the_model_too(command):
         ("export my_models:branching -o x.pt2", 1, r"depends on data.*\n  Where: .*my_models.py"),
         ("export my_models:dlrm -o no/x.pt2", 1, "there is no folder no"),
         ("export my_models:dlrm -o x.onnx --precision int8", 1, "onnx takes no --precision"),
+        ("export my_models:dlrm -o x.pt2 -f compiled --precision auto", 1, "needs --calibration"),
         ("export my_models:dlrm -o x.pt2 -f compiled --precision fp4", 1, "precision must be one of"),
         ("export my_models:dlrm -o x.plan", 1, "needs --max-batch"),
         ("inspect missing.pt2", 1, "missing.pt2: No such file"),

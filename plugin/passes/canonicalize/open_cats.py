@@ -44,13 +44,14 @@ def _chunks_of_one_tensor(build: Builder, node: fx.Node, parts: list[fx.Node]) -
     chunks = list(map(operand, parts)) if is_stacked else parts
     if len(parts) < 2 or not has_uniform_parts(node) or not all(is_call(each, aten.slice.Tensor) for each in chunks):
         return None
-    x, shape, (along, _, width) = operand(chunks[0]), shape_of(chunks[0]), fixed_range(chunks[0]) or (0, 0, 0)
-    spans = [(x, (along, at * width, (at + 1) * width)) for at in range(len(parts))]
-    if [(operand(each), fixed_range(each)) for each in chunks] != spans or shape_of(x)[along] != len(parts) * width:
+    x, shape, (along, start, stop) = operand(chunks[0]), shape_of(chunks[0]), fixed_range(chunks[0]) or (0, 0, 0)
+    spans = [(x, (along, start + at * (stop - start), stop + at * (stop - start))) for at in range(len(parts))]
+    if [(operand(each), fixed_range(each)) for each in chunks] != spans:
         return None
     if x in build.unranked or {shape_of(part) for part in parts} != {(*shape[:dim], *[1] * is_stacked, *shape[dim:])}:
         return None
     order = [each for each in range(len(shape) + 1) if each != along]
+    x = build.slice(x, along, start, start + len(parts) * (stop - start))
     opened = build.reshape(x, (*shape[:along], len(parts), *shape[along:]))
     return build.reshape(build.permute(opened, [*order[:dim], along, *order[dim:]]), shape_of(node))
 

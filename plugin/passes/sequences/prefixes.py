@@ -244,11 +244,14 @@ def share_prefixes(graph: Graph, fixed: set[str]) -> int:
     compare_positions(graph)
     prefixes = _Prefixes(Builder(graph), fixed)
     parts, wholes = _PrefixParts(build := Builder(graph), prefixes), {}
+    users = {node: set(node.users) for node in prefixes.gains}
     try:
+        # Each in turn, since recursion from the last would go as deep as the model.
         for node in [node for node in graph.nodes if node in prefixes.gains]:
-            if not prefixes.gains.issuperset(node.users):
-                build.like, spans = node, prefixes.of[node][0].spans
-                wholes[node] = joined(build, [parts.of(node, (span,)) for span in spans], shape_of(node), spans)
+            build.like, spans = node, prefixes.of[node][0].spans
+            both = [parts.of(node, (span,)) for span in spans]
+            if not prefixes.gains.issuperset(users[node]):
+                wholes[node] = joined(build, both, shape_of(node), spans)
     except CannotBuild:
         note_miss(node, share_prefixes.__name__, "its sizes do not divide into the history and the candidate")
         wholes = {}

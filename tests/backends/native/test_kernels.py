@@ -160,7 +160,7 @@ def test_operators_on_each_samples_own_values(name, width):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-6), ("bf16", 1e-2), ("int8", 3e-2)])
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-6), ("int16", 1e-3), ("bf16", 1e-2), ("int8", 3e-2)])
 def test_linear_layers_of_awkward_sizes(precision, error, threads):
     torch.set_num_threads(threads)
     sizes = [(1, 1), (13, 3), (40, 2), (17, 36), (64, 64), (2101, 131)]

@@ -277,7 +277,7 @@ def test_a_bound_on_the_batch_holds_for_each_request(served):
     assert assert_as_alone(predictor, requests) == [2, 2, 2, 2, 1, 1]
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
+@pytest.mark.parametrize("precision", ["fp32", "int16", "bf16", "int8"])
 def test_a_row_rounds_alike_in_a_batch_of_any_size(served, precision):
     """The widths reach each kernel: deep slabs, rows of zeros, panels that end early, and dot products."""
     layers = [nn.Linear(*sizes) for sizes in ((1100, 600), (600, 300), (300, 40), (40, 19), (19, 2))]

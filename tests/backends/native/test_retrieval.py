@@ -71,6 +71,25 @@ def test_what_may_come_between(name):
     torch.testing.assert_close(tuple(fast(users)), tuple(model(users)))
 
 
+INTERESTS = {
+    "einsum": lambda self, users: torch.einsum("bkd,nd->bkn", users, self.items).amax(1) + self.prior,
+    "items_first": lambda self, users: (self.items @ users.mT).max(2).values / 0.1 - self.prior,
+    "stacked": lambda self, users: torch.stack([each @ self.items.T for each in users.unbind(1)]).amax(0),
+    "maximum": lambda self, users: torch.maximum(users[:, 0] @ self.items.T, users[:, 1] @ self.items.T),
+    "negated": lambda self, users: (users @ self.items.T).amax(1) * -2,
+}
+
+
+@pytest.mark.parametrize("name", INTERESTS)
+def test_the_best_over_several_interests(name):
+    weights = {"items": torch.randn(COUNT, DEPTH), "prior": torch.randn(COUNT)}
+    model = Function(lambda self, users: INTERESTS[name](self, users).topk(9), **weights)
+    fast, users = natively(recexport.export(model, (torch.randn(4, 3, DEPTH),))), torch.randn(5, 3, DEPTH)
+    users[0], users[1, 1] = users[0, 0], users[1, 0] * 1.01  # these interests find the same items
+    assert ("retrieval" in fast.explain()) == (name != "negated")
+    torch.testing.assert_close(tuple(fast(users)), tuple(model(users)))
+
+
 @pytest.mark.parametrize("best", [lambda x: [each[:, :9] for each in x.sort(1, True)], lambda x: (-x).argsort()[:, :9]])
 def test_the_first_of_a_sort(best):
     model = Function(lambda self, users: best(users @ self.items.T), items=torch.randn(COUNT, DEPTH))

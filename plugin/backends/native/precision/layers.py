@@ -13,8 +13,7 @@ from recexport.ir.graph import Graph
 from recexport.ir.nodes import argument, arguments, is_call, operand, shape_of
 from recexport.ops import fused
 
-_MOST_EXPONENT = 40
-_RAREST = 1 / 16  # an input that the batches hardly use is taken to be this share of the median one
+_MOST_EXPONENT, _RAREST = 40, 1 / 16
 
 
 def name_layers(graph: Graph) -> None:
@@ -39,11 +38,18 @@ class Layer:
 
     def input_exponents(self) -> list[int]:
         """The powers of 2 that make each input as large as its weights, so that neither is lost in rounding."""
-        sizes = []
-        for squares in (self.weight.double().square().sum((0, 1)), self.squares):
-            usual = squares[squares > 0].median().nan_to_num(1, 1)
-            sizes.append((squares.nan_to_num(0, 0) / usual).clamp(min=_RAREST**2).log2() / 2)
-        return ((sizes[0] - sizes[1]) / 2).round().clamp(-_MOST_EXPONENT, _MOST_EXPONENT).int().tolist()
+        weights, inputs = (_relative_sizes(each) for each in (self.weight.double().square().sum((0, 1)), self.squares))
+        # An input that hardly counts now may count in another batch, or after an update.
+        weights, inputs = (
+            own.maximum(_RAREST / other.clamp(min=1)) for own, other in ((weights, inputs), (inputs, weights))
+        )
+        return ((weights / inputs).log2() / 2).round().clamp(-_MOST_EXPONENT, _MOST_EXPONENT).int().tolist()
+
+
+def _relative_sizes(squares: Tensor) -> Tensor:
+    """Their roots, as multiples of the median one."""
+    squares = squares.nan_to_num(0, 0)
+    return (squares / squares[squares > 0].median().nan_to_num(1)).sqrt()
 
 
 class _Watcher(fx.Interpreter):

@@ -1,0 +1,176 @@
+"""Work that no result needs is not done: a user's for each candidate, an expert's at zero, and keys for few queries."""
+
+import math
+
+import pytest
+import torch
+from natively import Function, natively
+from ranker_spellings import ROWS, WIDTH, Experts, OneUser, check
+from torch import nn
+from torch.nn import functional
+from work import layer_calls, products_of
+
+import recexport
+
+pytestmark = [pytest.mark.exhaustive, pytest.mark.one_stack]
+
+
+def compiled(model, *example):
+    fast = natively(program := recexport.export(model.eval(), example))
+    assert "In torch" not in fast.explain()
+    return program, fast
+
+
+def assert_like(fast, model, *batch):
+    torch.testing.assert_close(fast(*batch), model(*batch), rtol=1e-3, atol=2e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        (OneUser, "expand", "padded", "sdpa", "ids"),
+        (OneUser, "broadcast", "two_way_history", "finite", "counted"),
+        (OneUser, "index", "tril", "multihead", "vectors", True),
+        (OneUser, "interleave", "buffer", "gated", "ids", False, True),
+        (OneUser, "repeat", "positions", "einsum", "query", True),
+        (Experts, "scattered", "modules", "sum"),
+        (Experts, "masked", "einsum", "matmul", (3,)),
+        (Experts, "one_hot", "one_layer", "gathered"),
+        (Experts, "switch", "bmm", "loop"),
+    ],
+    ids=lambda spelling: "-".join(map(str, spelling[1:])),
+)
+def test_generated_rankers(spelling):
+    check(*spelling)
+
+
+def request(candidates, history=(0, 0, 3, 9, 4, 7)):
+    return torch.tensor([history]), torch.randint(1, ROWS, (candidates,))
+
+
+def last_token(attend):
+    def forward(self, history, candidates):
+        ids = torch.cat([history.expand(candidates.shape[0], -1), candidates[:, None]], 1)
+        x = self.items(ids)
+        for _ in range(2):
+            query, key, values = self.qkv(x).chunk(3, 2)
+            x = x + attend(self, query @ key.mT / 6, ids).softmax(2) @ values
+        return x
+
+    return Function(forward, items=nn.Embedding(ROWS, WIDTH), qkv=nn.Linear(WIDTH, 3 * WIDTH), mask=CAUSAL.float())
+
+
+CAUSAL = torch.ones(7, 7, dtype=torch.bool).tril()
+SEES_THE_CANDIDATE = {
+    "no_mask": lambda self, scores, ids: scores,
+    "one_ahead": lambda self, scores, ids: scores.masked_fill(~torch.ones(7, 7).tril(1).bool(), -math.inf),
+    "weak": lambda self, scores, ids: scores - 3 * ~CAUSAL,
+    "from_padding": lambda self, scores, ids: scores.masked_fill(~(CAUSAL & (ids > 0)[:, None]), -1e9),
+}
+
+
+@pytest.mark.parametrize("name", SEES_THE_CANDIDATE)
+def test_a_history_that_sees_the_candidate_is_computed_for_each(name):
+    _, fast = compiled(model := last_token(SEES_THE_CANDIDATE[name]), *request(4))
+    assert_like(fast, model, *request(9))
+    assert ("let each see itself" in fast.explain()) == (name == "from_padding")
+
+
+def test_an_update_of_a_causal_mask_takes_effect():
+    model = last_token(lambda self, scores, ids: scores.masked_fill(self.mask == 0, -math.inf))
+    program, fast = compiled(model, *request(4))
+    assert products_of(program, request(9)) == 2 * (6 + 9) * 3 * WIDTH**2
+    model.mask.fill_(1)
+    fast.update(weights={"mask": model.mask})
+    assert_like(fast, model, *request(9))
+
+
+def test_a_recurrent_layer_goes_on_from_the_historys_state():
+    def forward(self, history, candidates):
+        ids = functional.pad(history, (0, 1)).repeat(candidates.shape[0], 1)
+        ids[:, -1] = candidates
+        steps, (_, cell) = self.lstm(self.items(ids))
+        return steps, cell
+
+    model = Function(forward, items=nn.Embedding(ROWS, 8), lstm=nn.LSTM(8, 8, batch_first=True))
+    program, fast = compiled(model, *request(4))
+    assert_like(fast, model, *request(9))
+    assert [call.rows for call in layer_calls(program, request(9))[0]] == [6, 9]
+
+
+def test_each_of_several_users_is_computed_once():
+    def forward(self, histories, candidates):
+        x = torch.cat([histories.repeat_interleave(5, 0), candidates.flatten(0, 1)[:, None]], 1)
+        query, key, values = (each[:, None] for each in self.qkv(x).chunk(3, 2))
+        return self.out(functional.scaled_dot_product_attention(query, key, values, is_causal=True))[:, 0, -2:]
+
+    model = Function(forward, qkv=nn.Linear(8, 24), out=nn.Linear(8, 8))
+    program, fast = compiled(model, torch.randn(2, 10, 8), torch.randn(2, 5, 8))
+    assert_like(fast, model, *(batch := (torch.randn(3, 10, 8), torch.randn(3, 5, 8))))
+    assert max(call.rows for call in layer_calls(program, batch)[0]) == 3 * 10
+
+
+def test_nan_in_an_expert_that_was_not_chosen_still_shows():
+    def forward(self, x, scenario):
+        return self.a(x) * (scenario == 0)[:, None] + self.b(x[:, :32]) * (scenario == 1)[:, None]
+
+    model, x, scenario = (
+        Function(forward, a=nn.Linear(33, 32), b=nn.Linear(32, 32)),
+        torch.randn(6, 33),
+        torch.arange(6),
+    )
+    program, fast = compiled(model, x, scenario)
+    assert products_of(program, (x, scenario)) == (33 + 32) * 32
+    x[1, 32], x[4, 0] = math.nan, math.inf
+    assert_like(fast, model, x, scenario)
+
+
+@pytest.mark.parametrize("spelling", ["multihead", "chunks"])
+def test_few_queries_project_no_keys(spelling):
+    def multihead(self, x, mask):
+        return self.attend(x[:, :2], x, x, key_padding_mask=mask)[0]
+
+    def chunks(self, x, mask):
+        key, values = (torch.stack(each.chunk(2, 2), 1) for each in self.both(x).chunk(2, 2))
+        return functional.scaled_dot_product_attention(x[:, :2, None, :16], key, values, ~mask[:, None, None])
+
+    layers = {"attend": nn.MultiheadAttention(32, 2, batch_first=True), "both": nn.Linear(32, 64)}
+    nn.init.normal_(layers["attend"].in_proj_bias)
+    model = Function({"multihead": multihead, "chunks": chunks}[spelling], **layers)
+    x, mask = torch.randn(5, 40, 32), torch.arange(40) >= torch.tensor([[1], [40], [7], [20], [3]])
+    program, fast = compiled(model, x[:3], mask[:3])
+    assert_like(fast, model, x, mask)
+    assert max(call.rows for call in layer_calls(program, (x, mask))[0]) <= 5 * 2 * 2
+
+
+@pytest.mark.parametrize("width", [32, 512], ids=["in_place", "on_tokens"])
+def test_a_layer_under_a_mask_of_floats_skips_its_zeros(width):
+    ffn = nn.Sequential(nn.Linear(32, width), nn.GELU(), nn.Linear(width, 32))
+    model = Function(lambda self, x, mask: ((x + self.ffn(x)) * mask[..., None]).sum(1), ffn=ffn)
+    x, mask = torch.randn(4, 20, 32), (torch.rand(4, 20) < 0.3) * torch.rand(4, 20)
+    program, fast = compiled(model, x, mask)
+    assert_like(fast, model, x, mask)
+    assert products_of(program, (x, mask)) == int(mask.count_nonzero()) * 2 * 32 * width
+
+
+STACKED = {
+    "einsum": lambda x, w: torch.einsum("btd,tdk->btk", x, w),
+    "transposed": lambda x, w: torch.einsum("bdt,tdk->bkt", x.mT, w),
+    "shared_input": lambda x, w: torch.einsum("bd,tdk->btk", x[:, 0], w),
+    "experts_of_tokens": lambda x, w: torch.einsum("btd,tdek->btek", x, w.unflatten(2, (2, 5))),
+    "baddbmm": lambda x, w: torch.baddbmm(w[:, :1], x.transpose(0, 1), w),
+    "on_the_left": lambda x, w: w.mT @ x[..., None],
+    "summed": lambda x, w: (x[..., None] * w).sum(2),
+    "feed_forward": lambda x, w: torch.einsum("btk,tdk->btd", torch.einsum("btd,tdk->btk", x, w).sigmoid(), w),
+}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int16"])
+def test_weights_for_each_token_are_linear_layers(precision):
+    model = Function(lambda self, x: [each(x, self.w) for each in STACKED.values()], w=torch.randn(9, 13, 10) / 4)
+    fast = natively(recexport.export(model, (torch.randn(3, 9, 13),)), precision=precision)
+    calls = "".join(line for line in fast.explain().splitlines() if "native call" in line or "whole tensors" in line)
+    assert "linear" in calls and not [name for name in ("matmul", "attention", "sum_product") if name in calls]
+    for x in (torch.randn(size, 9, 13) for size in (1, 2, 55)):
+        torch.testing.assert_close(fast(x), model(x), rtol=0, atol=1e-5 if precision == "fp32" else 1e-3)
+    assert torch.allclose(fast(x)[0], model(x)[0], rtol=0, atol=1e-5) == (precision == "fp32")
