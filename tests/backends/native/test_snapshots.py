@@ -49,7 +49,7 @@ constants:
   mul#3: f32[8, 4] = mul(block.0.weight, reshape)
   addcmul: f32[8] = addcmul(sub, block.0.bias, mul)
 region:
-  linear: f32[s0, 8] = linear(args_0, mul#3, addcmul, relu=True)
+  linear: f32[s0, 8] = linear(args_0, mul#3, addcmul, activation='relu')
   linear#2: f32[s0, 4] = linear(linear, block.3.weight, block.3.bias, args_0)
 return linear#2""",
     )
