@@ -23,7 +23,7 @@ add_library(runtime OBJECT ${runtime})
 # Quantized rows must round as they do in torch.
 target_compile_options(runtime PRIVATE -ffp-contract=off)
 # Else GCC vectorizes no loop that chooses between floats. No result depends on it.
-set_source_files_properties(runtime/dtypes.cpp runtime/array_functions.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+set_source_files_properties(runtime/dtypes.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 target_link_libraries(runtime PRIVATE ZLIB::ZLIB)
 set(parts runtime)
 

@@ -63,14 +63,31 @@ ALWAYS_INLINE Floats bounded_exponential(Floats x) {
          Floats(Words(shifted) << 23);
 }
 
-// x = 2^n * (1 + f), and log(1 + f) = 2 atanh(s) with s = f / (2 + f). The small terms are added first.
+// x = 2^n * (1 + f), and log(1 + f) = 2 atanh(s) with s = f / (2 + f).
+struct Logarithm {
+  Floats x, n, f;
+
+  ALWAYS_INLINE explicit Logarithm(Floats x) : x(x) {
+    const Ints is_tiny = x < 0x1p-126f, bits = Ints(Words(select(is_tiny, x * 0x1p24f, x)) - 0x3f3504f3);
+    n = to_floats((bits >> 23) - (is_tiny & 24)), f = Floats((bits & 0x7fffff) + 0x3f3504f3) - 1.f;
+  }
+
+  // log(1 + f) + small. The small terms are added first.
+  ALWAYS_INLINE Floats of_fraction(Floats small) const {
+    const Floats s = f / (2.f + f), z = s * s, half = 0.5f * f * f;
+    const Floats rest = z * polynomial(z, 2 / 3.f, 2 / 5.f, 2 / 7.f, 2 / 9.f, 2 / 11.f);
+    return f - (half - (s * (half + rest) + small));
+  }
+
+  ALWAYS_INLINE Floats where_finite(Floats result) const {
+    const Floats otherwise = select(x == 0.f, splat(-INFINITY), select(x < 0.f, splat(NAN), x));
+    return select((x > 0.f) & (x < INFINITY), result, otherwise);
+  }
+};
+
 ALWAYS_INLINE Floats logarithm(Floats x) {
-  const Ints is_tiny = x < 0x1p-126f, bits = Ints(Words(select(is_tiny, x * 0x1p24f, x)) - 0x3f3504f3);
-  const Floats n = to_floats((bits >> 23) - (is_tiny & 24)), f = Floats((bits & 0x7fffff) + 0x3f3504f3) - 1.f;
-  const Floats s = f / (2.f + f), z = s * s, half = 0.5f * f * f;
-  const Floats rest = z * polynomial(z, 2 / 3.f, 2 / 5.f, 2 / 7.f, 2 / 9.f, 2 / 11.f);
-  const Floats result = n * 0.693145752f + (f - (half - (s * (half + rest) + n * 1.42860677e-6f)));
-  return select((x > 0.f) & (x < INFINITY), result, select(x == 0.f, splat(-INFINITY), select(x < 0.f, splat(NAN), x)));
+  const Logarithm parts(x);
+  return parts.where_finite(parts.n * 0.693145752f + parts.of_fraction(parts.n * 1.42860677e-6f));
 }
 
 ALWAYS_INLINE Floats square_root(Floats x) {

@@ -144,18 +144,32 @@ struct GatherRows : Step {
 struct Pick : Step {
   std::vector<int64_t> places;
   View in, out;
+  std::vector<int64_t> runs;  // the lengths of the runs of neighbouring places, if they are long enough for vectors
 
   Pick(const Fields& fields, const StepScope& scope)
       : places(fields["places"].numbers()),
         in(fields["source"], scope, Access::read, {1},
            {{places.empty() ? 1 : 1 + *std::max_element(places.begin(), places.end())}}),
-        out(fields["out"], scope, Access::write, {1}, {{std::max<int64_t>(places.size(), 1)}}) {}
+        out(fields["out"], scope, Access::write, {1}, {{std::max<int64_t>(places.size(), 1)}}) {
+    for (std::size_t at = 0; at < places.size(); ++at, ++runs.back()) {
+      if (!at || places[at] != places[at - 1] + 1) runs.push_back(0);
+    }
+    if (4 * runs.size() > places.size()) runs.clear();
+  }
 
   void run(const Tile& tile) const override {
     for (int64_t row = 0; row < tile.rows; ++row) {
       const float* from = in.at(tile) + row * in.row_stride;
       float* to = out.at(tile) + row * out.row_stride;
-      for (int64_t place : places) *to++ = from[place];
+      if (runs.empty()) {
+        for (int64_t place : places) *to++ = from[place];
+      }
+      const int64_t* place = places.data();
+      for (int64_t count : runs) {
+        const float* const run = from + *place;
+        for_each_vector(count, [=](int64_t at, int lanes) { store(to + at, load(run + at, lanes), lanes); });
+        to += count, place += count;
+      }
     }
   }
 };

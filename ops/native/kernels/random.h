@@ -14,11 +14,9 @@ namespace {
 
 using std::uint32_t, std::uint64_t;
 
-constexpr int kBlocks = 16, kPairs = kLanes / 2;
+constexpr int kBlocks = 16;
 
-// A word in the low half of each lane. The high half is ignored.
-typedef uint64_t Pairs __attribute__((vector_size(kPairs * 8)));
-
+// Each lane has a word in its low half. The high half is ignored.
 ALWAYS_INLINE Pairs wide_product(Pairs words, uint32_t factor) {
 #if RECEXPORT_AVX512
   return Pairs(_mm512_maskz_mul_epu32(255, __m512i(words), _mm512_set1_epi64(factor)));

@@ -1,5 +1,6 @@
 // The steps of regions, which CMakeLists.txt compiles once for each instruction set. Their names stay inside this file.
 
+#include "distances.h"
 #include "linear.h"
 #include "lookup.h"
 #include "pointwise.h"
@@ -23,6 +24,7 @@ std::unique_ptr<Step> step_from(const Fields& fields, StepScope& scope) {
   if (name == "gather_rows") return std::make_unique<GatherRows>(fields, scope);
   if (name == "pick") return std::make_unique<Pick>(fields, scope);
   if (name == "reduce") return std::make_unique<Reduce>(fields, scope);
+  if (name == "distances") return std::make_unique<Distances>(fields, scope);
   if (name == "softmax") return std::make_unique<Softmax>(fields, scope);
   if (name == "layer_norm") return std::make_unique<LayerNorm>(fields, scope);
   if (name == "largest") return std::make_unique<Largest>(fields, scope);

@@ -32,6 +32,11 @@ typedef float Floats __attribute__((vector_size(kLanes * 4)));
 typedef std::int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef std::uint32_t Words __attribute__((vector_size(kLanes * 4)));
 
+constexpr int kPairs = kLanes / 2;
+typedef double Doubles __attribute__((vector_size(kPairs * 8)));
+typedef int64_t Longs __attribute__((vector_size(kPairs * 8)));
+typedef std::uint64_t Pairs __attribute__((vector_size(kPairs * 8)));
+
 // How many lanes the vector at `start` has, of `count` values in all.
 constexpr int lanes_at(int64_t start, int64_t count) { return int(std::min<int64_t>(kLanes, count - start)); }
 

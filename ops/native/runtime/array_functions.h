@@ -1,5 +1,5 @@
-// The pointwise functions that are built once, for any CPU: all of float64, the rarer ones of float32 and int64, and
-// those of uint64 that differ from int64's. kernels/functions.h and kernels/operation.h have the hot ones.
+// The pointwise functions that are built once, for any CPU: the special functions, the rarer ones of float64 and int64,
+// and those of uint64 that differ from int64's. kernels/functions.h and kernels/operation.h have the others.
 #pragma once
 
 #include "dtypes.h"
@@ -14,6 +14,10 @@ struct ArrayFunction {
 
 // `apply` is null if there is no function of this name for the type.
 ArrayFunction array_function(std::string_view name, int dtype);
+
+// `minimum` and `maximum` of two numbers, which a NaN goes through. They have no branch, so that loops vectorize.
+constexpr auto kLesser = [](auto x, auto y) { return ((x < y) | (x != x)) ? x : y; };
+constexpr auto kGreater = [](auto x, auto y) { return ((x > y) | (x != x)) ? x : y; };
 
 [[noreturn]] inline void refuse_division_by_zero() { bad_input("the batch makes the model divide an integer by zero"); }
 

@@ -61,11 +61,8 @@ using Half = SmallFloat<std::uint16_t, 5, Specials::ieee>;
 
 struct BFloat {
   std::uint16_t bits;
-  explicit BFloat(float value) {
-    const std::uint32_t word = bits_of(value);
-    bits = std::isnan(value) ? 0x7fc0 : std::uint16_t((word + 0x7fff + (word >> 16 & 1)) >> 16);
-  }
-  float value() const { return float_of(std::uint32_t(bits) << 16); }
+  explicit BFloat(float value) : bits(to_bfloat(value)) {}
+  float value() const { return from_bfloat(bits); }
 };
 
 // Any byte is a valid one.

@@ -4,8 +4,11 @@
 // one of those exactly, so a plan widens its elements, computes, and narrows the result.
 #pragma once
 
+#include <array>
+
 #include "errors.h"
 #include "fields.h"
+#include "integers.h"
 
 namespace recexport {
 
@@ -41,12 +44,33 @@ void with_compute_type(int dtype, Use use) {
   }
 }
 
+// Calls `use` with a zero of some type of this size, as which elements can be moved.
+template <class Use>
+void with_element(int64_t size, Use use) {
+  switch (size) {
+    case 1: return use(std::uint8_t());
+    case 2: return use(std::uint16_t());
+    case 4: return use(std::uint32_t());
+    case 8: return use(std::uint64_t());
+    default: return use(std::array<std::uint64_t, 2>());
+  }
+}
+
 // The type in which sums and products of T wrap, as torch's do, where C++ would leave them undefined.
 template <class T>
 using Wrapping = std::conditional_t<std::is_integral_v<T>, std::uint64_t, T>;
 
 std::uint16_t to_half(float value);
 float from_half(std::uint16_t bits);
+
+ALWAYS_INLINE std::uint16_t to_bfloat(float value) {
+  const auto word = read<std::uint32_t>(&value);
+  return std::uint16_t((value != value ? 0x7fc00000 : word + 0x7fff + (word >> 16 & 1)) >> 16);
+}
+ALWAYS_INLINE float from_bfloat(std::uint16_t bits) {
+  const std::uint32_t word = std::uint32_t(bits) << 16;
+  return read<float>(&word);
+}
 
 // Converts as torch does on x86. Integers wrap. A float that int32 or int64 cannot hold becomes its least value, which
 // no table takes as an id. A complex number loses its imaginary part.

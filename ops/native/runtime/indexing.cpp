@@ -1,4 +1,6 @@
 // Reading and writing at indices that are values.
+#include <functional>
+
 #include "calls.h"
 #include "strided.h"
 
@@ -39,6 +41,13 @@ class Indexes {
     const bool is_row = moved.strides[inner] == width && other.strides[inner] == width &&
                         std::all_of(views, views + count, [&](auto& view) { return !view.strides[inner]; });
     const int64_t length = loops.shape[inner], together = is_row ? length : 1;
+    if (count == 1 && !is_row) {
+      const auto walk_one =
+          views[0].dtype == RECEXPORT_INT64 ? by_one_index<int64_t, Visit> : by_one_index<std::int32_t, Visit>;
+      return for_each_run(loops, views, 3, [&](int64_t first) {
+        walk_one(views, inner, first, length, sizes[0], strides[0] * width, wraps_, visit);
+      });
+    }
     for_each_run(loops, views, count + 2, [&](int64_t first) {
       for (int64_t i = 0; i < length; i += together) {
         int64_t offset = 0;
@@ -54,6 +63,20 @@ class Indexes {
   }
 
  private:
+  // The commonest case. All that its loop needs is in registers, which a write through `visit` cannot change.
+  template <class Number, class Visit>
+  static void by_one_index(const Strided* views, int inner, int64_t first, int64_t length, int64_t size, int64_t pitch,
+                           bool wraps, Visit visit) {
+    const char *indices = views[0].data, *moved = views[1].data, *other = views[2].data;
+    const int64_t steps[] = {views[0].strides[inner], views[1].strides[inner], views[2].strides[inner]};
+    for (const int64_t end = first + length; first < end; ++first) {
+      int64_t index = read<Number>(indices);
+      if (__builtin_expect(std::uint64_t(index) >= std::uint64_t(size), 0)) index = checked_index(index, size, wraps);
+      visit(moved + index * pitch, other, first, 1);
+      indices += steps[0], moved += steps[1], other += steps[2];
+    }
+  }
+
   struct Index {
     Operand indices;
     Expression size, stride;  // of the dimension that they index
@@ -75,9 +98,10 @@ struct Gather : Call {
     const Tensor like = result.like(frame);
     char* const out = static_cast<char*>(frame.define(result.value, like).data);
     if (!elements(like)) return;
-    const int64_t width = element_size(like.dtype);
-    indexes.walk(frame, like, source, nullptr, [&](const char* element, const char*, int64_t first, int64_t count) {
-      copy_bytes(out + first * width, element, count * width);
+    with_element(element_size(like.dtype), [&](auto zero) {
+      indexes.walk(frame, like, source, nullptr, [out](const char* element, const char*, int64_t first, int64_t count) {
+        copy_bytes(out + first * sizeof zero, element, count * sizeof zero);
+      });
     });
   }
 };
@@ -89,6 +113,7 @@ struct Scatter : Call {
   Result result;  // its shape is that of the updates
   Operand target, updates;
   Indexes indexes;
+  std::optional<Result> filled;  // the copy's shape, where `source` is one element that stands for all
 
   Scatter(const Fields& fields, Scope& scope)
       : kind(Kind(fields["function"].choice({"set", "sum", "prod", "amin", "amax"}))),
@@ -96,36 +121,46 @@ struct Scatter : Call {
         updates(fields["updates"], scope, result.rank()), indexes(fields, scope, result.rank()) {
     fields.require(scope.value(fields["target"]["value"]) == result.value, "writes to another value than its own");
     fields.require(kind == set || is_compute_type(result.dtype), "combines no compute type");
+    if (fields.has("filled")) filled.emplace(fields["filled"], scope);
   }
 
   void run(Frame& frame) const override {
     const Tensor &old = frame.at(source), like = result.like(frame);
-    convert(old.data, old.dtype, frame.define(result.value, old).data, old.dtype, elements(old));
+    if (filled) fill(old, frame.define(result.value, filled->like(frame)));
+    else convert(old.data, old.dtype, frame.define(result.value, old).data, old.dtype, elements(old));
     if (!elements(like)) return;
     const auto each_update = [&](auto write) {
-      indexes.walk(frame, like, target, &updates, [&](const char* element, const char* update, int64_t, int64_t count) {
+      indexes.walk(frame, like, target, &updates, [=](const char* element, const char* update, int64_t, int64_t count) {
         write(const_cast<char*>(element), update, count);
       });
     };
     if (kind == set) {
-      const int64_t width = element_size(like.dtype);
-      return each_update([&](char* to, const char* from, int64_t count) { std::memmove(to, from, count * width); });
+      return with_element(element_size(like.dtype), [&](auto zero) {
+        each_update([](char* to, const char* from, int64_t count) { std::memmove(to, from, count * sizeof zero); });
+      });
     }
     with_compute_type(like.dtype, [&](auto zero) {
-      each_update([&](char* to, const char* from, int64_t count) { combine<decltype(zero)>(to, from, count); });
+      using T = decltype(zero);
+      const auto combine = [&](auto function) {
+        each_update([=](char* elements, const char* given, int64_t count) {
+          T* const to = reinterpret_cast<T*>(elements);
+          for (int64_t i = 0; i < count; ++i) to[i] = T(function(to[i], reinterpret_cast<const T*>(given)[i]));
+        });
+      };
+      if (kind == sum) combine([](Wrapping<T> x, Wrapping<T> y) { return x + y; });
+      else if (kind == prod) combine([](Wrapping<T> x, Wrapping<T> y) { return x * y; });
+      else if (kind == amin) combine([](T x, T y) { return x != x ? x : x < y ? x : y; });
+      else combine([](T x, T y) { return x != x ? x : x > y ? x : y; });
     });
   }
 
-  template <class T>
-  void combine(char* elements, const char* given, int64_t count) const {
-    T* const to = reinterpret_cast<T*>(elements);
-    const auto each = [&](auto function) {
-      for (int64_t i = 0; i < count; ++i) to[i] = T(function(to[i], reinterpret_cast<const T*>(given)[i]));
-    };
-    if (kind == sum) each([](Wrapping<T> x, Wrapping<T> y) { return x + y; });
-    else if (kind == prod) each([](Wrapping<T> x, Wrapping<T> y) { return x * y; });
-    else if (kind == amin) each([](T x, T y) { return x < y || x != x ? x : y; });
-    else each([](T x, T y) { return x > y || x != x ? x : y; });
+  static void fill(const Tensor& element, const Tensor& out) {
+    if (elements(element) != 1 || element.dtype != out.dtype) damaged("the plan fills with ", type_text(element));
+    with_element(element_size(out.dtype), [&](auto zero) {
+      const auto filler = read<decltype(zero)>(element.data);
+      if (filler == zero) std::memset(out.data, 0, bytes_of(out));
+      else std::fill_n(static_cast<decltype(zero)*>(out.data), elements(out), filler);
+    });
   }
 };
 
@@ -149,20 +184,37 @@ struct SearchSorted : Call {
     with_compute_type(bounds.dtype, [&](auto zero) { search<decltype(zero)>(bounds, wanted, to); });
   }
 
-  // These are torch's own steps, which decide what a NaN or an unsorted row gives.
   template <class T>
   void search(const Tensor& bounds, const Tensor& wanted, int64_t* to) const {
-    for (int64_t at = 0, count = elements(wanted); at < count; ++at) {
-      const T *row = static_cast<const T*>(bounds.data) + at / wanted.shape[1] * bounds.shape[1],
-              key = static_cast<const T*>(wanted.data)[at];
-      int64_t low = 0, high = bounds.shape[1];
-      while (low < high) {
-        const int64_t middle = low + (high - low) / 2;
-        if (is_right ? row[middle] > key : row[middle] >= key) high = middle;
-        else low = middle + 1;
+    const int64_t length = bounds.shape[1], count = wanted.shape[1];
+    const auto each_key = [&](auto is_beyond) {
+      for (int64_t row = 0; row < wanted.shape[0]; ++row, to += count) {
+        const T* const own = static_cast<const T*>(bounds.data) + row * length;
+        const T* const keys = static_cast<const T*>(wanted.data) + row * count;
+        int64_t at = 0;
+        for (; at + 4 <= count; at += 4) bisect<4>(own, length, keys + at, to + at, is_beyond);
+        for (; at < count; ++at) bisect<1>(own, length, keys + at, to + at, is_beyond);
       }
-      to[at] = low;
+    };
+    is_right ? each_key(std::greater<T>()) : each_key(std::greater_equal<T>());
+  }
+
+  // These are torch's own steps, which decide what a NaN or an unsorted row gives. They take no branch, and several
+  // keys take turns, since each step waits for the one before.
+  template <int Keys, class T, class IsBeyond>
+  static void bisect(const T* row, int64_t length, const T* keys, int64_t* to, IsBeyond is_beyond) {
+    int64_t low[Keys] = {}, left[Keys];
+    std::fill_n(left, Keys, length);
+    const auto step = [&](int at, int64_t probed, bool may_move) {
+      const int64_t half = left[at] >> 1, moves = may_move & !is_beyond(row[probed], keys[at]);
+      low[at] += (half + 1) & -moves, left[at] = (left[at] - moves) >> 1;
+    };
+    for (int64_t most = length; most > 1; most >>= 1) {
+      for (int at = 0; at < Keys; ++at) step(at, low[at] + (left[at] >> 1), true);
     }
+    // Only by the last step can a key have no candidate left.
+    for (int at = 0; at < Keys && length; ++at) step(at, std::min(low[at], length - 1), left[at] > 0);
+    std::copy_n(low, Keys, to);
   }
 };
 

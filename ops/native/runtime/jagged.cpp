@@ -64,12 +64,13 @@ struct Padding : Call {
         bad_input("offset ", offset, " at position ", at, " falls, or is outside [0, ", jagged.shape[0], "]");
       }
     }
-    filler.write(static_cast<char*>(to.data), bytes_of(to));
+    if (!pads || !elements(from)) filler.write(static_cast<char*>(to.data), bytes_of(to));
     for (int64_t run = 0; run < runs && elements(from); ++run) {
       const int64_t start = index_at(bounds, run), count = std::min(index_at(bounds, run + 1) - start, width);
       char *own = static_cast<char*>(jagged.data) + start * pitch,
            *row = static_cast<char*>(padded.data) + run * width * pitch;
       std::memcpy(pads ? row : own, pads ? own : row, count * pitch);
+      if (pads) filler.write(row + count * pitch, (width - count) * pitch);
     }
   }
 };

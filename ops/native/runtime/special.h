@@ -4,6 +4,7 @@
 
 #include <math.h>
 
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -25,11 +26,12 @@ inline double log_gamma(double x) {
 inline double digamma(double x) {
   if (x == 0) return std::copysign(INFINITY, -x);
   if (x < 0) return x == std::trunc(x) ? NAN : digamma(1 - x) - kPi / std::tan(kPi * (x - std::trunc(x)));
-  double total = 0;
-  for (; x < 10; x += 1) total -= 1 / x;
-  double power = 1, order = 0;
-  for (double number : kBernoulli) power /= x * x, order += 2, total -= number * power / order;
-  return total + std::log(x) - 0.5 / x;
+  double total = 0, over = 1;  // a fraction, which takes one division
+  for (; x < 10; x += 1) total = total * x - over, over *= x;
+  const double z = 1 / (x * x);
+  double series = 0;
+  for (int k = std::size(kBernoulli); k > 0; --k) series = (series + kBernoulli[k - 1] / (2 * k)) * z;
+  return total / over - series + std::log(x) - 0.5 / x;
 }
 
 // The sum of (q + k)^-s over k >= 0, by the Euler-Maclaurin formula.
@@ -123,53 +125,35 @@ inline double inverse_error_function(double inside, double outside) {
 
 inline double erfinv(double x) { return std::copysign(inverse_error_function(std::abs(x), 1 - std::abs(x)), x); }
 
-// Giles's approximation, which is as exact as float32 and ten times as quick.
-inline float erfinv(float x) {
-  static constexpr float kMiddle[] = {2.81022636e-08f,  3.43273939e-07f, -3.5233877e-06f,
-                                      -4.39150654e-06f, 0.00021858087f,  -0.00125372503f,
-                                      -0.00417768164f,  0.246640727f,    1.50140941f};
-  static constexpr float kTail[] = {-0.000200214257f, 0.000100950558f, 0.00134934322f, -0.00367342844f, 0.00573950773f,
-                                    -0.0076224613f,   0.00943887047f,  1.00167406f,    2.83297682f};
-  const float w = -std::log((1 - x) * (1 + x));
-  if (std::isinf(w)) return w * x;
-  const float t = w < 5 ? w - 2.5f : std::sqrt(w) - 3;
-  float total = 0;
-  for (float coefficient : w < 5 ? kMiddle : kTail) total = total * t + coefficient;
-  return total * x;
-}
-
 inline double ndtri(double p) {
   const double outside = 2 * (p < 0.5 ? p : 1 - p);
   return std::copysign(kSqrt2 * inverse_error_function(1 - outside, outside), p - 0.5);
 }
 
-// The sum in the asymptotic expansion of the modified Bessel function K(n, x), and with -x, of I(n, x).
-inline double bessel_asymptotic_sum(int n, double x) {
-  double term = 1, total = 1;
-  for (int k = 1; k < 20; ++k) total += term *= (4 * n * n - (2 * k - 1) * (2 * k - 1)) / (8 * k * x);
-  return total;
-}
-
-// exp(-|x|) I(n, x), for n of 0 or 1.
-inline double scaled_bessel_i(int n, double x) {
-  const double size = std::abs(x);
-  if (size > 30) return (n && x < 0 ? -1 : 1) * bessel_asymptotic_sum(n, -size) / std::sqrt(2 * kPi) / std::sqrt(size);
-  double term = n ? x / 2 : 1, total = term;
-  for (int k = 1; std::abs(term) > std::abs(total) * kEpsilon; ++k) total += term *= x * x / (4 * k * (k + n));
-  return total * std::exp(-size);
-}
-
-// exp(x) K(n, x): the integral of exp(x - x cosh t) cosh(n t), for which the trapezoid rule converges geometrically.
+// exp(x) K(n, x), for n of 0 or 1. Up to 2 it is the power series. Beyond, it is the integral over all u of
+// exp(-u^2) (1 + u^2 / x)^n / sqrt(2 x + u^2), for which the trapezoid rule converges geometrically.
 inline double scaled_bessel_k(int n, double x) {
   if (!(x > 0)) return x == 0 ? INFINITY : NAN;
-  if (x > 30) return bessel_asymptotic_sum(n, x) * std::sqrt(kPi / 2 / x);
-  if (x < 1e-17) return n ? 1 / x : 0.11593151565841245 - std::log(x);  // log 2 - Euler's constant
-  constexpr double kStep = 0.1;
-  double total = 0.5;
-  for (int k = 1; x * (std::cosh(k * kStep) - 1) < 45; ++k) {
-    total += std::exp(-2 * x * std::pow(std::sinh(k * kStep / 2), 2)) * std::cosh(n * k * kStep);
+  double total = 0;
+  if (x <= 2) {
+    double term = 1, weight = 0.11593151565841245 - std::log(x);  // log 2 - Euler's constant
+    for (int k = 1; k < 15; ++k) {
+      total += term * (n ? (weight + 0.5 / k) * (1. / k) : weight);
+      term *= x * x * (0.25 / (k * k)), weight += 1. / k;
+    }
+    return std::exp(x) * (n ? 1 / x - x / 2 * total : total);
   }
-  return total * kStep;
+  constexpr double kStep = 0.3;
+  static const auto kWeights = [] {
+    std::array<double, 22> found{kStep};
+    for (std::size_t k = 1; k < found.size(); ++k) found[k] = 2 * kStep * std::exp(-kStep * kStep * k * k);
+    return found;
+  }();
+  for (int k = 0; k < int(kWeights.size()); ++k) {
+    const double ratio = kStep * kStep * k * k / x;
+    total += kWeights[k] * (1 + n * ratio) / std::sqrt(2 + ratio);
+  }
+  return total / std::sqrt(x);
 }
 
 }  // namespace recexport::special

@@ -171,6 +171,25 @@ def test_the_best_of_many_with_ties_and_nan(largest):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32, torch.uint8], ids=str)
+def test_rows_long_enough_for_the_kernels_quick_paths(dtype):
+    def forward(self, x, y):
+        ordered = *x.sort(stable=True), *y.sort(stable=True, descending=True), *x.sort(), *y.sort(descending=True)
+        extremes = *x.max(1), *y.min(1), x.amax(1), y.amin(0), *x.cummax(1), *x.topk(9), *x.topk(3, 1, False)
+        searched = [torch.searchsorted(x[:, :size].contiguous(), y, right=size == 6) for size in (0, 1, 6, 139)]
+        pointwise = x + y, x * y[0], x.minimum(y[:, :1]), x < y, x.mT.contiguous()[1:] - 3, (x > 1) ^ (y > 1)[0]
+        divided = y.long().abs() % 7, y.long().abs() // (y.long().abs() % 5 + 1)
+        return ordered, extremes, searched, pointwise, divided, y.sum(1), y.sum(), y.cumsum(1)
+
+    def rows(batch):
+        """Floats with ties, NaNs and both zeros in some rows, and whole numbers, whose sums are exact."""
+        x, y = torch.randn(batch, 139) * 99, torch.randint(-99, 99, (batch, 139))
+        x[::2], x[::3, 5::40] = (x[::2] / 99).round(), math.nan
+        return (x if dtype.is_floating_point else x.nan_to_num().long()).to(dtype), y.to(dtype)
+
+    assert_all_native(Function(forward), rows, (1, 70), rtol=0, atol=0)
+
+
 def fields(self, x):
     columns = [table(x[:, at : at + 1].long()) for at, table in enumerate(self.tables)]
     last = torch.cat(columns, 1)[rows(x), (x[:, :3].long() != 0).sum(1) - 1]

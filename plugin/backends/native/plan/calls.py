@@ -200,6 +200,7 @@ class Scatter(NamedTuple):
     updates: Operand
     indexes: list[Index]
     wraps: bool
+    filled: Result | None = None  # the whole of the result, if `source` is one element that stands for all
 
 
 # Arithmetic, in one of the compute types: float32, float64, int64 and uint64.
@@ -219,7 +220,7 @@ class Fold(NamedTuple):
 
     value: Value
     function: str  # a name from `Folding::Kind` in runtime/fold.h, such as "sum", "cummax" or "softmax"
-    source: Value
+    source: Value  # of any real type. The result is in its compute type
     dim: int
 
 

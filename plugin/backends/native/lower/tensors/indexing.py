@@ -115,15 +115,16 @@ _BY_VECTOR = (aten.index_add.default, aten.index_copy.default, aten.index_reduce
 
 
 def _written(writer: Writer, old: Strided, indexed: _Indexed, function: str, updates: Strided) -> Strided:
-    result = writer.define(old.dtype, old.shape)
+    result, is_uniform = writer.define(old.dtype, old.shape), set(old.strides) == {0} and 0 not in old.shape
     call = calls.Scatter(
         calls.Result(result.number, result.dtype, list(map(writer.size, indexed.shape))),
         function,
-        source=writer.value(old),
+        source=writer.value(old.restrided((), ()) if is_uniform else old),
         target=indexed.walked(writer, result),
         updates=writer.operand(writer.broadcast(updates, indexed.shape)),
         indexes=indexed.indexes(writer, result),
         wraps=indexed.wraps,
+        filled=calls.Result(result.number, old.dtype, list(map(writer.size, old.shape))) if is_uniform else None,
     )
     writer.emit(call)
     return result

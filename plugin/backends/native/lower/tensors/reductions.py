@@ -36,8 +36,13 @@ def fold(writer: Writer, function: str, view: Strided, dim: int, keeps_shape: bo
         flat = writer.reshape(flat, flat.shape[:2]) if dim + 1 == len(view.shape) else flat
         return writer.reshape(fold(writer, function, flat, 1, keeps_shape), shape)
     out = writer.define(compute_type(view.dtype), shape)
-    writer.emit(calls.Fold(out.number, function, writer.value(writer.widened(view)), dim), out)
+    writer.emit(calls.Fold(out.number, function, writer.value(view), dim), out)
     return out
+
+
+def _for_folding(writer: Writer, view: Strided, dtype: torch.dtype) -> Strided:
+    """The view in this type, unless `fold` itself widens it to that."""
+    return view if not view.dtype.is_complex and compute_type(view.dtype) == dtype else writer.cast(view, dtype)
 
 
 def _folded(writer: Writer, function: str, view: Strided, dims: list[int]) -> Strided:
@@ -54,7 +59,7 @@ def _folded(writer: Writer, function: str, view: Strided, dims: list[int]) -> St
 def reduce(writer: Writer, node: fx.Node) -> Strided:
     source, function, given = writer.view(operand(node)), _REDUCTIONS[node.target], argument(node, "dim")
     is_logic, rank = dtype_of(node) == torch.bool or function in ("any", "all"), len(source.shape)
-    source = writer.cast(source, torch.bool if is_logic else dtype_of(node))
+    source = _for_folding(writer, source, torch.bool if is_logic else dtype_of(node))
     takes_all = given is None or (not given and node.target not in (aten.any.dims, aten.all.dims))
     dims = [given] if isinstance(given, int) else range(rank) if takes_all else given
     dims = sorted(dim % rank for dim in dims) if rank else []
@@ -85,7 +90,8 @@ def _along(writer: Writer, node: fx.Node, dtype: torch.dtype | None = None) -> t
 
 @computes(aten.cumsum.default, aten.cumprod.default, aten.logcumsumexp.default)
 def running(writer: Writer, node: fx.Node) -> Strided:
-    totals = fold(writer, aten_name(node), *_along(writer, node, dtype_of(node)), keeps_shape=True)
+    view, dim = _along(writer, node)
+    totals = fold(writer, aten_name(node), _for_folding(writer, view, dtype_of(node)), dim, keeps_shape=True)
     return writer.reshape(writer.cast(totals, dtype_of(node)), shape_of(node))
 
 
@@ -99,7 +105,7 @@ def running_extreme(writer: Writer, node: fx.Node) -> list[Strided]:
         places = writer.arange([shape[dim]], 0).restrided(shape, [int(at == dim) for at in range(len(shape))])
         is_extreme = writer.map("eq", dtype, torch.bool, shape, view, extremes)
         is_nan = writer.map("ne", dtype, torch.bool, shape, view, view)
-        is_taken = writer.map("or", torch.int64, torch.int64, shape, is_extreme, is_nan)
+        is_taken = writer.map("or", torch.int64, torch.bool, shape, is_extreme, is_nan)
         taken = writer.map("mul", torch.int64, torch.int64, shape, places, is_taken)
         found.append(fold(writer, "cummax", taken, dim, keeps_shape=True))
     return [writer.reshape(each, shape_of(operand(node))) for each in (writer.cast(extremes, dtype), *found[1:])]
