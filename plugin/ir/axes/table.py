@@ -62,6 +62,13 @@ def _permute(call: fx.Node) -> str:
     return f"self[{_listed(names)}] -> [{_listed(names[dim] for dim in permutation(call))}]"
 
 
+def _unfold(call: fx.Node) -> str | None:
+    if not (names := [f"d{dim}" for dim in range(rank_of(operand(call)))]):
+        return None
+    names[argument(call, "dimension")] = MOVE
+    return f"self[{_listed(names)}] -> [{_listed([*names, MOVE])}]"
+
+
 def _index(call: fx.Node) -> str:
     """`x[:, i, j]` is `self[a, move, move, b], indices[...] -> [a, ..., b]`."""
     labels, indices = list[str](), argument(call, "indices")
@@ -118,6 +125,7 @@ _ROWS: list[tuple[Row, tuple[Any, ...]]] = [
     ("self[...] -> [...]", (aten.expand.default,)),
     ("self[..., dim=move] -> [...]", (aten.select.int,)),
     ("self[..., dim=move] -> [..., dim=move]", (aten.slice.Tensor,)),
+    (_unfold, (aten.unfold.default,)),
     ("self[..., dims=move] -> [..., dims=move]", (aten.flip,)),
     ("tensors[..., dim=move] -> [..., dim=move]", (aten.cat.default,)),
     ("self[..., dim=move], src[..., dim=move] -> [..., dim=move]", (aten.slice_scatter,)),
@@ -142,6 +150,7 @@ _ROWS: list[tuple[Row, tuple[Any, ...]]] = [
     # Layers
     ("self[..., m, k], other[..., k, n] -> [..., m, n]", (aten.matmul.default,)),
     ("self[..., m, k], mat2[..., k, n] -> [..., m, n]", (aten.bmm.default,)),
+    ("x1[..., m, k], x2[..., n, k] -> [..., m, n]", (aten._cdist_forward.default,)),
     ("input[..., k], weight[n, k], bias[..., n] -> [..., n]", (aten.linear.default,)),
     (_layer_norm, (aten.layer_norm.default,)),
     (_attention, (aten.scaled_dot_product_attention.default,)),

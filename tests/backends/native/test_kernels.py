@@ -3,6 +3,7 @@
 import copy
 import math
 
+import numpy as np
 import pytest
 import torch
 from models import MODELS, randomized
@@ -61,6 +62,43 @@ def test_sines_and_cosines_are_right_to_the_last_places():
     )
     model = Function(lambda self, x: (x.sin(), x.cos(), x.flip(0).sin().flip(0)))
     assert_all_native(model, lambda batch: (angles * torch.randn(batch, 1).sign(),), rtol=4e-7, atol=0)
+
+
+OF_ONE = "log1p expm1 log2 log10 exp2 erfc tan asin acos atan sinh cosh asinh acosh atanh round floor ceil trunc"
+OF_TWO = "atan2 hypot pow fmod remainder floor_divide copysign nextafter"
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 6e-7), (torch.float64, 2e-15)], ids=str)
+def test_functions_are_right_to_the_last_places_at_any_magnitude(dtype, error):
+    """Against float64, but for those that depend on the type's own rounding."""
+    names = [*OF_ONE.split(), *(["exp", "log", "sin", "cos", "tanh"] if dtype == torch.float64 else [])]
+
+    def functions(x, y):
+        return {name: getattr(x, name)() for name in names} | {name: getattr(x, name)(y) for name in OF_TWO.split()}
+
+    limits = torch.finfo(dtype)
+    edges = torch.tensor([*SPECIAL, 2.0, 3.0, 1 - limits.eps, 1 + limits.eps, 89.2, limits.tiny / 8], dtype=dtype)
+    edges = torch.cat([edges, -edges])
+    spread = torch.cat([torch.logspace(-15, 15, 2000), torch.rand(2000), torch.rand(2000) * 110]).to(dtype)
+    spread = torch.stack([spread, spread[torch.randperm(6000)]], 1) * torch.randn(6000, 2).sign()
+    x, y = torch.cat([torch.cartesian_prod(edges, edges), spread]).T.contiguous()
+    fast = natively(recexport.export(Function(lambda self, *given: functions(*given)), (x[:4], y[:4])))
+    assert "In torch" not in fast.explain()
+    wanted = functions(x.double(), y.double()) | {"nextafter": x.nextafter(y)}
+    with np.errstate(all="ignore"):  # torch's vectors give NaN where the quotient overflows
+        for name in ("fmod", "remainder", "floor_divide"):
+            wanted[name] = torch.from_numpy(getattr(np, name)(x.numpy(), y.numpy()))
+    wanted["remainder"] = wanted["remainder"].where(wanted["fmod"] != 0, wanted["fmod"])  # as torch signs a zero
+    for name, found in fast(x, y).items():
+        exact = wanted[name].to(dtype)
+        torch.testing.assert_close({name: found}, {name: exact}, rtol=error, atol=limits.tiny / 1e6, equal_nan=True)
+        assert found.signbit().equal(exact.signbit().where(exact == 0, found.signbit())), name
+
+
+def test_powers_of_a_base_are_exact():
+    """Models take the floor of a logarithm as a bucket."""
+    model = Function(lambda self, n: ((2**n).log2(), n.exp2(), (10**n).log10(), 10**n, n**4))
+    assert_all_native(model, lambda batch: (torch.arange(11.0).repeat(batch, 1),), rtol=0, atol=0)
 
 
 def test_a_write_over_all_of_a_dimension_of_size_1():
@@ -122,6 +160,8 @@ ROWWISE = {
         x.permute(2, 0, 1) + 1,
         x.flatten(0, 1),
         x[:, -1],
+        x.unfold(1, 3, 1).mean(3),
+        torch.cat([x.mT.flatten(1), x.repeat(1, 1, 2).flatten(1), x.roll(2, 2).flatten(1)], 1),
     ),
     "joins": lambda self, x: (
         torch.cat([x, x.relu(), x], 2),

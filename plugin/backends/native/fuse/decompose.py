@@ -13,13 +13,14 @@ from torch import fx
 from torch._ops import OpOverload
 
 from recexport.backends.native.fuse.definitions import LAST_RESORTS, own_definitions
+from recexport.backends.native.fuse.definitions.membership import one_hot
 from recexport.backends.native.lower import tiles  # noqa: F401
 from recexport.backends.native.lower.tensors.writer import OPERATORS
 from recexport.backends.native.lower.tiles.registry import LOWERINGS
 from recexport.internals import composite_of, registered_decomposition
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.inlining import Definition, Vocabulary, inlined
-from recexport.ir.nodes import outputs_of, rank_of, shape_of, value
+from recexport.ir.nodes import dtype_of, is_tensor, outputs_of, rank_of, shape_of, value
 from recexport.ir.patterns import Call, Replacement, Rules
 from recexport.ir.recurrent import RECURRENT
 from recexport.ir.views import inverse_of, symbolic_dims
@@ -68,6 +69,18 @@ def by_definition(build: Builder, node: fx.Node, vocabulary: Vocabulary = VOCABU
 @decompose_for_kernels.rule(Call(tuple(_WITHOUT_INDICES), when=lambda node: list(outputs_of(node)) == [0]))
 def _pool_without_indices(build: Builder, node: fx.Node) -> Replacement:
     return [build.call(_WITHOUT_INDICES[node.target], *node.args, **node.kwargs)]
+
+
+def _is_only_cast(node: fx.Node) -> bool:
+    return all(is_tensor(user) and dtype_of(user).is_floating_point for user in node.users)
+
+
+@decompose_for_kernels.rule(Call(aten.one_hot.default, "ids", "count", when=_is_only_cast))
+def _one_hot_by_a_mask(build: Builder, node: fx.Node, ids: fx.Node, count: object) -> Replacement:
+    """A mask is an eighth of the bytes, and a region can read it."""
+    if not isinstance(count, int) or count <= 0 or node in build.constants:
+        return None
+    return inlined(build, one_hot, node, VOCABULARY, (ids, count, torch.bool))
 
 
 @decompose_for_kernels.rule(Call(torch.ops.recexport.row_lookup.default, "storage", "layout", "ids"))

@@ -132,6 +132,19 @@ class Reduce(NamedTuple):
     out: LoopOperand
 
 
+class Distances(NamedTuple):
+    """The distances from a vector of `a` to each of `count` vectors of `b`."""
+
+    power: int  # of the norm: 1 or 2
+    length: int
+    count: int  # type: ignore[assignment]
+    b_stride: int
+    shape: list[int]
+    a: LoopOperand
+    b: LoopOperand
+    out: LoopOperand
+
+
 class Softmax(NamedTuple):
     is_safe: bool
     length: int

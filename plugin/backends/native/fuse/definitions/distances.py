@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from recexport.backends.native.fuse.definitions.registry import defines, fixed, in_float32, is_fixed
+from recexport.backends.native.fuse.definitions.registry import defines, fixed, in_float32, is_fixed, last_resort
 
 aten = torch.ops.aten
-_MOST_POINTS = 256  # beyond this, the difference of each pair is too much to store
+_MOST_POINTS = 256  # up to this many, distances come from differences, which do not cancel
 
 
 def _norm(x: Tensor, p: float, dims: int | list[int], keepdim: bool = False) -> Tensor:
@@ -45,12 +45,29 @@ def _pairwise_distance(a: Tensor, b: Tensor, p: float, eps: float, keepdim: bool
     return _norm(a - b + eps, p, -1, keepdim)
 
 
-@defines(aten.cdist.default, aten._cdist_forward.default)
-def _cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Tensor:
-    if p == 2 and compute_mode != 2 and is_fixed(b.shape[-2]) and b.shape[-2] > _MOST_POINTS:  # as eager does there
-        squares = (a * a).sum(-1, keepdim=True) + (b * b).sum(-1).unsqueeze(-2)
-        return (squares - 2 * (a @ b.mT)).clamp_min(0).sqrt()
+def _is_by_a_product(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> bool:
+    return p == 2 and compute_mode != 2 and is_fixed(b.shape[-2]) and b.shape[-2] > _MOST_POINTS  # as eager does there
+
+
+@defines(aten.cdist.default, aten._cdist_forward.default, when=_is_by_a_product)
+def _cdist_by_a_product(a: Tensor, b: Tensor, *_: object) -> Tensor:
+    squares = (a * a).sum(-1, keepdim=True) + (b * b).sum(-1).unsqueeze(-2)
+    return (squares - 2 * (a @ b.mT)).clamp_min(0).sqrt()
+
+
+def _has_no_kernel(a: Tensor, b: Tensor, p: float, *_: object) -> bool:
+    return p not in (1, 2) or a.dtype != torch.float32 or not is_fixed(*b.shape[-2:])
+
+
+@defines(aten.cdist.default, aten._cdist_forward.default, when=_has_no_kernel)
+@last_resort(aten._cdist_forward.default)
+def _cdist_by_differences(a: Tensor, b: Tensor, p: float, *_: object) -> Tensor:
     return _norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
+
+
+@defines(aten.cdist.default)
+def _cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Tensor:
+    return aten._cdist_forward.default(a, b, p, compute_mode)
 
 
 @defines(aten.pdist.default, aten._pdist_forward.default)

@@ -22,7 +22,9 @@ def _ranked(x: Tensor, dim: int, keepdim: bool, rank_in: Any, stable: bool = Tru
 
 @defines(aten.kthvalue.default)
 def _kthvalue(x: Tensor, k: int, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
-    return _ranked(x, dim, keepdim, lambda rows: torch.full((), k - 1, dtype=torch.int64))
+    """A sort of which only the first k are read leaves the others unsorted."""
+    found = (each.narrow(dim, 0, k).select(dim, k - 1) for each in torch.atleast_1d(x).sort(dim=dim, stable=True))
+    return tuple(each.unsqueeze(dim) if keepdim and x.dim() else each for each in found)  # type: ignore[return-value]
 
 
 @defines(aten.median.dim)

@@ -1,6 +1,6 @@
 """Operators that only move values, and that torch defines by strides.
 
-Whole-tensor calls take any `diagonal` or `unfold`. Those of fixed sizes are defined here so that regions take them too.
+Whole-tensor calls take any `diagonal`. One of fixed sizes is defined here so that regions take it too.
 """
 
 from typing import Any
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from recexport.backends.native.fuse.definitions.registry import defines, is_fixed
-from recexport.backends.native.fuse.definitions.windows import Window, can_slice, slices
 
 aten = torch.ops.aten
 
@@ -39,11 +38,3 @@ def _diagonal(x: Tensor, offset: int, first: int, second: int) -> Tensor:
     start = offset if offset >= 0 else -offset * columns
     flat = x.movedim((first, second), (-2, -1)).flatten(-2)
     return aten.slice.Tensor(flat, -1, start, start + count * (columns + 1), columns + 1)
-
-
-@defines(aten.unfold.default, when=lambda x, dim, *_: x.dim() and is_fixed(x.shape[dim]))
-def _unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
-    dim, window = dim % x.dim(), Window((x.shape[dim] - size) // step + 1, size, step)
-    if can_slice(x, dim, [window]) and step < size <= 4 * step:
-        return torch.stack(slices(x, dim, [window]), dim).movedim(dim, -1)
-    return window.unfold(x, dim).movedim(dim + 1, -1)

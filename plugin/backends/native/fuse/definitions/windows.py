@@ -1,4 +1,4 @@
-"""A window that slides along one dimension, for convolutions, pooling and `unfold`."""
+"""A window that slides along one dimension, for convolutions and pooling."""
 
 import itertools
 import math

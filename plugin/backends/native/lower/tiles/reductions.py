@@ -1,4 +1,4 @@
-"""Sums, extrema, softmax and layer normalisation over a sample's own dimensions."""
+"""Sums, extrema, distances, softmax and layer normalisation over a sample's own dimensions."""
 
 import math
 from collections.abc import Sequence
@@ -67,6 +67,23 @@ _reduction(aten.amin.default, "amin")
 def sum_product(region: RegionWriter, node: fx.Node) -> View:
     a, b = region.view(argument(node, "a")), region.view(argument(node, "b"))
     return reduce(region.emit, "sum", a, b, reduced_dims(node), region.out(node))
+
+
+def _why_not_distances(node: fx.Node, rows: Rowwise) -> str | None:
+    return why_not_float(node, rows) or (None if argument(node, "p") in (1, 2) else "its norm has no kernel")
+
+
+@lowers(aten._cdist_forward.default, why_not=_why_not_distances, is_heavy=True)
+def distances(region: RegionWriter, node: fx.Node) -> View:
+    emit, out = region.emit, region.out(node, contiguous=True)
+    a, b = (emit.dense_along_last(region.view(argument(node, name))) for name in ("x1", "x2"))
+    *rows, count = out.shape
+    length = a.shape[-1]
+    a, b = a.expand([*rows, length]), b.transformed(lambda meta: meta.unsqueeze(-3)).expand([*out.shape, length])
+    shape, walked = merged(rows, a, b, out)
+    step = steps.Distances(int(argument(node, "p")), length, count, b.meta.stride(-2), shape, *walked)
+    emit.add(step, work=2 * length * math.prod(out.shape))
+    return out
 
 
 def softmax(emit: Emitter, scores: View, dim: int, is_safe: bool) -> View:

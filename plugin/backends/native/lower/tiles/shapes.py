@@ -27,7 +27,12 @@ def _applied_to(tensor: Tensor, region: RegionWriter, node: fx.Node) -> Tensor:
 
 @lowers(*RESHAPES, why_not=why_not_readable, ignores_sizes=True)
 def reshape(region: RegionWriter, node: fx.Node) -> View:
-    return region.emit.reshape(region.view(operand(node)), region.shape(node))
+    source = region.view(operand(node))
+    if viewed := source.viewed(region.shape(node)):
+        return viewed
+    out = region.out(node, contiguous=True)  # which saves a second copy
+    region.copy_into(source, out.transformed(lambda meta: meta.view(source.shape)))
+    return out
 
 
 @lowers(aten.expand.default, why_not=why_not_readable, ignores_sizes=True)
@@ -35,7 +40,8 @@ def expand(region: RegionWriter, node: fx.Node) -> View:
     return region.view(operand(node)).expand(region.shape(node))
 
 
-@lowers(aten.permute.default, aten.transpose.int, aten.slice.Tensor, aten.select.int, why_not=why_not_readable)
+@lowers(aten.permute.default, aten.transpose.int, why_not=why_not_readable)
+@lowers(aten.slice.Tensor, aten.select.int, aten.unfold.default, why_not=why_not_readable)
 def restride(region: RegionWriter, node: fx.Node) -> View:
     return region.view(operand(node)).transformed(lambda meta: _applied_to(meta, region, node))
 
