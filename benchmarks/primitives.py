@@ -1,7 +1,7 @@
 """Each of the native engine's primitives alone, against eager torch on one thread. The worst come first.
 
 A case is a function whose parameters name its inputs. It is compiled once, and checked at each batch size. Products,
-attention and recurrent layers are in bench.py's models.
+attention, recurrent layers and lookups of jagged batches are in bench.py's models.
 """
 
 import argparse
@@ -97,6 +97,8 @@ TILES: dict[str, Case] = {
 WHOLE_TENSORS: dict[str, Case] = {
     "arange": lambda x: torch.arange(x.numel()),
     "full": lambda x: torch.full_like(x, 3, dtype=torch.int64),
+    "assertion": lambda ids: torch._assert_async((ids > 0).all(), "an id is not positive") or ids + 1,
+    "reinterpret": lambda x: x.view(torch.int32) & 255,
     "rand": lambda x: torch.rand_like(x),
     "randn": lambda x: torch.randn_like(x),
     "randint": lambda ids: torch.randint_like(ids, 10),
@@ -140,6 +142,7 @@ WHOLE_TENSORS: dict[str, Case] = {
     "masked_select": lambda x, mask: x[mask],
     "repeat_interleave": lambda label: torch.repeat_interleave(label),
     "pad_jagged": lambda seq, offsets: fbgemm.jagged_to_padded_dense(seq.flatten(0, 1), [offsets], [20]),
+    "unpad_jagged": lambda seq: fbgemm.dense_to_jagged(seq, [torch.arange(seq.shape[0] + 1) * 9])[0],
     "unique_rows": lambda ids: ids[:, :3].unique(dim=0),
     "shift": lambda ids: ids >> 3,
     "xor": lambda ids, others: ids ^ others,
@@ -275,14 +278,19 @@ def cells_of(name: str, batches: Sequence[int]) -> Iterator[Cell]:
         yield Cell(name, batch, *seconds_of([fast, model], inputs))
 
 
-def report(cells: Sequence[Cell]) -> None:
+def report(cells: Sequence[Cell], least: Cell) -> None:
     print(f"{'case':<28}{'batch':>6}{'ours, us':>11}{'eager, us':>11}{'speedup':>9}")
     for cell in sorted(cells, key=lambda cell: cell.speedup):
         print(f"{cell.name:<28}{cell.batch:>6}{cell.ours * 1e6:>11.1f}{cell.eager * 1e6:>11.1f}{cell.speedup:>9.2f}")
+    print(f"A call with next to no work takes {least.ours * 1e6:.1f} us, and {least.eager * 1e6:.1f} in eager.")
     for batch in sorted({cell.batch for cell in cells}):
-        speedups = [cell.speedup for cell in cells if cell.batch == batch]
-        mean, slower, far = statistics.geometric_mean(speedups), *(sum(x < at for x in speedups) for at in (1, 0.8))
-        print(f"Batch {batch}: geometric mean {mean:.2f}. Of {len(speedups)}, {slower} are below 1, {far} below 0.8.")
+        own = [cell for cell in cells if cell.batch == batch]
+        mean, slower = statistics.geometric_mean(cell.speedup for cell in own), sum(cell.speedup < 1 for cell in own)
+        far = sum(cell.ours - (least.ours - least.eager) > 1.25 * cell.eager for cell in own)
+        print(
+            f"Batch {batch}: geometric mean {mean:.2f}. {slower} of {len(own)} are slower than eager, "
+            f"and {far} by over a quarter without the gap between those calls."
+        )
 
 
 def main() -> None:
@@ -294,7 +302,8 @@ def main() -> None:
         parser.error(f"no case is named {', '.join(unknown)}")
     names = dict.fromkeys(name for pattern in options.names for name in fnmatch.filter(CASES, pattern))
     torch.set_num_threads(1)
-    report([cell for name in names for cell in cells_of(name, options.batches)])
+    cells = [cell for name in names for cell in cells_of(name, options.batches)]
+    report(cells, next(cells_of("neg", [1])))
 
 
 if __name__ == "__main__":
