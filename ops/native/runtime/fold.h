@@ -29,7 +29,7 @@ template <class T, class Total, class Combine>
 Total total_of_run(const T* from, int64_t length, Total total, Combine combine) {
   constexpr int kParts = 32;
   int64_t step = 0;
-  if (length >= kParts) {
+  if (std::is_floating_point_v<T> && length >= kParts) {  // compilers may reorder integers by themselves
     Total parts[kParts];
     for (int at = 0; at < kParts; ++at) parts[at] = combine(total, from[at]);
     for (step = kParts; step + kParts <= length; step += kParts) {
