@@ -162,6 +162,7 @@ struct Pick : Step {
       const float* from = in.at(tile) + row * in.row_stride;
       float* to = out.at(tile) + row * out.row_stride;
       if (runs.empty()) {
+        UNROLL
         for (int64_t place : places) *to++ = from[place];
       }
       const int64_t* place = places.data();
