@@ -13,7 +13,7 @@ from torch import fx
 
 from recexport.ir.axes.table import is_reshape, rule_of
 from recexport.ir.builder import Builder, CannotBuild
-from recexport.ir.loops import Loop, LoopPiece, carried, exactly_over, loops_over, pieces_of, product, through
+from recexport.ir.loops import Loop, LoopPiece, Loops, carried, exactly_over, loops_over, pieces_of, product, through
 from recexport.ir.nodes import Shape, cat_dim, has_uniform_parts, is_call, is_tensor, operand, parts_of, shape_of
 from recexport.ir.views import Size
 
@@ -47,7 +47,7 @@ def loop_in_operand(node: fx.Node, x: fx.Node, loop: Loop) -> Loop | None:
 def loop_in_result(node: fx.Node, x: fx.Node, loop: Loop) -> Loop | None:
     """The inverse of `loop_in_operand`. None if the call reduces, mixes or moves `x` along the loop."""
     if is_reshape(node):
-        found = (loop,)
+        found: Loops = (loop,)
     elif (rule := rule_of(node)) and (uses := rule.uses_of(x)):
         found = carried(uses[0], rule.result, (loop,)) or ()
     else:
@@ -125,7 +125,8 @@ def ranges_in(cat: fx.Node, piece: LoopPiece) -> Iterator[tuple[fx.Node, Size | 
     widths = [shape_of(part)[cat_dim(cat)] for part in parts_of(cat)]
     is_outermost = has_uniform_parts(cat) and exactly_over(sum(widths), product((piece.size, piece.inner))) == 1
     for part, start, width in zip(parts_of(cat), itertools.accumulate(widths, initial=0), widths):
-        yield part, *(exactly_over(size, piece.inner) if is_outermost else None for size in (start, width))
+        first, length = (exactly_over(size, piece.inner) if is_outermost else None for size in (start, width))
+        yield part, first, length
 
 
 class Parts:

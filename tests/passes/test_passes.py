@@ -68,7 +68,7 @@ add: f32[s0, 3] = add(args_0, linear)
 relu: f32[s0, 3] = relu(add)
 =>
 permute: f32[3, 3] = permute(weight, [1, 0])
-linear: f32[s0, 3] = linear(args_0, permute, addend=args_0, relu=True)""",
+linear: f32[s0, 3] = linear(args_0, permute, addend=args_0, activation='relu')""",
     )
 
 
@@ -184,11 +184,9 @@ where: f32[s0, 4, 1] = where(reshape#2, linear, f32[](0))
 =>
 reshape: i64[s0, 1] = reshape(args_1, [-1, 1])
 lt: bool[s0, 4] = lt(i64[4](0, 1, 2, 3), reshape)
-where: f32[s0, 4] = where(lt, f32[4](1, 2, 3, 4), f32[](0))
-amax: f32[s0] = amax(where, [1])
-linear: f32[s0, 4, 1] = linear(args_0, layer.weight, layer.bias, live=amax)
+linear: f32[s0, 4, 1] = linear(args_0, layer.weight, layer.bias, live=lt)
 reshape#2: bool[s0, 4, 1] = reshape(lt, [-1, 4, 1])
-where#2: f32[s0, 4, 1] = where(reshape#2, linear, f32[](0))""",
+where: f32[s0, 4, 1] = where(reshape#2, linear, f32[](0))""",
     )
 
 

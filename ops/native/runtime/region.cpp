@@ -33,9 +33,24 @@ int64_t blocks_of(const Buffer& buffer) {
 
 bool is_as_steps_want(const Buffer& buffer) { return buffer.like.dtype == RECEXPORT_FLOAT32 && blocks_of(buffer) == 1; }
 
+void transpose_floats(const float* __restrict from, float* __restrict to, int64_t rows, int64_t columns) {
+  constexpr int64_t kStrip = 16;  // a cache line of the result
+  for (int64_t first = 0; first < rows; first += kStrip) {
+    const int64_t end = std::min(rows, first + kStrip);
+    for (int64_t column = 0; column < columns; ++column) {
+      for (int64_t row = first; row < end; ++row) to[column * rows + row] = from[row * columns + column];
+    }
+  }
+}
+
 // Copies between a value, which is [blocks, rows, block], and its floats, which are [rows, blocks, block].
 void exchange(const Buffer& buffer, const Tensor& value, float* floats, int64_t rows) {
   const int64_t blocks = blocks_of(buffer), runs = blocks == 1 ? 1 : rows, length = elements(value) / blocks / runs;
+  if (value.dtype == RECEXPORT_FLOAT32 && length == 1) {  // the rows are the value's columns
+    float* const there = static_cast<float*>(value.data);
+    if (buffer.space == Buffer::input) return transpose_floats(there, floats, blocks, rows);
+    return transpose_floats(floats, there, rows, blocks);
+  }
   for (int64_t block = 0; block < blocks; ++block) {
     for (int64_t run = 0; run < runs; ++run) {
       char* there = static_cast<char*>(value.data) + (block * runs + run) * length * element_size(value.dtype);

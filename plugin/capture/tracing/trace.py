@@ -67,7 +67,8 @@ def _captured(call: ModelCall, shapes: InputShapes, options: Options) -> tuple[G
 def _graph_and_schema(
     call: ModelCall, search: Search, shapes: InputShapes, options: Options
 ) -> tuple[Graph, Schema, InputShapes]:
-    with tracing(options), substituted_in_export(), torch.inference_mode(False), torch.no_grad():
+    # Inference mode is left first, since the substitutes make it do nothing.
+    with torch.inference_mode(False), tracing(options), substituted_in_export(), torch.no_grad():
         try:
             captured = search.for_example(shapes)
         except ExportError as error:

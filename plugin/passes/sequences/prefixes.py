@@ -152,9 +152,9 @@ class _Prefixes:
 
 def _reshaped(node: fx.Node, prefix: _Prefix) -> Iterator[_Prefix]:
     """A reshape may divide the loop, as when joined embeddings become tokens. The prefix is then of the outer part."""
-    outer, *inner = pieces_of(shape_of(node), (prefix.loop,)) or [None]
-    if outer and (length := exactly_over(prefix.length, product(piece.size for piece in inner))):
-        yield _Prefix(loops_of(shape_of(node), [outer])[0], length, prefix.copies)
+    pieces = pieces_of(shape_of(node), (prefix.loop,))
+    if pieces and (length := exactly_over(prefix.length, product(piece.size for piece in pieces[1:]))):
+        yield _Prefix(loops_of(shape_of(node), pieces[:1])[0], length, prefix.copies)
 
 
 class _PrefixParts(Parts):
@@ -177,7 +177,7 @@ class _PrefixParts(Parts):
             return self._of_attention(node, spans[0])
         if node in self._pairs and is_call(node, *SOFTMAXES):
             return self._of_softmax(node, spans)
-        if is_call(node, *_SCANS) and len(spans) == 1 and spans[0].start == 0:
+        if is_call(node, *_SCANS) and [span[:2] for span in spans] == [(_dimension(node, argument(node, "dim")), 0)]:
             return self.build.call_like(node, {operand(node): self.of(operand(node), spans)})
         return super()._computed(node, spans)
 
@@ -225,7 +225,7 @@ def _scan_apart(parts: Parts, layer: fx.Node, prefixes: _Prefixes) -> bool:
         or any(map(arguments(layer).get, ("bidirectional", "train")))
     ):
         return False
-    build, steps = parts.build, []
+    build, steps = parts.build, list[fx.Node]()
     build.like = layer
     for span in prefix.spans:
         assert callable(layer.target)
@@ -260,8 +260,8 @@ def share_prefixes(graph: Graph, fixed: set[str]) -> int:
         with contextlib.suppress(CannotBuild):
             scans += _scan_apart(parts, layer, prefixes)
     for old, new in wholes.items():
-        behind = ancestors(new)
-        old.replace_all_uses_with(new, lambda user, behind=behind: user not in behind)
+        for user in old.users.keys() - ancestors(new):
+            user.replace_input_with(old, new)
     graph.prune()
     graph.sort()
     return len(wholes) + scans

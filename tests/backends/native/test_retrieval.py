@@ -76,6 +76,7 @@ INTERESTS = {
     "items_first": lambda self, users: (self.items @ users.mT).max(2).values / 0.1 - self.prior,
     "stacked": lambda self, users: torch.stack([each @ self.items.T for each in users.unbind(1)]).amax(0),
     "maximum": lambda self, users: torch.maximum(users[:, 0] @ self.items.T, users[:, 1] @ self.items.T),
+    "weighted": lambda self, users: torch.add(self.prior, (users @ self.items.T).amax(1), alpha=3),
     "negated": lambda self, users: (users @ self.items.T).amax(1) * -2,
 }
 
@@ -86,7 +87,7 @@ def test_the_best_over_several_interests(name):
     model = Function(lambda self, users: INTERESTS[name](self, users).topk(9), **weights)
     fast, users = natively(recexport.export(model, (torch.randn(4, 3, DEPTH),))), torch.randn(5, 3, DEPTH)
     users[0], users[1, 1] = users[0, 0], users[1, 0] * 1.01  # these interests find the same items
-    assert ("retrieval" in fast.explain()) == (name != "negated")
+    assert ("retrieval" in fast.explain()) == (name not in ("negated", "weighted"))
     torch.testing.assert_close(tuple(fast(users)), tuple(model(users)))
 
 

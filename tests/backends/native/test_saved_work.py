@@ -77,9 +77,11 @@ def test_a_history_that_sees_the_candidate_is_computed_for_each(name):
 
 
 def test_an_update_of_a_causal_mask_takes_effect():
-    model = last_token(lambda self, scores, ids: scores.masked_fill(self.mask == 0, -math.inf))
+    model = last_token(lambda self, scores, ids: (scores + self.bias).masked_fill(self.mask == 0, -math.inf))
+    model.bias = nn.Parameter(torch.randn(7, 7))
     program, fast = compiled(model, *request(4))
     assert products_of(program, request(9)) == 2 * (6 + 9) * 3 * WIDTH**2
+    assert list(fast._executable._plan.fixed_weights) == ["mask"]
     model.mask.fill_(1)
     fast.update(weights={"mask": model.mask})
     assert_like(fast, model, *request(9))

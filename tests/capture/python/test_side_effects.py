@@ -192,6 +192,13 @@ def test_an_object_that_is_read_is_refused(read):
         recexport.export(model, (Request(randn(2), 3, "a", ["b"], Span()),))
 
 
+def test_export_may_be_called_in_inference_mode():
+    scale, x = torch.randn(4), randn(5, 4)
+    with torch.inference_mode():
+        program = recexport.export(Forward(lambda self, x: x * scale), (randn(3, 4),))
+    assert_same(program(x), x * scale)
+
+
 def test_a_forward_may_enter_inference_mode():
     @torch.inference_mode()
     def function(self, x):

@@ -157,7 +157,7 @@ def with_a_layer(forward, *inputs, sizes=None):
     return fused_graph(forward, *inputs, sizes=sizes, layer=nn.Linear(DIM, DIM))
 
 
-def test_a_layer_stops_at_the_last_position_that_is_chosen():
+def test_a_layer_computes_only_the_positions_that_are_chosen():
     graph = with_a_layer(lambda m, x, keep: torch.where(keep[..., None], m.layer(x), 0), X, KEEP)
     assert_expected_inline(
         graph,
@@ -165,15 +165,13 @@ def test_a_layer_stops_at_the_last_position_that_is_chosen():
 input args_0: f32[s0, 8, 4]
 input args_1: bool[s0, 8]
 reshape: bool[s0, 8, 1] = reshape(args_1, [-1, 8, 1])
-where: f32[s0, 8] = where(args_1, f32[8](1, 2, 3, 4, 5, 6, 7, 8), f32[](0))
-amax: f32[s0] = amax(where, [1])
-linear: f32[s0, 8, 4] = linear(args_0, layer.weight, layer.bias, live=amax)
-where#2: f32[s0, 8, 4] = where(reshape, linear, f32[](0))
-return where#2""",
+linear: f32[s0, 8, 4] = linear(args_0, layer.weight, layer.bias, live=args_1)
+where: f32[s0, 8, 4] = where(reshape, linear, f32[](0))
+return where""",
     )
 
 
-def test_a_product_with_the_mask_reads_zeros_where_the_layer_stopped():
+def test_a_product_with_the_mask_reads_zeros_where_the_layer_left_rows_out():
     def forward(m, ids, keep):
         return m.layer(m.table(ids)).softmax(-1) * keep[..., None]
 
@@ -184,17 +182,13 @@ def test_a_product_with_the_mask_reads_zeros_where_the_layer_stopped():
 input args_0: i64[s0, 8]
 input args_1: bool[s0, 8]
 row_lookup: f32[s0, 8, 4] = recexport.row_lookup([table.weight], <args_0: fp32[9, 4]>, args_0)
-where: f32[s0, 8] = where(args_1, f32[8](1, 2, 3, 4, 5, 6, 7, 8), f32[](0))
-amax: f32[s0] = amax(where, [1])
-linear: f32[s0, 8, 4] = linear(row_lookup, layer.weight, layer.bias, live=amax)
+linear: f32[s0, 8, 4] = linear(row_lookup, layer.weight, layer.bias, live=args_1)
 softmax: f32[s0, 8, 4] = softmax(linear, 2)
 to_copy: f32[s0, 8] = _to_copy(args_1, dtype=float32)
 reshape: f32[s0, 8, 1] = reshape(to_copy, [-1, 8, 1])
-reshape#2: f32[s0, 1] = reshape(amax, [-1, 1])
-le: bool[s0, 8] = le(f32[8](1, 2, 3, 4, 5, 6, 7, 8), reshape#2)
-reshape#3: bool[s0, 8, 1] = reshape(le, [-1, 8, 1])
-where#2: f32[s0, 8, 4] = where(reshape#3, softmax, f32[](0))
-mul: f32[s0, 8, 4] = mul(where#2, reshape)
+reshape#2: bool[s0, 8, 1] = reshape(args_1, [-1, 8, 1])
+where: f32[s0, 8, 4] = where(reshape#2, softmax, f32[](0))
+mul: f32[s0, 8, 4] = mul(where, reshape)
 return mul""",
     )
 

@@ -5,6 +5,7 @@ gate gets a `where` that zeroes them.
 """
 
 import functools
+import itertools
 import math
 import operator
 from collections import defaultdict
@@ -43,7 +44,7 @@ from recexport.passes.sequences.masks.leaks import Leaks
 aten = torch.ops.aten
 _PRODUCTS = (aten.mul.Tensor, aten.matmul.default, fused.sum_product)
 _CHOICES = ("scatter", "scatter_add", "index_put", "one_hot", "relu")  # these leave zeros, as masks do
-_SELECTIONS = ("topk", "max", "argmax")
+_SELECTIONS = ("topk", "max")
 _LEAST_WEIGHTS = 1024  # in a layer, below which finding its rows costs as much as computing them
 
 
@@ -149,7 +150,8 @@ class _Needs:
 
     def _gated(self, node: fx.Node) -> Iterator[tuple[fx.Node, _Need]]:
         """The needs that start at a node."""
-        build, operands = self._build, node.args[:2]
+        build = self._build
+        operands = list(arguments(node).values()) if is_call(node, aten.where.self, *_PRODUCTS) else []
         if picked := _picks(build, node):
             x, (dim, index) = operand(node), picked
             sizes = [*shape_of(index)[:dim], shape_of(x)[dim], *shape_of(index)[dim + 1 :]]
@@ -158,13 +160,12 @@ class _Needs:
                 loops = [(dim, loop) for dim, size in enumerate(sizes) if size != 1 for loop in loops_over(x, [dim])]
                 yield from self._need(node, x, build.call(aten.ne.Scalar, chosen, 0), dict(loops))
         elif is_call(node, aten.where.self) and node.args[1] is not node.args[2]:
-            for x, is_chosen in zip(node.args[1:], (True, False)):
+            for x, is_chosen in zip(operands[1:], (True, False)):
                 if is_tensor(x) and x in self._layered:
                     mask = operand(node) if is_chosen else build.call(aten.logical_not.default, operand(node))
                     yield from self._need(node, x, mask, _loops_of_a_gate(node, operand(node), x))
-        elif is_call(node, *_PRODUCTS) and all(map(_is_float, operands)):
-            for x, gate in (operands, operands[::-1]):
-                assert isinstance(x, fx.Node) and isinstance(gate, fx.Node)
+        elif is_call(node, *_PRODUCTS) and all(map(_is_float, operands[:2])):
+            for x, gate in itertools.permutations(operands[:2]):
                 if x in self._layered and gate in self._sparse and gate is not x:
                     live = build.call(aten.ne.Scalar, gate, 0)
                     yield from self._need(node, x, live, _loops_of_a_gate(node, gate, x), multiplies=True)
@@ -212,8 +213,8 @@ def _picks(build: Builder, node: fx.Node) -> tuple[int, fx.Node] | None:
         return None
     # Other indices may be negative, or out of range.
     source = viewed(index)
-    is_chosen = aten_name(operand(source) if is_call(source, operator.getitem) else source) in _SELECTIONS
-    return (dim, build.reshape(index, shape)) if is_chosen and dtype_of(index) == torch.int64 else None
+    is_chosen = is_call(source, operator.getitem) and source.args[1] == 1 and aten_name(source.args[0]) in _SELECTIONS
+    return (dim, build.reshape(index, shape)) if is_chosen or aten_name(source) == "argmax" else None
 
 
 def _can_skip(node: fx.Node) -> bool:

@@ -76,7 +76,8 @@ def _scores_in(build: Builder, node: fx.Node) -> fx.Node | None:
     scores, prior = sorted((operand(node), operand(node, "other")), key=build.constants.__contains__)
     is_by_item = prior in build.constants and squeezed(shape_of(prior)) == shape_of(prior)[-1:] == shape_of(node)[-1:]
     is_plain = shape_of(scores) == shape_of(node) and dtype_of(prior) == torch.float32
-    return scores if is_by_item and is_plain and (scores is node.args[0] or node.target is aten.add.Tensor) else None
+    is_added = node.target is aten.add.Tensor and argument(node, "alpha") == 1
+    return scores if is_by_item and is_plain and (scores is node.args[0] or is_added) else None
 
 
 def _path_to_a_layer(build: Builder, node: fx.Node, scores: fx.Node, k: object, dim: int) -> list[fx.Node] | None:

@@ -1,7 +1,7 @@
 """Whether attention keeps the queries of a prefix from all later keys, as a causal mask does, on any batch."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import torch
 from torch import Tensor, fx
@@ -20,6 +20,7 @@ from recexport.passes.sequences.masks.pairs import laid_out
 from recexport.passes.sequences.masks.terms import KEY, QUERY, SCORE, PairTerm, parts_of_term
 
 aten = torch.ops.aten
+_ANY_LATER = (1, 1 << 40)
 _Pairs = Callable[[Tensor, Tensor], Tensor]  # picks pairs by the positions of their keys and of their queries
 
 
@@ -50,60 +51,58 @@ def _compared(term: PairTerm, distances: tuple[int, int]) -> Range | None:
     return None
 
 
-class _Masks:
-    """The ranges that the constant masks in some logits have at chosen pairs. `read` has the weights behind those."""
+def _constant(build: Builder, term: PairTerm) -> tuple[Tensor, set[str]] | None:
+    """The constant that a term loads, or whose top left corner it loads, as [..., keys, queries], and its weights."""
+    if term.function != "load" or term.source is None or not term.varies >= {"key", "query"}:
+        return None
+    x, loops = term.source
+    if x in build.constants:
+        x = laid_out(build, term.source)
+        return value_of(x, build.graph.weights).movedim(-1, 0), weights_behind(x)
+    if (loops[QUERY], loops[KEY]) != tuple(loops_over(x, [rank_of(x) - at]) for at in (2, 1)):
+        return None
+    while is_call(x, aten.slice.Tensor) and not argument(x, "start") and argument(x, "step") == 1:
+        x = operand(x)
+    return (value_of(x, build.graph.weights).mT, weights_behind(x)) if x in build.constants else None
 
-    def __init__(self, build: Builder, logits: PairTerm) -> None:
-        self._build, self._logits = build, logits
-        self.read: set[str] = set()
 
-    def _constant(self, term: PairTerm) -> Tensor | None:
-        """[..., keys, queries]: the constant that a term loads, or whose top left corner it loads."""
-        if term.function != "load" or term.source is None or not term.varies >= {"key", "query"}:
-            return None
-        x, loops = term.source
-        if x in self._build.constants:
-            x = laid_out(self._build, term.source)
-            self.read |= weights_behind(x)
-            return value_of(x, self._build.graph.weights).movedim(-1, 0)
-        if (loops[QUERY], loops[KEY]) != tuple(loops_over(x, [rank_of(x) - at]) for at in (2, 1)):
-            return None
-        while is_call(x, aten.slice.Tensor) and not argument(x, "start") and argument(x, "step") == 1:
-            x = operand(x)
-        if x not in self._build.constants:
-            return None
-        self.read |= weights_behind(x)
-        return value_of(x, self._build.graph.weights).mT
-
-    def logits_at(self, pairs: _Pairs, distances: tuple[int, int]) -> Range:
-        facts = {}
-        for term in parts_of_term(self._logits):
-            if (values := self._constant(term)) is not None:
-                keys, queries = (torch.arange(size, device="cpu") for size in values.shape[-2:])
-                chosen = values[..., pairs(keys[:, None], queries)].float()
-                facts |= {term: hull([chosen.min().item(), chosen.max().item()])} if chosen.numel() else {}
-            elif known := _compared(term, distances):
-                facts[term] = known
-        return bounds(self._logits, facts)
+def _logits_at(
+    logits: PairTerm, constants: Mapping[PairTerm, Tensor], pairs: _Pairs, distances: tuple[int, int]
+) -> Range:
+    """The range of the logits at some pairs, whose keys come after their queries by these distances."""
+    facts = {term: known for term in parts_of_term(logits) if (known := _compared(term, distances))}
+    for term, values in constants.items():
+        keys, queries = (torch.arange(size, device="cpu") for size in values.shape[-2:])
+        if (chosen := values[..., pairs(keys[:, None], queries)].float()).numel():
+            facts[term] = hull([chosen.min().item(), chosen.max().item()])
+    return bounds(logits, facts)
 
 
 def hides_later_keys(build: Builder, found: AttentionParts, prefix: Size, fixed: set[str]) -> bool:
     """Whether the first `prefix` queries give no weight to any later key. Adds the weights that say so to `fixed`."""
+    constants = {term: own for term in parts_of_term(found.logits) if (own := _constant(build, term))}
 
-    def hidden(keys: Tensor, queries: Tensor) -> Tensor:
+    def later(keys: Tensor, queries: Tensor) -> Tensor:
         return (keys >= prefix) & (queries < prefix) if isinstance(prefix, int) else keys > queries
 
-    masks = _Masks(build, found.logits)
-    later = masks.logits_at(hidden, (1, 1 << 40))
+    def logits_at(terms: Iterable[PairTerm], pairs: _Pairs, distances: tuple[int, int]) -> Range:
+        return _logits_at(found.logits, {term: constants[term][0] for term in terms}, pairs, distances)
+
+    def is_proven_by(terms: Collection[PairTerm]) -> bool:
+        hidden = logits_at(terms, later, _ANY_LATER)
+        if found.softmax == "none":
+            return hidden == ZERO
+        # A finite mask takes a key's weight only while the query has a key that no mask covers, such as its own.
+        return hidden.high == -math.inf or hidden.high + UNDERFLOW < logits_at(terms, torch.eq, (0, 0)).low
+
     if bounds(found.after, {SCORE: ZERO}) != ZERO:
         return False
-    if found.softmax == "none" or later.high == -math.inf:
-        is_hidden = later == ZERO or found.softmax != "none"
-    else:
-        # A finite mask takes a key's weight only while the query has a key that no mask covers, such as its own.
-        is_hidden = later.high + UNDERFLOW < masks.logits_at(torch.eq, (0, 0)).low
-        if not is_hidden and later.high < -UNDERFLOW:
+    if not is_proven_by(needed := set(constants)):
+        if found.softmax != "none" and logits_at(needed, later, _ANY_LATER).high < -UNDERFLOW:
             raise Miss("a padded position may have only masked keys, and then sees the candidate: let each see itself")
-    if is_hidden:
-        fixed |= masks.read
-    return is_hidden
+        return False
+    for term, (_, weights) in constants.items():  # a learned bias must stay free to change
+        if weights and is_proven_by(needed - {term}):
+            needed.remove(term)
+    fixed.update(*(constants[term][1] for term in needed))
+    return True

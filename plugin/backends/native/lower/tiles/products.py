@@ -46,18 +46,21 @@ def linear(region: RegionWriter, node: fx.Node) -> View:
         live and region.view(live).expand(out.shape[:-1]),
     )
     rows = out.shape[: -2 if is_grouped else -1]
-    shape, walked = merged(rows, *views)
+    shape, (walked_source, walked_addend, walked_out, walked_live) = merged(rows, *views)
     step = steps.Linear(
-        node.meta.get("layer"),
-        region.precision,
-        region.constants.of_node(weight),
-        bias and region.constants.of_node(bias),
-        activation == "relu",
-        None if activation == "relu" else activation,
-        _is_rectified(operand(node)),
-        shape,
-        *walked,
-        [view.meta.stride(len(rows)) if view else 0 for view in views] if is_grouped else None,
+        layer=node.meta.get("layer"),
+        precision=region.precision,
+        weight=region.constants.of_node(weight),
+        bias=bias and region.constants.of_node(bias),
+        rectifies=activation == "relu",
+        activation=None if activation == "relu" else activation,
+        is_rectified=_is_rectified(operand(node)),
+        shape=shape,
+        source=walked_source,
+        addend=walked_addend,
+        out=walked_out,
+        needed=walked_live,
+        group_strides=[view.meta.stride(len(rows)) if view else 0 for view in views] if is_grouped else None,
     )
     emit.add(step, work=math.prod(out.shape) * shape_of(weight)[-1] // _WEIGHTS_PER_WORD[region.precision])
     return out
