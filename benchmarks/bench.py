@@ -68,11 +68,10 @@ def moved(request: Request, device: str) -> Request:
     return request[0].to(device), request[1].to(torch.device(device))
 
 
-def check(got: torch.Tensor, want: torch.Tensor, is_narrowed: bool) -> None:
+def check(got: torch.Tensor, want: torch.Tensor, is_narrowed: bool, is_gated: bool) -> None:
     if got.shape != want.shape:
         raise ValueError(f"its scores have shape {list(got.shape)}, not {list(want.shape)}")
-    # Narrowing can tip a gate for a few samples, so it is judged by all of them and not by the worst.
-    order = 2 if is_narrowed else torch.inf
+    order = 2 if is_narrowed and is_gated else torch.inf
     if not (error := (got - want).norm(order) / want.norm(order)) < (0.1 if is_narrowed else 1e-3):
         raise ValueError(f"its scores are off by {error:.1e}")
 
@@ -93,7 +92,8 @@ def contenders(name: str, ranker: Ranker, labels: list[str], device: str) -> dic
                     own = model if device == "cpu" else copy.deepcopy(model).to(device)
                 serve = STOCK[label](own, fresh(*moved(examples[0], device)))
             for probe, want in zip(probes, wanted):
-                check(serve(*fresh(*moved(probe, device))).cpu(), want, label.endswith(("bf16", "int8", "auto")))
+                got = serve(*fresh(*moved(probe, device))).cpu()
+                check(got, want, label.endswith(("bf16", "int8", "auto")), ranker.is_gated)
             ready[label] = serve
         except Exception as problem:
             if label in OURS:

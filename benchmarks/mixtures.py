@@ -76,6 +76,8 @@ class Experts(FieldRanker):
 
 
 MIXTURES = {
-    name: Ranker(make, ROWS, {"fields": (FIELDS, FIELDS)}, batches=(1, 32, 256), plain_export=True)
+    name: Ranker(
+        make, ROWS, {"fields": (FIELDS, FIELDS)}, batches=(1, 32, 256), plain_export=True, is_gated=name == "experts"
+    )
     for name, make in {"token_mixer": lambda: TokenMixer(16, 128), "experts": lambda: Experts(16, 2, 256)}.items()
 }

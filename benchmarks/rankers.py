@@ -70,6 +70,7 @@ class Ranker:
     per_user: tuple[str, ...] = ()  # features that a variable batch holds once for each 128 candidates
     one_user: bool = False  # the KJT holds one sample, beside the dense features of a batch of candidates
     plain_export: bool = False  # stock export gets the model without TorchRec, whose operators ONNX lacks
+    is_gated: bool = False  # rounding can tip its gate, and so change a few scores by any amount
 
     def request(self, batch: int) -> Request:
         users = max(2, batch // 128)
