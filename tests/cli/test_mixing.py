@@ -15,6 +15,7 @@ from torch import nn
 import recexport
 from recexport.cli.main import main
 
+pytestmark = pytest.mark.one_stack
 COUNT = 20
 X = torch.linspace(-2, 3, COUNT * 2).view(2, COUNT).t().sin() + 1.5
 

@@ -15,6 +15,7 @@ from recexport.backends.native.fuse.stage import fuse
 from recexport.passes.runner import Runner
 from recexport.testing import snapshot
 
+pytestmark = pytest.mark.one_stack
 TWO = Requests(keys=("user", "item"))
 ONE_USER = (
     torch.zeros(4, 6),

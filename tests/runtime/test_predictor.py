@@ -15,6 +15,8 @@ from torch import nn
 
 import recexport
 
+pytestmark = pytest.mark.one_stack
+
 
 def by_column(served, dense, kjt):
     columns = columns_of(dense, kjt)

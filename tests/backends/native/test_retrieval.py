@@ -9,6 +9,7 @@ from natively import Function, natively
 import recexport
 from recexport.ops import fused
 
+pytestmark = pytest.mark.one_stack
 COUNT, DEPTH = 5003, 21
 
 

@@ -21,6 +21,7 @@ from recexport.ops.errors import SelfCheckWarning
 from recexport.passes import pipeline
 from recexport.passes.runner import PassStage
 
+pytestmark = pytest.mark.one_stack
 aten = torch.ops.aten
 X = torch.randn(5, 4)
 

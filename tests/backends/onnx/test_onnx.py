@@ -17,6 +17,7 @@ from models import MODELS, Apply, Case, bag_collection, pooled, quantized
 
 import recexport
 
+pytestmark = pytest.mark.one_stack
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
 pytest.importorskip("onnx_ir")

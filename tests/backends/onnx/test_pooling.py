@@ -9,6 +9,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTens
 
 import recexport
 
+pytestmark = pytest.mark.one_stack
 pytest.importorskip("onnxruntime")
 
 # With the limits that the test sets, each of these takes another way.

@@ -17,6 +17,8 @@ from onnx.reference import ReferenceEvaluator  # noqa: E402
 from onnx.reference.op_run import OpRun  # noqa: E402
 from onnx.reference.ops.op_scatter_elements import scatter_elements  # noqa: E402
 
+pytestmark = pytest.mark.one_stack
+
 
 class Gather(OpRun):
     def _run(self, x, index, axis=0):

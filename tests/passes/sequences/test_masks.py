@@ -11,6 +11,7 @@ import recexport
 from recexport.passes.sequences.masks.bounds import ANY, ONE, ZERO, Range, bounds
 from recexport.passes.sequences.masks.terms import SCORE, PairTerm, apply, number
 
+pytestmark = pytest.mark.one_stack
 WIDTH, DIM, ROWS = 12, 8, 50
 CAUSAL = torch.ones(WIDTH, WIDTH, dtype=torch.bool).tril()
 MASK = PairTerm("load", torch.bool)
