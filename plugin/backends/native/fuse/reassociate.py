@@ -11,7 +11,8 @@ from torch import fx
 
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.loops import LoopPiece, loops_over, pieces_of, product, through, to_front
-from recexport.ir.nodes import argument, arguments, dtype_of, is_call, operand, rank_of, shape_of
+from recexport.ir.matmuls import is_plain_layer
+from recexport.ir.nodes import argument, arguments, is_call, operand, rank_of, shape_of
 from recexport.ir.parts import Parts, Span, viewed
 from recexport.ir.patterns import Call, Replacement, Rules
 from recexport.ir.views import Size, inverse_of, symbolic_dims
@@ -31,16 +32,12 @@ def _path_to_a_layer(build: Builder, x: fx.Node) -> list[fx.Node] | None:
     path = [x]
     while is_call(path[-1], *_REARRANGE, *_PICK):
         path.append(operand(path[-1]))
-    layer = path[-1]
-    if not is_call(layer, aten.linear.default) or layer in build.constants or dtype_of(layer) != torch.float32:
-        return None
-    _, weight, bias = arguments(layer).values()
-    is_plain = rank_of(weight) == 2 and (not bias or shape_of(bias) == shape_of(weight)[:1])
-    if not is_plain or not build.constants.issuperset(filter(None, (weight, bias))):
+    if not is_plain_layer(path[-1], build.constants):
         return None
     if any(len(each.users) > 1 and not all(is_call(user, *_PICK) for user in each.users) for each in path):
         return None
-    return path if build.unranked.isdisjoint(path) and product(shape_of(weight)) >= _LEAST_WEIGHTS else None
+    is_large = product(shape_of(operand(path[-1], "weight"))) >= _LEAST_WEIGHTS
+    return path if is_large and build.unranked.isdisjoint(path) else None
 
 
 def _pays(queries: Size, keys: Size, depth: Size) -> bool:

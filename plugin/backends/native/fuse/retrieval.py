@@ -24,6 +24,7 @@ from recexport.ir.axes.table import reduced_dims
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.inlining import inlined
 from recexport.ir.loops import Loops, iterations, loops_over, pieces_of, through, to_front
+from recexport.ir.matmuls import is_plain_layer
 from recexport.ir.nodes import (
     argument,
     cat_dim,
@@ -58,13 +59,10 @@ def _scales_every_item(node: fx.Node) -> bool:
 
 
 def _scores_items(build: Builder, layer: fx.Node) -> bool:
-    if not is_call(layer, aten.linear.default) or dtype_of(layer) != torch.float32 or not tensor_of(layer).is_cpu:
+    if not is_plain_layer(layer, build.constants) or not tensor_of(layer).is_cpu:
         return False
-    weight, bias = argument(layer, "weight"), argument(layer, "bias")
-    if layer in build.constants or not build.constants.issuperset(filter(None, (weight, bias))) or rank_of(weight) != 2:
-        return False
-    items, depth = shape_of(weight)
-    return items >= _LEAST_ITEMS and 0 < depth <= _MOST_DEPTH and (not bias or shape_of(bias) == (items,))
+    items, depth = shape_of(operand(layer, "weight"))
+    return items >= _LEAST_ITEMS and 0 < depth <= _MOST_DEPTH
 
 
 def _scores_in(build: Builder, node: fx.Node) -> fx.Node | None:
