@@ -31,6 +31,13 @@ def choosing(clamp: sympy.Expr, chosen: sympy.Expr) -> sympy.Basic:
     return sympy.And(*(chosen <= other if isinstance(clamp, Min) else chosen >= other for other in clamp.args))
 
 
+def bounds_from(condition: sympy.Basic) -> list[sympy.Basic]:
+    """The bounds that an equation on a clamp amounts to, as `Min(50, n) == n` does to `n <= 50`."""
+    difference = sympy.expand(condition.lhs - condition.rhs) if isinstance(condition, sympy.Eq) else None
+    cases = ((clamp, chosen) for clamp in clamps_in(condition) for chosen in clamp.args)
+    return [choosing(clamp, chosen) for clamp, chosen in cases if difference in (clamp - chosen, chosen - clamp)]
+
+
 def _natural() -> sympy.Symbol:
     return sympy.Dummy(integer=True, nonnegative=True)
 

@@ -215,7 +215,9 @@ def on_unknown_claim(
 
 def check_on_each_call(tensor: Tensor, condition: sympy.Basic) -> None:
     """`torch._check` of an expression, in the trace of fake `tensor`."""
-    tensor.fake_mode.shape_env.guard_or_defer_runtime_assert(condition, str(condition))  # type: ignore[attr-defined]
+    shapes = tensor.fake_mode.shape_env  # type: ignore[attr-defined]
+    shapes.guard_or_defer_runtime_assert(condition, str(condition))
+    shapes.fake_tensor_cache.clear()  # whose sizes were found without it
 
 
 def is_never_asserted(condition: sympy.Basic) -> bool:

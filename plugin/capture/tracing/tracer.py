@@ -46,7 +46,7 @@ from recexport.internals import (
 )
 from recexport.ir.graph import Graph
 from recexport.ir.nodes import operand, shape_of, value
-from recexport.ops.shortcuts import choosing, clamps_in
+from recexport.ops.shortcuts import bounds_from, choosing, clamps_in
 
 aten = torch.ops.aten
 # It takes the inputs and the weights that were asked for, and appends its results to the list.
@@ -171,6 +171,9 @@ class Trace:
         with on_each_guard(fake, lambda found: self._record(here(found))), on_unknown_claim(fake, answer), calls:
             yield
             calls.squeezes.require_harmless()
+        # torch learns a range only from a bound. With it, the second trace gives `positions[:n]` n rows.
+        for bound in [bound for check in self.checks for bound in bounds_from(check.condition)]:
+            check_on_each_call(fake, bound)
         for call, guard in made:
             # The model caught the error, so at other sizes it goes another way.
             if call in calls.failed and guard.kind is Kind.OPERATOR:
