@@ -180,3 +180,10 @@ def from_front(build: Builder, x: fx.Node, pieces: Sequence[LoopPiece], shape: S
     if order != sorted(order):
         x = build.permute(build.reshape(x, [sizes[dim] for dim in order]), inverse_of(order))
     return build.reshape(x, shape)
+
+
+def laid_over(build: Builder, x: fx.Node, pieces: Sequence[LoopPiece], shape: Shape) -> fx.Node:
+    """`x` in a shape that broadcasts to `shape`, in which its dimensions are these pieces."""
+    shape = tuple(size if any(piece.dim == dim for piece in pieces) else 1 for dim, size in enumerate(shape))
+    x = build.expand(build.reshape(x, (*shape_of(x), 1)), (*shape_of(x), product(rest_of(shape, pieces))))
+    return from_front(build, x, pieces, shape)

@@ -3,6 +3,7 @@
 `python tests/support/ranker_spellings.py 0 300` compares those seeds with eager, and checks that no work is wasted.
 """
 
+import functools
 import math
 import random
 import sys
@@ -41,6 +42,7 @@ MASKS = {
     "positions": lambda model, real, size: torch.arange(size)[None] <= torch.arange(size)[:, None],
     "buffer": lambda model, real, size: model.causal[:size, :size] > 0,
     "padded": lambda model, real, size: _causal(size) & real[:, None, None] | torch.eye(size, dtype=torch.bool),
+    "padded_queries": lambda model, real, size: _causal(size) & real[:, None, None],
     "two_way_history": _two_way_history,
 }
 
@@ -103,7 +105,8 @@ class OneUser(nn.Module):
     def batch(self, size):
         length = {1: 1, 2: 0, 7: 3}.get(size, LENGTH) if self.varies and self.joins != "query" else LENGTH
         history = torch.randint(1, ROWS, (1, length)) * (torch.arange(length) >= size * 5 % (length + 1))
-        return history, torch.randint(1, ROWS, (size,))
+        candidates = torch.randint(1, ROWS, (size,)) * (torch.arange(size) < 9)  # the later ones are padding too
+        return history * (size != 11), candidates
 
     @property
     def dynamic_shapes(self):
@@ -223,15 +226,18 @@ class Experts(nn.Module):
         return 0 < products_of(program, self.batch(5)) <= 5 * math.prod(self.tokens) * WIDTH * (6 * WIDTH + EXPERTS)
 
 
+assert_close = functools.partial(torch.testing.assert_close, rtol=1e-3, atol=2e-4, equal_nan=True)
+
+
 def check(kind, *spelling):
     torch.manual_seed(0)
     model = kind(*spelling).eval()
     program = recexport.export(model, model.batch(5), dynamic_shapes=model.dynamic_shapes)
     fast = natively(program)
     assert "In torch" not in fast.explain(), fast.explain()
-    for batch in map(model.batch, (1, 2, 7, 31)):
-        torch.testing.assert_close(fast(*batch), want := model(*batch).detach(), rtol=1e-3, atol=2e-4)
-    torch.testing.assert_close(layer_calls(program, batch)[1][0], want, rtol=1e-3, atol=2e-4)
+    for batch in map(model.batch, (1, 2, 7, 11, 31)):
+        assert_close(fast(*batch), want := model(*batch).detach())
+    assert_close(layer_calls(program, batch)[1][0], want)
     assert model.is_economical(program), fast.explain()
 
 

@@ -2,13 +2,16 @@
 
 It holds for each call that maps the positions, for scans, and for attention under a mask that hides the candidate
 from the history. `repeat_late` and `expand_late` then compute the history's part once.
+
+Under a finite mask such as -1e9, a padded position whose keys are all masked does see the candidate. The original calls
+then stay, for those positions alone, and `unpad_sequences` computes them only where they can reach a result.
 """
 
 import contextlib
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import torch
@@ -17,7 +20,7 @@ from torch import fx
 from recexport.ir.axes.table import SOFTMAXES, is_reshape
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.graph import Graph
-from recexport.ir.loops import Loop, exactly_over, loops_of, loops_over, pieces_of, product
+from recexport.ir.loops import Loop, exactly_over, laid_over, loops_of, loops_over, pieces_of, product
 from recexport.ir.nodes import (
     ancestors,
     argument,
@@ -49,10 +52,12 @@ from recexport.ir.recurrent import RECURRENT
 from recexport.ir.rows import Rowwise
 from recexport.ir.views import Size, symbolic_dims
 from recexport.passes.optimize import expand_late
-from recexport.passes.sequences.attention.causal import hides_later_keys
-from recexport.passes.sequences.attention.find import ATTENTIONS, attention_at, spelled_out
+from recexport.passes.sequences.attention.causal import KeyPadding, unshared_positions
+from recexport.passes.sequences.attention.find import ATTENTIONS, attention_at, roles_of, spelled_out
+from recexport.passes.sequences.attention.skipping import AttentionParts
 from recexport.passes.sequences.attention.triangles import compare_positions
-from recexport.passes.sequences.masks.terms import KEY, QUERY
+from recexport.passes.sequences.masks.logits import key_masks
+from recexport.passes.sequences.masks.terms import KEY, QUERY, SAMPLE, parts_of_term
 
 aten = torch.ops.aten
 _LAYERS = (*ATTENTIONS, aten.linear.default, aten.layer_norm.default, torch.ops.recexport.row_lookup.default)
@@ -71,26 +76,49 @@ class _Prefix(NamedTuple):
         return Span(self.loop, 0, self.length), Span(self.loop, self.length, self.loop.size - self.length)
 
 
+class _Padding(NamedTuple):
+    """A value's shared prefix is right only at the positions that these masks keep."""
+
+    masks: KeyPadding
+    samples: Loop
+    positions: Loop
+
+    def carried(self, node: fx.Node, x: fx.Node) -> "_Padding | None":
+        """The same in the result of a call that reads `x`, if it keeps samples and positions apart."""
+        samples, positions = (loop_in_result(node, x, loop) for loop in self[1:])
+        return _Padding(self.masks, samples, positions) if samples and positions else None
+
+    def where_kept(self, build: Builder, shared: fx.Node, original: fx.Node) -> fx.Node:
+        shape, kept = (
+            shape_of(original),
+            key_masks(build, list(self.masks), (self.samples.size, self.positions.size)).kept,
+        )
+        if (pieces := pieces_of(shape, (self.samples, self.positions))) is None:
+            raise CannotBuild
+        return build.call(aten.where.self, laid_over(build, kept, pieces, shape), shared, original)
+
+
 def _dimension(x: fx.Node, dim: int) -> Loop | None:
     return next(iter(loops_over(x, [dim % rank_of(x)])), None)
 
 
 class _Prefixes:
-    """Finds the values that have a shared prefix. This only chooses where to cut: no result depends on it."""
+    """Finds the values that have a shared prefix."""
 
     def __init__(self, build: Builder, fixed: set[str]) -> None:
         self._build, self._fixed, graph = build, fixed, build.graph
         has_users = any(graph.calls(torch.ops.recexport.distinct_samples.default))
         self._by_user = expand_late.repeated(graph, Rowwise(graph)) if has_users else {}
         self.of: dict[fx.Node, list[_Prefix]] = defaultdict(list)
-        self.attentions: set[fx.Node] = set()
+        self.padding: dict[fx.Node, _Padding] = {}
+        self.attentions: dict[fx.Node, Collection[fx.Node]] = {}  # each with the nodes between its products
         self.gains: set[fx.Node] = set()  # those whose prefixes come from a layer
         for node in graph.nodes:
             if node.op != "call_function" or not is_tensor(node) or node in build.constants:
                 continue
             operands = tensor_operands(node)
             if build.unranked.isdisjoint([node, *operands]):
-                found = [*self._starts(node), *self._passed_on(node, operands)]
+                found = self._with_padding(node, operands, [*self._starts(node), *self._passed_on(node, operands)])
                 self.of[node] = list(dict.fromkeys(found or self._of_attention(node)))
             if self.of[node] and (is_call(node, *_LAYERS) or not self.gains.isdisjoint(operands)):
                 self.gains.add(node)
@@ -128,6 +156,30 @@ class _Prefixes:
                 own = prefix._replace(loop=loop)
                 yield from [own] * all(fits(each, own) for each in operands)
 
+    def _with_padding(self, node: fx.Node, operands: list[fx.Node], found: list[_Prefix]) -> list[_Prefix]:
+        """Those of the node's prefixes that are wrong nowhere but at its operands' padding."""
+        if not (paddings := {self.padding[x].carried(node, x) for x in operands if x in self.padding}):
+            return found
+        if (own := paddings.pop()) is None or paddings:
+            return []
+        if found := [each for each in found if each.loop == own.positions]:
+            self.padding[node] = own
+        return found
+
+    def _padding_before(self, found: AttentionParts) -> KeyPadding:
+        """The masks of the padding in attention's operands, which must lie along its own samples and positions."""
+        own = {x.node for x in (found.query, found.key, found.values)}
+        loads = [
+            part.source.node for term in (found.logits, found.after) for part in parts_of_term(term) if part.source
+        ]
+        masks = {self.padding[x].masks for x in own & self.padding.keys()}
+        if len(masks) > 1 or (self.padding and any(ancestors(x) & self.padding.keys() for x in loads)):
+            raise CannotBuild
+        for x, role in ((found.query, QUERY), (found.key, KEY), (found.values, KEY)):
+            if x.node in self.padding and self.padding[x.node][1:] != (*x.loops[SAMPLE], *x.loops[role]):
+                raise CannotBuild
+        return next(iter(masks), ())
+
     def _of_attention(self, node: fx.Node) -> list[_Prefix]:
         if not is_call(node, *ATTENTIONS) or not any(self.of[x] for x in tensor_operands(node)):
             return []
@@ -139,9 +191,12 @@ class _Prefixes:
                 {each[1:] for each in self.of[x.node] if (each.loop,) == x.loops[role]}
                 for x, role in ((found.query, QUERY), (found.key, KEY), (found.values, KEY))
             ]
+            loop, samples = _dimension(node, -2), roles_of(node, found.values.node)[SAMPLE]
             for length, copies in set.intersection(*shared):
-                if (loop := _dimension(node, -2)) and hides_later_keys(self._build, found, length, self._fixed):
-                    self.attentions.add(node)
+                masks = unshared_positions(self._build, found, length, self._fixed, self._padding_before(found))
+                if loop and masks is not None and (not masks or len(samples) == 1):
+                    self.padding |= {node: _Padding(masks, samples[0], loop)} if masks else {}
+                    self.attentions[node] = found.chain
                     return [_Prefix(loop, length, copies)]
         except Miss as miss:
             note_miss(node, share_prefixes.__name__, str(miss))
@@ -221,6 +276,7 @@ def _scan_apart(parts: Parts, layer: fx.Node, prefixes: _Prefixes) -> bool:
     # A length that varies may be 0, which the layer would refuse.
     if (
         prefix is None
+        or x in prefixes.padding
         or symbolic_dims((prefix.loop.size,))
         or any(map(arguments(layer).get, ("bidirectional", "train")))
     ):
@@ -244,14 +300,16 @@ def share_prefixes(graph: Graph, fixed: set[str]) -> int:
     compare_positions(graph)
     prefixes = _Prefixes(Builder(graph), fixed)
     parts, wholes = _PrefixParts(build := Builder(graph), prefixes), {}
-    users = {node: set(node.users) for node in prefixes.gains}
+    in_parts = prefixes.gains.union(*prefixes.attentions.values())
+    needed_whole = {node for node in prefixes.gains if not in_parts.issuperset(node.users)}
     try:
         # Each in turn, since recursion from the last would go as deep as the model.
         for node in [node for node in graph.nodes if node in prefixes.gains]:
             build.like, spans = node, prefixes.of[node][0].spans
             both = [parts.of(node, (span,)) for span in spans]
-            if not prefixes.gains.issuperset(users[node]):
-                wholes[node] = joined(build, both, shape_of(node), spans)
+            if node in needed_whole:
+                whole, padding = joined(build, both, shape_of(node), spans), prefixes.padding.get(node)
+                wholes[node] = padding.where_kept(build, whole, node) if padding else whole
     except CannotBuild:
         note_miss(node, share_prefixes.__name__, "its sizes do not divide into the history and the candidate")
         wholes = {}

@@ -33,6 +33,7 @@ def assert_like(fast, model, *batch):
         (OneUser, "index", "tril", "multihead", "vectors", True),
         (OneUser, "interleave", "buffer", "gated", "ids", False, True),
         (OneUser, "repeat", "positions", "einsum", "query", True),
+        (OneUser, "tile", "padded_queries", "added", "ids"),
         (Experts, "scattered", "modules", "sum"),
         (Experts, "masked", "einsum", "matmul", (3,)),
         (Experts, "one_hot", "one_layer", "gathered"),
@@ -65,7 +66,7 @@ SEES_THE_CANDIDATE = {
     "no_mask": lambda self, scores, ids: scores,
     "one_ahead": lambda self, scores, ids: scores.masked_fill(~torch.ones(7, 7).tril(1).bool(), -math.inf),
     "weak": lambda self, scores, ids: scores - 3 * ~CAUSAL,
-    "from_padding": lambda self, scores, ids: scores.masked_fill(~(CAUSAL & (ids > 0)[:, None]), -1e9),
+    "outweighed": lambda self, scores, ids: scores - 1e4 * ~CAUSAL,
 }
 
 
@@ -73,7 +74,56 @@ SEES_THE_CANDIDATE = {
 def test_a_history_that_sees_the_candidate_is_computed_for_each(name):
     _, fast = compiled(model := last_token(SEES_THE_CANDIDATE[name]), *request(4))
     assert_like(fast, model, *request(9))
-    assert ("let each see itself" in fast.explain()) == (name == "from_padding")
+    assert ("could outweigh its mask" in fast.explain()) == (name == "outweighed")
+
+
+def padded(scores, ids):
+    return scores.masked_fill(~(CAUSAL & (ids > 0)[:, None]), -1e9)
+
+
+# What becomes of a padded position, which sees the candidate since all of its keys are masked.
+AFTER_PADDING = {
+    "returned": lambda self, x, ids: x,
+    "averaged": lambda self, x, ids: x.mean(1),
+    "scanned": lambda self, x, ids: self.out(x.cumsum(1))[:, -2],
+    "recurrent": lambda self, x, ids: self.gru(x)[0][:, -2],
+    "unmasked": lambda self, x, ids: (x @ x.mT / 32).masked_fill(~CAUSAL, -math.inf).softmax(2) @ self.out(x),
+    "masked_otherwise": lambda self, x, ids: padded(x @ x.mT / 32, ids != 3).softmax(2) @ self.out(x),
+    "of_another_sample": lambda self, x, ids: self.out(x.flip(0)),
+}
+
+
+@pytest.mark.parametrize("name", AFTER_PADDING)
+def test_padding_that_sees_the_candidate_is_computed_where_it_counts(name):
+    def forward(self, history, candidates):
+        ids = torch.cat([history.expand(candidates.shape[0], -1), candidates[:, None]], 1)
+        query, key, values = self.qkv(self.items(ids)).chunk(3, 2)
+        return AFTER_PADDING[name](self, self.out(padded(query @ key.mT / 6, ids).softmax(2) @ values), ids)
+
+    layers = {"qkv": nn.Linear(8, 24), "out": nn.Linear(8, 8), "gru": nn.GRU(8, 8, batch_first=True)}
+    _, fast = compiled(model := Function(forward, items=nn.Embedding(ROWS, 8), **layers), *request(4))
+    for history in (request(1)[0], torch.zeros(1, 6, dtype=torch.long)):
+        assert_like(fast, model, history, torch.tensor([5, 0, 3, 8, 0]))
+
+
+@pytest.mark.parametrize("rows", [lambda x, n: x[:n], lambda x, n: x[-n:]], ids=["first", "last"])
+def test_positions_and_a_mask_may_be_cut_to_a_length_from_the_data(rows):
+    def forward(self, history, candidates):
+        ids = torch.cat([history[history > 0].expand(candidates.shape[0], -1), candidates[:, None]], 1)
+        x = self.items(ids) + rows(self.positions, length := ids.shape[1])
+        query, key, values = self.qkv(x).chunk(3, 2)
+        return self.out((query @ key.mT / 6 + self.future[:length, :length]).softmax(2) @ values)
+
+    layers = {"items": nn.Embedding(ROWS, 8), "qkv": nn.Linear(8, 24), "out": nn.Linear(8, 8)}
+    future = nn.Transformer.generate_square_subsequent_mask(6)
+    program, fast = compiled(
+        model := Function(forward, positions=torch.randn(6, 8), future=future, **layers), *request(4)
+    )
+    for history in ((0, 0, 0, 0, 0, 0), (0, 1, 2, 3, 4, 5)):
+        assert_like(fast, model, *request(9, history))
+    assert products_of(program, request(9)) == (4 + 9) * 8 * (24 + 8)
+    with pytest.raises(recexport.InputError, match=r"self\.positions"):
+        program.compile()(*request(9, (1, 2, 3, 4, 5, 6)))
 
 
 def test_an_update_of_a_causal_mask_takes_effect():

@@ -18,7 +18,7 @@ from torch import fx
 from recexport.ir.axes.table import rule_of
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.graph import Graph
-from recexport.ir.loops import Loop, LoopPiece, carried, from_front, loops_of, loops_over, product, rest_of
+from recexport.ir.loops import Loop, LoopPiece, carried, laid_over, loops_of, loops_over, product
 from recexport.ir.matmuls import is_matmul
 from recexport.ir.nodes import (
     Shape,
@@ -74,13 +74,6 @@ def _pieces(shape: Shape, loops: tuple[Loop, ...]) -> list[LoopPiece]:
     if len(pieces) < len(loops):
         raise CannotBuild
     return pieces
-
-
-def _laid_over(build: Builder, live: fx.Node, pieces: list[LoopPiece], shape: Shape) -> fx.Node:
-    """`live` in a shape that broadcasts to `shape`, in which its dimensions are these pieces."""
-    shape = tuple(size if any(piece.dim == dim for piece in pieces) else 1 for dim, size in enumerate(shape))
-    live = build.expand(build.reshape(live, (*shape_of(live), 1)), (*shape_of(live), product(rest_of(shape, pieces))))
-    return from_front(build, live, pieces, shape)
 
 
 class _Needs:
@@ -249,7 +242,7 @@ def _skipping(build: Builder, layer: fx.Node, need: _Need) -> fx.Node:
         x = build.expand(build.reshape(x, (*rows, *stack, 1, depth)), (*rows, *stack, experts, depth))
         x, weight = build.reshape(x, (*shape[:-1], depth)), build.reshape(weight, (*shape[-2:], depth))
         bias = bias and build.reshape(bias, shape[-2:])
-    live = _laid_over(build, need.live, _pieces(shape, need.loops), shape[:-1])
+    live = laid_over(build, need.live, _pieces(shape, need.loops), shape[:-1])
     return build.reshape(build.define(fused.linear, (x, weight, bias, None, None, live), layer, shape), shape_of(layer))
 
 
@@ -263,7 +256,7 @@ def skip_gated(graph: Graph) -> int:
                 guards = {use: _pieces(shape_of(use.value), use.loops) for use in need.uses - uses}
                 new = _skipping(build, layer, need)
                 for use, pieces in sorted(guards.items(), key=lambda guard: guard[0].user):
-                    live, zero = _laid_over(build, use.live, pieces, shape_of(use.value)), build.scalar(0, use.value)
+                    live, zero = laid_over(build, use.live, pieces, shape_of(use.value)), build.scalar(0, use.value)
                     use.user.replace_input_with(use.value, build.call(aten.where.self, live, use.value, zero))
                 layer.replace_all_uses_with(new)
                 count, uses = count + 1, uses | need.uses

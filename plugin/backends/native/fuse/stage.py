@@ -19,6 +19,7 @@ from recexport.backends.native.fuse.top_k import top_k
 from recexport.backends.native.fuse.widen import widen
 from recexport.ir.graph import Graph
 from recexport.ir.layouts import layouts_kept
+from recexport.ir.recurrent import RECURRENT
 from recexport.passes.optimize.expand_late import expand_late
 from recexport.passes.optimize.repeat_late import repeat_late
 from recexport.passes.optimize.share_lookups import SharedRows
@@ -30,7 +31,6 @@ from recexport.passes.sequences.padding.skip import skip_padding
 from recexport.passes.sequences.padding.unpad import unpad_sequences
 from recexport.passes.sequences.prefixes import share_prefixes
 
-_MOST_PREFIX_ROUNDS = 4  # each recurrent layer leaves a new prefix
 _PRODUCTS = (reassociate, group_layers)
 _SEQUENCES = (prepare_sequences, recurrent_layers, fuse_attention, unpad_sequences)
 _KERNELS = (
@@ -84,7 +84,7 @@ def fuse(
         runner.run(decompose_for_kernels, FUSE)
         optimize(runner, shared_rows)
         when_optimized()
-        for _ in range(_MOST_PREFIX_ROUNDS):
+        for _ in range(1 + len(list(graph.calls(*RECURRENT)))):  # each recurrent layer leaves a new prefix
             if fixed is None or not runner.run(functools.partial(share_prefixes, fixed=fixed), FUSE):
                 break
             for rewrite in (repeat_late, expand_late):

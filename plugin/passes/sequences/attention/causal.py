@@ -1,7 +1,8 @@
 """Whether attention keeps the queries of a prefix from all later keys, as a causal mask does, on any batch."""
 
+import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 from torch import Tensor, fx
@@ -15,12 +16,14 @@ from recexport.ir.patterns import Miss
 from recexport.ir.views import Size
 from recexport.ops.formulas import applied
 from recexport.passes.sequences.attention.skipping import AttentionParts
-from recexport.passes.sequences.masks.bounds import UNDERFLOW, ZERO, Range, bounds, hull
+from recexport.passes.sequences.masks.bounds import UNDERFLOW, ZERO, KnownRanges, Range, bounds, hull
+from recexport.passes.sequences.masks.logits import Logits, MaskCondition
 from recexport.passes.sequences.masks.pairs import laid_out
 from recexport.passes.sequences.masks.terms import KEY, QUERY, SCORE, PairTerm, parts_of_term
 
 aten = torch.ops.aten
-_ANY_LATER = (1, 1 << 40)
+_ANY_LATER, _ANY_DISTANCE = (1, 1 << 40), (-1 << 40, 1 << 40)
+KeyPadding = tuple[MaskCondition, ...]
 _Pairs = Callable[[Tensor, Tensor], Tensor]  # picks pairs by the positions of their keys and of their queries
 
 
@@ -67,7 +70,11 @@ def _constant(build: Builder, term: PairTerm) -> tuple[Tensor, set[str]] | None:
 
 
 def _logits_at(
-    logits: PairTerm, constants: Mapping[PairTerm, Tensor], pairs: _Pairs, distances: tuple[int, int]
+    logits: PairTerm,
+    constants: Mapping[PairTerm, Tensor],
+    pairs: _Pairs,
+    distances: tuple[int, int],
+    given: KnownRanges,
 ) -> Range:
     """The range of the logits at some pairs, whose keys come after their queries by these distances."""
     facts = {term: known for term in parts_of_term(logits) if (known := _compared(term, distances))}
@@ -75,34 +82,56 @@ def _logits_at(
         keys, queries = (torch.arange(size, device="cpu") for size in values.shape[-2:])
         if (chosen := values[..., pairs(keys[:, None], queries)].float()).numel():
             facts[term] = hull([chosen.min().item(), chosen.max().item()])
-    return bounds(logits, facts)
+    return bounds(logits, {**facts, **given})
 
 
-def hides_later_keys(build: Builder, found: AttentionParts, prefix: Size, fixed: set[str]) -> bool:
-    """Whether the first `prefix` queries give no weight to any later key. Adds the weights that say so to `fixed`."""
+def unshared_positions(
+    build: Builder, found: AttentionParts, prefix: Size, fixed: set[str], so_far: KeyPadding
+) -> KeyPadding | None:
+    """The masks of the positions among the first `prefix` that may see a later key. None if any may.
+
+    Such a position is masked as a key too, so what it sees reaches no other. The keys of `so_far` must stay masked.
+    The weights that the answer relies on are added to `fixed`.
+    """
     constants = {term: own for term in parts_of_term(found.logits) if (own := _constant(build, term))}
 
     def later(keys: Tensor, queries: Tensor) -> Tensor:
         return (keys >= prefix) & (queries < prefix) if isinstance(prefix, int) else keys > queries
 
-    def logits_at(terms: Iterable[PairTerm], pairs: _Pairs, distances: tuple[int, int]) -> Range:
-        return _logits_at(found.logits, {term: constants[term][0] for term in terms}, pairs, distances)
-
-    def is_proven_by(terms: Collection[PairTerm]) -> bool:
-        hidden = logits_at(terms, later, _ANY_LATER)
+    def is_proven(terms: Collection[PairTerm], padding: KeyPadding) -> bool:
+        logits_at = functools.partial(_logits_at, found.logits, {term: constants[term][0] for term in terms})
+        hidden = logits_at(later, _ANY_LATER, {})
         if found.softmax == "none":
-            return hidden == ZERO
+            return hidden == ZERO and not padding
+        if not padding and hidden.high == -math.inf:
+            return True
         # A finite mask takes a key's weight only while the query has a key that no mask covers, such as its own.
-        return hidden.high == -math.inf or hidden.high + UNDERFLOW < logits_at(terms, torch.eq, (0, 0)).low
+        own = logits_at(torch.eq, (0, 0), {each.term: each.clear for each in padding})
+        padded = [logits_at(_all_pairs, _ANY_DISTANCE, {each.term: each.masked}).high for each in padding]
+        may_be_nan = logits_at(torch.eq, (0, 0), {}).low == -math.inf
+        return max([hidden.high, *padded]) + UNDERFLOW < own.low and not may_be_nan
 
     if bounds(found.after, {SCORE: ZERO}) != ZERO:
-        return False
-    if not is_proven_by(needed := set(constants)):
-        if found.softmax != "none" and logits_at(needed, later, _ANY_LATER).high < -UNDERFLOW:
-            raise Miss("a padded position may have only masked keys, and then sees the candidate: let each see itself")
-        return False
+        return None
+    needed = set(constants)
+    choices = [so_far] if so_far else [(), _padding(build, found)]
+    padding = next((each for each in choices if is_proven(needed, each)), None)
+    if padding is None:
+        if found.softmax != "none" and (weak := Logits(build, found.logits).weak_mask()):
+            raise Miss(f"a score could outweigh its mask of {weak:g}, and so see the candidate: use -1e9 or -inf")
+        return None
     for term, (_, weights) in constants.items():  # a learned bias must stay free to change
-        if weights and is_proven_by(needed - {term}):
+        if weights and is_proven(needed - {term}, padding):
             needed.remove(term)
     fixed.update(*(constants[term][1] for term in needed))
-    return True
+    return padding
+
+
+def _all_pairs(keys: Tensor, queries: Tensor) -> Tensor:
+    return (keys >= 0) & (queries >= 0)
+
+
+def _padding(build: Builder, found: AttentionParts) -> KeyPadding:
+    """The masks that cover a key for all queries."""
+    conditions = Logits(build, found.logits).under_a_softmax().conditions
+    return tuple(each for each in conditions if each.is_by_key and each.term.dtype == torch.bool)

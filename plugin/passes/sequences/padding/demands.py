@@ -251,7 +251,9 @@ class Demands:
             if not is_alike or (inner := through(node, x, own.loops)) is None:
                 return None
             found[x] = own._replace(loops=inner)
-        for read in () if own.tokens.is_few else masked_reads(node, own.loops):
+        # A mask costs more than a few tokens, unless it chooses between two ways to compute them.
+        has_two_ways = is_call(node, aten.where.self) and self._sequential.issuperset(node.args[1:])
+        for read in () if own.tokens.is_few and not has_two_ways else masked_reads(node, own.loops):
             if read.operand in self._sequential:
                 found[read.operand] = Demand(read.loops, self.sets.intersection(own.tokens, self._kept_by(read)))
         return found or None
