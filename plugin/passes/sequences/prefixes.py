@@ -11,7 +11,7 @@ import contextlib
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -50,12 +50,14 @@ from recexport.ir.parts import (
 from recexport.ir.patterns import Miss, note_miss
 from recexport.ir.recurrent import RECURRENT
 from recexport.ir.rows import Rowwise
+from recexport.ir.tokens import numbered
 from recexport.ir.views import Size, symbolic_dims
 from recexport.passes.optimize import expand_late
-from recexport.passes.sequences.attention.causal import KeyPadding, unshared_positions
+from recexport.passes.sequences.attention.causal import KeyPadding, causality
 from recexport.passes.sequences.attention.find import ATTENTIONS, attention_at, roles_of, spelled_out
 from recexport.passes.sequences.attention.skipping import AttentionParts
 from recexport.passes.sequences.attention.triangles import compare_positions
+from recexport.passes.sequences.masks.bounds import LARGEST_SCORE
 from recexport.passes.sequences.masks.logits import key_masks
 from recexport.passes.sequences.masks.terms import KEY, QUERY, SAMPLE, parts_of_term
 
@@ -88,11 +90,15 @@ class _Padding(NamedTuple):
         samples, positions = (loop_in_result(node, x, loop) for loop in self[1:])
         return _Padding(self.masks, samples, positions) if samples and positions else None
 
-    def where_kept(self, build: Builder, shared: fx.Node, original: fx.Node) -> fx.Node:
-        shape, kept = (
-            shape_of(original),
-            key_masks(build, list(self.masks), (self.samples.size, self.positions.size)).kept,
-        )
+    def chosen(self, build: Builder, shared: fx.Node, original: fx.Node, biases: Iterable[fx.Node]) -> fx.Node:
+        """`shared` where it is right, which is nowhere if one of these biases holds a mask."""
+        shape, grid = shape_of(original), (self.samples.size, self.positions.size)
+        # Only a mask with a value for each position makes `unpad_sequences` skip any.
+        everywhere = build.call(aten.ge.Scalar, numbered(build, grid, original), 0)
+        kept = key_masks(build, list(self.masks), grid).kept if self.masks else everywhere
+        for x in sorted(biases):
+            is_ordinary = build.call(aten.le.Scalar, build.call(aten.abs.default, x), LARGEST_SCORE)
+            kept = build.call(aten.logical_and.default, kept, build.call(aten.all.default, is_ordinary))
         if (pieces := pieces_of(shape, (self.samples, self.positions))) is None:
             raise CannotBuild
         return build.call(aten.where.self, laid_over(build, kept, pieces, shape), shared, original)
@@ -111,6 +117,7 @@ class _Prefixes:
         self._by_user = expand_late.repeated(graph, Rowwise(graph)) if has_users else {}
         self.of: dict[fx.Node, list[_Prefix]] = defaultdict(list)
         self.padding: dict[fx.Node, _Padding] = {}
+        self.biases: dict[fx.Node, frozenset[fx.Node]] = {}  # of each attention
         self.attentions: dict[fx.Node, Collection[fx.Node]] = {}  # each with the nodes between its products
         self.gains: set[fx.Node] = set()  # those whose prefixes come from a layer
         for node in graph.nodes:
@@ -172,7 +179,7 @@ class _Prefixes:
         loads = [
             part.source.node for term in (found.logits, found.after) for part in parts_of_term(term) if part.source
         ]
-        masks = {self.padding[x].masks for x in own & self.padding.keys()}
+        masks = {self.padding[x].masks for x in own & self.padding.keys()} - {()}
         if len(masks) > 1 or (self.padding and any(ancestors(x) & self.padding.keys() for x in loads)):
             raise CannotBuild
         for x, role in ((found.query, QUERY), (found.key, KEY), (found.values, KEY)):
@@ -193,9 +200,12 @@ class _Prefixes:
             ]
             loop, samples = _dimension(node, -2), roles_of(node, found.values.node)[SAMPLE]
             for length, copies in set.intersection(*shared):
-                masks = unshared_positions(self._build, found, length, self._fixed, self._padding_before(found))
-                if loop and masks is not None and (not masks or len(samples) == 1):
-                    self.padding |= {node: _Padding(masks, samples[0], loop)} if masks else {}
+                proof = causality(self._build, found, length, self._fixed, self._padding_before(found))
+                is_padded = any(x.node in self.padding for x in (found.query, found.key, found.values))
+                has_exceptions = is_padded or any(proof or ())
+                if loop and proof is not None and (not has_exceptions or len(samples) == 1):
+                    self.padding |= {node: _Padding(proof.padding, samples[0], loop)} if has_exceptions else {}
+                    self.biases[node] = proof.biases
                     self.attentions[node] = found.chain
                     return [_Prefix(loop, length, copies)]
         except Miss as miss:
@@ -309,7 +319,8 @@ def share_prefixes(graph: Graph, fixed: set[str]) -> int:
             both = [parts.of(node, (span,)) for span in spans]
             if node in needed_whole:
                 whole, padding = joined(build, both, shape_of(node), spans), prefixes.padding.get(node)
-                wholes[node] = padding.where_kept(build, whole, node) if padding else whole
+                biases = {x for each in ancestors(node) for x in prefixes.biases.get(each, ())}
+                wholes[node] = padding.chosen(build, whole, node, biases) if padding else whole
     except CannotBuild:
         note_miss(node, share_prefixes.__name__, "its sizes do not divide into the history and the candidate")
         wholes = {}

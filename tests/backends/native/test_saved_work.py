@@ -106,6 +106,22 @@ def test_padding_that_sees_the_candidate_is_computed_where_it_counts(name):
         assert_like(fast, model, history, torch.tensor([5, 0, 3, 8, 0]))
 
 
+def test_a_request_or_an_update_may_hide_a_position_from_itself():
+    def forward(self, history, candidates, padding):
+        x = self.items(torch.cat([history.expand(candidates.shape[0], -1), candidates[:, None]], 1))
+        query, key, values = self.qkv(x).chunk(3, 2)
+        scores = (query @ key.mT / 6).masked_fill(~CAUSAL, -1e9) + padding[:, None] + self.bias
+        return self.out(scores.softmax(2) @ values)
+
+    layers = {"items": nn.Embedding(ROWS, 8), "qkv": nn.Linear(8, 24), "out": nn.Linear(8, 8)}
+    model, nothing = Function(forward, bias=torch.zeros(7, 7), **layers), torch.zeros(1, 7)
+    program, fast = compiled(model, *request(4), nothing)
+    assert products_of(program, (*request(9), nothing)) == (6 + 9) * 8 * (24 + 8)
+    assert_like(fast, model, *request(9), nothing.masked_fill(torch.arange(7) < 2, -math.inf))
+    fast.update(weights={"bias": model.bias.fill_diagonal_(-1e9)})
+    assert_like(fast, model, *request(9), nothing)
+
+
 @pytest.mark.parametrize("rows", [lambda x, n: x[:n], lambda x, n: x[-n:]], ids=["first", "last"])
 def test_positions_and_a_mask_may_be_cut_to_a_length_from_the_data(rows):
     def forward(self, history, candidates):
@@ -175,6 +191,16 @@ def test_nan_in_an_expert_that_was_not_chosen_still_shows():
     assert products_of(program, (x, scenario)) == (33 + 32) * 32
     x[1, 32], x[4, 0] = math.nan, math.inf
     assert_like(fast, model, x, scenario)
+
+
+@pytest.mark.parametrize("inputs", [lambda x, n: x / n, lambda x, n: (x + n).log1p(), lambda x, n: (x + n).sqrt()])
+def test_nan_from_a_requests_features_shows_under_a_gate(inputs):
+    model = Function(lambda self, x, n, kept: self.a(inputs(x, n)) * kept[:, None], a=nn.Linear(32, 32))
+    x, kept = torch.rand(4, 32), torch.tensor([True, False, False, True])
+    program, fast = compiled(model, x, torch.ones(1, 1), kept)
+    assert products_of(program, (x, torch.ones(1, 1), kept)) == 2 * 32 * 32
+    x[1, 0] = -2
+    assert_like(fast, model, x, torch.zeros(1, 1), kept)
 
 
 @pytest.mark.parametrize("spelling", ["multihead", "chunks"])

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -16,7 +17,7 @@ from recexport.ir.patterns import Miss
 from recexport.ir.views import Size
 from recexport.ops.formulas import applied
 from recexport.passes.sequences.attention.skipping import AttentionParts
-from recexport.passes.sequences.masks.bounds import UNDERFLOW, ZERO, KnownRanges, Range, bounds, hull
+from recexport.passes.sequences.masks.bounds import LARGEST_SCORE, UNDERFLOW, ZERO, KnownRanges, Range, bounds, hull
 from recexport.passes.sequences.masks.logits import Logits, MaskCondition
 from recexport.passes.sequences.masks.pairs import laid_out
 from recexport.passes.sequences.masks.terms import KEY, QUERY, SCORE, PairTerm, parts_of_term
@@ -85,12 +86,18 @@ def _logits_at(
     return bounds(logits, {**facts, **given})
 
 
-def unshared_positions(
-    build: Builder, found: AttentionParts, prefix: Size, fixed: set[str], so_far: KeyPadding
-) -> KeyPadding | None:
-    """The masks of the positions among the first `prefix` that may see a later key. None if any may.
+class Causality(NamedTuple):
+    """The queries of a prefix give no weight to any later key, with two exceptions that only a finite mask has."""
 
-    Such a position is masked as a key too, so what it sees reaches no other. The keys of `so_far` must stay masked.
+    padding: KeyPadding  # at the positions that these cover. Those are masked as keys too, so they reach no other.
+    biases: frozenset[fx.Node]  # anywhere, if a request or an update puts a mask's value into one of these
+
+
+def causality(
+    build: Builder, found: AttentionParts, prefix: Size, fixed: set[str], so_far: KeyPadding
+) -> Causality | None:
+    """How the first `prefix` queries are kept from later keys, if they are. The keys of `so_far` must stay masked.
+
     The weights that the answer relies on are added to `fixed`.
     """
     constants = {term: own for term in parts_of_term(found.logits) if (own := _constant(build, term))}
@@ -98,13 +105,18 @@ def unshared_positions(
     def later(keys: Tensor, queries: Tensor) -> Tensor:
         return (keys >= prefix) & (queries < prefix) if isinstance(prefix, int) else keys > queries
 
+    def given(terms: Collection[PairTerm]) -> Callable[..., Range]:
+        return functools.partial(_logits_at, found.logits, {term: constants[term][0] for term in terms})
+
+    def always_hides(terms: Collection[PairTerm], padding: KeyPadding) -> bool:
+        hidden = given(terms)(later, _ANY_LATER, {})
+        return not padding and (hidden == ZERO if found.softmax == "none" else hidden.high == -math.inf)
+
     def is_proven(terms: Collection[PairTerm], padding: KeyPadding) -> bool:
-        logits_at = functools.partial(_logits_at, found.logits, {term: constants[term][0] for term in terms})
+        if (holds := always_hides(terms, padding)) or found.softmax == "none":
+            return holds
+        logits_at = given(terms)
         hidden = logits_at(later, _ANY_LATER, {})
-        if found.softmax == "none":
-            return hidden == ZERO and not padding
-        if not padding and hidden.high == -math.inf:
-            return True
         # A finite mask takes a key's weight only while the query has a key that no mask covers, such as its own.
         own = logits_at(torch.eq, (0, 0), {each.term: each.clear for each in padding})
         padded = [logits_at(_all_pairs, _ANY_DISTANCE, {each.term: each.masked}).high for each in padding]
@@ -124,7 +136,13 @@ def unshared_positions(
         if weights and is_proven(needed - {term}, padding):
             needed.remove(term)
     fixed.update(*(constants[term][1] for term in needed))
-    return padding
+    loads = () if always_hides(needed, padding) else set(parts_of_term(found.logits)) - needed
+    floats = (term.source.node for term in loads if term.source and term.dtype == torch.float32)
+    return Causality(padding, frozenset(x for x in floats if not _is_ordinary_for_good(build, x)))
+
+
+def _is_ordinary_for_good(build: Builder, x: fx.Node) -> bool:
+    return x in build.constants and not weights_behind(x) and bool((value_of(x, {}).abs() <= LARGEST_SCORE).all())
 
 
 def _all_pairs(keys: Tensor, queries: Tensor) -> Tensor:

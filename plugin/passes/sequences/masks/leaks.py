@@ -7,6 +7,7 @@ which a huge score can also outweigh. Such values are followed from where a batc
 | --- | --- |
 | A softmax, or attention with one | A query's logits are all -inf, which gives NaN |
 | A division or a logarithm with no epsilon | Its operand is zero, as an empty history's length is |
+| A logarithm, a root or the like, of the request's own values | Its result is not finite |
 | Vectors that the request holds for each position | One is huge or not finite |
 """
 
@@ -23,15 +24,17 @@ from recexport.ir.constants import value_of
 from recexport.ir.loops import product
 from recexport.ir.nodes import (
     argument,
+    aten_name,
     dtype_of,
     is_call,
+    is_number,
     is_tensor,
     operand,
     rank_of,
     shape_of,
     value,
 )
-from recexport.ir.views import Size, symbolic_dims
+from recexport.ir.views import Size
 from recexport.ops import fused
 from recexport.ops.formulas import PairFormulas
 from recexport.passes.canonicalize.arithmetic import fill_of
@@ -41,6 +44,7 @@ from recexport.passes.sequences.masks.pairs import VIEWS
 aten = torch.ops.aten
 _LARGEST_SQUARE = LARGEST_SCORE / 10  # of a vector's norm, since a score is a product of two vectors
 _NEAR_OVERFLOW = 1e38
+_PARTIAL = ("log", "log1p", "log2", "log10", "logit", "sqrt", "rsqrt", "exp", "expm1", "acos", "asin", "atanh")
 _SATURATING = (aten.sigmoid.default, aten.tanh.default)
 
 
@@ -48,13 +52,16 @@ def _is_float(node: object) -> bool:
     return is_tensor(node) and dtype_of(node).is_floating_point
 
 
+def _moves_or_maps(node: fx.Node) -> bool:
+    return bool((rule := rule_of(node)) and rule.moved) or is_pointwise(node) or is_call(node, *VIEWS)
+
+
 def _back_to_the_layers(x: fx.Node) -> set[fx.Node]:
     """`x`, and the floats that reach it through pointwise calls, copies and reductions, but through no layer."""
     seen, waiting = {x}, [x]
     while waiting:
         node = waiting.pop()
-        moves = (rule := rule_of(node)) is not None and rule.moved
-        if (moves or is_pointwise(node) or is_call(node, *VIEWS, *REDUCTIONS)) and not is_call(node, *_SATURATING):
+        if (_moves_or_maps(node) or is_call(node, *REDUCTIONS)) and not is_call(node, *_SATURATING):
             waiting += (new := set(filter(_is_float, node.all_input_nodes)) - seen)
             seen |= new
     return seen
@@ -101,7 +108,13 @@ class Leaks:
     def __init__(self, build: Builder) -> None:
         self._build = build
         self._sources: dict[fx.Node, frozenset[fx.Node]] = {}
+        self._from_data = set(build.graph.inputs)  # and not from sizes and weights alone
+        self._features = set(build.graph.inputs)  # the request's own values, and pointwise functions of them
         for node in build.graph.nodes:
+            if not is_number(node) and (operands := self._from_data.intersection(node.all_input_nodes)):
+                self._from_data.add(node)
+                if operands <= self._features and _moves_or_maps(node):
+                    self._features.add(node)
             holds_floats = _is_float(node) or isinstance(value(node), list | tuple)
             if holds_floats and node not in build.constants:
                 self._sources[node] = self.sources(self._passed_on(node)).union([node] * self._is_source(node))
@@ -121,11 +134,14 @@ class Leaks:
             scores = operand(node)
             is_infinite = strongest_mask(self._build, scores) >= _NEAR_OVERFLOW
             return is_infinite or any(each.op != "placeholder" for each in self.sources([scores]))
-        return self.may_divide_by_zero(node)
+        return self._may_leave_its_domain(node) or self.may_divide_by_zero(node)
+
+    def _may_leave_its_domain(self, node: fx.Node) -> bool:
+        return node in self._features and aten_name(node) in _PARTIAL
 
     def may_divide_by_zero(self, node: fx.Node) -> bool:
         x = _singular_operand(node)
-        return x is not None and bool(symbolic_dims(shape_of(x))) and not _has_an_epsilon(self._build, x)
+        return x is not None and x in self._from_data and not _has_an_epsilon(self._build, x)
 
     def sources(self, values: Iterable[fx.Node]) -> frozenset[fx.Node]:
         """The nodes from which any of these values may get a number that leaks."""
@@ -138,7 +154,7 @@ class Leaks:
             if is_call(node, fused.attention):
                 found += argument(node, "tensors")
             else:
-                found.append(_singular_operand(node) or node)
+                found.append(node if self._may_leave_its_domain(node) else _singular_operand(node) or node)
         return found
 
     def samples(self, sources: Collection[fx.Node], count: Size) -> fx.Node | None:
@@ -148,6 +164,8 @@ class Leaks:
 
     def _places(self, source: fx.Node) -> fx.Node:
         build = self._build
+        if self._may_leave_its_domain(source):
+            return build.call(aten.ne.Scalar, build.call(aten.sub.Tensor, source, source), 0)
         if divisor := _singular_operand(source):
             return build.call(aten.eq.Scalar, divisor, 0)
         if is_call(source, *SOFTMAXES):
