@@ -3,6 +3,7 @@
 // Every code path adds a row's terms in the same order, so that no result depends on the rest of its batch.
 #pragma once
 
+#include "narrowing.h"
 #include "packing.h"
 #include "sparse.h"
 #include "threads.h"
@@ -35,17 +36,14 @@ struct Layer : Packed {
     static thread_local Reusable<float> memory;
     static thread_local Reusable<const float*> addresses;
     const int64_t pitch = ceil_div(inputs, kLanes * inputs_per_word()) * kLanes;
-    float *const words = memory.with_room_for(rows.count * (pitch + 1)), *const row_scales = words + rows.count * pitch;
+    float *const words = memory.with_room_for(rows.count * (pitch + 1) + 4), *const row_scales =
+                                                                                 words + rows.count * pitch;
     const float** const in = addresses.with_room_for(rows.count);
-    for (int64_t row = 0; row < rows.count; ++row) {
-      auto* to = reinterpret_cast<char*>(words + row * pitch);
-      if (kind == bf16) to_bf16(rows.in[row], to);
-      if (kind == int8) row_scales[row] = to_int8(rows.in[row], to, steps, offset, rows.has_negatives);
-      in[row] = words + row * pitch;
-    }
-    for (int64_t row = 0; kind == int16 && row < rows.count; row += 4) {
-      to_int16(rows.in + row, int(std::min<int64_t>(4, rows.count - row)), words + row * pitch, pitch, row_scales + row);
-    }
+    const Narrowing narrowing{inputs, input_scales.as<float>(), rows.in, rows.count, words, pitch, row_scales};
+    if (kind == bf16) narrowing.to_bf16();
+    if (kind == int16) narrowing.to_int16(before_rounding(kRowNorm));
+    if (kind == int8) rows.has_negatives = narrowing.to_int8(steps, offset);
+    for (int64_t row = 0; row < rows.count; ++row) in[row] = words + row * pitch;
     rows.in = in, rows.scales = row_scales;
     return rows;
   }
@@ -72,94 +70,35 @@ struct Layer : Packed {
   }
 
  private:
-  // Four rows share the reading of the weights, and the adding up of lanes.
+  // Four dot products share the adding up of lanes: those of four rows with one output, or else of one row.
   void dot_products(const LayerRows& rows) const {
-    for (int64_t first = 0; first < rows.count; first += 4) {
+    const int64_t together = outputs == 1 ? 4 : 1;
+    const Floats offsets = outputs == 1 ? splat(*bias.as<float>()) : load(bias.as<float>());
+    const Floats floor = splat(rectifies ? 0.f : -INFINITY);
+    const float* columns[4];
+    for (int n = 0; n < 4; ++n) columns[n] = weights.as<float>() + std::min<int64_t>(n, outputs - 1) * inputs;
+    const auto sums_of = [&](const float* one, const float* const* four) __attribute__((always_inline)) {
+      Floats sums[4] = {};
+      for_each_vector(inputs, [&](int64_t at, int lanes) {
+        UNROLL
+        for (int n = 0; n < 4; ++n) sums[n] += load(one + at, lanes) * load(four[n] + at, lanes);
+      });
+      return four_sums(sums) + offsets;
+    };
+    for (int64_t first = 0; first < rows.count; first += together) {
+      if (outputs > 1) {
+        const Floats found = sums_of(rows.in[first], columns);
+        const Floats whole = rows.addend ? found + load(rows.addend[first], int(outputs)) : found;
+        store(rows.out[first], larger(floor, whole), int(outputs));
+        continue;
+      }
       const float* from[4];
       for (int r = 0; r < 4; ++r) from[r] = rows.in[std::min(first + r, rows.count - 1)];
-      for (int64_t n = 0; n < outputs; ++n) {
-        const float* const own = weights.as<float>() + n * inputs;
-        Floats sums[4] = {};
-        for_each_vector(inputs, [&](int64_t at, int lanes) {
-          UNROLL
-          for (int r = 0; r < 4; ++r) sums[r] += load(from[r] + at, lanes) * load(own + at, lanes);
-        });
-        const Floats found = four_sums(sums);
-        for (int64_t row = first; row < std::min(first + 4, rows.count); ++row) {
-          const float sum = found[row - first] + bias.as<float>()[n] + (rows.addend ? rows.addend[row][n] : 0.f);
-          rows.out[row][n] = rectifies && sum < 0.f ? 0.f : sum;
-        }
+      const Floats found = sums_of(columns[0], from);
+      for (int64_t row = first; row < std::min(first + 4, rows.count); ++row) {
+        const float sum = found[row - first] + (rows.addend ? *rows.addend[row] : 0.f);
+        *rows.out[row] = rectifies && sum < 0.f ? 0.f : sum;
       }
-    }
-  }
-
-  void to_bf16(const float* from, char* to) const {
-    for_each_vector(inputs, [&](int64_t at, int lanes) {
-      const Floats values = load(from + at, lanes);
-      const Words bits = Words(values), rounded = bits + 0x7fff + (bits >> 16 & 1);
-      const Words kept = Words(select(values != values, splat(NAN), Floats(rounded)));
-      store_low_halves(to + 2 * at, Ints(kept >> 16));
-    });
-  }
-
-  ALWAYS_INLINE static Floats evened(const float* row, const float* factors, int64_t at, int lanes) {
-    return load(row + at, lanes) * load(factors + at);
-  }
-
-  // The sum's lowest bits are the nearest integer.
-  ALWAYS_INLINE static Ints low_bits_of_nearest(Floats x, float factor) {
-    return Ints(multiply_add(x, splat(factor), splat(12582912.f)));
-  }
-
-  // NaN if the row holds one.
-  float largest_magnitude(const float* from, bool& has_negatives) const {
-    const float* const factors = input_scales.as<float>();
-    Ints most{}, negative{};  // as integers, NaN is the largest magnitude
-    for_each_vector(inputs, [&](int64_t at, int lanes) {
-      const Floats values = evened(from, factors, at, lanes);
-      const Ints size = Ints(magnitude(values));
-      most = most > size ? most : size, negative |= ~(values >= 0.f);
-    });
-    has_negatives |= bits_of(negative) != 0;
-    return fold(Floats(most), [](Floats a, Floats b) { return maximum(a, b); });
-  }
-
-  static float inverse_of(float scale) { return scale > 1e-30f ? 1.f / scale : 0.f; }
-
-  // Quantizes a row symmetrically, and returns its scale. Each row has its own, so no input is ever clipped.
-  float to_int8(const float* from, char* to, int steps, int offset, bool& has_negatives) const {
-    const float* const factors = input_scales.as<float>();
-    const float scale = largest_magnitude(from, has_negatives) / float(steps), inverse = inverse_of(scale);
-    for_each_vector(inputs, [&](int64_t at, int lanes) {
-      store_low_bytes(to + at, low_bits_of_nearest(evened(from, factors, at, lanes), inverse) + offset);
-    });
-    return scale;
-  }
-
-  // The same for up to four rows, which share the adding up of lanes.
-  void to_int16(const float* const* rows, int count, float* words, int64_t pitch, float* row_scales) const {
-    const float *const factors = input_scales.as<float>(), *from[4];
-    for (int r = 0; r < 4; ++r) from[r] = rows[std::min(r, count - 1)];
-    Floats squares[4] = {};
-    for_each_vector(inputs, [&](int64_t at, int lanes) {
-      UNROLL
-      for (int r = 0; r < 4; ++r) {
-        const Floats values = evened(from[r], factors, at, lanes);
-        squares[r] = multiply_add(values, values, squares[r]);
-      }
-    });
-    const float step = 1.f / before_rounding(kRowNorm);
-    const Floats norms = square_root(four_sums(squares));
-    for (int r = 0; r < count; ++r) {
-      float scale = norms[r] * step;
-      if (bool ignored = false; !(norms[r] > 1e-15f && norms[r] < INFINITY)) {  // the squares have left their range
-        scale = largest_magnitude(from[r], ignored) * (std::sqrt(float(inputs)) * step);
-      }
-      const float inverse = inverse_of(row_scales[r] = scale), *const row = from[r];
-      auto* const to = reinterpret_cast<char*>(words + r * pitch);
-      for_each_vector(inputs, [&](int64_t at, int lanes) {
-        store_low_halves(to + 2 * at, low_bits_of_nearest(evened(row, factors, at, lanes), inverse));
-      });
     }
   }
 

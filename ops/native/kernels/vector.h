@@ -101,30 +101,6 @@ ALWAYS_INLINE void store(float* to, Floats values, int count) {
 #endif
 }
 
-ALWAYS_INLINE void store_low_bytes(char* to, Ints values) {
-#if defined(__AVX2__) && !RECEXPORT_AVX512
-  const __m256i packed = _mm256_shuffle_epi8(__m256i(values), _mm256_set1_epi32(0x0c080400));
-  const __m128i both = _mm_unpacklo_epi32(_mm256_castsi256_si128(packed), _mm256_extracti128_si256(packed, 1));
-  std::memcpy(to, &both, kLanes);
-#else
-  typedef std::uint8_t Bytes __attribute__((vector_size(kLanes)));
-  const Bytes narrow = __builtin_convertvector(values, Bytes);
-  std::memcpy(to, &narrow, kLanes);
-#endif
-}
-
-ALWAYS_INLINE void store_low_halves(char* to, Ints values) {
-#if defined(__AVX2__) && !RECEXPORT_AVX512
-  const __m256i packed = _mm256_shuffle_epi8(__m256i(values), _mm256_set1_epi64x(0x0d0c090805040100));
-  const __m128i both = _mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 8));
-  std::memcpy(to, &both, 2 * kLanes);
-#else
-  typedef std::uint16_t Halves __attribute__((vector_size(kLanes * 2)));
-  const Halves narrow = __builtin_convertvector(values, Halves);
-  std::memcpy(to, &narrow, 2 * kLanes);
-#endif
-}
-
 ALWAYS_INLINE Floats load_strided(const float* from, int64_t stride, int count) {
   if (stride == 1) return load(from, count);
   if (stride == 0) return splat(*from);
