@@ -61,6 +61,23 @@ def test_each_layer_gets_the_cheapest_type_that_fits(exported, max_error, main, 
     )
 
 
+@pytest.mark.parametrize(
+    ("gate", "precision"),
+    [
+        (lambda x: x.argmax(1, True) % 2, "fp32"),
+        (lambda x: x >= x.topk(2).values[:, 1:], "fp32"),
+        (lambda x: (x > 0).float(), "fp32"),
+        (lambda x: x.topk(2).values.sum(1, True), "int8"),
+        (lambda x: torch.where(x > 0, x, x / 10), "int8"),
+    ],
+)
+def test_a_layer_whose_rounding_could_tip_a_choice_stays_in_fp32(gate, precision):
+    model = Function(lambda self, x: self.main(x) * gate(self.side(x)), main=nn.Linear(96, 32), side=nn.Linear(96, 32))
+    x = torch.randn(8, 96)
+    fast = natively(recexport.export(model, (x,)), precision="auto", calibration=[(x,)], max_error=1)
+    assert types_of(fast) == {"main": "int8", "side": precision}
+
+
 def test_an_input_far_outside_the_calibration_is_not_clipped(exported):
     model, program = exported
     fast, (x,) = natively(program, precision="auto", calibration=[batch()], max_error=0.05), batch()

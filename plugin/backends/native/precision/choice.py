@@ -8,6 +8,7 @@ from recexport.backends.base import Calibration, LayerTypes
 from recexport.backends.native.plan.file import Plan
 from recexport.backends.native.plan.views import Fields
 from recexport.backends.native.precision.costs import costs_of
+from recexport.backends.native.precision.jumps import before_a_jump
 from recexport.backends.native.precision.layers import watch_layers
 from recexport.backends.native.precision.search import Types, cheapest_types
 from recexport.ir.graph import Graph
@@ -45,7 +46,8 @@ def choose(graph: Graph, plan: Plan, open_plan: Callable[[Plan], Run], calibrati
         return measured[key]
 
     # With no float among the outputs, nothing would bound the error.
-    costs = {name: costs_of(layer) for name, layer in layers.items() if errors({})}
+    free = layers.keys() - before_a_jump(graph) if errors({}) else set()
+    costs = {name: costs_of(layer) for name, layer in layers.items() if name in free}
     types = cheapest_types(costs, lambda own: max(errors(own).values(), default=0), _SPENT * calibration.max_error)
     in_fp32 = {name: {"precision": "fp32"} for name in layers}
     return {"max_error": calibration.max_error, "errors": errors(types), "layers": in_fp32 | fields(types)}
