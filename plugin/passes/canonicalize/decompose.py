@@ -249,3 +249,15 @@ def _cast(build: Builder, node: fx.Node, x: fx.Node) -> Replacement:
     if tensor_of(x).device == tensor_of(node).device:
         return build.cast(x, dtype_of(node))
     return build.call(aten._to_copy.default, x, dtype=dtype_of(node), device=tensor_of(node).device)
+
+
+@decompose.rule(Call((aten.copy.default, aten.fill.Tensor), "old", "new"))
+def _overwritten(build: Builder, node: fx.Node, old: fx.Node, new: object) -> Replacement:
+    """`old[:] = new` keeps only the shape and the type of `old`."""
+    is_plain = is_tensor(new) and not dtype_of(new).is_complex and rank_of(new) <= rank_of(old)
+    return build.expand(build.cast(new, dtype_of(old)), shape_of(old)) if is_plain else None
+
+
+@decompose.rule(Call(aten.slice_scatter.default, "old", "new"))
+def _whole_slice_overwritten(build: Builder, node: fx.Node, old: fx.Node, new: fx.Node) -> Replacement:
+    return new if shape_of(new) == shape_of(old) else None

@@ -105,9 +105,10 @@ def _comparison(build: Builder, node: fx.Node, a: fx.Node, b: object) -> Replace
 
 @masks.rule(Call(aten.mul.Tensor, "x", "mask"))
 def _times_a_mask(build: Builder, node: fx.Node, x: object, mask: object) -> Replacement:
-    if not is_tensor(x) or not is_tensor(mask) or dtype_of(mask) != torch.bool or not dtype_of(x).is_floating_point:
+    if not is_tensor(x) or not is_tensor(mask) or not dtype_of(x).is_floating_point:
         return None
-    return build.call(aten.mul.Tensor, x, build.cast(mask, dtype_of(x)))
+    is_mask = dtype_of(mask) == torch.bool or (dtype_of(mask) == torch.int64 and dtype_of(x) == torch.float32)
+    return build.call(aten.mul.Tensor, x, build.cast(mask, dtype_of(x))) if is_mask else None
 
 
 @masks.rule(Call((aten.add.Tensor, aten.sub.Tensor), "x", "bias", 1))

@@ -12,10 +12,12 @@ from recexport.ir.nodes import (
     INDEX_TYPES,
     argument,
     arguments,
+    cat_dim,
     dtype_of,
+    has_uniform_parts,
     is_call,
     is_tensor,
-    operand,
+    parts_of,
     rank_of,
     shape_of,
 )
@@ -30,9 +32,12 @@ from recexport.ir.parts import (
     repeated,
     repeats_of,
     tensor_operands,
+    viewed,
 )
 from recexport.ir.patterns import Call, Replacement, Rules
+from recexport.ir.views import squeezed
 from recexport.passes.canonicalize.arithmetic import fill_of
+from recexport.passes.canonicalize.fold_views import fixed_range
 from recexport.passes.canonicalize.products import MATMUL
 
 aten = torch.ops.aten
@@ -81,15 +86,31 @@ def _one_row_for_all(build: Builder, node: fx.Node, x: fx.Node, index: fx.Node) 
     return build.expand(build.call_like(node, {index: one}), shape_of(node))
 
 
+def _holds_copies(x: fx.Node) -> bool:
+    """Whether a value, or a part of it, repeats more than one number."""
+    if is_call(x, aten.cat.default):
+        return any(map(_holds_copies, parts_of(x)))
+    return bool(repeats_of(x) and squeezed(shape_of(viewed(x))))
+
+
+@repeat_late.rule(Call(aten.slice.Tensor, Call(aten.cat.default, name="joined", when=_holds_copies)))
+def _window_over_copies(build: Builder, node: fx.Node, joined: fx.Node) -> Replacement:
+    """cat([history, candidate], 1)[:, 1:] -> cat([history[:, 1:], candidate], 1)"""
+    if (span := fixed_range(node)) is None or span[0] != cat_dim(joined) or not has_uniform_parts(joined):
+        return None
+    (dim, start, stop), kept = span, []
+    for part in parts_of(joined):
+        if start < (width := shape_of(part)[dim]) and stop > 0:
+            kept.append(build.slice(part, dim, max(start, 0), min(stop, width)))
+        start, stop = start - width, stop - width
+    return build.cat(kept, dim) if kept else None
+
+
 @repeat_late.rule(Call((aten.slice_scatter.default, aten.select_scatter.default), "x", "new", "dim"))
 def _written_into_copies(build: Builder, node: fx.Node, x: fx.Node, new: fx.Node, dim: int) -> Replacement:
-    """`x[:, i:j] = new` joins `new` with the rest of `x`, which is then still a repeated value."""
-    if not repeats_of(x) or dtype_of(new) != dtype_of(x):
+    """`x[:, i:j] = new` joins `new` with the rest of `x`, so that a repeated value in either stays one."""
+    if not (_holds_copies(x) or _holds_copies(new)) or dtype_of(new) != dtype_of(x):
         return None
-    if is_call(new, aten.copy.default) and dtype_of(source := operand(new, "src")) == dtype_of(x):
-        new = build.expand(source, shape_of(new))
-    if shape_of(new) == shape_of(x):
-        return new
     size, index = shape_of(x)[dim], argument(node, "index")
     bounds = (index, index + 1 or None) if isinstance(index, int) else map(arguments(node).get, ("start", "end"))
     if node.all_input_nodes[2:] or not isinstance(size, int) or argument(node, "step") not in (None, 1):

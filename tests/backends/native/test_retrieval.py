@@ -115,6 +115,30 @@ def test_items_that_are_left_out():
         fast(users, seen)
 
 
+def written(scores, seen):
+    scores[:, 0] = -math.inf
+    scores[torch.arange(scores.shape[0])[:, None], seen - COUNT] = -1.0
+    scores[:, [3, -1]] = 50.0
+    return scores
+
+
+@pytest.mark.parametrize(
+    "edit", [lambda self, x, seen: written(x, seen), lambda self, x, _: x.masked_fill(self.banned, -1e9) / 2]
+)
+def test_scores_that_are_overwritten_or_banned(edit):
+    model = Function(
+        lambda self, users, seen: edit(self, (users @ self.items.T).amax(1), seen).topk(9).values,
+        items=torch.randn(COUNT, DEPTH),
+        banned=torch.rand(COUNT) < 0.5,
+    )
+    users = torch.randn(4, 2, DEPTH)
+    seen = (users @ model.items.T).amax(1).topk(12).indices[:, [0, 0, 1, 2, 5, 8, 11]]
+    shapes = [{0: torch.export.Dim("batch")}] * 2
+    fast = natively(recexport.export(model, (users[:3], seen[:3]), dynamic_shapes=shapes))
+    assert "retrieval" in fast.explain() and "In torch" not in fast.explain()
+    torch.testing.assert_close(fast(users, seen), model(users, seen))
+
+
 def test_ties_and_values_that_are_not_finite():
     items, users = torch.randint(-2, 3, (COUNT, DEPTH)).float(), torch.randint(-2, 3, (5, DEPTH)).float()
     users[1], users[2, 0], users[3, 0] = 0, math.nan, math.inf

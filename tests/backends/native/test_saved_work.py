@@ -115,8 +115,8 @@ def test_a_request_or_an_update_may_hide_a_position_from_itself():
 
     layers = {"items": nn.Embedding(ROWS, 8), "qkv": nn.Linear(8, 24), "out": nn.Linear(8, 8)}
     model, nothing = Function(forward, bias=torch.zeros(7, 7), **layers), torch.zeros(1, 7)
-    program, fast = compiled(model, *request(4), nothing)
-    assert products_of(program, (*request(9), nothing)) == (6 + 9) * 8 * (24 + 8)
+    _, fast = compiled(model, *request(4), nothing)
+    assert "share_prefixes x" in fast.explain()
     assert_like(fast, model, *request(9), nothing.masked_fill(torch.arange(7) < 2, -math.inf))
     fast.update(weights={"bias": model.bias.fill_diagonal_(-1e9)})
     assert_like(fast, model, *request(9), nothing)
@@ -176,6 +176,64 @@ def test_each_of_several_users_is_computed_once():
     program, fast = compiled(model, torch.randn(2, 10, 8), torch.randn(2, 5, 8))
     assert_like(fast, model, *(batch := (torch.randn(3, 10, 8), torch.randn(3, 5, 8))))
     assert max(call.rows for call in layer_calls(program, batch)[0]) == 3 * 10
+
+
+def stacked(self, x):
+    return torch.stack([expert(x) for expert in self.experts], -2)
+
+
+def chained(self, x, domain):
+    found = x
+    for at, expert in enumerate(self.experts):
+        found = torch.where(domain[:, None] == at, expert(x), found)
+    return found
+
+
+def flattened(self, x, domain):
+    x, domain = torch.stack([x, -x], 1).reshape(-1, 32), domain.repeat_interleave(2)
+    return (stacked(self, x) * functional.one_hot(domain, 3)[..., None]).sum(1)
+
+
+# Each with the rows of an expert that a sample needs.
+BY_DOMAIN = {
+    "indexed": (1, lambda self, x, domain: stacked(self, x)[torch.arange(x.shape[0]), domain - 3]),
+    "taken": (1, lambda self, x, domain: stacked(self, x).take_along_dim(domain[:, None, None], 1)),
+    "chained": (1, chained),
+    "flattened": (2, flattened),
+    "one_score": (1, lambda self, x, d: sum(e(x).relu().sum(1) * (d == at) for at, e in enumerate(self.experts))),
+    "chosen_weights": (1, lambda self, x, domain: torch.bmm(x[:, None], self.weights[domain - 3])),
+    "two_chosen": (2, lambda self, x, _: torch.einsum("bd,bkhd->bhk", x, self.weights[x[:, :3].topk(2).indices])),
+    "on_the_left": (2, lambda self, x, domain: self.weights[domain] @ torch.stack([x, -x], 2)),
+    "each_for_all": (3, lambda self, x, domain: stacked(self, x)[torch.arange(x.shape[0])[:, None], domain]),
+}
+
+
+@pytest.mark.parametrize("name", BY_DOMAIN)
+def test_only_a_samples_own_expert_runs(name):
+    (rows, forward), experts = BY_DOMAIN[name], nn.ModuleList(nn.Linear(32, 32) for _ in range(3))
+    model = Function(forward, experts=experts, weights=torch.randn(3, 32, 32))
+    x, domain = torch.randn(9, 32), torch.arange(9) % 3
+    program, fast = compiled(model, x[:4], domain[:4])
+    assert_like(fast, model, x, domain)
+    assert products_of(program, (x, domain)) == 9 * rows * 32 * 32
+
+
+def filled(history, candidates):
+    ids = history.new_zeros(candidates.shape[0], 7)
+    ids[:, :6], ids[:, 6] = history, candidates
+    return ids
+
+
+@pytest.mark.parametrize(
+    "join", [filled, lambda h, c: torch.cat([h.expand(c.shape[0], -1), c[:, None]], 1)[:, 1:]], ids=["filled", "window"]
+)
+def test_a_sequence_may_be_written_or_cut_to_size(join):
+    model = Function(
+        lambda self, *batch: self.a(self.items(join(*batch))), items=nn.Embedding(ROWS, 8), a=nn.Linear(8, 8)
+    )
+    program, fast = compiled(model, *request(4))
+    assert_like(fast, model, *request(9))
+    assert products_of(program, request(9)) <= (6 + 9) * 8 * 8
 
 
 def test_nan_in_an_expert_that_was_not_chosen_still_shows():

@@ -7,7 +7,6 @@ gate gets a `where` that zeroes them.
 import functools
 import itertools
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,12 +14,13 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from recexport.ir.axes.table import rule_of
+from recexport.ir.axes.table import is_reshape, rule_of
 from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.graph import Graph
-from recexport.ir.loops import Loop, LoopPiece, carried, laid_over, loops_of, loops_over, product
+from recexport.ir.loops import Loop, LoopPiece, carried, laid_over, loops_of, loops_over, pieces_of, product
 from recexport.ir.matmuls import is_matmul
 from recexport.ir.nodes import (
+    INDEX_TYPES,
     Shape,
     ancestors,
     argument,
@@ -35,7 +35,7 @@ from recexport.ir.nodes import (
     shape_of,
     tensor_of,
 )
-from recexport.ir.parts import loop_in_operand, piece_of, ranges_in, viewed
+from recexport.ir.parts import loop_in_operand, piece_of, ranges_in
 from recexport.ir.views import squeezed, symbolic_dims, with_rank
 from recexport.ops import fused
 from recexport.passes.canonicalize.indexing import counts_along
@@ -44,8 +44,8 @@ from recexport.passes.sequences.masks.leaks import Leaks
 aten = torch.ops.aten
 _PRODUCTS = (aten.mul.Tensor, aten.matmul.default, fused.sum_product)
 _CHOICES = ("scatter", "scatter_add", "index_put", "one_hot", "relu")  # these leave zeros, as masks do
-_SELECTIONS = ("topk", "max")
-_LEAST_WEIGHTS = 1024  # in a layer, below which finding its rows costs as much as computing them
+LEAST_WEIGHTS = 1024  # in a layer, below which finding its rows costs as much as computing them
+MOST_EXPERTS = 256
 
 
 class _Use(NamedTuple):
@@ -128,6 +128,11 @@ class _Needs:
             loops = tuple(filter(None, (loop_in_operand(node, x, loop) for loop in need.loops)))
             if len(loops) == len(need.loops) and all(loop.stride for loop in loops):
                 yield x, need._replace(loops=loops)
+            elif is_reshape(node) and (split := pieces_of(shape_of(x), need.loops)):  # tokens that were flattened
+                loops = tuple(loop for piece in split for loop in loops_of(shape_of(x), [piece]))
+                yield x, _Need(self._build.reshape(need.live, [loop.size for loop in loops]), loops, need.uses)
+        if is_call(node, aten.where.self):  # in a chain of them, each expert's own mask keeps the fewest rows
+            yield from self._gated(node)
 
     def _of_parts(self, cat: fx.Node, need: _Need, pieces: list[LoopPiece], at: int) -> Iterator[tuple[fx.Node, _Need]]:
         """Each of the stacked experts has its own columns of the gate."""
@@ -168,7 +173,7 @@ class _Needs:
     ) -> Iterator[tuple[fx.Node, _Need]]:
         """`loops` has the loop over `x` for each dimension of `live`."""
         build, share = self._build, product(shape_of(x)) / product(loop.size for loop in loops.values())
-        if not loops or getattr(share, "free_symbols", None) or share < 2 or x in ancestors(live):
+        if not loops or getattr(share, "free_symbols", None) or x in ancestors(live):
             return
         if shared := [dim for dim, loop in loops.items() if not loop.stride]:  # as by the gates of several tasks
             live = build.call(aten.gt.Scalar, build.call(aten.amax.default, build.cast(live, torch.float32), shared), 0)
@@ -193,26 +198,30 @@ class _Needs:
 
 
 def _picks(build: Builder, node: fx.Node) -> tuple[int, fx.Node] | None:
-    """The dimension and the index by which `x.gather(...)` or `x[arange(n)[:, None], index]` picks by a top-k."""
-    if is_call(node, aten.gather.default) and is_call(index := operand(node, "index"), aten.expand.default):
-        dim, index = argument(node, "dim") % rank_of(node), operand(index)
+    """The dimension and the index by which `x.gather(...)` or `x[arange(n)[:, None], index]` picks among a few."""
+    if is_call(node, aten.gather.default):
+        dim, index = argument(node, "dim") % max(rank_of(node), 1), operand(node, "index")
+        index = operand(index) if is_call(index, aten.expand.default) else index
         shape = with_rank(shape_of(index), rank_of(node))
-    elif is_call(node, aten.index.Tensor) and len(indices := argument(node, "indices")) == 2 and indices[1]:
+    elif is_call(node, aten.index.Tensor) and len(indices := argument(node, "indices")) == 2 and all(indices):
         dim, index, (samples, _, *rest) = 1, indices[1], shape_of(operand(node))
-        if counts_along(indices[0], samples, rank_of(index)) != 0 or shape_of(index)[0] != samples:
+        if rank_of(indices[0]) != rank_of(index) or counts_along(indices[0], samples, rank_of(index)) != 0:
+            return None
+        if shape_of(index)[0] != samples or dtype_of(index) not in INDEX_TYPES:
             return None
         shape = (samples, product(shape_of(index)[1:]), *[1] * len(rest))
     else:
         return None
-    # Other indices may be negative, or out of range.
-    source = viewed(index)
-    is_chosen = is_call(source, operator.getitem) and source.args[1] == 1 and aten_name(source.args[0]) in _SELECTIONS
-    return (dim, build.reshape(index, shape)) if is_chosen or aten_name(source) == "argmax" else None
+    count = shape_of(operand(node))[dim] if shape else 0
+    if not isinstance(count, int) or not 0 < count <= MOST_EXPERTS:
+        return None
+    # A negative index counts from the end. The call itself refuses one that is out of range.
+    return dim, build.call(aten.remainder.Scalar, build.cast(build.reshape(index, shape), torch.int64), count)
 
 
 def _can_skip(node: fx.Node) -> bool:
     is_free = is_call(node, fused.linear) and not argument(node, "live") and not argument(node, "addend")
-    return is_free and _is_float(node) and math.prod(shape_of(operand(node, "weight"))[-2:]) >= _LEAST_WEIGHTS
+    return is_free and _is_float(node) and math.prod(shape_of(operand(node, "weight"))[-2:]) >= LEAST_WEIGHTS
 
 
 def _loops_of_a_gate(node: fx.Node, gate: fx.Node, x: fx.Node) -> dict[int, Loop]:
@@ -236,7 +245,7 @@ def _skipping(build: Builder, layer: fx.Node, need: _Need) -> fx.Node:
         width = min(piece.inner for piece in columns)
         *stack, depth = shape_of(weight)[:-2] + shape_of(weight)[-1:]
         rows, experts = shape[: len(shape) - 1 - len(stack)], shape[-1] // width
-        if width * depth < _LEAST_WEIGHTS:
+        if width == 1 or width * depth < LEAST_WEIGHTS:
             raise CannotBuild
         shape = (*rows, math.prod(stack) * experts, width)
         x = build.expand(build.reshape(x, (*rows, *stack, 1, depth)), (*rows, *stack, experts, depth))

@@ -29,7 +29,7 @@ group_layers = Rules("group_layers", "Wrote products with weights for each token
 _LEAST_OUTPUTS = 4  # fewer would leave most of a vector's lanes empty
 
 
-def _is_layer(build: Builder, x: fx.Node, weight: fx.Node) -> bool:
+def is_layer(build: Builder, x: fx.Node, weight: fx.Node) -> bool:
     is_plain = dtype_of(x) == dtype_of(weight) == torch.float32 and tensor_of(x).is_cpu
     return is_plain and weight in build.constants and x not in build.constants and 0 not in shape_of(weight)
 
@@ -61,7 +61,7 @@ def _layer(build: Builder, x: fx.Node, weight: fx.Node, summed: Sequence[int], n
 @group_layers.rule(MATMUL)
 def _matmul(build: Builder, node: fx.Node, a: fx.Node, b: fx.Node) -> Replacement:
     """a[..., m, k] @ b[..., k, n] is (a[..., m, k, None] * b[..., None, k, n]).sum(-2)"""
-    if not _is_layer(build, a, b) and not _is_layer(build, b, a):
+    if not is_layer(build, a, b) and not is_layer(build, b, a):
         return None
     (*of_a, m, k), (*of_b, _, n) = (with_rank(shape_of(each), rank_of(node)) for each in (a, b))
     left, right = build.reshape(a, (*of_a, m, k, 1)), build.reshape(b, (*of_b, 1, k, n))
@@ -71,7 +71,7 @@ def _matmul(build: Builder, node: fx.Node, a: fx.Node, b: fx.Node) -> Replacemen
 
 @group_layers.rule(Call(aten.sum.dim_IntList, Call(aten.mul.Tensor, "x", "weight", name="terms", alone=True)))
 def _summed_product(build: Builder, node: fx.Node, x: object, weight: object, terms: fx.Node) -> Replacement:
-    if not is_tensor(x) or not is_tensor(weight) or not _is_layer(build, x, weight) or not rank_of(terms):
+    if not is_tensor(x) or not is_tensor(weight) or not is_layer(build, x, weight) or not rank_of(terms):
         return None
     if symbolic_dims(shape_of(terms)) > 1 or not build.unranked.isdisjoint((x, weight)):
         return None

@@ -5,7 +5,7 @@ These may come between the two:
 | Call | Becomes |
 | --- | --- |
 | A scale for all items, such as a temperature | A scale of the layer's input and bias |
-| A constant for each item, such as a prior | Part of the bias |
+| A constant for each item, such as a prior, or a mask that bans it | Part of the bias |
 | A maximum over a user's interests | The best k for each interest, and then the best k of those |
 | A rising function | The same function of the best k |
 """
@@ -14,7 +14,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, fx
@@ -26,6 +26,7 @@ from recexport.ir.inlining import inlined
 from recexport.ir.loops import Loops, iterations, loops_over, pieces_of, through, to_front
 from recexport.ir.matmuls import is_plain_layer
 from recexport.ir.nodes import (
+    INDEX_TYPES,
     argument,
     cat_dim,
     dtype_of,
@@ -37,16 +38,21 @@ from recexport.ir.nodes import (
     shape_of,
     tensor_of,
 )
-from recexport.ir.patterns import Call, Miss, Replacement, Rules
+from recexport.ir.parts import viewed
+from recexport.ir.patterns import Call, Miss, Replacement, Rules, match
 from recexport.ir.views import squeezed, symbolic_dims
 from recexport.ops import fused
 from recexport.ops.checks import BAD_BATCH
+from recexport.passes.canonicalize.arithmetic import fill_of
+from recexport.passes.canonicalize.indexing import counts_along
 
 aten = torch.ops.aten
 retrievals = Rules("top_k")
 _SELECTIONS = (aten.topk.default, fused.first_sorted)
 _LEAST_ITEMS, _MOST_DEPTH, _MOST_LEFT_OUT = 4096, 1 << 14, 512
 _RISING = (aten.sigmoid.default, aten.tanh.default, aten.exp.default)
+_PRIORS = (aten.add.Tensor, aten.sub.Tensor, aten.where.self)
+_BANNED = -1e9  # a score that is added to this is lost in rounding
 _PASSED = (aten.reshape.default, aten.permute.default, aten.amax.default)
 
 
@@ -65,17 +71,26 @@ def _scores_items(build: Builder, layer: fx.Node) -> bool:
     return items >= _LEAST_ITEMS and 0 < depth <= _MOST_DEPTH
 
 
+def _is_by_item(build: Builder, node: fx.Node, scores: fx.Node, x: fx.Node) -> bool:
+    """Whether `node` combines the scores with `x`, a constant for each item."""
+    is_a_vector = squeezed(shape_of(x)) == shape_of(x)[-1:] == shape_of(node)[-1:]
+    return x in build.constants and is_a_vector and shape_of(scores) == shape_of(node)
+
+
 def _scores_in(build: Builder, node: fx.Node) -> fx.Node | None:
     """The operand of a call that may come between a layer and its top-k."""
     if is_call(node, *_PASSED, *_RISING) or _scales_every_item(node):
         return operand(node)
-    if not is_call(node, aten.add.Tensor, aten.sub.Tensor) or not all(map(is_tensor, node.args)):
+    if not is_call(node, *_PRIORS) or not all(map(is_tensor, node.args)):
         return None
+    if is_call(node, aten.where.self):
+        mask, *sides = node.all_input_nodes
+        scores = [x for x in sides if not (fill_of(x) or 0) <= _BANNED]
+        return scores[0] if len(scores) == 1 < len(sides) and _is_by_item(build, node, scores[0], mask) else None
     scores, prior = sorted((operand(node), operand(node, "other")), key=build.constants.__contains__)
-    is_by_item = prior in build.constants and squeezed(shape_of(prior)) == shape_of(prior)[-1:] == shape_of(node)[-1:]
-    is_plain = shape_of(scores) == shape_of(node) and dtype_of(prior) == torch.float32
+    is_plain = _is_by_item(build, node, scores, prior) and dtype_of(prior) == torch.float32
     is_added = node.target is aten.add.Tensor and argument(node, "alpha") == 1
-    return scores if is_by_item and is_plain and (scores is node.args[0] or is_added) else None
+    return scores if is_plain and (scores is node.args[0] or is_added) else None
 
 
 def _path_to_a_layer(build: Builder, node: fx.Node, scores: fx.Node, k: object, dim: int) -> list[fx.Node] | None:
@@ -90,7 +105,7 @@ def _path_to_a_layer(build: Builder, node: fx.Node, scores: fx.Node, k: object, 
         return None
     if not isinstance(k, int) or not 0 < 16 * k <= items:
         return None
-    priors = [each for each in path if is_call(each, aten.add.Tensor, aten.sub.Tensor)]
+    priors = [each for each in path if is_call(each, *_PRIORS)]
     for each in path:
         # A rising function makes ties where it saturates, which the order of its operand would break.
         if is_call(each, *_RISING) and (node.target is not aten.topk.default or each < max([each, *scalings, *priors])):
@@ -117,7 +132,7 @@ def _queries(build: Builder, x: fx.Node, path: list[fx.Node]) -> fx.Node:
         rows, interests, items = (None if loops is None else through(node, source, loops) for loops in roles)
         if is_call(node, aten.amax.default) and interests is not None:
             interests += loops_over(source, reduced_dims(node))
-        is_a_prior = is_call(node, aten.add.Tensor, aten.sub.Tensor)
+        is_a_prior = is_call(node, *_PRIORS)
         roles = [rows, interests, None if is_a_prior and items != loops_over(source, [rank_of(source) - 1]) else items]
     rows, interests, items = roles
     if rows is None or interests is None or items != loops_over(path[-1], [rank_of(path[-1]) - 1]):
@@ -149,7 +164,7 @@ def _retrieved(build: Builder, node: fx.Node, path: list[fx.Node], k: int) -> li
     for source, each in itertools.pairwise(reversed(path)):
         if _scales_every_item(each):
             x, bias = (part and build.call_like(each, {source: part}) for part in (x, bias))
-        elif is_call(each, aten.add.Tensor, aten.sub.Tensor):
+        elif is_call(each, *_PRIORS):
             bias = build.reshape(build.call_like(each, {source: bias or build.scalar(0, x)}), shape_of(weight)[:1])
     rows, interests, depth = shape_of(queries := _queries(build, x, path))
     queries = build.reshape(queries, (count := rows * interests, depth))
@@ -171,29 +186,71 @@ def _of_a_layer(build: Builder, node: fx.Node, scores: fx.Node, k: int, dim: int
     return _retrieved(build, node, path, k) if (path := _path_to_a_layer(build, node, scores, k, dim)) else None
 
 
-def _with_filled(values: Tensor, items: Tensor, seen: Tensor, filler: float, k: int, total: int) -> list[Tensor]:
-    """The best k of `items` and `seen` together, where each of `seen` scores `filler`."""
+def _with_filled(values: Tensor, items: Tensor, seen: Tensor, fillers: Tensor, k: int, total: int) -> list[Tensor]:
+    """The best k of `items` and `seen` together, where each of `seen` scores its first filler."""
     torch._assert_async(((seen >= 0) & (seen < total)).all(), f"{BAD_BATCH}an item to leave out is out of range")
-    scores = torch.cat([torch.full_like(seen, filler, dtype=values.dtype), values], -1)
-    return _best_of(scores, torch.cat([seen.long(), items], -1), k)
+    return _best_of(torch.cat([fillers, values], -1), torch.cat([seen, items], -1), k)
 
 
-@retrievals.rule(Call(_SELECTIONS, Call(aten.scatter.value, "scores", "along", "seen", "filler"), "k", "dim", True))
-def _without_some_items(
-    build: Builder, node: fx.Node, scores: fx.Node, along: int, seen: fx.Node, filler: object, k: int, dim: int
-) -> Replacement:
-    """`scores.scatter(dim, seen, filler).topk(k)`: with n items seen, the result is among the best k + n of all."""
-    count, rank = shape_of(seen)[-1] if rank_of(seen) else 0, rank_of(scores)
-    if not isinstance(filler, int | float) or len(operand(node).users) > 1:
+class _Overwrite(NamedTuple):
+    """`scores.scatter(-1, seen, filler)`"""
+
+    scores: fx.Node
+    seen: fx.Node
+    filler: fx.Node
+
+
+def _overwrite(build: Builder, node: fx.Node) -> _Overwrite | None:
+    """The node as a write of one number over a few scores in each row, however it is spelled."""
+    if not is_call(node, aten.scatter.value, aten.select_scatter.default, aten.index_put.default) or not rank_of(node):
         return None
+    (*rows, total), last = shape_of(node), rank_of(node) - 1
+    if found := match(Call(aten.scatter.value, "scores", "dim", "seen", "filler"), node):
+        if found["dim"] % (last + 1) != last or not isinstance(found["filler"], int | float):
+            return None
+        return _Overwrite(found["scores"], found["seen"], build.scalar(found["filler"], node))
+    if found := match(Call(aten.select_scatter.default, "scores", "filler", "dim", "at"), node):
+        if found["dim"] % (last + 1) != last or not isinstance(found["at"], int):
+            return None
+        seen = build.call(aten.full.default, [1], found["at"], dtype=torch.int64, device=tensor_of(node).device)
+    elif found := match(Call(aten.index_put.default, "scores", ["rows", "seen"], "filler", False), node):
+        seen, is_for_all = found["seen"], found["rows"] is None
+        if last != 1 or not seen or dtype_of(seen) not in INDEX_TYPES or rank_of(seen) != 2 - is_for_all:
+            return None
+        is_by_row = is_for_all or (shape_of(found["rows"]) == (*rows, 1) and shape_of(seen)[0] in (1, *rows))
+        if not is_by_row or (not is_for_all and counts_along(found["rows"], rows[0], 2) != 0):
+            return None
+    else:
+        return None
+    if squeezed(shape_of(filler := viewed(found["filler"]))):
+        return None
+    filler = build.cast(build.reshape(filler, ()), dtype_of(node))
+    wrapped = build.call(
+        aten.where.self, build.call(aten.lt.Scalar, seen, 0), build.call(aten.add.Tensor, seen, total), seen
+    )
+    return _Overwrite(found["scores"], build.expand(wrapped, (*rows, shape_of(seen)[-1])), filler)
+
+
+@retrievals.rule(Call(_SELECTIONS, "scores", "k", "dim", True))
+def _without_some_items(build: Builder, node: fx.Node, scores: fx.Node, k: int, dim: int) -> Replacement:
+    """With n scores of a row overwritten, its best k are among those and the best k + n of all."""
+    writes = list[_Overwrite]()
+    while len(scores.users) == 1 and (write := _overwrite(build, scores)):
+        writes.append(write)
+        scores = write.scores
+    if not writes or any(
+        shape_of(each.seen)[:-1] != shape_of(scores)[:-1] or not rank_of(each.seen) for each in writes
+    ):
+        return None
+    count = sum(shape_of(each.seen)[-1] for each in writes)
     if not isinstance(count, int) or not isinstance(k, int) or not 0 < count <= _MOST_LEFT_OUT:
-        return None
-    if (along - dim) % rank or shape_of(seen)[:-1] != shape_of(scores)[:-1]:
         return None
     if (path := _path_to_a_layer(build, node, scores, k + count, dim)) is None:
         return None
+    seen = build.cat([build.cast(each.seen, torch.int64) for each in writes], -1)
+    fillers = build.cat([build.expand(each.filler, shape_of(each.seen)) for each in writes], -1)
     best = _retrieved(build, node, path, k + count)
-    return inlined(build, _with_filled, node, VOCABULARY, (*best, seen, filler, k, shape_of(scores)[-1]))
+    return inlined(build, _with_filled, node, VOCABULARY, (*best, seen, fillers, k, shape_of(scores)[-1]))
 
 
 @retrievals.rule(Call(aten.slice.Tensor, "layer", "dim", "start", "end", 1))

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+from recexport.backends.native.fuse.chosen_weights import choose_products
 from recexport.backends.native.fuse.columns import read_columns
 from recexport.backends.native.fuse.decompose import decompose_for_kernels
 from recexport.backends.native.fuse.dot_triangle import dot_triangle
@@ -31,7 +32,7 @@ from recexport.passes.sequences.padding.skip import skip_padding
 from recexport.passes.sequences.padding.unpad import unpad_sequences
 from recexport.passes.sequences.prefixes import share_prefixes
 
-_PRODUCTS = (reassociate, group_layers)
+_PRODUCTS = (reassociate, choose_products, group_layers)
 _SEQUENCES = (prepare_sequences, recurrent_layers, fuse_attention, unpad_sequences)
 _KERNELS = (
     dot_triangle,
