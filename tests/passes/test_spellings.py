@@ -1,5 +1,6 @@
 """Families of spellings of one computation. Each member must be right, and reach the same graph as the first."""
 
+import itertools
 import operator
 
 import pytest
@@ -228,3 +229,13 @@ def test_every_padding_operator_reaches_one_graph():
     assert "padded_lookup" in first[0][0]
     assert [each[0] for each in others] == [first[0]] * len(others)
     assert not any("In torch" in each[1] for each in (first, *others))
+
+
+def test_a_loop_over_pairs_of_fields_is_a_dot_interaction():
+    def forward(m, q, h, n):
+        firsts, seconds = zip(*itertools.combinations([h[:, at : at + 1].tanh() for at in range(L)], 2))
+        return (torch.cat(firsts, 1) * torch.cat(seconds, 1)).sum(2)
+
+    fast = natively(recexport.export(model := model_of(forward), inputs(3)))
+    assert "dot_triangle x1" in fast.explain()
+    torch.testing.assert_close(fast(*inputs(7)), model(*inputs(7)))

@@ -352,16 +352,27 @@ struct Rows : Step {
     static thread_local Reusable<int64_t> memory;
     static thread_local Tensor ids;
     const Tensor& matrix = tile.values[value];
-    int64_t* to = memory.with_room_for(tile.rows * width);
-    ids = {to, RECEXPORT_INT64, 1, {tile.rows * width}};
-    for (int64_t row = tile.first; row < tile.first + tile.rows; ++row) {
-      for (int64_t at = row * columns + first_column, end = at + width; at < end; ++at, ++to) {
-        const char* const from = static_cast<const char*>(matrix.data) + at * element_size(matrix.dtype);
-        if (is_index(matrix.dtype)) *to = index_at(matrix, at);
-        else if (matrix.dtype == RECEXPORT_FLOAT32 && std::abs(read<float>(from)) < 0x1p62f)
-          *to = int64_t(read<float>(from));
-        else convert(from, matrix.dtype, to, RECEXPORT_INT64, 1);
+    const int64_t rows = tile.rows, each = width, pitch = columns, first = tile.first * pitch + first_column;
+    int64_t* const to = memory.with_room_for(rows * each);
+    ids = {to, RECEXPORT_INT64, 1, {rows * each}};
+    const auto collect = [&](auto id_at) {
+      for (int64_t column = 0; column < each; ++column) {
+        for (int64_t row = 0; row < rows; ++row) to[row * each + column] = id_at(first + row * pitch + column);
       }
+    };
+    const auto converted = [&](int64_t at) {
+      int64_t id;
+      convert(static_cast<const char*>(matrix.data) + at * element_size(matrix.dtype), matrix.dtype, &id,
+              RECEXPORT_INT64, 1);
+      return id;
+    };
+    if (is_index(matrix.dtype)) {
+      with_indices(matrix, [&](auto* all) { collect([=](int64_t at) { return int64_t(all[at]); }); });
+    } else if (matrix.dtype == RECEXPORT_FLOAT32) {
+      const auto* const all = static_cast<const float*>(matrix.data);
+      collect([&](int64_t at) { return std::abs(all[at]) < 0x1p62f ? int64_t(all[at]) : converted(at); });
+    } else {
+      collect(converted);
     }
     return ids;
   }

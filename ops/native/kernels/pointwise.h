@@ -131,6 +131,8 @@ struct GatherRows : Step {
           } else if (is_float) {
             const auto* values = reinterpret_cast<const float*>(data + chosen * pitch);
             for_each_vector(size, [&](int64_t at, int lanes) { store(to + at, load(values + at, lanes), lanes); });
+          } else if (size == 1 && from.dtype == RECEXPORT_BOOL) {  // a token's mask
+            *to = float(data[chosen] != 0);
           } else {
             convert(data + chosen * pitch, from.dtype, to, RECEXPORT_FLOAT32, size);
           }

@@ -46,11 +46,14 @@ class Recurrent : public Call {
         for (int64_t turn = 0; turn < tokens.length(samples[0]); ++turn) {
           while (turn >= tokens.length(samples[count - 1])) --count;
           layer_.run({states, nullptr, shares, count});
+          const auto token_of = [&](int64_t at) {
+            return is_reversed_ ? tokens.first(samples[at] + 1) - 1 - turn : tokens.first(samples[at]) + turn;
+          };
+          // All samples' gates come first, so that many are under way at once.
+          for (int64_t at = 0; at < count; ++at) open_gates(given[token_of(at)], shares[at]);
           for (int64_t at = 0; at < count; ++at) {
-            const int64_t token =
-                is_reversed_ ? tokens.first(samples[at] + 1) - 1 - turn : tokens.first(samples[at]) + turn;
-            advance(given[token], shares[at], states[at], out + token * state_size_);
-            states[at] = out + token * state_size_;
+            float* const next = out + token_of(at) * state_size_;
+            advance(given[token_of(at)], shares[at], std::exchange(states[at], next), next);
           }
         }
       };
@@ -60,8 +63,18 @@ class Recurrent : public Call {
  private:
   static constexpr int64_t kMostTogether = 24;
 
-  // The gates come first, in a loop of their own, so that many are under way at once.
-  void advance(const float* from_input, float* from_state, const float* kept, float* to) const {
+  ALWAYS_INLINE void open_gates(const float* from_input, float* from_state) const {
+    const auto squash = [&](int64_t first, int64_t count) {
+      for_each_vector(count, [&](int64_t at, int lanes) {
+        store(from_state + first + at,
+              sigmoid(load(from_input + first + at, lanes) + load(from_state + first + at, lanes)), lanes);
+      });
+    };
+    if (cell_ <= Cell::lstm) squash(0, 2 * width_);
+    if (is_lstm_) squash(3 * width_, width_);
+  }
+
+  ALWAYS_INLINE void advance(const float* from_input, const float* from_state, const float* kept, float* to) const {
     const int64_t width = width_;
     if (cell_ > Cell::lstm) {
       return for_each_vector(width, [&](int64_t at, int lanes) {
@@ -69,14 +82,6 @@ class Recurrent : public Call {
         store(to + at, cell_ == Cell::tanh ? hyperbolic_tangent(sum) : relu(sum), lanes);
       });
     }
-    const auto squash = [&](int64_t first, int64_t count) {
-      for_each_vector(count, [&](int64_t at, int lanes) {
-        store(from_state + first + at,
-              sigmoid(load(from_input + first + at, lanes) + load(from_state + first + at, lanes)), lanes);
-      });
-    };
-    squash(0, 2 * width);
-    if (is_lstm_) squash(3 * width, width);
     for_each_vector(width, [&](int64_t at, int lanes) {
       const auto part = [&](const float* parts, int number) { return load(parts + number * width + at, lanes); };
       if (is_lstm_) {

@@ -254,8 +254,9 @@ def _cast(build: Builder, node: fx.Node, x: fx.Node) -> Replacement:
 @decompose.rule(Call((aten.copy.default, aten.fill.Tensor), "old", "new"))
 def _overwritten(build: Builder, node: fx.Node, old: fx.Node, new: object) -> Replacement:
     """`old[:] = new` keeps only the shape and the type of `old`."""
-    is_plain = is_tensor(new) and not dtype_of(new).is_complex and rank_of(new) <= rank_of(old)
-    return build.expand(build.cast(new, dtype_of(old)), shape_of(old)) if is_plain else None
+    if not is_tensor(new) or dtype_of(new).is_complex or rank_of(new) > rank_of(old):
+        return None
+    return build.expand(build.cast(new, dtype_of(old)), shape_of(old))
 
 
 @decompose.rule(Call(aten.slice_scatter.default, "old", "new"))

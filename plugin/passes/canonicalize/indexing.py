@@ -1,5 +1,6 @@
 """Picking by fixed indices is one `index_select`, on the picked dimensions flattened."""
 
+import itertools
 import math
 
 import torch
@@ -7,14 +8,14 @@ from torch import fx
 
 from recexport.ir.axes.table import permutation
 from recexport.ir.builder import Builder
-from recexport.ir.nodes import INDEX_TYPES, dtype_of, is_call, operand, rank_of, shape_of
+from recexport.ir.nodes import INDEX_TYPES, dtype_of, is_call, operand, rank_of, shape_of, tensor_of
 from recexport.ir.patterns import Call, Replacement, Rules
 from recexport.ir.tokens import numbered
 from recexport.ir.views import Size, squeezed, symbolic_dims, with_rank
 
 aten = torch.ops.aten
 indexing = Rules("indexing", "Wrote indexing by fixed indices as one selection.")
-_MOST_PLACES = 1 << 20
+_MOST_PLACES, _LEAST_FIELDS = 1 << 20, 4
 
 
 def counts_along(index: fx.Node | None, size: Size, rank: int) -> int | None:
@@ -120,6 +121,21 @@ def _gather_by_a_vector(build: Builder, node: fx.Node, x: fx.Node, dim: int, ind
 @indexing.rule(Call(aten.index_select.default, "x", "dim", "index"))
 def _dimension(build: Builder, node: fx.Node, x: fx.Node, dim: int, index: fx.Node) -> Replacement:
     return build.call(aten.index_select.default, x, dim % rank_of(x), index) if rank_of(x) else None
+
+
+@indexing.rule(Call(aten.mul.Tensor, *(Call(aten.cat.default, side, 1, alone=True) for side in ("firsts", "seconds"))))
+def _listed_pairs(build: Builder, node: fx.Node, firsts: list[fx.Node], seconds: list[fx.Node]) -> Replacement:
+    """A loop that lists each pair of fields picks them from one stack of the fields."""
+    fields = list(dict.fromkeys([firsts[0], *seconds]))
+    if len(fields) < _LEAST_FIELDS or list(zip(firsts, seconds)) != list(itertools.combinations(fields, 2)):
+        return None
+    if {(shape_of(x), dtype_of(x)) for x in fields} != {((shape_of(node)[0], 1, *shape_of(node)[2:]), dtype_of(node))}:
+        return None
+    pairs = build.call(aten.triu_indices.default, len(fields), len(fields), 1, device=tensor_of(node).device)
+    sides = (build.call(aten.select.int, pairs, 0, side) for side in range(2))
+    return build.call(
+        aten.mul.Tensor, *(build.call(aten.index_select.default, build.cat(fields, 1), 1, x) for x in sides)
+    )
 
 
 _PAIRS = Call(

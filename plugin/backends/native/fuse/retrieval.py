@@ -85,8 +85,8 @@ def _scores_in(build: Builder, node: fx.Node) -> fx.Node | None:
         return None
     if is_call(node, aten.where.self):
         mask, *sides = node.all_input_nodes
-        scores = [x for x in sides if not (fill_of(x) or 0) <= _BANNED]
-        return scores[0] if len(scores) == 1 < len(sides) and _is_by_item(build, node, scores[0], mask) else None
+        kept = [x for x in sides if not (fill_of(x) or 0) <= _BANNED]
+        return kept[0] if (len(sides), len(kept)) == (2, 1) and _is_by_item(build, node, kept[0], mask) else None
     scores, prior = sorted((operand(node), operand(node, "other")), key=build.constants.__contains__)
     is_plain = _is_by_item(build, node, scores, prior) and dtype_of(prior) == torch.float32
     is_added = node.target is aten.add.Tensor and argument(node, "alpha") == 1
