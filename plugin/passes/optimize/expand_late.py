@@ -1,15 +1,30 @@
 """`f(rows[index])` -> `f(rows)[index]`, so that work on one user's features is not repeated for each candidate."""
 
+import contextlib
 import operator
 
 import torch
 from torch import fx
 
 from recexport.ir.axes.table import MATMULS, REDUCTIONS, rule_of
+from recexport.ir.builder import Builder, CannotBuild
 from recexport.ir.constants import is_static
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import RESHAPES, is_call, operand, retarget, tensor_of, value
+from recexport.ir.nodes import (
+    RESHAPES,
+    argument,
+    arguments,
+    is_call,
+    is_tensor,
+    operand,
+    outputs_of,
+    retarget,
+    shape_of,
+    tensor_of,
+    value,
+)
 from recexport.ir.patterns import match, note_miss
+from recexport.ir.recurrent import RECURRENT
 from recexport.ir.rows import SOURCES, Rowwise, sample_shape
 from recexport.passes.optimize.share_lookups import EXPANSION
 
@@ -51,6 +66,23 @@ def _note_misses(repeats: dict[fx.Node, fx.Node], rows: Rowwise) -> None:
             note_miss(user, "expand_late", "it is not known to treat each sample on its own")
 
 
+def _recur_once(build: Builder, layer: fx.Node, distinct: fx.Node, index: fx.Node) -> bool:
+    """Runs a recurrent layer on the `distinct` samples of its input, if all samples start from one state."""
+    given, samples = arguments(layer), int(not argument(layer, "batch_first"))
+    starts = [given["hx"]] if is_tensor(given["hx"]) else given["hx"]
+    if given["train"] or not all(is_call(x, aten.expand.default) and shape_of(operand(x))[1] == 1 for x in starts):
+        return False
+    build.visit(layer)
+    count = shape_of(distinct)[samples]
+    fewer = {x: build.expand(operand(x), (shape_of(x)[0], count, shape_of(x)[2])) for x in starts}
+    found = build.call_like(layer, fewer | {given["input"]: distinct})
+    for at, user in outputs_of(layer).items():
+        order = [1, 0, 2] if at or samples else [0, 1, 2]
+        rows = build.permute(build.call(operator.getitem, found, at), order)
+        user.replace_all_uses_with(build.permute(build.call(aten.index_select.default, rows, 0, index), order))
+    return True
+
+
 def expand_late(graph: Graph) -> int:
     """Moved the expansion of repeated rows past operators that treat each row on its own."""
     if not any(graph.calls(torch.ops.recexport.distinct_samples.default)):
@@ -81,5 +113,11 @@ def expand_late(graph: Graph) -> int:
             if rows.is_plain(node) and not is_call(node, aten.expand.default):
                 retarget(node, aten.index_select.default, once[node], 0, index)
                 count += 1
+    build, layers = Builder(graph), 0
+    for layer in graph.calls(*RECURRENT):
+        axis = rows.axis(x := operand(layer, "input"))
+        if x in once and axis and (axis.dim, axis.inner) == (int(not argument(layer, "batch_first")), 1):
+            with contextlib.suppress(CannotBuild):
+                layers += _recur_once(build, layer, once[x], repeats[x])
     graph.prune()
-    return count
+    return count + (layers and layers + expand_late(graph))

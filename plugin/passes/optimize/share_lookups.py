@@ -28,7 +28,10 @@ def _looked_up(build: Builder, node: fx.Node, keys: Sequence[int] | None, **chan
     given = arguments(node) | changes
     if keys is None:
         return build.call(node.target, *given.values())
-    distinct = build.call(ops.distinct_samples.default, given["inverse"], list(keys))
+    # The builder never shares a call that reads a size from the data.
+    earlier = (user for user in given["inverse"].users if is_call(user, ops.distinct_samples.default))
+    distinct = next((each for each in earlier if list(argument(each, "keys")) == list(keys)), None)
+    distinct = distinct or build.call(ops.distinct_samples.default, given["inverse"], list(keys))
     given["inverse"], index = (build.call(operator.getitem, distinct, at) for at in range(2))
     return build.call(aten.index_select.default, build.call(node.target, *given.values()), 0, index)
 

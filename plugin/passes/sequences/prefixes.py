@@ -131,7 +131,7 @@ class _Prefixes:
                 self.gains.add(node)
 
     def _copies(self, x: fx.Node) -> list[Size]:
-        return [shape_of(x)[0]] if x in self._by_user else [loop.size for loop in repeats_of(x)]
+        return [shape_of(self._by_user[x])[0]] if x in self._by_user else [loop.size for loop in repeats_of(x)]
 
     def _differs(self, x: fx.Node, copies: Size) -> bool:
         has_candidates = any(exactly_over(size, copies) for size in shape_of(x))
@@ -142,7 +142,11 @@ class _Prefixes:
             return
         parts = [part for part in parts_of(node) if rank_of(part) == rank_of(node)]
         for copies in self._copies(parts[0])[:1]:
-            shared = parts[: next((at for at, part in enumerate(parts) if self._differs(part, copies)), 0)]
+            # `expand_late` moves only what comes from a user's features.
+            ends = [
+                self._differs(part, copies) or (parts[0] in self._by_user) > (part in self._by_user) for part in parts
+            ]
+            shared = parts[: ends.index(True) if any(ends) else 0]
             length = sum(shape_of(part)[cat_dim(node)] for part in shared)
             # A few tokens, or a learned one, do not pay for the rest being computed apart.
             is_long = not isinstance(length, int) or (isinstance(loop.size, int) and 2 * length >= loop.size)

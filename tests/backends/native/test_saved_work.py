@@ -8,6 +8,7 @@ from natively import Function, natively
 from ranker_spellings import ROWS, WIDTH, Experts, OneUser, check
 from torch import nn
 from torch.nn import functional
+from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
 from work import layer_calls, products_of
 
 import recexport
@@ -176,6 +177,45 @@ def test_each_of_several_users_is_computed_once():
     program, fast = compiled(model, torch.randn(2, 10, 8), torch.randn(2, 5, 8))
     assert_like(fast, model, *(batch := (torch.randn(3, 10, 8), torch.randn(3, 5, 8))))
     assert max(call.rows for call in layer_calls(program, batch)[0]) == 3 * 10
+
+
+def of_users(lengths, candidates):
+    """A variable batch, in which the users take turns."""
+    keys, inverse = ["history", "candidate"], torch.arange(candidates)
+    return KeyedJaggedTensor(
+        keys,
+        values=torch.randint(ROWS, (sum(lengths) + candidates,)),
+        lengths=torch.tensor([*lengths, *[1] * candidates]),
+        stride_per_key_per_rank=[[len(lengths)], [candidates]],
+        inverse_indices=(keys, torch.stack([inverse % len(lengths), inverse])),
+    )
+
+
+def attended(self, x, real):
+    allowed = CAUSAL & functional.pad(real, (0, 1), value=True)[:, None]
+    return functional.scaled_dot_product_attention(x, x, x, allowed)
+
+
+ENCODERS = {
+    "attention": attended,
+    "gru": lambda self, x, _: self.gru(x)[0],
+    "lstm": lambda self, x, _: self.lstm(x.transpose(0, 1))[0].transpose(0, 1),
+}
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_a_variable_batch_encodes_each_user_once(name):
+    def forward(self, kjt):
+        history, candidate = map(self.rows(kjt).get, ("history", "candidate"))
+        x = torch.cat([history.to_padded_dense(6), candidate.to_padded_dense(1)], 1)
+        return self.out(ENCODERS[name](self, x, torch.arange(6) < history.lengths()[:, None]))
+
+    rows = EmbeddingCollection([EmbeddingConfig(ROWS, 8, "table", feature_names=["history", "candidate"])])
+    model = Function(forward, rows=rows, gru=nn.GRU(8, 8, batch_first=True), lstm=nn.LSTM(8, 8), out=nn.Linear(8, 8))
+    program, fast = compiled(model, of_users([3, 5], 8))
+    batch = of_users([6, 0, 2], 30)
+    torch.testing.assert_close(fast(batch), model(recexport.expand_vbe(batch)), rtol=1e-3, atol=2e-4)
+    assert max(call.rows for call in layer_calls(program, (batch,))[0]) == 30
 
 
 def stacked(self, x):

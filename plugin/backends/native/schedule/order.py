@@ -10,6 +10,7 @@
 import operator
 from collections.abc import Mapping
 
+import torch
 from torch import fx
 
 from recexport.backends.native.lower import sequences
@@ -19,7 +20,7 @@ from recexport.backends.native.lower.tiles.registry import LOWERINGS
 from recexport.backends.native.schedule.placement import Placement, Schedule, Site
 from recexport.backends.native.schedule.regions import RegionFinder
 from recexport.ir.graph import Graph
-from recexport.ir.nodes import is_call, is_tensor, is_view, operand, weight_name
+from recexport.ir.nodes import dtype_of, is_call, is_tensor, is_view, operand, weight_name
 from recexport.ir.partition import Region
 from recexport.ops import fused
 
@@ -61,11 +62,17 @@ def _only_restrides(region: Region) -> bool:
     return all(is_view(node) and node.target in OPERATORS for node in region.nodes)
 
 
+def _is_only_logic(region: Region) -> bool:
+    masks = all(is_tensor(node) and dtype_of(node) == torch.bool for node in (*region.inputs, *region.nodes))
+    return masks and all(node.target in OPERATORS for node in region.nodes)
+
+
 def schedule_whole(graph: Graph, not_in_regions: Mapping[fx.Node, str]) -> Schedule:
     """The graph as one native function. It can be lowered only if the schedule has no `obstacles`."""
     finder = RegionFinder(graph, not_in_regions)
     if any(each.place is Site.CALL for each in _placements(graph, finder, Site.CALL).values()):
         finder.drop(_only_restrides, "a region would copy what a call can leave as a view")
+        finder.drop(_is_only_logic, "a region would turn its masks into floats and back")
     placements = _placements(graph, finder, Site.CALL)
     segment = Segment(graph.inputs, _in_order(finder, placements), graph.results, finder.rows)
     obstacles = refusals(segment, graph.weights)
