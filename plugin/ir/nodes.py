@@ -59,6 +59,10 @@ def dtype_of(node: fx.Node) -> torch.dtype:
     return tensor_of(node).dtype
 
 
+def is_float(node: object) -> bool:
+    return is_tensor(node) and dtype_of(node).is_floating_point
+
+
 def weight_name(node: object) -> str | None:
     return node.meta.get("weight") if isinstance(node, fx.Node) and node.op == "placeholder" else None
 

@@ -115,8 +115,8 @@ def expand_late(graph: Graph) -> int:
                 count += 1
     build, layers = Builder(graph), 0
     for layer in graph.calls(*RECURRENT):
-        axis = rows.axis(x := operand(layer, "input"))
-        if x in once and axis and (axis.dim, axis.inner) == (int(not argument(layer, "batch_first")), 1):
+        own = rows.axis(x := operand(layer, "input"))
+        if x in once and own and (own.dim, own.inner) == (int(not argument(layer, "batch_first")), 1):
             with contextlib.suppress(CannotBuild):
                 layers += _recur_once(build, layer, once[x], repeats[x])
     graph.prune()

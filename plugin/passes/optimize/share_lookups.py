@@ -9,7 +9,7 @@ from torch import fx
 from recexport.ir.builder import Builder
 from recexport.ir.graph import Graph
 from recexport.ir.lookups import BY_SAMPLE, Batch, Lookup
-from recexport.ir.nodes import argument, arguments, is_call
+from recexport.ir.nodes import argument, arguments, is_call, operand
 from recexport.ir.patterns import Call
 from recexport.ir.views import spans_of
 
@@ -29,7 +29,7 @@ def _looked_up(build: Builder, node: fx.Node, keys: Sequence[int] | None, **chan
     if keys is None:
         return build.call(node.target, *given.values())
     # The builder never shares a call that reads a size from the data.
-    earlier = (user for user in given["inverse"].users if is_call(user, ops.distinct_samples.default))
+    earlier = (user for user in operand(node, "inverse").users if is_call(user, ops.distinct_samples.default))
     distinct = next((each for each in earlier if list(argument(each, "keys")) == list(keys)), None)
     distinct = distinct or build.call(ops.distinct_samples.default, given["inverse"], list(keys))
     given["inverse"], index = (build.call(operator.getitem, distinct, at) for at in range(2))

@@ -87,7 +87,7 @@ class _Padding(NamedTuple):
 
     def carried(self, node: fx.Node, x: fx.Node) -> "_Padding | None":
         """The same in the result of a call that reads `x`, if it keeps samples and positions apart."""
-        samples, positions = (loop_in_result(node, x, loop) for loop in self[1:])
+        samples, positions = (loop_in_result(node, x, loop) for loop in (self.samples, self.positions))
         return _Padding(self.masks, samples, positions) if samples and positions else None
 
     def chosen(self, build: Builder, shared: fx.Node, original: fx.Node, biases: Iterable[fx.Node]) -> fx.Node:
@@ -97,7 +97,9 @@ class _Padding(NamedTuple):
         everywhere = build.call(aten.ge.Scalar, numbered(build, grid, original), 0)
         kept = key_masks(build, list(self.masks), grid).kept if self.masks else everywhere
         for x in sorted(biases):
-            is_ordinary = build.call(aten.le.Scalar, build.call(aten.abs.default, x), LARGEST_SCORE)
+            is_ordinary = build.call(
+                aten.le.Scalar, build.call(aten.abs.default, build.cast(x, torch.float32)), LARGEST_SCORE
+            )
             kept = build.call(aten.logical_and.default, kept, build.call(aten.all.default, is_ordinary))
         if (pieces := pieces_of(shape, (self.samples, self.positions))) is None:
             raise CannotBuild
@@ -179,15 +181,16 @@ class _Prefixes:
 
     def _padding_before(self, found: AttentionParts) -> KeyPadding:
         """The masks of the padding in attention's operands, which must lie along its own samples and positions."""
-        own = {x.node for x in (found.query, found.key, found.values)}
+        operands = {x.node for x in (found.query, found.key, found.values)}
         loads = [
             part.source.node for term in (found.logits, found.after) for part in parts_of_term(term) if part.source
         ]
-        masks = {self.padding[x].masks for x in own & self.padding.keys()} - {()}
+        masks = {self.padding[x].masks for x in operands & self.padding.keys()} - {()}
         if len(masks) > 1 or (self.padding and any(ancestors(x) & self.padding.keys() for x in loads)):
             raise CannotBuild
         for x, role in ((found.query, QUERY), (found.key, KEY), (found.values, KEY)):
-            if x.node in self.padding and self.padding[x.node][1:] != (*x.loops[SAMPLE], *x.loops[role]):
+            own = self.padding.get(x.node)
+            if own and ((own.samples,), (own.positions,)) != (x.loops[SAMPLE], x.loops[role]):
                 raise CannotBuild
         return next(iter(masks), ())
 
@@ -205,9 +208,10 @@ class _Prefixes:
             loop, samples = _dimension(node, -2), roles_of(node, found.values.node)[SAMPLE]
             for length, copies in set.intersection(*shared):
                 proof = causality(self._build, found, length, self._fixed, self._padding_before(found))
+                if loop is None or proof is None:
+                    continue
                 is_padded = any(x.node in self.padding for x in (found.query, found.key, found.values))
-                has_exceptions = is_padded or any(proof or ())
-                if loop and proof is not None and (not has_exceptions or len(samples) == 1):
+                if not (has_exceptions := is_padded or proof.padding or proof.biases) or len(samples) == 1:
                     self.padding |= {node: _Padding(proof.padding, samples[0], loop)} if has_exceptions else {}
                     self.biases[node] = proof.biases
                     self.attentions[node] = found.chain

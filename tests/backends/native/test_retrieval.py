@@ -139,6 +139,17 @@ def test_scores_that_are_overwritten_or_banned(edit):
     torch.testing.assert_close(fast(users, seen), model(users, seen))
 
 
+def test_a_banned_item_gets_the_masks_number_whatever_its_vector():
+    model = Function(
+        lambda self, users: (users @ self.items.T * 20).masked_fill(self.banned, -1e9).topk(5).values,
+        items=torch.randn(COUNT, DEPTH).index_fill(0, torch.tensor(7), math.nan),
+        banned=torch.arange(COUNT) > 2,
+    )
+    fast, users = natively(recexport.export(model, (torch.randn(3, DEPTH),))), torch.randn(4, DEPTH)
+    assert "retrieval" in fast.explain() and (fast(users)[:, 3:] == -1e9).all()
+    torch.testing.assert_close(fast(users), model(users), rtol=1e-4, atol=1e-3)
+
+
 def test_ties_and_values_that_are_not_finite():
     items, users = torch.randint(-2, 3, (COUNT, DEPTH)).float(), torch.randint(-2, 3, (5, DEPTH)).float()
     users[1], users[2, 0], users[3, 0] = 0, math.nan, math.inf

@@ -107,7 +107,8 @@ def test_padding_that_sees_the_candidate_is_computed_where_it_counts(name):
         assert_like(fast, model, history, torch.tensor([5, 0, 3, 8, 0]))
 
 
-def test_a_request_or_an_update_may_hide_a_position_from_itself():
+@pytest.mark.parametrize(("dtype", "low"), [(torch.float32, -1e9), (torch.float16, -math.inf), (torch.int64, -(10**9))])
+def test_a_request_or_an_update_may_hide_a_position_from_itself(dtype, low):
     def forward(self, history, candidates, padding):
         x = self.items(torch.cat([history.expand(candidates.shape[0], -1), candidates[:, None]], 1))
         query, key, values = self.qkv(x).chunk(3, 2)
@@ -115,10 +116,10 @@ def test_a_request_or_an_update_may_hide_a_position_from_itself():
         return self.out(scores.softmax(2) @ values)
 
     layers = {"items": nn.Embedding(ROWS, 8), "qkv": nn.Linear(8, 24), "out": nn.Linear(8, 8)}
-    model, nothing = Function(forward, bias=torch.zeros(7, 7), **layers), torch.zeros(1, 7)
+    model, nothing = Function(forward, bias=torch.zeros(7, 7), **layers), torch.zeros(1, 7, dtype=dtype)
     _, fast = compiled(model, *request(4), nothing)
     assert "share_prefixes x" in fast.explain()
-    assert_like(fast, model, *request(9), nothing.masked_fill(torch.arange(7) < 2, -math.inf))
+    assert_like(fast, model, *request(9), nothing.masked_fill(torch.arange(7) < 2, low))
     fast.update(weights={"bias": model.bias.fill_diagonal_(-1e9)})
     assert_like(fast, model, *request(9), nothing)
 
@@ -291,7 +292,7 @@ def test_nan_in_an_expert_that_was_not_chosen_still_shows():
     assert_like(fast, model, x, scenario)
 
 
-@pytest.mark.parametrize("inputs", [lambda x, n: x / n, lambda x, n: (x + n).log1p(), lambda x, n: (x + n).sqrt()])
+@pytest.mark.parametrize("inputs", [lambda x, n: x / n, lambda x, n: (x + n).log1p(), lambda x, n: (x + n) ** 0.75])
 def test_nan_from_a_requests_features_shows_under_a_gate(inputs):
     model = Function(lambda self, x, n, kept: self.a(inputs(x, n)) * kept[:, None], a=nn.Linear(32, 32))
     x, kept = torch.rand(4, 32), torch.tensor([True, False, False, True])

@@ -27,6 +27,7 @@ from recexport.ir.nodes import INDEX_TYPES, dtype_of, is_call, operand, rank_of,
 from recexport.ir.parts import VIEWS, loop_in_result, viewed
 from recexport.ir.patterns import Call, Replacement, Rules, match
 from recexport.ir.tokens import numbered
+from recexport.ir.views import symbolic_dims
 from recexport.ops import fused
 from recexport.passes.canonicalize.products import MATMUL
 from recexport.passes.sequences.masks.pairs import laid_out
@@ -72,6 +73,9 @@ def _picked_products(
     choices, outputs = (tuple(in_node[dim] for dim in in_node if (dim < rank) == first) for first in (True, False))
     rows, depth = loops_over(node, [rank_of(node) + summed]), sizes[inner[0] - rank]
     pieces = _known(pieces_of(shape_of(node), (*choices, *rows, *outputs)))
+    # With many rows for each choice, a copy of its matrix costs less than room for all the products.
+    if symbolic_dims((iterations(rows),)) or count * iterations(rows) > depth:
+        return None
     in_x = [_known(through(node, x, loops)) for loops in (choices, rows, outputs)]
     if is_varying(in_x[2]) or product(rest_of(shape_of(node), pieces)) != 1:
         return None

@@ -65,7 +65,7 @@ class _Need(NamedTuple):
     uses: frozenset[_Use]
 
 
-def _is_float(x: object) -> bool:
+def _is_float32(x: object) -> bool:
     return is_tensor(x) and dtype_of(x) == torch.float32
 
 
@@ -87,7 +87,7 @@ class _Needs:
         self.layers: dict[fx.Node, _Need] = {}
         nodes = [node for node in build.graph.nodes if node not in build.constants]
         for node in nodes:
-            if _can_skip(node) or (_is_float(node) and self._layered.intersection(node.all_input_nodes)):
+            if _can_skip(node) or (_is_float32(node) and self._layered.intersection(node.all_input_nodes)):
                 self._layered.add(node)
             is_choice = aten_name(node) in _CHOICES or (is_tensor(node) and dtype_of(node) == torch.bool)
             is_layer = is_matmul(node) or is_call(node, fused.linear, fused.attention)
@@ -131,7 +131,9 @@ class _Needs:
             elif is_reshape(node) and (split := pieces_of(shape_of(x), need.loops)):  # tokens that were flattened
                 loops = tuple(loop for piece in split for loop in loops_of(shape_of(x), [piece]))
                 yield x, _Need(self._build.reshape(need.live, [loop.size for loop in loops]), loops, need.uses)
-        if is_call(node, aten.where.self):  # in a chain of them, each expert's own mask keeps the fewest rows
+        if is_call(
+            node, aten.where.self
+        ):  # in a chain of them, an expert's own mask keeps fewer rows, and replaces the above
             yield from self._gated(node)
 
     def _of_parts(self, cat: fx.Node, need: _Need, pieces: list[LoopPiece], at: int) -> Iterator[tuple[fx.Node, _Need]]:
@@ -162,7 +164,7 @@ class _Needs:
                 if is_tensor(x) and x in self._layered:
                     mask = operand(node) if is_chosen else build.call(aten.logical_not.default, operand(node))
                     yield from self._need(node, x, mask, _loops_of_a_gate(node, operand(node), x))
-        elif is_call(node, *_PRODUCTS) and all(map(_is_float, operands[:2])):
+        elif is_call(node, *_PRODUCTS) and all(map(_is_float32, operands[:2])):
             for x, gate in itertools.permutations(operands[:2]):
                 if x in self._layered and gate in self._sparse and gate is not x:
                     live = build.call(aten.ne.Scalar, gate, 0)
@@ -186,7 +188,7 @@ class _Needs:
     def _with_leaks(self, live: fx.Node, x: fx.Node) -> fx.Node:
         """NaN times zero is NaN, so nothing is left out in a sample that may bring one about."""
         given = (node for node in ancestors(x) if node.op == "placeholder" and node not in self._build.constants)
-        sources = self._leaks.sources([x]).union(node for node in given if _is_float(node) and rank_of(node))
+        sources = self._leaks.sources([x]).union(node for node in given if _is_float32(node) and rank_of(node))
         for node in self._leaks.reads(sources):
             self._wanted[node].append(None)
         shape = shape_of(live)
@@ -221,7 +223,7 @@ def _picks(build: Builder, node: fx.Node) -> tuple[int, fx.Node] | None:
 
 def _can_skip(node: fx.Node) -> bool:
     is_free = is_call(node, fused.linear) and not argument(node, "live") and not argument(node, "addend")
-    return is_free and _is_float(node) and math.prod(shape_of(operand(node, "weight"))[-2:]) >= LEAST_WEIGHTS
+    return is_free and _is_float32(node) and math.prod(shape_of(operand(node, "weight"))[-2:]) >= LEAST_WEIGHTS
 
 
 def _loops_of_a_gate(node: fx.Node, gate: fx.Node, x: fx.Node) -> dict[int, Loop]:

@@ -5,7 +5,8 @@ These may come between the two:
 | Call | Becomes |
 | --- | --- |
 | A scale for all items, such as a temperature | A scale of the layer's input and bias |
-| A constant for each item, such as a prior, or a mask that bans it | Part of the bias |
+| A constant for each item, such as a prior | Part of the bias |
+| A constant mask of banned items | Vectors of zeros, with the mask's number for their bias |
 | A maximum over a user's interests | The best k for each interest, and then the best k of those |
 | A rising function | The same function of the best k |
 """
@@ -52,7 +53,6 @@ _SELECTIONS = (aten.topk.default, fused.first_sorted)
 _LEAST_ITEMS, _MOST_DEPTH, _MOST_LEFT_OUT = 4096, 1 << 14, 512
 _RISING = (aten.sigmoid.default, aten.tanh.default, aten.exp.default)
 _PRIORS = (aten.add.Tensor, aten.sub.Tensor, aten.where.self)
-_BANNED = -1e9  # a score that is added to this is lost in rounding
 _PASSED = (aten.reshape.default, aten.permute.default, aten.amax.default)
 
 
@@ -85,7 +85,7 @@ def _scores_in(build: Builder, node: fx.Node) -> fx.Node | None:
         return None
     if is_call(node, aten.where.self):
         mask, *sides = node.all_input_nodes
-        kept = [x for x in sides if not (fill_of(x) or 0) <= _BANNED]
+        kept = [x for x in sides if fill_of(x) is None]
         return kept[0] if (len(sides), len(kept)) == (2, 1) and _is_by_item(build, node, kept[0], mask) else None
     scores, prior = sorted((operand(node), operand(node, "other")), key=build.constants.__contains__)
     is_plain = _is_by_item(build, node, scores, prior) and dtype_of(prior) == torch.float32
@@ -166,6 +166,9 @@ def _retrieved(build: Builder, node: fx.Node, path: list[fx.Node], k: int) -> li
             x, bias = (part and build.call_like(each, {source: part}) for part in (x, bias))
         elif is_call(each, *_PRIORS):
             bias = build.reshape(build.call_like(each, {source: bias or build.scalar(0, x)}), shape_of(weight)[:1])
+        if is_call(each, aten.where.self):  # a banned item's vector must not count, even if it is NaN
+            sides = (weight if side is source else build.scalar(0, x) for side in each.args[1:])
+            weight = build.call(aten.where.self, build.reshape(operand(each), (shape_of(weight)[0], 1)), *sides)
     rows, interests, depth = shape_of(queries := _queries(build, x, path))
     queries = build.reshape(queries, (count := rows * interests, depth))
 
@@ -200,35 +203,35 @@ class _Overwrite(NamedTuple):
     filler: fx.Node
 
 
+def _items_written(build: Builder, node: fx.Node) -> fx.Node | None:
+    """Of `scores[..., i] = ...`, `scores[:, items] = ...` or `scores[arange(n)[:, None], items] = ...`"""
+    rows = shape_of(node)[:-1]
+    if is_call(node, aten.select_scatter.default):
+        if argument(node, "dim") not in (-1, len(rows)) or not isinstance(at := argument(node, "index"), int):
+            return None
+        return build.call(aten.full.default, [1], at, dtype=torch.int64, device=tensor_of(node).device)
+    found = match(Call(aten.index_put.default, "scores", ["samples", "items"], "filler", False), node)
+    if not found or len(rows) != 1 or not (items := found["items"]) or dtype_of(items) not in INDEX_TYPES:
+        return None
+    if (samples := found["samples"]) is None:
+        return items if rank_of(items) == 1 else None
+    is_by_row = shape_of(samples) == (*rows, 1) and counts_along(samples, rows[0], 2) == 0
+    return items if is_by_row and shape_of(items)[:-1] in ((1,), rows) else None
+
+
 def _overwrite(build: Builder, node: fx.Node) -> _Overwrite | None:
     """The node as a write of one number over a few scores in each row, however it is spelled."""
-    if not is_call(node, aten.scatter.value, aten.select_scatter.default, aten.index_put.default) or not rank_of(node):
-        return None
-    (*rows, total), last = shape_of(node), rank_of(node) - 1
     if found := match(Call(aten.scatter.value, "scores", "dim", "seen", "filler"), node):
-        if found["dim"] % (last + 1) != last or not isinstance(found["filler"], int | float):
-            return None
-        return _Overwrite(found["scores"], found["seen"], build.scalar(found["filler"], node))
-    if found := match(Call(aten.select_scatter.default, "scores", "filler", "dim", "at"), node):
-        if found["dim"] % (last + 1) != last or not isinstance(found["at"], int):
-            return None
-        seen = build.call(aten.full.default, [1], found["at"], dtype=torch.int64, device=tensor_of(node).device)
-    elif found := match(Call(aten.index_put.default, "scores", ["rows", "seen"], "filler", False), node):
-        seen, is_for_all = found["seen"], found["rows"] is None
-        if last != 1 or not seen or dtype_of(seen) not in INDEX_TYPES or rank_of(seen) != 2 - is_for_all:
-            return None
-        is_by_row = is_for_all or (shape_of(found["rows"]) == (*rows, 1) and shape_of(seen)[0] in (1, *rows))
-        if not is_by_row or (not is_for_all and counts_along(found["rows"], rows[0], 2) != 0):
-            return None
-    else:
+        fits = found["dim"] in (-1, rank_of(node) - 1) and isinstance(found["filler"], int | float)
+        return _Overwrite(found["scores"], found["seen"], build.scalar(found["filler"], node)) if fits else None
+    if (items := _items_written(build, node)) is None:
         return None
-    if squeezed(shape_of(filler := viewed(found["filler"]))):
+    if squeezed(shape_of(filler := viewed(argument(node, "src") or argument(node, "values")))):
         return None
-    filler = build.cast(build.reshape(filler, ()), dtype_of(node))
-    wrapped = build.call(
-        aten.where.self, build.call(aten.lt.Scalar, seen, 0), build.call(aten.add.Tensor, seen, total), seen
-    )
-    return _Overwrite(found["scores"], build.expand(wrapped, (*rows, shape_of(seen)[-1])), filler)
+    *rows, total = shape_of(node)
+    from_the_end = build.call(aten.lt.Scalar, items, 0), build.call(aten.add.Tensor, items, total)
+    seen = build.expand(build.call(aten.where.self, *from_the_end, items), (*rows, shape_of(items)[-1]))
+    return _Overwrite(operand(node), seen, build.cast(build.reshape(filler, ()), dtype_of(node)))
 
 
 @retrievals.rule(Call(_SELECTIONS, "scores", "k", "dim", True))

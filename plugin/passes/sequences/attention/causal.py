@@ -1,8 +1,8 @@
 """Whether attention keeps the queries of a prefix from all later keys, as a causal mask does, on any batch."""
 
-import functools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -70,20 +70,44 @@ def _constant(build: Builder, term: PairTerm) -> tuple[Tensor, set[str]] | None:
     return (value_of(x, build.graph.weights).mT, weights_behind(x)) if x in build.constants else None
 
 
-def _logits_at(
-    logits: PairTerm,
-    constants: Mapping[PairTerm, Tensor],
-    pairs: _Pairs,
-    distances: tuple[int, int],
-    given: KnownRanges,
-) -> Range:
-    """The range of the logits at some pairs, whose keys come after their queries by these distances."""
-    facts = {term: known for term in parts_of_term(logits) if (known := _compared(term, distances))}
-    for term, values in constants.items():
-        keys, queries = (torch.arange(size, device="cpu") for size in values.shape[-2:])
-        if (chosen := values[..., pairs(keys[:, None], queries)].float()).numel():
-            facts[term] = hull([chosen.min().item(), chosen.max().item()])
-    return bounds(logits, {**facts, **given})
+@dataclass
+class _Proof:
+    """What follows about attention's logits from its formula and from the values of some of its `constants`."""
+
+    found: AttentionParts
+    prefix: Size
+    constants: Mapping[PairTerm, Tensor]
+
+    def always_hides(self) -> bool:
+        """Whether later keys have no weight whatever else the logits hold."""
+        return self._later() == ZERO if self.found.softmax == "none" else self._later().high == -math.inf
+
+    def holds(self, padding: KeyPadding) -> bool:
+        if self.always_hides() and not padding:
+            return True
+        # A finite mask takes a key's weight only while the query has a key that no mask covers, such as its own.
+        own = self._logits(torch.eq, (0, 0), {each.term: each.clear for each in padding})
+        padded = [self._logits(_all_pairs, _ANY_DISTANCE, {each.term: each.masked}).high for each in padding]
+        is_finite = self.found.softmax != "none" and self._logits(torch.eq, (0, 0), {}).low > -math.inf
+        return is_finite and max([self._later().high, *padded]) + UNDERFLOW < own.low
+
+    def without(self, term: PairTerm) -> "_Proof":
+        return replace(self, constants={each: values for each, values in self.constants.items() if each != term})
+
+    def _later(self) -> Range:
+        def pairs(keys: Tensor, queries: Tensor) -> Tensor:
+            return (keys >= self.prefix) & (queries < self.prefix) if isinstance(self.prefix, int) else keys > queries
+
+        return self._logits(pairs, _ANY_LATER, {})
+
+    def _logits(self, pairs: _Pairs, distances: tuple[int, int], given: KnownRanges) -> Range:
+        """Their range at some pairs, whose keys come after their queries by these distances."""
+        facts = {term: known for term in parts_of_term(self.found.logits) if (known := _compared(term, distances))}
+        for term, values in self.constants.items():
+            keys, queries = (torch.arange(size, device="cpu") for size in values.shape[-2:])
+            if (chosen := values[..., pairs(keys[:, None], queries)].float()).numel():
+                facts[term] = hull([chosen.min().item(), chosen.max().item()])
+        return bounds(self.found.logits, {**facts, **given})
 
 
 class Causality(NamedTuple):
@@ -100,45 +124,28 @@ def causality(
 
     The weights that the answer relies on are added to `fixed`.
     """
-    constants = {term: own for term in parts_of_term(found.logits) if (own := _constant(build, term))}
-
-    def later(keys: Tensor, queries: Tensor) -> Tensor:
-        return (keys >= prefix) & (queries < prefix) if isinstance(prefix, int) else keys > queries
-
-    def given(terms: Collection[PairTerm]) -> Callable[..., Range]:
-        return functools.partial(_logits_at, found.logits, {term: constants[term][0] for term in terms})
-
-    def always_hides(terms: Collection[PairTerm], padding: KeyPadding) -> bool:
-        hidden = given(terms)(later, _ANY_LATER, {})
-        return not padding and (hidden == ZERO if found.softmax == "none" else hidden.high == -math.inf)
-
-    def is_proven(terms: Collection[PairTerm], padding: KeyPadding) -> bool:
-        if (holds := always_hides(terms, padding)) or found.softmax == "none":
-            return holds
-        logits_at = given(terms)
-        hidden = logits_at(later, _ANY_LATER, {})
-        # A finite mask takes a key's weight only while the query has a key that no mask covers, such as its own.
-        own = logits_at(torch.eq, (0, 0), {each.term: each.clear for each in padding})
-        padded = [logits_at(_all_pairs, _ANY_DISTANCE, {each.term: each.masked}).high for each in padding]
-        may_be_nan = logits_at(torch.eq, (0, 0), {}).low == -math.inf
-        return max([hidden.high, *padded]) + UNDERFLOW < own.low and not may_be_nan
-
     if bounds(found.after, {SCORE: ZERO}) != ZERO:
         return None
-    needed = set(constants)
-    choices = [so_far] if so_far else [(), _padding(build, found)]
-    padding = next((each for each in choices if is_proven(needed, each)), None)
-    if padding is None:
+    constants = {term: own for term in parts_of_term(found.logits) if (own := _constant(build, term))}
+    proof = _Proof(found, prefix, {term: values for term, (values, _) in constants.items()})
+    if (padding := next(filter(proof.holds, [so_far] if so_far else [(), _padding(build, found)]), None)) is None:
         if found.softmax != "none" and (weak := Logits(build, found.logits).weak_mask()):
             raise Miss(f"a score could outweigh its mask of {weak:g}, and so see the candidate: use -1e9 or -inf")
         return None
     for term, (_, weights) in constants.items():  # a learned bias must stay free to change
-        if weights and is_proven(needed - {term}, padding):
-            needed.remove(term)
-    fixed.update(*(constants[term][1] for term in needed))
-    loads = () if always_hides(needed, padding) else set(parts_of_term(found.logits)) - needed
-    floats = (term.source.node for term in loads if term.source and term.dtype == torch.float32)
-    return Causality(padding, frozenset(x for x in floats if not _is_ordinary_for_good(build, x)))
+        if weights and proof.without(term).holds(padding):
+            proof = proof.without(term)
+    fixed.update(*(constants[term][1] for term in proof.constants))
+    loads = () if proof.always_hides() and not padding else _numbers_in(found.logits) - proof.constants.keys()
+    biases = (term.source.node for term in loads if term.source)
+    return Causality(padding, frozenset(x for x in biases if not _is_ordinary_for_good(build, x)))
+
+
+def _numbers_in(term: PairTerm) -> set[PairTerm]:
+    """The loads and lookups whose values enter a term, other than through a comparison or as an index."""
+    if term.dtype == torch.bool:
+        return set()
+    return {term} if term.source else set().union(*map(_numbers_in, term.operands))
 
 
 def _is_ordinary_for_good(build: Builder, x: fx.Node) -> bool:

@@ -25,8 +25,8 @@ from recexport.ir.loops import product
 from recexport.ir.nodes import (
     argument,
     aten_name,
-    dtype_of,
     is_call,
+    is_float,
     is_number,
     is_tensor,
     operand,
@@ -48,10 +48,6 @@ _PARTIAL = ("log", "log1p", "log2", "log10", "logit", "sqrt", "rsqrt", "exp", "e
 _SATURATING = (aten.sigmoid.default, aten.tanh.default)
 
 
-def _is_float(node: object) -> bool:
-    return is_tensor(node) and dtype_of(node).is_floating_point
-
-
 def _moves_or_maps(node: fx.Node) -> bool:
     return bool((rule := rule_of(node)) and rule.moved) or is_pointwise(node) or is_call(node, *VIEWS)
 
@@ -62,7 +58,7 @@ def _back_to_the_layers(x: fx.Node) -> set[fx.Node]:
     while waiting:
         node = waiting.pop()
         if (_moves_or_maps(node) or is_call(node, *REDUCTIONS)) and not is_call(node, *_SATURATING):
-            waiting += (new := set(filter(_is_float, node.all_input_nodes)) - seen)
+            waiting += (new := set(filter(is_float, node.all_input_nodes)) - seen)
             seen |= new
     return seen
 
@@ -115,7 +111,7 @@ class Leaks:
                 self._from_data.add(node)
                 if operands <= self._features and _moves_or_maps(node):
                     self._features.add(node)
-            holds_floats = _is_float(node) or isinstance(value(node), list | tuple)
+            holds_floats = is_float(node) or isinstance(value(node), list | tuple)
             if holds_floats and node not in build.constants:
                 self._sources[node] = self.sources(self._passed_on(node)).union([node] * self._is_source(node))
 
@@ -137,7 +133,8 @@ class Leaks:
         return self._may_leave_its_domain(node) or self.may_divide_by_zero(node)
 
     def _may_leave_its_domain(self, node: fx.Node) -> bool:
-        return node in self._features and aten_name(node) in _PARTIAL
+        is_root = aten_name(node) == "pow" and node.args[1] not in (1, 2, 3, 4)
+        return node in self._features and is_float(node) and (is_root or aten_name(node) in _PARTIAL)
 
     def may_divide_by_zero(self, node: fx.Node) -> bool:
         x = _singular_operand(node)
