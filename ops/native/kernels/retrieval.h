@@ -191,7 +191,8 @@ class Retrieval : public Call {
     std::vector<float> centred(round_up(count, kPanelWidth) * depth_), biases(round_up(count, kPanelWidth));
     for (int64_t number = 0; number < count; ++number) {
       for (int64_t at = 0; at < depth_; ++at) centred[number * depth_ + at] = item(first + number)[at] - mean_[at];
-      biases[number] = bias(first + number);
+      // A negative bias is raised past its rounding, so that a ban of -1e9 does not widen the whole chunk's margin.
+      biases[number] = bias(first + number) * (bias(first + number) < 0 ? 1 - 0x1p-20f : 1);
     }
     Chunk chunk{Layer(Packed::int8, centred.data(), biases.size(), depth_, biases.data()), {}};
     for (int64_t number = 0; number < count; ++number) {
@@ -205,9 +206,10 @@ class Retrieval : public Call {
       // Either way of scoring rounds in float32 too.
       const double rounding = double(depth_ + 8) * 0x1p-23 * (std::sqrt(whole) + std::sqrt(kept));
       const ErrorBound own{float(1.01 * std::sqrt(lost) + rounding), float(std::sqrt(kept)),
-                           std::abs(biases[number]) * 0x1p-21f};
+                           std::abs(biases[number]) * (biases[number] < 0 ? 0x1p-19f : 0x1p-21f)};
       const auto raise = [](float& most, float size) { most = std::isnan(size) ? INFINITY : std::max(most, size); };
-      raise(chunk.most.loss, own.loss), raise(chunk.most.length, own.length), raise(chunk.most.bias, own.bias);
+      raise(chunk.most.loss, own.loss), raise(chunk.most.length, own.length);
+      if (!(biases[number] < 0)) raise(chunk.most.bias, own.bias);
       errors_.push_back(own);
     }
     chunks_.push_back(std::move(chunk));

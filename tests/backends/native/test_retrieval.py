@@ -169,3 +169,16 @@ def test_new_items_take_effect(tmp_path):
         each.update(weights={"items": model.items.numpy()})
         scores, _ = each.predict({each.schema["inputs"][0]["name"]: users.numpy()}).values()
         torch.testing.assert_close(torch.from_numpy(scores), model(users).values)
+
+
+@pytest.mark.parametrize("low", [-math.inf, -1e9, -3e4])
+def test_items_with_a_very_low_prior_fill_a_short_list(low):
+    prior = torch.full((COUNT,), low).index_fill(0, torch.tensor([5, 900, 4000]), -1.0)
+    model = Function(
+        lambda self, users: (users @ self.items.T + self.prior).topk(9).values,
+        prior=prior,
+        items=torch.randn(COUNT, DEPTH),
+    )
+    fast, users = natively(recexport.export(model, (torch.randn(3, DEPTH),))), torch.randn(7, DEPTH)
+    assert "retrieval" in fast.explain()
+    torch.testing.assert_close(fast(users), model(users), rtol=2e-7, atol=1e-5)
