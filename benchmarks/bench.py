@@ -68,7 +68,7 @@ def moved(request: Request, device: str) -> Request:
     return request[0].to(device), request[1].to(torch.device(device))
 
 
-def check(got: torch.Tensor, want: torch.Tensor, is_narrowed: bool, is_gated: bool) -> None:
+def check(got: torch.Tensor, want: torch.Tensor, is_narrowed: bool, is_gated: bool = False) -> None:
     if got.shape != want.shape:
         raise ValueError(f"its scores have shape {list(got.shape)}, not {list(want.shape)}")
     order = 2 if is_narrowed and is_gated else torch.inf
