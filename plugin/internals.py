@@ -11,6 +11,7 @@ import os
 import re
 import sys
 import types
+import typing
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, MutableSet, Sequence
 from typing import Any, NamedTuple
@@ -249,12 +250,23 @@ def _composites_listed_once() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(utils, "_materialize_cpp_cia_ops", functools.cache(utils._materialize_cpp_cia_ops))
 
 
+def _annotations_cached() -> contextlib.AbstractContextManager[Any]:
+    """torch evaluates `Callable[...]` for each of the thousands of kernels that it overrides. `typing` caches that."""
+    return mock.patch.object(torch._ops, "Callable", typing.Callable)
+
+
 def redecomposed(program: ExportedProgram, table: dict[Any, Callable[..., Any]]) -> ExportedProgram:
     """`run_decompositions`, with no assumption that a size is at least 2."""
     fakes = [node.meta.get("val") for node in program.graph.nodes]
     # torch would trace its own check of the inputs too, whose `min` and `max` settle on the example's side.
     unchecked = mock.patch.object(program, "module", functools.partial(program.module, check_guards=False))
-    with general_sizes(), operators_at_general_sizes(fakes), _composites_listed_once(), unchecked:
+    with (
+        general_sizes(),
+        operators_at_general_sizes(fakes),
+        _composites_listed_once(),
+        _annotations_cached(),
+        unchecked,
+    ):
         return program.run_decompositions(table)
 
 
