@@ -16,7 +16,7 @@ trials.TIME_SHARE = 0  # so that a self-check tries the same batches on any mach
 
 
 def pytest_addoption(parser):
-    parser.addoption("--cases", type=int, help="run only this many cases of each test, evenly spaced")
+    parser.addoption("--cases", type=int, help="run only this many cases of each exhaustive test, evenly spaced")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -24,7 +24,8 @@ def pytest_collection_modifyitems(config, items):
         return
     sweeps = collections.defaultdict(list)
     for item in items:
-        sweeps[item.path, item.originalname].append(item)
+        if item.get_closest_marker("exhaustive"):
+            sweeps[item.path, item.originalname].append(item)
     left_out = {item for cases in sweeps.values() for item in {*cases} - {*cases[:: math.ceil(len(cases) / most)]}}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
